@@ -1,0 +1,91 @@
+"""A run of rows, and where each came from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mploader.blocks import columns
+from mploader.blocks.columns import Column, Selection
+
+ROW_BITS = 48  # an origin is the source's number above this many bits of row number
+ROW_MASK = (1 << ROW_BITS) - 1
+_BLAME = "_mploader_blame"
+
+
+class Block:
+    """``columns`` by name, with two int64 tags a row that follow it through every operator.
+
+    A row's *key* seeds its random draws. Its *origin* names it in errors.
+    """
+
+    __slots__ = ("columns", "tags")
+
+    def __init__(self, columns: dict[str, Column], tags: np.ndarray) -> None:
+        self.columns, self.tags = columns, tags
+
+    @classmethod
+    def tagged(cls, columns: dict[str, Column], keys: np.ndarray, origins: np.ndarray) -> Block:
+        tags = np.empty((len(keys), 2), np.int64)
+        tags[:, 0], tags[:, 1] = keys, origins
+        return cls(columns, tags)
+
+    def __reduce__(self) -> tuple[type[Block], tuple[dict[str, Column], np.ndarray]]:
+        return Block, (self.columns, self.tags)
+
+    def __len__(self) -> int:
+        return len(self.tags)
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self.tags[:, 0]
+
+    @property
+    def origins(self) -> np.ndarray:
+        return self.tags[:, 1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.tags.nbytes + sum(map(columns.nbytes, self.columns.values()))
+
+    def take(self, selection: Selection) -> Block:
+        taken = {name: columns.take(column, selection) for name, column in self.columns.items()}
+        return Block(taken, self.tags[selection])
+
+    def packed(self) -> Block:
+        return Block({name: columns.packed(c) for name, c in self.columns.items()}, self.tags)
+
+    def movable(self) -> Block:
+        """For rows that will wait and be moved about: see ``columns.movable``."""
+        return Block({name: columns.movable(c) for name, c in self.columns.items()}, self.tags)
+
+    @staticmethod
+    def concat(blocks: Sequence[Block]) -> Block:
+        if len(blocks) == 1:
+            return blocks[0]
+        joined = {
+            name: columns.concat([block.columns[name] for block in blocks])
+            for name in blocks[0].columns
+        }
+        return Block(joined, np.concatenate([block.tags for block in blocks]))
+
+
+def blame(
+    error: BaseException,
+    step: str | None = None,
+    origin: int | None = None,
+    within: str | None = None,
+) -> None:
+    """Record where an exception came from, unless that is known. The engine words the note."""
+    given = {"step": step, "origin": None if origin is None else int(origin), "within": within}
+    vars(error)[_BLAME] = {k: v for k, v in given.items() if v is not None} | blamed(error)
+
+
+def blamed(error: BaseException) -> dict[str, Any]:
+    return vars(error).get(_BLAME, {})
+
+
+def pop_blame(error: BaseException) -> dict[str, Any]:
+    return vars(error).pop(_BLAME, {})

@@ -1,0 +1,281 @@
+"""A column of a block, in whichever form is cheapest, and what can be done to any of them.
+
+* an array whose first axis is the row, when all rows have one shape and dtype;
+* a list of each row's value: an array, a ``str``, or a dict of those;
+* a ``Virtual``, which packs its rows or puts off computing them.
+
+A column's memory belongs to its block: nothing else writes to it or relies on it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mploader.workers import slots
+
+Column: TypeAlias = "np.ndarray | list[Any] | Virtual"
+Selection: TypeAlias = "np.ndarray | slice"  # row numbers, or a slice without a step
+_HEAVY_ROW_BYTES = 4096
+
+
+class Virtual(ABC):
+    """A column that is neither an array nor a list."""
+
+    dtype: np.dtype[Any]
+    row_shape: tuple[int, ...] | None = None  # if every row has the same
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, selection: Selection) -> Column: ...
+
+    @abstractmethod
+    def settle(self) -> Column:
+        """Do the work that was put off. The result refers to no source, and can be pickled."""
+
+    def rows(self) -> list[Any]:
+        """Each row's value. A class whose ``settle`` returns itself overrides this."""
+        return rows(self.settle())
+
+    @property
+    def nbytes(self) -> int:
+        return 0
+
+    @classmethod
+    def join(cls, parts: Sequence[Any]) -> Column | None:
+        """``parts`` of this class as one column, if there is a quicker way than row by row."""
+        return None
+
+    def stack(self, bounds: np.ndarray) -> Column | None:
+        """A row for each run ``bounds[i]:bounds[i + 1]``, if there is a quicker way."""
+        return None
+
+
+def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """``arange(start, start + length)`` for each pair, end to end."""
+    ends = np.cumsum(lengths)
+    return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1] if len(ends) else 0)
+
+
+def bounds_of(lengths: np.ndarray) -> np.ndarray:
+    bounds = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=bounds[1:])
+    return bounds
+
+
+class Ragged(Virtual):
+    """Arrays of one dtype and rank, end to end in the vector ``values``. ``shapes`` is (n, rank)."""
+
+    def __init__(self, values: np.ndarray, shapes: np.ndarray) -> None:
+        self.values, self.shapes, self.dtype = values, shapes, values.dtype
+
+    @classmethod
+    def of(cls, values: list[Any]) -> Ragged | None:
+        """Pack a list column, if its rows allow it."""
+        first = values[0] if values else None
+        if type(first) is not np.ndarray or not first.ndim or first.dtype.kind in "OT":
+            return None
+        dtype, rank = first.dtype, first.ndim
+        if not all(type(v) is np.ndarray and v.dtype == dtype and v.ndim == rank for v in values):
+            return None
+        shapes = np.array([value.shape for value in values], np.int64)
+        out = slots.empty((int(shapes.prod(axis=1).sum()),), dtype)
+        return cls(np.concatenate(values, axis=None if rank > 1 else 0, out=out), shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    def bounds(self) -> np.ndarray:
+        return bounds_of(self.shapes.prod(axis=1))
+
+    def take(self, selection: Selection) -> Column:
+        bounds = self.bounds()
+        if isinstance(selection, slice):
+            start, stop, _ = selection.indices(len(self))
+            return Ragged(self.values[bounds[start] : bounds[stop]], self.shapes[selection])
+        starts, stops = bounds[selection], bounds[selection + 1]
+        if len(self.values) < 256 * len(self) or not len(selection):  # an index an element
+            return Ragged(self.values[spans(starts, stops - starts)], self.shapes[selection])
+        parts = [self.values[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
+        return Ragged(_concatenate(parts), self.shapes[selection])
+
+    def settle(self) -> Column:
+        return self
+
+    def rows(self) -> list[Any]:
+        flat = [self.values[a:b] for a, b in itertools.pairwise(self.bounds().tolist())]
+        if self.shapes.shape[1] == 1:
+            return flat
+        return [row.reshape(shape) for row, shape in zip(flat, self.shapes.tolist(), strict=True)]
+
+    @classmethod
+    def join(cls, parts: Sequence[Any]) -> Column | None:
+        if len({(part.dtype, part.shapes.shape[1]) for part in parts}) > 1:
+            return None
+        values = _concatenate([part.values for part in parts])
+        return Ragged(values, np.concatenate([part.shapes for part in parts]))
+
+    def stack(self, bounds: np.ndarray) -> Column | None:
+        sizes, firsts = np.diff(bounds), self.shapes[bounds[:-1]]
+        if not (np.repeat(firsts, sizes, axis=0) == self.shapes).all():
+            return None
+        return Ragged(self.values, np.column_stack([sizes, firsts]))
+
+
+class Table:
+    """Arrays with one row shape and dtype, read as if they were one. They are never written."""
+
+    def __init__(self, parts: Sequence[np.ndarray]) -> None:
+        self.parts = parts
+        self.bounds = bounds_of(np.array([len(part) for part in parts]))
+
+    def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's part, and its number there."""
+        part = np.searchsorted(self.bounds[1:], indices, side="right")
+        return part, indices - self.bounds[part]
+
+    def addresses(self, indices: np.ndarray) -> np.ndarray:
+        """Where each row starts in memory."""
+        if len(self.parts) == 1:
+            return self.parts[0].ctypes.data + indices * self.parts[0].strides[0]
+        part, local = self.locate(indices)
+        starts, strides = np.array([(p.ctypes.data, p.strides[0]) for p in self.parts]).T
+        return starts[part] + local * strides[part]
+
+
+class Picked(Virtual):
+    """Rows of a ``Table``, not yet copied. ``indices`` must be in range."""
+
+    row_shape: tuple[int, ...]
+
+    def __init__(self, table: Table, indices: np.ndarray) -> None:
+        self.table, self.indices = table, indices
+        self.dtype, self.row_shape = table.parts[0].dtype, table.parts[0].shape[1:]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def take(self, selection: Selection) -> Picked:
+        return Picked(self.table, self.indices[selection])
+
+    def settle(self) -> np.ndarray:
+        if len(self.table.parts) == 1:
+            return gather(self.table.parts[0], self.indices)
+        out = slots.empty((len(self), *self.row_shape), self.dtype)
+        part, local = self.table.locate(self.indices)
+        for number in np.unique(part):
+            out[part == number] = self.table.parts[number][local[part == number]]
+        return out
+
+    @classmethod
+    def join(cls, parts: Sequence[Any]) -> Column | None:
+        if any(part.table is not parts[0].table for part in parts):
+            return None
+        return Picked(parts[0].table, np.concatenate([part.indices for part in parts]))
+
+
+def gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """``array[indices]`` in reused memory."""
+    if not array.flags.c_contiguous or not array.flags.aligned or not len(indices):
+        return np.ascontiguousarray(array[indices])  # ``take`` would copy the whole array first
+    out = slots.empty((len(indices), *array.shape[1:]), array.dtype)
+    return array.take(indices, axis=0, out=out, mode="clip")  # "raise" copies twice
+
+
+def _concatenate(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
+    return np.concatenate(arrays, out=slots.empty(shape, arrays[0].dtype))
+
+
+def take(column: Column, selection: Selection) -> Column:
+    """The chosen rows. A slice may share memory with ``column``."""
+    if isinstance(column, Virtual):
+        return column.take(selection)
+    if isinstance(selection, slice):
+        return column[selection]
+    if isinstance(column, list):
+        return [column[index] for index in selection.tolist()]
+    return gather(column, selection)
+
+
+def settle(column: Column) -> Column:
+    return column.settle() if isinstance(column, Virtual) else column
+
+
+def rows(column: Column) -> list[Any]:
+    """Each row's value as users see it: an array, with 0 dimensions for a scalar, or a dict."""
+    if isinstance(column, Virtual):
+        return column.rows()
+    if isinstance(column, list):
+        return [np.asarray(value) if type(value) is str else value for value in column]
+    return list(each_row(column))
+
+
+def each_row(column: Column) -> Iterator[Any]:
+    """``rows``, made as they are asked for."""
+    if isinstance(column, Virtual):
+        column = column.settle()
+    if not isinstance(column, np.ndarray):
+        return iter(rows(column))
+    if column.ndim > 1:
+        return iter(column)
+    return map(column.__getitem__, zip(range(len(column)), itertools.repeat(...), strict=False))
+
+
+def concat(parts: Sequence[Column]) -> Column:
+    """The parts' rows, end to end, each with the shape and dtype that it had."""
+    parts = [part for part in parts if len(part)] or parts[:1]
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if isinstance(first, Virtual) and all(type(part) is type(first) for part in parts):
+        joined = first.join(parts)
+        if joined is not None:
+            return joined
+    parts = [settle(part) for part in parts]
+    arrays = [part for part in parts if isinstance(part, np.ndarray)]
+    if len(arrays) == len(parts) and len({(a.dtype, a.shape[1:]) for a in arrays}) == 1:
+        return _concatenate(arrays)
+    return [value for part in parts for value in (part if isinstance(part, list) else rows(part))]
+
+
+def row_shape(column: Column) -> tuple[int, ...] | None:
+    """The shape of every row, if the column's form tells that they have the same."""
+    if isinstance(column, list):
+        return None
+    return column.row_shape if isinstance(column, Virtual) else column.shape[1:]
+
+
+def nbytes(column: Column) -> int:
+    """Roughly the memory that a settled column takes."""
+    return sum(map(_value_bytes, column)) if isinstance(column, list) else column.nbytes
+
+
+def _value_bytes(value: Any) -> int:
+    if type(value) is dict:
+        return sum(map(_value_bytes, value.values()))
+    return len(value) if type(value) is str else getattr(value, "nbytes", 0)
+
+
+def packed(column: Column) -> Column:
+    """Settled, and in few buffers, to cross to another process."""
+    column = settle(column)
+    return (Ragged.of(column) or column) if isinstance(column, list) and len(column) > 1 else column
+
+
+def movable(column: Column) -> Column:
+    """Settled, with heavy rows in a list, where they are moved without being copied again."""
+    column = settle(column)
+    if isinstance(column, list) or column.nbytes < _HEAVY_ROW_BYTES * len(column):
+        return column
+    return [row.copy() for row in rows(column)]  # a view would keep its whole block

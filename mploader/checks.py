@@ -1,0 +1,93 @@
+"""Argument checks that say what was given and what is allowed."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+Names = str | Sequence[str]
+
+
+def integer(name: str, value: Any, least: int | None = 0, most: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, but it is {value!r}")
+    _within(name, value, least, most)
+    return int(value)
+
+
+def optional_integer(name: str, value: Any, least: int = 0) -> int | None:
+    return None if value is None else integer(name, value, least)
+
+
+def number(name: str, value: Any, least: float | None = None, most: float | None = None) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, but it is {value!r}")
+    _within(name, value, least, most)
+    return float(value)
+
+
+def _within(name: str, value: Any, least: float | None, most: float | None) -> None:
+    if (least is not None and not value >= least) or (most is not None and not value <= most):
+        allowed = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {allowed}, but it is {value}")
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, but it is {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: Any, allowed: Collection[Any]) -> Any:
+    if value not in list(allowed):
+        raise ValueError(f"{name} must be one of {list(allowed)}, but it is {value!r}")
+    return value
+
+
+def function(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise TypeError(f"{name} must be callable, but it is {value!r:.100}")
+    return value
+
+
+def dtype(name: str, value: Any) -> np.dtype[Any]:
+    """Anything that ``numpy.dtype`` takes, and MindSpore's name for text."""
+    try:
+        if value is None:
+            raise TypeError
+        return np.dtype(str if isinstance(value, str) and value == "string" else value)
+    except TypeError:
+        raise TypeError(f"{name} must be a NumPy dtype, but it is {value!r}") from None
+
+
+def names(name: str, value: Names) -> tuple[str, ...]:
+    """One column name or several, none of them twice."""
+    listed = (value,) if isinstance(value, str) else value
+    if not isinstance(listed, list | tuple) or not all(isinstance(item, str) for item in listed):
+        raise TypeError(f"{name} must be a column name or a list of them, but it is {value!r:.100}")
+    if not listed or not all(listed):
+        raise ValueError(f"{name} must not be empty, but it is {value!r}")
+    if twice := [item for item, count in Counter(listed).items() if count > 1]:
+        raise ValueError(f"{name} would hold {twice[0]!r} twice: {list(listed)}. Rename one.")
+    return tuple(listed)
+
+
+def columns(name: str, value: Names, known: Sequence[str]) -> tuple[str, ...]:
+    """Names, each of which is among the ``known`` columns."""
+    listed = names(name, value)
+    for unknown in (item for item in listed if item not in known):
+        raise ValueError(
+            f"{name} names the column {unknown!r}, but the columns are {list(known)}."
+            + suggestion(unknown, known)
+        )
+    return listed
+
+
+def suggestion(unknown: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(unknown, known, 1)
+    return f" Did you mean {close[0]!r}?" if close else ""

@@ -1,0 +1,115 @@
+"""One plan with its executor, for one or more epochs."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import weakref
+from collections.abc import Generator, Iterator
+
+from mploader.blocks.block import Block, pop_blame
+from mploader.config import Settings
+from mploader.engine import warmup
+from mploader.engine.dispatch import Dispatcher
+from mploader.engine.tasks import Work
+from mploader.plan.base import Node, Origins, Rows, Stream
+from mploader.plan.streams import Parallel, as_stream
+from mploader.workers import system
+from mploader.workers.errors import WorkerDied
+from mploader.workers.executors import Executor, InlineExecutor, ThreadExecutor
+from mploader.workers.processes import Depot, ProcessExecutor
+
+# An epoch shorter than this runs inline. Workers that must be forked for each need longer to pay.
+_TINY_S, _TINY_UNLESS_KEPT_S = 0.005, 0.05
+_MOST_DEFAULT_WORKERS = 32
+
+
+class Session:
+    """``workers`` is the number that the pipeline asked for, if it did."""
+
+    def __init__(
+        self,
+        plan: Rows,
+        origins: Origins,
+        settings: Settings,
+        workers: int | None = None,
+        depot: Depot | None = None,
+    ) -> None:
+        self.root, self.settings, self._origins = as_stream(plan), settings, origins
+        self.owner = os.getpid()
+        plans = list(self.root.walk())
+        # Nothing of the user's can change under it, so it may work ahead and serve later loops.
+        self.reusable = not any(plan.runs_user_code or plan.reads_user_state for plan in plans)
+        parallels = [plan for plan in plans if isinstance(plan, Parallel)]
+        self.executor = self._start(
+            parallels, settings.workers if workers is None else workers, depot
+        )
+        self._stop = weakref.finalize(self, self.executor.close)
+        self._dispatchers = {
+            parallel: Dispatcher(self.executor, recipe, settings.prefetch)
+            for recipe, parallel in enumerate(parallels)
+        }
+
+    def _start(
+        self, parallels: list[Parallel], workers: int | None, depot: Depot | None
+    ) -> Executor:
+        work, kind = Work(parallels), self.settings.executor
+        if not parallels or workers == 0 or kind == "inline":
+            return InlineExecutor(work)
+        size = workers or min(system.usable_cpus(), _MOST_DEFAULT_WORKERS)
+        if kind == "threads":
+            return ThreadExecutor(work, size)
+        if multiprocessing.current_process().daemon:  # another loader's worker may not have any
+            return InlineExecutor(work)
+        tiny = warmup.warm(self.root) < (_TINY_S if self.reusable else _TINY_UNLESS_KEPT_S)
+        if tiny and kind == "auto" and workers is None:
+            return InlineExecutor(work)
+        return ProcessExecutor(work, size, self.settings.start_method, depot=depot)
+
+    @property
+    def closed(self) -> bool:
+        return not self._stop.alive
+
+    def close(self) -> None:
+        self._stop()
+
+    def dispatch(self, parallel: Parallel, epoch: int) -> Iterator[Block]:
+        dispatcher, feed = self._dispatchers[parallel], parallel.feed
+        if isinstance(feed, Node):
+            return dispatcher.positions(feed.length, epoch, self.reusable)
+        return dispatcher.blocks(feed.blocks(self, epoch))
+
+    def blocks(self, epoch: int, stream: Stream | None = None) -> Generator[Block, None, None]:
+        """An epoch of the plan, or of one ``stream`` in it. Any failure ends the session."""
+        try:
+            yield from (stream or self.root).blocks(self, epoch)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self.close()
+            self._explain(error)
+            raise
+
+    def _explain(self, error: BaseException) -> None:
+        describe = self._origins.describe
+        if isinstance(error, WorkerDied) and error.report.item is not None:
+            error.elaborate(
+                f"It was the second to die on one block, at {describe(error.report.item)}."
+            )
+        elif isinstance(error, WorkerDied):
+            report = error.report
+            rows = ", ".join(map(describe, report.items)) + ", ..." * (
+                report.total > len(report.items)
+            )
+            block = (
+                f"on one block, of {report.total} row(s): {rows}"
+                if rows
+                else "before reading a row"
+            )
+            error.elaborate(f"It was the second to die {block}.")
+        blame = pop_blame(error)
+        where = [blame[key] for key in ("step", "within") if key in blame]
+        if "origin" in blame:
+            where.append(describe(blame["origin"]))
+        if where:
+            error.add_note("mploader: in " + ", ".join(where))

@@ -1,0 +1,142 @@
+"""The operators that make batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from mploader import checks
+from mploader.pipeline import arguments
+from mploader.pipeline.arguments import PadInfo
+from mploader.pipeline.base import Pipeline
+from mploader.pipeline.operator import operator
+from mploader.plan import build, grouping, stages
+from mploader.plan.base import Context, Rows, Stage
+from mploader.plan.collation import Collate
+from mploader.plan.grouping import BatchInfo
+from mploader.transforms.python import PythonFunctions
+
+if TYPE_CHECKING:
+    from mploader.pipeline.dataset import Dataset
+
+BatchSize = int | Callable[[BatchInfo], int]
+
+
+class Batching(Pipeline):
+    def _derive(
+        self, columns: Sequence[str], plan: Callable[[Context], Rows], workers: int | None = None
+    ) -> Dataset:
+        """A dataset of ``columns`` that comes after this one."""
+        raise NotImplementedError
+
+    @operator("Batch")
+    def batch(
+        self,
+        batch_size: BatchSize,
+        drop_remainder: bool = False,
+        num_parallel_workers: int | None = None,
+        *,
+        per_batch_map: Callable[..., Any] | None = None,
+        input_columns: checks.Names | None = None,
+        output_columns: checks.Names | None = None,
+        column_order: checks.Names | None = None,
+        pad_info: PadInfo | None = None,
+        python_multiprocessing: bool = True,
+        max_rowsize: Any = None,
+    ) -> Dataset:
+        """Stack each ``batch_size`` rows: a number, or a function of a ``BatchInfo``.
+
+        ``per_batch_map`` gets a list of rows for each of ``input_columns`` (by default all), then
+        a ``BatchInfo``, and returns a list for each of ``output_columns``. For ``pad_info`` see
+        ``padded_batch``, and for the rest ``map``.
+        """
+        size = batch_size if callable(batch_size) else checks.integer("batch_size", batch_size, 1)
+        drop_remainder = checks.flag("drop_remainder", drop_remainder)
+        in_workers = checks.flag("python_multiprocessing", python_multiprocessing)
+        arguments.unneeded_row_limit(max_rowsize)
+        names = inputs = outputs = self._columns
+        if per_batch_map is not None:
+            checks.function("per_batch_map", per_batch_map)
+            inputs = checks.columns("input_columns", input_columns or names, names)
+            outputs = checks.names("output_columns", output_columns or inputs)
+            names = arguments.mapped_columns(names, inputs, outputs)
+        elif input_columns or output_columns:
+            raise ValueError(
+                "input_columns and output_columns are for per_batch_map, which is None"
+            )
+        collate = Collate("batch", arguments.paddings(pad_info, names))
+        kept = checks.columns("column_order", column_order or names, names)
+        rows = 1 if callable(size) else size
+
+        def plan(context: Context) -> Rows:
+            child = self._plan(context.but(batch_rows=rows))
+            batches = build.groups(context, child, size, drop_remainder, per_batch_map is not None)
+            if per_batch_map is not None:
+                steps = [PythonFunctions(collate.after(per_batch_map, outputs))]
+                given = [*inputs, grouping.INFO]
+                mapped = stages.Map(context, steps, given, outputs, kept, "batch")
+                batches = build.stage(context, batches, mapped, in_workers)
+            elif kept != names:
+                batches = build.stage(context, batches, stages.Select({n: n for n in kept}))
+            return build.stage(context, batches, collate)
+
+        dataset = self._derive(kept, plan, num_parallel_workers)
+        dataset._batch_size = -1 if callable(size) else size
+        return dataset
+
+    @operator("PaddedBatch")
+    def padded_batch(
+        self,
+        batch_size: BatchSize,
+        drop_remainder: bool = False,
+        num_parallel_workers: int | None = None,
+        pad_info: PadInfo | None = None,
+    ) -> Dataset:
+        """``batch``, with the columns in ``pad_info = {name: (shape, value)}`` padded or cut.
+
+        None for a shape, or in one, is the largest in the batch. Without ``pad_info``, or with an
+        empty one, every column is padded that way with zeros.
+        """
+        return self.batch(batch_size, drop_remainder, num_parallel_workers, pad_info=pad_info or {})
+
+    @operator("BucketBatchByLength")
+    def bucket_batch_by_length(
+        self,
+        column_names: checks.Names,
+        bucket_boundaries: Sequence[int],
+        bucket_batch_sizes: Sequence[int],
+        element_length_function: Callable[..., int] | None = None,
+        pad_info: PadInfo | None = None,
+        pad_to_bucket_boundary: bool = False,
+        drop_remainder: bool = False,
+    ) -> Dataset:
+        """Padded batches of rows whose lengths are in [0, b0), [b0, b1), ... or [bn, infinity).
+
+        A row's length is that of its one column in ``column_names``, or what
+        ``element_length_function`` gives for those columns. With ``pad_to_bucket_boundary``, each
+        None in a shape of ``pad_info`` is one less than the bucket's upper boundary.
+        """
+        inputs = checks.columns("column_names", column_names, self._columns)
+        boundaries, sizes = arguments.buckets(bucket_boundaries, bucket_batch_sizes)
+        length_of = element_length_function
+        if length_of is not None:
+            checks.function("element_length_function", length_of)
+        elif len(inputs) > 1:
+            raise ValueError(f"give element_length_function to make one length of {list(inputs)}")
+        to_boundary = checks.flag("pad_to_bucket_boundary", pad_to_bucket_boundary)
+        drop_remainder = checks.flag("drop_remainder", drop_remainder)
+        label = "bucket_batch_by_length"
+        collate = Collate(label, arguments.paddings(pad_info or {}, self._columns))
+
+        def plan(context: Context) -> Rows:
+            child = self._plan(context.but(batch_rows=1))
+            measure: Stage = grouping.Lengths(inputs[0])
+            if length_of is not None:
+                measure = stages.Measure(context, label, length_of, int, inputs, grouping.LENGTH)
+            child = build.stage(context, child, measure)
+            buckets = grouping.Buckets(child, boundaries, sizes, to_boundary, drop_remainder)
+            return build.stage(context, buckets, collate)
+
+        dataset = self._derive(self._columns, plan)
+        dataset._batch_size = -1
+        return dataset

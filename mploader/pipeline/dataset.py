@@ -1,0 +1,313 @@
+"""``Dataset`` and its operators. Each returns a new dataset and leaves the old one as it was."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from mploader import checks, config
+from mploader.blocks import columns as block_columns
+from mploader.blocks.block import Block, blame
+from mploader.blocks.draws import mix
+from mploader.blocks.seeding import PrivateRandomness
+from mploader.declared import name_of
+from mploader.engine.session import Session
+from mploader.pipeline import arguments, serialization
+from mploader.pipeline.batching import Batching
+from mploader.pipeline.operator import operator
+from mploader.plan import build, stages, streams
+from mploader.plan.base import Context, OrderSeed, Rows, Stage
+from mploader.plan.gate import Gate, Gated
+from mploader.transforms.combinators import Operation, as_steps
+
+_PART_BUFFER_ROWS = 1000  # reshuffles a part of a stream, whose own order the split has fixed
+
+
+class Dataset(Batching):
+    """Rows of named columns. Start from a source such as ``Cifar10Dataset``."""
+
+    _gate: Gate | None = None
+    _shuffles = False
+
+    def _derive(
+        self, columns: Sequence[str], plan: Callable[[Context], Rows], workers: int | None = None
+    ) -> Dataset:
+        return Dataset(columns, [self], plan, workers)
+
+    def _staged(
+        self,
+        columns: Sequence[str],
+        stage: Callable[[Context], Stage],
+        workers: int | None = None,
+        in_workers: bool = True,
+    ) -> Dataset:
+        def plan(context: Context) -> Rows:
+            return build.stage(context, self._plan(context), stage(context), in_workers)
+
+        return self._derive(columns, plan, workers)
+
+    def _is_shuffled(self) -> bool:
+        return self._shuffles or super()._is_shuffled()
+
+    @operator("Map")
+    def map(
+        self,
+        operations: Operation | Sequence[Operation],
+        input_columns: checks.Names | None = None,
+        output_columns: checks.Names | None = None,
+        num_parallel_workers: int | None = None,
+        *,
+        column_order: checks.Names | None = None,
+        columns_order: checks.Names | None = None,
+        python_multiprocessing: bool = True,
+        max_rowsize: Any = None,
+    ) -> Dataset:
+        """Pass ``input_columns`` (by default the first) through transforms and functions in turn.
+
+        A function gets one row's arrays, and returns a value or a tuple of them. The results are
+        named ``output_columns``, by default as the inputs were. ``column_order`` (also spelt
+        ``columns_order``) then picks and orders the columns. With
+        ``python_multiprocessing=False``, functions run in this process and not in the workers.
+        """
+        steps = as_steps("operations", operations)
+        inputs = checks.columns("input_columns", input_columns or self._columns[0], self._columns)
+        outputs = checks.names("output_columns", output_columns or inputs)
+        count: int | None = len(inputs)
+        for step in steps:
+            count = step.columns_after(count)
+        if count not in (None, len(outputs)):
+            raise ValueError(
+                f"{steps[-1].label} gives {count} column(s), but output_columns is {list(outputs)}"
+            )
+        names = arguments.mapped_columns(self._columns, inputs, outputs)
+        kept = checks.columns("column_order", column_order or columns_order or names, names)
+        arguments.unneeded_row_limit(max_rowsize)
+        return self._staged(
+            kept,
+            lambda context: stages.Map(context, steps, inputs, outputs, kept),
+            num_parallel_workers,
+            checks.flag("python_multiprocessing", python_multiprocessing),
+        )
+
+    @operator("Filter")
+    def filter(
+        self,
+        predicate: Callable[..., Any],
+        input_columns: checks.Names | None = None,
+        num_parallel_workers: int | None = None,
+    ) -> Dataset:
+        """Keep the rows for whose ``input_columns`` (by default all) ``predicate`` is true."""
+        checks.function("predicate", predicate)
+        inputs = checks.columns("input_columns", input_columns or self._columns, self._columns)
+        return self._staged(
+            self._columns,
+            lambda context: stages.Filter(context, predicate, inputs),
+            num_parallel_workers,
+        )
+
+    @operator("Project")
+    def project(self, columns: checks.Names) -> Dataset:
+        """Keep these columns, in this order."""
+        kept = checks.columns("columns", columns, self._columns)
+        return self._staged(kept, lambda _: stages.Select({name: name for name in kept}))
+
+    @operator("Rename")
+    def rename(self, input_columns: checks.Names, output_columns: checks.Names) -> Dataset:
+        old = checks.columns("input_columns", input_columns, self._columns)
+        new = checks.names("output_columns", output_columns)
+        if len(old) != len(new):
+            raise ValueError(f"cannot rename {list(old)} to {list(new)}: give one name for each")
+        names = arguments.mapped_columns(self._columns, old, new)
+        sources = {name: self._columns[index] for index, name in enumerate(names)}
+        return self._staged(names, lambda _: stages.Select(sources))
+
+    @operator("Shuffle")
+    def shuffle(self, buffer_size: int) -> Dataset:
+        """A new order in each epoch. ``buffer_size`` bounds it only where rows must be read in
+        order, as from a generator or after a ``filter``; otherwise the shuffle is complete."""
+        size = checks.integer("buffer_size", buffer_size, 2)
+        dataset = self._derive(self._columns, lambda c: build.shuffle(c, self._plan(c), size))
+        dataset._shuffles = True
+        return dataset
+
+    @operator("Repeat")
+    def repeat(self, count: int | None = None) -> Dataset:
+        """``count`` passes, each with its own order and augmentations. None or -1 never ends."""
+        passes = None if count in (None, -1) else checks.integer("count", count, 1)
+
+        def plan(context: Context) -> Rows:
+            child = self._plan(context)
+            return child if passes is None and context.one_pass else build.repeat(child, passes)
+
+        dataset = self._derive(self._columns, plan)
+        dataset._repeat_count = passes or -1
+        return dataset
+
+    @operator("Skip")
+    def skip(self, count: int) -> Dataset:
+        """All but the first ``count`` rows, which are not read if that can be avoided."""
+        start = checks.integer("count", count)
+        return self._derive(self._columns, lambda c: build.window(self._plan(c), start, None))
+
+    @operator("Take")
+    def take(self, count: int = -1) -> Dataset:
+        """The first ``count`` rows, or for -1 all."""
+        length = None if count == -1 else checks.integer("count", count, 1)
+        return self._derive(self._columns, lambda c: build.window(self._plan(c), 0, length))
+
+    @operator("Zip")
+    def zip(self, datasets: Dataset | Sequence[Dataset]) -> Dataset:
+        """The columns of this dataset and the others side by side, until the shortest ends."""
+        parts = [self, *_datasets(datasets)]
+        names = checks.names("the zip", [name for part in parts for name in part._columns])
+        return Dataset(names, parts, lambda c: build.side_by_side([p._plan(c) for p in parts]))
+
+    @operator("Concat")
+    def concat(self, datasets: Dataset | Sequence[Dataset]) -> Dataset:
+        """This dataset's rows and then the others'. They need the same columns and dtypes."""
+        # A long sum stays one level deep.
+        flat = self._step.name == "Concat" and self._sampler is None
+        parts = [*(self._children if flat else [self]), *_datasets(datasets)]
+        for part in parts:
+            if set(part._columns) != set(self._columns):
+                raise ValueError(
+                    f"cannot concat the columns {list(self._columns)} and {list(part._columns)}. "
+                    "Rename or project one of the datasets."
+                )
+        return Dataset(self._columns, parts, lambda c: build.concat([p._plan(c) for p in parts]))
+
+    def __add__(self, datasets: Dataset | Sequence[Dataset]) -> Dataset:
+        return self.concat(datasets)
+
+    def split(
+        self, sizes: Sequence[int] | Sequence[float], randomize: bool = True, seed: int = 0
+    ) -> tuple[Dataset, ...]:
+        """Parts with these numbers or fractions of the rows, chosen at random or in order.
+
+        Which part a row is in follows ``seed`` alone, so it is the same in every epoch, process
+        and run. If this dataset is shuffled, each part still gets a new order in each epoch.
+        """
+        counts = arguments.split_sizes(sizes, self.get_dataset_size())
+        return tuple(self._part(counts, part, randomize, seed) for part in range(len(counts)))
+
+    @operator("Split")
+    def _part(self, sizes: Sequence[int], part: int, randomize: bool, seed: int) -> Dataset:
+        if self.is_sharded():
+            raise ValueError("split before sharding, or each rank would have its own split")
+        start = sum(sizes[: checks.integer("part", part, 0, len(sizes) - 1)])
+        ranks, total = range(start, start + sizes[part]), sum(sizes)
+        fixed = OrderSeed(checks.integer("seed", seed), frozen=True)
+        choice = fixed.salted(total) if checks.flag("randomize", randomize) else None
+
+        def plan(context: Context) -> Rows:
+            child = self._plan(context.but(order=fixed, one_pass=True))
+            rows = build.part(child, total, ranks, choice)
+            return build.shuffle(context, rows, _PART_BUFFER_ROWS) if self.is_shuffled() else rows
+
+        return self._derive(self._columns, plan)
+
+    @operator("FlatMap")
+    def flat_map(self, func: Callable[..., Dataset]) -> Dataset:
+        """Replace each row by the rows of the dataset that ``func`` returns for its columns.
+
+        ``func`` and those datasets run in this process. It is called once now, to learn the names.
+        """
+        checks.function("func", func)
+
+        def dataset_for(*row: Any) -> Dataset:
+            if not isinstance(result := func(*row), Dataset):
+                raise TypeError(f"flat_map's function must return a Dataset, not {result!r:.100}")
+            return result
+
+        with PrivateRandomness(0):
+            first = self._first_rows(1, may_be_empty=True)
+            names = dataset_for(*first[0])._columns if first else self._columns
+
+        def plan(context: Context) -> Rows:
+            child, seed = self._plan(context), context.operator_seed()
+
+            def expand(row: Block, epoch: int) -> Iterator[Block]:
+                key = int(row.keys[0])
+                try:
+                    with PrivateRandomness(mix(seed, key)):
+                        inner = dataset_for(
+                            *(block_columns.rows(row.columns[n])[0] for n in self._columns)
+                        )
+                    if set(inner._columns) != set(names):
+                        raise ValueError(f"got the columns {inner._columns}, and earlier {names}")
+                    own = Context(mix(seed, key), context.order.salted(int(row.origins[0])))
+                    inline = dataclasses.replace(config.current(), executor="inline")
+                    with closing(Session(inner._plan(own), own.origins, inline)) as session:
+                        yield from session.blocks(epoch)
+                except Exception as error:
+                    blame(error, name_of(func), row.origins[0], "flat_map")
+                    raise
+
+            return streams.Expanded(child, expand)
+
+        return self._derive(names, plan)
+
+    def apply(self, apply_func: Callable[[Dataset], Dataset]) -> Dataset:
+        """``apply_func(self)``, which must be a dataset."""
+        if not isinstance(result := checks.function("apply_func", apply_func)(self), Dataset):
+            raise TypeError(f"apply_func must return a Dataset, but it returned {result!r:.100}")
+        return result
+
+    @operator("SyncWait")
+    def sync_wait(
+        self, condition_name: str, num_batch: int = 1, callback: Callable[[Any], Any] | None = None
+    ) -> Dataset:
+        """Let ``num_batch`` batches through, and more only after each ``sync_update``.
+
+        The operators after it run in this process, so they see what ``callback`` changes.
+        """
+        if condition_name in self._gates():
+            raise ValueError(f"this pipeline has a sync_wait named {condition_name!r} already")
+        if callback is not None:
+            checks.function("callback", callback)
+        gate = Gate(condition_name, checks.integer("num_batch", num_batch, 1), callback)
+
+        def plan(context: Context) -> Rows:
+            child = self._plan(context)
+            return child if context.probing else Gated(child, gate, context.batch_rows)
+
+        dataset = self._derive(self._columns, plan)
+        dataset._gate = gate
+        return dataset
+
+    def sync_update(
+        self, condition_name: str, num_batch: int | None = None, data: Any = None
+    ) -> None:
+        """Call that ``sync_wait``'s callback with ``data``, and let more batches through."""
+        gates = self._gates()
+        gate = gates[checks.choice("condition_name", condition_name, gates)]
+        gate.release(checks.optional_integer("num_batch", num_batch, 1), data)
+
+    def _gates(self) -> dict[str, Gate]:
+        gates = (getattr(dataset, "_gate", None) for dataset in self._lineage())
+        return {gate.name: gate for gate in gates if gate}
+
+    def to_json(self, filename: str = "") -> dict[str, Any]:
+        """``mploader.serialize(self, filename)``."""
+        return serialization.serialize(self, filename)
+
+    def __reduce__(self) -> Any:
+        """A copy is built again from its declaration, and has workers of its own."""
+        return serialization.reduce(self)
+
+
+def _datasets(given: Any) -> list[Dataset]:
+    listed = list(given) if isinstance(given, list | tuple) else [given]
+    if not listed or not all(isinstance(item, Dataset) for item in listed):
+        raise TypeError(f"datasets must be a Dataset or a list of them, not {given!r:.100}")
+    return listed
+
+
+def zip(datasets: Sequence[Dataset]) -> Dataset:
+    """The columns of two or more datasets side by side, until the shortest ends."""
+    first, *others = _datasets(datasets)
+    if not others:
+        raise ValueError("zip needs two or more datasets")
+    return first.zip(others)

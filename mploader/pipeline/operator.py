@@ -1,0 +1,30 @@
+"""Records each operator call, so that a pipeline can be printed, saved and built again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from mploader.pipeline.base import Step
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+# The only methods that a pipeline file can name.
+OPERATORS: dict[str, Callable[..., Any]] = {}
+
+
+def operator(name: str) -> Callable[[Method], Method]:
+    """Marks a method that returns a new dataset. Other datasets come in its ``datasets``."""
+
+    def mark(method: Method) -> Method:
+        @functools.wraps(method)
+        def record(self: Any, *args: Any, **kwargs: Any) -> Any:
+            dataset = method(self, *args, **kwargs)
+            dataset._step = Step(name, method, (args, kwargs))
+            return dataset
+
+        OPERATORS[name] = record
+        return cast(Method, record)
+
+    return mark

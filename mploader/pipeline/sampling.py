@@ -1,0 +1,169 @@
+"""Puts a chain of samplers in front of rows that have positions."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sized
+from typing import Any
+
+import numpy as np
+
+from mploader import checks
+from mploader.blocks import columns
+from mploader.blocks.block import Block
+from mploader.blocks.draws import mix, scramble
+from mploader.blocks.seeding import PrivateRandomness
+from mploader.plan import nodes, orders
+from mploader.plan.base import Context, Node, OrderSeed, Rows, Run, Stage, Stream
+from mploader.plan.orders import Order
+from mploader.plan.rereading import understudy
+from mploader.plan.source import Read
+from mploader.plan.streams import Parallel
+from mploader.samplers import (
+    BuiltinSampler,
+    DistributedSampler,
+    PKSampler,
+    Population,
+    Sampler,
+    row_numbers,
+)
+
+_ROWS_AT_ONCE = 4096
+_ROW, _EPOCH = "row", "epoch"
+Labels = Callable[[str], np.ndarray]
+
+
+def sampled(
+    context: Context,
+    sampler: Sampler | None,
+    build: Callable[[Context], Rows],
+    labels: Labels | None = None,
+) -> Rows:
+    """``build``'s rows as ``sampler`` chooses them."""
+    if sampler is None:
+        return build(context)
+    chain = sampler.chain()
+    for link in chain:
+        if isinstance(link, DistributedSampler):
+            context = context.same_order_everywhere(link.seed)
+    node = build(context)
+    if not isinstance(node, Node):
+        raise ValueError(
+            "a sampler needs rows that can be read in any order, and these can only be iterated. "
+            "Give the sampler to the source, before any filter."
+        )
+    labels = labels or (lambda column: labels_of(node, column))
+    seed = context.order.salted(sum(isinstance(plan, nodes.Reordered) for plan in node.walk()))
+    if all(isinstance(s, BuiltinSampler) for s in chain) and not any(
+        isinstance(s, PKSampler)
+        for s in chain[1:]  # its classes would depend on the epoch
+    ):
+        return nodes.Sampled(node, _compose(chain, node.length, seed, labels, 0))
+    if context.probing:
+        chain = [understudy(link, 3) for link in chain]
+    return Parallel(_Chosen(context, chain, node.length, seed, labels), [_Fetch(node)])
+
+
+def labels_of(node: Node, column: str) -> np.ndarray:
+    """Every row's value in ``column``."""
+    if isinstance(node, Read) and hasattr(node.source, "labels"):
+        known = node.source.labels(column)
+        if known is not None:
+            return known
+    parts = []
+    for start in range(0, node.length, _ROWS_AT_ONCE // 16):
+        block = node.get(np.arange(start, min(start + _ROWS_AT_ONCE // 16, node.length)), 0)
+        values = columns.rows(
+            block.columns[checks.columns("class_column", column, list(block.columns))[0]]
+        )
+        if any(value.size != 1 for value in values):
+            raise ValueError(f"PKSampler needs one class a row, but {column!r} holds several")
+        parts += [value.item() for value in values]
+    return np.array(parts)
+
+
+def _compose(chain: list[Sampler], size: int, seed: OrderSeed, labels: Labels, epoch: int) -> Order:
+    """The order of a chain. Users' samplers and a later ``PKSampler`` make it that of ``epoch``."""
+    order: Order = orders.Span(0, size)
+    for depth, sampler in enumerate(chain):
+        if isinstance(sampler, BuiltinSampler):
+
+            def chosen_labels(column: str, order: Order = order) -> np.ndarray:
+                return labels(column)[order.rows(np.arange(order.length), epoch)]
+
+            population = Population(order.length, seed.salted(depth), chosen_labels)
+            outer = orders.first(sampler.order(population), sampler.num_samples)
+        else:
+            rows = np.concatenate([np.zeros(0, np.int64), *_pieces(sampler, order.length, 1)])
+            outer = orders.Listed(len(rows), rows)
+        order = orders.Composed(outer, order) if depth else outer
+    return order
+
+
+def _pieces(sampler: Sampler, size: int, multiple: int) -> Iterator[np.ndarray]:
+    """A user's row numbers, read as they are needed, since they may never end."""
+    sampler.dataset_size = size
+    numbers, count = itertools.islice(sampler, sampler.num_samples), multiple
+    while piece := list(itertools.islice(numbers, count)):
+        yield row_numbers(type(sampler).__name__, piece, size)
+        count *= 4 if count < _ROWS_AT_ONCE else 1
+    sampler.reset()
+
+
+class _Chosen(Stream):
+    """The row numbers of a chain that has to be run in the coordinator, in every epoch."""
+
+    runs_user_code = True
+
+    def __init__(
+        self, context: Context, chain: list[Sampler], size: int, seed: OrderSeed, labels: Labels
+    ) -> None:
+        self.chain, self.size, self.seed, self.labels = chain, size, seed, labels
+        self.batch_rows = context.batch_rows
+
+    def predicted_length(self) -> int | None:
+        last: Any = getattr(self.chain[-1], "sampler", self.chain[-1])
+        if len(self.chain) > 1 or not isinstance(last, Sized):
+            return None
+        self.chain[-1].dataset_size = self.size
+        return min(len(last), self.chain[-1].num_samples or len(last))
+
+    def _rows(self, epoch: int) -> Iterator[tuple[np.ndarray, Order]]:
+        *inner, last = self.chain
+        if isinstance(last, BuiltinSampler):
+            order = _compose(self.chain, self.size, self.seed, self.labels, epoch)
+            step = self.batch_rows * -(-_ROWS_AT_ONCE // self.batch_rows)
+            for start in range(0, order.length, step):
+                yield np.arange(start, min(start + step, order.length)), order
+        else:
+            order = _compose(inner, self.size, self.seed, self.labels, epoch)
+            for piece in _pieces(last, order.length, self.batch_rows):
+                yield piece, order
+
+    def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
+        randomness, pieces, seen = PrivateRandomness(self.seed.at(epoch)), self._rows(epoch), 0
+        while True:
+            with randomness:
+                positions, order = next(pieces, (None, None))
+            if positions is None or order is None:
+                return
+            rows = order.rows(positions, epoch)
+            # A user's sampler may be sharding, so the row is part of the key, beside the position.
+            keys = scramble(rows, mix(epoch)).view(np.int64) + np.arange(seen, seen + len(rows))
+            seen += len(rows)
+            yield Block.tagged({_ROW: rows, _EPOCH: [epoch] * len(rows)}, keys, rows)
+
+
+class _Fetch(Stage):
+    def __init__(self, node: Node) -> None:
+        self.node, self.runs_user_code = node, node.has_user_code()
+
+    def preload(self) -> None:
+        for plan in self.node.walk():
+            plan.preload()
+
+    def __call__(self, block: Block) -> Block:
+        chosen: Any = block.columns
+        fetched = self.node.get(chosen[_ROW], chosen[_EPOCH][0])
+        fetched.tags[:, 0] = block.keys
+        return fetched

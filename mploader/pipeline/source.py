@@ -1,0 +1,93 @@
+"""The dataset at the start of a pipeline."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mploader import checks
+from mploader.declared import Declared
+from mploader.pipeline.base import Step
+from mploader.pipeline.dataset import Dataset
+from mploader.pipeline.sampling import sampled
+from mploader.plan.base import Context, Rows
+from mploader.plan.source import Read, Source
+from mploader.samplers import (
+    DistributedSampler,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    as_sampler,
+)
+
+
+class RootDataset(Dataset, Declared, abstract=True):
+    """A dataset made by a constructor. Subclasses define ``_plan``."""
+
+    _first_sampler: Sampler | None = None  # the one that the constructor's arguments make
+
+    @property
+    def _step(self) -> Step:  # type: ignore[override]
+        return Step(self.saved_as, type(self).__init__, self._given)
+
+
+class SourceDataset(RootDataset):
+    """The rows of a ``Source``, by default in a new random order for each epoch.
+
+    ``num_shards`` and ``shard_id`` keep one rank's share, as ``DistributedSampler`` does, and
+    ``num_samples`` at most that many rows of it. ``sampler`` takes the place of all of those and
+    of ``shuffle``. ``column_names`` is needed only if the source has no ``columns``.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        column_names: checks.Names | None = None,
+        num_samples: int | None = None,
+        num_parallel_workers: int | None = None,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+    ) -> None:
+        if not (hasattr(source, "open") and hasattr(source, "__len__")):
+            raise TypeError(f"a source needs __len__ and open(), but this is {source!r:.100}")
+        names = checks.names("column_names", column_names or getattr(source, "columns", None))  # type: ignore[arg-type]
+        super().__init__(names, num_parallel_workers=num_parallel_workers)
+        self.source = source
+        self._sampler = choose_sampler(num_samples, shuffle, sampler, num_shards, shard_id)
+        self._first_sampler = self._sampler
+
+    def _plan(self, context: Context) -> Rows:
+        return sampled(context, self._sampler, lambda c: Read(c, self.source, self._columns))
+
+
+def check_shards(num_shards: int | None, shard_id: int | None) -> None:
+    if (num_shards is None) != (shard_id is None):
+        raise ValueError(f"give both num_shards and shard_id, not {num_shards} and {shard_id}")
+    if num_shards is not None:
+        checks.integer("shard_id", shard_id, 0, checks.integer("num_shards", num_shards, 1) - 1)
+
+
+def choose_sampler(
+    num_samples: int | None,
+    shuffle: bool | None,
+    sampler: Any,
+    num_shards: int | None,
+    shard_id: int | None,
+) -> Sampler:
+    """The sampler that a source's usual arguments stand for."""
+    check_shards(num_shards, shard_id)
+    if sampler is not None:
+        if shuffle is not None or num_shards is not None:
+            raise ValueError("sampler decides the order, so leave out shuffle and num_shards")
+        if not num_samples:
+            return as_sampler(sampler)
+        first = SequentialSampler(0, num_samples)
+        first.child_sampler = as_sampler(sampler)
+        return first
+    shuffles = True if shuffle is None else shuffle
+    if num_shards is not None and shard_id is not None:
+        return DistributedSampler(num_shards, shard_id, shuffles, num_samples)
+    if RandomSampler(shuffle=shuffles).shuffles:
+        return RandomSampler(False, num_samples)
+    return SequentialSampler(0, num_samples)

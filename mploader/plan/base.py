@@ -1,0 +1,145 @@
+"""The three parts of a plan, and what they are compiled with."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from mploader.blocks.block import ROW_BITS, ROW_MASK, Block
+from mploader.blocks.draws import mix
+
+ENDLESS = 1 << 62  # the length of what repeats for ever
+
+
+class Plan:
+    """A node or a stream, with the plans that it reads."""
+
+    children: Sequence[Plan] = ()
+    runs_user_code = False
+    reads_user_state = False  # something that the user may change between two loops
+
+    def walk(self) -> Iterator[Plan]:
+        """Every plan in this tree, each after its children."""
+        for child in self.children:
+            yield from child.walk()
+        yield self
+
+    def has_user_code(self) -> bool:
+        return any(plan.runs_user_code for plan in self.walk())
+
+    def preload(self) -> None:
+        """Load what is slow to load, so that forked workers inherit it."""
+
+
+class Node(Plan, ABC):
+    """Rows by position. It never changes, and runs in the workers."""
+
+    length: int
+
+    @abstractmethod
+    def get(self, positions: np.ndarray, epoch: int) -> Block:
+        """One row for each of ``positions``: int64, in range, not empty, and in any order."""
+
+
+class Stream(Plan, ABC):
+    """Rows in order. Where one block ends and the next begins must never affect the rows."""
+
+    counted: int | None = None  # set by whoever has read it to the end
+
+    @abstractmethod
+    def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
+        """Blocks that are not empty."""
+
+    def predicted_length(self) -> int | None:
+        """The number of rows, if it follows from the children's without reading them."""
+        return None
+
+    def length_follows(self) -> bool:
+        """Whether reading the children to their ends is the quicker way to learn the length."""
+        return False
+
+    @property
+    def length(self) -> int | None:
+        return self.predicted_length() if self.counted is None else self.counted
+
+
+Rows = Node | Stream
+
+
+class Stage(ABC):
+    """A function of a block that treats each row on its own."""
+
+    exact = True  # one row out for each row in
+    trivial = False  # not worth a trip to the workers
+    runs_user_code = False
+
+    @abstractmethod
+    def __call__(self, block: Block) -> Block: ...
+
+    def preload(self) -> None:  # noqa: B027
+        """See ``Plan.preload``."""
+
+
+class Run(Protocol):
+    """What the engine does for streams."""
+
+    def dispatch(self, parallel: Any, epoch: int) -> Iterator[Block]:
+        """The blocks of a ``Parallel``, computed by the executor."""
+
+
+@dataclass(frozen=True)
+class OrderSeed:
+    """Seeds the order of rows in each epoch, or one order for all of them if ``frozen``."""
+
+    value: int
+    frozen: bool = False
+
+    def at(self, epoch: int) -> int:
+        return mix(self.value, 0 if self.frozen else epoch)
+
+    def salted(self, salt: int) -> OrderSeed:
+        return OrderSeed(mix(self.value, salt), self.frozen)
+
+
+class Origins:
+    """Numbers a plan's sources, so that one integer can name any row of any of them."""
+
+    def __init__(self) -> None:
+        self._locators: list[Callable[[int], str]] = []
+
+    def register(self, locate: Callable[[int], str]) -> int:
+        """Returns the origin of the source's row 0."""
+        self._locators.append(locate)
+        return (len(self._locators) - 1) << ROW_BITS
+
+    def describe(self, origin: int) -> str:
+        return self._locators[origin >> ROW_BITS](origin & ROW_MASK)
+
+
+@dataclass(frozen=True)
+class Context:
+    """Passed from the last operator towards the sources, while the plan is built."""
+
+    seed: int
+    order: OrderSeed
+    batch_rows: int = 1  # the size of the next batch downstream
+    probing: bool = False  # a getter is asking, which must change nothing that the user can see
+    one_pass: bool = False  # an endless repeat counts once
+    origins: Origins = field(default_factory=Origins)
+    _operators: list[int] = field(default_factory=list)
+
+    def operator_seed(self) -> int:
+        """A seed that no other operator of the plan gets."""
+        self._operators.append(mix(self.seed, len(self._operators)))
+        return self._operators[-1]
+
+    def but(self, **changes: Any) -> Context:
+        return replace(self, **changes)
+
+    def same_order_everywhere(self, seed: int) -> Context:
+        """For what ranks divide among them: no order may depend on a seed of their own."""
+        return self if self.order.frozen else self.but(order=OrderSeed(seed))

@@ -1,0 +1,80 @@
+"""Adds an operator to a plan: as a node if its input has positions, and as a stream if not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from mploader.plan import grouping, nodes, orders, streams
+from mploader.plan.base import ENDLESS, Context, Node, OrderSeed, Rows, Stage
+from mploader.plan.gate import Gated
+from mploader.plan.shuffling import ShuffleBuffer
+
+
+def stage(context: Context, child: Rows, stage: Stage, in_workers: bool = True) -> Rows:
+    if any(isinstance(plan, Gated) for plan in child.walk()):
+        return streams.Local(child, stage)
+    if not in_workers and stage.runs_user_code:
+        return streams.Local(child, stage, context.batch_rows)
+    if isinstance(child, Node) and stage.exact:
+        return nodes.Mapped(child, stage)
+    if isinstance(child, streams.Parallel):
+        return streams.Parallel(child.feed, [*child.stages, stage])
+    return streams.Local(child, stage) if stage.trivial else streams.Parallel(child, [stage])
+
+
+def window(child: Rows, start: int, count: int | None) -> Rows:
+    if isinstance(child, Node):
+        length = streams.window_length(child.length, start, count)
+        return nodes.Reordered(child, orders.Span(start, length))
+    return streams.Window(child, start, count)
+
+
+def repeat(child: Rows, count: int | None) -> Rows:
+    if child.length == ENDLESS:
+        return child
+    return nodes.Repeated(child, count) if isinstance(child, Node) else streams.Passes(child, count)
+
+
+def shuffle(context: Context, child: Rows, buffer_size: int) -> Rows:
+    # Salted by what lies beneath and not by place in the tree, so that zipped datasets which are
+    # shuffled alike stay aligned.
+    reorderings = sum(isinstance(plan, nodes.Reordered | ShuffleBuffer) for plan in child.walk())
+    seed = context.order.salted(-1 - reorderings)
+    if isinstance(child, Node) and child.length != ENDLESS:
+        return nodes.Reordered(child, orders.permutation(child.length, seed))
+    return ShuffleBuffer(child, buffer_size, seed)
+
+
+def concat(children: Sequence[Rows]) -> Rows:
+    endless = [number for number, child in enumerate(children) if child.length == ENDLESS]
+    reached = children[: endless[0] + 1] if endless else children
+    indexed = [child for child in reached if isinstance(child, Node)]
+    return nodes.Concatenated(indexed) if len(indexed) == len(reached) else streams.Chain(reached)
+
+
+def side_by_side(children: Sequence[Rows]) -> Rows:
+    indexed = [child for child in children if isinstance(child, Node)]
+    return nodes.Zipped(indexed) if len(indexed) == len(children) else streams.Abreast(children)
+
+
+def groups(
+    context: Context,
+    child: Rows,
+    size: int | Callable[[grouping.BatchInfo], int],
+    drop_remainder: bool,
+    numbered: bool,
+) -> Rows:
+    if isinstance(child, Node) and not callable(size):
+        return grouping.Batched(child, size, drop_remainder, numbered)
+    seed = context.operator_seed() if callable(size) else 0
+    return grouping.Regrouped(child, size, drop_remainder, numbered, seed)
+
+
+def part(child: Rows, total: int, ranks: range, seed: OrderSeed | None) -> Rows:
+    """One part of a split. With ``seed``, its rows are a random choice that never changes."""
+    order = orders.Span(0, total) if seed is None else orders.permutation(total, seed)
+    if not isinstance(child, Node):
+        return streams.Part(child, order, ranks)
+    if child.length != total:
+        raise ValueError(f"split divided {total} rows, but the dataset now has {child.length}")
+    return nodes.Reordered(child, orders.Composed(orders.Span(ranks.start, len(ranks)), order))

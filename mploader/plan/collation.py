@@ -1,0 +1,159 @@
+"""Turns groups of rows into batches, by stacking them or padding them first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mploader.blocks import columns, padding
+from mploader.blocks.block import ROW_MASK, Block, blame
+from mploader.blocks.columns import Column, Ragged, Virtual
+from mploader.blocks.writer import as_array
+from mploader.declared import name_of
+from mploader.plan.base import Stage
+from mploader.plan.grouping import Groups
+from mploader.workers import slots
+
+
+@dataclass(frozen=True)
+class Padding:
+    """None for ``shape``, or in it, is the largest size in the batch."""
+
+    shape: Sequence[int | None] | None = None
+    value: Any = None
+
+
+class Collate(Stage):
+    """Stacks every column of ``Groups``, padding those in ``paddings``."""
+
+    trivial = True  # mostly it makes views, and a copy here is no more than sending it would be
+
+    def __init__(self, operator: str, paddings: Mapping[str, Padding]) -> None:
+        self.operator, self.paddings = operator, paddings
+
+    def __call__(self, block: Block) -> Block:
+        collated = dict(block.columns)
+        for name, groups in block.columns.items():
+            if isinstance(groups, Groups):
+                collated[name] = self._column(name, groups)
+        return Block(collated, block.tags)
+
+    def _column(self, name: str, groups: Groups) -> Column:
+        members, pad = columns.settle(groups.members), self.paddings.get(name)
+        if isinstance(members, list) and (pad or type(members[0]) is not str):
+            members = Ragged.of(members) or members
+        batches = _pad_all(members, groups, pad) if pad else _stack_all(members, groups.sizes)
+        if batches is not None:
+            return batches
+        values = members if isinstance(members, list) else columns.rows(members)
+        bounds, batches = columns.bounds_of(groups.sizes).tolist(), []
+        for number, (start, stop) in enumerate(zip(bounds, bounds[1:], strict=False)):
+            width = None if groups.widths is None else int(groups.widths[number])
+            origins = groups.origins[start:stop]
+            batches.append(self.batch(name, values[start:stop], width, origins))
+        return batches
+
+    def batch(
+        self, name: str, values: Sequence[Any], width: int | None = None, origins: Any = None
+    ) -> Any:
+        """One batch of one column."""
+        if all(type(value) is str for value in values):
+            return np.array(values, str)
+        if isinstance(values[0], Mapping):
+            for index, value in enumerate(values):
+                if not isinstance(value, Mapping) or value.keys() != values[0].keys():
+                    keys = [list(v) if isinstance(v, Mapping) else v for v in (values[0], value)]
+                    raise self._unequal(name, "the keys", keys, index, origins)
+            return {k: self.batch(name, [v[k] for v in values], width, origins) for k in values[0]}
+        arrays, pad = [as_array(value) for value in values], self.paddings.get(name)
+        first = arrays[0]
+        for index, array in enumerate(arrays):
+            if (array.dtype.kind in "SUT") != (first.dtype.kind in "SUT"):
+                raise self._unequal(name, "dtype", [first.dtype, array.dtype], index, origins)
+            if array.ndim != first.ndim or (not pad and array.shape != first.shape):
+                raise self._unequal(name, "shape", [first.shape, array.shape], index, origins)
+        dtype = np.result_type(*{array.dtype for array in arrays})
+        if not pad or not first.ndim:
+            return np.stack(arrays, out=slots.empty((len(arrays), *first.shape), dtype))
+        largest = np.max([array.shape for array in arrays], axis=0).tolist()
+        shape = _padded_shape(pad, largest, width)
+        out = padding.filled((len(arrays), *shape), dtype, pad.value)
+        for array, target in zip(arrays, out, strict=True):
+            padding.copy_corner(array, target)
+        return out
+
+    def _unequal(
+        self, name: str, what: str, pair: list[Any], index: int, origins: Any
+    ) -> Exception:
+        first, other = (0, index) if origins is None else origins[[0, index]] & ROW_MASK
+        error = ValueError(
+            f"{self.operator} cannot stack column {name!r}: row {first} has {what} {pair[0]} "
+            f"but row {other} has {what} {pair[1]}. Resize, pad or cast the column first, "
+            "or use padded_batch()."
+        )
+        blame(error, origin=None if origins is None else origins[index])
+        return error
+
+    def after(self, function: Callable[..., Any], outputs: Sequence[str]) -> Callable[..., Any]:
+        """A ``per_batch_map`` that returns batches where ``function`` returns lists of rows."""
+
+        def collated(*arguments: Any) -> Any:
+            results = function(*arguments)
+            results = results if isinstance(results, tuple) else (results,)
+            if len(results) != len(outputs):
+                return tuple(range(len(results)))  # the map reports the count
+            return tuple(
+                self.batch(name, rows) if isinstance(rows, list | tuple) and rows else rows
+                for name, rows in zip(outputs, results, strict=True)
+            )
+
+        collated.__name__ = name_of(function)
+        return collated
+
+
+def _padded_shape(pad: Padding, largest: list[int], width: int | None) -> tuple[int, ...]:
+    """A bucket's ``width`` stands for each None that the user wrote."""
+    wanted = [None] * len(largest) if pad.shape is None else pad.shape
+    if width is not None and pad.shape is not None:
+        wanted = [width if size is None else size for size in wanted]
+    return padding.target_shape(wanted, largest)
+
+
+def _stack_all(members: Column, sizes: np.ndarray) -> Column | None:
+    """Every batch as a view of ``members``, if their form allows it."""
+    if isinstance(members, Virtual):
+        return members.stack(columns.bounds_of(sizes))
+    if isinstance(members, list):
+        return None
+    shape = members.shape[1:]
+    if (sizes == sizes[0]).all():
+        return members.reshape(len(sizes), sizes[0], *shape)
+    shapes = np.empty((len(sizes), members.ndim), np.int64)
+    shapes[:, 0], shapes[:, 1:] = sizes, shape
+    return Ragged(members.reshape(-1), shapes)
+
+
+def _pad_all(members: Column, groups: Groups, pad: Padding) -> Column | None:
+    """Every batch in one go, if nothing needs padding or the rows are short vectors."""
+    sizes = groups.sizes
+    if isinstance(members, np.ndarray) and (members.ndim == 1 or pad.shape is None):
+        return _stack_all(members, sizes)
+    if not isinstance(members, Ragged) or members.shapes.shape[1] > 1:
+        return None
+    if len(members.values) > 256 * len(members) or members.dtype.kind in "SU":
+        return None
+    lengths, starts = members.shapes[:, 0], members.bounds()[:-1]
+    largest = np.maximum.reduceat(lengths, sizes.cumsum() - sizes).tolist()
+    limits = [None] * len(sizes) if groups.widths is None else groups.widths.tolist()
+    widths = np.array([_padded_shape(pad, [n], w)[0] for n, w in zip(largest, limits, strict=True)])
+    row_widths = np.repeat(widths, sizes)
+    kept, bounds = np.minimum(lengths, row_widths), columns.bounds_of(row_widths)
+    values = (
+        members.values if (kept == lengths).all() else members.values[columns.spans(starts, kept)]
+    )
+    out = padding.filled((int(bounds[-1]),), members.dtype, pad.value)
+    out[columns.spans(bounds[:-1], kept)] = values
+    return Ragged(out, np.column_stack([sizes, widths]))

@@ -1,0 +1,248 @@
+"""Decides which rows make each batch. ``collation`` then turns each group into arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mploader import checks
+from mploader.blocks import columns
+from mploader.blocks.block import Block, blame
+from mploader.blocks.columns import Column, Ragged, Selection, Virtual
+from mploader.blocks.draws import mix
+from mploader.blocks.seeding import PrivateRandomness
+from mploader.plan.base import ENDLESS, Node, Rows, Run, Stage
+from mploader.plan.cursor import Cursor
+from mploader.plan.streams import After
+
+# Columns of the engine's own. No user's name starts with a null character.
+INFO = "\0info"
+LENGTH = "\0length"
+
+
+@dataclass(frozen=True)
+class BatchInfo:
+    """Which batch a callable ``batch_size`` or a ``per_batch_map`` is being called for."""
+
+    epoch: int
+    batch: int
+
+    def get_epoch_num(self) -> int:
+        return self.epoch
+
+    def get_batch_num(self) -> int:
+        """The batch's number within its epoch, from 0."""
+        return self.batch
+
+
+class Groups(Virtual):
+    """A column whose rows are runs of ``members``. ``widths`` is a size to pad each run to."""
+
+    dtype = np.dtype(object)
+
+    def __init__(
+        self, members: Column, sizes: np.ndarray, origins: np.ndarray, widths: np.ndarray | None
+    ) -> None:
+        self.members, self.sizes, self.origins, self.widths = members, sizes, origins, widths
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def nbytes(self) -> int:
+        return columns.nbytes(self.members)
+
+    def take(self, selection: Selection) -> Groups:
+        sizes = self.sizes[selection]
+        chosen = columns.spans(columns.bounds_of(self.sizes)[:-1][selection], sizes)
+        part = slice(chosen[0], chosen[-1] + 1) if isinstance(selection, slice) else chosen
+        widths = None if self.widths is None else self.widths[selection]
+        return Groups(columns.take(self.members, part), sizes, self.origins[part], widths)
+
+    def settle(self) -> Groups:
+        return Groups(columns.packed(self.members), self.sizes, self.origins, self.widths)
+
+    def rows(self) -> list[list[Any]]:
+        values, bounds = columns.rows(self.members), columns.bounds_of(self.sizes).tolist()
+        return [values[start:stop] for start, stop in zip(bounds, bounds[1:], strict=False)]
+
+
+def grouped(
+    block: Block,
+    sizes: np.ndarray,
+    info: tuple[int, np.ndarray] | None = None,
+    widths: np.ndarray | None = None,
+) -> Block:
+    """A row for each run of ``sizes`` rows. ``info`` is the epoch and the batches' numbers."""
+    origins = block.origins
+    groups: dict[str, Column] = {
+        name: Groups(column, sizes, origins, widths) for name, column in block.columns.items()
+    }
+    if info:
+        groups[INFO] = [BatchInfo(info[0], number) for number in info[1].tolist()]
+    return Block(groups, block.tags[sizes.cumsum() - sizes])
+
+
+def batch_count(rows: int, size: int, drop_remainder: bool) -> int:
+    return rows if rows == ENDLESS else rows // size if drop_remainder else -(-rows // size)
+
+
+class Batched(Node):
+    def __init__(self, child: Node, size: int, drop_remainder: bool, numbered: bool) -> None:
+        self.child, self.children, self.size, self.numbered = child, (child,), size, numbered
+        self.length = batch_count(child.length, size, drop_remainder)
+
+    def get(self, positions: np.ndarray, epoch: int) -> Block:
+        starts = positions * self.size
+        sizes = np.minimum(self.child.length - starts, self.size)
+        rows = self.child.get(columns.spans(starts, sizes), epoch)
+        return grouped(rows, sizes, (epoch, positions) if self.numbered else None)
+
+
+class Regrouped(After):
+    """Batches of a stream, or of sizes that a function gives."""
+
+    def __init__(
+        self,
+        child: Rows,
+        size: int | Callable[[BatchInfo], int],
+        drop_remainder: bool,
+        numbered: bool,
+        seed: int,
+    ) -> None:
+        super().__init__(child)
+        self.size, self.drop_remainder, self.numbered, self.seed = (
+            size,
+            drop_remainder,
+            numbered,
+            seed,
+        )
+        self.runs_user_code = callable(size)
+
+    def length_for(self, child_length: int) -> int | None:
+        if callable(self.size):
+            return None
+        return batch_count(child_length, self.size, self.drop_remainder)
+
+    def _sizes(self, epoch: int) -> Callable[[int, int], list[int]]:
+        """A function from the next batch's number and the rows at hand to the next sizes."""
+        size = self.size
+        if not callable(size):
+            return lambda _, rows: [size] * max(rows // size, 1)
+        randomness = PrivateRandomness(mix(self.seed, epoch))
+        ahead: list[int] = []
+
+        def ask(number: int, rows: int) -> list[int]:
+            with randomness:  # costly to enter, so ask for every batch that starts in these rows
+                total = sum(ahead)
+                while total < rows:
+                    answer = size(BatchInfo(epoch, number + len(ahead)))
+                    ahead.append(checks.integer("what batch_size returns", answer, 1))
+                    total += ahead[-1]
+            whole = len(ahead) - (total > rows) or 1
+            sizes, ahead[:whole] = ahead[:whole], []
+            return sizes
+
+        return ask
+
+    def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
+        cursor, next_sizes, number = Cursor(self.child.blocks(run, epoch)), self._sizes(epoch), 0
+        while rows := cursor.available():
+            sizes = np.array(next_sizes(number, rows))
+            block = cursor.exactly(int(sizes.sum()))
+            assert block is not None
+            if len(block) < sizes[0]:
+                if self.drop_remainder:
+                    return
+                sizes[0] = len(block)
+            numbers = np.arange(number, number + len(sizes))
+            number += len(sizes)
+            yield grouped(block, sizes, (epoch, numbers) if self.numbered else None)
+
+
+class Buckets(After):
+    """Batches of rows whose ``LENGTH`` falls between the same two ``boundaries``."""
+
+    def __init__(
+        self,
+        child: Rows,
+        boundaries: Sequence[int],
+        sizes: Sequence[int],
+        pad_to_boundary: bool,
+        drop_remainder: bool,
+    ) -> None:
+        super().__init__(child)
+        self.boundaries, self.sizes = np.array(boundaries), sizes
+        self.pad_to_boundary, self.drop_remainder = pad_to_boundary, drop_remainder
+
+    def length_for(self, child_length: int) -> int | None:
+        return None
+
+    def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
+        waiting: list[Block] = []
+        buckets = np.zeros(0, np.int64)  # of the waiting rows
+        for block in self.child.blocks(run, epoch):
+            buckets = np.append(buckets, self._buckets_of(block))
+            waiting.append(block.movable())
+            members = [np.flatnonzero(buckets == number) for number in range(len(self.sizes))]
+            full = [
+                rows[start : start + size]
+                for rows, size in zip(members, self.sizes, strict=True)
+                for start in range(0, len(rows) - size + 1, size)
+            ]
+            if full:
+                full.sort(key=lambda rows: rows[-1])  # a batch leaves when its last row arrives
+                rows = Block.concat(waiting)
+                left = np.delete(np.arange(len(rows)), np.concatenate(full))
+                batches = self._batches(rows, buckets, full)
+                waiting, buckets = [rows.take(left)] if len(left) else [], buckets[left]
+                yield batches
+        if waiting and not self.drop_remainder:
+            rest = [np.flatnonzero(buckets == number) for number in np.unique(buckets)]
+            yield self._batches(Block.concat(waiting), buckets, rest)
+
+    def _buckets_of(self, block: Block) -> np.ndarray:
+        lengths = np.asarray(block.columns.pop(LENGTH))
+        if self.pad_to_boundary and lengths.max() >= self.boundaries[-1]:
+            error = ValueError(
+                f"a row of length {lengths.max()} is past the last boundary, {self.boundaries[-1]}, "
+                "so pad_to_bucket_boundary has nothing to pad it to. Add a larger boundary."
+            )
+            blame(error, "bucket_batch_by_length", block.origins[lengths.argmax()])
+            raise error
+        return np.searchsorted(self.boundaries, lengths, side="right")
+
+    def _batches(self, rows: Block, buckets: np.ndarray, members: list[np.ndarray]) -> Block:
+        widths = None
+        if self.pad_to_boundary:
+            widths = self.boundaries[buckets[[batch[0] for batch in members]]] - 1
+        sizes = np.array([len(batch) for batch in members])
+        return grouped(rows.take(np.concatenate(members)), sizes, widths=widths)
+
+
+class Lengths(Stage):
+    """Adds ``LENGTH``: the size of the first axis of ``column``."""
+
+    trivial = True
+
+    def __init__(self, column: str) -> None:
+        self.column = column
+
+    def __call__(self, block: Block) -> Block:
+        column = block.columns[self.column]
+        if isinstance(column, Ragged):
+            lengths = column.shapes[:, 0]
+        elif shape := columns.row_shape(column):
+            lengths = np.full(len(block), shape[0])
+        else:
+            shapes = [np.shape(row) for row in columns.rows(column)]
+            if not all(shapes):
+                raise ValueError(
+                    f"bucket_batch_by_length cannot take the length of {self.column!r}, which is "
+                    "a scalar. Give element_length_function."
+                )
+            lengths = np.array([shape[0] for shape in shapes])
+        return Block(block.columns | {LENGTH: lengths}, block.tags)

@@ -1,0 +1,67 @@
+"""The stream of a Python iterable, which the coordinator reads once."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mploader.blocks.block import Block, blame
+from mploader.blocks.draws import mix
+from mploader.blocks.seeding import PrivateRandomness
+from mploader.blocks.writer import RowWriter
+from mploader.plan.base import Context, Run, Stream
+
+_BLOCK_S = 0.002
+_BLOCK_BYTES = 4 << 20
+
+
+class Iterated(Stream):
+    """The rows of ``start()``, each a sequence with a value for every name."""
+
+    runs_user_code = True
+
+    def __init__(
+        self,
+        context: Context,
+        label: str,
+        start: Callable[[], Iterator[Sequence[Any]]],
+        names: Sequence[str],
+        length: int | None,
+    ) -> None:
+        self.label, self.start, self.names, self.stated_length = label, start, names, length
+        self.seed, self.batch_rows = context.order, context.batch_rows
+        self.first_origin = context.origins.register(lambda row: f"row {row} of {label}")
+
+    def predicted_length(self) -> int | None:
+        return self.stated_length
+
+    def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
+        randomness = PrivateRandomness(self.seed.at(epoch))
+        rows, seen, batches = None, 0, 1
+        while True:
+            # Whole batches, so that regrouping them copies nothing.
+            wanted, failure = batches * self.batch_rows, None
+            writer, began = RowWriter(wanted, len(self.names)), time.perf_counter()
+            try:
+                with randomness:
+                    rows = self.start() if rows is None else rows
+                    for row in itertools.islice(rows, wanted):
+                        writer.add(row)
+            except Exception as error:
+                blame(error, origin=self.first_origin + seen + writer.count)
+                failure = error
+            if writer.count:
+                numbers = np.arange(seen, seen + writer.count)
+                columns = dict(zip(self.names, writer.finish(), strict=True))
+                block = Block.tagged(columns, numbers + mix(epoch), numbers + self.first_origin)
+                room = min(_BLOCK_S / (time.perf_counter() - began), _BLOCK_BYTES / block.nbytes, 4)
+                seen, batches = seen + writer.count, max(int(batches * room), 1)
+                yield block
+            if failure:
+                raise failure
+            if writer.count < wanted:
+                return

@@ -1,0 +1,128 @@
+"""Operators as arithmetic on positions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from mploader.blocks import columns
+from mploader.blocks.block import Block
+from mploader.blocks.draws import mix
+from mploader.plan.base import ENDLESS, Node, Stage
+from mploader.plan.orders import Order
+
+_PASS_BITS = 32
+
+
+class Reordered(Node):
+    """The child's rows in another order: a shuffle, a window or a part."""
+
+    def __init__(self, child: Node, order: Order) -> None:
+        self.child, self.children, self.order, self.length = child, (child,), order, order.length
+
+    def get(self, positions: np.ndarray, epoch: int) -> Block:
+        return self.child.get(self.order.rows(positions, epoch), epoch)
+
+
+class Sampled(Reordered):
+    """A sampler's rows. They are keyed by position, so a row drawn twice is augmented anew."""
+
+    def get(self, positions: np.ndarray, epoch: int) -> Block:
+        block = super().get(positions, epoch)
+        block.tags[:, 0] = self.order.unsharded(positions) + mix(epoch)
+        return block
+
+
+class Mapped(Node):
+    def __init__(self, child: Node, stage: Stage) -> None:
+        self.child, self.children, self.stage, self.length = child, (child,), stage, child.length
+        self.runs_user_code = stage.runs_user_code
+
+    def preload(self) -> None:
+        self.stage.preload()
+
+    def get(self, positions: np.ndarray, epoch: int) -> Block:
+        return self.stage(self.child.get(positions, epoch))
+
+
+def epoch_of_pass(epoch: int, count: int | None, number: int) -> int:
+    """Each pass of a repeat is an epoch of its own to what comes before it."""
+    return (epoch << _PASS_BITS if count is None else epoch * count) + number
+
+
+def repeated_length(length: int, count: int | None) -> int:
+    return min(length * (ENDLESS if count is None else count), ENDLESS)
+
+
+class Repeated(Node):
+    """``count`` passes, or for None passes without end."""
+
+    def __init__(self, child: Node, count: int | None) -> None:
+        self.child, self.children, self.count = child, (child,), count
+        self.length = repeated_length(child.length, count)
+
+    def get(self, positions: np.ndarray, epoch: int) -> Block:
+        def get_pass(number: int, inner: np.ndarray) -> Block:
+            return self.child.get(inner, epoch_of_pass(epoch, self.count, number))
+
+        return _by_part(*np.divmod(positions, self.child.length), get_pass)
+
+
+class Seam:
+    """Joins the parts of a ``concat``: checks that their dtypes agree, and keeps their keys apart."""
+
+    def __init__(self) -> None:
+        self._dtypes: dict[str, tuple[int, str]] = {}
+
+    def join(self, part: int, block: Block) -> Block:
+        for name, column in block.columns.items():
+            dtype = np.asarray(column[0]).dtype if isinstance(column, list) else column.dtype
+            kind = {"U": "str", "T": "str", "S": "bytes"}.get(dtype.kind, dtype.name)
+            other, known = self._dtypes.setdefault(name, (part, kind))
+            if known != kind and other != part:
+                raise ValueError(
+                    f"concat cannot join column {name!r}: it is {known} in dataset {other} but "
+                    f"{kind} in dataset {part}. Map a TypeCast over one of them."
+                )
+        return Block(block.columns, block.tags ^ np.array([mix(part), 0]))
+
+
+class Concatenated(Node):
+    def __init__(self, children: Sequence[Node]) -> None:
+        self.children: Sequence[Node] = children
+        self.bounds = columns.bounds_of(np.array([child.length for child in children]))
+        self.length = min(int(self.bounds[-1]), ENDLESS)
+        self.seam = Seam()
+
+    def get(self, positions: np.ndarray, epoch: int) -> Block:
+        def get_part(part: int, inner: np.ndarray) -> Block:
+            return self.seam.join(part, self.children[part].get(inner, epoch))
+
+        parts = np.searchsorted(self.bounds[1:], positions, side="right")
+        return _by_part(parts, positions - self.bounds[parts], get_part)
+
+
+def side_by_side(blocks: Sequence[Block]) -> Block:
+    return Block({k: v for block in blocks for k, v in block.columns.items()}, blocks[0].tags)
+
+
+class Zipped(Node):
+    def __init__(self, children: Sequence[Node]) -> None:
+        self.children: Sequence[Node] = children
+        self.length = min(child.length for child in children)
+
+    def get(self, positions: np.ndarray, epoch: int) -> Block:
+        return side_by_side([child.get(positions, epoch) for child in self.children])
+
+
+def _by_part(
+    parts: np.ndarray, inner: np.ndarray, get: Callable[[int, np.ndarray], Block]
+) -> Block:
+    """Get each part's rows at once, and put them back in the order asked for."""
+    if (parts == parts[0]).all():
+        return get(int(parts[0]), inner)
+    order = np.argsort(parts, kind="stable")
+    groups = np.split(order, np.flatnonzero(np.diff(parts[order])) + 1)
+    block = Block.concat([get(int(parts[group[0]]), inner[group]) for group in groups])
+    return block if (np.diff(parts) >= 0).all() else block.take(np.argsort(order))

@@ -1,0 +1,149 @@
+"""Orders: which row is at each position. They are arithmetic where they can be, not arrays."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from mploader.blocks.draws import scramble, unit_floats
+from mploader.plan.base import OrderSeed
+
+T = TypeVar("T")
+_LARGEST_ARRAY = 1 << 16  # up to here, shuffling a whole array is quicker than computing
+_ROUNDS = 4
+
+
+class Order(ABC):
+    length: int
+
+    @abstractmethod
+    def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray: ...
+
+    def unsharded(self, positions: np.ndarray) -> np.ndarray:
+        """The positions before any sharding, which are different on every rank."""
+        return positions
+
+
+class PerEpoch(Generic[T]):
+    """Builds a value from each epoch's seed, and keeps the last few."""
+
+    def __init__(self, seed: OrderSeed, build: Callable[[np.random.Generator], T]) -> None:
+        self._seed, self._build = seed, build
+        self._kept: dict[int, T] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": {}}
+
+    def __call__(self, epoch: int) -> T:
+        value = self._kept.get(epoch)
+        if value is None:
+            value = self._build(np.random.default_rng(self._seed.at(epoch)))
+            self._kept = dict([*self._kept.items()][-1:]) | {epoch: value}
+        return value
+
+
+class Span(Order):
+    """``length`` rows from ``start``."""
+
+    def __init__(self, start: int, length: int) -> None:
+        self.start, self.length = start, length
+
+    def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray:
+        return positions + self.start
+
+
+class Strided(Order):
+    """Every ``stride``-th of ``total`` rows from ``start``, wrapping to the first row."""
+
+    def __init__(self, total: int, start: int, stride: int, length: int) -> None:
+        self.total, self.start, self.stride, self.length = total, start, stride, length
+
+    def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray:
+        return self.unsharded(positions) % self.total
+
+    def unsharded(self, positions: np.ndarray) -> np.ndarray:
+        return self.start + positions * self.stride
+
+
+class Listed(Order):
+    """The rows in an array, which is fixed or made for each epoch."""
+
+    def __init__(self, length: int, array: np.ndarray | Callable[[int], np.ndarray]) -> None:
+        self.length, self.array = length, array
+
+    def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray:
+        return (self.array(epoch) if callable(self.array) else self.array)[positions]
+
+
+class Drawn(Order):
+    """Independent draws. ``pick`` turns floats in [0, 1) into rows."""
+
+    def __init__(self, length: int, seed: OrderSeed, pick: Callable[[np.ndarray], np.ndarray]):
+        self.length, self.seed, self.pick = length, seed, pick
+
+    def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray:
+        return self.pick(unit_floats(scramble(positions, self.seed.at(epoch))))
+
+
+class Composed(Order):
+    """``outer`` picks among the positions of ``inner``."""
+
+    def __init__(self, outer: Order, inner: Order) -> None:
+        self.outer, self.inner, self.length = outer, inner, outer.length
+
+    def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray:
+        return self.inner.rows(self.outer.rows(positions, epoch), epoch)
+
+    def unsharded(self, positions: np.ndarray) -> np.ndarray:
+        return self.inner.unsharded(self.outer.unsharded(positions))
+
+
+class _Feistel(Order):
+    """A permutation computed index by index, from tables about ``sqrt(length)`` long.
+
+    An index is split into a high and a low part, and each is shifted in turn by a random function
+    of the other. Indices that land past the end, about one in ``sqrt(length)``, go round again.
+    """
+
+    def __init__(self, length: int, seed: OrderSeed) -> None:
+        self.length = length
+        self.bits = length.bit_length() // 2
+        lows = 1 << self.bits
+        self.highs = highs = -(-length // lows)
+
+        def tables(rng: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
+            return [
+                (
+                    rng.integers(lows, size=highs, dtype="i4"),
+                    rng.integers(highs, size=lows, dtype="i4"),
+                )
+                for _ in range(_ROUNDS)
+            ]
+
+        self.tables = PerEpoch(seed, tables)
+
+    def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray:
+        high, low = positions >> self.bits, positions & ((1 << self.bits) - 1)
+        for low_masks, high_shifts in self.tables(epoch):
+            low ^= low_masks[high]
+            high += high_shifts[low]
+            high -= (high >= self.highs) * self.highs
+        rows = high << self.bits | low
+        if (outside := np.flatnonzero(rows >= self.length)).size:
+            rows[outside] = self.rows(rows[outside], epoch)
+        return rows
+
+
+def permutation(length: int, seed: OrderSeed) -> Order:
+    """Each of ``length`` rows once, in a new order every epoch."""
+    if length > _LARGEST_ARRAY:
+        return _Feistel(length, seed)
+    return Listed(length, PerEpoch(seed, lambda rng: rng.permutation(length)))
+
+
+def first(order: Order, count: int | None) -> Order:
+    """At most ``count`` positions of ``order``."""
+    return order if count is None or count >= order.length else Composed(Span(0, count), order)

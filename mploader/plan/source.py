@@ -1,0 +1,95 @@
+"""The contract of a source, and the node that reads one."""
+
+from __future__ import annotations
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mploader.blocks.block import ROW_MASK, Block, blame
+from mploader.blocks.columns import Column
+from mploader.blocks.draws import mix
+from mploader.blocks.writer import as_value
+from mploader.declared import is_builtin
+from mploader.plan.base import Context, Node
+from mploader.workers import status
+
+Reader = Callable[[np.ndarray], Mapping[str, Column]]
+
+
+class Source(ABC):
+    """Rows that can be read by number. It holds paths and never handles, so it can be pickled."""
+
+    columns: tuple[str, ...]
+    changes_between_epochs = False  # true if it shows the user's own mutable data
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def open(self) -> Reader:
+        """Return this process's reader: row numbers in, a column for each name out.
+
+        The numbers are an int64 array, not empty, in range, in any order, and may repeat.
+        A column is a new array whose first axis is the row, or a list of new arrays or strings.
+        """
+
+    def locate(self, row: int) -> str:
+        """How an error names a row: by file and record, where there are such."""
+        return f"row {row} of {type(self).__name__}"
+
+    def labels(self, column: str) -> np.ndarray | None:
+        """Every row's class, for ``PKSampler``, if that is quicker than reading the rows."""
+        return None
+
+
+class Read(Node):
+    """The rows of a source, in its own order."""
+
+    def __init__(self, context: Context, source: Source, names: tuple[str, ...]) -> None:
+        self.source, self.names = source, names
+        self.length = len(source)
+        if self.length > ROW_MASK:
+            raise ValueError(f"a source may have {ROW_MASK:,} rows, not {self.length:,}")
+        self.runs_user_code = not is_builtin(type(source))
+        self.reads_user_state = getattr(source, "changes_between_epochs", False)
+        locate = getattr(source, "locate", lambda row: Source.locate(source, row))
+        self.first_origin = context.origins.register(locate)
+        self._readers: dict[tuple[int, int], Reader] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_readers": {}}
+
+    def get(self, positions: np.ndarray, epoch: int) -> Block:
+        origins = positions + self.first_origin
+        status.note_items(origins[:8].tolist(), len(origins))
+        try:
+            user = os.getpid(), threading.get_ident()
+            if user not in self._readers:
+                self._readers[user] = self.source.open()
+            columns = self._checked(self._readers[user](positions), len(positions))
+        except Exception as error:
+            blame(error, type(self.source).__name__, origins[0] if len(origins) == 1 else None)
+            raise
+        return Block.tagged(columns, positions + mix(epoch), origins)
+
+    def _checked(self, columns: Mapping[str, Column], count: int) -> dict[str, Column]:
+        if self.runs_user_code:
+            lengths = {name: len(column) for name, column in columns.items()}
+            if any(lengths.get(name) != count for name in self.names):
+                raise ValueError(
+                    f"a reader asked for {count} rows of {list(self.names)} returned {lengths}"
+                )
+            columns = {name: _own(columns[name]) for name in self.names}
+        return {name: columns[name] for name in self.names}
+
+
+def _own(column: Column) -> Column:
+    """A third party's column as plain arrays that may be written to."""
+    if isinstance(column, list):
+        return [as_value(value) for value in column]
+    return np.require(column, requirements="CWE") if isinstance(column, np.ndarray) else column

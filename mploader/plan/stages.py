@@ -1,0 +1,111 @@
+"""Operators that treat each row on its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mploader.blocks import columns
+from mploader.blocks.block import Block, blame
+from mploader.blocks.draws import Draws
+from mploader.declared import name_of
+from mploader.plan.base import Context, Stage
+from mploader.transforms.base import Transform
+from mploader.transforms.python import PythonFunctions
+
+
+class Select(Stage):
+    """Keeps, orders and renames columns. ``sources`` gives the old name of each new one."""
+
+    trivial = True
+
+    def __init__(self, sources: Mapping[str, str]) -> None:
+        self.sources = sources
+
+    def __call__(self, block: Block) -> Block:
+        return Block({new: block.columns[old] for new, old in self.sources.items()}, block.tags)
+
+
+class Map(Stage):
+    """Turns ``inputs`` into ``outputs``, and keeps the columns ``kept``, in that order."""
+
+    def __init__(
+        self,
+        context: Context,
+        steps: Sequence[Transform],
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        kept: Sequence[str],
+        operator: str = "map",
+    ) -> None:
+        self.steps = [(step, context.operator_seed()) for step in steps]
+        self.inputs, self.outputs, self.kept, self.operator = inputs, outputs, kept, operator
+        self.runs_user_code = any(step.runs_user_code for step in steps)
+
+    def preload(self) -> None:
+        for step, _ in self.steps:
+            for part in step.parts():
+                part.preload()
+
+    def __call__(self, block: Block) -> Block:
+        values = [block.columns[name] for name in self.inputs]
+        try:
+            for step, seed in self.steps:
+                values = step.run(Draws(block.tags, seed), values)
+            if len(values) != len(self.outputs):
+                raise ValueError(
+                    f"{self.steps[-1][0].label} gave {len(values)} value(s) for the columns "
+                    f"{list(self.outputs)}. Name one column for each in output_columns."
+                )
+        except Exception as error:
+            blame(error, within=f"{self.operator}({', '.join(self.inputs)})")
+            raise
+        results = block.columns | dict(zip(self.outputs, values, strict=True))
+        return Block({name: results[name] for name in self.kept}, block.tags)
+
+
+class Measure(Stage):
+    """Adds the column ``name``, of one scalar that the user's function gives for each row."""
+
+    runs_user_code = True
+
+    def __init__(
+        self,
+        context: Context,
+        operator: str,
+        function: Callable[..., Any],
+        scalar: Callable[[Any], Any],
+        inputs: Sequence[str],
+        name: str,
+    ) -> None:
+        def measure(*row: Any) -> Any:
+            return scalar(function(*row))
+
+        measure.__name__ = name_of(function)
+        self.map = Map(context, [PythonFunctions(measure)], inputs, [name], [name], operator)
+
+    def __call__(self, block: Block) -> Block:
+        # Settled here, so that the work is not done again for the rows that go on.
+        seen = {name: columns.settle(block.columns[name]) for name in self.map.inputs}
+        return Block(block.columns | seen | self.map(Block(seen, block.tags)).columns, block.tags)
+
+
+class Filter(Measure):
+    exact = False
+    _KEEP = "\0keep"
+
+    def __init__(self, context: Context, predicate: Callable[..., Any], inputs: Sequence[str]):
+        super().__init__(context, "filter", predicate, _truth, inputs, self._KEEP)
+
+    def __call__(self, block: Block) -> Block:
+        block = super().__call__(block)
+        keep = np.asarray(block.columns.pop(self._KEEP))
+        return block if keep.all() else block.take(np.flatnonzero(keep))
+
+
+def _truth(answer: Any) -> bool:
+    if answer is None or isinstance(answer, tuple | list):
+        raise TypeError(f"the predicate must return True or False, but it returned {answer!r:.80}")
+    return bool(answer)

@@ -1,0 +1,303 @@
+"""Samplers choose a source's rows and their order.
+
+``num_samples`` keeps at most that many rows, and never makes an epoch longer than it would be.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mploader import checks, config
+from mploader.blocks.columns import bounds_of
+from mploader.declared import Declared, Option
+from mploader.plan import orders
+from mploader.plan.base import OrderSeed
+from mploader.plan.orders import Order
+from mploader.plan.rereading import Replay, is_one_shot
+
+
+class Shuffle(Option):
+    """What is shuffled: nothing, the order of the files, or all rows."""
+
+    FALSE, FILES, GLOBAL = range(3)
+
+
+@dataclass(frozen=True)
+class Population:
+    """What a sampler chooses from. ``labels`` gives every row's value in a column."""
+
+    size: int
+    seed: OrderSeed
+    labels: Callable[[str], np.ndarray]
+
+
+class Sampler(Declared, abstract=True):
+    """Subclass it with an ``__iter__`` that yields row numbers below ``self.dataset_size``."""
+
+    num_samples: int | None = None
+    child_sampler: Sampler | None = None
+    dataset_size = 0
+
+    def __init__(self, num_samples: int | None = None) -> None:
+        self.num_samples = checks.optional_integer("num_samples", num_samples) or None
+
+    def __iter__(self) -> Iterator[int]:
+        raise NotImplementedError(f"{type(self).__name__} must define __iter__")
+
+    def reset(self) -> None:
+        """Called after each complete epoch."""
+
+    def add_child(self, sampler: Any) -> None:
+        """Let ``sampler`` choose first, so that this one chooses among its rows."""
+        child = as_sampler(sampler)
+        if any(link is self for link in child.chain()):
+            raise ValueError("a sampler cannot be its own descendant")
+        if self.child_sampler is not None:
+            raise ValueError("this sampler has a child already; add the new one to that child")
+        self.child_sampler = child
+        config.change()
+
+    def get_child(self) -> Sampler | None:
+        return self.child_sampler
+
+    def get_num_samples(self) -> int | None:
+        """The tightest ``num_samples`` of this sampler and its children."""
+        return min((s.num_samples for s in self.chain() if s.num_samples), default=None)
+
+    def is_shuffled(self) -> bool:
+        return any(isinstance(s, BuiltinSampler) and s.shuffles for s in self.chain())
+
+    def is_sharded(self) -> bool:
+        return any(isinstance(sampler, DistributedSampler) for sampler in self.chain())
+
+    def chain(self) -> list[Sampler]:
+        """The samplers in the order that they choose: this one last."""
+        return [*(self.child_sampler.chain() if self.child_sampler is not None else []), self]
+
+
+class IterSampler(Sampler):
+    """The row numbers that ``sampler`` yields. It is iterated anew in each epoch."""
+
+    def __init__(self, sampler: Iterable[int], num_samples: int | None = None) -> None:
+        super().__init__(num_samples)
+        self.sampler = sampler
+        self._replay = Replay(sampler) if is_one_shot(sampler) else None
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._replay or self.sampler)
+
+
+class BuiltinSampler(Sampler, abstract=True):
+    """Its order is a function of position, so any worker can compute any part of it."""
+
+    shuffles = False
+
+    @abstractmethod
+    def order(self, population: Population) -> Order: ...
+
+    @classmethod
+    def from_mindspore(cls, saved: dict[str, Any], dialect: str) -> dict[str, Any]:
+        if "shuffle_mode" in saved:
+            saved["shuffle"] = bool(saved.pop("shuffle_mode"))
+        return {k: v for k, v in saved.items() if k not in ("even_dist", "reshuffle_each_epoch")}
+
+
+def as_sampler(given: Any) -> Sampler:
+    if isinstance(given, Sampler):
+        return given
+    if isinstance(given, list | tuple | range | np.ndarray | int):
+        return SubsetSampler([given] if isinstance(given, int) else given)
+    if not isinstance(given, Iterable) or isinstance(given, str):
+        raise TypeError(f"sampler must be a Sampler or an iterable of row numbers, not {given!r}")
+    return IterSampler(given)
+
+
+def row_numbers(name: str, values: Any, size: int | None = None) -> np.ndarray:
+    """``values`` as a new int64 vector, each of them below ``size``."""
+    array = np.array(values)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(f"{name} must give integer row numbers, but gave {values!r:.100}")
+    if (wrong := array[(array < 0) | (array >= (np.inf if size is None else size))]).size:
+        allowed = "they start at 0" if size is None else f"there are {size} rows"
+        raise IndexError(f"{name} gave the row number {wrong[0]}, but {allowed}")
+    return array.astype(np.int64, copy=False)
+
+
+class SequentialSampler(BuiltinSampler):
+    """The rows in order, from ``start_index``."""
+
+    def __init__(self, start_index: int | None = None, num_samples: int | None = None) -> None:
+        super().__init__(num_samples)
+        self.start_index = checks.optional_integer("start_index", start_index) or 0
+
+    def order(self, population: Population) -> Order:
+        if self.start_index and self.start_index >= population.size:
+            raise IndexError(
+                f"start_index is {self.start_index}, but there are {population.size} rows"
+            )
+        return orders.Span(self.start_index, population.size - self.start_index)
+
+
+class RandomSampler(BuiltinSampler):
+    """Each row once in a random order, or with ``replacement`` as many independent draws."""
+
+    def __init__(
+        self,
+        replacement: bool = False,
+        num_samples: int | None = None,
+        shuffle: Shuffle | bool = Shuffle.GLOBAL,
+    ) -> None:
+        super().__init__(num_samples)
+        self.replacement, self.shuffles = (
+            checks.flag("replacement", replacement),
+            _shuffles(shuffle),
+        )
+        if self.replacement and not self.shuffles:
+            raise ValueError("drawing with replacement is random; leave shuffle as it is")
+
+    def order(self, population: Population) -> Order:
+        size = population.size
+        if self.replacement:
+            return orders.Drawn(size, population.seed, lambda u: (u * size).astype(np.int64))
+        return orders.permutation(size, population.seed) if self.shuffles else orders.Span(0, size)
+
+
+def _shuffles(shuffle: Any) -> bool:
+    return bool(shuffle) if isinstance(shuffle, bool | np.bool_) else bool(Shuffle(shuffle))
+
+
+class SubsetSampler(BuiltinSampler):
+    """The rows ``indices``, in that order."""
+
+    def __init__(self, indices: Iterable[int], num_samples: int | None = None) -> None:
+        super().__init__(num_samples)
+        listed = indices if isinstance(indices, Sequence | np.ndarray) else list(indices)
+        self.indices = row_numbers(type(self).__name__, listed)
+
+    def arguments(self) -> dict[str, Any]:
+        return super().arguments() | {"indices": self.indices.tolist()}
+
+    def order(self, population: Population) -> Order:
+        count = len(row_numbers(type(self).__name__, self.indices, population.size))
+        listed = orders.Listed(count, self.indices)
+        if self.shuffles:
+            return orders.Composed(orders.permutation(count, population.seed), listed)
+        return listed
+
+
+class SubsetRandomSampler(SubsetSampler):
+    """The rows ``indices``, in a random order."""
+
+    shuffles = True
+
+
+class WeightedRandomSampler(BuiltinSampler):
+    """Draws row ``i`` in proportion to ``weights[i]``, and a row of weight 0 never."""
+
+    shuffles = True
+
+    def __init__(
+        self, weights: Sequence[float], num_samples: int | None = None, replacement: bool = True
+    ) -> None:
+        super().__init__(num_samples)
+        self.weights = np.array(weights, np.float64, ndmin=1)
+        usable = np.isfinite(self.weights) & (self.weights >= 0)
+        if self.weights.ndim != 1 or not usable.all() or not self.weights.any():
+            raise ValueError(
+                f"weights must be finite, not negative and not all 0, but are {weights!r:.100}"
+            )
+        self.replacement = checks.flag("replacement", replacement)
+
+    def order(self, population: Population) -> Order:
+        if len(self.weights) > population.size:
+            raise ValueError(f"there are {len(self.weights)} weights for {population.size} rows")
+        rows = np.flatnonzero(self.weights)
+        weights = self.weights[rows] / self.weights.max()
+        if self.replacement:
+            ends = np.cumsum(weights)
+            inner = ends[:-1] / ends[-1]
+            return orders.Drawn(
+                population.size, population.seed, lambda u: rows[inner.searchsorted(u, "right")]
+            )
+
+        def race(rng: np.random.Generator) -> np.ndarray:
+            """Exponential clocks ring in the order of successive weighted draws."""
+            return rows[np.argsort(rng.exponential(size=len(rows)) / weights)]
+
+        return orders.Listed(len(rows), orders.PerEpoch(population.seed, race))
+
+
+class PKSampler(BuiltinSampler):
+    """``num_val`` random rows of each class, or of ``num_class`` random classes.
+
+    A class with too few rows repeats them. The classes come in order, unless ``shuffle`` mixes
+    all the rows.
+    """
+
+    def __init__(
+        self,
+        num_val: int,
+        num_class: int | None = None,
+        shuffle: bool = False,
+        class_column: str = "label",
+        num_samples: int | None = None,
+    ) -> None:
+        super().__init__(num_samples)
+        self.num_val = checks.integer("num_val", num_val, 1)
+        self.num_class = checks.optional_integer("num_class", num_class, 1)
+        self.shuffles, self.class_column = checks.flag("shuffle", shuffle), class_column
+
+    def order(self, population: Population) -> Order:
+        labels = population.labels(self.class_column)
+        _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+        count, each, shuffles = self.num_class or len(sizes), self.num_val, self.shuffles
+        if count > len(sizes):
+            raise ValueError(f"num_class is {count}, but there are {len(sizes)} classes")
+
+        def choose(rng: np.random.Generator) -> np.ndarray:
+            mixed = rng.permutation(len(classes))
+            by_class = mixed[np.argsort(classes[mixed], kind="stable")]
+            chosen = np.sort(rng.permutation(len(sizes))[:count])[:, None]
+            rows = by_class[bounds_of(sizes)[chosen] + np.arange(each) % sizes[chosen]].ravel()
+            return rng.permutation(rows) if shuffles else rows
+
+        return orders.Listed(count * each, orders.PerEpoch(population.seed, choose))
+
+
+class DistributedSampler(BuiltinSampler):
+    """Every ``num_shards``-th row from ``shard_id``, wrapping round so that shards are equal.
+
+    With ``offset`` at 0 or more nothing wraps, and position ``p`` goes to shard
+    ``(p + offset) % num_shards``. The order follows ``seed`` and the epoch, and not
+    ``config.set_seed``, which ranks may give different values.
+    """
+
+    def __init__(
+        self,
+        num_shards: int,
+        shard_id: int,
+        shuffle: Shuffle | bool = True,
+        num_samples: int | None = None,
+        offset: int = -1,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(num_samples)
+        self.num_shards = checks.integer("num_shards", num_shards, 1)
+        self.shard_id = checks.integer("shard_id", shard_id, 0, num_shards - 1)
+        self.shuffles = _shuffles(shuffle)
+        self.offset = checks.integer("offset", offset, -1, num_shards)
+        self.seed = checks.integer("seed", seed)
+
+    def order(self, population: Population) -> Order:
+        size, stride = population.size, self.num_shards
+        start = (self.shard_id - max(self.offset, 0)) % stride
+        length = -(-size // stride) if self.offset < 0 else len(range(start, size, stride))
+        shard = orders.Strided(size, start, stride, length)
+        if self.shuffles:
+            return orders.Composed(shard, orders.permutation(size, population.seed))
+        return shard

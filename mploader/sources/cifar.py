@@ -1,0 +1,172 @@
+"""CIFAR-10 and CIFAR-100, in the binary layout or the pickled one that torchvision downloads."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mploader import checks
+from mploader.blocks.columns import Column, Picked, Table, bounds_of
+from mploader.blocks.pixels import Pixels
+from mploader.pipeline.source import SourceDataset
+from mploader.plan.source import Reader, Source
+from mploader.sources.files import DataFile, PathLike, folder
+from mploader.sources.pickles import load_plain_pickle
+
+_PLANES = (3, 32, 32)
+_IMAGE_BYTES = 3072
+_PICKLE_KEYS = {"label": "labels", "coarse_label": "coarse_labels", "fine_label": "fine_labels"}
+Part = tuple[np.ndarray, np.ndarray]  # a file's images (n, 3072) and labels (n, label columns)
+
+
+class CifarSource(Source):
+    """A record is a byte for each label, then a red, a green and a blue plane."""
+
+    def __init__(self, files: list[DataFile], label_names: tuple[str, ...]) -> None:
+        self.files, self.label_names, self.columns = files, label_names, ("image", *label_names)
+        # A pickle has no records to map, so it is read once, and workers share that copy.
+        self.pickled = [] if _is_binary(files[0].path) else [self._unpickle(f) for f in files]
+        counts = [len(images) for images, _ in self.pickled] or [self._count(f) for f in files]
+        self.bounds = bounds_of(np.array(counts))
+
+    def __len__(self) -> int:
+        return int(self.bounds[-1])
+
+    def open(self) -> Reader:
+        parts = self._parts()
+        planes = [images.reshape(-1, *_PLANES) for images, _ in parts]
+        table = Table([part.transpose(0, 2, 3, 1) for part in planes])
+        labels = dict(zip(self.label_names, _label_columns(parts), strict=True))
+        mapped = [] if self.pickled else self.files
+
+        def read(rows: np.ndarray) -> dict[str, Column]:
+            for file in mapped:
+                file.check()
+            images = Pixels.of(Picked(table, rows))
+            return {"image": images, **{name: column[rows] for name, column in labels.items()}}
+
+        return read
+
+    def locate(self, row: int) -> str:
+        part = int(np.searchsorted(self.bounds, row, side="right")) - 1
+        return f"row {row} (record {row - self.bounds[part]} of {self.files[part].path})"
+
+    def labels(self, column: str) -> np.ndarray:
+        name = self.label_names[0] if column == "label" else column
+        checks.columns("class_column", name, self.label_names)
+        return _label_columns(self._parts())[self.label_names.index(name)]
+
+    def _parts(self) -> list[Part]:
+        count = len(self.label_names)
+        records = (file.map().reshape(-1, count + _IMAGE_BYTES) for file in self.files)
+        return self.pickled or [(part[:, count:], part[:, :count]) for part in records]
+
+    def _count(self, file: DataFile) -> int:
+        record = len(self.label_names) + _IMAGE_BYTES
+        count, extra = divmod(file.size, record)
+        if extra or not count:
+            raise ValueError(
+                f"{file.path} has {file.size:,} bytes, which is not one or more whole records of "
+                f"{record:,}: record {count} has only {extra:,}. It is cut short, or is not "
+                f"CIFAR-{10 ** len(self.label_names)}."
+            )
+        return count
+
+    def _unpickle(self, file: DataFile) -> Part:
+        content = load_plain_pickle(file.path)
+        keys = [_PICKLE_KEYS[name] for name in self.label_names]
+        if missing := [key for key in ("data", *keys) if key not in content]:
+            raise ValueError(f"{file.path} has no {missing[0]!r}; its keys are {list(content)}")
+        images, labels = np.asarray(content["data"]), [np.asarray(content[key]) for key in keys]
+        if images.dtype != np.uint8 or images.shape[1:] != (_IMAGE_BYTES,):
+            raise ValueError(
+                f"{file.path} must hold uint8 'data' of shape (n, {_IMAGE_BYTES}), "
+                f"but it is {images.dtype} {images.shape}"
+            )
+        for key, column in zip(keys, labels, strict=True):
+            if column.shape != (len(images),) or column.dtype.kind not in "iu" or column.min() < 0:
+                raise ValueError(
+                    f"{file.path} has {len(images)} images, so {key!r} must be as many class "
+                    f"numbers, but it is {column.dtype} {column.shape}"
+                )
+        return np.ascontiguousarray(images), np.column_stack(labels)
+
+
+def _label_columns(parts: list[Part]) -> np.ndarray:
+    return np.concatenate([labels for _, labels in parts]).T.astype(np.uint32, order="C")
+
+
+def _is_binary(path: str | Path) -> bool:
+    return str(path).lower().endswith(".bin")
+
+
+class _CifarDataset(SourceDataset):
+    label_names: ClassVar[tuple[str, ...]]
+    stems: ClassVar[dict[str, str]]  # a pattern for the file names of each usage, less ".bin"
+    archives: ClassVar[tuple[str, ...]]  # the folders that the downloads unpack to
+
+    def __init__(
+        self,
+        dataset_dir: PathLike,
+        usage: str | None = None,
+        num_samples: int | None = None,
+        num_parallel_workers: int | None = None,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+    ) -> None:
+        usage = checks.choice("usage", "all" if usage is None else usage, ("train", "test", "all"))
+        root = folder("dataset_dir", dataset_dir)
+        if not (paths := self.find(root, usage)):
+            present = sorted(path.name for path in root.iterdir())
+            raise FileNotFoundError(
+                f"{root} has no {type(self).__name__} files for usage {usage!r}, whose names are "
+                f"like {' or '.join(self.examples(usage))}, with or without .bin. "
+                f"It holds {present[:8]}{' and more' * (len(present) > 8)}."
+            )
+        source = CifarSource([DataFile.at(path) for path in paths], self.label_names)
+        order = shuffle, sampler, num_shards, shard_id
+        super().__init__(source, None, num_samples, num_parallel_workers, *order)
+
+    @classmethod
+    def examples(cls, usage: str) -> list[str]:
+        return [stem for kind, stem in cls.stems.items() if usage in (kind, "all")]
+
+    @classmethod
+    def find(cls, root: Path, usage: str = "all") -> list[Path]:
+        """The files in ``root``, or in a download unpacked there, sorted by name."""
+        stems = "|".join(cls.examples(usage))
+        binary = re.compile(rf"[^.].*({stems}).*\.bin|({stems}).*\.bin", re.IGNORECASE)
+        pickled = re.compile(rf"({stems})(_\d+)?", re.IGNORECASE)
+        for place in (root, *(root / name for name in cls.archives)):
+            files = sorted(path for path in place.glob("*") if path.is_file())
+            for pattern in (binary, pickled):
+                if found := [path for path in files if pattern.fullmatch(path.name)]:
+                    return found
+        return []
+
+    def num_classes(self) -> int:
+        return int(10 ** len(self.label_names))
+
+
+class Cifar10Dataset(_CifarDataset):
+    """Columns ``image`` (uint8, 32 x 32 x 3) and ``label`` (uint32).
+
+    ``usage`` is "train", "test" or "all". For the other arguments see ``SourceDataset``.
+    """
+
+    label_names = ("label",)
+    stems: ClassVar = {"train": "data_batch", "test": "test_batch"}
+    archives = ("cifar-10-batches-bin", "cifar-10-batches-py")
+
+
+class Cifar100Dataset(_CifarDataset):
+    """As ``Cifar10Dataset``, with the columns ``image``, ``coarse_label`` and ``fine_label``."""
+
+    label_names = ("coarse_label", "fine_label")
+    stems: ClassVar = {"train": "train", "test": "test"}
+    archives = ("cifar-100-binary", "cifar-100-python")

@@ -1,0 +1,196 @@
+"""Rows from the user's own Python objects."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mploader import checks, config
+from mploader.blocks.columns import Column
+from mploader.blocks.writer import as_array
+from mploader.declared import name_of
+from mploader.pipeline import arguments
+from mploader.pipeline.sampling import labels_of, sampled
+from mploader.pipeline.source import RootDataset, check_shards, choose_sampler
+from mploader.plan import build, nodes, stages
+from mploader.plan.base import Context, Rows
+from mploader.plan.iterated import Iterated
+from mploader.plan.rereading import Replay, is_one_shot, understudy
+from mploader.plan.source import Read, Reader, Source
+from mploader.sources.files import PathLike
+from mploader.sources.schema import Schema
+from mploader.transforms.python import PythonFunctions
+
+_INDEX = "index"
+
+
+class _Indices(Source):
+    """The row numbers themselves. The user's object is then indexed as a function is mapped."""
+
+    columns = (_INDEX,)
+
+    def __init__(self, length: int, label: str) -> None:
+        self.length, self.label = length, label
+
+    def __len__(self) -> int:
+        return self.length
+
+    def open(self) -> Reader:
+        return lambda rows: {_INDEX: rows}
+
+    def locate(self, row: int) -> str:
+        return f"row {row} of {self.label}"
+
+
+class _Lookup(PythonFunctions):
+    def __init__(self, source: Any, as_row: Callable[[Any], tuple[Any, ...]], width: int) -> None:
+        def __getitem__(index: int) -> tuple[Any, ...]:
+            return as_row(source[index])
+
+        super().__init__(__getitem__)
+        self.width = width
+
+    def arguments_by_row(self, values: list[Column]) -> Iterable[Sequence[Any]]:
+        return zip(np.asarray(values[0]).tolist())
+
+
+def _as_row(item: Any) -> tuple[Any, ...]:
+    return (
+        item if type(item) is tuple else tuple(item) if isinstance(item, tuple | list) else (item,)
+    )
+
+
+def _type_checker(names: Sequence[str], dtypes: Sequence[np.dtype[Any]]) -> Callable[[Any], Any]:
+    def as_checked_row(item: Any) -> tuple[Any, ...]:
+        row = _as_row(item)
+        for name, dtype, value in zip(names, dtypes, row, strict=False):
+            found = as_array(value).dtype
+            if found != dtype and not found.kind == dtype.kind in "SU":
+                raise TypeError(f"column {name!r} is declared {dtype.name}, but is {found.name}")
+        return row
+
+    return as_checked_row
+
+
+def _is_indexable(source: Any) -> bool:
+    # torch's IterableDataset inherits a __getitem__ that only raises.
+    streams = any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)
+    return hasattr(source, "__getitem__") and hasattr(source, "__len__") and not streams
+
+
+class GeneratorDataset(RootDataset):
+    """Rows from a Python object: a tuple or list with a value for each column, or a single value.
+
+    An object with ``__getitem__`` and ``__len__`` is read by all the workers, and takes the
+    arguments of ``SourceDataset``. A generator function, a generator or any other iterable is
+    read once an epoch, in order, in this process, and cannot be sampled or sharded here.
+    ``column_types`` are checked, and nothing is cast. A ``schema`` can give both names and types.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        column_names: checks.Names | None = None,
+        column_types: Sequence[DTypeLike] | None = None,
+        schema: Schema | PathLike | None = None,
+        num_samples: int | None = None,
+        num_parallel_workers: int | None = None,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+        python_multiprocessing: bool = True,
+        max_rowsize: Any = None,
+    ) -> None:
+        if schema is not None:
+            fields = Schema.of(schema).select(column_names)
+            column_names, column_types = [f.name for f in fields], [f.dtype for f in fields]
+        if column_names is None:
+            raise ValueError("give column_names, or a schema")
+        names = checks.names("column_names", column_names)
+        super().__init__(names, num_parallel_workers=num_parallel_workers)
+        self._as_row = _as_row
+        if column_types is not None:
+            if len(column_types) != len(names):
+                raise ValueError(f"there are {len(column_types)} column_types for {list(names)}")
+            self._as_row = _type_checker(
+                names, [checks.dtype("each column type", t) for t in column_types]
+            )
+        self._in_workers = checks.flag("python_multiprocessing", python_multiprocessing)
+        arguments.unneeded_row_limit(max_rowsize)
+        self.source, self._label = source, f"GeneratorDataset({name_of(source)})"
+        if _is_indexable(source):
+            self._sampler = choose_sampler(num_samples, shuffle, sampler, num_shards, shard_id)
+            self._first_sampler = self._sampler
+            return
+        if not callable(source) and not isinstance(source, Iterable):
+            raise TypeError(f"source must be indexable, iterable or callable, not {source!r:.100}")
+        check_shards(num_shards, shard_id)
+        if sampler is not None or (num_shards or 1) > 1:
+            raise ValueError("a sampler or num_shards needs a source with __getitem__ and __len__")
+        if shuffle:
+            warnings.warn(
+                "shuffle=True needs a source with __getitem__ and __len__, so this one stays in "
+                "order. Add .shuffle(buffer_size).",
+                stacklevel=2,
+            )
+        self._limit = checks.optional_integer("num_samples", num_samples) or None
+        self._iterable = Replay(source) if is_one_shot(source) else source
+        self._rewinds = _Rewinds()
+
+    def set_dataset_size(self, size: int) -> None:
+        """State how many rows an iterable gives, so that they need not be counted."""
+        if _is_indexable(self.source):
+            raise ValueError("this source has a length; use num_samples to keep fewer of its rows")
+        self._stated_size = checks.integer("size", size)
+        config.change()
+
+    def _plan(self, context: Context) -> Rows:
+        if _is_indexable(self.source):
+            return self._indexed(context)
+        return sampled(context, self._sampler, self._iterated)
+
+    def _indexed(self, context: Context) -> Rows:
+        read = Read(context, _Indices(len(self.source), self._label), _Indices.columns)
+        steps = [_Lookup(self.source, self._as_row, len(self._columns))]
+        lookup = stages.Map(context, steps, [_INDEX], self._columns, self._columns, "source")
+        indices = sampled(
+            context,
+            self._sampler,
+            lambda _: read,
+            lambda name: labels_of(nodes.Mapped(read, lookup), name),
+        )
+        return build.stage(context, indices, lookup, self._in_workers)
+
+    def _iterated(self, context: Context) -> Rows:
+        source = understudy(self._iterable) if context.probing else self._iterable
+        as_row, length = self._as_row, self._stated_size
+        rewinds = self._rewinds if source is self._iterable else _Rewinds()
+
+        def start() -> Iterator[Sequence[Any]]:
+            items = source if isinstance(source, Iterable) else source()
+            return map(as_row, rewinds.checked(items) if isinstance(source, Iterator) else items)
+
+        if length is None and isinstance(source, Sized):
+            length = len(source)
+        rows = Iterated(context, self._label, start, self._columns, length)
+        return rows if self._limit is None else build.window(rows, 0, self._limit)
+
+
+class _Rewinds:
+    """Notices an iterator class whose ``__iter__`` does not start it again."""
+
+    def __init__(self) -> None:
+        self._had_rows = False
+
+    def checked(self, source: Iterable[Any]) -> Iterator[Any]:
+        empty = True
+        for item in source:
+            empty, self._had_rows = False, True
+            yield item
+        if empty and self._had_rows:
+            raise RuntimeError("the source is used up after one epoch. Rewind it in its __iter__.")

@@ -1,0 +1,129 @@
+"""Transforms made of other transforms and functions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mploader import checks
+from mploader.blocks import columns
+from mploader.blocks.columns import Column
+from mploader.blocks.draws import Draws
+from mploader.transforms.base import Transform, in_groups
+from mploader.transforms.python import PythonFunctions
+
+Operation = Callable[..., Any]  # a transform, or a function of one row
+
+
+def as_transforms(name: str, operations: Operation | Sequence[Operation]) -> list[Transform]:
+    listed = operations if isinstance(operations, list | tuple) else [operations]
+    if not listed:
+        raise ValueError(f"{name} must hold at least one transform or function")
+    for operation in listed:
+        if isinstance(operation, type) and issubclass(operation, Transform):
+            raise TypeError(f"{name} holds the class {operation.__name__}; call it to make one")
+        checks.function(f"each of {name}", operation)
+    return [item if isinstance(item, Transform) else PythonFunctions(item) for item in listed]
+
+
+def as_steps(name: str, operations: Operation | Sequence[Operation]) -> list[Transform]:
+    """Transforms to run in turn. Neighbouring functions pass any object to each other."""
+    steps: list[Transform] = []
+    for transform in as_transforms(name, operations):
+        for step in transform.transforms if type(transform) is Compose else [transform]:
+            if isinstance(step, PythonFunctions) and steps and type(steps[-1]) is PythonFunctions:
+                step = PythonFunctions(*steps.pop().functions, *step.functions)  # type: ignore[attr-defined]
+            steps.append(step)
+    return steps
+
+
+class _Combinator(Transform):
+    inputs = outputs = None
+
+    def __init__(self, transforms: list[Transform]) -> None:
+        self.transforms = transforms
+        self.runs_user_code = any(transform.runs_user_code for transform in transforms)
+        self.random = self.random or any(transform.random for transform in transforms)
+
+    def parts(self) -> Iterator[Transform]:
+        yield self
+        for transform in self.transforms:
+            yield from transform.parts()
+
+    def column_of(self, value: Any) -> Column:
+        first = self.transforms[0]
+        return [value] if first.runs_user_code and _is_object(value) else first.column_of(value)
+
+    def _by_choice(self, choices: np.ndarray, draws: Draws, values: list[Column]) -> list[Column]:
+        """Give each row to the transform that ``choices`` numbers, or to none for -1."""
+
+        def transform(chosen: np.ndarray) -> list[Column]:
+            whole = len(chosen) == len(choices)
+            part = values if whole else [columns.take(value, chosen) for value in values]
+            if (choice := int(choices[chosen[0]])) < 0:
+                return part
+            return self.transforms[choice].run(draws.branch(choice).take(chosen), part)
+
+        return in_groups([np.flatnonzero(choices == c) for c in np.unique(choices)], transform)
+
+
+def _is_object(value: Any) -> bool:
+    """Something that a function would rather have as it is, such as a PIL image."""
+    return not isinstance(value, np.ndarray | np.generic | list | tuple | int | float)
+
+
+class Compose(_Combinator):
+    """Runs transforms and functions in turn."""
+
+    def __init__(self, transforms: Sequence[Operation]) -> None:
+        super().__init__(as_steps("transforms", transforms))
+
+    def columns_after(self, count: int | None) -> int | None:
+        return functools.reduce(lambda n, step: step.columns_after(n), self.transforms, count)
+
+    def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
+        for number, transform in enumerate(self.transforms):
+            values = transform.run(draws.branch(number), values)
+        return values
+
+
+class RandomApply(_Combinator):
+    """Runs all of ``transforms`` on a row with probability ``prob``, and otherwise none."""
+
+    random = True
+
+    def __init__(self, transforms: Sequence[Operation], prob: float = 0.5) -> None:
+        super().__init__([Compose(transforms)])
+        self.prob = checks.number("prob", prob, 0, 1)
+
+    def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
+        return self._by_choice(draws.chance(self.prob).astype(np.int64) - 1, draws, values)
+
+
+class RandomChoice(_Combinator):
+    """Runs one of ``transforms`` on each row."""
+
+    random = True
+
+    def __init__(self, transforms: Sequence[Operation]) -> None:
+        super().__init__(as_transforms("transforms", transforms))
+
+    def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
+        return self._by_choice(draws.below(len(self.transforms)), draws, values)
+
+
+class RandomOrder(_Combinator):
+    """Runs all of ``transforms`` on each row, in an order drawn for that row."""
+
+    random = True
+
+    def __init__(self, transforms: Sequence[Operation]) -> None:
+        super().__init__(as_transforms("transforms", transforms))
+
+    def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
+        for choices in np.argsort([draws.uniform() for _ in self.transforms], axis=0):
+            values = self._by_choice(choices, draws, values)
+        return values

@@ -1,0 +1,56 @@
+"""The user's functions as a transform: called for each row, with the global generators seeded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from mploader.blocks import columns
+from mploader.blocks.block import blame
+from mploader.blocks.columns import Column
+from mploader.blocks.draws import Draws
+from mploader.blocks.seeding import seeded_rows
+from mploader.blocks.writer import RowWriter
+from mploader.declared import name_of
+from mploader.transforms.base import Transform
+from mploader.workers import status
+
+
+class PythonFunctions(Transform, abstract=True):
+    """Calls ``functions`` in turn, each on what the last returned. A tuple is several columns."""
+
+    runs_user_code = True
+    inputs = outputs = None
+    width = 0  # of a result, if it is known
+
+    def __init__(self, *functions: Callable[..., Any]) -> None:
+        self.functions = functions
+
+    @property
+    def label(self) -> str:
+        return ", ".join(map(name_of, self.functions))
+
+    def arguments_by_row(self, values: list[Column]) -> Iterable[Sequence[Any]]:
+        return zip(*map(columns.rows, values), strict=True)
+
+    def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
+        writer = RowWriter(len(draws), self.width)
+        functions, words = self.functions, status.words
+        origin, function = None, functions[0]
+        try:
+            with seeded_rows(draws.bits()) as seeds:
+                rows = zip(
+                    draws.origins.tolist(), self.arguments_by_row(values), seeds, strict=False
+                )
+                for origin, row, _ in rows:
+                    words[status.ITEM] = origin
+                    for function in functions:
+                        row = function(*row)
+                        if not isinstance(row, tuple):
+                            row = (row,)
+                    writer.add(row)
+        except Exception as error:
+            blame(error, name_of(function), origin)
+            raise
+        words[status.ITEM] = status.NO_ITEM
+        return writer.finish()

@@ -1,0 +1,28 @@
+"""The base of the transforms that join one fused pass."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from mploader.blocks.columns import Column
+from mploader.blocks.draws import Draws
+from mploader.blocks.pixels import Pixels
+from mploader.transforms.base import UniformTransform
+
+
+class PixelTransform(UniformTransform, abstract=True):
+    """Edits a description of the images, and touches no pixel."""
+
+    planar_input: bool | None = False  # see ``Pixels.of``
+
+    @abstractmethod
+    def edit(self, draws: Draws, images: Pixels) -> Pixels: ...
+
+    def uniform(self, draws: Draws, *values: Any) -> Column:
+        return self.edit(draws, Pixels.of(values[0], self.planar_input))
+
+    def preload(self) -> None:
+        Pixels.of(np.zeros((1, 1, 1), np.uint8)).settle()  # the first kernel starts the compiler

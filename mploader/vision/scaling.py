@@ -1,0 +1,69 @@
+"""The last steps before a network: float values, and channels first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mploader import checks
+from mploader.blocks import columns
+from mploader.blocks.columns import Column
+from mploader.blocks.draws import Draws
+from mploader.blocks.pixels import Pixels, is_image
+from mploader.vision.fused import PixelTransform
+from mploader.workers import slots
+
+
+class Rescale(PixelTransform):
+    """Gives ``image * rescale + shift`` in float32. It takes arrays of any shape."""
+
+    planar_input = None
+
+    def __init__(self, rescale: float, shift: float) -> None:
+        self.rescale, self.shift = checks.number("rescale", rescale), checks.number("shift", shift)
+
+    def edit(self, draws: Draws, images: Pixels) -> Pixels:
+        images = images.compute("multiply", self.rescale)
+        return images.compute("add", self.shift) if self.shift else images
+
+    def uniform(self, draws: Draws, *values: Any) -> Column:
+        if is_image(values[0]):
+            return super().uniform(draws, *values)
+        array: Any = columns.settle(values[0])
+        out = np.multiply(array, self.rescale, slots.empty(array.shape, "f4"), dtype=np.float32)
+        return np.add(out, self.shift, out)
+
+
+class Normalize(PixelTransform):
+    """Gives ``(image - mean) / std`` in float32, with a value for each channel or one for all.
+
+    Channels come last, or first with ``is_hwc=False``.
+    """
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float], is_hwc: bool = True) -> None:
+        self.mean = [checks.number("each mean", value) for value in np.ravel(mean).tolist()]
+        self.std = [checks.number("each std", value) for value in np.ravel(std).tolist()]
+        if len(self.mean) != len(self.std) or not self.mean:
+            raise ValueError(f"mean and std need a value a channel, but they are {mean} and {std}")
+        if not all(value > 0 for value in self.std):
+            raise ValueError(f"each std must be above 0, but they are {std}")
+        self.planar_input = not checks.flag("is_hwc", is_hwc)
+
+    def edit(self, draws: Draws, images: Pixels) -> Pixels:
+        if len(self.mean) not in (1, images.channels):
+            raise ValueError(
+                f"Normalize has {len(self.mean)} means, but an image of shape {images.row_shape} "
+                f"has {images.channels} channels. For channels first, give is_hwc=False."
+            )
+        return images.compute("subtract", self.mean).compute("divide", self.std)
+
+
+class HWC2CHW(PixelTransform):
+    """Moves the channel axis to the front. An image without one is left as it is."""
+
+    saved_as = "HwcToChw"
+
+    def edit(self, draws: Draws, images: Pixels) -> Pixels:
+        return images.to_planar()

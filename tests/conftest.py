@@ -1,0 +1,104 @@
+import gc
+import multiprocessing
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def workers_alive():
+    """Our descendants, less multiprocessing's own helpers, which live as long as we do."""
+    helpers = {
+        getattr(sys.modules.get(f"multiprocessing.{module}"), holder, None) is not None
+        and getattr(getattr(sys.modules[f"multiprocessing.{module}"], holder), attribute)
+        for module, holder, attribute in [
+            ("resource_tracker", "_resource_tracker", "_pid"),
+            ("forkserver", "_forkserver", "_forkserver_pid"),
+        ]
+    }
+    return [p for p in psutil.Process().children(recursive=True) if p.pid not in helpers]
+
+
+def channels_open():
+    links = []
+    for name in os.listdir("/proc/self/fd") if sys.platform == "linux" else []:
+        if os.path.exists(path := f"/proc/self/fd/{name}"):
+            links.append(os.readlink(path))
+    return {link for link in links if link.startswith(("socket:", "/memfd:mploader"))}
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind(request):
+    """Fails any test that leaves a process, a thread of ours or a descriptor."""
+    before = channels_open()
+    yield
+
+    def leftovers():
+        multiprocessing.active_children()
+        threads = [t for t in threading.enumerate() if t.name.startswith("mploader")]
+        # Other libraries keep listening sockets of their own for the life of the process.
+        ours = "torch" not in sys.modules
+        descriptors = [c for c in channels_open() - before if ours or c.startswith("/memfd")]
+        return workers_alive() + threads + descriptors
+
+    if leftovers():
+        gc.collect()
+        assert eventually(lambda: not leftovers(), 5), leftovers()
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Starts a Python program as its own process group, and kills what is left of it."""
+    started = []
+
+    def start(source, *arguments, env=None):
+        path = tmp_path / f"script{len(started)}.py"
+        path.write_text(textwrap.dedent(source))
+        process = subprocess.Popen(
+            [sys.executable, path, *map(str, arguments)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            stdin=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+            start_new_session=True,
+        )
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        try:
+            os.killpg(process.pid, 9)
+        except ProcessLookupError:
+            pass
+        with process:
+            pass
+
+
+@pytest.fixture
+def run_script(script):
+    """Runs a Python program to its successful end, and returns what it printed."""
+
+    def run(source, *arguments, env=None):
+        process = script(source, *arguments, env=env)
+        out, err = process.communicate(timeout=150)
+        assert process.returncode == 0, err
+        return out
+
+    return run

@@ -1,0 +1,107 @@
+"""Hands a job to workers that cannot inherit it: pickled once, lambdas included.
+
+The pickle and its large arrays lie in one memory file, which every worker maps copy-on-write.
+"""
+
+from __future__ import annotations
+
+import io
+import mmap
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from multiprocessing import reduction
+from typing import Any
+
+import cloudpickle
+
+from mploader.workers import system
+
+# Objects that only multiprocessing can carry, because the worker must share them and not copy
+# them. It pickles them for each worker as that starts.
+SHARED_TESTS: list[Callable[[Any], bool]] = [
+    lambda value: type(value).__module__.startswith("multiprocessing."),
+    lambda value: type(getattr(value, "__dict__", {}).get("_wrapper")).__name__ == "BufferWrapper",
+]
+_PLAIN = frozenset({str, bytes, int, float, bool, type(None), tuple, list, dict, set, type})
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, main_by_name: bool) -> None:
+        self.buffers: list[pickle.PickleBuffer] = []
+        self.shared: list[Any] = []
+        self.main_classes: list[type] = []
+        self.last: Any = None
+        self._main_by_name = main_by_name
+        super().__init__(file, 5, buffer_callback=self.buffers.append)
+
+    def reducer_override(self, value: Any) -> Any:
+        self.last = value
+        if type(value) not in _PLAIN and any(test(value) for test in SHARED_TESTS):
+            self.shared.append(value)
+            return _shared_object, (len(self.shared) - 1,)
+        name = getattr(value, "__qualname__", None) if callable(value) else None
+        if isinstance(name, str) and getattr(sys.modules["__main__"], name, None) is value:
+            if self._main_by_name:
+                return NotImplemented
+            if isinstance(value, type):
+                self.main_classes.append(value)
+        return super().reducer_override(value)
+
+
+_shared: list[Any] = []
+
+
+def _shared_object(index: int) -> Any:
+    return _shared[index]
+
+
+class Shipment:
+    """A pickled job. Pass it as an argument of the process, and ``open`` it there."""
+
+    def __init__(self, job: Any) -> None:
+        # The main module's code goes by value: a notebook or an ``if __name__`` block cannot be
+        # imported. If it refers to something unpicklable, importing it may still work.
+        for main_by_name in (False, True):
+            pickler = _Pickler(file := io.BytesIO(), main_by_name)
+            try:
+                pickler.dump(job)
+                pickler.dump(list(pickler.main_classes))
+                break
+            except Exception as error:
+                if main_by_name:
+                    raise pickle.PicklingError(
+                        f"workers that are not forked need a pickled copy of {pickler.last!r:.200}"
+                        f", which failed: {error}. Create it in the worker, on first use."
+                    ) from error
+        self._shared = pickler.shared
+        self._spans: list[tuple[int, int]] = []
+        parts = [file.getbuffer(), *(buffer.raw() for buffer in pickler.buffers)]
+        self._size = 0
+        for part in parts:
+            self._spans.append((self._size, self._size + part.nbytes))
+            self._size += part.nbytes + -part.nbytes % 64
+        self._descriptor: Any = system.memory_file(self._size)
+        with open(self._descriptor, "wb", closefd=False) as out:
+            for part, (start, _) in zip(parts, self._spans, strict=True):
+                out.seek(start)
+                out.write(part)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_descriptor": reduction.DupFd(self._descriptor)}
+
+    def open(self) -> Any:
+        descriptor = self._descriptor.detach()
+        memory = memoryview(system.map_file(descriptor, self._size, mmap.MAP_PRIVATE))
+        os.close(descriptor)
+        pickled, *buffers = (memory[start:stop] for start, stop in self._spans)
+        _shared[:] = self._shared
+        unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
+        job = unpickler.load()
+        for kind in unpickler.load():  # so that results of these classes pickle by name
+            setattr(sys.modules["__main__"], kind.__qualname__, kind)
+        return job
+
+    def close(self) -> None:
+        os.close(self._descriptor)

@@ -1,0 +1,275 @@
+"""Reused memory for large arrays. Fresh pages fill ten times slower than used ones.
+
+A *slot* is one buffer. A *lease* is a new byte array over it, which every view made from it
+keeps alive, so the death of the lease proves that nobody can see the slot any more.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+import mmap
+import os
+import time
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mploader.workers import system
+
+SMALL_BYTES = 32 << 10  # below this, copying is cheaper than tracking
+MAX_LEASES = 512  # a mapping each; past it arrays get ordinary memory
+_IDLE_S = 10.0
+_ALIGNMENT = 64
+
+
+class Slot:
+    """One buffer, with the count of its holders: a lease, and the other process."""
+
+    __slots__ = ("address", "away", "holds", "idle_since", "memory", "number", "size", "stale")
+
+    def __init__(self, number: int, memory: mmap.mmap | memoryview) -> None:
+        self.number = number
+        self.memory = memory
+        self.size = len(memory)
+        self.address: int = np.frombuffer(memory, np.uint8).ctypes.data
+        self.holds = 0
+        self.away = False
+        self.stale = False  # inherited through fork, so missing from the page table
+        self.idle_since = 0.0
+
+
+class Leases:
+    """The live leases on a set of slots."""
+
+    def __init__(self) -> None:
+        self._live: dict[int, tuple[weakref.ref[np.ndarray], Slot]] = {}
+        self._dead: deque[weakref.ref[np.ndarray]] = deque()
+
+    def __len__(self) -> int:
+        return len(self._live) - len(self._dead)
+
+    def lend(self, slot: Slot) -> np.ndarray:
+        lease = np.frombuffer(slot.memory, np.uint8)
+        # The callback runs no bytecode, so it cannot swallow a Ctrl-C.
+        watch = weakref.ref(lease, self._dead.append)
+        self._live[id(watch)] = watch, slot
+        return lease
+
+    def ended(self) -> Iterator[Slot]:
+        """Yield each slot whose lease has died since the last call."""
+        while self._dead:
+            try:
+                entry = self._live.pop(id(self._dead.popleft()), None)
+            except IndexError:  # another thread took it
+                return
+            if entry:
+                yield entry[1]
+
+    def abandon(self) -> list[Slot]:
+        """Stop watching, and return the slots that are still lent."""
+        lent = [
+            (key, slot) for key, (watch, slot) in self._live.copy().items() if watch() is not None
+        ]
+        for key, _ in lent:
+            self._live.pop(key, None)
+        return [slot for _, slot in lent]
+
+
+class Pool:
+    """Slots in this process's private memory."""
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, list[Slot]] = defaultdict(list)
+        self._leases = Leases()
+
+    @property
+    def leased(self) -> int:
+        return len(self._leases)
+
+    def take(self, nbytes: int) -> np.ndarray:
+        """Return at least ``nbytes`` of memory, reused once no view of it is left."""
+        self._collect()
+        if self._full():
+            return _aligned_bytes(nbytes)
+        size = 1 << (nbytes - 1).bit_length()  # untouched pages cost nothing
+        try:
+            slot = self._free[size].pop()  # the last one freed may still be in cache
+        except IndexError:
+            slot = self._create(size)
+        if slot.stale and isinstance(slot.memory, mmap.mmap):
+            system.populate(slot.memory, nbytes)
+            slot.stale = False
+        slot.holds = 1
+        return self._leases.lend(slot)
+
+    def trim(self, idle_s: float = _IDLE_S) -> list[Slot]:
+        """Let go of the slots that have been free for ``idle_s``, and return them."""
+        self._collect()
+        cutoff = time.monotonic() - idle_s
+        dropped = []
+        for free in list(self._free.values()):
+            while (oldest := free[:1]) and oldest[0].idle_since <= cutoff:
+                dropped += oldest
+                del free[:1]
+        return dropped
+
+    def _full(self) -> bool:
+        return len(self._leases) >= MAX_LEASES
+
+    def _create(self, size: int) -> Slot:
+        return Slot(0, _aligned_bytes(size).data)  # NumPy asks for huge pages
+
+    def _collect(self) -> None:
+        for slot in self._leases.ended():
+            self._release(slot)
+
+    def _release(self, slot: Slot) -> None:
+        slot.holds -= 1
+        if not slot.holds:
+            slot.idle_since = time.monotonic()
+            self._free[slot.size].append(slot)
+
+
+class SharedPool(Pool):
+    """Slots that this process fills and one other process reads.
+
+    ``announce(number, size, descriptor)`` hands each new slot over, and closes the descriptor.
+    """
+
+    def __init__(self, announce: Callable[[int, int, int], None], inherited: Sequence[Slot] = ()):
+        super().__init__()
+        self._announce = announce
+        self._slots: dict[int, Slot] = {}
+        self._by_address: list[Slot] = []
+        self._last_number = max((slot.number for slot in inherited), default=0)
+        for slot in inherited:
+            slot.holds, slot.stale = 1, True
+            self._add(slot)
+            self._release(slot)
+
+    def find(self, address: int, nbytes: int) -> Slot | None:
+        """The slot that holds these bytes, if there is one."""
+        index = bisect.bisect(self._by_address, address, key=_address) - 1
+        if index < 0:
+            return None
+        slot = self._by_address[index]
+        return slot if address + nbytes <= slot.address + slot.size else None
+
+    def send(self, slot: Slot) -> None:
+        slot.away = True
+        slot.holds += 1
+
+    def take_back(self, number: int) -> None:
+        if slot := self._slots.get(number):
+            slot.away = False
+            self._release(slot)
+
+    def forget(self, number: int) -> None:
+        if slot := self._slots.pop(number, None):
+            self._by_address.remove(slot)
+
+    def _full(self) -> bool:
+        return False  # the reader bounds what it holds
+
+    def _create(self, size: int) -> Slot:
+        descriptor = system.memory_file(size)
+        self._last_number += 1
+        try:
+            slot = Slot(self._last_number, system.map_file(descriptor, size))
+        except OSError:
+            os.close(descriptor)
+            raise
+        self._announce(slot.number, size, descriptor)
+        self._add(slot)
+        return slot
+
+    def _add(self, slot: Slot) -> None:
+        self._slots[slot.number] = slot
+        bisect.insort(self._by_address, slot, key=_address)
+
+
+class Mirror:
+    """The reader's side of a ``SharedPool``. It can outlive its writer and serve the next one."""
+
+    def __init__(self) -> None:
+        self.slots: dict[int, Slot] = {}
+        self.leases = Leases()
+        self.returned: list[int] = []  # not yet told to the writer
+        self.retired: list[int] = []
+        _mirrors.add(self)
+
+    def retire_leased(self) -> None:
+        """Give up the slots that arrays still view. Each is unmapped with its last view."""
+        for slot in self.leases.abandon():
+            self.slots.pop(slot.number, None)
+            self.retired.append(slot.number)
+
+    def bequeath(self) -> list[Slot]:
+        """The slots that a new, forked writer may fill. The old writer must be gone."""
+        self.retire_leased()
+        self.leases, self.returned, self.retired = Leases(), [], []
+        return list(self.slots.values())
+
+
+def _address(slot: Slot) -> int:
+    return slot.address
+
+
+_mirrors: weakref.WeakSet[Mirror] = weakref.WeakSet()
+_pool = Pool()
+
+
+def current_pool() -> Pool:
+    return _pool
+
+
+def use_pool(pool: Pool) -> None:
+    """Make ``empty`` draw from ``pool``, as a worker does so that results need no copy."""
+    global _pool
+    _pool = pool
+
+
+def empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """``numpy.empty`` in reused memory, which in a worker is shared with the coordinator.
+
+    Use it for results and temporaries, and not for arrays that outlive the task.
+    """
+    kind: np.dtype[Any] = np.dtype(dtype)
+    nbytes = math.prod(shape) * kind.itemsize
+    if nbytes < SMALL_BYTES or kind.hasobject or kind.kind == "T":
+        return np.empty(shape, kind)
+    return np.ndarray(shape, kind, _pool.take(nbytes))
+
+
+def aligned(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """``empty`` for numbers, starting on a cache line."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.ndarray(
+        shape, dtype, (_aligned_bytes if nbytes < SMALL_BYTES else _pool.take)(nbytes)
+    )
+
+
+def _aligned_bytes(nbytes: int) -> np.ndarray:
+    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + nbytes]
+
+
+def _before_fork() -> None:
+    # The child may keep these views for as long as it likes, and we would never hear of it.
+    for mirror in list(_mirrors):
+        mirror.retire_leased()
+
+
+def _in_child() -> None:
+    use_pool(Pool())
+    for mirror in list(_mirrors):
+        mirror.slots.clear()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)
