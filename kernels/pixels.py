@@ -40,7 +40,7 @@ class Recipe(NamedTuple):
     def lanes(self) -> int:
         """Pixels handled at a time."""
         size = np.dtype(self.target).itemsize
-        return _LINE_BYTES // size if self.streaming else 32 if size == 1 else 8
+        return _LINE_BYTES // size if self.streaming else 16 if size == 1 else 8
 
     @property
     def target(self) -> str:
@@ -54,84 +54,101 @@ def _scalar(dtype: np.dtype[Any]) -> Any:
 
 
 class _Emitter:
-    """Emits code for ``lanes`` pixels at a time, held as one vector a channel."""
+    """Emits code for ``lanes`` pixels at a time: a vector a channel, or one of whole pixels."""
 
-    def __init__(self, builder: Any, channels: int, lanes: int) -> None:
-        self.builder, self.channels, self.lanes = builder, channels, lanes
+    def __init__(self, context: Any, builder: Any, recipe: Recipe, lanes: int) -> None:
+        self.builder, self.recipe, self.lanes = builder, recipe, lanes
+        self.channels = recipe.channels
+        self.has_fma = "+fma" in context.codegen().magic_tuple()[2].split(",")
 
-    def pointer(self, address: Any, kind: Any, plane: Any = None, index: int = 0) -> Any:
+    def pointer(self, address: Any, kind: Any, stride: Any = None, index: int = 0) -> Any:
         if index:
-            address = self.builder.add(address, self.builder.mul(plane, plane.type(index)))
+            address = self.builder.add(address, self.builder.mul(stride, stride.type(index)))
         return self.builder.inttoptr(address, kind.as_pointer())
 
     def shuffle(self, vector: Any, picks: Sequence[int], other: Any = None) -> Any:
         mask = ir.Constant(ir.VectorType(_INT32, len(picks)), list(picks))
         return self.builder.shuffle_vector(vector, vector if other is None else other, mask)
 
-    def splat(self, address: Any, dtype: np.dtype[Any], index: int) -> Any:
-        """Element ``index`` of a table that does not change while the kernel runs."""
-        kind = _scalar(dtype)
-        value = self.builder.load(self.pointer(address, kind, address.type(dtype.itemsize), index))
-        value.set_metadata("invariant.load", self.builder.module.add_metadata([]))
-        single = self.builder.insert_element(ir.VectorType(kind, 1)(None), value, _INT32(0))
-        return self.shuffle(single, [0] * self.lanes)
-
-    def load(self, address: Any, plane: Any, dtype: np.dtype[Any], planar: bool) -> list[Any]:
-        width = self.lanes if planar else self.lanes * self.channels
-        kind = ir.VectorType(_scalar(dtype), width)
-        vectors = [
-            self.builder.load(self.pointer(address, kind, plane, c), align=1)
-            for c in range(self.channels if planar else 1)
-        ]
-        if planar:
-            return vectors
-        return [
-            self.shuffle(vectors[0], range(c, width, self.channels)) for c in range(self.channels)
-        ]
-
-    def store(self, vectors: list[Any], address: Any, plane: Any, planar: bool) -> None:
-        if not planar:
-            vectors = [self.interleave(vectors)]
-        for c, vector in enumerate(vectors):
-            self.builder.store(vector, self.pointer(address, vector.type, plane, c), align=1)
-
-    def stream(self, vectors: list[Any], address: Any, plane: Any, planar: bool) -> None:
-        """Store without first reading the old contents, which doubles the rate to main memory."""
-        quad = ir.VectorType(ir.IntType(64), 2)
-        per_piece = self.lanes * 16 // _LINE_BYTES
-        for c, channels in enumerate([[vector] for vector in vectors] if planar else [vectors]):
-            at = self.builder.add(address, self.builder.mul(plane, plane.type(c)))
-            for first in range(0, self.lanes, per_piece):
-                pieces = [self.shuffle(v, range(first, first + per_piece)) for v in channels]
-                mixed = self.interleave(pieces)
-                for start in range(0, mixed.type.count, per_piece):
-                    piece = self.shuffle(mixed, range(start, start + per_piece))
-                    pointer = self.pointer(at, quad)
-                    store = self.builder.store(self.builder.bitcast(piece, quad), pointer, align=16)
-                    store.set_metadata("nontemporal", self.builder.module.add_metadata([_INT32(1)]))
-                    at = self.builder.add(at, at.type(16))
-
-    def interleave(self, vectors: list[Any]) -> Any:
-        lanes, channels = vectors[0].type.count, len(vectors)
-        while len(vectors) > 1:  # join end to end, in pairs, as a shuffle takes equal widths
+    def join(self, vectors: list[Any]) -> Any:
+        """End to end, with unused lanes after them. A shuffle takes only two, of equal width."""
+        while len(vectors) > 1:
             vectors = vectors + [vectors[0].type(ir.Undefined)] * (len(vectors) % 2)
             pairs = zip(vectors[::2], vectors[1::2], strict=True)
             vectors = [self.shuffle(a, range(2 * a.type.count), b) for a, b in pairs]
-        picks = [c * lanes + x for x in range(lanes) for c in range(channels)]
-        return self.shuffle(vectors[0], picks)
+        return vectors[0]
 
-    def prefetch(self, address: Any, plane: Any, planes: int) -> None:
-        signature = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), *[_INT32] * 3])
-        function = cgutils.get_or_insert_function(
-            self.builder.module, signature, "llvm.prefetch.p0"
-        )
-        for c in range(planes):
-            pointer = self.pointer(address, _BYTE, plane, c)
-            self.builder.call(function, [pointer, _INT32(0), _INT32(0), _INT32(1)])  # read once
+    def in_target_order(self, planes: list[Any]) -> list[Any]:
+        if self.recipe.planar_target:
+            return planes
+        step, groups = min(self.lanes, 16), []  # byte shuffles work within 16 bytes
+        picks = [c * step + x for x in range(step) for c in range(self.channels)]
+        for first in range(0, self.lanes, step):
+            pieces = [self.shuffle(plane, range(first, first + step)) for plane in planes]
+            groups.append(self.shuffle(self.join(pieces), picks))
+        return [self.shuffle(self.join(groups), range(self.lanes * self.channels))]
+
+    def constants(self, address: Any, dtype: np.dtype[Any], first: int) -> list[Any]:
+        """A value a channel, from a table that does not change while the kernel runs."""
+        kind, planes = _scalar(dtype), []
+        for index in range(first, first + self.channels):
+            pointer = self.pointer(address, kind, address.type(dtype.itemsize), index)
+            value = self.builder.load(pointer)
+            value.set_metadata("invariant.load", self.builder.module.add_metadata([]))
+            single = self.builder.insert_element(ir.VectorType(kind, 1)(None), value, _INT32(0))
+            planes.append(self.shuffle(single, [0] * self.lanes))
+        return self.in_target_order(planes)
+
+    def load(self, address: Any, plane: Any, backward: bool) -> list[Any]:
+        planar, channels = self.recipe.planar_source, range(self.channels)
+        width = self.lanes if planar else self.lanes * self.channels
+        kind = ir.VectorType(_scalar(np.dtype(self.recipe.source)), width)
+        planes = [
+            self.builder.load(self.pointer(address, kind, plane, c), align=1)
+            for c in (channels if planar else [0])
+        ]
+        if not planar:
+            planes = [self.shuffle(planes[0], range(c, width, self.channels)) for c in channels]
+        if backward:
+            planes = [self.shuffle(vector, range(self.lanes)[::-1]) for vector in planes]
+        return self.in_target_order(planes)
+
+    def prefetch(self, address: Any, plane: Any) -> None:
+        """Ask for the pixels at ``address``, as memory that will be read only once."""
+        count = self.channels
+        if not self.recipe.planar_source:
+            size = self.lanes * self.channels * np.dtype(self.recipe.source).itemsize
+            plane, count = plane.type(_LINE_BYTES), -(-size // _LINE_BYTES)
+        for index in range(count):
+            pointer = self.pointer(address, _BYTE, plane, index)
+            self.call("llvm.prefetch.p0", ir.VoidType(), pointer, *map(_INT32, (0, 0, 1)))
+
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return self.builder.call(function, arguments)
+
+    def store(self, vectors: list[Any], address: Any, plane: Any) -> None:
+        for index, vector in enumerate(vectors):
+            self.builder.store(vector, self.pointer(address, vector.type, plane, index), align=1)
+
+    def stream(self, vectors: list[Any], address: Any, plane: Any) -> None:
+        """Store without first reading the old contents, which doubles the rate to main memory."""
+        builder, piece_type = self.builder, ir.VectorType(ir.IntType(64), 2)
+        count = 16 // np.dtype(self.recipe.target).itemsize
+        for index, vector in enumerate(vectors):
+            start = builder.add(address, builder.mul(plane, plane.type(index)))
+            for number, first in enumerate(range(0, vector.type.count, count)):
+                piece = builder.bitcast(
+                    self.shuffle(vector, range(first, first + count)), piece_type
+                )
+                pointer = self.pointer(start, piece_type, start.type(16), number)
+                store = builder.store(piece, pointer, align=16)
+                store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
 
     def cast(self, vector: Any, source: np.dtype[Any], target: np.dtype[Any]) -> Any:
-        builder, kind = self.builder, ir.VectorType(_scalar(target), self.lanes)
-        widens = target.itemsize > source.itemsize
+        builder, lanes = self.builder, vector.type.count
+        kind, widens = ir.VectorType(_scalar(target), lanes), target.itemsize > source.itemsize
         if target == np.float16:
             return self.halve(vector)
         if vector.type == kind:
@@ -140,7 +157,7 @@ class _Emitter:
             return (builder.fpext if widens else builder.fptrunc)(vector, kind)
         if source.kind == "f":  # through a signed word and then wrapping, as C compilers do
             word = np.dtype(np.int32 if np.can_cast(target, np.int32) else np.int64)
-            whole = builder.fptosi(vector, ir.VectorType(_scalar(word), self.lanes))
+            whole = builder.fptosi(vector, ir.VectorType(_scalar(word), lanes))
             return self.cast(whole, word, target)
         if target.kind == "f":
             return (builder.sitofp if source.kind == "i" else builder.uitofp)(vector, kind)
@@ -150,34 +167,45 @@ class _Emitter:
 
     def halve(self, vector: Any) -> Any:
         """The float16 bits nearest to float32 values. Not every CPU has an instruction for it."""
-        b, words = self.builder, ir.VectorType(_INT32, self.lanes)
+        b, lanes = self.builder, vector.type.count
+        words = ir.VectorType(_INT32, lanes)
 
         def word(value: int) -> Any:
-            return words([value] * self.lanes)
+            return words([value] * lanes)
 
         bits = b.bitcast(vector, words)
         size = b.and_(bits, word(0x7FFF_FFFF))
         odd = b.and_(b.lshr(size, word(13)), word(1))
         normal = b.lshr(b.add(b.add(size, word(0xFFF - (112 << 23))), odd), word(13))
         # Adding 0.5 leaves a small number's ten rounded bits at the bottom of the word.
-        shifted = b.fadd(b.bitcast(size, vector.type), vector.type([0.5] * self.lanes))
+        shifted = b.fadd(b.bitcast(size, vector.type), vector.type([0.5] * lanes))
         small = b.sub(b.bitcast(shifted, words), word(0x3F00_0000))
         large = b.select(b.icmp_signed(">", size, word(0x7F80_0000)), word(0x7E00), word(0x7C00))
         half = b.select(b.icmp_signed("<", size, word(113 << 23)), small, normal)
         half = b.select(b.icmp_signed("<", size, word(143 << 23)), half, large)
         half = b.or_(half, b.and_(b.lshr(bits, word(16)), word(0x8000)))
-        return b.trunc(half, ir.VectorType(ir.IntType(16), self.lanes))
+        return b.trunc(half, ir.VectorType(ir.IntType(16), lanes))
 
-    def compute(self, vectors: list[Any], recipe: Recipe, operands: Any) -> list[Any]:
-        dtype, used = np.dtype(recipe.source), 0
-        for step in recipe.steps:
+    def divide_finite(self, value: Any, divisor: Any, reciprocal: Any) -> Any:
+        """The correctly rounded quotient, from a reciprocal and one correction. It is quicker."""
+        builder, kind = self.builder, value.type
+        fma = f"llvm.fma.v{kind.count}f32"
+        estimate = builder.fmul(value, reciprocal)
+        error = self.call(fma, kind, builder.fneg(estimate), divisor, value)
+        return self.call(fma, kind, error, reciprocal, estimate)
+
+    def compute(self, vectors: list[Any], operands: Any) -> list[Any]:
+        dtype, used = np.dtype(self.recipe.source), 0
+        finite = dtype.kind != "f"
+        for step in self.recipe.steps:
             if step in _ARITHMETIC:
                 operate = getattr(self.builder, _ARITHMETIC[step])
-                vectors = [
-                    operate(vector, self.splat(operands, dtype, index))
-                    for index, vector in enumerate(vectors, used)
-                ]
-                used += self.channels
+                given = [self.constants(operands, dtype, used)]
+                if step == "divide" and finite and self.has_fma:
+                    operate = self.divide_finite
+                    given.append(self.constants(operands, dtype, used + self.channels))
+                vectors = list(map(operate, vectors, *given))
+                used += 2 * self.channels
             else:
                 vectors = [self.cast(vector, dtype, np.dtype(step)) for vector in vectors]
                 dtype = np.dtype(step)
@@ -198,20 +226,12 @@ def _move(  # type: ignore[no-untyped-def]
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         source, source_plane, ahead, operands, target, target_plane = values[3:]
-        emit = _Emitter(builder, recipe.channels, lanes.literal_value)
-        if emit.lanes > 1 and recipe.planar_source:
-            emit.prefetch(builder.add(source, ahead), source_plane, recipe.channels)
-        elif emit.lanes > 1:
-            read = emit.lanes * recipe.channels * np.dtype(recipe.source).itemsize
-            emit.prefetch(
-                builder.add(source, ahead), ahead.type(_LINE_BYTES), -(-read // _LINE_BYTES)
-            )
-        vectors = emit.load(source, source_plane, np.dtype(recipe.source), recipe.planar_source)
-        if backward.literal_value:
-            vectors = [emit.shuffle(vector, range(emit.lanes)[::-1]) for vector in vectors]
-        vectors = emit.compute(vectors, recipe, operands)
+        emit = _Emitter(context, builder, recipe, lanes.literal_value)
+        if emit.lanes > 1:
+            emit.prefetch(builder.add(source, ahead), source_plane)
+        vectors = emit.compute(emit.load(source, source_plane, backward.literal_value), operands)
         write = emit.stream if recipe.streaming and emit.lanes > 1 else emit.store
-        write(vectors, target, target_plane, recipe.planar_target)
+        write(vectors, target, target_plane)
 
     return types.void(name, lanes, backward, *[types.int64] * 6), generate
 
@@ -223,9 +243,8 @@ def _fill(_, name, lanes, colour, target, target_plane):  # type: ignore[no-unty
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         colour, target, target_plane = values[2:]
-        emit = _Emitter(builder, recipe.channels, lanes.literal_value)
-        vectors = [emit.splat(colour, np.dtype(recipe.target), c) for c in range(recipe.channels)]
-        emit.store(vectors, target, target_plane, recipe.planar_target)
+        emit = _Emitter(context, builder, recipe, lanes.literal_value)
+        emit.store(emit.constants(colour, np.dtype(recipe.target), 0), target, target_plane)
 
     return types.void(name, lanes, *[types.int64] * 3), generate
 
@@ -256,89 +275,77 @@ def specialise(recipe: Recipe) -> Any:
     lanes = recipe.lanes
 
     def convert(  # type: ignore[no-untyped-def]
-        images, source_row, source_plane, ys, xs, height, width, operands, colour, runs, out
+        images, source_row, planes, ys, xs, height, width, operands, colour, runs, out
     ):
         """Fill the contiguous images at address ``out``.
 
         A row of ``images`` is the source's address, then a start and a step into ``ys``, then
-        the same for ``xs``. Those tables give source coordinates, or ``FILL``. ``operands`` and
-        ``colour`` are addresses of a value a channel. ``runs`` is (width, 3) of scratch space.
+        the same for ``xs``. ``source_row`` and ``planes`` are the source's strides in bytes.
+        The tables give source coordinates, or ``FILL``. ``operands`` is the
+        address of each step's operands and their reciprocals, (steps, 2, channels), and ``colour``
+        that of the fill. ``runs`` is (n, 4) of scratch space, with two rows for each run that
+        an image's row can have.
         """
         count = images.shape[0]
         target_plane = height * width * target_size
-        run_count, x = 0, 0
+        middle = runs.shape[0] // 2
+        low, high, x = middle, middle, 0
         for n in range(count):
             # Cut a row into runs of fill, or of neighbouring pixels in either direction.
-            if n and (images[n, 3] != images[n - 1, 3] or images[n, 4] != images[n - 1, 4]):
-                run_count, x = 0, 0
+            start, along = images[n, 3], images[n, 4]
+            if n and (start != images[n - 1, 3] or along != images[n - 1, 4]):
+                low, high, x = middle, middle, 0
             while x < width:
-                at, along = images[n, 3] + x * images[n, 4], images[n, 4]
+                at = start + x * along
                 first, step, length = xs[at], 0, 1
                 if first != FILL:
-                    step = -1 if x + 1 < width and xs[at + along] < first else 1
+                    step = -1 if first and x + 1 < width and xs[at + along] == first - 1 else 1
                 while x + length < width and xs[at + length * along] == first + length * step:
                     if step and first + length * step == FILL:
                         break
                     length += 1
-                runs[run_count, 0], runs[run_count, 1], runs[run_count, 2] = first, step, length
-                run_count += 1
-                x += length
+                run, place, x = high, x, x + length
+                if step:
+                    high += 1
+                else:  # fill is written first, so a short run can spill over as a whole vector
+                    low = run = low - 1
+                    if length < lanes <= width:
+                        place, length = min(place, width - lanes), lanes
+                runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3] = place, length, first, step
 
             ahead = images[n + 1, 0] - images[n, 0] if n + 1 < count else 0
             if height * width > 4096:  # too large to fetch a whole image early
                 ahead = 1024
-            for y in range(height):
-                line = ys[images[n, 1] + y * images[n, 2]]
-                target = out + n * height * width * pixel_bytes + y * width * target_pixel
-                row = images[n, 0] + line * source_row
-                for run in range(1 if line == FILL else run_count):
-                    first, step, length = runs[run, 0], runs[run, 1], runs[run, 2]
-                    if line == FILL:
-                        step, length = 0, width
-                    source = row + first * source_pixel
-                    last = length - lanes  # the last vector overlaps the one before it
-                    if last < 0:
-                        for i in range(length):
-                            to = target + i * target_pixel
-                            if step == 0:
-                                _fill(name, 1, colour, to, target_plane)
-                            else:
-                                at = source + i * step * source_pixel
-                                _move(name, 1, 0, at, source_plane, 0, operands, to, target_plane)
-                    else:
-                        i = -lanes
-                        while i < last:
-                            i = min(i + lanes, last)
-                            to = target + i * target_pixel
-                            if step > 0:
-                                at = source + i * source_pixel
-                                _move(
-                                    name,
-                                    lanes,
-                                    0,
-                                    at,
-                                    source_plane,
-                                    ahead,
-                                    operands,
-                                    to,
-                                    target_plane,
-                                )
-                            elif step < 0:
-                                at = source - (i + lanes - 1) * source_pixel
-                                _move(
-                                    name,
-                                    lanes,
-                                    1,
-                                    at,
-                                    source_plane,
-                                    ahead,
-                                    operands,
-                                    to,
-                                    target_plane,
-                                )
-                            else:
-                                _fill(name, lanes, colour, to, target_plane)
-                    target += length * target_pixel
+            origin, y_start, y_along = images[n, 0], images[n, 1], images[n, 2]
+            image = out + n * height * width * pixel_bytes
+            for run in range(low, high):
+                place, length, first, step = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
+                column = origin + first * source_pixel
+                last = length - lanes  # the last vector overlaps the one before it
+                for y in range(height):
+                    line = ys[y_start + y * y_along]
+                    source = column + line * source_row
+                    target = image + (y * width + place) * target_pixel
+                    way = 0 if line == FILL else step
+                    i = -lanes if last >= 0 else last
+                    while i < last:
+                        i = min(i + lanes, last)
+                        to = target + i * target_pixel
+                        if way > 0:
+                            at = source + i * source_pixel
+                            _move(name, lanes, 0, at, planes, ahead, operands, to, target_plane)
+                        elif way < 0:
+                            at = source - (i + lanes - 1) * source_pixel
+                            _move(name, lanes, 1, at, planes, ahead, operands, to, target_plane)
+                        else:
+                            _fill(name, lanes, colour, to, target_plane)
+                    for i in range(length if last < 0 else 0):
+                        to = target + i * target_pixel
+                        if way:
+                            at = source + i * way * source_pixel
+                            _move(name, 1, 0, at, planes, 0, operands, to, target_plane)
+                        else:
+                            _fill(name, 1, colour, to, target_plane)
         _fence()
 
     convert.__qualname__ = f"convert_{name}"  # a cache file and a symbol of its own

@@ -22,6 +22,12 @@ def bind(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> di
     return dict(list(bound.arguments.items())[1:])
 
 
+def parameters(maker: Any) -> dict[str, inspect.Parameter]:
+    """Those of a class or a method, without ``self``."""
+    found = inspect.signature(maker.__init__ if inspect.isclass(maker) else maker).parameters
+    return {name: parameter for name, parameter in found.items() if name != "self"}
+
+
 class Declared:
     """Records its constructor's arguments. Built-in subclasses register themselves by name."""
 

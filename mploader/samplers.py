@@ -42,6 +42,7 @@ class Sampler(Declared, abstract=True):
     num_samples: int | None = None
     child_sampler: Sampler | None = None
     dataset_size = 0
+    shared_seed: int | None = None  # of a sampler that shards: the order's, on every rank
 
     def __init__(self, num_samples: int | None = None) -> None:
         self.num_samples = checks.optional_integer("num_samples", num_samples) or None
@@ -73,7 +74,7 @@ class Sampler(Declared, abstract=True):
         return any(isinstance(s, BuiltinSampler) and s.shuffles for s in self.chain())
 
     def is_sharded(self) -> bool:
-        return any(isinstance(sampler, DistributedSampler) for sampler in self.chain())
+        return any(sampler.shared_seed is not None for sampler in self.chain())
 
     def chain(self) -> list[Sampler]:
         """The samplers in the order that they choose: this one last."""
@@ -291,7 +292,7 @@ class DistributedSampler(BuiltinSampler):
         self.shard_id = checks.integer("shard_id", shard_id, 0, num_shards - 1)
         self.shuffles = _shuffles(shuffle)
         self.offset = checks.integer("offset", offset, -1, num_shards)
-        self.seed = checks.integer("seed", seed)
+        self.shared_seed = checks.integer("seed", seed)
 
     def order(self, population: Population) -> Order:
         size, stride = population.size, self.num_shards

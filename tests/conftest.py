@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -11,7 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from mploader import config
+
 ROOT = Path(__file__).resolve().parent.parent
+CORPUS = ROOT.parent / "shared" / "corpus"
 
 
 def workers_alive():
@@ -43,7 +47,21 @@ def eventually(condition, seconds=10):
 
 
 @pytest.fixture(autouse=True)
-def nothing_left_behind(request):
+def default_settings(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("MPLOADER_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+    monkeypatch.setattr(config, "_settings", config.Settings())
+
+
+@pytest.fixture
+def corpus():
+    """Real files of every format, which are kept outside the project."""
+    if not CORPUS.is_dir():
+        pytest.skip("there is no corpus beside the checkout")
+    return CORPUS / "data"
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind():
     """Fails any test that leaves a process, a thread of ours or a descriptor."""
     before = channels_open()
     yield
@@ -83,10 +101,8 @@ def script(tmp_path):
 
     yield start
     for process in started:
-        try:
+        with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, 9)
-        except ProcessLookupError:
-            pass
         with process:
             pass
 

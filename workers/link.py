@@ -35,7 +35,7 @@ def _reduce_array(array: np.ndarray) -> Any:
     if not array.flags.writeable or not array.flags.forc:
         array = array.copy()
     layout = () if array.flags.c_contiguous else (0, array.strides)
-    return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array), *layout)
+    return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array.data), *layout)
 
 
 # Exact types with a better way to travel. A reducer hands over its bytes as a PickleBuffer.

@@ -98,7 +98,8 @@ class Pool:
             return _aligned_bytes(nbytes)
         size = 1 << (nbytes - 1).bit_length()  # untouched pages cost nothing
         try:
-            slot = self._free[size].pop()  # the last one freed may still be in cache
+            # The last one freed may still be in cache.
+            slot = (self._free[size] or self._free[2 * size]).pop()
         except IndexError:
             slot = self._create(size)
         if slot.stale and isinstance(slot.memory, mmap.mmap):

@@ -21,7 +21,7 @@ _PAGE_BYTES = 1 << 16
 _STACK_SIGNAL = signal.SIGUSR2
 _STACK_WAIT_S = 0.5
 
-# A job sets ``status.words[status.ITEM]`` as it reaches each item. Outside a worker nobody reads it.
+# A job sets ``status.words[status.ITEM]`` at each item. Outside a worker nobody reads it.
 words = memoryview(bytearray(_WORDS_BYTES)).cast("q")
 
 

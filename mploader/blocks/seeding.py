@@ -19,16 +19,17 @@ import numpy as np
 
 _WORDS = 624  # of a Mersenne Twister's state, which also has a position among them
 _POOL_BITS = 16
+_numpy: Any = np.random  # its type stubs lack the bit generator's accessors
 
 
 def _generators() -> list[tuple[Any, Any]]:
     """(get state, set state) of each global generator."""
 
     def get_numpy() -> Any:
-        return np.random.get_bit_generator(), np.random.get_state(legacy=False)
+        return _numpy.get_bit_generator(), np.random.get_state(legacy=False)
 
     def set_numpy(state: Any) -> None:
-        np.random.set_bit_generator(state[0])
+        _numpy.set_bit_generator(state[0])
         np.random.set_state(state[1])
 
     found = [(random.getstate, random.setstate), (get_numpy, set_numpy)]
@@ -68,7 +69,7 @@ class PrivateRandomness:
             _restore(self._inside)
             return
         random.seed(self._seed)
-        np.random.set_bit_generator(np.random.MT19937(self._seed))
+        _numpy.set_bit_generator(np.random.MT19937(self._seed))
         if generator := _torch_generator():
             generator.manual_seed(self._seed)
 
@@ -78,7 +79,7 @@ class PrivateRandomness:
 
 
 def _words_at(address: int, count: int) -> np.ndarray:
-    return np.frombuffer((ctypes.c_uint32 * count).from_address(address), np.uint32)
+    return np.ctypeslib.as_array((ctypes.c_uint32 * count).from_address(address)).view(np.uint32)
 
 
 class _Twisters:
@@ -122,7 +123,7 @@ def seeded_rows(seeds: np.ndarray) -> Iterator[Iterator[Any]]:
 def _seed_each(seeds: np.ndarray) -> Iterator[None]:
     twisters, torch_generator = _twisters(), _torch_generator()
     first, second, xor = twisters.first, twisters.second, np.bitwise_xor
-    np.random.set_bit_generator(twisters.numpy)
+    _numpy.set_bit_generator(twisters.numpy)
     offsets = seeds.view(np.uint16).reshape(-1, 4).tolist()
     for seed, (a, b, c, d) in zip(seeds.tolist(), offsets, strict=True):
         if twisters.usable:
@@ -130,7 +131,7 @@ def _seed_each(seeds: np.ndarray) -> Iterator[None]:
             xor(first[a : a + _WORDS], second[b : b + _WORDS], twisters.numpy_words)
             xor(first[c : c + _WORDS], second[d : d + _WORDS], twisters.python_words)
             if twisters.numpy_position[0]:  # it was used, and may hold a spare normal deviate
-                np.random.set_bit_generator(twisters.numpy)
+                _numpy.set_bit_generator(twisters.numpy)
             twisters.numpy_position[0] = twisters.python_position[0] = 0
             twisters.python.gauss_next = None
         else:

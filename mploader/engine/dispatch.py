@@ -32,8 +32,6 @@ class Dispatcher:
         if (pending[0][0][1:3] if pending else self._next) != (epoch, 0):
             self._drop_pending()
             self._next = epoch, 0
-        # Small enough that every worker gets some of a short epoch.
-        largest = -(-length // (self._executor.size or 1))
         finished = not length
         while not finished:
             if pending:
@@ -45,7 +43,9 @@ class Dispatcher:
                 ahead, start = self._next
                 if ahead != epoch and not work_ahead:
                     break
-                stop = min(start + min(self._size, largest), length)
+                # Tasks of even size fit the same slots, and each worker gets some of a short epoch.
+                count = max(-(-length // self._size), self._executor.size)
+                stop = min(start - (-length // count), length)
                 self._next = (ahead, stop) if stop < length else (ahead + 1, 0)
                 self._submit((self._recipe, ahead, start, stop))
             if ticket is not None:
@@ -102,7 +102,7 @@ class Dispatcher:
         yield from self._before_failure(task, failure)
 
     def _adapt(self, size: int, seconds: float, nbytes: int) -> None:
-        if size * 2 > self._size or seconds > tasks.TASK_S:  # not an epoch's small last task
+        if size * 2 > self._size or seconds > tasks.TASK_S:  # a small task says little
             self._size = tasks.next_size(size, seconds, nbytes)
             depth = max(_AHEAD_BYTES_PER_WORKER * size // (nbytes * self._size + 1), 2)
             self._window = max(self._executor.size * min(self._prefetch, depth), 1)

@@ -16,8 +16,8 @@ from mploader.plan.streams import Parallel
 Task = tuple[Any, ...]
 Result = tuple[Block, float, int]  # with the seconds and the bytes that it took
 
-TASK_S = 0.004  # long enough that scheduling it costs a few percent
-TASK_BYTES = 12 << 20
+TASK_S = 0.008  # long enough that scheduling it costs a few percent
+TASK_BYTES = 26 << 20
 _MOST_POSITIONS = 1 << 16
 _GROWTH = 16
 

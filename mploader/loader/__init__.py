@@ -1,0 +1,1 @@
+"""``DataLoader``: the interface of torch on our workers. Importing it loads torch."""

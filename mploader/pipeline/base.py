@@ -7,7 +7,7 @@ import dataclasses
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from mploader.pipeline.sampling import sampled
 from mploader.plan import build
 from mploader.plan.base import ENDLESS, Context, OrderSeed, Rows, Stream
 from mploader.samplers import Sampler, as_sampler
+
+if TYPE_CHECKING:
+    from mploader.pipeline.dataset import Dataset
 
 _ESTIMATE_ROWS = 100
 
@@ -60,6 +63,12 @@ class Pipeline:
         """Compile this dataset and those before it. Sources override it."""
         assert self._builder is not None
         return sampled(context, self._sampler, self._builder)
+
+    def _derive(
+        self, columns: Sequence[str], plan: Callable[[Context], Rows], workers: int | None = None
+    ) -> Dataset:
+        """A dataset of ``columns`` that comes after this one."""
+        raise NotImplementedError
 
     def _lineage(self) -> Iterator[Pipeline]:
         """This dataset, and then each that it is made from."""
@@ -201,7 +210,7 @@ class Pipeline:
         return list(zip(*(block_columns.rows(values[name]) for name in self._columns), strict=True))
 
     def output_shapes(self, estimate: bool = False) -> list[list[int | None]]:
-        """The first row's shapes. With ``estimate``, None marks sizes that vary in the first 100."""
+        """The first row's shapes. With ``estimate``, None marks sizes that vary early on."""
         rows = self._first_rows(_ESTIMATE_ROWS if checks.flag("estimate", estimate) else 1)
         shapes = [{np.shape(value) for value in column} for column in zip(*rows, strict=True)]
         return [

@@ -23,12 +23,6 @@ BatchSize = int | Callable[[BatchInfo], int]
 
 
 class Batching(Pipeline):
-    def _derive(
-        self, columns: Sequence[str], plan: Callable[[Context], Rows], workers: int | None = None
-    ) -> Dataset:
-        """A dataset of ``columns`` that comes after this one."""
-        raise NotImplementedError
-
     @operator("Batch")
     def batch(
         self,

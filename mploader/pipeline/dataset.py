@@ -16,7 +16,10 @@ from mploader.declared import name_of
 from mploader.engine.session import Session
 from mploader.pipeline import arguments, serialization
 from mploader.pipeline.batching import Batching
+from mploader.pipeline.caching import Caching
 from mploader.pipeline.operator import operator
+from mploader.pipeline.saving import Saving
+from mploader.pipeline.vocabularies import Vocabularies
 from mploader.plan import build, stages, streams
 from mploader.plan.base import Context, OrderSeed, Rows, Stage
 from mploader.plan.gate import Gate, Gated
@@ -25,7 +28,7 @@ from mploader.transforms.combinators import Operation, as_steps
 _PART_BUFFER_ROWS = 1000  # reshuffles a part of a stream, whose own order the split has fixed
 
 
-class Dataset(Batching):
+class Dataset(Batching, Caching, Saving, Vocabularies):
     """Rows of named columns. Start from a source such as ``Cifar10Dataset``."""
 
     _gate: Gate | None = None

@@ -5,12 +5,26 @@ What concerns one class alone is in that class's ``from_mindspore``.
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
+
+from mploader import declared
 
 PASS_THROUGH = ("Transfer", "DataQueue", "EpochCtrl")  # steps of MindSpore's own execution
 _NODES = {"ClueDataset": "CLUEDataset", "MindDataDataset": "MindDataset"}
-_OPERATORS = ["Batch", "Concat", "Filter", "Map", "Project", "Rename", "Repeat", "Shuffle", "Skip", "Take", "Transfer", "Zip"]
+_OPERATORS = (
+    "Batch",
+    "Concat",
+    "Filter",
+    "Map",
+    "Project",
+    "Rename",
+    "Repeat",
+    "Shuffle",
+    "Skip",
+    "Take",
+    "Transfer",
+    "Zip",
+)
 _TRANSFORMS = {"OneHotOp": "OneHot"}
 _PYTHON_FUNCTIONS = ("FuncWrapper", "PyFuncOp")
 # About the machine or the program that wrote the file, and not about the data.
@@ -68,7 +82,7 @@ def arguments(maker: Any, saved: dict[str, Any], dialect: str) -> dict[str, Any]
     if "shuffle_global" in saved:
         files, rows = saved.pop("shuffle_files", False), saved.pop("shuffle_global")
         saved["shuffle"] = 2 if rows else 1 if files else 0
-    parameters = inspect.signature(maker.__init__ if isinstance(maker, type) else maker).parameters
+    parameters = declared.parameters(maker)
     if "sampler" in saved and "sampler" in parameters:
         saved = {key: value for key, value in saved.items() if key not in _FOLDED_INTO_SAMPLER}
     else:

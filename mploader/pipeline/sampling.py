@@ -21,7 +21,6 @@ from mploader.plan.source import Read
 from mploader.plan.streams import Parallel
 from mploader.samplers import (
     BuiltinSampler,
-    DistributedSampler,
     PKSampler,
     Population,
     Sampler,
@@ -44,8 +43,8 @@ def sampled(
         return build(context)
     chain = sampler.chain()
     for link in chain:
-        if isinstance(link, DistributedSampler):
-            context = context.same_order_everywhere(link.seed)
+        if link.shared_seed is not None:
+            context = context.same_order_everywhere(link.shared_seed)
     node = build(context)
     if not isinstance(node, Node):
         raise ValueError(

@@ -36,7 +36,9 @@ _LIST_ARGUMENTS = ("operations", "input_columns", "output_columns", "columns", "
 
 def _declaration(dataset: Pipeline) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments that make ``dataset`` from its children, and what was set on it afterwards."""
-    later = {"dataset_size": dataset._stated_size} if dataset._stated_size is not None else {}
+    later: dict[str, Any] = {}
+    if dataset._stated_size is not None:
+        later["dataset_size"] = dataset._stated_size
     if dataset._sampler is not getattr(dataset, "_first_sampler", None):
         later["use_sampler"] = dataset._sampler
     if isinstance(dataset, Declared):
@@ -71,8 +73,7 @@ def _make(maker: Any, children: list[Any], arguments: dict[str, Any], later: dic
 
 
 def _call(function: Any, arguments: dict[str, Any]) -> Any:
-    signature = inspect.signature(function.__init__ if isinstance(function, type) else function)
-    parameters = {name: p for name, p in signature.parameters.items() if name != "self"}
+    parameters = declared.parameters(function)
     for name in arguments.keys() - parameters.keys():
         raise ValueError(f"the key {name!r} is unknown." + checks.suggestion(name, parameters))
     for name, parameter in parameters.items():
@@ -217,8 +218,8 @@ class _Reader:
         if own := fields.get("python_object") or (self.dialect and dialects.function_name(fields)):
             if own not in self.objects:
                 raise ValueError(
-                    f"{own!r} is the Python code or data of whoever saved this pipeline, and the file "
-                    f"holds only its name. Supply it: deserialize(..., functions={{{own!r}: ...}})"
+                    f"{own!r} is Python code or data of whoever saved this, and the file holds "
+                    f"only its name. Supply it: deserialize(..., functions={{{own!r}: ...}})"
                 )
             return self.objects[own]
         if "tensor_op_name" in fields:

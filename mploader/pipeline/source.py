@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from mploader import checks
@@ -23,11 +24,20 @@ from mploader.samplers import (
 class RootDataset(Dataset, Declared, abstract=True):
     """A dataset made by a constructor. Subclasses define ``_plan``."""
 
+    recognition_rank = 0  # higher for a source that many folders would fit
     _first_sampler: Sampler | None = None  # the one that the constructor's arguments make
 
     @property
     def _step(self) -> Step:  # type: ignore[override]
         return Step(self.saved_as, type(self).__init__, self._given)
+
+    @classmethod
+    def from_path(cls, path: Path) -> Dataset | None:
+        """The dataset with default arguments, if the file or folder looks like this kind of data.
+
+        The command line asks every source, in order of ``recognition_rank``.
+        """
+        return None
 
 
 class SourceDataset(RootDataset):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,7 +51,7 @@ class Collate(Stage):
             return batches
         values = members if isinstance(members, list) else columns.rows(members)
         bounds, batches = columns.bounds_of(groups.sizes).tolist(), []
-        for number, (start, stop) in enumerate(zip(bounds, bounds[1:], strict=False)):
+        for number, (start, stop) in enumerate(itertools.pairwise(bounds)):
             width = None if groups.widths is None else int(groups.widths[number])
             origins = groups.origins[start:stop]
             batches.append(self.batch(name, values[start:stop], width, origins))

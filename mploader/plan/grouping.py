@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -67,7 +68,7 @@ class Groups(Virtual):
 
     def rows(self) -> list[list[Any]]:
         values, bounds = columns.rows(self.members), columns.bounds_of(self.sizes).tolist()
-        return [values[start:stop] for start, stop in zip(bounds, bounds[1:], strict=False)]
+        return [values[start:stop] for start, stop in itertools.pairwise(bounds)]
 
 
 def grouped(
@@ -208,7 +209,7 @@ class Buckets(After):
         lengths = np.asarray(block.columns.pop(LENGTH))
         if self.pad_to_boundary and lengths.max() >= self.boundaries[-1]:
             error = ValueError(
-                f"a row of length {lengths.max()} is past the last boundary, {self.boundaries[-1]}, "
+                f"a row of length {lengths.max()} is past the boundary {self.boundaries[-1]}, "
                 "so pad_to_bucket_boundary has nothing to pad it to. Add a larger boundary."
             )
             blame(error, "bucket_batch_by_length", block.origins[lengths.argmax()])

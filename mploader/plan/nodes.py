@@ -70,7 +70,7 @@ class Repeated(Node):
 
 
 class Seam:
-    """Joins the parts of a ``concat``: checks that their dtypes agree, and keeps their keys apart."""
+    """Joins the parts of a ``concat``: checks their dtypes, and keeps their keys apart."""
 
     def __init__(self) -> None:
         self._dtypes: dict[str, tuple[int, str]] = {}

@@ -8,7 +8,7 @@ import random
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class Replay:
                 yield self._kept[position]
             elif position < self._read:
                 raise RuntimeError(
-                    f"an iterator can be read again only if it gave under {REPLAY_BYTES >> 20} MiB. "
+                    f"an iterator is repeated only if it gave under {REPLAY_BYTES >> 20} MiB. "
                     "Pass the generator function, and not the generator that it returns."
                 )
             elif self._failure:  # the iterator is dead, and must not pass for a shorter one
@@ -87,7 +87,7 @@ def understudy(source: Any, depth: int = 2) -> Any:
     if isinstance(source, random.Random | np.random.Generator | np.random.RandomState):
         return copy.deepcopy(source)
     if isinstance(source, getattr(sys.modules.get("torch"), "Generator", ())):
-        return source.clone_state()
+        return cast(Any, source).clone_state()
     if type(source) in (list, dict, set) or (
         type(source) is np.ndarray and source.nbytes <= _COPIED_ARRAY_BYTES
     ):

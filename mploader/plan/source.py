@@ -92,4 +92,8 @@ def _own(column: Column) -> Column:
     """A third party's column as plain arrays that may be written to."""
     if isinstance(column, list):
         return [as_value(value) for value in column]
-    return np.require(column, requirements="CWE") if isinstance(column, np.ndarray) else column
+    return (
+        np.require(column, requirements=["C", "W", "E"])
+        if isinstance(column, np.ndarray)
+        else column
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -163,7 +164,7 @@ class Passes(After):
 
 
 class _Several(Stream):
-    combine: Callable[[list[int]], int]
+    combine: Any  # the length, from the children's
 
     def __init__(self, children: Sequence[Rows]) -> None:
         self.children: Sequence[Stream] = [as_stream(child) for child in children]

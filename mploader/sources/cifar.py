@@ -149,6 +149,11 @@ class _CifarDataset(SourceDataset):
                     return found
         return []
 
+    @classmethod
+    def from_path(cls, path: Path) -> _CifarDataset | None:
+        usage = next((usage for usage in cls.stems if cls.find(path, usage)), None)
+        return None if usage is None else cls(path, usage)
+
     def num_classes(self) -> int:
         return int(10 ** len(self.label_names))
 
@@ -167,6 +172,7 @@ class Cifar10Dataset(_CifarDataset):
 class Cifar100Dataset(_CifarDataset):
     """As ``Cifar10Dataset``, with the columns ``image``, ``coarse_label`` and ``fine_label``."""
 
+    recognition_rank = 1  # other data is called train.bin too
     label_names = ("coarse_label", "fine_label")
     stems: ClassVar = {"train": "train", "test": "test"}
     archives = ("cifar-100-binary", "cifar-100-python")

@@ -113,7 +113,7 @@ class GeneratorDataset(RootDataset):
             raise ValueError("give column_names, or a schema")
         names = checks.names("column_names", column_names)
         super().__init__(names, num_parallel_workers=num_parallel_workers)
-        self._as_row = _as_row
+        self._as_row: Callable[[Any], tuple[Any, ...]] = _as_row
         if column_types is not None:
             if len(column_types) != len(names):
                 raise ValueError(f"there are {len(column_types)} column_types for {list(names)}")

@@ -69,7 +69,7 @@ class Schema(Declared):
         for name, entry in named:
             if not name or not isinstance(entry, Mapping) or "type" not in entry:
                 raise ValueError(f"each column needs a name and a 'type', but one is {entry!r:.60}")
-            scalar = [] if entry.get("rank") == 0 else None
+            scalar: Any = [] if entry.get("rank") == 0 else None
             self.add_column(name, str(entry["type"]).lower(), entry.get("shape", scalar))
 
     def from_json(self, json_obj: Mapping[str, Any]) -> None:

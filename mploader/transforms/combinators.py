@@ -19,7 +19,7 @@ Operation = Callable[..., Any]  # a transform, or a function of one row
 
 
 def as_transforms(name: str, operations: Operation | Sequence[Operation]) -> list[Transform]:
-    listed = operations if isinstance(operations, list | tuple) else [operations]
+    listed: Any = operations if isinstance(operations, list | tuple) else [operations]
     if not listed:
         raise ValueError(f"{name} must hold at least one transform or function")
     for operation in listed:

@@ -15,7 +15,7 @@ Size = int | Sequence[int]
 
 
 class Border(Option):
-    """What padding shows: one colour, the edge pixel, or a mirror image without or with the edge."""
+    """Padding is one colour, the edge pixel, or a mirror image without or with the edge."""
 
     CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
 
@@ -31,7 +31,7 @@ def integers(name: str, value: Any, counts: Sequence[int], least: int = 0) -> tu
 
 
 class Pad(PixelTransform):
-    """Pads all sides by one number, (left and right, top and bottom), or (left, top, right, bottom)."""
+    """Pads by one number, (left and right, top and bottom), or (left, top, right, bottom)."""
 
     def __init__(
         self, padding: Size, fill_value: Size = 0, padding_mode: Border = Border.CONSTANT

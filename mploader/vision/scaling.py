@@ -43,8 +43,8 @@ class Normalize(PixelTransform):
     """
 
     def __init__(self, mean: Sequence[float], std: Sequence[float], is_hwc: bool = True) -> None:
-        self.mean = [checks.number("each mean", value) for value in np.ravel(mean).tolist()]
-        self.std = [checks.number("each std", value) for value in np.ravel(std).tolist()]
+        self.mean = tuple(checks.number("each mean", value) for value in np.ravel(mean).tolist())
+        self.std = tuple(checks.number("each std", value) for value in np.ravel(std).tolist())
         if len(self.mean) != len(self.std) or not self.mean:
             raise ValueError(f"mean and std need a value a channel, but they are {mean} and {std}")
         if not all(value > 0 for value in self.std):

@@ -1,0 +1,1 @@
+"""File formats, read and written without any knowledge of pipelines."""

@@ -1,0 +1,3 @@
+"""Datasets of images and their annotations."""
+
+__all__: list[str] = []

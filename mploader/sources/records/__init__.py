@@ -1,0 +1,3 @@
+"""TFRecord, MindRecord and HDF5."""
+
+__all__: list[str] = []

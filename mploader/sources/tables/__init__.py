@@ -1,0 +1,3 @@
+"""Datasets of text lines and tables."""
+
+__all__: list[str] = []
