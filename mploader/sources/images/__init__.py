@@ -1,3 +1,6 @@
 """Datasets of images and their annotations."""
 
-__all__: list[str] = []
+from mploader.sources.images.folder import ImageFolderDataset
+from mploader.sources.images.mnist import FashionMnistDataset, MnistDataset
+
+__all__ = ["FashionMnistDataset", "ImageFolderDataset", "MnistDataset"]

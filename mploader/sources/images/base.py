@@ -1,0 +1,148 @@
+"""What sources with a file for each image share: reading, decoding and class names."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mploader import checks, vision
+from mploader.blocks.columns import Column
+from mploader.pipeline.sampling import sampled
+from mploader.pipeline.source import SourceDataset
+from mploader.plan import build
+from mploader.plan.base import Context, Rows
+from mploader.plan.source import Read, Reader, Source
+from mploader.plan.stages import Map
+from mploader.sources.images.fields import Field, Labels, Texts
+
+Decrypt = Callable[[str], bytes]
+IMAGE_EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic"),
+)
+_STRAY_NAMES = {
+    *("__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"),
+    *("system volume information", "thumbs.db", "desktop.ini"),
+}
+
+
+def is_stray(name: str) -> bool:
+    """Whether a file or folder was left by a system or a tool."""
+    return name.startswith(".") or name.lower() in _STRAY_NAMES
+
+
+def endings(extensions: str | Iterable[str]) -> tuple[str, ...]:
+    """The ``extensions`` argument, in lower case and with dots."""
+    listed = [extensions] if isinstance(extensions, str) else list(extensions)
+    if not all(isinstance(item, str) for item in listed):
+        raise TypeError(f"extensions must be strings such as '.jpg', but it is {extensions!r:.100}")
+    return tuple("." + item.lower().lstrip("*.") for item in listed)
+
+
+def number_classes(
+    found: Collection[str], class_indexing: Mapping[str, int] | None, where: object
+) -> dict[str, int]:
+    """The label of each class: as the user gave it, or by sorted name."""
+    if not class_indexing:
+        return {name: label for label, name in enumerate(sorted(found))}
+    if not isinstance(class_indexing, Mapping):
+        raise TypeError(f"class_indexing must be a dict, but it is {class_indexing!r:.100}")
+    # One split may lack a class, so a name that is absent is an error only if it is a near miss.
+    unused = {name.strip().casefold(): name for name in found if name not in class_indexing}
+    for name in class_indexing:
+        if name not in found and (meant := unused.get(str(name).strip().casefold())):
+            raise ValueError(f"class_indexing names {name!r}, which is {meant!r} in {where}")
+    if not any(name in found for name in class_indexing):
+        raise ValueError(
+            f"class_indexing names none of the classes in {where}, such as {sorted(found)[:8]}"
+        )
+    return {
+        name: checks.integer(f"class_indexing[{name!r}]", label, -(2**31), 2**31 - 1)
+        for name, label in class_indexing.items()
+    }
+
+
+def read_file(path: str) -> np.ndarray:
+    with open(path, "rb", buffering=0) as file:
+        data = np.empty(os.fstat(file.fileno()).st_size, np.uint8)
+        filled = 0
+        while filled < len(data) and (count := file.readinto(data.data[filled:])):
+            filled += count
+    if not filled:
+        raise ValueError(f"{path} is empty")
+    return data[:filled]
+
+
+class Files:
+    """The bytes of a file for each row. ``names`` are absolute, or relative to ``root``."""
+
+    def __init__(
+        self, root: str | os.PathLike[str], names: Iterable[str], decrypt: Decrypt | None = None
+    ) -> None:
+        self.root, self.names = os.fspath(root), Texts(names)
+        self.decrypt = None if decrypt is None else checks.function("decrypt", decrypt)
+
+    def path(self, row: int) -> str:
+        return os.path.join(self.root, self.names.at(row))
+
+    def __getitem__(self, rows: np.ndarray) -> Column:
+        paths = [os.path.join(self.root, name) for name in self.names[rows]]
+        if self.decrypt is None:
+            return [read_file(path) for path in paths]
+        return [np.frombuffer(self.decrypt(path), np.uint8).copy() for path in paths]
+
+
+class ImageFiles(Source):
+    """The column ``image``, and a column for each of ``fields``."""
+
+    def __init__(self, image: Files, fields: Mapping[str, Field]) -> None:
+        self.image, self.fields = image, {"image": image, **fields}
+        self.columns = tuple(self.fields)
+
+    def __len__(self) -> int:
+        return len(self.image.names)
+
+    def open(self) -> Reader:
+        return lambda rows: {name: field[rows] for name, field in self.fields.items()}
+
+    def locate(self, row: int) -> str:
+        paths = [field.path(row) for field in self.fields.values() if isinstance(field, Files)]
+        return f"row {row} ({' and '.join(paths)})"
+
+    def labels(self, column: str) -> np.ndarray | None:
+        field = self.fields[checks.columns("class_column", column, self.columns)[0]]
+        if isinstance(field, Labels) and field.shapes.all():
+            return field.values[field.bounds[:-1]]  # a row counts under its first class
+        return field if isinstance(field, np.ndarray) and field.ndim == 1 else None
+
+
+class ImageDataset(SourceDataset, abstract=True):
+    """A source whose columns ``_decoded`` go through ``vision.Decode``."""
+
+    _decoded: tuple[str, ...] = ()
+    _classes: Mapping[str, Any] = {}
+    _decrypts = False
+
+    def _decode_if(self, decode: bool, *names: str) -> None:
+        self._decoded = names if checks.flag("decode", decode) else ()
+
+    def _plan(self, context: Context) -> Rows:
+        def read(context: Context) -> Rows:
+            node = Read(context, self.source, self._columns)
+            node.runs_user_code |= self._decrypts
+            return node
+
+        rows = sampled(context, self._sampler, read)
+        for name in self._decoded:
+            stage = Map(context, [vision.Decode()], [name], [name], self._columns, "decode")
+            rows = build.stage(context, rows, stage)
+        return rows
+
+    def num_classes(self) -> int | None:
+        return len({str(label) for label in self._classes.values()}) or None
+
+    def get_class_indexing(self) -> dict[str, Any]:
+        return {n: list(v) if isinstance(v, list) else v for n, v in self._classes.items()}

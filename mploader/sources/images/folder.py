@@ -1,0 +1,146 @@
+"""Images in a folder for each class."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mploader.sources.files import PathLike, folder
+from mploader.sources.images.base import (
+    IMAGE_EXTENSIONS,
+    Decrypt,
+    Files,
+    ImageDataset,
+    ImageFiles,
+    endings,
+    is_stray,
+    number_classes,
+)
+
+_SPLITS = ("train", "training", "val", "valid", "validation", "eval", "test", "testing")
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8")
+
+
+def _listing(place: str | Path) -> tuple[list[str], list[str]]:
+    """The sorted names of the folders, and of everything else, in ``place``."""
+    folders: list[str] = []
+    files: list[str] = []
+    with os.scandir(place) as entries:
+        for entry in entries:
+            if not is_stray(entry.name):
+                (folders if entry.is_dir() else files).append(entry.name)
+    return sorted(folders), sorted(files)
+
+
+def _images(
+    root: Path, inside: str, suffixes: tuple[str, ...] | None, above: tuple[str, ...] = ()
+) -> Iterator[str]:
+    """Those in the folder ``inside`` and then those deeper down, relative to ``root``."""
+    place = os.path.realpath(root / inside)
+    if place in above:  # a link back to a folder that holds it
+        return
+    folders, files = _listing(place)
+    for name in files:
+        if name.lower().endswith(suffixes or IMAGE_EXTENSIONS) or (
+            not suffixes and "." not in name and _starts_like_an_image(Path(place, name))
+        ):
+            yield f"{inside}/{name}"
+    for name in folders:
+        yield from _images(root, f"{inside}/{name}", suffixes, (*above, place))
+
+
+def _starts_like_an_image(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4).startswith(_SIGNATURES)
+
+
+def _first_split(root: Path, names: Sequence[str]) -> str | None:
+    """The training folder, if ``names`` are splits that hold classes and are not classes."""
+    if not names or not all(name.lower() in _SPLITS for name in names):
+        return None
+    first = min(names, key=lambda name: _SPLITS.index(name.lower()))
+    return first if _listing(root / first)[0] else None
+
+
+class ImageFolderDataset(ImageDataset):
+    """Columns ``image`` (the file's bytes, or RGB with ``decode``) and ``label`` (int32).
+
+    Each folder in ``dataset_dir`` is a class, numbered by sorted name, with the images at any depth
+    in it. ``class_indexing`` gives other numbers, and leaves out the folders that it does not name.
+    ``extensions``, in any letter case, replaces the usual ones of images. ``decrypt`` takes a path
+    and returns its bytes. For the other arguments see ``SourceDataset``.
+    """
+
+    recognition_rank = 9
+
+    def __init__(
+        self,
+        dataset_dir: PathLike,
+        num_samples: int | None = None,
+        num_parallel_workers: int | None = None,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        extensions: Sequence[str] | None = None,
+        class_indexing: Mapping[str, int] | None = None,
+        decode: bool = False,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+        *,
+        decrypt: Decrypt | None = None,
+    ) -> None:
+        root = folder("dataset_dir", dataset_dir)
+        names, loose = _listing(root)
+        if not names:
+            raise FileNotFoundError(
+                f"{root} must hold a folder of images for each class, but it has no folder. "
+                f"It holds {loose[:5]}{' and more' * (len(loose) > 5)}."
+            )
+        if not class_indexing and (split := _first_split(root, names)):
+            raise ValueError(
+                f"{root} holds the splits {names}, not classes. Give one of them, such as "
+                f"{root / split}, or name them in class_indexing if they are classes."
+            )
+        self._classes = number_classes(set(names), class_indexing, root)
+        chosen = [name for name in names if name in self._classes]
+        suffixes = endings(extensions) if extensions else None
+        counts = []
+
+        def every_image() -> Iterator[str]:
+            for name in chosen:
+                found = list(_images(root, name, suffixes, (os.path.realpath(root),)))
+                counts.append(len(found))
+                yield from found
+
+        files = Files(root, every_image(), decrypt)
+        if not sum(counts):
+            raise FileNotFoundError(
+                f"the folders in {root} hold no {' or '.join(suffixes or ['image'])} files; "
+                f"{chosen[0]} holds {_listing(root / chosen[0])[1][:5]}. To read other kinds of "
+                "file, name them in extensions."
+            )
+        labels = np.array([self._classes[name] for name in chosen], np.int32).repeat(counts)
+        self._decode_if(decode, "image")
+        self._decrypts = decrypt is not None
+        source, order = ImageFiles(files, {"label": labels}), (shuffle, sampler)
+        super().__init__(
+            source, None, num_samples, num_parallel_workers, *order, num_shards, shard_id
+        )
+
+    @classmethod
+    def from_path(cls, path: Path) -> ImageFolderDataset | None:
+        if not path.is_dir():
+            return None
+        path = path / (_first_split(path, _listing(path)[0]) or "")
+        for name in _listing(path)[0]:
+            inner, files = _listing(path / name)
+            if inner:  # as in Tiny ImageNet, where a class has the folder "images"
+                files += _listing(path / name / inner[0])[1]
+            if any(file.lower().endswith(IMAGE_EXTENSIONS) for file in files):
+                return cls(path)
+        return None

@@ -1,0 +1,184 @@
+"""MNIST and Fashion-MNIST, in IDX files that are plain or gzipped."""
+
+from __future__ import annotations
+
+import gzip
+import math
+import re
+import struct
+import zlib
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mploader import checks
+from mploader.blocks.columns import Column, Picked, Table, bounds_of
+from mploader.pipeline.source import SourceDataset
+from mploader.plan.source import Reader, Source
+from mploader.sources.files import DataFile, PathLike, folder
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_MOST_DEFLATE_GAIN = 1032
+_PREFIXES = {"test": "t10k", "train": "train"}  # in the order that "all" has
+
+
+class IdxFile:
+    """An array of bytes with ``rank`` axes. A gzipped one is read once, and workers share that."""
+
+    def __init__(self, path: Path, rank: int) -> None:
+        self.file, self.start = DataFile.at(path), 4 + 4 * rank
+        self.unzipped: bytes | None = None
+        with open(path, "rb") as raw:
+            if raw.peek(2)[:2] != _GZIP_MAGIC:
+                self.shape = self._shape(raw.read(self.start), rank)
+                size = self.file.size - self.start
+            else:
+                try:
+                    with gzip.open(raw) as stream:
+                        self.shape = self._shape(stream.read(self.start), rank)
+                        most = min(math.prod(self.shape), self.file.size * _MOST_DEFLATE_GAIN)
+                        self.unzipped = stream.read(most + 1)
+                except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                    raise ValueError(f"{path} is a damaged gzip file: {error}") from None
+                size = len(self.unzipped)
+        if size != (wanted := math.prod(self.shape)):
+            raise ValueError(
+                f"{path} should hold {wanted:,} bytes of the shape {self.shape}, but it "
+                + (f"is cut short after {size:,}" if size < wanted else "has more")
+            )
+
+    def _shape(self, header: bytes, rank: int) -> tuple[int, ...]:
+        if len(header) < self.start or header[:4] != bytes([0, 0, 8, rank]):
+            raise ValueError(
+                f"{self.file.path} is not an IDX file of bytes with {rank} dimension(s): it starts "
+                f"with {header[:16]!r}"
+            )
+        return struct.unpack(f">{rank}I", header[4:])
+
+    def array(self) -> np.ndarray:
+        if self.unzipped is None:
+            return self.file.map()[self.start :].reshape(self.shape)
+        return np.frombuffer(self.unzipped, np.uint8).reshape(self.shape)
+
+
+class MnistSource(Source):
+    columns = ("image", "label")
+
+    def __init__(self, pairs: list[tuple[Path, Path]]) -> None:
+        self.images = [IdxFile(images, 3) for images, _ in pairs]
+        labels = [IdxFile(labels, 1) for _, labels in pairs]
+        for images, classes in zip(self.images, labels, strict=True):
+            if images.shape[0] != classes.shape[0]:
+                raise ValueError(
+                    f"{images.file.path} has {images.shape[0]:,} images, but {classes.file.path} "
+                    f"has {classes.shape[0]:,} labels"
+                )
+        if len({images.shape[1:] for images in self.images}) > 1:
+            shapes = {images.file.path: images.shape[1:] for images in self.images}
+            raise ValueError(f"the images must have one size, but they are {shapes}")
+        self.classes = np.concatenate([part.array() for part in labels]).astype(np.uint32)
+        self.bounds = bounds_of(np.array([part.shape[0] for part in labels]))
+
+    def __len__(self) -> int:
+        return len(self.classes)
+
+    def open(self) -> Reader:
+        table = Table([part.array()[..., None] for part in self.images])
+        mapped = [part.file for part in self.images if part.unzipped is None]
+
+        def read(rows: np.ndarray) -> dict[str, Column]:
+            for file in mapped:
+                file.check()
+            return {"image": Picked(table, rows), "label": self.classes[rows]}
+
+        return read
+
+    def locate(self, row: int) -> str:
+        part = int(np.searchsorted(self.bounds, row, side="right")) - 1
+        return f"row {row} (record {row - self.bounds[part]} of {self.images[part].file.path})"
+
+    def labels(self, column: str) -> np.ndarray:
+        checks.columns("class_column", column, ["label"])
+        return self.classes
+
+
+class MnistDataset(SourceDataset):
+    """Columns ``image`` (uint8, 28 x 28 x 1) and ``label`` (uint32).
+
+    ``usage`` is "train", "test" or "all", which starts with the test rows. The files may be
+    gzipped. For the other arguments see ``SourceDataset``.
+    """
+
+    download: ClassVar[str] = "MNIST"  # the folder that torchvision makes
+
+    def __init__(
+        self,
+        dataset_dir: PathLike,
+        usage: str | None = None,
+        num_samples: int | None = None,
+        num_parallel_workers: int | None = None,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+    ) -> None:
+        usage = checks.choice("usage", "all" if usage is None else usage, (*_PREFIXES, "all"))
+        root = folder("dataset_dir", dataset_dir)
+        prefixes = [prefix for kind, prefix in _PREFIXES.items() if usage in (kind, "all")]
+        pairs = []
+        for prefix in prefixes:
+            images, labels = self.find(root, prefix, "images"), self.find(root, prefix, "labels")
+            if images and labels:
+                pairs.append((images, labels))
+            elif images or labels:
+                missing = "labels-idx1" if images else "images-idx3"
+                raise FileNotFoundError(f"{images or labels} has no {prefix}-{missing}-ubyte by it")
+        if not pairs:
+            raise FileNotFoundError(
+                f"{root} has no files for usage {usage!r}, whose names are like "
+                f"{prefixes[0]}-images-idx3-ubyte and {prefixes[0]}-labels-idx1-ubyte, with or "
+                "without .gz"
+            )
+        order = shuffle, sampler, num_shards, shard_id
+        super().__init__(MnistSource(pairs), None, num_samples, num_parallel_workers, *order)
+
+    @classmethod
+    def find(cls, root: Path, prefix: str, part: str) -> Path | None:
+        """A file in ``root`` or in a download there. A plain one comes before its gzipped twin."""
+        name = re.compile(rf"{prefix}-{part}[-.]idx\d-ubyte(\.gz)?", re.IGNORECASE)
+        for place in (root, root / "raw", root / cls.download / "raw"):
+            found = [path for path in place.glob("*-*") if name.fullmatch(path.name)]
+            if files := [path for path in found if path.is_file()]:
+                return min(files, key=lambda path: (len(path.name), path.name))
+        return None
+
+    @classmethod
+    def from_path(cls, path: Path) -> MnistDataset | None:
+        usages = [kind for kind in ("train", "test") if cls.find(path, _PREFIXES[kind], "images")]
+        return cls(path, usages[0]) if usages else None
+
+    def num_classes(self) -> int:
+        return max(10, int(self.source.labels("label").max(initial=0)) + 1)  # type: ignore[union-attr]
+
+    def get_class_indexing(self) -> dict[str, Any]:
+        return {str(digit): digit for digit in range(self.num_classes())}
+
+
+class FashionMnistDataset(MnistDataset):
+    """As ``MnistDataset``, whose file names it shares, with pictures of clothes."""
+
+    download = "FashionMNIST"
+    recognition_rank = -1  # the files look alike, so only the folder's name tells
+    class_names = (
+        *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+        *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+    )
+
+    @classmethod
+    def from_path(cls, path: Path) -> MnistDataset | None:
+        named = "fashion" in "".join(path.absolute().parts[-2:]).lower()
+        return super().from_path(path) if named or (path / cls.download).is_dir() else None
+
+    def get_class_indexing(self) -> dict[str, Any]:
+        return {name: label for label, name in enumerate(self.class_names)}
