@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from mploader.plan.source import Read, Reader, Source
 from mploader.plan.stages import Map
 from mploader.sources.images.fields import Field, Labels, Texts
 
+FILE_NAME = "_meta-filename"  # the column that ``extra_metadata`` adds
 Decrypt = Callable[[str], bytes]
 IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
@@ -65,6 +67,30 @@ def number_classes(
     }
 
 
+def text_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number and without the spaces round it."""
+    try:
+        with open(path, encoding=encoding) as file:
+            for number, line in enumerate(file, 1):
+                if text := line.lstrip("\ufeff").strip():
+                    yield number, text
+    except UnicodeError as error:
+        raise ValueError(
+            f"{path} is not {encoding} text ({error}). Give its encoding, as in encoding='utf-16'."
+        ) from None
+
+
+def child(parent: Path, *names: str) -> Path:
+    """A path inside ``parent`` whose parts may have been saved in another letter case."""
+    for name in names:
+        exact = parent / name
+        if not exact.exists() and parent.is_dir():
+            twins = (path for path in parent.iterdir() if path.name.lower() == name.lower())
+            exact = min(twins, default=exact)
+        parent = exact
+    return parent
+
+
 def read_file(path: str) -> np.ndarray:
     with open(path, "rb", buffering=0) as file:
         data = np.empty(os.fstat(file.fileno()).st_size, np.uint8)
@@ -86,7 +112,7 @@ class Files:
         self.decrypt = None if decrypt is None else checks.function("decrypt", decrypt)
 
     def path(self, row: int) -> str:
-        return os.path.join(self.root, self.names.at(row))
+        return os.path.join(self.root, self.names.items[row])
 
     def __getitem__(self, rows: np.ndarray) -> Column:
         paths = [os.path.join(self.root, name) for name in self.names[rows]]
@@ -103,7 +129,7 @@ class ImageFiles(Source):
         self.columns = tuple(self.fields)
 
     def __len__(self) -> int:
-        return len(self.image.names)
+        return len(self.image.names.items)
 
     def open(self) -> Reader:
         return lambda rows: {name: field[rows] for name, field in self.fields.items()}
@@ -126,8 +152,9 @@ class ImageDataset(SourceDataset, abstract=True):
     _classes: Mapping[str, Any] = {}
     _decrypts = False
 
-    def _decode_if(self, decode: bool, *names: str) -> None:
-        self._decoded = names if checks.flag("decode", decode) else ()
+    def _reads(self, decode: bool, decrypt: Decrypt | None, *images: str) -> None:
+        self._decoded = images if checks.flag("decode", decode) else ()
+        self._decrypts = decrypt is not None
 
     def _plan(self, context: Context) -> Rows:
         def read(context: Context) -> Rows:

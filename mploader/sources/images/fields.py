@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from mploader.blocks.columns import Column, Ragged, bounds_of, spans
+from mploader.packed import PackedList
 
 
 class Field(Protocol):
@@ -22,24 +23,13 @@ class Field(Protocol):
 
 
 class Texts:
-    """Strings, which may be file names that are not valid Unicode."""
+    """A string for each row."""
 
     def __init__(self, texts: Iterable[str]) -> None:
-        self.data, ends = bytearray(), [0]
-        for text in texts:
-            self.data += text.encode("utf-8", "surrogatepass")
-            ends.append(len(self.data))
-        self.bounds = np.array(ends, np.int64)
-
-    def __len__(self) -> int:
-        return len(self.bounds) - 1
+        self.items = PackedList(texts)
 
     def __getitem__(self, rows: np.ndarray) -> list[str]:
-        extents = zip(self.bounds[rows].tolist(), self.bounds[rows + 1].tolist(), strict=True)
-        return [self.data[start:stop].decode("utf-8", "surrogatepass") for start, stop in extents]
-
-    def at(self, row: int) -> str:
-        return self[np.array([row])][0]
+        return [self.items[row] for row in rows.tolist()]
 
 
 class Arrays:
@@ -55,6 +45,10 @@ class Arrays:
         shapes = np.full((len(counts), 2), width, np.int64)
         shapes[:, 0] = counts
         return cls(np.asarray(values, dtype), shapes)
+
+    @classmethod
+    def of(cls, tables: Sequence[np.ndarray]) -> Arrays:
+        return cls(np.concatenate(tables, axis=None), np.array([t.shape for t in tables], np.int64))
 
     def __getitem__(self, rows: np.ndarray) -> Column:
         starts = self.bounds[rows]

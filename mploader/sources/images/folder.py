@@ -125,12 +125,10 @@ class ImageFolderDataset(ImageDataset):
                 "file, name them in extensions."
             )
         labels = np.array([self._classes[name] for name in chosen], np.int32).repeat(counts)
-        self._decode_if(decode, "image")
-        self._decrypts = decrypt is not None
-        source, order = ImageFiles(files, {"label": labels}), (shuffle, sampler)
-        super().__init__(
-            source, None, num_samples, num_parallel_workers, *order, num_shards, shard_id
-        )
+        self._reads(decode, decrypt, "image")
+        source = ImageFiles(files, {"label": labels})
+        order = shuffle, sampler, num_shards, shard_id
+        super().__init__(source, None, num_samples, num_parallel_workers, *order)
 
     @classmethod
     def from_path(cls, path: Path) -> ImageFolderDataset | None:

@@ -1,0 +1,164 @@
+"""CelebA: faces, each with a row of yes-or-no attributes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mploader import checks
+from mploader.sources.files import PathLike, folder
+from mploader.sources.images.base import (
+    Decrypt,
+    Files,
+    ImageDataset,
+    ImageFiles,
+    child,
+    endings,
+    text_lines,
+)
+
+_ATTRIBUTES, _PARTITIONS = "list_attr_celeba", "list_eval_partition"
+_USAGES = {"0": "train", "1": "valid", "2": "test"}
+_TRUTHS = {"1": 1, "+1": 1, "1.0": 1, "-1": 0, "-1.0": 0, "0": 0, "0.0": 0}
+_IMAGE_FOLDERS = ("", "img_align_celeba", "img_align_celeba/img_align_celeba", "img_celeba")
+
+
+def _list_file(root: Path, stem: str) -> Path | None:
+    """As in the original download, which has the folders Anno and Eval, or in Kaggle's."""
+    places = (root, child(root, "Anno"), child(root, "Eval"))
+    paths = (child(place, stem + suffix) for place in places for suffix in (".txt", ".csv"))
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _rows(path: Path, encoding: str) -> Iterator[tuple[int, list[str]]]:
+    for number, line in text_lines(path, encoding):
+        line = line.replace('"', "").strip(",; \t")  # a spreadsheet quotes cells and pads rows
+        if line:
+            yield number, line.replace(",", " ").replace(";", " ").split()
+
+
+def _attributes(path: Path, encoding: str) -> tuple[list[str], np.ndarray, list[str]]:
+    """The images, their attributes, and the names of those."""
+    images: list[str] = []
+    values, header, stated, width = bytearray(), [""], None, 0
+    for number, cells in _rows(path, encoding):
+        if not images:
+            if len(cells) == 1 and cells[0].isdecimal():
+                stated = int(cells[0])
+                continue
+            width = next((n for n, cell in enumerate(cells[:0:-1]) if cell not in _TRUTHS), None)
+            width = len(cells) - 1 if width is None else width
+            if not width or not any("." in cell for cell in cells[:-width]):
+                if header[0] and any(cell in _TRUTHS for cell in cells[1:]) and "." in cells[0]:
+                    raise ValueError(f"{path}, line {number}: an attribute must be 1 or -1")
+                header = cells  # or a title, and the header is still to come
+                continue
+        try:
+            if len(cells) <= width or cells[-width - 1] in _TRUTHS:
+                raise KeyError
+            values += bytes(map(_TRUTHS.__getitem__, cells[-width:]))
+        except KeyError:
+            raise ValueError(
+                f"{path}, line {number}: expected a file name and {width} attributes, each 1 or "
+                f"-1, but found {len(cells)} cells: {' '.join(cells)!r:.200}"
+            ) from None
+        images.append(" ".join(cells[:-width]))
+    if not images:
+        raise ValueError(
+            f"{path} has no line with a file name and its attributes, read with "
+            f"encoding={encoding!r}"
+        )
+    if header[0] and len(header) not in (width, width + 1):
+        raise ValueError(f"{path} names {len(header)} attributes, but its rows have {width}")
+    if stated not in (None, len(images)):
+        raise ValueError(
+            f"{path} says that it lists {stated:,} images, but it lists {len(images):,}. If it is "
+            "not cut short, correct or delete the line with that number."
+        )
+    names = header[-width:] if header[0] else []
+    return images, np.frombuffer(values, np.uint8).reshape(-1, width), names
+
+
+def _usages(root: Path, images: list[str], encoding: str) -> list[str]:
+    if (path := _list_file(root, _PARTITIONS)) is None:
+        raise FileNotFoundError(f"{root} has no {_PARTITIONS}.txt, which a usage needs")
+    usages: dict[str, str] = {}
+    for number, cells in _rows(path, encoding):
+        if len(cells) > 1 and cells[-1] in _USAGES:
+            usages[_stem(" ".join(cells[:-1]))] = _USAGES[cells[-1]]
+        elif usages:  # what precedes the first row is a header
+            raise ValueError(
+                f"{path}, line {number}: expected a file name and 0, 1 or 2, but found "
+                f"{' '.join(cells)!r:.80}"
+            )
+    try:
+        return [usages[_stem(image)] for image in images]
+    except KeyError as error:
+        raise ValueError(f"{path} gives no partition of 0, 1 or 2 for {error.args[0]}") from None
+
+
+def _stem(name: str) -> str:
+    """The download has lists of .jpg and of .png files, and one list of partitions."""
+    return os.path.splitext(name)[0]
+
+
+class _Attributes:
+    """A byte each in memory."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self.values[rows].astype(np.uint32)
+
+
+class CelebADataset(ImageDataset):
+    """Columns ``image`` and ``attr`` (uint32: 40 of 0 or 1), which ``attribute_names`` names.
+
+    ``usage`` is "train", "valid", "test" or "all". For the other arguments see
+    ``ImageFolderDataset``.
+    """
+
+    def __init__(
+        self,
+        dataset_dir: PathLike,
+        num_parallel_workers: int | None = None,
+        shuffle: bool | None = None,
+        usage: str = "all",
+        sampler: Any = None,
+        decode: bool = False,
+        extensions: Sequence[str] | None = None,
+        num_samples: int | None = None,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+        *,
+        decrypt: Decrypt | None = None,
+        encoding: str = "utf-8",
+    ) -> None:
+        checks.choice("usage", usage, ("all", *_USAGES.values()))
+        root = folder("dataset_dir", dataset_dir)
+        if (path := _list_file(root, _ATTRIBUTES)) is None:
+            raise FileNotFoundError(f"{root} has no {_ATTRIBUTES}.txt")
+        images, values, self.attribute_names = _attributes(path, encoding)
+        keep = np.ones(len(images), bool)
+        if usage != "all":
+            keep &= np.array(_usages(root, images, encoding)) == usage
+        if extensions:
+            suffixes = endings(extensions)
+            keep &= [image.lower().endswith(suffixes) for image in images]
+        if not (chosen := [image for image, kept in zip(images, keep, strict=True) if kept]):
+            raise ValueError(f"{path} lists no image for usage={usage!r}, extensions={extensions}")
+        places = (root / place for place in _IMAGE_FOLDERS)
+        home = next((place for place in places if (place / chosen[0]).is_file()), root)
+        self._reads(decode, decrypt, "image")
+        source = ImageFiles(Files(home, chosen, decrypt), {"attr": _Attributes(values[keep])})
+        order = shuffle, sampler, num_shards, shard_id
+        super().__init__(source, None, num_samples, num_parallel_workers, *order)
+
+    @classmethod
+    def from_path(cls, path: Path) -> CelebADataset | None:
+        return cls(path) if path.is_dir() and _list_file(path, _ATTRIBUTES) else None

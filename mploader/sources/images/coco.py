@@ -1,0 +1,266 @@
+"""COCO: one JSON file of boxes, outlines, keypoints or captions for a folder of images."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mploader import checks
+from mploader.jsonfile import read_json
+from mploader.sources.files import PathLike, folder
+from mploader.sources.images.base import FILE_NAME, Decrypt, Files, ImageDataset, ImageFiles
+from mploader.sources.images.fields import Arrays, Field, Texts, TextTables
+
+Note = dict[str, Any]
+_TASKS = ("Detection", "Stuff", "Panoptic", "Keypoint", "Captioning")
+_TASK_OF_KEY = {"segments_info": "Panoptic", "caption": "Captioning", "keypoints": "Keypoint"}
+
+
+def run_lengths(text: str) -> list[int]:
+    """Compressed counts: five bits a character, lowest first, with a bit for "more follow".
+
+    Each is signed, and from the fourth on is the difference from the count two before it.
+    """
+    counts: list[int] = []
+    value = shift = 0
+    for code in text.encode("ascii"):
+        code -= 48
+        value |= (code & 0x1F) << shift
+        shift += 5
+        if not 0 <= code < 64 or shift > 64:
+            raise ValueError
+        if not code & 0x20:
+            value -= (code & 0x10) << (shift - 4)
+            counts.append(value + (counts[-2] if len(counts) > 2 else 0))
+            value = shift = 0
+    if shift:
+        raise ValueError
+    return counts
+
+
+def _outlines(segmentation: Any) -> list[Any]:
+    if isinstance(segmentation, dict):
+        counts = segmentation["counts"]
+        return [run_lengths(counts) if isinstance(counts, str) else counts]
+    is_one_polygon = segmentation and not isinstance(segmentation[0], list)
+    return [segmentation] if is_one_polygon else list(segmentation)
+
+
+def _numbers(values: Any, width: int) -> np.ndarray:
+    table = np.array(values, np.float32).reshape(len(values), width)
+    if not np.isfinite(table).all():  # null becomes NaN
+        raise ValueError
+    return table
+
+
+def _padded(segmentations: list[Any]) -> np.ndarray:
+    outlines = [outline for each in segmentations for outline in _outlines(each)]
+    table = np.full((len(outlines), max(map(len, outlines), default=0)), -1, np.float32)
+    for row, outline in zip(table, outlines, strict=True):
+        row[: len(outline)] = outline
+    return _numbers(table, table.shape[1])
+
+
+def _whole(values: Any, truncate: bool = False) -> np.ndarray:
+    numbers = np.array(values, np.float64).reshape(len(values))
+    if not ((numbers >= 0) & (numbers < 2**32) & (truncate | (numbers % 1 == 0))).all():
+        raise ValueError
+    return numbers.astype(np.uint32)
+
+
+def _strings(values: list[Any]) -> list[str]:
+    if not all(isinstance(value, str) for value in values):
+        raise ValueError
+    return values
+
+
+class Annotations:
+    """The file's images in its order, and the annotations of each."""
+
+    def __init__(self, path: Path, task: str, encoding: str | None) -> None:
+        self.path, self.task = path, task
+        content = read_json(path) if encoding is None else self._decoded(encoding)
+        images, notes, self.categories = (
+            self._section(content, key) for key in ("images", "annotations", "categories")
+        )
+        if not images:
+            raise ValueError(f"{path} lists no 'images'")
+        self.names = [str(self._get(i, "file_name", "an image")).replace("\\", "/") for i in images]
+        groups: dict[str, list[Note]] = {}  # tools write an id as 7 in one list and "7" in another
+        for image in images:
+            if (key := str(self._get(image, "id", "an image"))) in groups:
+                raise ValueError(f"{path} has two images with the id {key}")
+            groups[key] = []
+        for note in notes:
+            if (group := groups.get(str(self._get(note, "image_id")))) is None:
+                raise ValueError(
+                    f"{path}: annotation {note.get('id')} is of image {note['image_id']!r}, which "
+                    "is not among the 'images'"
+                )
+            group += self._section(note, "segments_info", True) if task == "Panoptic" else [note]
+        self.groups = list(groups.values())
+        self.counts = [len(group) for group in self.groups]
+        self.notes = [note for group in self.groups for note in group]
+
+    def _decoded(self, encoding: str) -> Any:
+        try:
+            return json.loads(self.path.read_text(encoding).lstrip("\ufeff"))
+        except ValueError as error:
+            raise ValueError(f"{self.path} is not valid JSON in {encoding}: {error}") from None
+
+    def _section(self, content: Any, key: str, needed: bool = False) -> list[Note]:
+        if not isinstance(content, dict):
+            raise ValueError(f"{self.path} must be an object with 'images' and 'annotations'")
+        for other in () if key in content else content:
+            if other.strip().lower() == key:
+                raise ValueError(f"{self.path} has {other!r}, which must be spelt {key!r}")
+        found = (self._get(content, key) if needed else content.get(key)) or []
+        if not isinstance(found, list) or not all(isinstance(item, dict) for item in found):
+            raise ValueError(f"{self.path}: {key!r} must be a list of objects")
+        return found
+
+    def _get(self, note: Note, key: str, kind: str = "an annotation") -> Any:
+        if key not in note:
+            fits = next((task for k, task in _TASK_OF_KEY.items() if k in note), self.task)
+            raise ValueError(
+                f"{self.path}: {kind} (id {note.get('id')}) has no {key!r}, only {list(note)}."
+                + f" It looks made for task={fits!r}." * (fits != self.task)
+            )
+        return note[key]
+
+    def _converted(
+        self, notes: list[Note], key: str, convert: Callable[[list[Any]], Any], wanted: str
+    ) -> Any:
+        """All the values at once, and one by one only to find a bad one."""
+        optional = key == "iscrowd"
+        values = [note.get(key) or 0 if optional else self._get(note, key) for note in notes]
+        try:
+            return convert(values)
+        except (ValueError, TypeError, LookupError, OverflowError):
+            if len(notes) > 1:
+                for note in notes:
+                    self._converted([note], key, convert, wanted)
+        raise ValueError(
+            f"{self.path}: {key!r} must be {wanted}, but in annotation {notes[0].get('id')} it is "
+            f"{values[0]!r:.80}"
+        )
+
+    def vectors(self, key: str, width: int) -> Field:
+        values = self._converted(self.notes, key, lambda v: _numbers(v, width), f"{width} numbers")
+        return Arrays.tables(values, self.counts, width, np.float32)
+
+    def integers(self, key: str) -> Field:
+        is_area = key == "area"  # that of a polygon has a fraction
+        values = self._converted(self.notes, key, lambda v: _whole(v, is_area), "a whole number")
+        return Arrays.tables(values, self.counts, 1, np.uint32)
+
+    def columns(self) -> dict[str, Field]:
+        if self.task == "Captioning":
+            texts = [self._converted(g, "caption", _strings, "a string") for g in self.groups]
+            return {"captions": TextTables(texts)}
+        if self.task == "Stuff":
+            wanted = "polygons or run lengths"
+            tables = [self._converted(g, "segmentation", _padded, wanted) for g in self.groups]
+            return {"segmentation": Arrays.of(tables), "iscrowd": self.integers("iscrowd")}
+        if self.task == "Keypoint":
+            return self._keypoints()
+        keys = ["category_id", "iscrowd"] + ["area"] * (self.task == "Panoptic")
+        return {"bbox": self.vectors("bbox", 4), **{key: self.integers(key) for key in keys}}
+
+    def _keypoints(self) -> dict[str, Field]:
+        """Categories may differ in their number of points, so rows are padded as unlabelled."""
+        points = self._converted(
+            self.notes, "keypoints", lambda v: [_numbers([p], len(p))[0] for p in v], "numbers"
+        )
+        table = np.zeros((len(points), max(map(len, points), default=0)), np.float32)
+        for row, values, note in zip(table, points, self.notes, strict=True):
+            row[: len(values)] = values
+            if "num_keypoints" not in note:
+                note["num_keypoints"] = np.count_nonzero(values[2::3])
+        keypoints = Arrays.tables(table, self.counts, table.shape[1], np.float32)
+        return {"keypoints": keypoints, "num_keypoints": self.integers("num_keypoints")}
+
+    def classes(self) -> dict[str, list[int]]:
+        keys = ["id"] + ["isthing"] * (self.task == "Panoptic")
+        numbers = [self._converted(self.categories, key, _whole, "a whole number") for key in keys]
+        names = [str(self._get(category, "name", "a category")) for category in self.categories]
+        return dict(zip(names, np.column_stack(numbers).tolist(), strict=True))
+
+
+class CocoDataset(ImageDataset):
+    """The column ``image``, and then for each ``task``, with a row for each of n annotations:
+
+    * "Detection": ``bbox`` (float32, n x 4: x, y, width, height), ``category_id`` and ``iscrowd``
+      (uint32, n x 1); "Panoptic" adds ``area``.
+    * "Stuff": ``segmentation`` (float32: each polygon or list of run lengths, padded with -1) and
+      ``iscrowd``.
+    * "Keypoint": ``keypoints`` (float32) and ``num_keypoints``.
+    * "Captioning": ``captions`` (n x 1).
+
+    ``extra_metadata`` adds ``_meta-filename``. For the other arguments see ``ImageFolderDataset``.
+    """
+
+    recognition_rank = -1  # other sources read JSON too
+
+    def __init__(
+        self,
+        dataset_dir: PathLike,
+        annotation_file: PathLike,
+        task: str = "Detection",
+        num_samples: int | None = None,
+        num_parallel_workers: int | None = None,
+        shuffle: bool | None = None,
+        decode: bool = False,
+        sampler: Any = None,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+        *,
+        extra_metadata: bool = False,
+        decrypt: Decrypt | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        task = checks.choice("task", str(task).capitalize(), _TASKS)
+        root = folder("dataset_dir", dataset_dir)
+        found = Annotations(Path(annotation_file).expanduser().absolute(), task, encoding)
+        fields, self._classes = found.columns(), found.classes()
+        if checks.flag("extra_metadata", extra_metadata):
+            fields[FILE_NAME] = Texts(os.path.splitext(name)[0] for name in found.names)
+        self._reads(decode, decrypt, "image")
+        source = ImageFiles(Files(root, found.names, decrypt), fields)
+        order = shuffle, sampler, num_shards, shard_id
+        super().__init__(source, None, num_samples, num_parallel_workers, *order)
+
+    @classmethod
+    def from_path(cls, path: Path) -> CocoDataset | None:
+        """``path`` is an annotation file with its images nearby, or a folder that has one."""
+        files = [*path.glob("*.json"), *path.glob("[aA]nnotations/*.json")] or [path]
+        files.sort(key=lambda f: ("instances" not in f.name, "train" not in f.name, f.name))
+        for file in files[:8]:
+            if file.suffix.lower() == ".json" and (guess := _guess(file)):
+                return cls(*guess)
+        return None
+
+
+def _guess(file: Path) -> tuple[Path, Path, str] | None:
+    """The images' folder, the file and the task."""
+    with file.open("rb") as stream:
+        start = stream.read(1 << 16)
+    if not any(key in start for key in (b'"file_name"', b'"image_id"', b'"supercategory"')):
+        return None
+    try:
+        content = read_json(file)
+        first, note = content["images"][0]["file_name"], (content.get("annotations") or [{}])[0]
+    except (ValueError, TypeError, LookupError):
+        return None
+    task = next((task for key, task in _TASK_OF_KEY.items() if key in note), "Detection")
+    homes = file.absolute().parents[:2]
+    for pattern in ("*", "images/*"):
+        for place in (place for home in homes for place in (home, *sorted(home.glob(pattern)))):
+            if os.path.isfile(place / first):
+                return place, file, task
+    raise FileNotFoundError(f"{file} is COCO annotations, but its image {first} is not nearby")

@@ -1,0 +1,152 @@
+"""Images listed in a ModelArts manifest: a JSON object for each, usually one a line."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mploader.sources.files import PathLike
+from mploader.sources.images.base import (
+    Files,
+    ImageDataset,
+    ImageFiles,
+    number_classes,
+    text_lines,
+)
+from mploader.sources.images.fields import Labels
+
+_BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
+_decode_json = json.JSONDecoder().raw_decode
+
+
+def _objects(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
+    """Each JSON value with its line. They may be indented, or be the items of an array."""
+    lines = text_lines(path, encoding)
+    for number, line in lines:
+        try:
+            values = list(_values(line))
+        except (ValueError, RecursionError):
+            break
+        yield from ((number, value) for _, value in values)
+    else:
+        return
+    numbers, texts = zip((number, line), *lines, strict=True)
+    text, index, counted = "\n".join(texts), 0, 0
+    try:
+        for start, value in _values(text):
+            index, counted = index + text.count("\n", counted, start), start
+            yield numbers[index], value
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"{path}, line {numbers[error.lineno - 1]}: not JSON ({error.msg}): "
+            f"{texts[error.lineno - 1]!r:.80}. A manifest holds a JSON object for each image, and "
+            f"nothing else; it was read with encoding={encoding!r}."
+        ) from None
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply after line {numbers[index]}") from None
+
+
+def _values(text: str) -> Iterator[tuple[int, Any]]:
+    end = 0
+    while (start := _BETWEEN_RECORDS.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        value, end = _decode_json(text, start)
+        yield start, value
+
+
+def _keyed(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"expected an object, but found {value!r:.80}")
+    return {key.strip().lower(): item for key, item in value.items()}
+
+
+def _record(value: Any) -> tuple[str, str, list[str]]:
+    """The file, the usage and the class names."""
+    fields = _keyed(value)
+    source = fields.get("source")
+    if not isinstance(source, str) or not source.strip():
+        raise ValueError(f"'source' must be the image's path, but it is {source!r:.80}")
+    notes = fields.get("annotation", fields.get("annotations")) or []
+    names = [_keyed(note).get("name") for note in (notes if isinstance(notes, list) else [notes])]
+    if not all(isinstance(name, str | int) and str(name).strip() for name in names):
+        raise ValueError(f"each annotation needs the 'name' of a class, but they are {names!r:.80}")
+    usage = str(fields.get("usage") or "train").strip().lower()
+    return source.strip().removeprefix("file://"), usage, [str(name).strip() for name in names]
+
+
+def _root(manifest: Path, sources: list[str]) -> Path:
+    """The folder that relative paths start from: the first that has the first of them."""
+    places = [Path.cwd(), manifest.parent, manifest.parent.parent]
+    relative = itertools.islice((s for s in sources if not os.path.isabs(s)), 8)
+    return next((p for source in relative for p in places if (p / source).exists()), places[0])
+
+
+class ManifestDataset(ImageDataset):
+    """Columns ``image`` and ``label`` (int32: a scalar, or a vector unless there is just one).
+
+    A line is like ``{"source": "a.jpg", "usage": "train", "annotation": [{"name": "cat"}]}``.
+    Classes are numbered by sorted name over the whole file, so that every ``usage`` agrees.
+    For the other arguments see ``ImageFolderDataset``.
+    """
+
+    recognition_rank = -1  # it is JSON Lines too
+
+    def __init__(
+        self,
+        dataset_file: PathLike,
+        usage: str = "train",
+        num_samples: int | None = None,
+        num_parallel_workers: int | None = None,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        class_indexing: Mapping[str, int] | None = None,
+        decode: bool = False,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+        *,
+        encoding: str = "utf-8",
+    ) -> None:
+        path, wanted = Path(dataset_file).expanduser().absolute(), str(usage).lower()
+        sources, counts, ours, names, usages = [], [], [], set(), set()
+        for line, value in _objects(path, encoding):
+            try:
+                source, its_usage, classes = _record(value)
+            except ValueError as error:
+                raise ValueError(f"{path}, line {line}: {error}") from None
+            names.update(classes)
+            usages.add(its_usage)
+            kept = [name for name in classes if not class_indexing or name in class_indexing]
+            if its_usage == wanted and (kept or not classes):
+                sources.append(source.replace("\\", "/"))
+                counts.append(len(kept))
+                ours += kept
+        self._classes = number_classes(names, class_indexing, path)
+        if not sources:
+            raise ValueError(
+                f"{path} lists no image for usage {usage!r}"
+                f"{' and that class_indexing' * bool(class_indexing)}; it has {sorted(usages)}"
+            )
+        numbers = np.array([self._classes[name] for name in ours], np.int32)
+        labels = Labels(numbers, np.array(counts, np.int64)[:, None])
+        self._reads(decode, None, "image")
+        images = ImageFiles(Files(_root(path, sources), sources), {"label": labels})
+        order = shuffle, sampler, num_shards, shard_id
+        super().__init__(images, None, num_samples, num_parallel_workers, *order)
+
+    @classmethod
+    def from_path(cls, path: Path) -> ManifestDataset | None:
+        if not path.is_file():
+            return None
+        with path.open("rb") as file:
+            start = file.read(1 << 14).lower()
+        keys = all(key in start for key in (b'"source"', b'"usage"', b'"annotation"'))
+        if not keys and path.suffix.lower() != ".manifest":
+            return None
+        usages = re.findall(rb'"usage"\s*:\s*"(\w+)"', start)
+        return cls(path, usages[0].decode() if usages and b"train" not in usages else "train")
