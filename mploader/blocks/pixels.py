@@ -179,6 +179,9 @@ class Pixels(Virtual):
         ys, xs = pixels.ys.pad(top, bottom, mode), pixels.xs.pad(left, right, mode)
         return pixels._but(ys=ys, xs=xs, **fill_with)
 
+    def with_channels(self) -> Pixels:
+        return self._but(flat=False)
+
     def to_planar(self) -> Pixels:
         return self._but(planar=not self.flat)
 

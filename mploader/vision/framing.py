@@ -3,31 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from mploader import checks
 from mploader.blocks.draws import Draws
 from mploader.blocks.pixels import Pixels
 from mploader.declared import Option
+from mploader.vision.base import Size, colour, integers
 from mploader.vision.fused import PixelTransform
-
-Size = int | Sequence[int]
 
 
 class Border(Option):
     """Padding is one colour, the edge pixel, or a mirror image without or with the edge."""
 
     CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
-
-
-def integers(name: str, value: Any, counts: Sequence[int], least: int = 0) -> tuple[int, ...]:
-    """One of ``counts`` integers, repeated to the largest count."""
-    listed = value if isinstance(value, list | tuple) else [value]
-    if len(listed) not in counts:
-        raise ValueError(f"{name} must be {' or '.join(map(str, counts))} integers, not {value!r}")
-    return tuple(checks.integer(name, item, least) for item in listed) * (
-        max(counts) // len(listed)
-    )
 
 
 class Pad(PixelTransform):
@@ -37,8 +25,7 @@ class Pad(PixelTransform):
         self, padding: Size, fill_value: Size = 0, padding_mode: Border = Border.CONSTANT
     ) -> None:
         self.margins = integers("padding", padding, (1, 2, 4))
-        self.fill = integers("fill_value", fill_value, (1, 3))
-        checks.integer("fill_value", max(self.fill), 0, 255)
+        self.fill = colour("fill_value", fill_value)
         self.mode = Border(padding_mode).name.lower()
 
     def edit(self, draws: Draws, images: Pixels) -> Pixels:

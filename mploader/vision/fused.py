@@ -10,10 +10,10 @@ import numpy as np
 from mploader.blocks.columns import Column
 from mploader.blocks.draws import Draws
 from mploader.blocks.pixels import Pixels
-from mploader.transforms.base import UniformTransform
+from mploader.vision.base import ImageTransform
 
 
-class PixelTransform(UniformTransform, abstract=True):
+class PixelTransform(ImageTransform, abstract=True):
     """Edits a description of the images, and touches no pixel."""
 
     planar_input: bool | None = False  # see ``Pixels.of``

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mploader import checks
 from mploader.blocks import columns
@@ -67,3 +68,13 @@ class HWC2CHW(PixelTransform):
 
     def edit(self, draws: Draws, images: Pixels) -> Pixels:
         return images.to_planar()
+
+
+class ToTensor(PixelTransform):
+    """Gives ``image / 255`` in ``output_type``, with the channels first, even if there is one."""
+
+    def __init__(self, output_type: DTypeLike = np.float32) -> None:
+        self.dtype = checks.dtype("output_type", output_type)
+
+    def edit(self, draws: Draws, images: Pixels) -> Pixels:
+        return images.with_channels().compute("divide", 255).cast(self.dtype).to_planar()

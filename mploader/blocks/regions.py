@@ -1,0 +1,172 @@
+"""Images of any sizes, with decoding, a crop, a resize and another crop still to be done to them.
+
+Sources are only read, so they may be a cache's own memory. An encoded one is decoded when its turn
+comes, into memory that the next one reuses.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mploader.blocks import columns, resampling
+from mploader.blocks.block import blame
+from mploader.blocks.columns import Column, Picked, Ragged, Selection, Table, Virtual
+from mploader.blocks.resampling import KEPT, SCALED, WINDOW
+from mploader.workers import slots
+
+PerImage = np.ndarray | int
+# Writes the rows from ``first`` on, end to end, to a vector: (first, stop, vector).
+Renderer = Callable[[int, int, np.ndarray], None]
+
+
+class Regions(Virtual):
+    """``sources`` is a ``Picked``, or a list of arrays or of ``formats.pictures.Picture``.
+
+    ``cuts`` is the table that ``resampling`` describes, and ``method`` is None until a resize.
+    ``depth`` is the shape after height and width. ``origins`` name encoded sources in errors.
+    """
+
+    def __init__(
+        self,
+        sources: Any,
+        cuts: np.ndarray,
+        depth: tuple[int, ...],
+        dtype: np.dtype[Any],
+        method: str | None = None,
+        origins: np.ndarray | None = None,
+    ) -> None:
+        self.sources, self.cuts, self.depth, self.dtype = sources, cuts, depth, dtype
+        self.method, self.origins = method, origins
+        sizes = self.sizes
+        if len(sizes) and (sizes == sizes[0]).all():
+            self.row_shape = (*sizes[0].tolist(), *depth)
+
+    @classmethod
+    def of(cls, column: Column, origins: np.ndarray | None = None) -> Regions | None:
+        """None unless the rows are single images, of one dtype and depth."""
+        if isinstance(column, Regions):
+            return column
+        sources: Any = column
+        if (shape := columns.row_shape(column)) is None:
+            sources = column if origins is not None else columns.rows(column)
+            shapes = [getattr(source, "shape", ()) for source in sources]
+            shape = shapes[0]
+            if any(len(other) != len(shape) or other[2:] != shape[2:] for other in shapes):
+                return None
+        if len(shape) not in (2, 3):
+            return None
+        if columns.row_shape(column) is None:
+            dtype, sizes = sources[0].dtype, [other[:2] for other in shapes]
+            if any(source.dtype != dtype for source in sources):
+                return None
+        else:
+            if not isinstance(column, Picked):
+                array: Any = columns.settle(column)
+                sources = Picked(Table([array]), np.arange(len(array)))
+            dtype, sizes = sources.dtype, [shape[:2]]
+        cuts = np.zeros((len(column), 10), np.int64)
+        cuts[:, 2:4] = sizes
+        cuts[:, SCALED] = cuts[:, 8:] = cuts[:, 2:4]
+        return cls(sources, cuts, shape[2:], dtype, None, origins)
+
+    def __len__(self) -> int:
+        return len(self.cuts)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The height and width of each result."""
+        return self.cuts[:, 8:]
+
+    def _with(self, cuts: np.ndarray, method: str | None) -> Regions:
+        return Regions(self.sources, cuts, self.depth, self.dtype, method, self.origins)
+
+    def take(self, selection: Selection) -> Regions:
+        sources, cuts = columns.take(self.sources, selection), self.cuts[selection]
+        origins = None if self.origins is None else self.origins[selection]
+        taken = Regions(sources, cuts, self.depth, self.dtype, self.method, origins)
+        taken.row_shape = taken.row_shape or self.row_shape
+        return taken
+
+    @classmethod
+    def join(cls, parts: Sequence[Any]) -> Column | None:
+        kinds = {(p.depth, p.dtype, p.method, p.origins is None, type(p.sources)) for p in parts}
+        first = parts[0]
+        if len(kinds) > 1 or not isinstance(first.sources, list):
+            return None
+        sources = [source for part in parts for source in part.sources]
+        cuts = np.concatenate([part.cuts for part in parts])
+        origins = None if first.origins is None else np.concatenate([p.origins for p in parts])
+        return cls(sources, cuts, first.depth, first.dtype, first.method, origins)
+
+    def crop(self, top: PerImage, left: PerImage, height: PerImage, width: PerImage) -> Regions:
+        """The window must lie inside the image."""
+        cuts = self.cuts.copy()
+        window = cuts[:, KEPT if self.method else WINDOW]
+        window[:, 0] += top
+        window[:, 1] += left
+        window[:, 2], window[:, 3] = height, width
+        if not self.method:
+            cuts[:, SCALED] = cuts[:, 8:] = window[:, 2:]
+        return self._with(cuts, self.method)
+
+    def resize(self, height: PerImage, width: PerImage, method: str) -> Regions:
+        regions: Any = Regions.of(self.settle()) if self.method else self
+        if not regions.sizes.all():
+            raise ValueError("an image without pixels cannot be resized")
+        cuts = regions.cuts.copy()
+        cuts[:, 4] = cuts[:, 8] = height
+        cuts[:, 5] = cuts[:, 9] = width
+        return regions._with(cuts, method)
+
+    def settle(self) -> Column:
+        if not len(self) and not self.row_shape:
+            return []
+        out = slots.empty((int(self._bounds()[-1]),), self.dtype)
+        self.renderer()(0, len(self), out)
+        if self.row_shape:
+            return out.reshape(len(self), *self.row_shape)
+        return Ragged(
+            out, np.column_stack([self.sizes, *[np.full(len(self), d) for d in self.depth]])
+        )
+
+    def _bounds(self) -> np.ndarray:
+        return columns.bounds_of(self.sizes.prod(axis=1) * math.prod(self.depth))
+
+    def renderer(self) -> Renderer:
+        """What is common to all the rows is worked out once, here."""
+        bounds, cuts, sources = self._bounds().tolist(), self.cuts.tolist(), self.sources
+        if isinstance(sources, Picked):
+            sources = sources.settle()
+        scratch = self._scratch()
+
+        def render(first: int, stop: int, out: np.ndarray) -> None:
+            for index in range(first, stop):
+                cut, source = cuts[index], sources[index]
+                target = out[bounds[index] - bounds[first] : bounds[index + 1] - bounds[first]]
+                target = target.reshape(cut[8], cut[9], *self.depth)
+                if scratch is not None:
+                    if not self.method and source.shape == target.shape:
+                        self._decode(index, cut[2], target)
+                        continue
+                    source = scratch[: math.prod(source.shape)].reshape(source.shape)
+                    self._decode(index, cut[0] + cut[2], source)
+                resampling.by_library(source, cut, self.method, target)
+
+        return render
+
+    def _scratch(self) -> np.ndarray | None:
+        """Room for the largest of the encoded sources, if they are that."""
+        if self.origins is None or not len(self):
+            return None
+        return slots.empty((max(math.prod(source.shape) for source in self.sources),), np.uint8)
+
+    def _decode(self, index: int, rows: int, out: np.ndarray) -> None:
+        try:
+            self.sources[index].read(rows, out)
+        except Exception as error:
+            blame(error, "Decode", None if self.origins is None else self.origins[index])
+            raise

@@ -1,0 +1,76 @@
+"""Resizes windows of images: on our kernel where it applies, and otherwise by a library."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from mploader.extras import require
+
+# Columns of a table with a row for each image: a window of the source, the size that the window
+# is scaled to, and the part of that which is kept.
+WINDOW, SCALED, KEPT = slice(0, 4), slice(4, 6), slice(6, 10)
+_OPENCV = {"linear": "INTER_LINEAR", "cubic": "INTER_CUBIC", "area": "INTER_AREA"}
+_PILLOW = {"pillinear": "BILINEAR", "pilcubic": "BICUBIC", "antialias": "LANCZOS"}
+_OPENCV_DTYPES = ("uint8", "uint16", "int16", "float32", "float64")
+
+
+@functools.cache
+def opencv() -> Any:
+    """OpenCV without its threads, which would hang a forked worker and crowd the others."""
+    cv2 = require("cv2", "vision")
+    cv2.setNumThreads(0)
+    return cv2
+
+
+def by_library(image: np.ndarray, cut: list[int], method: str | None, out: np.ndarray) -> None:
+    """Fill ``out`` from one image and its row of the table."""
+    top, left, height, width, scaled_height, scaled_width, y, x, kept_height, kept_width = cut
+    image = image[top : top + height, left : left + width]
+    if method and (height, width) != (scaled_height, scaled_width):
+        image = resized(image, scaled_height, scaled_width, method)
+    out[...] = image[y : y + kept_height, x : x + kept_width]
+
+
+def resized(image: np.ndarray, height: int, width: int, method: str) -> np.ndarray:
+    """One image of any dtype and depth."""
+    if method in ("nearest", "pilnearest"):
+        for axis, size in enumerate((height, width)):
+            image = image.take(_nearest(image.shape[axis], size, method == "pilnearest"), axis)
+        return image
+    if image.ndim == 3 and (method in _PILLOW or image.shape[2] > 4):
+        planes = [resized(plane, height, width, method) for plane in image.transpose(2, 0, 1)]
+        return np.stack(planes, axis=2)
+    if method in _PILLOW:
+        pillow = require("PIL.Image", "vision")
+        plane = pillow.fromarray(image.astype(np.float32))
+        result = np.asarray(plane.resize((width, height), pillow.Resampling[_PILLOW[method]]))
+    else:
+        cv2 = opencv()
+        result = cv2.resize(
+            for_opencv(image), (width, height), interpolation=getattr(cv2, _OPENCV[method])
+        )
+    return rounded(result, image.dtype).reshape(height, width, *image.shape[2:])
+
+
+@functools.lru_cache(1024)
+def _nearest(source: int, target: int, centred: bool) -> np.ndarray:
+    if centred:
+        return (2 * np.arange(target) + 1) * source // (2 * target)
+    return (np.arange(target) * (1 / (target / source))).astype(np.int64)  # OpenCV's rounding
+
+
+def for_opencv(image: np.ndarray) -> np.ndarray:
+    """The image in a dtype that OpenCV computes with."""
+    known = image.dtype == np.uint8 or (image.dtype.name in _OPENCV_DTYPES and image.dtype.isnative)
+    return image if known else image.astype(np.float64)
+
+
+def rounded(values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """The nearest values of ``dtype``."""
+    if values.dtype != dtype and dtype.kind != "f":
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        values = np.rint(values).clip(low, high)
+    return values.astype(dtype, copy=False)

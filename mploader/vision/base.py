@@ -1,0 +1,166 @@
+"""What the image transforms have in common."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mploader import checks, declared
+from mploader.blocks import columns
+from mploader.blocks.columns import Column
+from mploader.blocks.draws import Draws
+from mploader.blocks.regions import Regions
+from mploader.blocks.resampling import opencv
+from mploader.declared import Option
+from mploader.transforms.base import UniformTransform
+
+Size = int | Sequence[int]
+Range = float | Sequence[float]
+
+
+class Inter(Option):
+    """How pixels are interpolated. The first and the next three are OpenCV's filters.
+
+    The others are Pillow's, and but for ``PILNEAREST`` they antialias. ``ANTIALIAS`` is Lanczos.
+    """
+
+    NEAREST = 0
+    LINEAR = BILINEAR = 2
+    CUBIC = BICUBIC = 3
+    AREA = 4
+    ANTIALIAS = 1
+    PILCUBIC = 5
+    PILLINEAR = 6
+    PILNEAREST = 7
+
+
+_SAVED_INTER = {
+    "1.0": ("NEAREST", "LINEAR", "CUBIC", "AREA"),
+    "1.2": ("LINEAR", "NEAREST", "CUBIC", "AREA", "PILCUBIC"),
+}
+
+
+def integers(name: str, value: Any, counts: Sequence[int], least: int = 0) -> tuple[int, ...]:
+    """One of ``counts`` integers, repeated to the largest count."""
+    listed = value if isinstance(value, list | tuple) else [value]
+    if len(listed) not in counts:
+        raise ValueError(f"{name} must be {' or '.join(map(str, counts))} integers, not {value!r}")
+    return tuple(checks.integer(name, item, least) for item in listed) * (
+        max(counts) // len(listed)
+    )
+
+
+def colour(name: str, value: Any) -> tuple[int, ...]:
+    """Red, green and blue, from three numbers or one."""
+    values = integers(name, value, (1, 3))
+    checks.integer(name, max(values), 0, 255)
+    return values
+
+
+def interval(
+    name: str, value: Any, least: float = -1e30, most: float = 1e30
+) -> tuple[float, float]:
+    """A pair of numbers, the smaller first."""
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise TypeError(f"{name} must be a pair (smallest, largest), but it is {value!r}")
+    low, high = (checks.number(name, item, least, most) for item in value)
+    if low > high:
+        raise ValueError(f"{name} must be (smallest, largest), but it is {value!r}")
+    return low, high
+
+
+def sizes_of(column: Column) -> np.ndarray:
+    """The height and width of each image."""
+    if isinstance(column, Regions):
+        return column.sizes
+    shape = columns.row_shape(column)
+    shapes = [np.shape(row) for row in columns.rows(column)] if shape is None else [shape]
+    for shape in (shape for shape in shapes if len(shape) < 2):
+        raise not_an_image(shape)
+    sizes = [shape[-3:-1] if len(shape) > 2 else shape for shape in shapes]
+    return np.broadcast_to(sizes, (len(column), 2))
+
+
+def not_an_image(shape: Any) -> ValueError:
+    return ValueError(
+        f"an image has 2 or more dimensions, but this has the shape {shape}. Is Decode() missing?"
+    )
+
+
+def shared(draws: Draws, values: list[Column]) -> list[Draws]:
+    """The same draws for each column, whose images must be of the same sizes."""
+    first = sizes_of(values[0])
+    for sizes in map(sizes_of, values[1:]):
+        for row in np.flatnonzero((sizes != first).any(axis=1)):
+            raise ValueError(
+                "images that share a random draw must be of one size, but these are "
+                f"{first[row].tolist()} and {sizes[row].tolist()}. Resize them first."
+            )
+    seed = draws.seed()
+    return [Draws(draws.tags, seed) for _ in values]
+
+
+class ImageTransform(UniformTransform, abstract=True):
+    """Takes one column of images or several, which then share each random draw."""
+
+    inputs: ClassVar[int | None] = None
+    outputs: ClassVar[int | None] = None
+    moves_pixels = False  # so a mask must follow
+    saved_names: ClassVar[Mapping[str, str]] = {}  # ours, for the names in MindSpore's files
+
+    def columns_after(self, count: int | None) -> int | None:
+        return count
+
+    def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
+        if len(values) == 1:
+            return [self.column(draws, values[0])]
+        each = shared(draws, values) if self.random else [draws] * len(values)
+        return list(map(self.column, each, values))
+
+    def column(self, draws: Draws, images: Column) -> Column:
+        return super().apply(draws, [images])[0]
+
+    @classmethod
+    def from_mindspore(cls, saved: dict[str, Any], dialect: str) -> dict[str, Any]:
+        saved = {cls.saved_names.get(key, key): value for key, value in saved.items()}
+        if "resample" in declared.parameters(cls) and "interpolation" in saved:
+            saved["resample"] = saved.pop("interpolation")
+        for key in saved.keys() & {"interpolation", "resample"}:
+            if isinstance(saved[key], int):
+                saved[key] = _SAVED_INTER[dialect][saved[key]]
+        return saved
+
+
+class BlockTransform(ImageTransform, abstract=True):
+    """Written for an array (images, height, width, channels). Frames of a row share its draws."""
+
+    def preload(self) -> None:
+        opencv()
+
+    @abstractmethod
+    def images(self, draws: Draws, images: np.ndarray) -> Column:
+        """``images`` is contiguous and must not be changed."""
+
+    def uniform(self, draws: Draws, *values: Any) -> Column:
+        array = np.ascontiguousarray(columns.settle(values[0]))
+        shape = array.shape[1:]
+        if len(shape) < 2:
+            raise not_an_image(shape)
+        if not array.size:
+            raise ValueError(f"an image of shape {shape} has no pixels")
+        images = array[..., None] if len(shape) == 2 else array.reshape(-1, *shape[-3:])
+        if len(shape) == 3:
+            return self.images(draws, images)
+        frames = len(images) // len(array)
+        result = self.images(draws.take(np.arange(len(array)).repeat(frames)), images)
+        if isinstance(result, np.ndarray):
+            flat = len(shape) == 2 and result.shape[3] == 1
+            return result.reshape(len(array), *shape[:-3], *result.shape[1 : 3 if flat else 4])
+        rows = columns.rows(result)
+        if len(shape) == 2:
+            return [row[..., 0] for row in rows]
+        clips = [np.stack(rows[first : first + frames]) for first in range(0, len(rows), frames)]
+        return [clip.reshape(*shape[:-3], *clip.shape[1:]) for clip in clips]

@@ -1,0 +1,116 @@
+"""From the bytes of a file to pixels, and between arrays and Pillow's images."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mploader import checks
+from mploader.blocks import columns
+from mploader.blocks.columns import Column, Selection, Virtual
+from mploader.blocks.draws import Draws
+from mploader.blocks.regions import Regions
+from mploader.extras import require
+from mploader.formats.pictures import MODES, Picture
+from mploader.vision.base import ImageTransform
+
+
+class PillowImages(Virtual):
+    """Arrays that a Python function is given as Pillow's images."""
+
+    def __init__(self, images: Column) -> None:
+        self.images, self.row_shape = images, columns.row_shape(images)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def take(self, selection: Selection) -> Column:
+        return PillowImages(columns.take(self.images, selection))
+
+    @classmethod
+    def join(cls, parts: Sequence[Any]) -> Column:
+        return cls(columns.concat([part.images for part in parts]))
+
+    def settle(self) -> Column:
+        return columns.settle(self.images)
+
+    def rows(self) -> list[Any]:
+        convert = require("PIL.Image", "vision").fromarray
+        return [convert(a[..., 0] if a.shape[2:] == (1,) else a) for a in columns.rows(self.images)]
+
+
+class _Conversion(ImageTransform):
+    def uniform(self, draws: Draws, *values: Any) -> Column:
+        return self.column(draws, values[0])
+
+
+class Decode(_Conversion):
+    """Decodes JPEG, PNG, BMP, GIF, TIFF, WebP, PPM, AVIF or JPEG 2000 bytes to uint8 RGB.
+
+    Alpha is dropped, and EXIF orientation is ignored unless ``apply_exif``. ``mode`` may also be
+    "L" for grey, or "stored" for the file's own values, such as the class numbers of a mask.
+    """
+
+    def __init__(self, to_pil: bool = False, apply_exif: bool = False, mode: str = "RGB") -> None:
+        self.to_pil = checks.flag("to_pil", to_pil)
+        self.apply_exif = checks.flag("apply_exif", apply_exif)
+        self.mode = checks.choice("mode", mode, MODES)
+
+    def preload(self) -> None:
+        require("simplejpeg", "vision")
+        require("PIL.Image", "vision").init()
+
+    def column_of(self, value: Any) -> Column:
+        return [_file_bytes(value)]
+
+    def column(self, draws: Draws, images: Column) -> Column:
+        pictures = [
+            Picture(_file_bytes(row), self.mode, self.apply_exif) for row in columns.rows(images)
+        ]
+        decoded: Any
+        if self.mode == "stored":
+            decoded = [picture.pixels().copy() for picture in pictures]
+        else:
+            decoded = Regions.of(pictures, draws.origins)
+        return PillowImages(decoded) if self.to_pil else decoded
+
+    @classmethod
+    def from_mindspore(cls, saved: dict[str, Any], dialect: str) -> dict[str, Any]:
+        if saved.get("rgb") is False:
+            raise ValueError("Decode gives RGB; for BGR, follow it with ConvertColor")
+        return {key: value for key, value in saved.items() if key != "rgb"}
+
+
+def _file_bytes(value: Any) -> np.ndarray:
+    if isinstance(value, bytes | bytearray | memoryview):
+        return np.frombuffer(value, np.uint8)
+    array = np.asarray(value)
+    if array.dtype == np.uint8 and array.ndim == 1:
+        return np.ascontiguousarray(array)
+    if array.dtype.kind == "S" and array.size == 1:
+        return array.reshape(1).view(np.uint8)
+    named = isinstance(value, os.PathLike) or array.dtype.kind in "UT"
+    raise TypeError(
+        f"Decode takes the bytes of a file as a uint8 vector, not {array.dtype} of shape "
+        f"{array.shape}. " + ("Read the file first." if named else "Is it decoded already?")
+    )
+
+
+class ToPIL(_Conversion):
+    """Makes the Python function that comes next receive Pillow's images."""
+
+    def preload(self) -> None:
+        require("PIL.Image", "vision")
+
+    def column(self, draws: Draws, images: Column) -> Column:
+        return images if isinstance(images, PillowImages) else PillowImages(images)
+
+
+class ToNumpy(_Conversion):
+    """Gives arrays for Pillow's images."""
+
+    def column(self, draws: Draws, images: Column) -> Column:
+        return images.images if isinstance(images, PillowImages) else images
