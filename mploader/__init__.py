@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from mploader import config, extras, text, transforms, vision
+from mploader.packed import PackedList
 from mploader.pipeline.dataset import Dataset, zip
 from mploader.pipeline.serialization import compare, deserialize, serialize, show
 from mploader.pipeline.source import SourceDataset

@@ -1,0 +1,50 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from typing import Any
+
+import click
+
+from mploader.version import __version__
+
+_COMMANDS = ("profile",)  # each is the function of that name in the module of that name
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        return getattr(importlib.import_module(f"mploader.cli.{cmd_name}"), cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except Exception as error:
+            if os.environ.get("MPLOADER_TRACEBACK"):
+                raise
+            words = " ".join([str(error), *getattr(error, "__notes__", ())]).split()
+            raise click.ClickException(
+                printable(f"{type(error).__name__}: {' '.join(words)}")
+            ) from error
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a file's name cannot steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="mploader")
+def main() -> None:
+    """A multiprocess shared-memory data loader.
+
+    Errors take one line. Set MPLOADER_TRACEBACK=1 for their tracebacks.
+    """

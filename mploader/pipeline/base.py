@@ -231,6 +231,9 @@ class Pipeline:
         """The size of the last ``batch``: 1 if there is none, and -1 if it is not a number."""
         return next((d._batch_size for d in self._first_branch() if d._batch_size), 1)
 
+    def is_batched(self) -> bool:
+        return any(dataset._batch_size for dataset in self._first_branch())
+
     def get_repeat_count(self) -> int:
         """The count of the last ``repeat``: 1 if there is none, and -1 if it is endless."""
         return next((d._repeat_count for d in self._first_branch() if d._repeat_count), 1)

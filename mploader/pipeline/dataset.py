@@ -17,18 +17,19 @@ from mploader.engine.session import Session
 from mploader.pipeline import arguments, serialization
 from mploader.pipeline.batching import Batching
 from mploader.pipeline.caching import Caching
+from mploader.pipeline.flattening import Flattening
 from mploader.pipeline.operator import operator
 from mploader.pipeline.saving import Saving
 from mploader.pipeline.vocabularies import Vocabularies
 from mploader.plan import build, stages, streams
-from mploader.plan.base import Context, OrderSeed, Rows, Stage
+from mploader.plan.base import ENDLESS, Context, OrderSeed, Rows, Stage
 from mploader.plan.gate import Gate, Gated
 from mploader.transforms.combinators import Operation, as_steps
 
 _PART_BUFFER_ROWS = 1000  # reshuffles a part of a stream, whose own order the split has fixed
 
 
-class Dataset(Batching, Caching, Saving, Vocabularies):
+class Dataset(Batching, Caching, Flattening, Saving, Vocabularies):
     """Rows of named columns. Start from a source such as ``Cifar10Dataset``."""
 
     _gate: Gate | None = None
@@ -158,7 +159,12 @@ class Dataset(Batching, Caching, Saving, Vocabularies):
     def take(self, count: int = -1) -> Dataset:
         """The first ``count`` rows, or for -1 all."""
         length = None if count == -1 else checks.integer("count", count, 1)
-        return self._derive(self._columns, lambda c: build.window(self._plan(c), 0, length))
+
+        def plan(context: Context) -> Rows:
+            child = self._plan(context.but(one_pass=context.one_pass and length is None))
+            return build.window(child, 0, length)
+
+        return self._derive(self._columns, plan)
 
     @operator("Zip")
     def zip(self, datasets: Dataset | Sequence[Dataset]) -> Dataset:
@@ -192,6 +198,8 @@ class Dataset(Batching, Caching, Saving, Vocabularies):
         Which part a row is in follows ``seed`` alone, so it is the same in every epoch, process
         and run. If this dataset is shuffled, each part still gets a new order in each epoch.
         """
+        if self._plan(self._context(probing=True)).length == ENDLESS:
+            raise ValueError("an endless dataset cannot be split. Split it before repeat().")
         counts = arguments.split_sizes(sizes, self.get_dataset_size())
         return tuple(self._part(counts, part, randomize, seed) for part in range(len(counts)))
 
@@ -205,7 +213,7 @@ class Dataset(Batching, Caching, Saving, Vocabularies):
         choice = fixed.salted(total) if checks.flag("randomize", randomize) else None
 
         def plan(context: Context) -> Rows:
-            child = self._plan(context.but(order=fixed, one_pass=True))
+            child = self._plan(context.but(order=fixed))
             rows = build.part(child, total, ranks, choice)
             return build.shuffle(context, rows, _PART_BUFFER_ROWS) if self.is_shuffled() else rows
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from mploader.blocks import columns
 from mploader.blocks.block import Block
-from mploader.blocks.draws import mix
+from mploader.blocks.draws import mix, scramble
 from mploader.plan.base import ENDLESS, Node, Stage
 from mploader.plan.orders import Order
 
@@ -85,7 +85,8 @@ class Seam:
                     f"concat cannot join column {name!r}: it is {known} in dataset {other} but "
                     f"{kind} in dataset {part}. Map a TypeCast over one of them."
                 )
-        return Block(block.columns, block.tags ^ np.array([mix(part), 0]))
+        keys = scramble(block.keys, mix(part)).view(np.int64)
+        return Block.tagged(block.columns, keys, block.origins)
 
 
 class Concatenated(Node):

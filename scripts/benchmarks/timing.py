@@ -61,4 +61,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     cpu = next((line.partition(": ")[2] for line in lines if "model name" in line), "")
-    print(f"\n{cpu or platform.machine()}, {os.cpu_count()} CPUs, Python {platform.python_version()}")
+    print(
+        f"\n{cpu or platform.machine()}, {os.cpu_count()} CPUs, Python {platform.python_version()}"
+    )

@@ -1,0 +1,159 @@
+import numpy as np
+import pytest
+from contract import assert_same_rows, check_source
+
+import mploader as ml
+from mploader.plan import rereading
+
+ROWS = [(np.arange(n, dtype=np.int16), "é" * n, n / 2) for n in range(1, 6)]
+NAMES = ["vector", "text", "number"]
+
+
+def generate():
+    yield from ROWS
+
+
+class Indexable:
+    def __len__(self):
+        return len(ROWS)
+
+    def __getitem__(self, index):
+        return ROWS[index]
+
+
+class Rewinding:
+    def __iter__(self):
+        self.index = -1
+        return self
+
+    def __next__(self):
+        self.index += 1
+        if self.index == len(ROWS):
+            raise StopIteration
+        return list(ROWS[self.index])
+
+
+class NpySource(ml.Source):
+    columns = ("data",)
+
+    def __init__(self, path):
+        self.path = path
+
+    def __len__(self):
+        return len(np.load(self.path, mmap_mode="r"))
+
+    def open(self):
+        rows = np.load(self.path, mmap_mode="r")
+        return lambda indices: {"data": rows[indices]}
+
+
+@pytest.mark.parametrize(
+    "source", [generate, Indexable(), Rewinding()], ids=["function", "indexable", "iterable"]
+)
+def test_generator_dataset(source):
+    dataset = ml.GeneratorDataset(source, NAMES, shuffle=False)
+    check_source(dataset, ROWS, {getattr(source, "__name__", type(source).__name__): source})
+
+
+def test_a_generator_object_can_be_asked_about_and_repeated():
+    dataset = ml.GeneratorDataset(generate(), NAMES)
+    assert (dataset.output_shapes(), len(dataset)) == ([[1], [], []], 5)
+    assert_same_rows(list(dataset.repeat(2)), ROWS * 2)
+
+
+def test_a_generator_object_too_large_to_keep_is_read_once_and_then_refused(monkeypatch):
+    monkeypatch.setattr(rereading, "REPLAY_BYTES", 10_000)
+    dataset = ml.GeneratorDataset((np.full(100, n) for n in range(50)), "x")
+    assert dataset.output_shapes() == [[100]]
+    assert [x[0] for (x,) in dataset] == list(range(50))
+    with pytest.raises(RuntimeError, match="Pass the generator function"):
+        list(dataset)
+
+
+def test_an_iterator_that_does_not_rewind_is_an_error_and_not_an_empty_epoch():
+    class Once(Rewinding):
+        index = -1
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            self.index = min(self.index, len(ROWS) - 1)
+            return super().__next__()
+
+    with pytest.raises(RuntimeError, match="used up after one epoch"):
+        list(ml.GeneratorDataset(Once(), NAMES).repeat(2))
+
+
+def test_getters_do_not_advance_an_iterable():
+    class Shuffling:
+        def __init__(self):
+            self.rng, self.epoch = np.random.default_rng(0), 0
+
+        def __iter__(self):
+            self.epoch += 1
+            return iter(self.rng.permutation(9) + 100 * self.epoch)
+
+    asked, unasked = (ml.GeneratorDataset(Shuffling(), "x").batch(9) for _ in range(2))
+    assert (len(asked), asked.output_shapes(), asked.output_types()) == (1, [[9]], [np.int64])
+    assert_same_rows(list(asked), list(unasked))
+
+
+def test_a_stated_size_spares_the_count():
+    def endless():
+        while True:
+            yield 1
+
+    dataset = ml.GeneratorDataset(endless, "x")
+    dataset.set_dataset_size(10)
+    assert len(dataset.batch(4)) == 3
+    assert len(ml.GeneratorDataset(endless, "x", num_samples=7)) == 7
+
+
+def test_column_types_are_checked_and_not_cast():
+    with pytest.raises(
+        TypeError, match=r"'number' is declared float32, but is float64\n.*row 0 of"
+    ):
+        list(ml.GeneratorDataset(generate, NAMES, ["int16", "string", "float32"]))
+
+
+def test_a_stream_refuses_sharding():
+    with pytest.raises(ValueError, match="__getitem__"):
+        ml.GeneratorDataset(generate, NAMES, num_shards=2, shard_id=0)
+
+
+def test_numpy_slices_and_padded_datasets():
+    check_source(
+        ml.NumpySlicesDataset(tuple(map(list, zip(*ROWS, strict=True))), shuffle=False), ROWS
+    )
+    grid = np.arange(24, dtype=np.float32).reshape(3, 2, 4).T
+    check_source(ml.NumpySlicesDataset({"grid": grid}, shuffle=False), [[row] for row in grid])
+    check_source(ml.PaddedDataset([dict(zip(NAMES, row, strict=True)) for row in ROWS]), ROWS)
+    with pytest.raises(ValueError, match="'a': 2, 'b': 1"):
+        ml.NumpySlicesDataset({"a": [1, 2], "b": [1]})
+
+
+def test_random_dataset_fills_its_schema():
+    schema = ml.Schema()
+    for dtype in ("uint8", "float16", "float64", "bool", "int32"):
+        schema.add_column(dtype, dtype, [5, -1])
+    dataset = ml.RandomDataset(40, schema, shuffle=False)
+    ((bytes_, halves, doubles, flags, words),) = dataset.batch(40)
+    assert [
+        column.dtype.name for column in (bytes_, halves, doubles, flags, words)
+    ] == dataset.get_col_names()
+    means = [bytes_.mean() / 255, halves.mean(), doubles.mean(), flags.mean(), (words < 0).mean()]
+    np.testing.assert_allclose(means, 0.5, atol=0.1)
+    assert 0 <= halves.min() <= halves.max() < 1
+    check_source(dataset, list(zip(bytes_, halves, doubles, flags, words, strict=True)))
+
+
+def test_a_third_partys_source(tmp_path):
+    data = np.arange(12.0).reshape(6, 2)
+    np.save(tmp_path / "rows.npy", data)
+    source = NpySource(tmp_path / "rows.npy")
+    check_source(
+        ml.SourceDataset(source, shuffle=False), [[row] for row in data], {"NpySource": source}
+    )
+    with pytest.raises(ValueError, match=r"asked for 1 rows of \['other'\] returned \{'data': 1\}"):
+        list(ml.SourceDataset(source, "other"))
