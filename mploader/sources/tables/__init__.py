@@ -1,3 +1,5 @@
 """Datasets of text lines and tables."""
 
-__all__: list[str] = []
+from mploader.sources.tables.lines import TextFileDataset
+
+__all__ = ["TextFileDataset"]

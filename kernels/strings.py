@@ -1,0 +1,60 @@
+"""Loops over packed UTF-8. A string is ``data[start:stop]`` for a row of ``spans`` (n, 2).
+
+Nothing is bounds-checked. Indices are unsigned where that spares numba its test for negative ones.
+"""
+
+# mypy: disable-error-code="no-untyped-def"
+
+import numpy as np
+from numba import types
+
+from mploader.kernels.jit import kernel
+
+u64 = np.uint64
+_memmove = types.ExternalFunction("memmove", types.intp(types.intp, types.intp, types.intp))
+
+
+@kernel
+def copy_spans(source, starts, lengths, target, places):
+    """Copy ``lengths[i]`` bytes from ``source[starts[i]]`` to ``target[places[i]]``."""
+    origin, destination = np.intp(source.ctypes.data), np.intp(target.ctypes.data)
+    for i in range(len(starts)):
+        _memmove(destination + places[i], origin + starts[i], lengths[i])
+
+
+@kernel
+def measure(data, spans, bounds, out):
+    """For each run of strings, fill a row of ``out`` with three numbers.
+
+    They are the characters in the longest, those in all, and how many strings end in a null.
+    """
+    for row in range(len(bounds) - 1):
+        longest = total = nulls = 0
+        for i in range(bounds[row], bounds[row + 1]):
+            count = 0
+            for at in range(u64(spans[i, 0]), u64(spans[i, 1])):
+                count += (data[at] & 0xC0) != 0x80
+            longest, total = max(longest, count), total + count
+            nulls += count > 0 and data[spans[i, 1] - 1] == 0
+        out[row, 0], out[row, 1], out[row, 2] = longest, total, nulls
+
+
+@kernel
+def widen(data, spans, bounds, widths, out):
+    """Write each run of strings as ``widths[run]`` code points each, or skip it if that is 0."""
+    out[:] = 0
+    place, one = u64(0), u64(1)
+    for row in range(len(widths)):
+        for i in range(bounds[row], bounds[row + 1] if widths[row] else 0):
+            to = place
+            for at in range(u64(spans[i, 0]), u64(spans[i, 1])):
+                byte = data[at]
+                if byte < 0x80:
+                    out[to] = byte
+                    to += one
+                elif byte >= 0xC0:
+                    out[to] = byte & (0x1F if byte < 0xE0 else 0x0F if byte < 0xF0 else 0x07)
+                    to += one
+                elif to > place:
+                    out[to - one] = out[to - one] << 6 | byte & 0x3F
+            place += u64(widths[row])

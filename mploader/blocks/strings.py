@@ -1,0 +1,229 @@
+"""A column of text, packed as UTF-8, which becomes NumPy arrays only when a user asks for rows."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mploader.blocks import columns
+from mploader.blocks.columns import Column, Selection, Virtual, bounds_of
+from mploader.workers import slots
+
+# Dtype U pads every string to the longest. An array gets StringDType instead when that padding
+# would pass both of these.
+_HARMLESS_CHARACTERS = 1 << 20
+_MOST_PADDING = 8
+_WORTH_A_KERNEL = 64  # strings
+
+
+def _is_wasteful(count: Any, longest: Any, total: Any) -> Any:
+    return (count * longest > _HARMLESS_CHARACTERS) & (count * longest > _MOST_PADDING * total)
+
+
+def text_array(texts: Sequence[str]) -> np.ndarray:
+    """A vector of dtype U, or of StringDType if U would be mostly padding or drop a final null."""
+    lengths = list(map(len, texts))
+    wasteful = _is_wasteful(len(texts), max(lengths, default=0), sum(lengths))
+    if wasteful or any(text[-1:] == "\0" for text in texts):
+        return np.array(texts, np.dtypes.StringDType())
+    return np.array(texts, str)
+
+
+def spans_of(bounds: np.ndarray) -> np.ndarray:
+    """Each bound beside the next."""
+    spans = slots.empty((len(bounds) - 1, 2), np.int64)
+    spans[:, 0], spans[:, 1] = bounds[:-1], bounds[1:]
+    return spans
+
+
+def frozen(data: np.ndarray) -> np.ndarray:
+    """A read-only view, so that a kernel is compiled once for all bytes that it reads."""
+    view = data.view()
+    view.flags.writeable = False
+    return view
+
+
+def gather_bytes(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """``data[start : start + length]`` for each pair, end to end."""
+    from mploader.kernels.strings import copy_spans
+
+    places = bounds_of(lengths)
+    out = slots.empty((int(places[-1]),), np.uint8)
+    starts, lengths = (np.ascontiguousarray(array, np.int64) for array in (starts, lengths))
+    copy_spans(frozen(data), starts, lengths, out, places)
+    return out
+
+
+class Strings(Virtual):
+    """Rows that are each a string, or an array of strings.
+
+    String ``i`` is the valid UTF-8 in ``data[spans[i, 0] : spans[i, 1]]``. Spans (int64) may skip
+    bytes, overlap and come in any order, so tokens need no copy of their text. ``shapes`` is
+    (rows, rank), with rank 0 by default. Nothing ever writes to ``data``.
+    """
+
+    dtype = np.dtype(str)
+
+    def __init__(
+        self, data: np.ndarray, spans: np.ndarray, shapes: np.ndarray | None = None
+    ) -> None:
+        self.data, self.spans = data, spans
+        self.shapes = np.empty((len(spans), 0), np.int64) if shapes is None else shapes
+
+    @classmethod
+    def packed(
+        cls, data: np.ndarray, bounds: np.ndarray, shapes: np.ndarray | None = None
+    ) -> Strings:
+        """From strings that lie end to end between ``bounds``."""
+        return cls(data, spans_of(bounds), shapes)
+
+    @classmethod
+    def of(cls, texts: Sequence[str], shapes: np.ndarray | None = None) -> Strings:
+        joined = "".join(texts)
+        if joined.isascii():
+            data, lengths = joined.encode(), map(len, texts)
+        else:
+            encoded = [text.encode(errors="surrogatepass") for text in texts]
+            data, lengths = b"".join(encoded), map(len, encoded)
+        bounds = bounds_of(np.fromiter(lengths, np.int64, len(texts)))
+        return cls.packed(np.frombuffer(data, np.uint8), bounds, shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    @property
+    def rank(self) -> int:
+        return int(self.shapes.shape[1])
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + self.spans.nbytes + self.shapes.nbytes
+
+    def lengths(self) -> np.ndarray:
+        """The bytes in each string."""
+        return self.spans[:, 1] - self.spans[:, 0]
+
+    def bounds(self) -> np.ndarray:
+        """Row ``i`` holds the strings ``bounds[i]`` to ``bounds[i + 1]``."""
+        if not self.rank:
+            return np.arange(len(self) + 1)
+        return bounds_of(self.shapes[:, 0] if self.rank == 1 else self.shapes.prod(axis=1))
+
+    def pick(self, chosen: Selection, shapes: np.ndarray | None = None) -> Strings:
+        """Strings by their number, whatever rows they are in, arranged in rows of ``shapes``."""
+        spans = self.spans[chosen] if isinstance(chosen, slice) else self.spans.take(chosen, 0)
+        return Strings(self.data, spans, shapes)
+
+    def take(self, selection: Selection) -> Strings:
+        if not self.rank:
+            return self.pick(selection)
+        bounds, shapes = self.bounds(), self.shapes[selection]
+        if isinstance(selection, slice):
+            start, stop, _ = selection.indices(len(self))
+            return self.pick(slice(bounds[start], bounds[stop]), shapes)
+        return self.pick(columns.spans(bounds[selection], np.diff(bounds)[selection]), shapes)
+
+    def compact(self) -> Strings:
+        """The same, with the strings end to end and nothing else in ``data``."""
+        lengths = self.lengths()
+        data = gather_bytes(self.data, self.spans[:, 0], lengths)
+        return Strings.packed(data, bounds_of(lengths), self.shapes)
+
+    def settle(self) -> Strings:
+        used = int(self.lengths().sum()) + 2 * len(self.spans)  # line ends and spaces may stay
+        return self if len(self.data) <= 1.5 * used + 256 else self.compact()
+
+    def tolist(self) -> list[str]:
+        """Every string of every row."""
+        settled = self.settle()
+        raw, pairs = settled.data.tobytes(), zip(*settled.spans.T.tolist(), strict=True)
+        if raw.isascii():
+            text = raw.decode()
+            return [text[start:stop] for start, stop in pairs]
+        return [raw[start:stop].decode(errors="surrogatepass") for start, stop in pairs]
+
+    def rows(self) -> list[Any]:
+        if not self.rank:
+            return [
+                text_array([text]).reshape(()) if text[-1:] == "\0" else np.asarray(text)
+                for text in self.tolist()
+            ]
+        if len(self.spans) >= _WORTH_A_KERNEL:
+            return self._widened()
+        texts, runs = self.tolist(), itertools.pairwise(self.bounds().tolist())
+        shapes = self.shapes.tolist()
+        return [text_array(texts[a:b]).reshape(s) for (a, b), s in zip(runs, shapes, strict=True)]
+
+    def _widened(self) -> list[np.ndarray]:
+        """What ``text_array`` gives for each row, with no Python object for each string."""
+        from mploader.kernels import strings as kernels
+
+        data, spans, bounds = frozen(self.data), frozen(self.spans), self.bounds()
+        counts, measured = np.diff(bounds), np.empty((len(self), 3), np.int64)
+        kernels.measure(data, spans, bounds, measured)
+        longest, total, nulls = measured.T
+        widths = np.maximum(longest, 1)
+        widths[_is_wasteful(counts, longest, total) | (nulls > 0)] = 0
+        places = bounds_of(widths * counts)
+        out = slots.empty((int(places[-1]),), np.uint32)
+        kernels.widen(data, spans, bounds, widths, out)
+        layouts = zip(self.shapes.tolist(), widths.tolist(), (4 * places).tolist(), strict=False)
+        return [
+            np.ndarray(shape, f"U{width}", out, offset)
+            if width
+            else text_array(self.pick(slice(*bounds[row : row + 2])).tolist()).reshape(shape)
+            for row, (shape, width, offset) in enumerate(layouts)
+        ]
+
+    @classmethod
+    def join(cls, parts: Sequence[Any]) -> Column | None:
+        if len({part.rank for part in parts}) > 1:
+            return None
+        parts = [part.settle() for part in parts]
+        shifts = list(itertools.accumulate((len(part.data) for part in parts), initial=0))
+        data = np.concatenate([p.data for p in parts], out=slots.empty((shifts[-1],), np.uint8))
+        spans = [part.spans + shift for part, shift in zip(parts, shifts, strict=False)]
+        return cls(data, np.concatenate(spans), np.concatenate([part.shapes for part in parts]))
+
+    def stack(self, bounds: np.ndarray) -> Column | None:
+        sizes, firsts = np.diff(bounds), self.shapes[bounds[:-1]]
+        if self.rank and not (np.repeat(firsts, sizes, axis=0) == self.shapes).all():
+            return None
+        return Strings(self.data, self.spans, np.column_stack([sizes, firsts]))
+
+    def padded(self, widths: np.ndarray, filler: str) -> Strings:
+        """Rows that are vectors, each cut or filled to its number in ``widths``."""
+        both: Any = Strings.join([self.pick(slice(None)), Strings.of([filler])])
+        kept, places = np.minimum(self.shapes[:, 0], widths), bounds_of(widths)
+        chosen = np.full(places[-1], len(self.spans))
+        chosen[columns.spans(places[:-1], kept)] = columns.spans(self.bounds()[:-1], kept)
+        return both.pick(chosen, widths[:, None])
+
+
+def as_strings(column: Column) -> Strings | None:
+    """A column of text in any form, packed, or None if its rows differ in rank."""
+    if isinstance(column, Strings):
+        return column
+    column = columns.settle(column)
+    if isinstance(column, np.ndarray):
+        shapes = np.tile(np.array(column.shape[1:], np.int64), (len(column), 1))
+        return Strings.of(_texts(column), shapes)
+    if isinstance(column, list) and all(type(value) is str for value in column):
+        return Strings.of(column)
+    arrays = [np.asarray(row) for row in columns.rows(column)]
+    if len({array.ndim for array in arrays}) > 1:
+        return None
+    texts = [text for array in arrays for text in _texts(array)]
+    return Strings.of(texts, np.array([array.shape for array in arrays], np.int64))
+
+
+def _texts(array: np.ndarray) -> list[str]:
+    if array.dtype.kind == "S":
+        return [value.decode() for value in array.ravel().tolist()]
+    if array.dtype.kind not in "UT" and math.prod(array.shape):
+        raise TypeError(f"expected text, but got {array.dtype.name}")
+    return array.ravel().tolist()

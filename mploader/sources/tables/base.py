@@ -1,0 +1,134 @@
+"""What the sources of lines and tables share: rows numbered through several files."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mploader.blocks.columns import bounds_of
+from mploader.blocks.strings import Strings
+from mploader.pipeline.source import SourceDataset
+from mploader.plan.source import Source
+from mploader.samplers import Shuffle
+from mploader.sources.files import DataFile
+from mploader.sources.filesets import FileSampler
+from mploader.sources.tables.textfiles import Scan, TextFile
+from mploader.workers import slots
+
+
+def groups_of(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each distinct number, and the positions that hold it, in order."""
+    if (numbers == numbers[0]).all():
+        yield int(numbers[0]), np.arange(len(numbers))
+        return
+    order = np.argsort(numbers, kind="stable")
+    edges = [0, *(np.flatnonzero(np.diff(numbers[order])) + 1).tolist(), len(order)]
+    for start, stop in itertools.pairwise(edges):
+        yield int(numbers[order[start]]), order[start:stop]
+
+
+class FileSource(Source):
+    """The rows of files that hold ``counts`` each."""
+
+    def __init__(self, counts: Sequence[int]) -> None:
+        self.counts = np.array(counts, np.int64)
+        self.bounds = bounds_of(self.counts)
+
+    def __len__(self) -> int:
+        return int(self.bounds[-1])
+
+    def file_of(self, rows: Any) -> Any:
+        return self.bounds[1:].searchsorted(rows, "right")
+
+    def fetch(
+        self, rows: np.ndarray, stored: Callable[[int], tuple[DataFile, np.ndarray]]
+    ) -> Strings:
+        """The records' bytes, in order, with nothing but line feeds between them.
+
+        ``stored`` gives a file and the spans of its records. Files are read and not mapped, so
+        what has been read does not stay in this process's memory.
+        """
+        from mploader.kernels import lines
+
+        numbers = self.file_of(rows)
+        spans, places = (slots.empty((len(rows), 2), np.int64) for _ in range(2))
+        groups = [(number, chosen, *stored(number)) for number, chosen in groups_of(numbers)]
+        for number, chosen, _, index in groups:
+            whole = slice(None) if len(groups) == 1 else chosen
+            spans[whole] = index.take(rows[whole] - self.bounds[number], axis=0)
+        data = slots.empty((lines.place(numbers, spans, places),), np.uint8)
+        for _, chosen, file, _ in groups:
+            descriptor = os.open(file.path, os.O_RDONLY)
+            try:
+                complete = lines.fetch(descriptor, chosen, spans, places, data)
+            finally:
+                os.close(descriptor)
+            file.check()
+            if not complete:
+                raise OSError(f"the system could not read all that was asked of {file.path}")
+        return Strings(data, places)
+
+
+class RecordSource(FileSource):
+    """Text files, each with the scan that finds its records."""
+
+    def __init__(self, files: Sequence[TextFile], scans: Sequence[Scan]) -> None:
+        self.files, self.scans = files, scans
+        self._indexes: dict[int, np.ndarray] = {}
+        super().__init__([len(self.index(number)) for number in range(len(files))])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An index that is mapped from the cache is found there again."""
+        private = {key: index for key, index in self._indexes.items() if index.flags.writeable}
+        return vars(self) | {"_indexes": private}
+
+    def index(self, number: int) -> np.ndarray:
+        if number not in self._indexes:
+            self.files[number].plain.check()
+            self._indexes[number] = self.scans[number].index(self.files[number])
+        return self._indexes[number]
+
+    def records(self, rows: np.ndarray) -> Strings:
+        return self.fetch(rows, lambda number: (self.files[number].plain, self.index(number)))
+
+    def where(self, row: int) -> str:
+        number = int(self.file_of(row))
+        return self.files[number].where(int(self.index(number)[row - self.bounds[number], 0]))
+
+    def locate(self, row: int) -> str:
+        return f"row {row} ({self.where(row)})"
+
+
+class FileDataset(SourceDataset, abstract=True):
+    """Orders and shards a ``FileSource`` as MindSpore does its text files."""
+
+    suffixes: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self,
+        source: FileSource,
+        num_samples: int | None,
+        num_parallel_workers: int | None,
+        shuffle: Shuffle | bool,
+        num_shards: int | None,
+        shard_id: int | None,
+    ) -> None:
+        sampler = FileSampler(source.counts, shuffle, num_samples, num_shards, shard_id)
+        super().__init__(source, None, None, num_parallel_workers, sampler=sampler)
+
+    @classmethod
+    def files_at(cls, path: Path) -> list[Path]:
+        """The file, or those in the folder, if named like this kind of data."""
+        listed = sorted(path.glob("[!._]*")) if path.is_dir() else [path]
+        named = (p for p in listed if p.name.lower().removesuffix(".gz").endswith(cls.suffixes))
+        return [file for file in named if file.is_file()]
+
+    @classmethod
+    def from_path(cls, path: Path) -> FileDataset | None:
+        make: Any = cls
+        return make(files) if (files := cls.files_at(path)) else None

@@ -1,0 +1,189 @@
+"""A text file as plain UTF-8, and an index of where its records are."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from mploader.sources.files import DataFile
+from mploader.sources.indexes import cached_index
+from mploader.sources.tables.copies import cached_copy
+
+MAX_RECORD_BYTES = 256 << 20
+_CHUNK = 1 << 20
+_GZIP = b"\x1f\x8b\x08"
+_OTHER_CONTAINERS = {
+    b"PK\x03\x04": "a ZIP archive or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh91AY&SY": "compressed with bzip2",
+    b"PAR1\x15": "a Parquet file",
+}
+
+
+def check_encoding(encoding: str) -> str:
+    try:
+        "".encode(encoding)
+    except (LookupError, TypeError):
+        raise ValueError(f"encoding must name a text encoding, but it is {encoding!r}") from None
+    return codecs.lookup(encoding).name.removesuffix("-sig")
+
+
+class Decoding:
+    """Decodes a file piece by piece, with errors that name the line."""
+
+    def __init__(self, path: str, encoding: str) -> None:
+        self.path, self.encoding, self._line = path, encoding, 1
+        self._decoder = codecs.getincrementaldecoder(encoding)()
+
+    def __call__(self, piece: bytes) -> str:
+        """An empty piece is the end of the file."""
+        try:
+            text = self._decoder.decode(piece, not piece)
+        except UnicodeError as error:
+            before = getattr(error, "object", b"")[: getattr(error, "start", 0)]
+            lines = before.decode(self.encoding, "replace").count("\n")
+            raise self._error(lines, getattr(error, "reason", str(error))) from None
+        # UTF-16 without a byte-order mark is valid UTF-8, with a null beside each Latin letter.
+        if self._line == 1 and text[:16].count("\0") > 3:
+            raise self._error(0, "it is full of null characters")
+        self._line += text.count("\n")
+        return text
+
+    def _error(self, lines: int, cause: str) -> ValueError:
+        return ValueError(
+            f"{self.path}, line {self._line + lines}, is not {self.encoding} text: {cause}. "
+            'Give the file\'s encoding, as in encoding="cp1252" or encoding="utf-16".'
+        )
+
+
+@dataclass(frozen=True)
+class TextFile:
+    """``plain`` is the file itself, or for gzip and other encodings a copy in UTF-8."""
+
+    original: DataFile
+    plain: DataFile
+
+    @classmethod
+    def of(cls, file: DataFile, encoding: str) -> TextFile:
+        with open(file.path, "rb") as stream:
+            magic = stream.read(16)
+        for start, kind in _OTHER_CONTAINERS.items():
+            if magic.startswith(start):
+                raise ValueError(f"{file.path} is {kind}, and must be text or gzipped text")
+        if encoding == "utf-8" and not magic.startswith(_GZIP):
+            return cls(file, file)
+
+        def write(out: BinaryIO) -> None:
+            decode = Decoding(file.path, encoding)
+            if magic.startswith(_GZIP):
+                from mploader.formats.compressed import access_points
+
+                access_points(file.path, lambda piece: out.write(decode(piece).encode()))
+            else:
+                out.writelines(decode(piece).encode() for piece in _pieces(file, file.size))
+            out.write(decode(b"").encode())
+
+        return cls(file, cached_copy(file, f"utf8-1 {encoding}", write))
+
+    @property
+    def path(self) -> str:
+        return self.original.path
+
+    def read(self, start: int, stop: int) -> bytes:
+        with open(self.plain.path, "rb") as stream:
+            stream.seek(start)
+            return stream.read(stop - start)
+
+    def first_byte(self) -> int:
+        return len(codecs.BOM_UTF8) * (self.read(0, 3) == codecs.BOM_UTF8)
+
+    def line_ending(self) -> bytes:
+        """A lone carriage return ends lines only in a file that has no line feeds."""
+        seen = b"\n"
+        for piece in _pieces(self.plain, self.plain.size):
+            if b"\n" in piece:
+                return b"\n"
+            seen = b"\r" if b"\r" in piece else seen
+        return seen
+
+    def line_at(self, offset: int) -> int:
+        ending = self.line_ending()
+        return 1 + sum(piece.count(ending) for piece in _pieces(self.plain, offset))
+
+    def where(self, offset: int) -> str:
+        with contextlib.suppress(OSError):
+            return f"{self.path}, line {self.line_at(offset)}"
+        return self.path
+
+
+def _pieces(file: DataFile, stop: int) -> Iterator[bytes]:
+    with open(file.path, "rb") as stream:
+        while piece := stream.read(min(_CHUNK, stop - stream.tell())):
+            yield piece
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Finds records from byte ``start`` on, with the named kernel of ``kernels.lines``."""
+
+    kernel: str
+    options: tuple[Any, ...]
+    start: int
+
+    def pieces(self, file: TextFile, size: int = _CHUNK) -> Iterator[np.ndarray]:
+        """The (start, stop) of every record, some at a time. May raise ``FaultyRecord``."""
+        from mploader.kernels import lines
+
+        scan, decode = getattr(lines, self.kernel), Decoding(file.path, "utf-8")
+        offset, data, out = self.start, b"", np.empty((0, 2), np.int64)
+        with open(file.plain.path, "rb") as stream:
+            if offset:
+                decode(stream.read(offset))
+            while True:
+                piece = stream.read(max(size, min(len(data), MAX_RECORD_BYTES + 2 - len(data))))
+                decode(piece)
+                data += piece
+                if len(out) <= len(data) // 2:
+                    out = np.empty((len(data), 2), np.int64)  # untouched pages cost nothing
+                count, used, fault = scan(
+                    np.frombuffer(data, np.uint8), not piece, out, *self.options
+                )
+                yield out[:count] + offset
+                offset, data = offset + used, data[used:]
+                if fault:
+                    raise FaultyRecord(fault, offset)
+                if len(data) > MAX_RECORD_BYTES:
+                    raise ValueError(
+                        f"{file.where(offset)}, starts a record of more than "
+                        f"{MAX_RECORD_BYTES >> 20} MiB, which is the limit. A line end or a "
+                        "closing quote may be missing."
+                    )
+                if not piece:
+                    return
+
+    def index(self, file: TextFile) -> np.ndarray:
+        """All of ``pieces``, from the cache if it is there."""
+        dtype = np.uint32 if file.plain.size < 1 << 32 else np.int64
+
+        def scan() -> np.ndarray:
+            found = bytearray()  # grows in place
+            for spans in self.pieces(file):
+                found += spans.astype(dtype).tobytes()
+            return np.frombuffer(found, dtype).reshape(-1, 2)
+
+        return cached_index(file.plain, f"text-records-1 {self}", scan)
+
+
+class FaultyRecord(Exception):
+    """Its arguments are a kernel's fault and the record's offset, for the format to explain."""
+
+
+def line_scan(file: TextFile, spaces_are_blank: bool) -> Scan:
+    return Scan("scan_lines", (file.line_ending()[0], spaces_are_blank), file.first_byte())
