@@ -19,6 +19,8 @@ class WorkerTraceback(Exception):
 class WorkerDied(RuntimeError):
     """A worker process ended without being asked to. ``report`` says what it was doing."""
 
+    task: Any = None  # the one that it had in hand
+
     def __init__(self, worker: int, pid: int | None, exit_code: int | None, report: Report):
         self.worker, self.pid, self.exit_code, self.report = worker, pid, exit_code, report
         super().__init__(f"worker {worker} (pid {pid}) {_ending(exit_code)}")

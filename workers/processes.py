@@ -146,6 +146,11 @@ class ProcessExecutor(Executor):
             raise
 
     @property
+    def inherited(self) -> bool:
+        """Whether this is a forked copy, which has no workers."""
+        return os.getpid() != self.owner
+
+    @property
     def pids(self) -> list[int]:
         return [worker.process.pid for worker in self._workers.values()]
 
@@ -212,7 +217,7 @@ class ProcessExecutor(Executor):
 
     def close(self, grace_s: float = _EXIT_GRACE_S) -> None:
         """Workers get ``grace_s`` to finish a task, in case it holds a lock of the user's."""
-        if os.getpid() != self.owner:
+        if self.inherited:
             return
         self._backlog.clear()
         for worker in self._workers.values():
@@ -287,6 +292,8 @@ class ProcessExecutor(Executor):
         exit_code = worker.stop(_EXIT_GRACE_S)
         del self._by_descriptor[descriptor], self._workers[worker.number]
         death = WorkerDied(worker.number, pid, exit_code, status.read(worker.link.status))
+        if worker.tickets and not death.report.idle:
+            death.task = worker.tickets[0].task
         if not self._restart:
             self._death = self._death or death
             return

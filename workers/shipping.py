@@ -6,12 +6,14 @@ The pickle and its large arrays lie in one memory file, which every worker maps 
 from __future__ import annotations
 
 import io
+import marshal
 import mmap
 import os
 import pickle
 import sys
 from collections.abc import Callable
 from multiprocessing import reduction
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -24,6 +26,11 @@ SHARED_TESTS: list[Callable[[Any], bool]] = [
     lambda value: type(value).__module__.startswith("multiprocessing."),
     lambda value: type(getattr(value, "__dict__", {}).get("_wrapper")).__name__ == "BufferWrapper",
 ]
+# Exact types with a better way to travel. A reducer hands over its bytes as a PickleBuffer.
+REDUCERS: dict[type, Callable[[Any], Any]] = {
+    # cloudpickle drops the file name, which tracebacks and stack dumps need.
+    CodeType: lambda code: (marshal.loads, (marshal.dumps(code),)),
+}
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None), tuple, list, dict, set, type})
 
 
@@ -41,6 +48,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) not in _PLAIN and any(test(value) for test in SHARED_TESTS):
             self.shared.append(value)
             return _shared_object, (len(self.shared) - 1,)
+        if reduce := REDUCERS.get(type(value)):
+            return reduce(value)
         name = getattr(value, "__qualname__", None) if callable(value) else None
         if isinstance(name, str) and getattr(sys.modules["__main__"], name, None) is value:
             if self._main_by_name:

@@ -235,7 +235,7 @@ def use_pool(pool: Pool) -> None:
     _pool = pool
 
 
-def empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+def empty(shape: Sequence[int], dtype: DTypeLike, pool: Pool | None = None) -> np.ndarray:
     """``numpy.empty`` in reused memory, which in a worker is shared with the coordinator.
 
     Use it for results and temporaries, and not for arrays that outlive the task.
@@ -244,7 +244,7 @@ def empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     nbytes = math.prod(shape) * kind.itemsize
     if nbytes < SMALL_BYTES or kind.hasobject or kind.kind == "T":
         return np.empty(shape, kind)
-    return np.ndarray(shape, kind, _pool.take(nbytes))
+    return np.ndarray(shape, kind, (pool or _pool).take(nbytes))
 
 
 def aligned(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
