@@ -1,1 +1,15 @@
-"""``DataLoader``: the interface of torch on our workers. Importing it loads torch."""
+"""A drop-in for torch's ``DataLoader``.
+
+``dataloader``  the class, and ``install``
+``iterators``   iteration in this process; ``parallel`` and ``job`` are the two sides of workers
+``sampling``    the keys of each batch; ``fetch`` reads them, ``gather`` all at once
+``collate``     default collation into slots; ``placing`` copies large samples there early
+``tensors``     how tensors cross between processes
+``pipelines``   a pipeline as the dataset
+``mistakes``    warnings about what torch lets pass
+``private``     every use of torch's private names
+"""
+
+from mploader.loader.dataloader import DataLoader, install, uninstall
+
+__all__ = ["DataLoader", "install", "uninstall"]

@@ -1,0 +1,110 @@
+"""Turns the keys of one batch into that batch, in a worker or in the main process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import IterableDataset, default_collate
+
+from mploader.loader import gather
+from mploader.loader.collate import collate
+from mploader.loader.placing import Placer
+from mploader.loader.sampling import unpacked
+from mploader.workers import slots
+from mploader.workers.status import ITEM, NO_ITEM
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a loader makes its batches."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    batched: bool
+    drop_last: bool
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+    def open(self, pool: slots.Pool, words: Any = None) -> Callable[[Any], Any]:
+        """The function from keys to batch. It notes its place in the batch in ``words``."""
+        return (_StreamFetcher if self.is_stream else _KeyFetcher)(self, pool, words).fetch
+
+
+class _Fetcher:
+    def __init__(self, recipe: Recipe, pool: slots.Pool, words: Any) -> None:
+        self._recipe, self._pool = recipe, pool
+        self._watched = words is not None
+        self._words = words if self._watched else {}
+        self._is_default = recipe.batched and recipe.collate_fn is default_collate
+
+    def _collate(self, samples: Any, placer: Placer | None = None) -> Any:
+        self._words[ITEM] = NO_ITEM
+        if self._is_default:
+            return collate(samples, self._pool, placer)
+        return self._recipe.collate_fn(samples)
+
+
+class _KeyFetcher(_Fetcher):
+    def fetch(self, keys: Any) -> Any:
+        dataset, words = self._recipe.dataset, self._words
+        if not self._recipe.batched:
+            words[ITEM] = 0
+            return self._collate(dataset[keys])
+        if self._is_default and gather.can_gather(dataset):
+            batch = gather.gather(dataset, keys, self._pool)
+            if batch is not None:
+                return batch
+        keys = unpacked(keys)
+        while gather.is_subset(dataset):
+            indices, dataset = dataset.indices, dataset.dataset
+            keys = [indices[key] for key in keys]
+        if getattr(dataset, "__getitems__", None):
+            return self._collate(dataset.__getitems__(keys))
+
+        samples: list[Any] = []
+        placer = None
+        unread = iter(keys)
+        if self._is_default and type(keys) is list:
+            placer = Placer(len(keys), self._pool)
+            for words[ITEM], key in enumerate(unread):
+                samples.append(dataset[key])
+                placer.place(samples, -1)
+                if not placer.columns:
+                    break
+        if self._watched:
+            samples += [dataset[key] for words[ITEM], key in enumerate(unread, len(samples))]
+        else:
+            samples += [dataset[key] for key in unread]
+        return self._collate(samples, placer)
+
+
+class _StreamFetcher(_Fetcher):
+    """Raises ``StopIteration`` at the end of the stream."""
+
+    def __init__(self, recipe: Recipe, pool: slots.Pool, words: Any) -> None:
+        super().__init__(recipe, pool, words)
+        self._stream: Iterator[Any] = iter(recipe.dataset)
+        self._ended = False
+
+    def fetch(self, keys: Any) -> Any:
+        if self._ended:
+            raise StopIteration
+        stream = self._stream
+        if not self._recipe.batched:
+            return self._collate(next(stream))
+        samples: list[Any] = []
+        placer = Placer(len(keys), self._pool) if self._is_default else None
+        try:
+            for _ in keys:
+                samples.append(next(stream))
+                if placer and (placer.columns or len(samples) == 1):
+                    placer.place(samples, -1)
+        except StopIteration:
+            self._ended = True
+            if not samples or self._recipe.drop_last:
+                raise
+        return self._collate(samples, placer)

@@ -1,0 +1,79 @@
+"""Datasets that are only arrays in memory: one gather a batch, and no call for each sample."""
+
+from __future__ import annotations
+
+import array
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, TensorDataset
+
+from mploader.loader import private, tensors
+from mploader.loader.sampling import PackedKeys
+from mploader.workers import slots
+
+
+def is_subset(dataset: Any) -> bool:
+    """Only the exact class will do here and below, since a subclass may read another way."""
+    return type(dataset) is Subset and "__getitems__" not in vars(dataset)
+
+
+def can_gather(dataset: Any) -> bool:
+    while is_subset(dataset):
+        dataset = dataset.dataset
+    if type(dataset) is TensorDataset and "__getitems__" not in vars(dataset):
+        return all(map(tensors.is_plain, dataset.tensors))
+    if type(dataset) in (np.ndarray, np.memmap):
+        return dataset.dtype in tensors.TORCH_DTYPES
+    return tensors.is_plain(dataset)
+
+
+def gather(dataset: Any, keys: Any, pool: slots.Pool) -> Any:
+    """The default collation of these samples, or None if they must be read one by one."""
+    if not private.rules_are_stock():
+        return None
+    try:
+        rows = _as_rows(keys)
+        while is_subset(dataset):
+            rows, dataset = _through(dataset.indices, rows), dataset.dataset
+        if type(dataset) is TensorDataset:
+            return [_take(tensor, rows, pool) for tensor in dataset.tensors]
+        return _take(dataset, rows, pool)
+    except (LookupError, TypeError, ValueError, OverflowError, RuntimeError):
+        return None  # the keys are unusual, or wrong in a way that torch will put into words
+
+
+def _as_rows(keys: Any) -> np.ndarray:
+    if type(keys) is PackedKeys:
+        return np.frombuffer(bytearray(keys), np.int64)
+    if type(keys) is torch.Tensor:
+        keys = keys.numpy()
+    if type(keys) is np.ndarray:
+        if keys.ndim == 1 and keys.dtype.kind == "i" and len(keys):
+            return keys.astype(np.int64)
+    elif type(keys) in (list, tuple) and keys and set(map(type, keys)) <= {int, np.int64, np.int32}:
+        return np.frombuffer(array.array("q", keys), np.int64)
+    raise TypeError("not row numbers")
+
+
+def _through(indices: Any, rows: np.ndarray) -> np.ndarray:
+    if type(indices) is torch.Tensor:
+        return _as_rows(indices[torch.from_numpy(rows)])
+    if type(indices) is np.ndarray:
+        return _as_rows(indices[rows])
+    return _as_rows([indices[row] for row in rows.tolist()])
+
+
+def _take(table: Any, rows: np.ndarray, pool: slots.Pool) -> torch.Tensor:
+    shape = (len(rows), *table.shape[1:])
+    if type(table) is torch.Tensor:
+        small = table.nbytes * len(rows) < slots.SMALL_BYTES * len(table)
+        out = None if small else tensors.empty(shape, table.dtype, pool)
+        return torch.index_select(table, 0, torch.from_numpy(rows), out=out).contiguous()
+    taken = slots.empty(shape, table.dtype, pool)
+    if table.flags.c_contiguous and table.flags.aligned and rows.view(np.uint64).max() < len(table):
+        np.take(table, rows, 0, taken, "clip")  # "raise" would write through a temporary
+    else:
+        taken[...] = table[rows]  # ``take`` would copy the whole table first
+    return tensors.from_array(taken)

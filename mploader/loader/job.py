@@ -1,0 +1,116 @@
+"""The worker's side of a loader: torch's seeds, in torch's order, and then batch after batch."""
+
+from __future__ import annotations
+
+import random
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy.random  # NumPy would load it on first use, again in each worker
+import torch
+
+from mploader.loader import mistakes, private, tensors
+from mploader.loader.fetch import Recipe
+from mploader.workers import slots, status
+from mploader.workers.errors import Failure
+
+
+class Rewind(NamedTuple):
+    """The task that starts a persistent worker's next pass over a stream."""
+
+    shared_seed: int | None
+
+
+class StreamEnded:
+    """The answer of a worker whose stream has no more."""
+
+
+class Raised(NamedTuple):
+    """The answer of a worker whose task failed, at this ``place`` in the batch if it is known."""
+
+    failure: Failure
+    trace: str
+    place: int | None
+
+
+class Inspected(NamedTuple):
+    """A worker's first batch, with what it noticed while making it."""
+
+    batch: Any
+    findings: mistakes.Findings
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    workers: int
+    base_seed: int
+    shared_seed: int | None
+    rank_of_world: tuple[int, int]
+    worker_init_fn: Callable[[int], Any] | None
+    checks: mistakes.Checks
+
+    def __call__(self, number: int) -> Callable[[Any], Any]:
+        return _Worker(self, number).run
+
+
+class _Worker:
+    def __init__(self, job: Job, number: int) -> None:
+        self._recipe, self._number = job.recipe, number
+        self._is_stream = job.recipe.is_stream
+        self._refusal: Raised | StreamEnded | None = None  # the answer to every task
+        dataset, seed = job.recipe.dataset, job.base_seed + number
+        random.seed(seed)
+        torch.manual_seed(seed)
+        entropy = [number, job.base_seed & 0xFFFFFFFF, job.base_seed >> 32, 0]
+        numpy.random.seed(numpy.random.SeedSequence(entropy).generate_state(4))
+        if job.shared_seed is not None:
+            private.seed_datapipe(dataset, job.shared_seed)
+        private.set_worker_info(id=number, num_workers=job.workers, seed=seed, dataset=dataset)
+        private.redirect_shared_storage(tensors.slot_storage)
+        self._inspector = job.checks.inspector(number, job.workers, dataset)
+        try:
+            if private.is_datapipe(dataset):
+                private.shard_datapipe(dataset, *job.rank_of_world, number)
+            if job.worker_init_fn is not None:
+                job.worker_init_fn(number)
+            if self._inspector:
+                self._inspector.excuse_reseeded()
+            self._fetch = self._recipe.open(slots.current_pool(), status.words)
+        except Exception as error:
+            self._refusal = self._raised(error)
+
+    def run(self, task: Any) -> Any:
+        if type(task) is Rewind:
+            return self._rewind(task.shared_seed)
+        if self._refusal is not None:
+            return self._refusal
+        try:
+            batch = self._fetch(task)
+        except Exception as error:
+            if self._is_stream and isinstance(error, StopIteration):
+                self._refusal = StreamEnded()
+                return self._refusal
+            return self._raised(error)
+        if self._inspector:
+            inspector, self._inspector = self._inspector, None
+            return Inspected(batch, inspector.findings(batch))
+        return batch
+
+    def _rewind(self, shared_seed: int | None) -> None:
+        if type(self._refusal) is Raised:
+            return
+        self._refusal = None
+        try:
+            if shared_seed is not None:
+                private.seed_datapipe(self._recipe.dataset, shared_seed)
+            self._fetch = self._recipe.open(slots.current_pool(), status.words)
+        except Exception as error:
+            self._refusal = self._raised(error)
+
+    def _raised(self, error: Exception) -> Raised:
+        place = status.words[status.ITEM]
+        trace = "".join(traceback.format_exception(error))
+        return Raised(Failure(error, self._number), trace, None if place < 0 else place)

@@ -1,0 +1,240 @@
+"""The main process's side of a loader with workers: torch's schedule, on our executor."""
+
+from __future__ import annotations
+
+import itertools
+import reprlib
+import weakref
+from collections import deque
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from torch.utils.data import DataLoader
+
+from mploader.loader import private, tensors
+from mploader.loader.iterators import LoaderIterator
+from mploader.loader.job import Inspected, Job, Raised, Rewind, StreamEnded
+from mploader.loader.pinning import Pinner
+from mploader.loader.sampling import unpacked
+from mploader.workers import system
+from mploader.workers.errors import WorkerDied
+from mploader.workers.executors import Ticket
+from mploader.workers.processes import ProcessExecutor
+
+_GRACE_AFTER_ERROR_S = 0.05
+
+
+class WorkerIterator(LoaderIterator):
+    """Batch k goes whole to worker k mod W, and one more is asked for as each is handed out."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        super().__init__(loader)
+        if not loader.prefetch_factor or loader.prefetch_factor < 0:
+            raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
+        self._size, self._in_order = loader.num_workers, loader.in_order
+        self._depth = loader.prefetch_factor * self._size
+        self._timeout_s, self._persistent = loader.timeout or None, loader.persistent_workers
+        self._pending: deque[Ticket] = deque()
+        self._taken: dict[Ticket, Any] = {}  # results that are being pinned ahead of their turn
+        self._failure: str | None = None
+        self._executor = self._start_workers(loader)
+        self._pinner = Pinner(self.pin_device) if self.pins else None
+        self._stop = weakref.finalize(self, _stop, self._executor, self._pinner)
+        self.restart_sampler(loader)
+        self._fill()
+
+    def _start_workers(self, loader: DataLoader[Any]) -> ProcessExecutor:
+        context = loader.multiprocessing_context
+        if system.start_method(context and context.get_start_method()) != "fork":
+            tensors.prepare_shipping()
+        checks = self._memory.watch.checks(self._recipe.is_stream, self._size, self._persistent)
+        job = Job(
+            self._recipe,
+            self._size,
+            self.base_seed,
+            self.shared_seed,
+            self.rank_of_world,
+            loader.worker_init_fn,
+            checks,
+        )
+        depot = self._memory.reserve.depot
+        return ProcessExecutor(job, self._size, context, restart=False, depot=depot)
+
+    def rewind(self, loader: DataLoader[Any]) -> None:
+        if not self._stop.alive or self._executor.inherited:
+            WorkerIterator.__init__(self, loader)  # after an error or Ctrl-C, or in a forked child
+            return
+        self.restart_sampler(loader)
+        stale = [ticket for ticket in self._pending if ticket not in self._taken]
+        self._pending.clear()
+        self._taken.clear()
+        if self._recipe.is_stream:
+            stale += [self._executor.submit(Rewind(self.shared_seed), w) for w in range(self._size)]
+        try:
+            while stale:
+                stale.remove(ticket := self._wait(stale))
+                self._executor.discard([ticket])
+        finally:
+            self._executor.discard(stale)
+        self._fill()
+
+    def close(self) -> None:
+        self._pending.clear()
+        self._taken.clear()
+        self._stop()
+
+    def _fill(self) -> None:
+        self._keys = self._begin_epoch()
+        self._turns = itertools.cycle(range(self._size))
+        self._loads = dict.fromkeys(range(self._size), 0)  # of the workers that have more to give
+        for _ in range(self._depth):
+            self._ask()
+
+    def _ask(self) -> None:
+        try:
+            keys = next(self._keys)
+        except StopIteration:
+            return
+        if not (loads := self._loads):
+            return
+        worker = next(self._turns)
+        while worker not in loads:
+            worker = next(self._turns)
+        if not self._in_order:
+            room = max(self._depth // len(loads), min(loads.values()) + 1)
+            while loads.get(worker, room) >= room:
+                worker = next(self._turns)
+        try:
+            ticket = self._executor.submit(keys, worker)
+        except KeyboardInterrupt as error:
+            self._fail(error)
+        self._pending.append(ticket)
+        loads[worker] += 1
+
+    def _next_batch(self) -> Any:
+        while self._pending:
+            ticket = self._next_finished()
+            self._pending.remove(ticket)
+            worker = ticket.worker
+            try:
+                answer = self._taken.pop(ticket) if self._taken else self._take(ticket)
+            except KeyboardInterrupt as error:
+                self._fail(error)
+            except Exception:  # the batch would not pickle
+                self._count_off(worker)
+                raise
+            if type(answer) is StreamEnded:
+                if self._loads.pop(worker, None) is not None:  # type: ignore[arg-type]
+                    self._ask()
+                continue
+            self._count_off(worker)
+            if type(answer) is Raised:
+                self._raise(answer, ticket)
+            if self._pinner:
+                self._pin_ahead()
+                return answer.result()
+            return answer
+        if self._failure:
+            raise RuntimeError(f"this iterator's workers were stopped by {self._failure}")
+        self._end_epoch()
+        if not self._persistent:
+            self.close()
+        raise StopIteration
+
+    def _count_off(self, worker: Any) -> None:
+        if worker in self._loads:
+            self._loads[worker] -= 1
+        self._ask()
+
+    def _next_finished(self) -> Ticket:
+        head = self._pending[0]
+        if self._taken:
+            return head if self._in_order else next(iter(self._taken))
+        if not self._in_order:
+            return self._wait(self._pending)
+        if self._timeout_s is None:
+            return self._wait((head,))
+        unfinished = list(self._pending)
+        while (ticket := self._wait(unfinished)) is not head:  # any result restarts the clock
+            unfinished.remove(ticket)
+        return head
+
+    def _wait(self, tickets: Collection[Ticket]) -> Ticket:
+        try:
+            ticket = self._executor.wait(tickets, self._timeout_s)
+        except WorkerDied as death:
+            death.args = (f"DataLoader {death}",)
+            doing = self._describe(death.task, death.report.item)
+            death.elaborate("It had no batch in hand." if death.report.idle else f"It was {doing}.")
+            self._fail(death)
+        except BaseException as error:
+            self._fail(error)
+        if ticket is None:
+            stuck: Any = next(iter(tickets))
+            report = self._executor.inspect(stuck.worker)
+            raise RuntimeError(
+                f"DataLoader timed out after {self._timeout_s} seconds. Worker {stuck.worker} is "
+                f"{self._describe(stuck.task, report.item)}.\n{report.stack}".rstrip()
+            )
+        return ticket
+
+    def _take(self, ticket: Ticket) -> Any:
+        answer = self._executor.result(ticket)
+        if type(answer) is Inspected:
+            self._memory.watch.review(answer.findings)
+            answer = answer.batch
+        if self._pinner and type(answer) not in (StreamEnded, Raised):
+            return self._pinner.submit(answer)
+        return answer
+
+    def _pin_ahead(self) -> None:
+        """Start on the batches that have arrived, so that they are pinned during the next step."""
+        for ticket in self._pending:
+            if ticket in self._taken:
+                continue
+            try:
+                if not self._executor.ready(ticket):
+                    if self._in_order:
+                        return
+                    continue
+            except WorkerDied:
+                return  # raised again at the first batch that it withholds
+            except BaseException as error:
+                self._fail(error)
+            try:
+                self._taken[ticket] = self._take(ticket)
+            except Exception as error:
+                self._taken[ticket] = Pinner.failed(error)
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        """Stop for good. An interrupted read may have lost a batch, and so shifted the rest."""
+        self._failure = f"{type(error).__name__}: {error}".removesuffix(": ")
+        self._executor.close(_GRACE_AFTER_ERROR_S)
+        self.close()
+        raise error
+
+    def _raise(self, answer: Raised, ticket: Ticket) -> NoReturn:
+        original = answer.failure.rebuild()
+        original.__cause__ = None  # the message will hold the traceback
+        text = answer.trace
+        if answer.place is not None:
+            text += f"The worker was {self._describe(ticket.task, answer.place)}."
+        try:
+            private.raise_as_torch(original, f"in DataLoader worker process {ticket.worker}", text)
+        except BaseException as error:
+            raise error from original
+
+    def _describe(self, task: Any, place: int | None) -> str:
+        if self._recipe.is_stream:
+            return "reading or collating its stream"
+        keys = unpacked(task)
+        if place is None:
+            return f"making the batch of indices {reprlib.repr(keys)}"
+        key = next(itertools.islice(keys, place, None), None) if self.batched else keys
+        return f"reading the sample at index {reprlib.repr(key)}"
+
+
+def _stop(executor: ProcessExecutor, pinner: Pinner | None) -> None:
+    executor.close()
+    if pinner:
+        pinner.close()

@@ -1,0 +1,72 @@
+"""A pipeline as the dataset of a ``DataLoader``."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from mploader.pipeline.dataset import Dataset
+
+_SHUFFLE_BUFFER = 10_000  # matters only for rows that must be read in order
+
+
+class PipelineBatches(IterableDataset[Any]):
+    """The finished batches of a pipeline, as tensors.
+
+    A loader holds it with no workers and no batching of its own, so that a framework which builds
+    the loader again from its attributes cannot repeat the stream or batch it twice.
+    """
+
+    def __init__(
+        self,
+        pipeline: Dataset,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
+        drop_last: bool = False,
+        workers: int | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+    ) -> None:
+        is_batched = any(step._batch_size for step in pipeline._lineage())
+        if is_batched and batch_size == 1:  # the default
+            batch_size = None
+        if is_batched and batch_size is not None:
+            raise ValueError(f"the pipeline makes its own batches: leave out {batch_size=}")
+        if drop_last and batch_size is None:
+            raise ValueError("drop_last needs a batch_size. In a pipeline, use drop_remainder.")
+        if shuffle and not pipeline.is_shuffled():
+            if is_batched:
+                raise ValueError("shuffle=True would mix whole batches: shuffle in the pipeline")
+            pipeline = pipeline.shuffle(_SHUFFLE_BUFFER)
+        if batch_size is not None and collate_fn is None:
+            pipeline, batch_size = pipeline.batch(batch_size, drop_last), None
+        if workers:
+            step = pipeline._step
+            pipeline = pipeline._derive(pipeline.get_col_names(), pipeline._plan, workers)
+            pipeline._step = step
+        self.pipeline = pipeline
+        self._group, self._drop_last, self._collate_fn = batch_size, drop_last, collate_fn
+
+    def set_epoch(self, epoch: int) -> None:
+        self.pipeline.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        whole, rest = divmod(self.pipeline.get_dataset_size(), self._group or 1)
+        return whole + bool(rest and not self._drop_last)
+
+    def __iter__(self) -> Iterator[Any]:
+        rows: Iterator[Any] = self.pipeline.create_tuple_iterator(num_epochs=1, output_numpy=False)
+        if self._group:
+            rows = self._grouped(iter(rows.__next__, None), self._group)
+        return rows if self._collate_fn is None else map(self._collate_fn, rows)
+
+    def _grouped(self, rows: Iterator[Any], size: int) -> Iterator[list[Any]]:
+        while group := list(itertools.islice(rows, size)):
+            if len(group) == size or not self._drop_last:
+                yield group
+
+
+def unchanged(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,164 @@
+"""Every use of torch's private names, so that a new release of torch is one file to check."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, graph_settings
+from torch.utils.data._utils import collate, pin_memory, worker
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _sharding_worker_init_fn
+
+Rules = dict[Any, Callable[..., Any]]
+
+DATAPIPES = (IterDataPipe, MapDataPipe)
+NUMPY_SCALARS = (np.bool_, np.number, np.object_)
+STOCK_RULES: Rules = {
+    torch.Tensor: collate.collate_tensor_fn,
+    np.ndarray: collate.collate_numpy_array_fn,
+    NUMPY_SCALARS: collate.collate_numpy_scalar_fn,
+    float: collate.collate_float_fn,
+    int: collate.collate_int_fn,
+    str: collate.collate_str_fn,
+    bytes: collate.collate_str_fn,
+}
+collate_by_rules = collate.collate
+pinned = pin_memory.pin_memory
+profiling = torch._C._autograd._profiler_enabled
+_torch_get_iterator = DataLoader._get_iterator
+
+
+def rules_are_stock() -> bool:
+    """Whether nobody has added to the rules of ``default_collate``, or replaced one."""
+    return bool(collate.default_collate_fn_map == STOCK_RULES)
+
+
+def set_engine(kind: type, start: Callable[[Any], Any] | None) -> None:
+    """Make loaders of this class get their iterators from ``start``, or with None from torch."""
+    kind._get_iterator = start or _torch_get_iterator  # type: ignore[attr-defined]
+
+
+class BaseIterator(_BaseDataLoaderIter):
+    """Torch's own start of an epoch, with its draws and warnings, under public names."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        super().__init__(loader)
+        self.batched: bool = self._auto_collation
+        self.index_sampler: Any = self._index_sampler
+        self.base_seed = int(self._base_seed)
+        self.pins: bool = self._pin_memory
+        self.pin_device = self._pin_memory_device
+        self.rank_of_world: tuple[int, int] = self._rank, self._world_size
+        self.label = self._profile_name
+
+    @property
+    def dataset(self) -> Any:
+        return self._dataset
+
+    @property
+    def shared_seed(self) -> int | None:
+        """What an ``IterDataPipe`` is shuffled with in every worker and rank."""
+        return self._shared_seed
+
+    @property
+    def stated_length(self) -> int | None:
+        """The length of an iterable dataset, if ``len(loader)`` has asked for it."""
+        return self._IterableDataset_len_called
+
+    @property
+    def sampler_iterator(self) -> Iterator[Any]:
+        return self._sampler_iter
+
+    def restart_sampler(self, loader: DataLoader[Any]) -> None:
+        super()._reset(loader)
+
+    def rewind(self, loader: DataLoader[Any]) -> None:
+        """Begin another epoch with persistent workers."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Stop the workers, if there are any. Batches already given stay valid."""
+
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        self.rewind(loader)
+
+    def _shutdown_workers(self) -> None:  # scripts and libraries call it on torch's iterator
+        self.close()
+
+
+def is_datapipe(dataset: object) -> bool:
+    return isinstance(dataset, DATAPIPES)
+
+
+def shard_datapipe(dataset: Any, rank: int, world: int, worker_id: int | None = None) -> None:
+    if worker_id is None:
+        graph_settings.apply_sharding(dataset, world, rank)
+    else:
+        _sharding_worker_init_fn(None, world, rank, worker_id)
+
+
+def seed_datapipe(dataset: Any, seed: int) -> None:
+    graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed))
+
+
+def set_worker_info(**fields: Any) -> None:
+    """Give torch's ``get_worker_info`` its answer in this process."""
+    worker._worker_info = worker.WorkerInfo(**fields)
+
+
+def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> None:
+    """In a worker, collate functions ask for a file in /dev/shm for each tensor. Give them ours."""
+    original = torch.TypedStorage._new_shared
+
+    def new_shared(self: Any, size: int, *, device: Any = None) -> Any:
+        if torch.device(device or "cpu").type != "cpu":
+            return original(self, size, device=device)
+        return typed_storage(allocate(size * self._element_size()), self.dtype)
+
+    torch.TypedStorage._new_shared = new_shared  # type: ignore[method-assign]
+
+
+def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def untyped_storage(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    return storage._untyped_storage
+
+
+def storage_bytes(storage: torch.UntypedStorage) -> ctypes.Array[ctypes.c_char]:
+    """A view of a CPU storage. Going through NumPy would make it unresizable for good."""
+    view: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+    view.owner = storage
+    return view
+
+
+def _holders(tensor: torch.Tensor) -> tuple[int, int, int]:
+    storage = tensor.untyped_storage()
+    users = torch._C._storage_Use_Count(storage._cdata)
+    return tensor._use_count(), users, sys.getrefcount(storage)
+
+
+_FRESH_HOLDERS = _holders(torch.empty(1, device="cpu"))
+
+
+def owns_memory(tensor: torch.Tensor) -> bool:
+    """Whether this Python object is the only way to the tensor's memory."""
+    if _holders(tensor) != _FRESH_HOLDERS:
+        return False
+    storage = tensor.untyped_storage()
+    # Memory borrowed from or lent to NumPy, a buffer or a file is not resizable.
+    return storage.resizable() and not storage.is_shared()
+
+
+def raise_as_torch(error: BaseException, where: str, text: str) -> NoReturn:
+    """Raise a new exception of the type of ``error``, whose message holds ``text``."""
+    wrapper = ExceptionWrapper((type(error), error, None), where)
+    wrapper.exc_msg = text
+    wrapper.reraise()
+    raise AssertionError("unreachable")

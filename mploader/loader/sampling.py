@@ -1,0 +1,76 @@
+"""The keys of each batch, and torch's plain shuffle without a Python integer for each."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, RandomSampler
+
+
+class PackedKeys(bytes):
+    """The keys of a batch as 64-bit integers."""
+
+    __slots__ = ()
+
+
+def unpacked(keys: Any) -> Any:
+    """The keys as the sampler would have given them."""
+    return memoryview(keys).cast("q").tolist() if type(keys) is PackedKeys else keys
+
+
+def quickened(sampler: Any, iterator: Iterator[Any]) -> Iterator[Any]:
+    """``iterator``, which is fresh from the batch sampler, or a quicker one that equals it."""
+    if (
+        type(sampler) is BatchSampler
+        and type(sampler.sampler) is RandomSampler
+        and not sampler.sampler.replacement
+        and _agrees_with_torch(BatchSampler.__iter__, RandomSampler.__iter__)
+    ):
+        return _shuffled_batches(sampler)
+    return iterator
+
+
+def _shuffled_batches(batches: Any) -> Iterator[PackedKeys]:
+    size, rest = batches.batch_size, np.empty(0, np.int64)
+    for order in _permutations(batches.sampler):
+        if len(rest):
+            order = np.concatenate([rest, order])
+        whole = len(order) - len(order) % size
+        for start in range(0, whole, size):
+            yield PackedKeys(order[start : start + size].data)
+        rest = order[whole:]
+    if len(rest) and not batches.drop_last:
+        yield PackedKeys(rest.data)
+
+
+def _permutations(sampler: Any) -> Iterator[np.ndarray]:
+    """Makes the draws of ``RandomSampler``, each at the moment that it would."""
+    length, generator = len(sampler.data_source), sampler.generator
+    ours = generator is None
+    if ours:
+        seed = int(torch.empty((), dtype=torch.int64).random_().item())
+        generator = torch.Generator().manual_seed(seed)
+    for _ in range(sampler.num_samples // length):
+        yield torch.randperm(length, generator=generator).cpu().numpy()
+    if sampler.num_samples % length or not ours:  # even if unused, it moves the user's generator
+        last = torch.randperm(length, generator=generator).cpu().numpy()
+        yield last[: sampler.num_samples % length]
+
+
+@functools.cache
+def _agrees_with_torch(*methods: Any) -> bool:
+    """A release of torch may shuffle another way, and a library may patch these ``methods``."""
+    if not all(method.__module__ == RandomSampler.__module__ for method in methods):
+        return False
+    outcomes = []
+    for iterate in (iter, _shuffled_batches):
+        generator = torch.Generator().manual_seed(0)
+        with torch.device("cpu"):
+            sampler = BatchSampler(RandomSampler(range(7), generator=generator), 3, False)
+            keys = list(map(unpacked, iterate(sampler)))  # type: ignore[operator]
+            outcomes.append((keys, torch.randperm(7, generator=generator).tolist()))
+    return outcomes[0] == outcomes[1]
