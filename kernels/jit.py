@@ -1,4 +1,11 @@
-"""How every kernel is compiled."""
+"""How every kernel is compiled.
+
+A kernel fills an output that it is given, with no allocation, random draws or threads. Nothing is
+bounds-checked: its caller checks shapes. Loading numba is slow, so callers import on first use.
+
+This folder has no ``__init__.py``. With one, a Python started in the checkout would import it in
+place of the ``kernels`` package that Transformers uses.
+"""
 
 from collections.abc import Callable
 from typing import Any

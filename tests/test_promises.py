@@ -79,7 +79,8 @@ def test_kept_batches_cost_no_descriptors_and_labels_keep_no_images(run_script):
         import resource, numpy as np, psutil, mploader as ml
 
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-        rows = ml.NumpySlicesDataset({"x": [[n] for n in range(6000)], "n": range(6000)}, shuffle=False)
+        data = {"x": [[n] for n in range(6000)], "n": range(6000)}
+        rows = ml.NumpySlicesDataset(data, shuffle=False)
 
         def batches(width):
             return rows.map(ml.transforms.PadEnd([width]), "x", num_parallel_workers=3).batch(2)
@@ -326,8 +327,8 @@ def test_iteration_works_again_after_ctrl_c_at_any_moment(run_script):
     source = """
         import os, random, signal, numpy as np, psutil, mploader as ml
 
-        rows = ml.NumpySlicesDataset([[n] for n in range(40)], shuffle=False, num_parallel_workers=2)
-        kept = rows.map(ml.transforms.PadEnd([20_000])).batch(2)
+        rows = ml.NumpySlicesDataset([[n] for n in range(40)], shuffle=False)
+        kept = rows.map(ml.transforms.PadEnd([20_000])).batch(2, num_parallel_workers=2)
         presses = []
 
         def press(*_):
@@ -354,7 +355,8 @@ def test_iteration_works_again_after_ctrl_c_at_any_moment(run_script):
 def test_an_iterator_alive_at_exit_does_not_delay_it(script):
     process = script("""
         import time, mploader as ml
-        rows = iter(ml.NumpySlicesDataset(range(99), shuffle=False).map(lambda x: time.sleep(60 * (x > 0)) or x))
+        numbers = ml.NumpySlicesDataset(range(99), shuffle=False)
+        rows = iter(numbers.map(lambda x: time.sleep(60 * (x > 0)) or x))
         next(rows)
     """)
     assert process.communicate(timeout=30) == ("", "")

@@ -53,18 +53,21 @@ class ColumnWriter:
 
     def add(self, value: Any) -> None:
         kind = type(value)
-        if kind is self._scalar or (
-            kind is np.ndarray and value.shape == self._shape and value.dtype == self._dtype
-        ):
-            try:
+        try:
+            if kind is self._scalar or (
+                kind is np.ndarray and value.dtype is self._dtype and value.shape == self._shape
+            ):
                 self._array[self._count] = value
-            except OverflowError:  # a Python integer that is no int64
-                return self._add_other(value)
-            self._count += 1
-            return None
-        return self._add_other(value)
+                self._count += 1
+                return
+        except OverflowError:  # a Python integer that is no int64
+            pass
+        self._add_other(value)
 
     def _add_other(self, value: Any) -> None:
+        if type(value) is str and self._values is not None:
+            self._values.append(value)
+            return
         if self._values is None and not isinstance(value, str | Mapping):
             array = as_array(value)
             if self._array is None and array.nbytes * (self._capacity - 1) <= _MAX_GUESS_BYTES:
@@ -75,12 +78,14 @@ class ColumnWriter:
                 ):
                     self._scalar = type(value)
             if array.shape == self._shape and array.dtype == self._dtype:
-                return self.add(array)
+                self._array[self._count] = array
+                self._count += 1
+                return
         value = as_value(value)
         if self._values is None:
             self._values = rows(self._array[: self._count]) if self._count else []
             self._shape = self._scalar = None
-        return self._values.append(value)
+        self._values.append(value)
 
     def finish(self, count: int) -> Column:
         """The first ``count`` rows."""
@@ -111,8 +116,8 @@ class RowWriter:
         if len(row) == 1:
             writers[0].add(row[0])
         else:
-            for writer, value in zip(writers, row, strict=False):
-                writer.add(value)
+            for index, writer in enumerate(writers):
+                writer.add(row[index])
         self.count += 1
 
     def finish(self) -> list[Column]:

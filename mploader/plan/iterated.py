@@ -15,7 +15,7 @@ from mploader.blocks.seeding import PrivateRandomness
 from mploader.blocks.writer import RowWriter
 from mploader.plan.base import Context, Run, Stream
 
-_BLOCK_S = 0.002
+_BLOCK_S = 0.005
 _BLOCK_BYTES = 4 << 20
 
 
