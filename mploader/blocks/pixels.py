@@ -16,6 +16,7 @@ import numpy as np
 
 from mploader.blocks import columns, fusion
 from mploader.blocks.columns import Column, Picked, Selection, Table, Virtual
+from mploader.blocks.regions import Regions
 
 FILL = -1  # as in the kernel, which is too slow to import here
 _FLOAT32 = np.dtype(np.float32)
@@ -78,9 +79,9 @@ class Axis:
 
 @dataclass
 class Pixels(Virtual):
-    """``source`` holds (height, width, channels) images, with any strides."""
+    """``source`` holds (height, width, channels) images, with any strides, or will make them."""
 
-    source: Picked
+    source: Any  # a ``Picked``, or ``Regions`` of one size
     ys: Axis
     xs: Axis
     dtype: np.dtype[Any]
@@ -103,6 +104,8 @@ class Pixels(Virtual):
         if shape is None or len(shape) < 2:
             raise ValueError(f"an image has 2 or more dimensions, but this has the shape {shape}")
         flat, frames = len(shape) == 2, shape[:-3]
+        if isinstance(column, Regions) and not planar and not flat:
+            return cls(column, Axis.whole(shape[0]), Axis.whole(shape[1]), column.dtype)
         if isinstance(column, Picked) and not frames:
             table, indices = column.table, column.indices
         else:

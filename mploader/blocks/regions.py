@@ -123,8 +123,8 @@ class Regions(Virtual):
         return regions._with(cuts, method)
 
     def settle(self) -> Column:
-        if not len(self) and not self.row_shape:
-            return []
+        if not len(self):
+            return np.empty((0, *self.row_shape), self.dtype) if self.row_shape else []
         out = slots.empty((int(self._bounds()[-1]),), self.dtype)
         self.renderer()(0, len(self), out)
         if self.row_shape:
@@ -138,10 +138,15 @@ class Regions(Virtual):
 
     def renderer(self) -> Renderer:
         """What is common to all the rows is worked out once, here."""
-        bounds, cuts, sources = self._bounds().tolist(), self.cuts.tolist(), self.sources
-        if isinstance(sources, Picked):
-            sources = sources.settle()
-        scratch = self._scratch()
+        scratch, resample = self._scratch(), None
+        if self.method and resampling.kernel_suits(self.dtype, self.depth, self.method):
+            resample = resampling.by_kernel(
+                self._table(scratch), math.prod(self.depth), self.method
+            )
+            if scratch is None:
+                return lambda first, stop, out: resample(first, stop, out.ctypes.data)
+        bounds, cuts = self._bounds().tolist(), self.cuts.tolist()
+        sources = self.sources if isinstance(self.sources, list) else _views(self.sources)
 
         def render(first: int, stop: int, out: np.ndarray) -> None:
             for index in range(first, stop):
@@ -152,15 +157,35 @@ class Regions(Virtual):
                     if not self.method and source.shape == target.shape:
                         self._decode(index, cut[2], target)
                         continue
-                    source = scratch[: math.prod(source.shape)].reshape(source.shape)
+                    source = np.ndarray(source.shape, np.uint8, scratch)
                     self._decode(index, cut[0] + cut[2], source)
-                resampling.by_library(source, cut, self.method, target)
+                if resample:
+                    resample(index, index + 1, target.ctypes.data)
+                else:
+                    resampling.by_library(source, cut, self.method, target)
 
         return render
 
+    def _table(self, scratch: np.ndarray | None) -> np.ndarray:
+        """The cuts, after where each source lies in memory."""
+        table = np.zeros((len(self), 14), np.int64)
+        table[:, 4:], sources = self.cuts, self.sources
+        layout = table[:, : 3 + len(self.depth)]
+        if scratch is not None:
+            channels = math.prod(self.depth)
+            table[:, :4] = scratch.ctypes.data, 0, channels, 1
+            table[:, 1] = [source.shape[1] * channels for source in sources]
+        elif isinstance(sources, Picked) and sources.table.alike:
+            layout[:] = sources.table.parts[0].strides
+            layout[:, 0] = sources.table.addresses(sources.indices)
+        else:
+            arrays = sources if isinstance(sources, list) else _views(sources)
+            layout[:] = [(array.ctypes.data, *array.strides) for array in arrays]
+        return table
+
     def _scratch(self) -> np.ndarray | None:
         """Room for the largest of the encoded sources, if they are that."""
-        if self.origins is None or not len(self):
+        if self.origins is None:
             return None
         return slots.empty((max(math.prod(source.shape) for source in self.sources),), np.uint8)
 
@@ -170,3 +195,10 @@ class Regions(Virtual):
         except Exception as error:
             blame(error, "Decode", None if self.origins is None else self.origins[index])
             raise
+
+
+def _views(picked: Picked) -> list[np.ndarray]:
+    table = picked.table
+    parts = table.part_of(picked.indices)
+    places = zip(parts.tolist(), (picked.indices - table.bounds[parts]).tolist(), strict=True)
+    return [table.parts[part][row] for part, row in places]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from mploader.extras import require
 # Columns of a table with a row for each image: a window of the source, the size that the window
 # is scaled to, and the part of that which is kept.
 WINDOW, SCALED, KEPT = slice(0, 4), slice(4, 6), slice(6, 10)
+METHODS = ("nearest", "antialias", "linear", "cubic", "area", "pilcubic", "pillinear", "pilnearest")
 _OPENCV = {"linear": "INTER_LINEAR", "cubic": "INTER_CUBIC", "area": "INTER_AREA"}
 _PILLOW = {"pillinear": "BILINEAR", "pilcubic": "BICUBIC", "antialias": "LANCZOS"}
+_KERNEL_DEPTHS = ((), (1,), (2,), (3,), (4,))
 _OPENCV_DTYPES = ("uint8", "uint16", "int16", "float32", "float64")
 
 
@@ -23,6 +26,37 @@ def opencv() -> Any:
     cv2 = require("cv2", "vision")
     cv2.setNumThreads(0)
     return cv2
+
+
+def kernel_suits(dtype: np.dtype[Any], depth: tuple[int, ...], method: str | None) -> bool:
+    return dtype == np.uint8 and method not in (None, "area") and depth in _KERNEL_DEPTHS
+
+
+def by_kernel(table: np.ndarray, channels: int, method: str) -> Callable[[int, int, int], None]:
+    """A function that writes images ``first`` to ``stop`` end to end at an address.
+
+    ``table`` has each source's address and three strides in front of the usual columns.
+    """
+    from mploader.kernels.resampling import specialise
+
+    resample, cuts = specialise(channels), table[:, 4:]
+    shrink = (cuts[:, 2:4] / cuts[:, SCALED]).max(axis=0).tolist() if method in _PILLOW else (1, 1)
+    y_taps, x_taps = (int(6 * max(factor, 1)) + 3 for factor in shrink)
+    largest = cuts.max(axis=0).tolist()
+    height, width, taps = largest[8] + 3, largest[9] + 3, max(y_taps, x_taps)
+    line = np.empty((max(largest[3], width) + x_taps) * channels + 64, np.uint8)
+    ring = np.empty(2 * y_taps * (2 * width * channels + 128) + 64, np.uint8)
+    arguments = (
+        METHODS.index(method),
+        np.empty((2, max(height, width)), np.int64),
+        np.empty((2, max(height * y_taps, width * x_taps)), np.int16),
+        np.empty(2 * width * x_taps, np.int32),
+        np.empty(taps, np.float64),
+        np.empty(taps, np.int64),
+        line,
+        ring,
+    )
+    return lambda first, stop, address: resample(table, first, stop, *arguments, address)
 
 
 def by_library(image: np.ndarray, cut: list[int], method: str | None, out: np.ndarray) -> None:
@@ -58,7 +92,9 @@ def resized(image: np.ndarray, height: int, width: int, method: str) -> np.ndarr
 @functools.lru_cache(1024)
 def _nearest(source: int, target: int, centred: bool) -> np.ndarray:
     if centred:
-        return (2 * np.arange(target) + 1) * source // (2 * target)
+        steps = np.full(target, source / target)  # added up, as Pillow does, so that ties agree
+        steps[0] /= 2
+        return steps.cumsum().astype(np.int64)
     return (np.arange(target) * (1 / (target / source))).astype(np.int64)  # OpenCV's rounding
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -22,7 +23,7 @@ Range = float | Sequence[float]
 
 
 class Inter(Option):
-    """How pixels are interpolated. The first and the next three are OpenCV's filters.
+    """How pixels are interpolated. ``NEAREST`` to ``AREA`` are OpenCV's filters.
 
     The others are Pillow's, and but for ``PILNEAREST`` they antialias. ``ANTIALIAS`` is Lanczos.
     """
@@ -90,8 +91,8 @@ def not_an_image(shape: Any) -> ValueError:
     )
 
 
-def shared(draws: Draws, values: list[Column]) -> list[Draws]:
-    """The same draws for each column, whose images must be of the same sizes."""
+def require_one_size(values: list[Column]) -> None:
+    """Each row's images must be of one size, if they are to share a draw."""
     first = sizes_of(values[0])
     for sizes in map(sizes_of, values[1:]):
         for row in np.flatnonzero((sizes != first).any(axis=1)):
@@ -99,8 +100,6 @@ def shared(draws: Draws, values: list[Column]) -> list[Draws]:
                 "images that share a random draw must be of one size, but these are "
                 f"{first[row].tolist()} and {sizes[row].tolist()}. Resize them first."
             )
-    seed = draws.seed()
-    return [Draws(draws.tags, seed) for _ in values]
 
 
 class ImageTransform(UniformTransform, abstract=True):
@@ -109,7 +108,7 @@ class ImageTransform(UniformTransform, abstract=True):
     inputs: ClassVar[int | None] = None
     outputs: ClassVar[int | None] = None
     moves_pixels = False  # so a mask must follow
-    saved_names: ClassVar[Mapping[str, str]] = {}  # ours, for the names in MindSpore's files
+    saved_names: ClassVar[dict[str, str]] = {}  # ours, for the names in MindSpore's files
 
     def columns_after(self, count: int | None) -> int | None:
         return count
@@ -117,21 +116,33 @@ class ImageTransform(UniformTransform, abstract=True):
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
         if len(values) == 1:
             return [self.column(draws, values[0])]
-        each = shared(draws, values) if self.random else [draws] * len(values)
-        return list(map(self.column, each, values))
+        if self.random and self.moves_pixels:
+            require_one_size(values)
+        seed = draws.seed()
+        return [self.column(Draws(draws.tags, seed), images) for images in values]
 
     def column(self, draws: Draws, images: Column) -> Column:
         return super().apply(draws, [images])[0]
 
+    def for_mask(self, fill: int) -> Any:
+        """The transform that makes a mask follow, with the same draws. None if it stays put."""
+        return self.but(fill=(fill,)) if self.moves_pixels else None
+
+    def but(self, **attributes: Any) -> Self:
+        twin = copy.copy(self)
+        vars(twin).update(attributes)
+        return twin
+
     @classmethod
     def from_mindspore(cls, saved: dict[str, Any], dialect: str) -> dict[str, Any]:
-        saved = {cls.saved_names.get(key, key): value for key, value in saved.items()}
-        if "resample" in declared.parameters(cls) and "interpolation" in saved:
-            saved["resample"] = saved.pop("interpolation")
-        for key in saved.keys() & {"interpolation", "resample"}:
-            if isinstance(saved[key], int):
-                saved[key] = _SAVED_INTER[dialect][saved[key]]
-        return saved
+        in_python = "implementation" in saved  # which writes all its attributes, as they are
+        ours = {cls.saved_names.get(key, key): value for key, value in saved.items()}
+        if in_python:
+            return {key: ours[key] for key in ours.keys() & declared.parameters(cls).keys()}
+        for key in ours.keys() & {"interpolation", "resample"}:
+            if isinstance(ours[key], int):
+                ours[key] = _SAVED_INTER[dialect][ours[key]]
+        return ours
 
 
 class BlockTransform(ImageTransform, abstract=True):
@@ -142,7 +153,7 @@ class BlockTransform(ImageTransform, abstract=True):
 
     @abstractmethod
     def images(self, draws: Draws, images: np.ndarray) -> Column:
-        """``images`` is contiguous and must not be changed."""
+        """``images`` is contiguous and may be changed if it is writable."""
 
     def uniform(self, draws: Draws, *values: Any) -> Column:
         array = np.ascontiguousarray(columns.settle(values[0]))

@@ -63,6 +63,9 @@ class Decode(_Conversion):
         require("simplejpeg", "vision")
         require("PIL.Image", "vision").init()
 
+    def for_mask(self, fill: int) -> Any:
+        return self.but(mode="stored", to_pil=False)
+
     def column_of(self, value: Any) -> Column:
         return [_file_bytes(value)]
 
@@ -81,7 +84,7 @@ class Decode(_Conversion):
     def from_mindspore(cls, saved: dict[str, Any], dialect: str) -> dict[str, Any]:
         if saved.get("rgb") is False:
             raise ValueError("Decode gives RGB; for BGR, follow it with ConvertColor")
-        return {key: value for key, value in saved.items() if key != "rgb"}
+        return super().from_mindspore({k: v for k, v in saved.items() if k != "rgb"}, dialect)
 
 
 def _file_bytes(value: Any) -> np.ndarray:

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from mploader import checks
+from mploader.blocks import columns
+from mploader.blocks.columns import Column
 from mploader.blocks.draws import Draws
 from mploader.blocks.pixels import Pixels
+from mploader.blocks.regions import Regions
 from mploader.declared import Option
+from mploader.transforms.base import Transform
 from mploader.vision.base import Size, colour, integers
 from mploader.vision.fused import PixelTransform
 
@@ -18,7 +26,12 @@ class Border(Option):
     CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
 
 
-class Pad(PixelTransform):
+class _Framing(PixelTransform):
+    moves_pixels = True
+    fill: tuple[int, ...] = (0,)
+
+
+class Pad(_Framing):
     """Pads by one number, (left and right, top and bottom), or (left, top, right, bottom)."""
 
     def __init__(
@@ -32,15 +45,44 @@ class Pad(PixelTransform):
         return images.pad(self.margins, self.mode, self.fill)
 
 
-def _require_room(images: Pixels, height: int, width: int, advice: str) -> None:
-    if height > images.height or width > images.width:
-        raise ValueError(
-            f"the crop needs {height} x {width} pixels, but the image has "
-            f"{images.height} x {images.width}. {advice}"
+class _Cropping(_Framing):
+    """Keeps ``height`` by ``width`` pixels, from ``corner`` of the ``padded`` image."""
+
+    height: int
+    width: int
+    top = left = 0  # the least that the corner can be
+    margins: tuple[int, ...] = ()
+
+    @abstractmethod
+    def corner(self, draws: Draws, height: Any, width: Any) -> tuple[Any, Any]:
+        """The top and left, in images of that size: numbers, or one for each."""
+
+    def padded(self, images: Pixels) -> Pixels:
+        return images
+
+    def column(self, draws: Draws, images: Column) -> Column:
+        # Images of several sizes, and those still to be decoded or resized, are cut at the source.
+        varied = isinstance(images, Regions) or columns.row_shape(images) is None
+        regions = Regions.of(images) if varied and not any(self.margins) else None
+        needed = self.top + self.height, self.left + self.width
+        if regions is None or (regions.sizes < needed).any():
+            return super().column(draws, images)
+        return regions.crop(*self.corner(draws, *regions.sizes.T), self.height, self.width)
+
+    def edit(self, draws: Draws, images: Pixels) -> Pixels:
+        images, bottom, right = self.padded(images), self.top + self.height, self.left + self.width
+        if bottom > images.height or right > images.width:
+            raise ValueError(
+                f"the crop needs {bottom} x {right} pixels, but the image has "
+                f"{images.height} x {images.width}. Pad or resize it first"
+                + (", or give pad_if_needed=True." if self.random else ".")
+            )
+        return images.crop(
+            *self.corner(draws, images.height, images.width), self.height, self.width
         )
 
 
-class RandomCrop(PixelTransform):
+class RandomCrop(_Cropping):
     """Pads as ``Pad`` does, then keeps a random window of ``size``: a side, or (height, width).
 
     With ``pad_if_needed``, an image that is still too small is padded at the bottom and right.
@@ -57,61 +99,97 @@ class RandomCrop(PixelTransform):
         padding_mode: Border = Border.CONSTANT,
     ) -> None:
         self.height, self.width = integers("size", size, (1, 2), 1)
-        self.pad = Pad(0 if padding is None else padding, fill_value, padding_mode)
+        pad = Pad(0 if padding is None else padding, fill_value, padding_mode)
+        self.margins, self.mode, self.fill = pad.margins, pad.mode, pad.fill
         self.pad_if_needed = checks.flag("pad_if_needed", pad_if_needed)
 
-    def edit(self, draws: Draws, images: Pixels) -> Pixels:
-        images = self.pad.edit(draws, images)
-        if self.pad_if_needed:
-            missing = max(self.width - images.width, 0), max(self.height - images.height, 0)
-            images = images.pad((0, 0, *missing), self.pad.mode, self.pad.fill)
-        _require_room(images, self.height, self.width, "Give padding or pad_if_needed=True.")
-        top = draws.below(images.height - self.height + 1)
-        left = draws.below(images.width - self.width + 1)
-        return images.crop(top, left, self.height, self.width)
+    def padded(self, images: Pixels) -> Pixels:
+        images = images.pad(self.margins, self.mode, self.fill)
+        if not self.pad_if_needed:
+            return images
+        missing = max(self.width - images.width, 0), max(self.height - images.height, 0)
+        return images.pad((0, 0, *missing), self.mode, self.fill)
+
+    def corner(self, draws: Draws, height: Any, width: Any) -> tuple[Any, Any]:
+        return draws.below(height - self.height + 1), draws.below(width - self.width + 1)
 
 
-class CenterCrop(PixelTransform):
+class CenterCrop(_Cropping):
     """Keeps the middle ``size`` pixels. A smaller image is padded with zeros."""
 
     def __init__(self, size: Size) -> None:
         self.height, self.width = integers("size", size, (1, 2), 1)
 
-    def edit(self, draws: Draws, images: Pixels) -> Pixels:
+    def padded(self, images: Pixels) -> Pixels:
         across, down = max(self.width - images.width, 0), max(self.height - images.height, 0)
         margins = across - across // 2, down - down // 2, across // 2, down // 2
-        images = images.pad(margins, "constant", [0])
-        top, left = (images.height - self.height) // 2, (images.width - self.width) // 2
-        return images.crop(top, left, self.height, self.width)
+        return images.pad(margins, "constant", self.fill)
+
+    def corner(self, draws: Draws, height: Any, width: Any) -> tuple[Any, Any]:
+        return (height - self.height) // 2, (width - self.width) // 2
 
 
-class Crop(PixelTransform):
+class Crop(_Cropping):
     """Keeps ``size`` pixels from ``coordinates``, which are (top, left)."""
 
     def __init__(self, coordinates: Sequence[int], size: Size) -> None:
         self.top, self.left = integers("coordinates", coordinates, (2,))
         self.height, self.width = integers("size", size, (1, 2), 1)
 
-    def edit(self, draws: Draws, images: Pixels) -> Pixels:
-        _require_room(images, self.top + self.height, self.left + self.width, "Pad it first.")
-        return images.crop(self.top, self.left, self.height, self.width)
+    def corner(self, draws: Draws, height: Any, width: Any) -> tuple[Any, Any]:
+        return self.top, self.left
+
+    @classmethod
+    def from_mindspore(cls, saved: dict[str, Any], dialect: str) -> dict[str, Any]:
+        return saved | {"coordinates": saved["coordinates"][::-1]}  # written as (left, top)
 
 
-class HorizontalFlip(PixelTransform):
+class _Corner(_Cropping):
+    def __init__(self, size: Size, down: float, across: float) -> None:
+        self.height, self.width = integers("size", size, (1, 2), 1)
+        self.shares = down, across
+
+    def corner(self, draws: Draws, height: Any, width: Any) -> tuple[Any, Any]:
+        down, across = (
+            (height - self.height) * self.shares[0],
+            (width - self.width) * self.shares[1],
+        )
+        return np.rint(down).astype(np.int64), np.rint(across).astype(np.int64)
+
+
+class FiveCrop(Transform):
+    """Gives five columns of ``size``: the top corners, the bottom corners, and the middle."""
+
+    outputs = 5
+
+    def __init__(self, size: Size) -> None:
+        places = (0, 0), (0, 1), (1, 0), (1, 1), (0.5, 0.5)
+        self.crops = [_Corner(size, *place) for place in places]
+
+    def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
+        images = columns.settle(values[0])
+        return [columns.settle(crop.column(draws, images)) for crop in self.crops]
+
+    @classmethod
+    def from_mindspore(cls, saved: dict[str, Any], dialect: str) -> dict[str, Any]:
+        return {"size": saved["size"]}
+
+
+class HorizontalFlip(_Framing):
     """Swaps left and right."""
 
     def edit(self, draws: Draws, images: Pixels) -> Pixels:
         return images.flip_horizontally()
 
 
-class VerticalFlip(PixelTransform):
+class VerticalFlip(_Framing):
     """Swaps top and bottom."""
 
     def edit(self, draws: Draws, images: Pixels) -> Pixels:
         return images.flip_vertically()
 
 
-class _RandomFlip(PixelTransform):
+class _RandomFlip(_Framing):
     random = True
 
     def __init__(self, prob: float = 0.5) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,18 +14,25 @@ from mploader.blocks import columns
 from mploader.blocks.columns import Column
 from mploader.blocks.draws import Draws, scramble, unit_floats
 from mploader.blocks.regions import Regions
+from mploader.blocks.resampling import METHODS, opencv
 from mploader.formats.pictures import MAX_PIXELS
 from mploader.transforms.base import in_groups
 from mploader.vision.base import BlockTransform, Inter, Size, integers, interval
 from mploader.vision.decoding import Decode, PillowImages
-
-_NAMES = {member: member.name.lower() for member in Inter}
 
 
 class Resizing(BlockTransform, abstract=True):
     """Edits a description of images of any sizes."""
 
     moves_pixels = True
+    method: str
+
+    def preload(self) -> None:
+        sample: Any = Regions.of(np.zeros((1, 1, 1, 3), np.uint8))
+        sample.resize(2, 2, self.method).settle()
+
+    def for_mask(self, fill: int) -> Any:
+        return self.but(method="nearest" if self.method == "nearest" else "pilnearest")
 
     @abstractmethod
     def edit(self, draws: Draws, images: Regions) -> Column: ...
@@ -41,10 +48,12 @@ class Resizing(BlockTransform, abstract=True):
 class Resize(Resizing):
     """Scales to ``size``: (height, width), or one number for the shorter side."""
 
+    saved_names: ClassVar = {"py_size": "size"}
+
     def __init__(self, size: Size, interpolation: Inter = Inter.LINEAR) -> None:
         self.size = integers("size", size, (1, 2), 1)
         self.keeps_shape = np.size(size) == 1
-        self.method = _NAMES[Inter(interpolation)]
+        self.method = METHODS[Inter(interpolation)]
 
     def targets(self, sizes: np.ndarray) -> np.ndarray:
         """The new height and width for each of ``sizes``."""
@@ -64,17 +73,24 @@ class RandomResize(Resize):
     """``Resize`` with a filter drawn for each image: linear, nearest, cubic or area."""
 
     random = True
-    _METHODS = ("linear", "nearest", "cubic", "area")
+    methods: tuple[str, ...] = ("linear", "nearest", "cubic", "area")
 
     def __init__(self, size: Size) -> None:
         super().__init__(size)
 
+    def preload(self) -> None:
+        super().preload()
+        opencv()
+
+    def for_mask(self, fill: int) -> Any:
+        return self.but(methods=("pilnearest", "nearest", "pilnearest", "pilnearest"))
+
     def edit(self, draws: Draws, images: Regions) -> Column:
-        choices, targets = draws.below(len(self._METHODS)), self.targets(images.sizes)
+        choices, targets = draws.below(len(self.methods)), self.targets(images.sizes)
 
         def resize(rows: np.ndarray) -> list[Column]:
             heights, widths = targets[rows].T
-            return [images.take(rows).resize(heights, widths, self._METHODS[choices[rows[0]]])]
+            return [images.take(rows).resize(heights, widths, self.methods[choices[rows[0]]])]
 
         return in_groups([np.flatnonzero(choices == c) for c in np.unique(choices)], resize)[0]
 
@@ -94,7 +110,7 @@ class ResizedCrop(Resizing):
         self.top, self.left = checks.integer("top", top), checks.integer("left", left)
         self.extent = checks.integer("height", height, 1), checks.integer("width", width, 1)
         self.height, self.width = integers("size", size, (1, 2), 1)
-        self.method = _NAMES[Inter(interpolation)]
+        self.method = METHODS[Inter(interpolation)]
 
     def edit(self, draws: Draws, images: Regions) -> Column:
         bottom, right = self.top + self.extent[0], self.left + self.extent[1]
@@ -125,7 +141,7 @@ class RandomResizedCrop(Resizing):
     ) -> None:
         self.height, self.width = integers("size", size, (1, 2), 1)
         self.scale, self.ratio = interval("scale", scale, 0), interval("ratio", ratio, 1e-6)
-        self.method = _NAMES[Inter(interpolation)]
+        self.method = METHODS[Inter(interpolation)]
         self.max_attempts = checks.integer("max_attempts", max_attempts, 1, 1000)
 
     def windows(self, draws: Draws, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -149,17 +165,20 @@ class RandomResizedCrop(Resizing):
 class RandomCropDecodeResize(RandomResizedCrop):
     """``Decode`` and then ``RandomResizedCrop``, which fuse just the same when written apart."""
 
-    _decode = Decode()
+    decode = Decode()
 
     def preload(self) -> None:
-        self._decode.preload()
+        self.decode.preload()
         super().preload()
 
+    def for_mask(self, fill: int) -> Any:
+        raise TypeError("inside WithMask, write Decode and RandomResizedCrop as two steps")
+
     def column_of(self, value: Any) -> Column:
-        return self._decode.column_of(value)
+        return self.decode.column_of(value)
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
-        return super().apply(draws, self._decode.apply(draws, values))
+        return super().apply(draws, self.decode.apply(draws, values))
 
 
 def uniforms(draws: Draws, count: int) -> np.ndarray:
@@ -169,15 +188,19 @@ def uniforms(draws: Draws, count: int) -> np.ndarray:
 
 
 def random_extents(
-    units: np.ndarray, sizes: np.ndarray, scale: Sequence[float], ratio: Sequence[float]
+    units: np.ndarray,
+    sizes: np.ndarray,
+    scale: Sequence[float],
+    ratio: Sequence[float],
+    spare: int = 0,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Heights and widths (2, rows) of the first attempt that fits, and whether one did.
 
-    ``units`` has two rows for each attempt.
+    ``units`` has two rows for each attempt. One fits if it leaves ``spare`` pixels each way.
     """
     areas = (scale[0] + units[::2] * (scale[1] - scale[0])) * sizes.prod(axis=1)
     ratios = ratio[0] * np.exp(units[1::2] * math.log(ratio[1] / ratio[0]))
     extents = np.rint(np.sqrt([areas / ratios, areas * ratios]))
-    fits = ((extents > 0) & (extents <= sizes.T[:, None])).all(axis=0)
+    fits = ((extents > 0) & (extents <= sizes.T[:, None] - spare)).all(axis=0)
     first = extents[:, fits.argmax(axis=0), np.arange(len(sizes))]
     return first.astype(np.int64), fits.any(axis=0)

@@ -1,0 +1,343 @@
+"""Crops and resizes uint8 images: along each source row first, as Pillow does, and then down.
+
+Weights have 14 bits and are applied two at a time. Each source row is read once, and only the few
+that the next output row needs are held, so they stay in the first-level cache.
+Numba's cache watches only this file, so everything that generates the code stays in it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from mploader.kernels.jit import kernel
+
+ir = cgutils.ir
+# The filters, numbered as in ``blocks.resampling.METHODS``.
+NEAREST, LANCZOS, LINEAR, CUBIC, _, PILCUBIC, PILLINEAR, PILNEAREST = range(8)
+_WEIGHT_BITS = 14
+_I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
+_SUMS, _WORDS = ir.VectorType(_I32, 8), ir.VectorType(_I16, 16)
+
+
+class _Emitter:
+    """Vectors of 32 bytes, treated as two halves because AVX2 does so."""
+
+    def __init__(self, context: Any, builder: Any) -> None:
+        self.builder = builder
+        self.has_avx2 = "+avx2" in context.codegen().magic_tuple()[2].split(",")
+
+    def offset(self, address: Any, index: Any, stride: int) -> Any:
+        index = _I64(index) if isinstance(index, int) else index
+        return self.builder.add(address, self.builder.mul(index, _I64(stride)))
+
+    def load(self, kind: Any, address: Any) -> Any:
+        return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1)
+
+    def store(self, value: Any, address: Any) -> None:
+        self.builder.store(value, self.builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+    def shuffle(self, vector: Any, picks: Sequence[int], other: Any = None) -> Any:
+        mask = ir.Constant(ir.VectorType(_I32, len(picks)), list(picks))
+        return self.builder.shuffle_vector(vector, vector if other is None else other, mask)
+
+    def splat(self, value: Any, kind: Any) -> Any:
+        value = self.builder.trunc(value, kind.element)
+        single = self.builder.insert_element(ir.VectorType(value.type, 1)(None), value, _I32(0))
+        return self.shuffle(single, [0] * kind.count)
+
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return self.builder.call(function, arguments)
+
+    def clamp(self, vector: Any, low: Any, high: Any) -> Any:
+        suffix = f"v{vector.type.count}i{vector.type.element.width}"
+        vector = self.call(f"llvm.smax.{suffix}", vector.type, vector, low)
+        return self.call(f"llvm.smin.{suffix}", vector.type, vector, high)
+
+    def dot_pairs(self, values: Any, weights: Any) -> Any:
+        """Sixteen products, added two and two."""
+        b, wide = self.builder, ir.VectorType(_I32, 16)
+        if self.has_avx2:
+            return self.call("llvm.x86.avx2.pmadd.wd", _SUMS, values, weights)
+        products = b.mul(b.sext(values, wide), b.sext(weights, wide))
+        return b.add(*(self.shuffle(products, range(first, 16, 2)) for first in (0, 1)))
+
+    def narrow(self, one: Any, other: Any) -> Any:
+        """In each half, ``one``'s four sums and then ``other``'s. They must fit 16 bits."""
+        if self.has_avx2:
+            return self.call("llvm.x86.avx2.packssdw", _WORDS, one, other)
+        picks = [first + i for first in (0, 8, 4, 12) for i in range(4)]
+        return self.builder.trunc(self.shuffle(one, picks, other), _WORDS)
+
+    def weigh(self, pairs: Any, shift: Any, count: int, terms: Callable[[Any], Any]) -> list[Any]:
+        """``count`` sums of ``terms(pair)``, rounded to ``shift`` fewer bits."""
+        b = self.builder
+        half = self.splat(b.lshr(b.shl(_I64(1), shift), _I64(1)), _SUMS)
+        sums = [cgutils.alloca_once_value(b, half) for _ in range(count)]
+        with cgutils.for_range(b, pairs) as loop:
+            for total, term in zip(sums, terms(loop.index), strict=True):
+                b.store(b.add(b.load(total), term), total)
+        return [b.ashr(b.load(total), self.splat(shift, _SUMS)) for total in sums]
+
+    def unrolled(self, pairs: Any, emit: Callable[[Any], None], small: int = 1) -> None:
+        """Emit a version for each of the commonest numbers of pairs, and one for any."""
+        if small > 2:
+            return emit(pairs)
+        with self.builder.if_else(self.builder.icmp_signed("==", pairs, _I64(small))) as branches:
+            with branches[0]:
+                emit(_I64(small))
+            with branches[1]:
+                self.unrolled(pairs, emit, small + 1)
+        return None
+
+
+@intrinsic(prefer_literal=True)
+def _across(  # type: ignore[no-untyped-def]
+    _, channels, line, ahead, starts, weights, pairs, groups, shift, low, high, target
+):
+    """Resize one row to int16, in groups of four pixels. It reads and writes a little too far."""
+    depth = channels.literal_value
+
+    def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
+        line, ahead, starts, weights, pairs, groups, shift, low, high, target = values[1:]
+        e = _Emitter(context, b)
+        low, high = e.splat(low, _WORDS), e.splat(high, _WORDS)
+
+        def row(pairs: Any) -> None:
+            with cgutils.for_range(b, groups) as loop:
+                first = e.offset(starts, loop.index, 32)
+                origins = [b.add(line, e.load(_I64, e.offset(first, i, 8))) for i in range(4)]
+                soon = b.inttoptr(b.add(origins[0], ahead), _I8.as_pointer())
+                e.call("llvm.prefetch.p0", ir.VoidType(), soon, *map(_I32, (0, 3, 1)))
+
+                def terms(pair: Any) -> Any:
+                    loaded = ir.VectorType(_I64, 4)(None)
+                    for i, origin in enumerate(origins):
+                        two = e.load(_I64, e.offset(origin, pair, 2 * depth))
+                        loaded = b.insert_element(loaded, two, _I32(i))
+                    loaded = b.bitcast(loaded, ir.VectorType(_I8, 32))
+                    table = e.offset(weights, b.add(b.mul(loop.index, pairs), pair), 64)
+                    for odd in (0, 1):
+                        picks = [
+                            8 * pixel + tap * depth + min(channel, depth - 1)
+                            for pixel in (odd, odd + 2)
+                            for channel in range(4)
+                            for tap in (0, 1)
+                        ]
+                        words = b.zext(e.shuffle(loaded, picks), _WORDS)
+                        yield e.dot_pairs(words, e.load(_WORDS, e.offset(table, odd, 32)))
+
+                words = e.clamp(e.narrow(*e.weigh(pairs, shift, 2, terms)), low, high)
+                kept = [*range(depth), *range(4, 4 + depth), *[0] * (8 - 2 * depth)]
+                for half in (0, 1):
+                    to = e.offset(e.offset(target, loop.index, 8 * depth), half, 4 * depth)
+                    e.store(e.shuffle(words, [8 * half + i for i in kept]), to)
+
+        e.unrolled(pairs, row)
+
+    return types.void(channels, *[types.int64] * 10), generate
+
+
+@intrinsic
+def _down(_, rows, weights, pairs, groups, shift, target):  # type: ignore[no-untyped-def]
+    """Blend the int16 rows whose addresses are at ``rows`` to uint8, in groups of 32 values."""
+
+    def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
+        rows, weights, pairs, groups, shift, target = values
+        e = _Emitter(context, b)
+
+        def operands(pair: Any) -> list[Any]:
+            both = b.bitcast(e.splat(e.load(_I32, e.offset(weights, pair, 4)), _SUMS), _WORDS)
+            first = e.offset(rows, pair, 16)
+            return [both, e.load(_I64, first), e.load(_I64, e.offset(first, 1, 8))]
+
+        def row(pairs: Any) -> None:
+            fixed = operands(_I64(0)) if getattr(pairs, "constant", 0) == 1 else None
+            with cgutils.for_range(b, groups) as loop:
+
+                def terms(pair: Any) -> Any:
+                    both, *lines = fixed or operands(pair)
+                    for part in (0, 1):
+                        upper, lower = (
+                            e.load(_WORDS, e.offset(e.offset(line, loop.index, 64), part, 32))
+                            for line in lines
+                        )
+                        for start in (0, 4):
+                            lanes = [start + half + i for half in (0, 8) for i in range(4)]
+                            picks = [lane + side for lane in lanes for side in (0, 16)]
+                            yield e.dot_pairs(e.shuffle(upper, picks, lower), both)
+
+                sums = e.weigh(pairs, shift, 4, terms)
+                words = e.shuffle(e.narrow(*sums[:2]), range(32), e.narrow(*sums[2:]))
+                words = e.clamp(words, words.type([0] * 32), words.type([255] * 32))
+                e.store(b.trunc(words, ir.VectorType(_I8, 32)), e.offset(target, loop.index, 32))
+
+        e.unrolled(pairs, row)
+
+    return types.void(*[types.int64] * 6), generate
+
+
+@intrinsic
+def _copy(_, target, source, count):  # type: ignore[no-untyped-def]
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        target, source = (builder.inttoptr(value, _I8.as_pointer()) for value in values[:2])
+        cgutils.raw_memcpy(builder, target, source, values[2], 1)
+
+    return types.void(*[types.int64] * 3), generate
+
+
+@kernel
+def _weigh(method, size, scaled, skipped, count, starts, weights, exact):  # type: ignore[no-untyped-def]
+    """Fill in each output's first source pixel and its weights, and return how many it has.
+
+    An odd number is followed by a zero. No weight lies outside the ``size`` source pixels.
+    """
+    scale = size / scaled
+    pillow = method == LANCZOS or method >= PILCUBIC
+    stretch = max(scale, 1.0) if pillow else 1.0
+    radius = 3 if method == LANCZOS else 2 if method in (CUBIC, PILCUBIC) else 1
+    nearest = method in (NEAREST, PILNEAREST) or size == scaled
+    taps = 1 if nearest else min(math.ceil(2 * radius * stretch), size)
+    padded, a, shrink = taps + taps % 2, -0.5 if pillow else -0.75, 1 / stretch
+    place = scale / 2  # added up as Pillow does, so that ties agree
+    for _ in range(skipped if method == PILNEAREST else 0):
+        place += scale
+    for i in range(count):
+        centre = (skipped + i + 0.5) * scale
+        if nearest:
+            starts[i] = int((skipped + i) * (1 / (scaled / size)))  # as OpenCV rounds
+            if method == PILNEAREST:
+                starts[i], place = int(place), place + scale
+            weights[2 * i], weights[2 * i + 1] = 1 << _WEIGHT_BITS, 0
+            continue
+        first = math.floor(centre - radius * stretch + 0.5)
+        starts[i] = start = max(first, 0)
+        for tap in range(padded):
+            exact[tap] = 0.0
+        total = 0.0
+        for position in range(first, first + math.ceil(2 * radius * stretch)):
+            x = abs(position + 0.5 - centre) * shrink
+            if x >= radius or (pillow and not 0 <= position < size):
+                continue
+            if radius == 1:
+                weight = 1 - x
+            elif radius == 3:
+                x = max(x, 1e-9) * math.pi
+                weight = 3 * math.sin(x) * math.sin(x / 3) / (x * x)
+            elif x < 1:
+                weight = ((a + 2) * x - a - 3) * x * x + 1
+            else:
+                weight = (((x - 5) * x + 8) * x - 4) * a
+            exact[min(max(position, 0), size - 1) - start] += weight  # OpenCV repeats the edge
+            total += weight
+        unit, reached, given = (1 << _WEIGHT_BITS) / total, 0.5, 0
+        for tap in range(padded):  # the running sum is rounded, so they add up to exactly one
+            reached += exact[tap] * unit
+            weights[i * padded + tap] = math.floor(reached) - given
+            given = math.floor(reached)
+    return taps
+
+
+@functools.cache
+def specialise(channels: int) -> Any:
+    """The kernel for images of 1 to 4 channels. See ``resample`` below for its arguments."""
+
+    def resample(  # type: ignore[no-untyped-def]
+        table, first, stop, method, starts, weights, spread, exact, rows, spare, held_rows, out
+    ):
+        """Write images ``first`` to ``stop`` end to end at the address ``out``.
+
+        A row of ``table`` is the source's address and its three strides, the window's top, left,
+        height and width, the size to scale that to, and the top, left, height and width to keep.
+        The other arrays are scratch space: ``starts`` (2, outputs + 3) and ``rows`` (taps) of
+        int64, ``weights`` (2, outputs * taps) of int16, ``spread`` (2 * (outputs + 3) * taps) of
+        int32 and ``exact`` (taps) of float64. ``spare`` has the bytes of a row of either image,
+        the taps and 64 more. ``held_rows`` has those of 2 * taps output rows of int16, with 128
+        more for each, and 64.
+        """
+        # Pillow rounds and clips between the passes. For OpenCV's filters six more bits are kept.
+        pillow = method == LANCZOS or method >= PILCUBIC
+        extra, low, high = (0, 0, 255) if pillow else (6, -32768, 32767)
+        xs, x_weights, ys, y_weights = starts[0], weights[0], starts[1], weights[1]
+        line, ring = np.int64(spare.ctypes.data), np.int64(held_rows.ctypes.data) + 63 & -64
+        x_pairs = y_taps = 0
+        for n in range(first, stop):
+            row_bytes, pixel_bytes, plane_bytes = table[n, 1], table[n, 2], table[n, 3]
+            origin = table[n, 0] + table[n, 4] * row_bytes + table[n, 5] * pixel_bytes
+            height, width, out_height, out_width = (
+                table[n, 6],
+                table[n, 7],
+                table[n, 12],
+                table[n, 13],
+            )
+            groups, changed = (out_width + 3) // 4, n == first
+            for column in range(6, 14):
+                changed |= table[n, column] != table[max(n - 1, 0), column]
+            if changed:
+                y_taps = _weigh(
+                    method, height, table[n, 8], table[n, 10], out_height, ys, y_weights, exact
+                )
+                x_taps = _weigh(
+                    method, width, table[n, 9], table[n, 11], out_width, xs, x_weights, exact
+                )
+                x_pairs = (x_taps + 1) // 2
+                for x in range(4 * groups):
+                    xs[x] = xs[x] * channels if x < out_width else 0
+                    at = (x >> 2) * x_pairs * 16 + (x & 1) * 8 + (x & 2) * 2
+                    for pair in range(x_pairs if x < out_width else 0):
+                        tap = 2 * (x * x_pairs + pair)
+                        both = x_weights[tap] & 0xFFFF | x_weights[tap + 1] << 16
+                        for lane in range(4):
+                            spread[at + 16 * pair + lane] = both
+
+            y_pairs, held, values = (y_taps + 1) // 2, 2, out_width * channels
+            while held < y_taps:
+                held *= 2
+            pitch, done = (2 * values + 127) & -64, 0
+            packed = pixel_bytes == channels and (plane_bytes == 1 or channels == 1)
+            for y in range(out_height):
+                for row in range(max(done, ys[y]), min(ys[y] + y_taps, height)):
+                    source, done = origin + row * row_bytes, row + 1
+                    if not packed:
+                        for x in range(width):
+                            for c in range(channels):
+                                at = source + x * pixel_bytes + c * plane_bytes
+                                _copy(line + x * channels + c, at, 1)
+                        source = line
+                    elif (height - done) * row_bytes < 2 * x_pairs * channels + 8:
+                        _copy(line, source, width * channels)  # or it could read past the image
+                        source = line
+                    _across(
+                        channels,
+                        source,
+                        3 * row_bytes,
+                        xs.ctypes.data,
+                        spread.ctypes.data,
+                        x_pairs,
+                        groups,
+                        _WEIGHT_BITS - extra,
+                        low,
+                        high,
+                        ring + (row & held - 1) * pitch,
+                    )
+                for tap in range(2 * y_pairs):
+                    rows[tap] = ring + (ys[y] + tap & held - 1) * pitch
+                at = np.int64(y_weights.ctypes.data) + 4 * y * y_pairs
+                spills = (out_height - 1 - y) * values < 32
+                to = line if spills else out
+                _down(rows.ctypes.data, at, y_pairs, (values + 31) // 32, _WEIGHT_BITS + extra, to)
+                if spills:
+                    _copy(out, line, values)
+                out += values
+
+    resample.__qualname__ = f"resample_{channels}"  # a cache file and a symbol of its own
+    return kernel(resample)

@@ -1,0 +1,199 @@
+"""Transforms of an image and its boxes, which are rows of (x, y, width, height, anything else)."""
+
+from __future__ import annotations
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mploader import checks
+from mploader.blocks import columns
+from mploader.blocks.columns import Column, Ragged
+from mploader.blocks.draws import Draws, scramble
+from mploader.blocks.resampling import resized
+from mploader.transforms.base import Transform
+from mploader.transforms.combinators import Compose, Operation
+from mploader.vision.base import ImageTransform, sizes_of
+from mploader.vision.framing import RandomCrop, RandomHorizontalFlip, RandomVerticalFlip
+from mploader.vision.resizing import RandomResize, RandomResizedCrop, Resize
+
+
+def _tables(column: Column) -> list[np.ndarray]:
+    """Each image's boxes, checked."""
+    tables = [np.asarray(boxes) for boxes in columns.rows(column)]
+    for row, boxes in enumerate(tables):
+        if boxes.ndim == 2 and boxes.shape[1] >= 4 and boxes.dtype.kind in "iuf":
+            continue
+        if boxes.size:
+            raise ValueError(
+                "boxes must be numbers of shape (boxes, 4 or more), "
+                f"but they are {boxes.dtype} of shape {boxes.shape}"
+            )
+        tables[row] = np.empty((0, 4), np.float32)
+    return tables
+
+
+class _WithBoxes(ImageTransform):
+    """Takes the images, the boxes, and any columns that have an entry for each box."""
+
+    def columns_after(self, count: int | None) -> int | None:
+        if count == 1:
+            raise ValueError(f"{self.label} takes a column of images and then one of boxes")
+        return count
+
+    def for_mask(self, fill: int) -> Any:
+        raise TypeError(f"WithMask takes images and masks, and {self.label} takes boxes")
+
+    @abstractmethod
+    def mapping(self, draws: Draws, sizes: np.ndarray) -> tuple[Any, Any, Any]:
+        """A scale and then an offset, (y, x) for each image, and the new size if it is a crop."""
+
+    def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
+        seed, sizes, tables = draws.seed(), sizes_of(values[0]), _tables(values[1])
+        images = self.column(Draws(draws.tags, seed), values[0])
+        scale, offset, limit = self.mapping(Draws(draws.tags, seed), sizes)
+        counts = np.array([len(boxes) for boxes in tables])
+
+        def each_box(pairs: Any) -> np.ndarray:
+            return np.broadcast_to(pairs, sizes.shape)[:, ::-1].repeat(counts, axis=0)
+
+        boxes = np.concatenate([boxes[:, :4] for boxes in tables], dtype=np.float64)
+        if not (np.isfinite(boxes).all() and (boxes[:, 2:] >= 0).all()):
+            raise ValueError("a box must be a finite (x, y, width, height), with no side below 0")
+        corners = np.array([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
+        corners = np.sort(corners * each_box(scale) + each_box(offset), axis=0)
+        if limit is not None:
+            corners = corners.clip(0, each_box(limit))
+        moved = np.hstack([corners[0], corners[1] - corners[0]])
+        seen = (moved[:, 2:] > 0).all(axis=1) | (limit is None)
+        moved[~seen] = 0
+
+        others = [columns.rows(column) for column in values[2:]]
+        bounds = columns.bounds_of(counts)
+        for row, (start, stop) in enumerate(itertools.pairwise(bounds.tolist())):
+            table = tables[row]
+            tables[row] = table = table.astype(table.dtype if table.dtype.kind == "f" else "f4")
+            table[:, :4] = moved[start:stop]
+            for other in others:
+                if np.shape(other[row])[:1] != (len(table),):
+                    raise ValueError(
+                        f"a column after the boxes needs an entry for each of the {len(table)}, "
+                        f"but it has the shape {np.shape(other[row])}"
+                    )
+            # A box is dropped only with its label. Otherwise it stays, empty, to keep the order.
+            if limit is not None and (others or table.shape[1] > 4):
+                for column in (tables, *others):
+                    column[row] = column[row][seen[start:stop]]
+        return [images, Ragged.of(tables) or tables, *others]
+
+
+class _ResizedBoxes(_WithBoxes, Resize):
+    def mapping(self, draws: Draws, sizes: np.ndarray) -> tuple[Any, Any, Any]:
+        return self.targets(sizes) / sizes, 0, None
+
+
+class ResizeWithBBox(_ResizedBoxes):
+    """``Resize``, of an image and its boxes."""
+
+
+class RandomResizeWithBBox(_ResizedBoxes, RandomResize):
+    """``RandomResize``, of an image and its boxes."""
+
+
+class RandomResizedCropWithBBox(_WithBoxes, RandomResizedCrop):
+    """``RandomResizedCrop``, of an image and its boxes, which are cut to the window."""
+
+    def mapping(self, draws: Draws, sizes: np.ndarray) -> tuple[Any, Any, Any]:
+        windows, size = np.array(self.windows(draws, sizes)).T, (self.height, self.width)
+        scale = size / windows[:, 2:]
+        return scale, -windows[:, :2] * scale, size
+
+
+class RandomCropWithBBox(_WithBoxes, RandomCrop):
+    """``RandomCrop``, of an image and its boxes, which are cut to the window."""
+
+    def mapping(self, draws: Draws, sizes: np.ndarray) -> tuple[Any, Any, Any]:
+        (left, top, right, bottom), size = self.margins, (self.height, self.width)
+        padded = np.maximum(sizes + np.array([top + bottom, left + right]), size)
+        return 1, (top, left) - np.array(self.corner(draws, *padded.T)).T, size
+
+
+class _FlippedBoxes(_WithBoxes):
+    axes: ClassVar[tuple[int, int]]
+    prob: float
+
+    def mapping(self, draws: Draws, sizes: np.ndarray) -> tuple[Any, Any, Any]:
+        flipped = draws.chance(self.prob)[:, None] * self.axes
+        return 1 - 2 * flipped, flipped * sizes, None
+
+
+class RandomHorizontalFlipWithBBox(_FlippedBoxes, RandomHorizontalFlip):
+    """``RandomHorizontalFlip``, of an image and its boxes."""
+
+    axes = 0, 1
+
+
+class RandomVerticalFlipWithBBox(_FlippedBoxes, RandomVerticalFlip):
+    """``RandomVerticalFlip``, of an image and its boxes."""
+
+    axes = 1, 0
+
+
+class BoundingBoxAugment(Transform):
+    """Runs ``transform`` on the inside of each box with probability ``ratio``.
+
+    A result of another size is scaled to fit. Where boxes overlap, the later works on the earlier.
+    """
+
+    random = True
+    inputs = outputs = 2
+
+    def __init__(self, transform: Operation, ratio: float = 0.3) -> None:
+        self.transform = Compose([transform])
+        self.runs_user_code = self.transform.runs_user_code
+        self.ratio = checks.number("ratio", ratio, 0, 1)
+
+    def parts(self) -> Iterator[Transform]:
+        yield self
+        yield from self.transform.parts()
+
+    def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
+        sizes, tables = sizes_of(values[0]).tolist(), _tables(values[1])
+        images = [np.require(image, requirements="W") for image in columns.rows(values[0])]
+        counts = np.array([len(boxes) for boxes in tables])
+        tags = draws.tags.repeat(counts, axis=0)  # a key for each box, from its image's
+        keys = columns.spans(draws.bits().view(np.int64) >> 1, counts)
+        tags[:, 0] = scramble(keys, 0).view(np.int64)
+        box_draws, rows = Draws(tags, 0), np.arange(len(images)).repeat(counts).tolist()
+        boxes = np.concatenate([boxes[:, :4] for boxes in tables], dtype=np.float64)
+
+        # In each round an image has one box changed at most, so a round is one block.
+        rounds: list[list[tuple[int, np.ndarray]]] = []
+        done = [0] * len(images)
+        for index in np.flatnonzero(box_draws.chance(self.ratio)).tolist():
+            row, (x, y, width, height) = rows[index], boxes[index].tolist()
+            top, left = max(round(y), 0), max(round(x), 0)
+            bottom, right = (
+                min(round(y + height), sizes[row][0]),
+                min(round(x + width), sizes[row][1]),
+            )
+            if top < bottom and left < right:
+                rounds += [[]] if done[row] == len(rounds) else []
+                rounds[done[row]].append((index, images[row][top:bottom, left:right]))
+                done[row] += 1
+        for chosen in rounds:
+            indices, patches = zip(*chosen, strict=True)
+            part = box_draws.branch(0).take(np.array(indices))
+            (results,) = self.transform.run(part, [[patch.copy() for patch in patches]])
+            for patch, result in zip(patches, columns.rows(results), strict=True):
+                if result.dtype != patch.dtype or result.shape[2:] != patch.shape[2:]:
+                    raise ValueError(
+                        f"the transform must keep the dtype and channels, but {patch.dtype} of "
+                        f"shape {patch.shape} became {result.dtype} of shape {result.shape}"
+                    )
+                same = result.shape == patch.shape
+                patch[...] = result if same else resized(result, *patch.shape[:2], "linear")
+        return [images, values[1]]

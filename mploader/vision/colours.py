@@ -1,0 +1,333 @@
+"""Transforms of the colour and tone of uint8 images."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mploader import checks
+from mploader.blocks.draws import Draws
+from mploader.blocks.resampling import opencv
+from mploader.declared import Option
+from mploader.vision import tones
+from mploader.vision.base import BlockTransform, Range, Size, integers, interval
+from mploader.workers import slots
+
+
+class _Tone(BlockTransform):
+    """Makes one ``change`` to each image, by ``amount`` or by what is drawn for it."""
+
+    change: tones.Change
+    amount: Any = None
+    prob = 1.0
+
+    def amounts(self, draws: Draws) -> Iterable[Any]:
+        return itertools.repeat(self.amount)
+
+    def preload(self) -> None:
+        self.images(Draws(np.zeros((1, 2), np.int64), 0), np.zeros((1, 4, 4, 3), np.uint8))
+
+    def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:
+        images, change = tones.editable(images), type(self).change
+        chosen: Iterable[Any] = zip(images, self.amounts(draws), strict=False)
+        if self.prob < 1:
+            chosen = itertools.compress(chosen, draws.chance(self.prob).tolist())
+        for image, amount in chosen:
+            change(image, amount)
+        return images
+
+
+class _Sometimes(_Tone):
+    random = True
+
+    def __init__(self, prob: float = 0.5) -> None:
+        self.prob = checks.number("prob", prob, 0, 1)
+
+
+class Invert(_Tone):
+    """Gives ``255 - image``."""
+
+    change = tones.invert
+
+
+class RandomInvert(_Sometimes):
+    """``Invert`` with probability ``prob``."""
+
+    change = tones.invert
+
+
+class Equalize(_Tone):
+    """Flattens each channel's histogram."""
+
+    change = tones.equalize
+
+
+class RandomEqualize(_Sometimes):
+    """``Equalize`` with probability ``prob``."""
+
+    change = tones.equalize
+
+
+class AutoContrast(_Tone):
+    """Stretches each channel to span 0 to 255.
+
+    The levels ``ignore``, and ``cutoff`` percent of the pixels at each end, are left out of count.
+    """
+
+    change = tones.stretch
+
+    def __init__(self, cutoff: float = 0.0, ignore: Size | None = None) -> None:
+        listed = () if ignore is None else np.ravel(ignore).tolist()
+        ignored = tuple(checks.integer("ignore", level, 0, 255) for level in listed)
+        self.amount = checks.number("cutoff", cutoff, 0, 50) / 100, ignored
+
+
+class RandomAutoContrast(AutoContrast):
+    """``AutoContrast`` with probability ``prob``."""
+
+    random = True
+
+    def __init__(self, cutoff: float = 0.0, ignore: Size | None = None, prob: float = 0.5) -> None:
+        super().__init__(cutoff, ignore)
+        self.prob = checks.number("prob", prob, 0, 1)
+
+
+class Posterize(_Tone):
+    """Keeps the highest ``bits`` of each value."""
+
+    change = tones.posterize
+
+    def __init__(self, bits: int) -> None:
+        self.amount = checks.integer("bits", bits, 0, 8)
+
+
+class RandomPosterize(_Tone):
+    """``Posterize`` to a number of bits drawn from the inclusive range ``bits``."""
+
+    change, random = tones.posterize, True
+    saved_names: ClassVar = {"bit_range": "bits"}
+
+    def __init__(self, bits: Size = (8, 8)) -> None:
+        self.low, self.high = map(int, interval("bits", integers("bits", bits, (1, 2)), 1, 8))
+
+    def amounts(self, draws: Draws) -> Iterable[Any]:
+        return (self.low + draws.below(self.high - self.low + 1)).tolist()
+
+
+def _solarized(low: float, high: float) -> tuple[int, int]:
+    return math.ceil(low), 255 if low == high else math.floor(high)
+
+
+class Solarize(_Tone):
+    """Inverts the values from ``threshold`` up, or those in the inclusive range (low, high)."""
+
+    change = tones.solarize
+
+    def __init__(self, threshold: Range) -> None:
+        pair = threshold if isinstance(threshold, list | tuple) else (threshold, threshold)
+        self.amount = _solarized(*interval("threshold", pair, 0, 255))
+
+
+class RandomSolarize(_Tone):
+    """``Solarize`` between two levels drawn from the inclusive range ``threshold``."""
+
+    change, random = tones.solarize, True
+
+    def __init__(self, threshold: Sequence[int] = (0, 255)) -> None:
+        self.low, self.high = map(int, interval("threshold", threshold, 0, 255))
+
+    def amounts(self, draws: Draws) -> Iterable[Any]:
+        levels = np.sort([self.low + draws.below(self.high - self.low + 1) for _ in "ab"], axis=0)
+        return map(_solarized, *levels.tolist())
+
+
+class AdjustBrightness(_Tone):
+    """Multiplies by the factor."""
+
+    change = tones.brightness
+
+    def __init__(self, brightness_factor: float) -> None:
+        self.amount = checks.number("brightness_factor", brightness_factor, 0)
+
+
+class AdjustContrast(_Tone):
+    """A factor of 0 gives the image's mean grey, and 1 the image itself."""
+
+    change = tones.contrast
+
+    def __init__(self, contrast_factor: float) -> None:
+        self.amount = checks.number("contrast_factor", contrast_factor, 0)
+
+
+class AdjustSaturation(_Tone):
+    """A factor of 0 gives the image in grey, and 1 the image itself."""
+
+    change = tones.saturation
+
+    def __init__(self, saturation_factor: float) -> None:
+        self.amount = checks.number("saturation_factor", saturation_factor, 0)
+
+
+class AdjustHue(_Tone):
+    """Moves each hue round the colour wheel, by -0.5 to 0.5 of a turn."""
+
+    change = tones.hue
+
+    def __init__(self, hue_factor: float) -> None:
+        self.amount = checks.number("hue_factor", hue_factor, -0.5, 0.5)
+
+
+class AdjustGamma(_Tone):
+    """Gives ``255 * gain * (image / 255) ** gamma``."""
+
+    change = tones.gamma
+
+    def __init__(self, gamma: float, gain: float = 1) -> None:
+        self.amount = checks.number("gamma", gamma, 0), checks.number("gain", gain, 0)
+
+
+class AdjustSharpness(_Tone):
+    """A factor of 0 gives a smoothed image, 1 the image itself, and more a sharper one."""
+
+    change = tones.sharpness
+
+    def __init__(self, sharpness_factor: float) -> None:
+        self.amount = checks.number("sharpness_factor", sharpness_factor, 0)
+
+
+class RandomAdjustSharpness(_Sometimes):
+    """``AdjustSharpness`` by ``degree``, with probability ``prob``."""
+
+    change = tones.sharpness
+
+    def __init__(self, degree: float, prob: float = 0.5) -> None:
+        super().__init__(prob)
+        self.amount = checks.number("degree", degree, 0)
+
+
+class _ByDegrees(_Tone):
+    random = True
+
+    def __init__(self, degrees: Sequence[float] = (0.1, 1.9)) -> None:
+        self.degrees = interval("degrees", degrees, 0)
+
+    def amounts(self, draws: Draws) -> Iterable[Any]:
+        return draws.uniform(*self.degrees).tolist()
+
+
+class RandomColor(_ByDegrees):
+    """``AdjustSaturation`` by a factor drawn from the range ``degrees``."""
+
+    change = tones.saturation
+
+
+class RandomSharpness(_ByDegrees):
+    """``AdjustSharpness`` by a factor drawn from the range ``degrees``."""
+
+    change = tones.sharpness
+
+
+class RandomGrayscale(_Sometimes):
+    """With probability ``prob``, gives every channel the image's grey."""
+
+    change = tones.grey
+
+    def __init__(self, prob: float = 0.1) -> None:
+        super().__init__(prob)
+
+
+class RandomColorAdjust(BlockTransform):
+    """Adjusts four things in a random order, each by a factor drawn from its range.
+
+    One number is the distance on either side of 1, or for ``hue`` of 0.
+    """
+
+    random = True
+
+    def __init__(
+        self,
+        brightness: Range = (1, 1),
+        contrast: Range = (1, 1),
+        saturation: Range = (1, 1),
+        hue: Range = (0, 0),
+    ) -> None:
+        self.changes: list[tuple[tones.Change, tuple[float, float]]] = []
+        changes = tones.brightness, tones.contrast, tones.saturation, tones.hue
+        for change, given in zip(changes, (brightness, contrast, saturation, hue), strict=True):
+            same, least, most = (0, -0.5, 0.5) if change is tones.hue else (1, 0, 1e30)
+            if not isinstance(given, list | tuple):
+                distance = checks.number(change.__name__, given, 0, most)
+                given = max(same - distance, least), same + distance
+            if (limits := interval(change.__name__, given, least, most)) != (same, same):
+                self.changes.append((change, limits))
+
+    def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:
+        images = tones.editable(images)
+        if self.changes:
+            amounts = [draws.uniform(*limits).tolist() for _, limits in self.changes]
+            orders = np.argsort([draws.uniform() for _ in self.changes], axis=0).T.tolist()
+            for row, (image, order) in enumerate(zip(images, orders, strict=True)):
+                for number in order:
+                    self.changes[number][0](image, amounts[number][row])
+        return images
+
+
+class ConvertMode(Option):
+    """OpenCV's conversions between grey, RGB and BGR, with alpha or without."""
+
+    COLOR_BGR2BGRA = COLOR_RGB2RGBA = 0
+    COLOR_BGRA2BGR = COLOR_RGBA2RGB = 1
+    COLOR_BGR2RGBA = COLOR_RGB2BGRA = 2
+    COLOR_RGBA2BGR = COLOR_BGRA2RGB = 3
+    COLOR_BGR2RGB = COLOR_RGB2BGR = 4
+    COLOR_BGRA2RGBA = COLOR_RGBA2BGRA = 5
+    COLOR_BGR2GRAY = 6
+    COLOR_RGB2GRAY = 7
+    COLOR_GRAY2BGR = COLOR_GRAY2RGB = 8
+    COLOR_GRAY2BGRA = COLOR_GRAY2RGBA = 9
+    COLOR_BGRA2GRAY = 10
+    COLOR_RGBA2GRAY = 11
+
+
+class ConvertColor(BlockTransform):
+    """Converts uint8, uint16 or float32 images. A grey result has no channel axis."""
+
+    def __init__(self, convert_mode: ConvertMode) -> None:
+        self.mode = ConvertMode(convert_mode)
+        spaces = self.mode.name.removeprefix("COLOR_").split("2")
+        self.before, self.after = (1 if space == "GRAY" else len(space) for space in spaces)
+
+    def uniform(self, draws: Draws, *values: Any) -> Any:
+        result: Any = super().uniform(draws, *values)
+        return result[..., 0] if self.after == 1 else result
+
+    def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:
+        count, height, width, channels = images.shape
+        if channels != self.before or images.dtype not in (np.uint8, np.uint16, np.float32):
+            raise ValueError(
+                f"{self.mode.name} takes {self.before} channel(s) of uint8, uint16 or float32, "
+                f"but the image is {images.dtype} of shape {images.shape[1:]}"
+            )
+        out = slots.empty((count * height, width, self.after), images.dtype)
+        opencv().cvtColor(images.reshape(-1, width, channels), self.mode.value, out)
+        return out.reshape(count, height, width, self.after)
+
+
+class Grayscale(BlockTransform):
+    """Gives the image's grey in 1 channel or 3."""
+
+    def __init__(self, num_output_channels: int = 1) -> None:
+        self.channels = checks.choice("num_output_channels", num_output_channels, (1, 3))
+
+    def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:
+        if images.shape[3] != 1:
+            images = _RGB_TO_GREY.images(draws, images)
+        return images if self.channels == 1 else _GREY_TO_RGB.images(draws, images)
+
+
+_RGB_TO_GREY = ConvertColor(ConvertMode.COLOR_RGB2GRAY)
+_GREY_TO_RGB = ConvertColor(ConvertMode.COLOR_GRAY2RGB)

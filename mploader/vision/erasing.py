@@ -1,0 +1,125 @@
+"""Transforms that blot out random rectangles."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mploader import checks
+from mploader.blocks import columns
+from mploader.blocks.columns import Column
+from mploader.blocks.draws import Draws
+from mploader.vision.base import ImageTransform, interval, not_an_image
+from mploader.vision.resizing import random_extents, uniforms
+
+_MAX_CHANNELS = 4
+
+
+class _Blotting(ImageTransform):
+    random = True
+
+    @abstractmethod
+    def channels_first(self, shape: tuple[int, ...]) -> bool: ...
+
+    @abstractmethod
+    def blot(self, draws: Draws, images: np.ndarray) -> None:
+        """``images`` is a view (rows, ..., height, width, channels)."""
+
+    def uniform(self, draws: Draws, *values: Any) -> Column:
+        array = np.require(columns.settle(values[0]), requirements="W")
+        if array.ndim < 3:
+            raise not_an_image(array.shape[1:])
+        if array.ndim == 3:
+            self.blot(draws, array[..., None])
+        else:
+            planar = self.channels_first(array.shape[-3:])
+            self.blot(draws, np.moveaxis(array, -3, -1) if planar else array)
+        return array
+
+
+def _looks_planar(shape: tuple[int, ...]) -> bool:
+    return shape[0] <= _MAX_CHANNELS < shape[2]
+
+
+class CutOut(_Blotting):
+    """Sets to zero ``num_patches`` squares of side ``length``, each centred on a random pixel."""
+
+    def __init__(self, length: int, num_patches: int = 1, is_hwc: bool = True) -> None:
+        self.length = checks.integer("length", length, 1)
+        self.num_patches = checks.integer("num_patches", num_patches, 1)
+        self.is_hwc = checks.flag("is_hwc", is_hwc)
+
+    def channels_first(self, shape: tuple[int, ...]) -> bool:
+        if _looks_planar(shape if self.is_hwc else shape[::-1]):
+            raise ValueError(f"an image of shape {shape} needs is_hwc={not self.is_hwc}")
+        return not self.is_hwc
+
+    def blot(self, draws: Draws, images: np.ndarray) -> None:
+        for _ in range(self.num_patches):
+            starts = (
+                np.array([draws.below(size) for size in images.shape[-3:-1]]) - self.length // 2
+            )
+            edges = *np.maximum(starts, 0).tolist(), *(starts + self.length).tolist()
+            for row, (top, left, bottom, right) in enumerate(zip(*edges, strict=True)):
+                images[row, ..., top:bottom, left:right, :] = 0
+
+
+class RandomErasing(_Blotting):
+    """With probability ``prob``, sets a rectangle to ``value``: numbers, or "random" noise.
+
+    Its share of the area is uniform in ``scale``, and its width over its height log-uniform in
+    ``ratio``. Channels come first, unless only the last axis is short enough to hold them.
+    ``inplace`` lets a direct call change the caller's array; a pipeline never needs a copy.
+    """
+
+    def __init__(
+        self,
+        prob: float = 0.5,
+        scale: Sequence[float] = (0.02, 0.33),
+        ratio: Sequence[float] = (0.3, 3.3),
+        value: float | Sequence[float] | str = 0,
+        inplace: bool = False,
+        max_attempts: int = 10,
+    ) -> None:
+        self.prob = checks.number("prob", prob, 0, 1)
+        self.scale, self.ratio = interval("scale", scale, 0, 1), interval("ratio", ratio, 1e-6)
+        self.value = None
+        if isinstance(value, str):
+            checks.choice("value", value, ["random"])
+        else:
+            self.value = np.array([checks.number("value", v) for v in np.ravel(value).tolist()])
+        self.inplace = checks.flag("inplace", inplace)
+        self.max_attempts = checks.integer("max_attempts", max_attempts, 1, 1000)
+
+    def column_of(self, value: Any) -> Column:
+        return np.asarray(value)[None] if self.inplace else super().column_of(value)
+
+    def channels_first(self, shape: tuple[int, ...]) -> bool:
+        return not _looks_planar(shape[::-1])
+
+    def blot(self, draws: Draws, images: np.ndarray) -> None:
+        value: Any = self.value
+        if value is not None:
+            if len(value) not in (1, images.shape[-1]):
+                raise ValueError(f"value has {len(value)} numbers for {images.shape[-1]} channels")
+            value = value.astype(images.dtype).squeeze()
+        sizes = np.broadcast_to(images.shape[-3:-1], (len(images), 2))
+        units, seeds = uniforms(draws, 3 + 2 * self.max_attempts), draws.bits()
+        extents, found = random_extents(units[3:], sizes, self.scale, self.ratio, 1)
+        starts = (units[:2] * (sizes.T - extents + 1)).astype(np.int64)
+        rows = np.flatnonzero(found & (units[2] < self.prob))
+        edges = rows.tolist(), *starts[:, rows].tolist(), *(starts + extents)[:, rows].tolist()
+        for row, top, left, bottom, right in zip(*edges, strict=True):
+            patch = images[row, ..., top:bottom, left:right, :]
+            patch[...] = _noise(seeds[row], patch) if value is None else value
+
+
+def _noise(seed: int, like: np.ndarray) -> np.ndarray:
+    """Standard normal for floats, and otherwise uniform from 0 to 255."""
+    generator = np.random.default_rng(seed)
+    if like.dtype.kind == "f":
+        return generator.standard_normal(like.shape, np.float32)
+    return generator.integers(0, 256, like.shape, np.uint8)

@@ -1,0 +1,176 @@
+"""Transforms that draw which other transforms to run."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mploader import checks
+from mploader.blocks.columns import Column
+from mploader.blocks.draws import Draws
+from mploader.transforms.combinators import Compose, Operation, RandomApply, RandomChoice
+from mploader.vision import tones
+from mploader.vision.base import Inter, Size
+from mploader.vision.warping import Warping, inverse_maps, middle
+
+
+class UniformAugment(RandomChoice):
+    """Picks ``num_ops`` of ``transforms``, and runs each, in the order given, half of the time."""
+
+    saved_as = "UniformAug"
+
+    def __init__(self, transforms: Sequence[Operation], num_ops: int = 2) -> None:
+        super().__init__(transforms)
+        self.num_ops = checks.integer("num_ops", num_ops, 1, len(self.transforms))
+
+    def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
+        lots = np.array([draws.uniform() for _ in self.transforms])
+        for number, picked in enumerate(lots <= np.sort(lots, axis=0)[self.num_ops - 1]):
+            runs = picked & draws.chance(0.5)
+            values = self._by_choice(np.where(runs, number, -1), draws, values)
+        return values
+
+
+class RandomSelectSubpolicy(RandomChoice):
+    """Picks one list of (transform, probability) from ``policy``, and runs each by its chance."""
+
+    def __init__(self, policy: Sequence[Sequence[tuple[Operation, float]]]) -> None:
+        try:
+            pairs = [[(transform, prob) for transform, prob in steps] for steps in policy]
+        except (TypeError, ValueError):
+            raise TypeError(
+                f"policy must be a list of lists of (transform, probability), not {policy!r:.100}"
+            ) from None
+        super().__init__([Compose([RandomApply([op], p) for op, p in steps]) for steps in pairs])
+
+    @classmethod
+    def from_mindspore(cls, saved: dict[str, Any], dialect: str) -> dict[str, Any]:
+        policy = saved["policy"]
+        return {"policy": [[[step["tensor_op"], step["prob"]] for step in row] for row in policy]}
+
+
+class _Limits(NamedTuple):
+    """The strongest form of each step."""
+
+    shear: float
+    shift: tuple[float, float]  # pixels, across and down
+    degrees: float
+    blend: float
+    bits_lost: int
+
+
+_STEPS = 14  # the five warps, then these, then none at all
+_WARPS = 5
+_BLENDS = (tones.brightness, tones.saturation, tones.contrast, tones.sharpness)
+_TONES: tuple[tones.Change, ...] = (
+    *_BLENDS,
+    tones.posterize,
+    tones.solarize,
+    tones.stretch,
+    tones.equalize,
+)
+
+
+class _Policy(Warping):
+    """Each step is one of fourteen, at a strength from 0 to 1, in either direction."""
+
+    random = True
+    num_ops = 1
+    changes_tone = True
+
+    def __init__(self, num_magnitude_bins: int, interpolation: Inter, fill_value: Size) -> None:
+        super().__init__(interpolation, fill_value)
+        self.bins = checks.integer("num_magnitude_bins", num_magnitude_bins, 2)
+
+    @abstractmethod
+    def limits(self, height: int, width: int) -> _Limits: ...
+
+    @abstractmethod
+    def magnitudes(self, draws: Draws) -> np.ndarray: ...
+
+    def for_mask(self, fill: int) -> Any:
+        return super().for_mask(fill).but(changes_tone=False)
+
+    def preload(self) -> None:
+        super().preload()
+        tones.equalize(np.zeros((1, 1, 3), np.uint8))
+
+    def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:
+        images = tones.editable(images) if self.changes_tone else images.copy()
+        height, width = images.shape[1:3]
+        plans = [self._plan(draws, height, width) for _ in range(self.num_ops)]
+        spare = np.empty_like(images[0])
+        for row, image in enumerate(images):
+            for steps, inverses, amounts in plans:
+                if (step := steps[row]) < _WARPS:
+                    self.warp(image, inverses[row], spare)
+                    image[...] = spare
+                elif step < _STEPS - 1 and self.changes_tone:
+                    _TONES[step - _WARPS](image, amounts[row])
+        return images
+
+    def _plan(self, draws: Draws, height: int, width: int) -> tuple[Any, Any, Any]:
+        """For each image: the step, its matrix if it is a warp, and otherwise its amount."""
+        limits, steps = self.limits(height, width), draws.below(_STEPS)
+        strengths = self.magnitudes(draws) / (self.bins - 1)
+        signed = np.where(draws.chance(0.5), -strengths, strengths)
+        shear_x, shear_y, x, y, turn = (steps == np.arange(_WARPS)[:, None]) * signed
+        shear = np.degrees(np.arctan([shear_x * limits.shear, shear_y * limits.shear]))
+        shift = np.trunc(x * limits.shift[0]), np.trunc(y * limits.shift[1])
+        centre = [np.where(steps < 2, -0.5, place) for place in middle(height, width)]
+        inverses = inverse_maps(centre, turn * limits.degrees, shift, 1.0, shear)
+
+        amounts: list[Any] = (1 + signed * limits.blend).tolist()
+        for row in np.flatnonzero((steps >= _WARPS + len(_BLENDS)) & (steps < _STEPS - 2)).tolist():
+            strength, change = float(strengths[row]), _TONES[steps[row] - _WARPS]
+            if change is tones.posterize:
+                amounts[row] = 8 - round(strength * limits.bits_lost)
+            elif change is tones.solarize:
+                amounts[row] = math.ceil(255 * (1 - strength)), 255
+            else:
+                amounts[row] = tones.WHOLE_HISTOGRAM
+        return steps.tolist(), inverses, amounts
+
+
+class RandAugment(_Policy):
+    """Runs ``num_ops`` random steps on each image, all at one ``magnitude``."""
+
+    def __init__(
+        self,
+        num_ops: int = 2,
+        magnitude: int = 9,
+        num_magnitude_bins: int = 31,
+        interpolation: Inter = Inter.NEAREST,
+        fill_value: Size = 0,
+    ) -> None:
+        super().__init__(num_magnitude_bins, interpolation, fill_value)
+        self.num_ops = checks.integer("num_ops", num_ops)
+        self.magnitude = checks.integer("magnitude", magnitude, 0, self.bins - 1)
+
+    def limits(self, height: int, width: int) -> _Limits:
+        return _Limits(0.3, (150 / 331 * width, 150 / 331 * height), 30, 0.9, 4)
+
+    def magnitudes(self, draws: Draws) -> np.ndarray:
+        return np.full(len(draws), self.magnitude)
+
+
+class TrivialAugmentWide(_Policy):
+    """Runs one random step on each image, at a random magnitude."""
+
+    def __init__(
+        self,
+        num_magnitude_bins: int = 31,
+        interpolation: Inter = Inter.NEAREST,
+        fill_value: Size = 0,
+    ) -> None:
+        super().__init__(num_magnitude_bins, interpolation, fill_value)
+
+    def limits(self, height: int, width: int) -> _Limits:
+        return _Limits(0.99, (32, 32), 135, 0.99, 6)
+
+    def magnitudes(self, draws: Draws) -> np.ndarray:
+        return draws.below(self.bins)

@@ -1,0 +1,256 @@
+"""Rotations, other affine maps and blurring, of images of any dtype and depth."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mploader import checks
+from mploader.blocks.columns import Column
+from mploader.blocks.draws import Draws
+from mploader.blocks.resampling import for_opencv, opencv, rounded
+from mploader.vision.base import BlockTransform, Inter, Range, Size, colour, integers, interval
+from mploader.workers import slots
+
+_NEAREST, _LINEAR, _CUBIC, _INVERSE_MAP = 0, 1, 2, 16  # OpenCV's flags
+_FILTERS = {Inter.NEAREST: _NEAREST, Inter.PILNEAREST: _NEAREST, Inter.LINEAR: _LINEAR}
+_FILTERS |= {Inter.PILLINEAR: _LINEAR, Inter.AREA: _LINEAR}
+_FILTERS |= {Inter.CUBIC: _CUBIC, Inter.PILCUBIC: _CUBIC}
+
+
+def _on_any_image(
+    function: Callable[[np.ndarray, Any], np.ndarray], image: np.ndarray, out: np.ndarray
+) -> None:
+    """Fill ``out`` by an OpenCV ``function`` of a source and a target, which may be None."""
+    if image.dtype == np.uint8 and image.shape[2] <= 4:
+        function(image, out)
+        return
+    for first in range(0, image.shape[2], 3):
+        part = out[..., first : first + 3]
+        result = function(for_opencv(image[..., first : first + 3]), None)
+        part[...] = rounded(result, out.dtype).reshape(part.shape)
+
+
+def inverse_maps(
+    centre: Any, degrees: Any = 0.0, shift: Any = (0, 0), scale: Any = 1.0, shear: Any = (0, 0)
+) -> np.ndarray:
+    """(n, 2, 3) matrices from an output's (x, y, 1) to its source. Any argument may vary by image.
+
+    The image is sheared, scaled and turned clockwise about ``centre``, and then shifted.
+    """
+    turn, (skew_x, skew_y) = np.radians(degrees), np.radians(shear)
+    a, c = np.cos(turn - skew_y) / np.cos(skew_y), np.sin(turn - skew_y) / np.cos(skew_y)
+    b, d = -a * np.tan(skew_x) - np.sin(turn), -c * np.tan(skew_x) + np.cos(turn)
+    x, y = centre[0] + shift[0], centre[1] + shift[1]
+    a, b, c, d = d / scale, -b / scale, -c / scale, a / scale  # its determinant was 1
+    entries = np.broadcast_arrays(a, b, centre[0] - a * x - b * y, c, d, centre[1] - c * x - d * y)
+    return np.stack(entries, axis=-1).reshape(-1, 2, 3)
+
+
+def middle(height: int, width: int) -> tuple[float, float]:
+    return (width - 1) / 2, (height - 1) / 2
+
+
+class Warping(BlockTransform, abstract=True):
+    """Has a filter, and a colour for what lies outside the source."""
+
+    moves_pixels = True
+
+    def __init__(self, resample: Inter, fill_value: Size) -> None:
+        self.filter = _FILTERS[checks.choice("the interpolation", Inter(resample), _FILTERS)]
+        self.fill = colour("fill_value", fill_value)
+
+    def for_mask(self, fill: int) -> Any:
+        return self.but(filter=_NEAREST, fill=(fill,) * 3)
+
+    def warp(self, image: np.ndarray, inverse: np.ndarray, out: np.ndarray) -> None:
+        function, size = opencv().warpAffine, (out.shape[1], out.shape[0])
+        options = self.filter | _INVERSE_MAP, 0, (*self.fill, self.fill[0])
+        _on_any_image(lambda source, to: function(source, inverse, size, to, *options), image, out)
+
+    def warp_all(self, images: np.ndarray, inverses: np.ndarray, sizes: np.ndarray) -> Column:
+        """``inverses`` and ``sizes`` have a row for each image, or one for all."""
+        count, channels = len(images), images.shape[3]
+        out: Any
+        if (sizes == sizes[0]).all():
+            out = slots.empty((count, *sizes[0].tolist(), channels), images.dtype)
+        else:
+            out = [np.empty((*size, channels), images.dtype) for size in sizes.tolist()]
+        for row in zip(images, np.broadcast_to(inverses, (count, 2, 3)), out, strict=True):
+            self.warp(*row)
+        return out
+
+
+class _Rotation(Warping):
+    def __init__(
+        self, resample: Inter, expand: bool, center: Sequence[float] | None, fill_value: Size
+    ) -> None:
+        super().__init__(resample, fill_value)
+        self.expand = checks.flag("expand", expand)
+        self.centre = None if center is None else _pair("center", center)
+
+    @abstractmethod
+    def angles(self, draws: Draws) -> np.ndarray: ...
+
+    def images(self, draws: Draws, images: np.ndarray) -> Column:
+        degrees, (height, width) = self.angles(draws), images.shape[1:3]
+        centre = middle(height, width)
+        if not self.expand:
+            inverses = inverse_maps(self.centre or centre, -degrees)
+            return self.warp_all(images, inverses, np.array([[height, width]]))
+        cos, sin = np.abs([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))])
+        extents = np.array([height * cos + width * sin, width * cos + height * sin])
+        shift = (extents[1] - width) / 2, (extents[0] - height) / 2
+        return self.warp_all(
+            images, inverse_maps(centre, -degrees, shift), np.rint(extents.T).astype(int)
+        )
+
+
+def _pair(name: str, value: Any, most: float = 1e30) -> tuple[float, ...]:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise TypeError(f"{name} must be a pair (x, y), but it is {value!r}")
+    return tuple(checks.number(name, item, -most, most) for item in value)
+
+
+def _either_way(name: str, value: Range) -> tuple[float, float]:
+    if isinstance(value, list | tuple):
+        return interval(name, value)
+    return -checks.number(name, value, 0, 1e30), value  # type: ignore[return-value]
+
+
+class Rotate(_Rotation):
+    """Turns anticlockwise about ``center`` (x, y). With ``expand`` it grows to hold the corners."""
+
+    saved_names: ClassVar = {"degree": "degrees"}
+
+    def __init__(
+        self,
+        degrees: float,
+        resample: Inter = Inter.NEAREST,
+        expand: bool = False,
+        center: Sequence[float] | None = None,
+        fill_value: Size = 0,
+    ) -> None:
+        super().__init__(resample, expand, center, fill_value)
+        self.degrees = checks.number("degrees", degrees, -1e30, 1e30)
+
+    def angles(self, draws: Draws) -> np.ndarray:
+        return np.array([self.degrees])
+
+
+class RandomRotation(_Rotation):
+    """``Rotate`` by an angle drawn from the range ``degrees``, or up to that far either way."""
+
+    random = True
+
+    def __init__(
+        self,
+        degrees: Range,
+        resample: Inter = Inter.NEAREST,
+        expand: bool = False,
+        center: Sequence[float] | None = None,
+        fill_value: Size = 0,
+    ) -> None:
+        super().__init__(resample, expand, center, fill_value)
+        self.degrees = _either_way("degrees", degrees)
+
+    def angles(self, draws: Draws) -> np.ndarray:
+        return draws.uniform(*self.degrees)
+
+
+class RandomAffine(Warping):
+    """Shears, scales, turns clockwise and shifts, each by an amount drawn from its range.
+
+    ``translate``, in shares of the width and height, and ``shear``, in degrees, are (least x,
+    most x) or (least x, most x, least y, most y). One number means up to that far either way.
+    """
+
+    random = True
+    saved_names: ClassVar = {f"{name}_range": name for name in ("translate", "scale", "shear")}
+    saved_names |= {"shear_ranges": "shear", "scale_": "scale"}
+
+    def __init__(
+        self,
+        degrees: Range,
+        translate: Sequence[float] | None = None,
+        scale: Sequence[float] | None = None,
+        shear: Range | None = None,
+        resample: Inter = Inter.NEAREST,
+        fill_value: Size = 0,
+    ) -> None:
+        super().__init__(resample, fill_value)
+        if shear is not None and not isinstance(shear, list | tuple):
+            shear = _either_way("shear", shear)
+        self.ranges = [
+            _either_way("degrees", degrees),
+            *_along_both("translate", translate, 1),
+            interval("scale", (1, 1) if scale is None else scale, 1e-6),
+            *_along_both("shear", shear, 180),
+        ]
+
+    def images(self, draws: Draws, images: np.ndarray) -> Column:
+        height, width = images.shape[1:3]
+        degrees, x, y, scale, *shear = (
+            draws.uniform(low, high) if low < high else low for low, high in self.ranges
+        )
+        shift = x * width, y * height
+        inverses = inverse_maps(
+            middle(height, width), degrees, shift, scale, np.broadcast_arrays(*shear)
+        )
+        return self.warp_all(images, inverses, np.array([[height, width]]))
+
+
+def _along_both(name: str, value: Any, most: float) -> list[tuple[float, float]]:
+    value = (0, 0) if value is None else value
+    if not isinstance(value, list | tuple) or len(value) not in (2, 4):
+        raise TypeError(f"{name} must be 2 or 4 numbers, but it is {value!r}")
+    return [interval(name, pair or (0, 0), -most, most) for pair in (value[:2], value[2:])]
+
+
+class Affine(RandomAffine):
+    """``RandomAffine`` by fixed amounts. ``translate`` and ``shear`` are (x, y)."""
+
+    random = False
+
+    def __init__(
+        self,
+        degrees: float,
+        translate: Sequence[float],
+        scale: float,
+        shear: Range,
+        resample: Inter = Inter.NEAREST,
+        fill_value: Size = 0,
+    ) -> None:
+        x, y = _pair("translate", translate, 1)
+        across, down = _pair("shear", shear if isinstance(shear, list | tuple) else (shear, 0))
+        ranges = (degrees, degrees), (x, x, y, y), (scale, scale), (across, across, down, down)
+        super().__init__(*ranges, resample, fill_value)
+
+
+class GaussianBlur(BlockTransform):
+    """Blurs with an odd ``kernel_size`` and a ``sigma``, each one number or (across, down).
+
+    Without a ``sigma``, it is ``0.15 * kernel_size + 0.35``.
+    """
+
+    def __init__(self, kernel_size: Size, sigma: Range | None = None) -> None:
+        self.size = integers("kernel_size", kernel_size, (1, 2), 1)
+        if not all(side % 2 for side in self.size):
+            raise ValueError(f"kernel_size must be odd, but it is {kernel_size}")
+        given = np.ravel(0 if sigma is None else sigma).tolist()
+        if len(given) not in (1, 2):
+            raise ValueError(f"sigma must be 1 or 2 numbers, but it is {sigma!r}")
+        self.sigmas = [
+            checks.number("sigma", value, 0) or 0.15 * side + 0.35
+            for value, side in zip(given * 2, self.size, strict=False)
+        ]
+
+    def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:
+        out, function = slots.empty(images.shape, images.dtype), opencv().GaussianBlur
+        across, down = self.sigmas
+        for image, target in zip(images, out, strict=True):
+            _on_any_image(lambda of, to: function(of, self.size, across, to, down), image, target)
+        return out
