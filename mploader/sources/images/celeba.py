@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from mploader import checks
 from mploader.sources.files import PathLike, folder
 from mploader.sources.images.base import (
+    IMAGE_EXTENSIONS,
     Decrypt,
     Files,
     ImageDataset,
@@ -24,6 +26,7 @@ from mploader.sources.images.base import (
 _ATTRIBUTES, _PARTITIONS = "list_attr_celeba", "list_eval_partition"
 _USAGES = {"0": "train", "1": "valid", "2": "test"}
 _TRUTHS = {"1": 1, "+1": 1, "1.0": 1, "-1": 0, "-1.0": 0, "0": 0, "0.0": 0}
+_IMAGE_COLUMN = re.compile("image|img|file|name|path|id$", re.IGNORECASE)
 _IMAGE_FOLDERS = ("", "img_align_celeba", "img_align_celeba/img_align_celeba", "img_celeba")
 
 
@@ -44,43 +47,43 @@ def _rows(path: Path, encoding: str) -> Iterator[tuple[int, list[str]]]:
 def _attributes(path: Path, encoding: str) -> tuple[list[str], np.ndarray, list[str]]:
     """The images, their attributes, and the names of those."""
     images: list[str] = []
-    values, header, stated, width = bytearray(), [""], None, 0
+    header: list[str] = []
+    values, stated, width = bytearray(), None, 0
     for number, cells in _rows(path, encoding):
+        ends = (n for n, cell in enumerate(cells, 1) if cell.lower().endswith(IMAGE_EXTENSIONS))
+        words = next(ends, 0)  # of the file's name, which may hold spaces
         if not images:
-            if len(cells) == 1 and cells[0].isdecimal():
-                stated = int(cells[0])
+            if not words:
+                if len(cells) == 1 and cells[0].isdecimal():
+                    stated = int(cells[0])
+                else:
+                    header = cells  # or a title, and the header is still to come
                 continue
-            width = next((n for n, cell in enumerate(cells[:0:-1]) if cell not in _TRUTHS), None)
-            width = len(cells) - 1 if width is None else width
-            if not width or not any("." in cell for cell in cells[:-width]):
-                if header[0] and any(cell in _TRUTHS for cell in cells[1:]) and "." in cells[0]:
-                    raise ValueError(f"{path}, line {number}: an attribute must be 1 or -1")
-                header = cells  # or a title, and the header is still to come
-                continue
+            width = len(cells) - words
+            has_image_column = header and _IMAGE_COLUMN.match(header[0]) and len(header) > width
+            header = header[1:] if has_image_column else header
+            width = len(header) or width
         try:
-            if len(cells) <= width or cells[-width - 1] in _TRUTHS:
+            if not words or not width or len(cells) != words + width:
                 raise KeyError
-            values += bytes(map(_TRUTHS.__getitem__, cells[-width:]))
+            values += bytes(map(_TRUTHS.__getitem__, cells[words:]))
         except KeyError:
             raise ValueError(
-                f"{path}, line {number}: expected a file name and {width} attributes, each 1 or "
-                f"-1, but found {len(cells)} cells: {' '.join(cells)!r:.200}"
+                f"{path}, line {number}: expected an image's file name and {width} attributes, "
+                f"each 1 or -1, but found {len(cells)} cells: {' '.join(cells)!r:.200}"
             ) from None
-        images.append(" ".join(cells[:-width]))
+        images.append(" ".join(cells[:words]))
     if not images:
         raise ValueError(
-            f"{path} has no line with a file name and its attributes, read with "
+            f"{path} has no line with an image's file name and its attributes, read with "
             f"encoding={encoding!r}"
         )
-    if header[0] and len(header) not in (width, width + 1):
-        raise ValueError(f"{path} names {len(header)} attributes, but its rows have {width}")
     if stated not in (None, len(images)):
         raise ValueError(
             f"{path} says that it lists {stated:,} images, but it lists {len(images):,}. If it is "
             "not cut short, correct or delete the line with that number."
         )
-    names = header[-width:] if header[0] else []
-    return images, np.frombuffer(values, np.uint8).reshape(-1, width), names
+    return images, np.frombuffer(values, np.uint8).reshape(-1, width), header
 
 
 def _usages(root: Path, images: list[str], encoding: str) -> list[str]:

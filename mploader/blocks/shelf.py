@@ -1,0 +1,259 @@
+"""Numbered rows in an arena, where every process can add some and read all.
+
+A row's record is the offset of its layout, the shapes of its values, and then their bytes. It is
+written first and entered in the index afterwards, with one store, so it is whole or it is absent.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mploader.blocks import columns
+from mploader.blocks.columns import Column, Picked, Ragged, Table
+from mploader.blocks.regions import Regions
+from mploader.workers import slots
+from mploader.workers.arena import ALIGNMENT, Arena
+
+ABSENT, DROPPED = 0, -1  # in the index, where the rest are records' places in words
+_HEAVY_BYTES = 1024  # from here on, a Python step for each row costs less than an index a byte
+_MOST_TABLES = 64
+_BYTE = np.dtype(np.uint8)
+Columns = dict[str, Column]
+
+
+class _Entry(NamedTuple):
+    """A column's part of a layout."""
+
+    name: str
+    form: str  # "array", or else "text" or "pickle" in a vector of bytes
+    dtype: np.dtype[Any]
+    rank: int
+
+
+class _Views(list[Any]):
+    """Heavy rows, which may be the arena's own memory. ``_lent`` makes a column of them."""
+
+
+class Shelf:
+    """Room for the rows numbered below ``count``, or for as many as could ever fit."""
+
+    def __init__(self, arena: Arena, count: int) -> None:
+        self.arena, self.count = arena, count
+        self._covered = min(count, (arena.size - arena.used) // (3 * ALIGNMENT))
+        self._start = arena.claim(self._covered * ALIGNMENT) // ALIGNMENT
+        if (self._start + self._covered) * ALIGNMENT > arena.size:
+            self._covered = 0
+        self._forget()
+
+    def _forget(self) -> None:
+        self._layouts: dict[int, tuple[_Entry, ...]] = {}
+        self._written: dict[tuple[_Entry, ...], int] = {}
+        self._tables: dict[tuple[Any, ...], Table] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_layouts": {}, "_written": {}, "_tables": {}}
+
+    @property
+    def _index(self) -> np.ndarray:
+        return self.arena.writable_words[self._start : self._start + self._covered]
+
+    @property
+    def is_full(self) -> bool:
+        return self.arena.used >= self.arena.size
+
+    def known(self) -> int:
+        """How many rows need not be computed again."""
+        return int(np.count_nonzero(self._index))
+
+    def find(self, numbers: np.ndarray) -> np.ndarray:
+        if self._covered == self.count:
+            return self._index[numbers]
+        places, inside = np.zeros(len(numbers), np.int64), numbers < self._covered
+        places[inside] = self._index[numbers[inside]]
+        return places
+
+    def mark(self, numbers: np.ndarray, places: np.ndarray | int) -> None:
+        inside = numbers < self._covered
+        self._index[numbers[inside]] = np.broadcast_to(places, numbers.shape)[inside]
+
+    def put(self, numbers: np.ndarray, rows: Mapping[str, Column]) -> None:
+        """Keep as many of these settled rows as fit. ``numbers`` are ascending."""
+        if self.is_full or numbers[0] >= self._covered:
+            return
+        encoded = [_encoded(name, column) for name, column in rows.items()]
+        layout = self._place_of(tuple(entry for entry, _ in encoded))
+        heads = np.column_stack([np.full(len(numbers), layout), *(r.shapes for _, r in encoded)])
+        parts = [(heads.ravel(), np.full(len(heads), heads[0].nbytes))]
+        parts += [(r.values, r.shapes.prod(axis=1) * r.dtype.itemsize) for _, r in encoded]
+        bounds = columns.bounds_of(np.sum([_padded(sizes) for _, sizes in parts], axis=0))
+        records, starts = slots.empty((int(bounds[-1]),), _BYTE), bounds[:-1]
+        for values, sizes in parts:
+            _scatter(np.ascontiguousarray(values).view(_BYTE), sizes, records, starts)
+            starts = starts + _padded(sizes)
+
+        count = int(numbers.searchsorted(self._covered))
+        offset = self.arena.claim(int(bounds[count]))
+        count = int(bounds[1 : count + 1].searchsorted(self.arena.size - offset, "right"))
+        if layout and count and self.arena.write(offset, records[: bounds[count]]):
+            self.mark(numbers[:count], (offset + bounds[:count]) // ALIGNMENT)
+
+    def _place_of(self, layout: tuple[_Entry, ...]) -> int:
+        """Each process writes its own copy of a layout, so that none waits for another."""
+        if layout not in self._written:
+            pickled = pickle.dumps([(e.name, e.form, e.dtype.str, e.rank) for e in layout])
+            offset = self.arena.claim(len(pickled))
+            self._written[layout] = offset if self.arena.write(offset, pickled) else 0
+        return self._written[layout]
+
+    def _layout_at(self, offset: int) -> tuple[_Entry, ...]:
+        if offset not in self._layouts:
+            entries = pickle.loads(self.arena.bytes[offset:].data)
+            self._layouts[offset] = tuple(_Entry(n, f, np.dtype(d), r) for n, f, d, r in entries)
+        return self._layouts[offset]
+
+    def get(self, places: np.ndarray, others: Sequence[tuple[np.ndarray, Columns]] = ()) -> Columns:
+        """The rows at ``places``. ``others`` fill those that are absent: (which ones, the rows).
+
+        Images stay where they are until a transform reads them. Nothing can write to them.
+        """
+        stored = np.flatnonzero(places > ABSENT)
+        offsets = self.arena.words[places[stored]]
+        groups: dict[tuple[_Entry, ...], list[int]] = {}
+        for offset in set(offsets.tolist()):
+            groups.setdefault(self._layout_at(offset), []).append(offset)
+        parts = list(others)
+        for layout, copies in groups.items():
+            chosen = stored if len(groups) == 1 else stored[np.isin(offsets, copies)]
+            parts.append((chosen, self._read(layout, places[chosen])))
+        if len(parts) == 1:
+            return {name: _lent(column) for name, column in parts[0][1].items()}
+        order = np.argsort(np.concatenate([chosen for chosen, _ in parts]))
+        return {name: _merged([rows[name] for _, rows in parts], order) for name in parts[0][1]}
+
+    def _read(self, layout: tuple[_Entry, ...], places: np.ndarray) -> Columns:
+        ends = list(itertools.accumulate(entry.rank for entry in layout))
+        heads = self._table(np.dtype(np.int64), (ends[-1],)).parts[0][places + 1]
+        starts, rows = places + (1 + ends[-1]), {}
+        alike = (heads == heads[0]).all(axis=0).tolist()
+        for entry, end in zip(layout, ends, strict=True):
+            shapes = heads[:, end - entry.rank : end]
+            sizes: Any
+            if entry.form == "array" and all(alike[end - entry.rank : end]):
+                shape = tuple(shapes[0].tolist())
+                table, sizes = self._table(entry.dtype, shape), math.prod(shape)
+                column: Column = Picked(table, starts) if shape else table.parts[0][starts]
+            else:
+                sizes = shapes.prod(axis=1)
+                column = self._uneven(entry, starts * ALIGNMENT, shapes, sizes)
+            rows[entry.name] = column
+            starts = starts + _padded(sizes * entry.dtype.itemsize) // ALIGNMENT
+        return rows
+
+    def _table(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Table:
+        """The arena as a row of this shape at every word, each overlapping the next."""
+        if (table := self._tables.get((dtype, shape))) is None:
+            if len(self._tables) > _MOST_TABLES:
+                self._tables = {}
+            memory = self.arena.bytes
+            count = (len(memory) - math.prod(shape) * dtype.itemsize) // ALIGNMENT + 1
+            strides = ALIGNMENT, *np.ndarray(shape, dtype, memory).strides
+            table = Table([np.ndarray((count, *shape), dtype, memory, 0, strides)])
+            self._tables[dtype, shape] = table
+        return table
+
+    def _uneven(
+        self, entry: _Entry, starts: np.ndarray, shapes: np.ndarray, sizes: np.ndarray
+    ) -> Column:
+        memory, dtype = self.arena.bytes, entry.dtype
+        if entry.form != "array":
+            view = memory.data
+            data = [
+                view[a:b] for a, b in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+            ]
+            if entry.form == "text":
+                return [str(text, "utf-8", "surrogatepass") for text in data]
+            return list(map(pickle.loads, data))
+        if sizes.sum() * dtype.itemsize < _HEAVY_BYTES * len(sizes):
+            values = memory[columns.spans(starts, sizes * dtype.itemsize)]
+            return Ragged(values.view(dtype), np.ascontiguousarray(shapes))
+        extents = zip(shapes.tolist(), starts.tolist(), strict=True)
+        return _Views(np.ndarray(shape, dtype, memory, start) for shape, start in extents)
+
+
+def _padded(sizes: Any) -> Any:
+    return sizes + (ALIGNMENT - 1) & -ALIGNMENT
+
+
+def _encoded(name: str, column: Column) -> tuple[_Entry, Ragged]:
+    packed: Any = column
+    if not isinstance(column, np.ndarray | Ragged):
+        column = column if isinstance(column, list) else columns.rows(column)
+        packed = Ragged.of(column)
+    if packed is not None and packed.dtype.kind in "biufcmM":
+        if isinstance(packed, np.ndarray):
+            shapes = np.tile(np.array(packed.shape[1:], np.int64), (len(packed), 1))
+            packed = Ragged(packed.ravel(), shapes)
+        return _Entry(name, "array", packed.dtype, packed.shapes.shape[1]), packed
+    values = column if isinstance(column, list) else columns.rows(column)
+    if is_text := all(map(_is_text, values)):
+        data = [str(value).encode("utf-8", "surrogatepass") for value in values]
+    else:
+        data = [pickle.dumps(value, 4) for value in values]  # 5 would keep arrays read-only
+    lengths = np.array([[len(item)] for item in data], np.int64)
+    vector = Ragged(np.frombuffer(b"".join(data), _BYTE), lengths)
+    return _Entry(name, "text" if is_text else "pickle", _BYTE, 1), vector
+
+
+def _is_text(value: Any) -> bool:
+    return type(value) is str or (
+        type(value) is np.ndarray and not value.ndim and value.dtype.kind == "U"
+    )
+
+
+def _scatter(values: np.ndarray, sizes: np.ndarray, out: np.ndarray, starts: np.ndarray) -> None:
+    """Copy each run of ``sizes`` bytes to its start."""
+    if (sizes == sizes[0]).all():
+        size = int(sizes[0])
+        windows = np.ndarray((len(out) - size + 1, size), _BYTE, out, 0, (1, 1))
+        windows[starts] = values[: len(sizes) * size].reshape(len(sizes), size)
+    elif len(values) < _HEAVY_BYTES * len(sizes):
+        out[columns.spans(starts, sizes)] = values[: sizes.sum()]
+    else:
+        for start, size, end in zip(starts, sizes, sizes.cumsum(), strict=True):
+            out[start : start + size] = values[end - size : end]
+
+
+def _lent(column: Column) -> Column:
+    """Pictures are described, which copies nothing yet, and other views are copied."""
+    if not isinstance(column, _Views):
+        return column
+    views = list(column)
+    pictures = Regions.of(views) if np.ndim(views[0]) > 1 else None
+    return pictures or Ragged.of(views) or [view.copy() for view in views]
+
+
+def _merged(parts: list[Column], order: np.ndarray) -> Column:
+    """The parts' rows in ``order``, with no copy of the heavy ones."""
+    if all(isinstance(part, _Views) or _is_heavy(part) for part in parts):
+        rows = [row for part in parts for row in _unmoved(part)]
+        return _lent(_Views(rows[index] for index in order.tolist()))
+    return columns.take(columns.concat([_lent(part) for part in parts]), order)
+
+
+def _is_heavy(part: Column) -> bool:
+    if isinstance(part, Picked):
+        return math.prod(part.row_shape) * part.dtype.itemsize > 16 * _HEAVY_BYTES
+    is_numbers = isinstance(part, np.ndarray | Ragged) and part.dtype.kind in "iuf"
+    return is_numbers and columns.nbytes(part) > _HEAVY_BYTES * len(part)
+
+
+def _unmoved(part: Column) -> list[Any]:
+    if isinstance(part, Picked):
+        return [part.table.parts[0][index] for index in part.indices.tolist()]
+    return part if isinstance(part, _Views) else columns.rows(part)

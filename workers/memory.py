@@ -1,0 +1,36 @@
+"""How much memory is left, on the machine and within this process's container."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+_VERSION_2 = "memory.max", "memory.current", ""
+_VERSION_1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+
+
+def available(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """The bytes that can be taken before the kernel must swap or kill."""
+    try:
+        room = _table(proc / "meminfo")["MemAvailable:"] << 10
+    except (OSError, KeyError):  # only Linux tells
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    groups = [(cgroups, _VERSION_2), (cgroups / "memory", _VERSION_1)]
+    with contextlib.suppress(OSError):
+        for line in (proc / "self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers in ("", "memory"):
+                root, names = groups[bool(controllers)]
+                own = Path(path.lstrip("/"))
+                groups += [(root / group, names) for group in (own, *own.parents[:-1])]
+    for group, (limit, usage, prefix) in groups:
+        with contextlib.suppress(OSError, ValueError, KeyError):  # absent, or "max"
+            free = int((group / limit).read_text()) - int((group / usage).read_text())
+            stat = _table(group / "memory.stat")  # cached files count as used, but give way
+            room = min(room, free + stat[f"{prefix}inactive_file"] + stat[f"{prefix}active_file"])
+    return max(room, 0)
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
