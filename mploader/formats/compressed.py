@@ -4,7 +4,7 @@
 inflating can start again. ``Inflated`` then reads any range for the price of the bytes since the
 last point before it, so each worker reads its own part, and parts can come in any order::
 
-    points = cached_index(file, INDEX_KIND, lambda: access_points(file.path))
+    points = cached_index(file, INDEX_KIND, lambda: access_points(file.path), slow=True)
     data = Inflated(file.path, points).read(start, stop)
 """
 
@@ -30,6 +30,7 @@ _PIECE = 256 << 10
 _INPUT = 64 << 10
 # The last point is the end of the data, and has no window.
 POINT = np.dtype([("plain", "i8"), ("packed", "i8"), ("window", "u1", _WINDOW)])
+_BARE_POINT = np.dtype(POINT.descr[:2])
 
 _GZIP_TRAILER = 8
 _RAW, _GZIP, _EITHER = -15, 31, 47  # zlib's window bits for each wrapping
@@ -122,6 +123,8 @@ def access_points(path: str, visit: Callable[[bytes], Any] | None = None) -> np.
         points.write(np.array([plain, 0]).tobytes() + bytes(_WINDOW))
         size = points.tell()
         points.seek(0)
+        if size == 2 * POINT.itemsize:  # a small file, of which there may be many
+            return np.frombuffer(points.read(), POINT)[["plain", "packed"]].astype(_BARE_POINT)
         if size <= SPACING:
             return np.frombuffer(points.read(), POINT)
         return np.frombuffer(system.map_file(points.fileno(), size, access=mmap.PROT_READ), POINT)
@@ -160,9 +163,9 @@ class Inflated:
                     yield piece
 
     def _resume(self, point: int) -> None:
-        plain, packed, window = self._points[point]
+        plain, packed, *window = self._points[point]
         self._plain, self._packed, self._input = int(plain), int(packed), b""
-        self._inflater = isal_zlib.decompressobj(_RAW, zdict=window.tobytes())
+        self._inflater = isal_zlib.decompressobj(_RAW, zdict=b"".join(window))
         self._trailer = _GZIP_TRAILER  # what a raw inflater leaves unread of its member
 
     def _inflate(self, file: Any, most: int) -> bytes:

@@ -1,7 +1,128 @@
 """The operator that makes batches of records which each pack several rows."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mploader import checks
+from mploader.blocks import columns, exact
+from mploader.blocks.block import Block, blame
+from mploader.blocks.columns import Column, Ragged
+from mploader.blocks.exact import BadRow
+from mploader.blocks.undecoded import Undecoded
 from mploader.pipeline.base import Pipeline
+from mploader.pipeline.operator import operator
+from mploader.plan import build, stages
+from mploader.plan.base import Context, Rows, Stage
+from mploader.plan.grouping import Groups
+
+if TYPE_CHECKING:
+    from mploader.pipeline.dataset import Dataset
 
 
 class Flattening(Pipeline):
-    pass
+    @operator("Flatten")
+    def flatten(
+        self,
+        batch_size: int,
+        widths: Mapping[str, int],
+        line_per_sample: int = 1,
+        dtypes: Mapping[str, DTypeLike] | None = None,
+        drop_remainder: bool = False,
+    ) -> Dataset:
+        """Batches of shape ``(batch_size, width)`` from records of ``line_per_sample`` rows each.
+
+        ``widths`` picks the columns, and gives the values in one row of each. ``dtypes`` casts some
+        of them; a value that does not fit is an error. Right after a record source, decoding,
+        casting and layout are one pass.
+        """
+        lines = checks.integer("line_per_sample", line_per_sample, 1)
+        records, extra = divmod(checks.integer("batch_size", batch_size, 1), lines)
+        if extra:
+            raise ValueError(
+                f"batch_size ({batch_size}) must be a multiple of line_per_sample ({lines})"
+            )
+        if not isinstance(widths, Mapping) or not isinstance(dtypes or {}, Mapping):
+            raise TypeError("widths and dtypes must be dicts keyed by column name")
+        names = checks.columns("widths", list(widths), self._columns)
+        sizes = {name: checks.integer(f"the width of {name!r}", widths[name], 1) for name in names}
+        casts = {}
+        for name, given in (dtypes or {}).items():
+            casts[name] = checks.dtype(f"the dtype of {name!r}", given)
+            checks.columns("dtypes", name, names)
+            checks.choice(f"the kind of {casts[name]}", casts[name].kind, "biuf")
+        drop_remainder = checks.flag("drop_remainder", drop_remainder)
+
+        def plan(context: Context) -> Rows:
+            rows = self._plan(context.but(batch_rows=records))
+            rows = build.stage(context, rows, stages.Select({name: name for name in names}))
+            rows = build.stage(context, rows, _Unpack(sizes, lines, casts))
+            rows = build.groups(context, rows, records, drop_remainder, False)
+            return build.stage(context, rows, _Join())
+
+        dataset = self._derive(names, plan)
+        dataset._batch_size = int(batch_size)
+        return dataset
+
+
+class _Unpack(Stage):
+    """Gives each record the shape ``(lines, width)``."""
+
+    trivial = True
+
+    def __init__(
+        self, widths: Mapping[str, int], lines: int, dtypes: Mapping[str, np.dtype[Any]]
+    ) -> None:
+        self.widths, self.lines, self.dtypes = widths, lines, dtypes
+
+    def __call__(self, block: Block) -> Block:
+        for name, dtype in self.dtypes.items():
+            if isinstance(column := block.columns[name], Undecoded):
+                column.retype(dtype)
+        try:
+            unpacked = {name: self._column(name, block.columns[name]) for name in self.widths}
+        except BadRow as bad:
+            error = ValueError(f"flatten cannot use a record: {bad}")
+            blame(error, "flatten", block.origins[bad.position])
+            raise error from None
+        return Block(unpacked, block.tags)
+
+    def _column(self, name: str, column: Column) -> Column:
+        column, width = columns.settle(column), self.widths[name]
+        if isinstance(column, np.ndarray):
+            values, counts = column.reshape(-1), np.array([column[0].size])
+        else:
+            values, shapes = exact.flat(name, column)
+            counts = shapes.prod(axis=1)
+        if (wrong := counts != self.lines * width).any():
+            raise BadRow(
+                wrong.argmax(),
+                f"{name!r} has {counts[wrong.argmax()]:,} value(s), but line_per_sample="
+                f"{self.lines} rows of {width} need {self.lines * width:,}",
+            )
+        if name in self.dtypes:
+            values = exact.cast(name, values, self.lines * width, self.dtypes[name])
+        return values.reshape(-1, self.lines, width)
+
+
+class _Join(Stage):
+    """Makes each group of records one batch, without moving them."""
+
+    trivial = True
+
+    def __call__(self, block: Block) -> Block:
+        batches: dict[str, Column] = {}
+        for name, groups in block.columns.items():
+            assert isinstance(groups, Groups)
+            members, sizes = np.asarray(groups.members), groups.sizes
+            _, lines, width = members.shape
+            if (sizes == sizes[0]).all():
+                batches[name] = members.reshape(len(sizes), -1, width)
+            else:
+                shapes = np.column_stack([sizes * lines, np.full(len(sizes), width)])
+                batches[name] = Ragged(members.reshape(-1), shapes)
+        return Block(batches, block.tags)

@@ -1,7 +1,169 @@
 """Writes a dataset to files."""
 
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mploader import checks
+from mploader.blocks import exact
+from mploader.blocks.block import Block
+from mploader.blocks.exact import BadRow
+from mploader.formats.hdf5_writer import HDF5Writer
+from mploader.formats.mindrecord_writer import MindRecordWriter
+from mploader.formats.tfrecord_writer import TFRecordWriter
+from mploader.formats.writers import Values, Writer
 from mploader.pipeline.base import Pipeline
+from mploader.plan.base import ENDLESS
+
+_WRITERS: dict[str, type[Writer]] = {
+    "mindrecord": MindRecordWriter,
+    "tfrecord": TFRecordWriter,
+    "hdf5": HDF5Writer,
+}
+_SUFFIXES = {"tfrecords": "tfrecord", "tfrec": "tfrecord", "h5": "hdf5", "hdf": "hdf5"}
+_COMPRESSIONS = {".gz": "GZIP", ".zlib": "ZLIB"}
+_MOST_FILES = 1000
+_WRITE_BYTES = 4 << 20  # small blocks are gathered, since each write opens its file
 
 
 class Saving(Pipeline):
-    pass
+    def save(
+        self,
+        file_name: str | os.PathLike[str],
+        num_files: int = 1,
+        file_type: str | None = None,
+        *,
+        compression_type: str | None = None,
+        overwrite: bool = False,
+    ) -> list[str]:
+        """Write one epoch to ``num_files`` files, and return their paths.
+
+        ``file_type`` is "mindrecord", "tfrecord" or "hdf5". It and ``compression_type`` ("GZIP" or
+        "ZLIB") follow the name's suffixes by default, and a name that says nothing is MindRecord.
+        The files get their names only when all are complete. A row that the format cannot hold
+        exactly is an error.
+        """
+        target = Path(file_name).expanduser().absolute()
+        count = checks.integer("num_files", num_files, 1, _MOST_FILES)
+        kind, compression = _format(target, file_type, compression_type)
+        names = kind.names(target.name, count)
+        # A shard is what readers look for, so it comes after what it needs.
+        every = [other for name in names for other in kind.companions(name)] + names
+        overwrite = checks.flag("overwrite", overwrite)
+        _check_free([target.parent / name for name in every], overwrite)
+        if target.is_dir():
+            raise IsADirectoryError(f"file_name {target} is a folder; name a file in it")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=target.parent) as folder:
+            self._write(kind([Path(folder, name) for name in names], compression))
+            _publish([Path(folder, name) for name in every], target.parent, overwrite)
+        return [str(target.parent / name) for name in names]
+
+    def _write(self, writer: Writer) -> None:
+        context = self._context()
+        plan = self._plan(context)
+        if (total := plan.length) == ENDLESS:
+            raise ValueError("this dataset never ends. Save it before repeat(), or take() some.")
+        first: dict[str, Values] = {}
+        done = 0
+        with closing(self._session(context, plan)) as session:
+            for block in _gathered(session.blocks(self._epochs.upcoming(self.is_sharded()))):
+                numbers, count = np.arange(done, done + len(block)), len(writer.paths)
+                files = np.minimum(numbers * count // total, count - 1) if total else numbers % count
+                for file in np.unique(files).tolist():
+                    chosen = np.flatnonzero(files == file)
+                    rows = block if len(chosen) == len(block) else block.take(chosen)
+                    try:
+                        writer.write(file, {n: _values(n, rows, first) for n in self._columns})
+                    except BadRow as error:
+                        origin = context.origins.describe(int(rows.origins[error.position]))
+                        raise ValueError(
+                            f"cannot save row {numbers[chosen[error.position]]} ({origin}): {error}"
+                        ) from None
+                done += len(block)
+        if not done:
+            raise ValueError("the dataset is empty, so it has no types to save")
+        writer.finish()
+
+
+def _format(
+    target: Path, file_type: str | None, compression: str | None
+) -> tuple[type[Writer], str | None]:
+    suffixes = [suffix.lower() for suffix in target.suffixes]
+    implied = _COMPRESSIONS.get(suffixes[-1]) if suffixes else None
+    kinds = (_SUFFIXES.get(suffix[1:], suffix[1:]) for suffix in reversed(suffixes))
+    kind = str(file_type or next((k for k in kinds if k in _WRITERS), "mindrecord")).lower()
+    kind = checks.choice("file_type", _SUFFIXES.get(kind, kind), _WRITERS)
+    if compression is None:
+        return _WRITERS[kind], implied
+    chosen = str(compression).upper() or None
+    return _WRITERS[kind], checks.choice("compression_type", chosen, (None, "GZIP", "ZLIB"))
+
+
+def _gathered(blocks: Iterator[Block]) -> Iterator[Block]:
+    waiting, size = [], 0
+    for block in blocks:
+        waiting.append(block)
+        size += block.nbytes
+        if size >= _WRITE_BYTES:
+            yield Block.concat(waiting)
+            waiting, size = [], 0
+    if waiting:
+        yield Block.concat(waiting)
+
+
+def _values(name: str, block: Block, first: dict[str, Values]) -> Values:
+    """A column, checked against its ``first`` row."""
+    column = Values(name, *exact.flat(name, block.columns[name]))
+    known = first.setdefault(name, Values(name, column.values[:0].copy(), column.shapes[:1].copy()))
+    forms: list[Any] = [(c.values.dtype, c.shapes[0]) for c in (column, known)]
+    if exact.kind(forms[0][0]) != exact.kind(forms[1][0]) or column.rank != known.rank:
+        raise BadRow(0, exact.changed(name, *forms[0], *forms[1]))
+    return column
+
+
+def _check_free(paths: Sequence[Path], overwrite: bool) -> None:
+    for path in reversed(paths):
+        if path.is_dir():
+            raise IsADirectoryError(f"cannot save to {path}, which is a folder")
+        if not overwrite and os.path.lexists(path):
+            raise FileExistsError(f"{path} exists. Give overwrite=True to replace it.")
+
+
+def _publish(files: Sequence[Path], folder: Path, overwrite: bool) -> None:
+    """Give finished files their names. If that fails part way, none keeps its name."""
+    targets = [folder / file.name for file in files]
+    for file in files:
+        with open(file, "rb") as opened:
+            os.fsync(opened.fileno())
+    _check_free(targets, overwrite)
+    for old in targets[1:] if overwrite else ():  # so that old and new files never make one set
+        old.unlink(missing_ok=True)
+    try:
+        for file, target in zip(files, targets, strict=True):
+            _rename(file, target, overwrite)
+    except BaseException:
+        for file, target in zip(files, targets, strict=True):
+            if len(files) > 1 and not file.exists():
+                target.unlink()
+        raise
+
+
+def _rename(file: Path, target: Path, overwrite: bool) -> None:
+    if not overwrite:
+        try:
+            os.link(file, target)  # unlike a rename, it fails if another process was quicker
+        except FileExistsError:
+            raise
+        except OSError:  # a file system without links
+            pass
+        else:
+            return file.unlink()
+    return os.replace(file, target)

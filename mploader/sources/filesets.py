@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import bounds_of
+from mploader.blocks.columns import Selection, bounds_of
 from mploader.pipeline.source import check_shards
 from mploader.plan import orders
 from mploader.plan.base import OrderSeed
@@ -40,28 +40,72 @@ def expand(name: str, patterns: Patterns) -> list[DataFile]:
 
 
 class Runs(Order):
-    """Runs of neighbouring rows, such as files, in the order given or in a new one each epoch."""
+    """Runs of neighbouring rows, such as files, in the order given or in a new one each epoch.
 
-    def __init__(self, starts: np.ndarray, lengths: np.ndarray, seed: OrderSeed | None) -> None:
+    ``within`` shuffles the rows inside each run.
+    """
+
+    def __init__(
+        self, starts: np.ndarray, lengths: np.ndarray, seed: OrderSeed | None, within: OrderSeed | None = None
+    ) -> None:
         self.length = int(lengths.sum())
+        self._starts, self._lengths, self._within = starts, lengths, within
+        self._inner: dict[int, Order] = {}  # of the last runs read
 
-        def arrange(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        def arrange(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             chosen = np.arange(len(starts)) if seed is None else rng.permutation(len(starts))
             bounds = bounds_of(lengths[chosen])
-            return bounds[1:], starts[chosen] - bounds[:-1]
+            return chosen, bounds, starts[chosen] - bounds[:-1]
 
         self._arranged = orders.PerEpoch(seed or OrderSeed(0), arrange)
 
     def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray:
-        ends, shifts = self._arranged(epoch)
-        return positions + shifts[ends.searchsorted(positions, "right")]
+        chosen, bounds, shifts = self._arranged(epoch)
+        if self._within is None or not len(positions):
+            return positions + shifts[bounds[1:].searchsorted(positions, "right")]
+        rows = np.empty_like(positions)
+        for place, where, inside in by_part(bounds, positions):
+            run = int(chosen[place])
+            inner = self._inner.get(run)
+            if inner is None:
+                inner = orders.permutation(int(self._lengths[run]), self._within.salted(run))
+                self._inner = dict([*self._inner.items()][-3:]) | {run: inner}
+            rows[where] = inner.rows(inside, epoch) + self._starts[run]
+        return rows
+
+
+def parts_of(bounds: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """The part that each row is in, and those parts, each once."""
+    first, last = bounds[1:].searchsorted([rows.min(), rows.max()], "right").tolist()
+    if first == last:
+        return np.broadcast_to(np.int64(first), len(rows)), [first]
+    parts = bounds[first + 1 : last + 1].searchsorted(rows, "right")
+    return parts + first, (np.flatnonzero(np.bincount(parts)) + first).tolist()
+
+
+def by_part(bounds: np.ndarray, rows: np.ndarray) -> Iterator[tuple[int, Selection, np.ndarray]]:
+    """Each part that has some of ``rows``, where they are in ``rows``, and their numbers in it."""
+    parts, touched = parts_of(bounds, rows)
+    if len(touched) == 1:
+        yield touched[0], slice(0, len(rows)), rows - bounds[touched[0]]
+        return
+    order = np.argsort(parts.astype(np.min_scalar_type(len(bounds))), kind="stable")
+    groups = np.split(order, parts[order].searchsorted(touched[1:]))
+    for part, group in zip(touched, groups, strict=True):
+        first, last = int(group[0]), int(group[-1])
+        where = slice(first, last + 1) if last - first < len(group) else group
+        yield part, where, rows[where] - bounds[part]
 
 
 class FileSampler(BuiltinSampler, abstract=True):
     """MindSpore's order for files with ``counts`` rows each.
 
     With ``equal_rows`` a shard is one run of ``ceil(rows / num_shards)`` positions, wrapping round
-    to the first. Without it, a shard is every ``num_shards``-th file.
+    to the first; or, by ``remainder``, the rows left over are dropped, or spread over the shards.
+    Without it, a shard is every ``num_shards``-th file.
+
+    With ``runs``, the lengths of each file's pieces, a global shuffle moves only whole pieces.
+    ``within_files`` shuffles the rows inside each file.
     """
 
     def __init__(
@@ -72,12 +116,18 @@ class FileSampler(BuiltinSampler, abstract=True):
         num_shards: int | None = None,
         shard_id: int | None = None,
         equal_rows: bool = True,
+        *,
+        runs: Sequence[np.ndarray] | None = None,
+        within_files: bool = False,
+        remainder: Literal["pad", "drop", "spread"] = "pad",
     ) -> None:
         super().__init__(num_samples)
         check_shards(num_shards, shard_id)
         self.counts = np.asarray(counts, np.int64)
         self.mode = Shuffle.GLOBAL if shuffle is True else Shuffle(shuffle)
-        self.shuffles = self.mode is not Shuffle.FALSE
+        self.shuffles = self.mode is not Shuffle.FALSE or within_files
+        self.runs = runs if self.mode is Shuffle.GLOBAL else None
+        self.within_files, self.remainder = within_files, remainder
         self.num_shards, self.shard_id = num_shards or 1, shard_id or 0
         self.shared_seed = 0 if self.num_shards > 1 else None
         self.equal_rows = checks.flag("shard_equal_rows", equal_rows)
@@ -88,18 +138,34 @@ class FileSampler(BuiltinSampler, abstract=True):
             )
 
     def order(self, population: Population) -> Order:
-        ours = slice(None) if self.equal_rows else slice(self.shard_id, None, self.num_shards)
-        file_seed = population.seed if self.mode is Shuffle.FILES else None
-        order: Order = orders.Span(0, population.size)
-        if file_seed or not self.equal_rows:
-            order = Runs(bounds_of(self.counts)[:-1][ours], self.counts[ours], file_seed)
-        if self.mode is Shuffle.GLOBAL:
-            order = orders.Composed(orders.permutation(order.length, population.seed), order)
+        order, shard, shards = self._unsharded(population), self.shard_id, self.num_shards
+        total = order.length
+        if shards == 1:
+            return order
         if not self.equal_rows:  # its own stretch of keys, so that ranks augment differently
-            return orders.Composed(
-                orders.Strided(order.length, self.shard_id * order.length, 1, order.length), order
-            )
-        length = -(-order.length // self.num_shards)
-        return orders.Composed(
-            orders.Strided(order.length, self.shard_id * length, 1, length), order
-        )
+            start, length = -(-2 * shard * population.size // max(total, 1)) * total, total
+        elif self.remainder == "spread":
+            start = shard * total // shards
+            length = (shard + 1) * total // shards - start
+        else:
+            length = total // shards if self.remainder == "drop" else -(-total // shards)
+            start = shard * length
+        return orders.Composed(orders.Strided(total, start, 1, length), order)
+
+    def _unsharded(self, population: Population) -> Order:
+        ours = slice(None) if self.equal_rows else slice(self.shard_id, None, self.num_shards)
+        seed, starts = population.seed, bounds_of(self.counts)[:-1][ours]
+        if self.runs is not None:
+            runs = self.runs[ours]
+            firsts = [start + bounds_of(run)[:-1] for start, run in zip(starts, runs, strict=True)]
+            return Runs(np.concatenate(firsts), np.concatenate(runs), seed)
+        if self.mode is Shuffle.FILES or self.within_files:
+            outer = seed if self.mode else None
+            return Runs(starts, self.counts[ours], outer, seed if self.within_files else None)
+        if self.equal_rows or self.num_shards == 1:
+            size = population.size
+            return orders.permutation(size, seed) if self.shuffles else orders.Span(0, size)
+        files = Runs(starts, self.counts[ours], None)
+        if self.shuffles:
+            return orders.Composed(orders.permutation(files.length, seed), files)
+        return files

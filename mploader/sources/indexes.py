@@ -29,13 +29,16 @@ def cache_folder() -> Path:
     return folder
 
 
-def cached_index(file: DataFile, kind: str, scan: Callable[[], np.ndarray]) -> np.ndarray:
+def cached_index(
+    file: DataFile, kind: str, scan: Callable[[], np.ndarray], slow: bool = False
+) -> np.ndarray:
     """What ``scan`` returns for this state of ``file``, mapped from the cache if it can be.
 
     ``kind`` names the scan, its version and its options. Of several processes that ask at once,
-    one scans. Where no cache can be used, each does.
+    one scans. Where no cache can be used, each does. A ``slow`` scan, as of a compressed file, is
+    kept for smaller files too.
     """
-    if file.size < _WORTH_KEEPING_BYTES:
+    if file.size * (32 if slow else 1) < _WORTH_KEEPING_BYTES:
         return scan()
     stat = os.stat(file.path)
     # The change time cannot be set back, as a copy that keeps the modification time does.

@@ -1,0 +1,204 @@
+"""Unaligned loads, stores and vector steps on byte arrays, for the record parsers.
+
+Each takes an array and a byte offset, and checks it exactly when numba checks its own indexing
+(``NUMBA_BOUNDSCHECK=1``), so a fuzzer sees every access. Numba's cache does not watch this file:
+after changing it, touch the kernels that use it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numba import carray, config, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from mploader.kernels.jit import kernel
+
+ir = cgutils.ir
+LINE = 64
+_I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
+_BYTES, _WORDS, _LANES = ir.VectorType(_I8, 16), ir.VectorType(_I16, 8), ir.VectorType(_I32, 4)
+
+
+def pointer(context: Any, builder: Any, array: Any, at: Any, size: Any, kind: Any = _I8) -> Any:
+    """To ``size`` bytes of ``array``, which is its numba type and its value."""
+    fields = context.make_array(array[0])(context, builder, array[1])
+    if config.BOUNDSCHECK:
+        end = builder.add(at, _I64(size) if isinstance(size, int) else size)
+        limit = builder.add(fields.nitems, _I64(1))
+        cgutils.do_boundscheck(context, builder, at, builder.add(end, _I64(1)))
+        cgutils.do_boundscheck(context, builder, end, limit)
+    return builder.bitcast(builder.gep(fields.data, [at]), kind.as_pointer())
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _has_sse4(context: Any) -> bool:
+    return {"+ssse3", "+crc32"} <= set(context.codegen().magic_tuple()[2].split(","))
+
+
+@intrinsic
+def has_sse4(_: Any) -> Any:
+    """A constant. Without it, ``crc_word`` and the ``spread_`` steps must not be reached."""
+    return types.boolean(), lambda context, *_: cgutils.bool_t(_has_sse4(context))
+
+
+@intrinsic
+def _byte_pointer(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], _I8.as_pointer())
+
+    return types.CPointer(types.uint8)(types.int64), emit
+
+
+@kernel
+def view(address: int, size: int) -> Any:
+    """Memory as a byte array, which costs no reference counting."""
+    return carray(_byte_pointer(address), size)
+
+
+@intrinsic
+def load(_: Any, data: Any, at: Any, kind: Any) -> Any:
+    """The ``kind`` at byte ``at``, as an int64 or a float64."""
+    stored = kind.instance_type
+    result = types.float64 if isinstance(stored, types.Float) else types.int64
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        size, item = stored.bitwidth // 8, context.get_data_type(stored)
+        place = pointer(context, builder, (data, arguments[0]), arguments[1], size, item)
+        return context.cast(builder, builder.load(place, align=1), stored, result)
+
+    return result(data, types.int64, kind), emit
+
+
+@intrinsic
+def store(_: Any, out: Any, at: Any, kind: Any, value: Any) -> Any:
+    stored = kind.instance_type
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        size, item = stored.bitwidth // 8, context.get_data_type(stored)
+        place = pointer(context, builder, (out, arguments[0]), arguments[1], size, item)
+        builder.store(context.cast(builder, arguments[3], value, stored), place, align=1)
+
+    return types.void(out, types.int64, kind, value), emit
+
+
+@intrinsic
+def top_bits(_: Any, data: Any, at: Any) -> Any:
+    """The top bit of each of eight bytes, the first byte's lowest."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        eight = ir.VectorType(_I8, 8)
+        place = pointer(context, builder, (data, arguments[0]), arguments[1], 8, eight)
+        tops = builder.icmp_signed("<", builder.load(place, align=1), eight([0] * 8))
+        return builder.zext(builder.bitcast(tops, _I8), _I64)
+
+    return types.int64(data, types.int64), emit
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Only a hint, so any address will do."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        place = builder.inttoptr(arguments[0], _I8.as_pointer())
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), place, _I32(0), _I32(3), _I32(1))
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def move(_: Any, out: Any, to: Any, data: Any, at: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        target = pointer(context, builder, (out, arguments[0]), arguments[1], arguments[4])
+        source = pointer(context, builder, (data, arguments[2]), arguments[3], arguments[4])
+        cgutils.raw_memcpy(builder, target, source, arguments[4], 1)
+
+    return types.void(out, types.int64, data, types.int64, types.int64), emit
+
+
+@intrinsic
+def stream_line(_: Any, out: Any, to: Any, data: Any, at: Any) -> Any:
+    """Copy to a whole cache line without reading it first. ``fence`` must follow in the end."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        line = ir.VectorType(_I64, LINE // 8)
+        target = pointer(context, builder, (out, arguments[0]), arguments[1], LINE, line)
+        source = pointer(context, builder, (data, arguments[2]), arguments[3], LINE, line)
+        written = builder.store(builder.load(source, align=1), target, align=LINE)
+        written.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    return types.void(out, types.int64, data, types.int64), emit
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
+
+
+@intrinsic
+def crc_word(_: Any, crc: Any, word: Any) -> Any:
+    """CRC-32C after eight more bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if not _has_sse4(context):
+            return arguments[0]
+        return call(builder, "llvm.x86.sse42.crc32.64.64", _I64, *arguments)
+
+    return types.int64(types.int64, types.int64), emit
+
+
+def _spreading(halves: int, finish: Any) -> Any:
+    """A step that shuffles 16 bytes into ``4 * halves`` lanes by a row of 32 bytes of ``table``,
+    finishes each four, and writes them as integers of ``size`` bytes, 4 or 8."""
+
+    def step(_: Any, out: Any, to: Any, size: Any, data: Any, at: Any, table: Any, row: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            if not _has_sse4(context):
+                return
+            target, to, size, source, at, rules, row = arguments
+
+            def sixteen(array: Any, start: Any) -> Any:
+                return builder.load(pointer(context, builder, array, start, 16, _BYTES), align=1)
+
+            packed, row = sixteen((data, source), at), builder.mul(row, _I64(32))
+            rule = [sixteen((table, rules), builder.add(row, _I64(16 * n))) for n in range(2)]
+            results = [
+                finish(builder, call(builder, "llvm.x86.ssse3.pshuf.b.128", _BYTES, packed, r), rule)
+                for r in rule[:halves]
+            ]
+            with builder.if_else(builder.icmp_signed("==", size, _I64(4))) as branches:
+                for branch, width in zip(branches, (4, 8), strict=True):
+                    with branch:
+                        kind = ir.VectorType(ir.IntType(8 * width), 4)
+                        for half, lanes in enumerate(results):
+                            start = builder.add(to, _I64(4 * width * half))
+                            place = pointer(context, builder, (out, target), start, 4 * width, kind)
+                            builder.store(builder.sext(lanes, kind), place, align=1)
+
+        number = types.int64
+        return types.void(out, number, number, data, number, table, number), emit
+
+    return intrinsic(step)
+
+
+def _join_sevens(builder: Any, lanes: Any, rule: Any) -> Any:
+    sevens = builder.and_(lanes, _BYTES([127] * 16))
+    pairs = call(builder, "llvm.x86.ssse3.pmadd.ub.sw.128", _WORDS, _BYTES([1, -128] * 8), sevens)
+    return call(builder, "llvm.x86.sse2.pmadd.wd", _LANES, pairs, _WORDS([1, 1 << 14] * 4))
+
+
+def _extend_signs(builder: Any, lanes: Any, rule: Any) -> Any:
+    signs = builder.bitcast(rule[1], _LANES)
+    return builder.sub(builder.xor(builder.bitcast(lanes, _LANES), signs), signs)
+
+
+spread_varints = _spreading(2, _join_sevens)  # a row is two shuffles
+spread_signed = _spreading(1, _extend_signs)  # a row is a shuffle, then each lane's sign bit

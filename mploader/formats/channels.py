@@ -1,0 +1,151 @@
+"""Drives a record parser: gives it room for each feature, and makes columns of what it wrote."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from mploader.blocks import exact
+from mploader.blocks.columns import Column, bounds_of
+from mploader.blocks.exact import BadRow
+from mploader.workers import slots
+
+_INT32, _INT64, _BYTE = map(np.dtype, ("int32", "int64", "uint8"))
+_SLACK = 64  # lets the last row of a fixed shape take the vector path too
+
+
+@dataclass(frozen=True)
+class Feature:
+    """How a column is stored, and what it is to become. ``shape`` may hold one -1.
+
+    ``item`` is the dtype that the parser writes, or None if it can write int32 or int64.
+    "strings" are a list of byte strings, and the "bytes" of a text column are one string.
+    """
+
+    name: str
+    number: int  # among the parser's names
+    storage: Literal["bytes", "floats", "integers", "strings"]
+    item: np.dtype[Any] | None
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+class Decoder:
+    """One thread's use of a parser of ``kernels.channels``. ``what`` is what a record should be."""
+
+    def __init__(self, parse: Callable[..., tuple[int, int, int]], what: str) -> None:
+        self._parse, self._what = parse, what
+        self._row_bytes: dict[tuple[int, int], float] = {}  # seen lately in each channel
+
+    def __call__(
+        self, records: np.ndarray, wanted: Sequence[tuple[Feature, np.dtype[Any]]]
+    ) -> dict[str, Column]:
+        """The features, each as the dtype beside it. What is wrong is a ``BadRow``."""
+        from mploader.kernels import channels as k
+
+        modes = {"bytes": k.BYTES, "floats": k.FLOATS, "integers": k.INTEGERS, "strings": k.BYTES}
+        channels = []
+        for feature, dtype in wanted:
+            item = feature.item
+            if item is None:
+                item = _INT32 if np.can_cast(dtype, _INT32) else _INT64
+            channels.append((feature, modes[feature.storage], item))
+            if feature.storage == "strings":
+                channels.append((feature, k.LENGTHS, _INT64))
+        filled = iter(self._fill(records, channels))
+
+        columns = {}
+        for feature, dtype in wanted:
+            name, (values, counts) = feature.name, next(filled)
+            if feature.storage == "strings":
+                lengths, counts = next(filled)
+                columns[name] = _strings(feature, values, lengths, counts)
+            elif dtype.kind == "U":
+                columns[name] = _strings(feature, values, counts, np.ones_like(counts))
+            else:
+                values = exact.cast(name, values, counts, dtype)
+                columns[name] = exact.shaped(name, values, counts, feature.shape)
+        return columns
+
+    def _fill(
+        self, records: np.ndarray, channels: list[tuple[Feature, int, np.dtype[Any]]]
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each channel's values, and their number in each record."""
+        from mploader.kernels import channels as k
+
+        count, stored = len(records), int(records[:, 1].sum())
+        buffers, table = [], np.zeros((len(channels), 6), np.int64)
+        for row, (feature, mode, item) in zip(table, channels, strict=True):
+            each = self._row_bytes.get((feature.number, mode), 0) * 1.25
+            if -1 not in feature.shape and feature.dtype.kind not in "SU":
+                each = math.prod(feature.shape) * item.itemsize
+            room = min(int(each * count), stored * item.itemsize) + _SLACK
+            buffers.append(slots.empty((room,), _BYTE))
+            row[:5] = feature.number, mode, item.itemsize, buffers[-1].ctypes.data, room
+        sizes, record = np.empty((len(channels), count), np.int64), 0
+        while True:
+            status, record, channel = self._parse(records, record, table, sizes)
+            if status == k.DONE:
+                break
+            feature, mode, item = channels[channel]
+            if status == k.TOO_WIDE and item == _INT32:  # the cast will say which value it is
+                channels[channel] = feature, mode, _INT64
+                return self._fill(records, channels)
+            if status != k.FULL:
+                raise BadRow(record, self._cause(status, feature if channel >= 0 else None))
+            old, used = buffers[channel], table[channel, k.USED]
+            likely = min(used * count * 5 // (4 * record + 1), stored * item.itemsize)
+            buffers[channel] = new = slots.empty((int(max(2 * len(old), likely)),), _BYTE)
+            new[:used] = old[:used]
+            table[channel, k.ADDRESS : k.USED] = new.ctypes.data, len(new)
+
+        filled = []
+        for (feature, mode, item), buffer, used, size in zip(
+            channels, buffers, table[:, k.USED].tolist(), sizes, strict=True
+        ):
+            self._row_bytes[feature.number, mode] = used / count
+            filled.append((buffer[:used].view(item), size >> item.itemsize.bit_length() - 1))
+        return filled
+
+    def _cause(self, status: int, feature: Feature | None) -> str:
+        from mploader.kernels import channels as k
+
+        if status == k.BAD_LENGTH:
+            return "its length is damaged"
+        if status == k.BAD_CHECKSUM:
+            return "its data does not match its checksum, so it is damaged"
+        if feature is None:
+            return f"it is damaged, or is not {self._what}"
+        storage = "bytes" if feature.storage == "strings" else feature.storage
+        return {
+            k.MISSING: f"it has no feature {feature.name!r}",
+            k.WRONG_KIND: f"{feature.name!r} should hold {storage}, but holds another type",
+            k.TOO_WIDE: f"{feature.name!r} holds a number that does not fit {feature.dtype}",
+            k.MALFORMED: f"the values of {feature.name!r} are damaged",
+        }[status]
+
+
+def _strings(feature: Feature, data: np.ndarray, lengths: np.ndarray, counts: np.ndarray) -> Column:
+    content, items = data.tobytes(), []
+    try:
+        for start, stop in itertools.pairwise(bounds_of(lengths).tolist()):
+            item = content[start:stop]
+            items.append(item.decode() if feature.dtype.kind == "U" else item)
+    except UnicodeDecodeError as error:
+        row = np.cumsum(counts).searchsorted(len(items), "right")
+        raise BadRow(row, f"{feature.name!r} is not UTF-8 text ({error.reason})") from None
+    places = exact.shaped(feature.name, np.arange(len(items)), counts, feature.shape)
+    if not feature.shape and feature.dtype.kind == "U":
+        return items
+    shapes = exact.flat(feature.name, places)[1].tolist()
+    return [
+        np.array(items[start:stop], feature.dtype.kind).reshape(shape)
+        for (start, stop), shape in zip(
+            itertools.pairwise(bounds_of(counts).tolist()), shapes, strict=True
+        )
+    ]

@@ -1,0 +1,286 @@
+"""What an HDF5 file holds, as columns: plain datasets, and the frames that pandas writes."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import os
+import pickle
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+INDEX_KIND = "hdf5-chunks-1"
+_SLAB_BYTES = 256 << 10
+_PICKLED = "is stored as a pickle, which is never run here; save the frame with format='table'"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A dataset. ``mapped`` rows lie in the file as they are: from ``offset``, or in chunks.
+
+    Others are read through the library, ``slab_rows`` at a time.
+    """
+
+    name: str
+    rows: int
+    row_bytes: int
+    chunk_rows: int
+    mapped: bool
+    offset: int
+    variable: bool  # it holds strings or vectors of any length
+
+    @property
+    def slab_rows(self) -> int:
+        step = self.chunk_rows or 1
+        return step * -(-_SLAB_BYTES // (step * max(self.row_bytes, 1)))
+
+
+@dataclass(frozen=True)
+class Piece:
+    """``count`` values of dtype ``item`` at byte ``offset`` of each row."""
+
+    stored: Stored
+    offset: int
+    count: int
+    item: np.dtype[Any]
+    member: str | None = None  # of a compound dataset
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A column: its pieces side by side. ``problem`` says why it cannot be read."""
+
+    pieces: tuple[Piece, ...] = ()
+    dtype: np.dtype[Any] = field(default_factory=lambda: np.dtype(object))
+    shape: tuple[int, ...] = ()
+    problem: str | None = None
+
+
+@dataclass
+class Catalog:
+    """``columns`` by name, and the names of the columns of each of pandas' ``frames``."""
+
+    columns: dict[str, Layout] = field(default_factory=dict)
+    frames: dict[str, list[str]] = field(default_factory=dict)
+
+    def matrix(self, names: Sequence[str], dtype: Any = None) -> Layout:
+        """Scalar columns as one vector."""
+        pieces: list[Piece] = []
+        for name in names:
+            column = self.columns[name]
+            if column.problem or column.dtype.kind not in "biuf":
+                return Layout(problem=f"has the column {name!r}, which does not hold numbers")
+            (piece,), last = column.pieces, pieces[-1] if pieces else None
+            end = last and last.offset + last.count * last.item.itemsize
+            if last and (last.stored, last.item, end) == (piece.stored, piece.item, piece.offset):
+                pieces[-1] = replace(last, count=last.count + 1)
+            else:
+                pieces.append(piece)
+        dtype = dtype or np.result_type(bool, *{self.columns[name].dtype for name in names})
+        return Layout(tuple(pieces), np.dtype(dtype), (len(names),))
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[Any]:
+    """The file, for a moment: HDF5's handles do not survive a fork. Errors name it."""
+    import h5py
+
+    with contextlib.suppress(ImportError):
+        import hdf5plugin  # noqa: F401  (it registers Blosc, Zstandard and other filters)
+    try:
+        with open(path, "rb") as raw, h5py.File(raw, "r") as file:  # this takes no lock
+            yield file
+    except (OSError, RuntimeError, KeyError, TypeError, IndexError, OverflowError) as error:
+        raise ValueError(f"{path} is damaged, is cut short or is not HDF5: {error}") from None
+
+
+def read_catalog(path: str) -> Catalog:
+    import h5py
+
+    catalog, size = Catalog(), os.path.getsize(path)
+    frames: dict[str, dict[str, Layout]] = {}
+
+    def visit(name: str, node: Any) -> None:
+        if any(name.startswith(f"{key}/") for key in frames):
+            return
+        if isinstance(node, h5py.Group) and "pandas_type" in node.attrs:
+            try:
+                frames[name] = _frame(node, size)
+            except (ValueError, pickle.UnpicklingError, EOFError, AttributeError) as error:
+                frames[name] = {"values": Layout(problem=f"is in a frame we cannot read: {error}")}
+        elif isinstance(node, h5py.Dataset) and node.shape:
+            for member, layout in _members(node, size).items():
+                catalog.columns[name if member is None else f"{name}/{member}"] = layout
+
+    with opened(path) as file:
+        file.visititems(visit)
+    alone = len(frames) == 1 and not catalog.columns
+    for key, frame in frames.items():
+        catalog.frames[key] = [label if alone else f"{key}/{label}" for label in frame]
+        catalog.columns |= zip(catalog.frames[key], frame.values(), strict=True)
+    return catalog
+
+
+def _as_in_memory(kind: Any) -> bool:
+    """Whether the stored bytes of this HDF5 type are those of the NumPy dtype that h5py gives."""
+    from h5py import h5t
+
+    group = kind.get_class()
+    if group == h5t.COMPOUND:
+        members = map(kind.get_member_type, range(kind.get_nmembers()))
+        return kind.get_size() == kind.dtype.itemsize and all(map(_as_in_memory, members))
+    if group in (h5t.ARRAY, h5t.ENUM):
+        return _as_in_memory(kind.get_super())
+    if group == h5t.STRING:
+        return not kind.is_variable_str() and kind.get_strpad() != h5t.STR_SPACEPAD
+    if group in (h5t.INTEGER, h5t.FLOAT):
+        return bool(kind == h5t.py_create(kind.dtype))
+    return bool(group == h5t.BITFIELD)
+
+
+def _stored(dataset: Any, file_size: int) -> Stored:
+    rows, *inner = dataset.shape
+    row_bytes, plist = math.prod(inner) * dataset.dtype.itemsize, dataset.id.get_create_plist()
+    chunk_rows, *chunk = dataset.chunks or [0]
+    offset = dataset.id.get_offset() or 0
+    if chunk_rows:
+        whole = -(-rows // chunk_rows) * chunk_rows * row_bytes
+        mapped = chunk == inner and not plist.get_nfilters() and not dataset.file.userblock_size
+    else:
+        whole = rows * row_bytes
+        mapped = 0 < offset <= file_size - whole and not dataset.is_virtual
+    mapped = mapped and whole == dataset.id.get_storage_size() and not plist.get_external_count()
+    mapped = mapped and _as_in_memory(dataset.id.get_type())
+    return Stored(dataset.name, rows, row_bytes, chunk_rows, mapped, offset, dataset.dtype.hasobject)
+
+
+def _missing_filter(dataset: Any) -> str | None:
+    from h5py import h5z
+
+    plist = dataset.id.get_create_plist()
+    for code, *_, name in map(plist.get_filter, range(plist.get_nfilters())):
+        if not h5z.filter_avail(code):
+            return f"is compressed with {_text(name) or code}; pip install hdf5plugin to read it"
+    return None
+
+
+def _members(dataset: Any, file_size: int) -> dict[Any, Layout]:
+    """The dataset as one column under None, or a column for each member of its compound type."""
+    import h5py
+
+    stored, inner, kind = _stored(dataset, file_size), dataset.shape[1:], dataset.dtype
+    members = {None: (kind, 0)} if not kind.names or inner else kind.fields
+    found = {}
+    for member, (item, offset, *_) in members.items():
+        shape, item = (*inner, *item.shape), item.base
+        dtype, problem = item.newbyteorder("=") if item.kind != "O" else item, _missing_filter(dataset)
+        if h5py.check_string_dtype(item):
+            dtype = np.dtype(str)
+        elif item.kind == "O" and not shape and (values := h5py.check_vlen_dtype(item)):
+            dtype = np.dtype(values).newbyteorder("=")
+        if dtype.kind not in "biufcU":
+            problem = f"has the type {item}, which is neither numbers nor text"
+        if "PSEUDOATOM" in dataset.attrs:
+            problem = _PICKLED
+        piece = Piece(stored, offset, math.prod(shape), item, member)
+        found[member] = Layout((piece,), np.dtype(dtype.str), shape, problem)
+    return found
+
+
+def chunk_offsets(path: str, stored: Stored) -> np.ndarray:
+    """Where each chunk of a ``mapped`` dataset starts."""
+    offsets = np.full(-(-stored.rows // stored.chunk_rows), -1)
+
+    def note(chunk: Any) -> None:
+        offsets[chunk.chunk_offset[0] // stored.chunk_rows] = chunk.byte_offset
+
+    with opened(path) as file:
+        file[stored.name].id.chunk_iter(note)
+    return offsets
+
+
+def _text(value: Any) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+class _PlainValues(pickle.Unpickler):
+    """Lists, numbers and strings. A pickle can run only what it can name, and this names nothing."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(f"its column names ask to run {module}.{name}")
+
+
+def _unpickled(attribute: Any) -> Any:
+    return _PlainValues(io.BytesIO(bytes(attribute)), encoding="utf-8").load()
+
+
+def _frame(group: Any, file_size: int) -> dict[str, Layout]:
+    """The columns of a DataFrame or a Series, in their order."""
+    kind, blocks = _text(group.attrs["pandas_type"]), []
+    if kind == "series":
+        order = ["values"]
+        blocks.append((order, *_fixed_block(group["values"], file_size)))
+    elif kind == "frame":
+        order = _labels(group, "axis0")
+        for number in range(group.attrs["nblocks"]):
+            values = _fixed_block(group[f"block{number}_values"], file_size)
+            blocks.append((_labels(group, f"block{number}_items"), *values))
+    elif kind in ("frame_table", "series_table"):
+        table = group["table"]
+        members, attrs = _members(table, file_size), table.attrs
+        order = list(map(_text, _unpickled(group.attrs["non_index_axes"])[0][1]))
+        for member in _unpickled(group.attrs["values_cols"]):
+            layout = members[member]
+            if _text(attrs.get(f"{member}_meta")) == "category":
+                layout = Layout(problem="is categorical; save its codes or its values instead")
+            labels = list(map(_text, _unpickled(attrs[f"{member}_kind"])))
+            blocks.append((labels, layout, _text(attrs.get(f"{member}_dtype", ""))))
+    else:
+        raise ValueError(f"it is a {kind}")
+
+    found = {}
+    for labels, block, meaning in blocks:
+        for place, label in enumerate(labels):
+            found[label] = block if block.problem else _column(block, place, len(labels), meaning)
+    if len(found) != len(order):
+        raise ValueError("two of its columns have one name")
+    return {label: found[label] for label in order}
+
+
+def _column(block: Layout, place: int, width: int, meaning: str) -> Layout:
+    (piece,), dtype = block.pieces, block.dtype
+    if piece.count != width and piece.stored.rows:
+        raise ValueError(f"a block holds {piece.count} values a row for {width} column(s)")
+    if meaning == "bool" or meaning.startswith(("datetime64", "timedelta64")):
+        unit = "" if meaning == "bool" or "[" in meaning else "[ns]"
+        dtype = np.dtype(meaning.split(",")[0] + "]" * ("," in meaning) + unit)
+        piece = replace(piece, item=dtype)
+        if dtype.itemsize != block.dtype.itemsize:
+            raise ValueError(f"a block of {meaning} is stored as {block.dtype}")
+    return Layout((replace(piece, offset=piece.offset + place * piece.item.itemsize, count=1),), dtype)
+
+
+def _labels(group: Any, name: str) -> list[str]:
+    if name not in group or "PSEUDOATOM" in group[name].attrs:
+        raise ValueError("its column names have several levels, or are stored as a pickle")
+    return list(map(_text, group[name][()].tolist()))
+
+
+def _fixed_block(dataset: Any, file_size: int) -> tuple[Layout, str]:
+    from h5py import h5t
+
+    layout, meaning = _members(dataset, file_size)[None], _text(dataset.attrs.get("value_type", ""))
+    if dataset.id.get_type().get_class() == h5t.BITFIELD:
+        meaning = "bool"
+    (piece,) = layout.pieces
+    if "shape" in dataset.attrs:  # pandas writes a placeholder for no rows
+        item = np.dtype(meaning)
+        piece = replace(piece, stored=replace(piece.stored, rows=0), item=item)
+        return Layout((piece,), item), ""
+    if dataset.ndim > 1 and not dataset.attrs.get("transposed"):
+        raise ValueError("its blocks are not stored row by row")
+    return layout, meaning

@@ -1,0 +1,113 @@
+"""Writes each column as an HDF5 dataset whose first axis is the row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mploader.blocks import exact
+from mploader.blocks.columns import bounds_of
+from mploader.blocks.exact import BadRow
+from mploader.formats.writers import Values, Writer, cut
+
+_CHUNK_BYTES = 64 << 10
+_SPARE = "\x01"  # the name of a dataset that is being replaced
+
+
+class HDF5Writer(Writer):
+    """A column of vectors becomes one of variable length when its second length comes."""
+
+    def __init__(self, paths: Sequence[Path], compression: str | None) -> None:
+        if compression == "ZLIB":
+            raise ValueError("HDF5 calls its compression 'GZIP'; give that as compression_type")
+        super().__init__(paths, compression)
+        self._shapes: dict[str, tuple[int, ...] | None] = {}  # None where the length varies
+
+    def _open(self, path: Path, mode: str = "r+") -> Any:
+        import h5py
+
+        return h5py.File(path, mode, locking=False, track_order=mode == "w" or None)
+
+    def _create(self, file: Any, name: str, dtype: Any, shape: tuple[int, ...]) -> Any:
+        rows = max(_CHUNK_BYTES // max(math.prod(shape) * np.dtype(dtype).itemsize, 1), 1)
+        return file.create_dataset(
+            name,
+            (0, *shape),
+            dtype,
+            maxshape=(None, *(size or None for size in shape)),
+            chunks=(rows, *(size or 1 for size in shape)),
+            compression="gzip" if self.compression else None,
+        )
+
+    def _begin(self, columns: Mapping[str, Values]) -> None:
+        import h5py
+
+        for name, column in columns.items():
+            if column.values.dtype.kind not in "biufcUT":
+                raise column.refusal("we store only numbers and text in HDF5")
+            nested = any(other.startswith(f"{name}/") for other in columns)
+            if nested or {"", "."} & set(name.split("/")):
+                raise column.refusal("its name cannot be a dataset's path. Rename it.")
+            self._shapes[name] = tuple(column.shapes[0].tolist())
+        for path in self.paths:
+            with self._open(path, "w") as file:
+                for name, column in columns.items():
+                    dtype = h5py.string_dtype() if column.is_text else column.values.dtype
+                    self._create(file, name, dtype, self._shapes[name] or ())
+
+    def write(self, file: int, columns: Mapping[str, Values]) -> None:
+        if not self._shapes:
+            self._begin(columns)
+        rows = {name: self._rows(column) for name, column in columns.items()}
+        with self._open(self.paths[file]) as opened:
+            for name, values in rows.items():
+                _append(opened[name], values)
+
+    def _rows(self, column: Values) -> np.ndarray:
+        name, values, shape = column.name, column.values, self._shapes[column.name]
+        if shape is not None and (wrong := (column.shapes != shape).any(axis=1)).any():
+            if column.rank > 1 or column.is_text:
+                row = wrong.argmax()
+                change = exact.changed(name, values.dtype, column.shapes[row], values.dtype, shape)
+                raise BadRow(row, f"{change}, and HDF5 lets only a vector of numbers vary")
+            self._let_vary(name)
+            shape = None
+        if shape is None:
+            return _objects(cut(values, bounds_of(column.counts)))
+        if column.is_text:
+            values = _objects(column.strings())
+            for item in (n for n, text in enumerate(values) if b"\0" in text):
+                raise BadRow(item // math.prod(shape), f"{name!r} holds a null character")
+        return values.reshape(len(column.shapes), *shape)
+
+    def _let_vary(self, name: str) -> None:
+        import h5py
+
+        self._shapes[name] = None
+        for path in self.paths:
+            with self._open(path) as file:
+                file.move(name, _SPARE)
+                fixed = file[_SPARE]
+                varied = self._create(file, name, h5py.vlen_dtype(fixed.dtype), ())
+                step = 16 * fixed.chunks[0]
+                for start in range(0, len(fixed), step):
+                    _append(varied, _objects(list(fixed[start : start + step])))
+                del file[_SPARE]
+
+    def finish(self) -> None:
+        """Each file is complete after each write."""
+
+
+def _objects(items: list[Any]) -> np.ndarray:
+    return np.fromiter(items, object, len(items))
+
+
+def _append(dataset: Any, rows: np.ndarray) -> None:
+    start = len(dataset)
+    dataset.resize(start + len(rows), axis=0)
+    if rows.size:  # assigning would make a matrix of vectors that happen to be equally long
+        dataset.write_direct(np.ascontiguousarray(rows).view(dataset.dtype), dest_sel=np.s_[start:])

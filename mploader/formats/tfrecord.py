@@ -1,0 +1,92 @@
+"""TFRecord files of ``tf.train.Example``: finding the records, and what the first one holds."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from mploader.formats.channels import Decoder
+
+INDEX_KIND = "tfrecord-1"
+_SCAN_RECORDS = 1 << 14
+_LISTS = {1: "bytes", 2: "floats", 3: "integers"}
+
+
+class Scanner:
+    """Is fed a file's content in pieces of any size, and finds where its records start."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.count = path, 0
+        self._bounds = [np.zeros(1, np.int64)]
+        self._size = self._next = 0
+        self._partial = b""  # the start of a header
+
+    def feed(self, piece: bytes | np.ndarray) -> None:
+        from mploader.kernels import channels, tfrecord
+
+        data = np.frombuffer(self._partial + bytes(piece) if self._partial else piece, np.uint8)
+        self._size += len(piece)
+        base, status = self._size - len(data), channels.FULL
+        ends = np.empty(_SCAN_RECORDS, np.int64)
+        while status == channels.FULL:
+            status, count = tfrecord.scan(data.ctypes.data, len(data), self._next - base, ends)
+            if count:
+                self._bounds.append(ends[:count] + base)
+                self.count, self._next = self.count + count, int(self._bounds[-1][-1])
+        if status:
+            raise ValueError(
+                f"{self.path}, record {self.count} at byte {self._next:,}: its length does not "
+                f"match its checksum, so the file is damaged{' or is not TFRecord' * (not self._next)}"
+            )
+        self._partial = data[self._next - base :].tobytes()
+
+    def bounds(self) -> np.ndarray:
+        """Each record's start, and then the end of the last."""
+        bounds = np.concatenate(self._bounds)
+        if self._next != self._size:
+            record = self.count - (self._next > self._size)
+            raise ValueError(
+                f"{self.path}, record {record} at byte {bounds[record]:,}: the data ends inside it, "
+                f"at byte {self._size:,}, so the file is cut short{' or is not TFRecord' * (not self._next)}"
+            )
+        return bounds
+
+
+def starts_with_record(head: bytes) -> bool:
+    """Whether these first twelve bytes of a file are a record's header."""
+    from mploader.kernels import tfrecord
+
+    data = np.frombuffer(head, np.uint8)
+    return bool(tfrecord.scan(data.ctypes.data, len(data), 0, np.empty(1, np.int64))[1])
+
+
+def describe(record: np.ndarray) -> dict[str, str | None]:
+    """Each feature's list ("bytes", "floats", "integers" or None), as far as it can be read."""
+    content = record[12:-4].tobytes()
+    found: dict[str, str | None] = {}
+    for features in (body for number, body in _fields(content) if number == 1):
+        for entry in (dict(_fields(body)) for number, body in _fields(features) if number == 1):
+            kinds = [_LISTS[n] for n, _ in _fields(entry.get(2, b"")) if n in _LISTS]
+            found[entry.get(1, b"").decode(errors="replace")] = kinds[-1] if kinds else None
+    return found
+
+
+def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
+    """The number and content of each delimited field."""
+    from mploader.kernels.tfrecord import field
+
+    data, at = np.frombuffer(bytearray(message), np.uint8), 0
+    while at < len(data):
+        tag, start, at = field(data, at, len(data))
+        if tag & 7 == 2:
+            yield tag >> 3, message[start:at]
+
+
+def decoder(names: Sequence[str], checksums: bool) -> Decoder:
+    from mploader.kernels import channels, tfrecord
+
+    table = channels.name_table([name.encode() for name in names])
+    spans = np.empty((len(names), 2), np.int64)
+    return Decoder(functools.partial(tfrecord.parse, *table, checksums, spans), "a tf.train.Example")

@@ -1,0 +1,108 @@
+"""What the record sources share: rows spread over files, found through each file's index."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mploader.blocks.columns import Column, bounds_of
+from mploader.blocks.exact import BadRow
+from mploader.blocks.undecoded import Decode, Dtypes, undecoded
+from mploader.plan.source import Reader, Source
+from mploader.sources.files import DataFile
+from mploader.sources.filesets import parts_of
+
+MOST_OPEN_FILES = 4096  # each costs a mapping or two, of which a process may have 65,530
+
+
+class RecordSource(Source):
+    """Rows that lie in ``files``, and are decoded when they are needed."""
+
+    def __init__(self, files: Sequence[DataFile], counts: Sequence[int], dtypes: Dtypes) -> None:
+        self.files, self.counts = files, np.array(counts, np.int64)
+        self.bounds = bounds_of(self.counts)
+        self.dtypes, self.columns = dtypes, tuple(dtypes)
+
+    def __len__(self) -> int:
+        return int(self.bounds[-1])
+
+    @abstractmethod
+    def decoder(self) -> Decode:
+        """One thread's. It raises ``BadRow`` for a row that is wrong."""
+
+    def open(self) -> Reader:
+        decoder = self.decoder()
+
+        def decode(rows: np.ndarray, dtypes: Dtypes) -> Mapping[str, Column]:
+            try:
+                return decoder(rows, dtypes)
+            except BadRow as error:
+                raise ValueError(f"{self.locate(int(rows[error.position]))}: {error}") from None
+
+        return lambda rows: undecoded(decode, rows, self.dtypes)
+
+    def locate(self, row: int) -> str:
+        part = int(self.bounds.searchsorted(row, "right")) - 1
+        return self.place(part, row - int(self.bounds[part]))
+
+    def place(self, part: int, record: int) -> str:
+        return f"{self.files[part].path}, record {record}"
+
+
+class Indexes:
+    """Each file's index, made when it is first asked for. Forked workers share those."""
+
+    def __init__(self, build: Callable[[int], Any]) -> None:
+        self._build = build
+        self._built: dict[int, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_built": {}}
+
+    def __getitem__(self, part: int) -> Any:
+        index = self._built.get(part)
+        if index is None:
+            index = self._build(part)
+            if len(self._built) < MOST_OPEN_FILES:
+                self._built[part] = index
+        return index
+
+
+class Locator:
+    """One thread's view of a source's files. ``load`` gives a file's bytes and its index, which
+    has ``step`` int64 entries for each row."""
+
+    def __init__(
+        self, source: RecordSource, load: Callable[[int], tuple[np.ndarray, np.ndarray]], step: int
+    ) -> None:
+        self._source, self._load, self._step = source, load, step
+        self._table = np.zeros((len(source.files), 5), np.int64)
+        self._held: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+
+    def __call__(self, rows: np.ndarray, skips: Sequence[int] = (0,)) -> np.ndarray:
+        """Each row's address and length, for the span at each of ``skips`` in its entries.
+
+        They stay valid until the next call.
+        """
+        from mploader.kernels.channels import locate
+
+        source, held = self._source, self._held
+        parts, touched = parts_of(source.bounds, rows)
+        if len(held) > MOST_OPEN_FILES:
+            self._held = held = {part: held[part] for part in touched if part in held}
+        for part in touched:
+            source.files[part].check()
+            if part not in held:
+                data, index = held[part] = self._load(part)
+                places = data.ctypes.data, len(data), index.ctypes.data, index.nbytes
+                self._table[part] = source.bounds[part], *places
+        parts, rows = np.array(parts), np.array(rows)  # one type of array, so one compilation
+        records = np.empty((len(skips), len(rows), 2), np.int64)
+        for skip, out in zip(skips, records, strict=True):
+            wrong = locate(self._table, parts, rows, self._step, skip, out)
+            if wrong >= 0:
+                raise BadRow(wrong, "its cached index is damaged; empty mploader's cache folder")
+        return records
