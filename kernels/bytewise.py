@@ -1,24 +1,35 @@
 """Unaligned loads, stores and vector steps on byte arrays, for the record parsers.
 
 Each takes an array and a byte offset, and checks it exactly when numba checks its own indexing
-(``NUMBA_BOUNDSCHECK=1``), so a fuzzer sees every access. Numba's cache does not watch this file:
-after changing it, touch the kernels that use it.
+(``NUMBA_BOUNDSCHECK=1``), so a fuzzer sees every access.
 """
 
 from __future__ import annotations
 
+import zlib
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from numba import carray, config, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mploader.kernels.jit import kernel
+from mploader.kernels import jit
 
 ir = cgutils.ir
 LINE = 64
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 _BYTES, _WORDS, _LANES = ir.VectorType(_I8, 16), ir.VectorType(_I16, 8), ir.VectorType(_I32, 4)
+_SHARED = [Path(__file__).with_stem(name) for name in ("bytewise", "channels", "checksums")]
+_STAMP = zlib.crc32(b"".join(map(Path.read_bytes, _SHARED)) + b"checked" * bool(config.BOUNDSCHECK))
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """``jit.kernel``. Numba's cache knows a kernel by its name and its own file alone, so the name
+    gets a stamp of the files that the parsers share, and of whether bounds are checked."""
+    function.__qualname__ += f"_{_STAMP:x}"
+    return jit.kernel(function)
 
 
 def pointer(context: Any, builder: Any, array: Any, at: Any, size: Any, kind: Any = _I8) -> Any:
@@ -171,7 +182,9 @@ def _spreading(halves: int, finish: Any) -> Any:
             packed, row = sixteen((data, source), at), builder.mul(row, _I64(32))
             rule = [sixteen((table, rules), builder.add(row, _I64(16 * n))) for n in range(2)]
             results = [
-                finish(builder, call(builder, "llvm.x86.ssse3.pshuf.b.128", _BYTES, packed, r), rule)
+                finish(
+                    builder, call(builder, "llvm.x86.ssse3.pshuf.b.128", _BYTES, packed, r), rule
+                )
                 for r in rule[:halves]
             ]
             with builder.if_else(builder.icmp_signed("==", size, _I64(4))) as branches:

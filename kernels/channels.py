@@ -11,8 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mploader.kernels.bytewise import LINE, load, move, prefetch, store, stream_line, view
-from mploader.kernels.jit import kernel
+from mploader.kernels.bytewise import LINE, kernel, load, move, prefetch, store, stream_line, view
 
 FEATURE, MODE, ITEM, ADDRESS, ROOM, USED = range(6)  # the last four in bytes
 BYTES, FLOATS, INTEGERS, LENGTHS = 1, 2, 3, 4  # the first three as protobuf numbers the lists

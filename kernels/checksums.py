@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mploader.kernels.bytewise import LINE, crc_word, has_sse4, load, prefetch
-from mploader.kernels.jit import kernel
+from mploader.kernels.bytewise import LINE, crc_word, has_sse4, kernel, load, prefetch
 
 _STRIPE = 512  # three are summed side by side, since one sum waits on its own last step
 _ALL = 0xFFFFFFFF

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from mploader.kernels.bytewise import fence, has_sse4, load, prefetch, spread_signed, store, view
+from mploader.kernels.bytewise import (
+    fence,
+    has_sse4,
+    kernel,
+    load,
+    prefetch,
+    spread_signed,
+    store,
+    view,
+)
 from mploader.kernels.channels import (
     ADDRESS,
     BAD_LENGTH,
@@ -29,7 +38,6 @@ from mploader.kernels.channels import (
     put_bytes,
     put_integer,
 )
-from mploader.kernels.jit import kernel
 
 PREFIX = 8
 _MAP, _UNSIGNED, _OTHER = 5, 6, 7  # kinds of MessagePack value, beside the channels' modes

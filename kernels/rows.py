@@ -8,8 +8,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from mploader.kernels.bytewise import LINE, ir, move, prefetch, view
-from mploader.kernels.jit import kernel
+from mploader.kernels.bytewise import LINE, ir, kernel, move, prefetch, view
 
 OFFSET, COUNT, CONVERSION, ADDRESS, STRIDE = range(5)  # a move; COPY counts bytes
 COPY = 0
@@ -37,7 +36,9 @@ def _step(builder: Any, source: str, target: str, lanes: int, at: Any, to: Any) 
         results = builder.fptosi(inside, narrow)
         lost = builder.fcmp_unordered("!=", builder.sitofp(results, wide), values)
     builder.store(results, builder.inttoptr(to, narrow.as_pointer()), align=1)
-    return builder.icmp_unsigned("!=", builder.bitcast(lost, ir.IntType(lanes)), ir.IntType(lanes)(0))
+    return builder.icmp_unsigned(
+        "!=", builder.bitcast(lost, ir.IntType(lanes)), ir.IntType(lanes)(0)
+    )
 
 
 def _narrowing(lanes: int) -> Any:
@@ -92,7 +93,10 @@ def gather(addresses: np.ndarray, places: np.ndarray, moves: np.ndarray, end: in
             prefetch(line)
         for n in range(len(moves)):
             at, count = addresses[row] + moves[n, OFFSET], moves[n, COUNT]
-            to, conversion = moves[n, ADDRESS] + places[row] * moves[n, STRIDE], moves[n, CONVERSION]
+            to, conversion = (
+                moves[n, ADDRESS] + places[row] * moves[n, STRIDE],
+                moves[n, CONVERSION],
+            )
             if conversion == COPY:
                 move(view(to, count), 0, view(at, count), 0, count)
             elif conversion == 1:

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from mploader.kernels.bytewise import fence, has_sse4, load, spread_varints, store, top_bits, view
+from mploader.kernels.bytewise import (
+    fence,
+    has_sse4,
+    kernel,
+    load,
+    spread_varints,
+    store,
+    top_bits,
+    view,
+)
 from mploader.kernels.channels import (
     ADDRESS,
     BAD_CHECKSUM,
@@ -30,7 +39,6 @@ from mploader.kernels.channels import (
     put_integer,
 )
 from mploader.kernels.checksums import masked_crc
-from mploader.kernels.jit import kernel
 
 HEADER, TRAILER = 12, 4
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5

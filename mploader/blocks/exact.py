@@ -79,7 +79,9 @@ def flat(name: str, column: Column) -> tuple[np.ndarray, np.ndarray]:
         if not isinstance(row, np.ndarray):
             raise BadRow(position, f"{name!r} is a {type(row).__name__} and not an array")
         if row.ndim != rows[0].ndim or kind(row.dtype) != kind(rows[0].dtype):
-            raise BadRow(position, changed(name, row.dtype, row.shape, rows[0].dtype, rows[0].shape))
+            raise BadRow(
+                position, changed(name, row.dtype, row.shape, rows[0].dtype, rows[0].shape)
+            )
     shapes = np.array([row.shape for row in rows], np.int64)
     return np.concatenate(rows, axis=None), shapes
 

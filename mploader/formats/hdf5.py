@@ -155,7 +155,9 @@ def _stored(dataset: Any, file_size: int) -> Stored:
         mapped = 0 < offset <= file_size - whole and not dataset.is_virtual
     mapped = mapped and whole == dataset.id.get_storage_size() and not plist.get_external_count()
     mapped = mapped and _as_in_memory(dataset.id.get_type())
-    return Stored(dataset.name, rows, row_bytes, chunk_rows, mapped, offset, dataset.dtype.hasobject)
+    return Stored(
+        dataset.name, rows, row_bytes, chunk_rows, mapped, offset, dataset.dtype.hasobject
+    )
 
 
 def _missing_filter(dataset: Any) -> str | None:
@@ -177,7 +179,10 @@ def _members(dataset: Any, file_size: int) -> dict[Any, Layout]:
     found = {}
     for member, (item, offset, *_) in members.items():
         shape, item = (*inner, *item.shape), item.base
-        dtype, problem = item.newbyteorder("=") if item.kind != "O" else item, _missing_filter(dataset)
+        dtype, problem = (
+            item.newbyteorder("=") if item.kind != "O" else item,
+            _missing_filter(dataset),
+        )
         if h5py.check_string_dtype(item):
             dtype = np.dtype(str)
         elif item.kind == "O" and not shape and (values := h5py.check_vlen_dtype(item)):
@@ -261,7 +266,9 @@ def _column(block: Layout, place: int, width: int, meaning: str) -> Layout:
         piece = replace(piece, item=dtype)
         if dtype.itemsize != block.dtype.itemsize:
             raise ValueError(f"a block of {meaning} is stored as {block.dtype}")
-    return Layout((replace(piece, offset=piece.offset + place * piece.item.itemsize, count=1),), dtype)
+    return Layout(
+        (replace(piece, offset=piece.offset + place * piece.item.itemsize, count=1),), dtype
+    )
 
 
 def _labels(group: Any, name: str) -> list[str]:

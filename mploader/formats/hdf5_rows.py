@@ -91,7 +91,9 @@ def _gather(addresses: np.ndarray, places: np.ndarray, targets: list[Target], qu
     for name, piece, out in targets:
         size = piece.count * piece.item.itemsize
         end = max(end, piece.offset + size)
-        code = conversions.get((piece.item.str[1:], out.dtype.str[1:])) if piece.item.isnative else 0
+        code = (
+            conversions.get((piece.item.str[1:], out.dtype.str[1:])) if piece.item.isnative else 0
+        )
         if code or piece.item == out.dtype:
             count = piece.count if code else size
             direct.append([piece.offset, count, code or k.COPY, out.ctypes.data, out.strides[0]])

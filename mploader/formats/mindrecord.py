@@ -88,7 +88,9 @@ def _parse(header: dict[str, Any]) -> Header:
 
     blob_spans, raw_spans = [], {}
     for page in header["page"] or []:
-        start = _whole(header["header_size"]) + _whole(page["page_id"]) * _whole(header["page_size"])
+        start = _whole(header["header_size"]) + _whole(page["page_id"]) * _whole(
+            header["page_size"]
+        )
         stop = start + _whole(page["page_size"])
         if page["page_type"] == "BLOB_DATA":
             first, last = _whole(page["start_row_id"]), _whole(page["end_row_id"])
@@ -163,5 +165,7 @@ def decoders(header: Header) -> tuple[Decoder, Decoder]:
     spans, places = np.empty((len(header.blobs), 2), "i8"), np.empty(len(header.scalars), "i8")
     return (
         Decoder(functools.partial(mindrecord.parse_blobs, spans), "a row of this schema"),
-        Decoder(functools.partial(mindrecord.parse_scalars, *names, places), "a row of this schema"),
+        Decoder(
+            functools.partial(mindrecord.parse_scalars, *names, places), "a row of this schema"
+        ),
     )

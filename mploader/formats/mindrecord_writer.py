@@ -113,7 +113,8 @@ class MindRecordWriter(Writer):
         entries, pieces = [], dict[int, tuple[int, bytearray]]()
         for row in range(count):
             raw = start + b"".join(
-                key + _packed(values[row]) for key, values in zip(keys, scalars.values(), strict=True)
+                key + _packed(values[row])
+                for key, values in zip(keys, scalars.values(), strict=True)
             )
             parts = [column[row] for column in blobs] or [_NO_BLOBS]
             if len(parts) > 1:
@@ -133,7 +134,9 @@ class MindRecordWriter(Writer):
                 out.write(piece)
         with self._index(self.paths[file]) as index:
             index.execute("BEGIN")
-            index.executemany(f"INSERT INTO INDEXES VALUES (?{',?' * (len(entries[0]) - 1)})", entries)
+            index.executemany(
+                f"INSERT INTO INDEXES VALUES (?{',?' * (len(entries[0]) - 1)})", entries
+            )
             index.execute("COMMIT")
 
     def finish(self) -> None:
@@ -178,7 +181,9 @@ def _blobs(column: Values, field: dict[str, Any]) -> list[Any]:
     from mploader.kernels.mindrecord import pack_integers
 
     shape = field.get("shape", [-1])
-    wrong = column.counts != 1 if column.is_text else (column.shapes[:, 1:] != shape[1:]).any(axis=1)
+    wrong = (
+        column.counts != 1 if column.is_text else (column.shapes[:, 1:] != shape[1:]).any(axis=1)
+    )
     if wrong.any():
         dtype, row = column.values.dtype, wrong.argmax()
         change = exact.changed(column.name, dtype, column.shapes[row], dtype, shape)
@@ -200,7 +205,9 @@ def _packed(value: str | float) -> bytes:
     """As MessagePack."""
     if isinstance(value, str):
         text = value.encode()
-        return (bytes([0xA0 | len(text)]) if len(text) < 32 else b"\xdb" + len(text).to_bytes(4)) + text
+        return (
+            bytes([0xA0 | len(text)]) if len(text) < 32 else b"\xdb" + len(text).to_bytes(4)
+        ) + text
     if isinstance(value, float):
         return struct.pack(">Bd", 0xCB, value)
     return struct.pack("b", value) if -32 <= value < 128 else struct.pack(">Bq", 0xD3, value)

@@ -89,4 +89,6 @@ def decoder(names: Sequence[str], checksums: bool) -> Decoder:
 
     table = channels.name_table([name.encode() for name in names])
     spans = np.empty((len(names), 2), np.int64)
-    return Decoder(functools.partial(tfrecord.parse, *table, checksums, spans), "a tf.train.Example")
+    return Decoder(
+        functools.partial(tfrecord.parse, *table, checksums, spans), "a tf.train.Example"
+    )

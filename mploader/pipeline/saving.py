@@ -76,7 +76,9 @@ class Saving(Pipeline):
         with closing(self._session(context, plan)) as session:
             for block in _gathered(session.blocks(self._epochs.upcoming(self.is_sharded()))):
                 numbers, count = np.arange(done, done + len(block)), len(writer.paths)
-                files = np.minimum(numbers * count // total, count - 1) if total else numbers % count
+                files = (
+                    np.minimum(numbers * count // total, count - 1) if total else numbers % count
+                )
                 for file in np.unique(files).tolist():
                     chosen = np.flatnonzero(files == file)
                     rows = block if len(chosen) == len(block) else block.take(chosen)

@@ -46,7 +46,11 @@ class Runs(Order):
     """
 
     def __init__(
-        self, starts: np.ndarray, lengths: np.ndarray, seed: OrderSeed | None, within: OrderSeed | None = None
+        self,
+        starts: np.ndarray,
+        lengths: np.ndarray,
+        seed: OrderSeed | None,
+        within: OrderSeed | None = None,
     ) -> None:
         self.length = int(lengths.sum())
         self._starts, self._lengths, self._within = starts, lengths, within

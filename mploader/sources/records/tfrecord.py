@@ -42,7 +42,9 @@ class TFRecordSource(RecordSource):
         self.files, self.checksums = files, checksums
         self.compressed = [_is_compressed(file, compression) for file in files]
         self.indexes = Indexes(self._index)
-        ends = [(len(b) - 1, int(b[-1])) for b, _ in map(self.indexes.__getitem__, range(len(files)))]
+        ends = [
+            (len(b) - 1, int(b[-1])) for b, _ in map(self.indexes.__getitem__, range(len(files)))
+        ]
         super().__init__(files, [count for count, _ in ends], {})
         self.content_bytes = sum(size for _, size in ends)
         self.streamed = any(self.compressed) and self.content_bytes > HELD_BYTES
@@ -85,7 +87,11 @@ class TFRecordSource(RecordSource):
             name, dtype, shape = field.name, field.dtype, field.shape
             text = dtype.kind in "SU"
             storage: Any = lists.get(name) or (
-                "bytes" if text or dtype == np.uint8 else "floats" if dtype.kind == "f" else "integers"
+                "bytes"
+                if text or dtype == np.uint8
+                else "floats"
+                if dtype.kind == "f"
+                else "integers"
             )
             if (text or dtype.name in ("uint8", "int8")) if storage == "bytes" else not text:
                 item = None if storage == "integers" else _ITEMS[storage]
@@ -192,7 +198,9 @@ class _Inflater:
             else:
                 data, starts = self._inflate(file, bounds, points, numbers)
             if (wrong := (starts < 0) | (lengths < 0) | (starts > len(data) - lengths)).any():
-                raise BadRow(np.arange(len(rows))[positions][wrong.argmax()], "it lies outside the file")
+                raise BadRow(
+                    np.arange(len(rows))[positions][wrong.argmax()], "it lies outside the file"
+                )
             self._held.append(data)
             records[0, positions, 0], records[0, positions, 1] = starts + data.ctypes.data, lengths
         return records
@@ -206,7 +214,9 @@ class _Inflater:
         unique, inverse = np.unique(numbers, return_inverse=True)
         starts, stops = bounds[unique], bounds[unique + 1]
         gaps = np.flatnonzero(starts[1:] != stops[:-1])
-        runs = zip(starts[np.r_[0, gaps + 1]].tolist(), stops[np.r_[gaps, -1]].tolist(), strict=True)
+        runs = zip(
+            starts[np.r_[0, gaps + 1]].tolist(), stops[np.r_[gaps, -1]].tolist(), strict=True
+        )
         content = b"".join(itertools.chain(*itertools.starmap(self._reader.pieces, runs)))
         return np.frombuffer(content, np.uint8), bounds_of(stops - starts)[inverse]
 
