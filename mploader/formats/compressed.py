@@ -39,7 +39,7 @@ _BETWEEN_BLOCKS_ON_A_BYTE = 128
 
 
 def wrapping(head: bytes) -> str | None:
-    """ "GZIP" or "ZLIB" if a file that starts with these three bytes could be one.
+    """Gives "GZIP" or "ZLIB" if a file that starts with these three bytes could be one.
 
     Text can start like zlib ("x^"), so try the file as plain data first.
     """
@@ -100,7 +100,7 @@ def _blocks(path: str) -> Iterator[tuple[bytes, int | None]]:
                 )
             if not ended:
                 raise ValueError(
-                    f"{path} is cut short: its compressed data is unfinished at byte {file.tell():,}"
+                    f"{path} is cut short: it ends too soon, at byte {file.tell():,}"
                 )
     finally:
         libz.inflateEnd(state)

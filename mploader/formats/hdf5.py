@@ -92,7 +92,11 @@ def opened(path: str) -> Iterator[Any]:
     with contextlib.suppress(ImportError):
         import hdf5plugin  # noqa: F401  (it registers Blosc, Zstandard and other filters)
     try:
-        with open(path, "rb") as raw, h5py.File(raw, "r") as file:  # this takes no lock
+        try:
+            file = h5py.File(path, "r", locking=False)  # network file systems may have no locks
+        except OSError:  # HDF5 insists on the same setting if the user has it open too
+            file = h5py.File(path, "r")
+        with file:
             yield file
     except (OSError, RuntimeError, KeyError, TypeError, IndexError, OverflowError) as error:
         raise ValueError(f"{path} is damaged, is cut short or is not HDF5: {error}") from None
@@ -125,16 +129,16 @@ def read_catalog(path: str) -> Catalog:
     return catalog
 
 
-def _as_in_memory(kind: Any) -> bool:
+def as_in_memory(kind: Any) -> bool:
     """Whether the stored bytes of this HDF5 type are those of the NumPy dtype that h5py gives."""
     from h5py import h5t
 
     group = kind.get_class()
     if group == h5t.COMPOUND:
         members = map(kind.get_member_type, range(kind.get_nmembers()))
-        return kind.get_size() == kind.dtype.itemsize and all(map(_as_in_memory, members))
+        return kind.get_size() == kind.dtype.itemsize and all(map(as_in_memory, members))
     if group in (h5t.ARRAY, h5t.ENUM):
-        return _as_in_memory(kind.get_super())
+        return as_in_memory(kind.get_super())
     if group == h5t.STRING:
         return not kind.is_variable_str() and kind.get_strpad() != h5t.STR_SPACEPAD
     if group in (h5t.INTEGER, h5t.FLOAT):
@@ -154,7 +158,7 @@ def _stored(dataset: Any, file_size: int) -> Stored:
         whole = rows * row_bytes
         mapped = 0 < offset <= file_size - whole and not dataset.is_virtual
     mapped = mapped and whole == dataset.id.get_storage_size() and not plist.get_external_count()
-    mapped = mapped and _as_in_memory(dataset.id.get_type())
+    mapped = mapped and as_in_memory(dataset.id.get_type())
     return Stored(
         dataset.name, rows, row_bytes, chunk_rows, mapped, offset, dataset.dtype.hasobject
     )
@@ -213,7 +217,7 @@ def _text(value: Any) -> str:
 
 
 class _PlainValues(pickle.Unpickler):
-    """Lists, numbers and strings. A pickle can run only what it can name, and this names nothing."""
+    """Lists, numbers and strings. A pickle runs only what it can name, and this finds no name."""
 
     def find_class(self, module: str, name: str) -> Any:
         raise pickle.UnpicklingError(f"its column names ask to run {module}.{name}")
@@ -288,6 +292,6 @@ def _fixed_block(dataset: Any, file_size: int) -> tuple[Layout, str]:
         item = np.dtype(meaning)
         piece = replace(piece, stored=replace(piece.stored, rows=0), item=item)
         return Layout((piece,), item), ""
-    if dataset.ndim > 1 and not dataset.attrs.get("transposed"):
+    if dataset.ndim > 1 and "transposed" not in dataset.attrs:
         raise ValueError("its blocks are not stored row by row")
     return layout, meaning

@@ -9,7 +9,7 @@ import numpy as np
 
 from mploader.blocks import exact
 from mploader.blocks.exact import BadRow
-from mploader.formats.hdf5 import Piece, Stored
+from mploader.formats.hdf5 import Piece, Stored, as_in_memory
 from mploader.workers import slots
 
 Target = tuple[str, Piece, np.ndarray]  # a column's name, and its (rows, piece.count) to fill
@@ -47,8 +47,19 @@ _ALWAYS_KEPT = 2  # more slabs, whatever their size: columns are read side by si
 
 
 def _read(dataset: Any, selection: Any, position: int) -> np.ndarray:
+    from h5py import h5s
+
     try:
-        return dataset[selection]
+        kind, (rows, *inner) = dataset.id.get_type(), dataset.shape
+        if not as_in_memory(kind):
+            return dataset[selection]
+        # Without conversion, which is quicker, and which HDF5 lacks for PyTables' booleans.
+        shape, space = (min(selection.stop, rows) - selection.start, *inner), dataset.id.get_space()
+        out = np.zeros(shape, dataset.dtype)
+        if out.size:
+            space.select_hyperslab((selection.start, *[0] * len(inner)), shape)
+            dataset.id.read(h5s.create_simple(shape), space, out, kind)
+        return out
     except OSError as error:
         raise BadRow(position, f"its chunk of {dataset.name!r} is damaged: {error}") from None
 

@@ -36,10 +36,8 @@ class Scanner:
                 self._bounds.append(ends[:count] + base)
                 self.count, self._next = self.count + count, int(self._bounds[-1][-1])
         if status:
-            raise ValueError(
-                f"{self.path}, record {self.count} at byte {self._next:,}: its length does not "
-                f"match its checksum, so the file is damaged{' or is not TFRecord' * (not self._next)}"
-            )
+            cause = "its length does not match its checksum, so the file is damaged"
+            raise self._error(self.count, self._next, cause)
         self._partial = data[self._next - base :].tobytes()
 
     def bounds(self) -> np.ndarray:
@@ -47,11 +45,13 @@ class Scanner:
         bounds = np.concatenate(self._bounds)
         if self._next != self._size:
             record = self.count - (self._next > self._size)
-            raise ValueError(
-                f"{self.path}, record {record} at byte {bounds[record]:,}: the data ends inside it, "
-                f"at byte {self._size:,}, so the file is cut short{' or is not TFRecord' * (not self._next)}"
-            )
+            cause = f"the data ends inside it, at byte {self._size:,}, so the file is cut short"
+            raise self._error(record, bounds[record], cause)
         return bounds
+
+    def _error(self, record: int, at: int, cause: str) -> ValueError:
+        doubt = "" if self.count else " or is not TFRecord"
+        return ValueError(f"{self.path}, record {record} at byte {at:,}: {cause}{doubt}")
 
 
 def starts_with_record(head: bytes) -> bool:

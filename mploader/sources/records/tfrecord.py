@@ -274,7 +274,7 @@ class TFRecordDataset(PackedDataset):
 
     @classmethod
     def from_path(cls, path: Path) -> TFRecordDataset | None:
-        """A file, or the files in a folder, that start with a record or are named ``*.tfrecord*``."""
+        """This file, or those in this folder, that hold records."""
         listed = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
         found = [file for file in listed if file.is_file() and is_tfrecord(file)]
         return cls(found) if found else None
