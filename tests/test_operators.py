@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import mploader as ml
+from mploader.blocks import bulk
 
 
 def ints(count, name="x", start=0, **options):
@@ -175,6 +176,29 @@ def test_random_pipelines_with_shuffles_and_draws_are_the_same_on_any_workers():
 
     for seed in range(15):
         assert output(seed, 0) == output(seed, 3), seed
+
+
+@pytest.mark.parametrize("kernel", [False, True])
+def test_large_rows_take_their_own_paths_to_the_same_results(monkeypatch, kernel):
+    monkeypatch.setattr(bulk, "_moved", 1 << 40 if kernel else -(1 << 40))
+    data = np.random.default_rng(0).integers(0, 99, (9, 3, 2999), np.int16)
+    rows = ml.NumpySlicesDataset(data, "x", shuffle=False, num_parallel_workers=2)
+    wide, thin = np.pad(data, [(0, 0), (0, 1), (0, 2)], constant_values=-1), data[:, :2]
+    for dataset, expected in [
+        (rows.batch(4), data),
+        (rows.filter(lambda x: True).batch(lambda info: 2), data),
+        (
+            rows.map(lambda x: x.T).map(ml.transforms.TypeCast("f4")).batch(4),
+            data.transpose(0, 2, 1).astype("f4"),
+        ),
+        (rows.map(ml.transforms.TypeCast("f4")).batch(4), data.astype("f4")),
+        (rows.batch(4, per_batch_map=lambda x, _: [v[:2] for v in x]), thin),
+        (rows.padded_batch(4, pad_info={"x": ([4, 3001], -1)}), wide),
+        (rows.bucket_batch_by_length("x", [2], [1, 4], pad_info={"x": ([2, None], 0)}), thin),
+    ]:
+        np.testing.assert_array_equal(
+            np.concatenate([x for (x,) in dataset]), expected, strict=True
+        )
 
 
 def test_skip_reads_nothing_that_it_skips():

@@ -61,6 +61,9 @@ class Block:
         """For rows that will wait and be moved about: see ``columns.movable``."""
         return Block({name: columns.movable(c) for name, c in self.columns.items()}, self.tags)
 
+    def detached(self) -> Block:
+        return Block({name: columns.detached(c) for name, c in self.columns.items()}, self.tags)
+
     @staticmethod
     def concat(blocks: Sequence[Block]) -> Block:
         if len(blocks) == 1:

@@ -11,17 +11,19 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from mploader.blocks import bulk
 from mploader.workers import slots
 
 Column: TypeAlias = "np.ndarray | list[Any] | Virtual"
 Selection: TypeAlias = "np.ndarray | slice"  # row numbers, or a slice without a step
-_HEAVY_ROW_BYTES = 4096
+_OWN_BUFFER_BYTES = 1 << 20  # rows this large travel as they are, which spares a copy
 
 
 class Virtual(ABC):
@@ -181,7 +183,15 @@ class Picked(Virtual):
     def take(self, selection: Selection) -> Picked:
         return Picked(self.table, self.indices[selection])
 
+    def views(self) -> list[np.ndarray]:
+        """Each row where it lies. These must not be written to, nor handed to the user."""
+        parts, table = self.table.part_of(self.indices), self.table
+        places = zip(parts.tolist(), (self.indices - table.bounds[parts]).tolist(), strict=True)
+        return [table.parts[part][row, ...] for part, row in places]
+
     def settle(self) -> np.ndarray:
+        if is_heavy(self):
+            return stacked(self.views(), self.dtype)
         if len(self.table.parts) == 1:
             return gather(self.table.parts[0], self.indices)
         out = slots.empty((len(self), *self.row_shape), self.dtype)
@@ -198,8 +208,36 @@ class Picked(Virtual):
         return Picked(parts[0].table, np.concatenate([part.indices for part in parts]))
 
 
+def is_heavy(column: Column) -> bool:
+    """Whether its rows are alike, and large enough to be handled one at a time."""
+    if isinstance(column, list) or (shape := row_shape(column)) is None or not len(column):
+        return False
+    return math.prod(shape) * column.dtype.itemsize >= bulk.ROW_BYTES
+
+
+def readable(column: Column) -> Column:
+    """Settled, or if that would only copy large rows, a list of them that must not be written."""
+    return column.views() if type(column) is Picked and is_heavy(column) else settle(column)
+
+
+def stacked(arrays: Sequence[np.ndarray], dtype: np.dtype[Any]) -> np.ndarray:
+    """Arrays of one shape as the rows of a new one."""
+    out = slots.empty((len(arrays), *arrays[0].shape), dtype)
+    if is_heavy(out):
+        return bulk.copy_rows(arrays, out)
+    if out.ndim == 1:
+        out[:] = arrays
+    else:  # quicker than numpy.stack, which reshapes each
+        np.concatenate(
+            arrays, out=out.reshape(len(out) * out.shape[1], *out.shape[2:]), casting="unsafe"
+        )
+    return out
+
+
 def gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """``array[indices]`` in reused memory."""
+    if is_heavy(array) and len(indices):
+        return stacked([array[index] for index in indices.tolist()], array.dtype)
     if not array.flags.c_contiguous or not array.flags.aligned or not len(indices):
         return np.ascontiguousarray(array[indices])  # ``take`` would copy the whole array first
     out = slots.empty((len(indices), *array.shape[1:]), array.dtype)
@@ -207,6 +245,8 @@ def gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 
 def _concatenate(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    if is_heavy(arrays[0]):
+        return stacked([row for array in arrays for row in array], arrays[0].dtype)
     shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
     return np.concatenate(arrays, out=slots.empty(shape, arrays[0].dtype))
 
@@ -237,6 +277,8 @@ def rows(column: Column) -> list[Any]:
 
 def each_row(column: Column) -> Iterator[Any]:
     """``rows``, made as they are asked for."""
+    if type(column) is Picked and is_heavy(column):  # so each is still in cache when it is used
+        return map(np.ndarray.copy, column.views())
     if isinstance(column, Virtual):
         column = column.settle()
     if not isinstance(column, np.ndarray):
@@ -284,12 +326,21 @@ def _value_bytes(value: Any) -> int:
 def packed(column: Column) -> Column:
     """Settled, and in few buffers, to cross to another process."""
     column = settle(column)
-    return (Ragged.of(column) or column) if isinstance(column, list) and len(column) > 1 else column
+    if isinstance(column, list) and 1 < len(column) > nbytes(column) // _OWN_BUFFER_BYTES:
+        return Ragged.of(column) or column
+    return column
 
 
 def movable(column: Column) -> Column:
-    """Settled, with heavy rows in a list, where they are moved without being copied again."""
+    """Settled, with heavy rows in a list, where they are moved without being copied."""
     column = settle(column)
-    if isinstance(column, list) or column.nbytes < _HEAVY_ROW_BYTES * len(column):
+    if isinstance(column, list) or column.nbytes < bulk.ROW_BYTES * len(column):
         return column
-    return [row.copy() for row in rows(column)]  # a view would keep its whole block
+    return rows(column)
+
+
+def detached(column: Column) -> Column:
+    """With its own memory, so that a few rows that wait do not keep whole blocks."""
+    if not isinstance(column, list):
+        return column
+    return [value if getattr(value, "base", None) is None else value.copy() for value in column]

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from mploader.blocks import bulk
 from mploader.workers import slots
 
 
-def filled(shape: Sequence[int], dtype: np.dtype[Any], value: Any) -> np.ndarray:
-    """An array of ``value``, which for None is zero or empty text. Text widens to hold it."""
+def _filler(dtype: np.dtype[Any], value: Any) -> np.ndarray:
+    """``value``, which for None is zero or empty text, as ``dtype``. Text widens to hold it."""
     text = dtype.kind in "SUT"
     if value is None:
         value = "" if text else 0
@@ -21,15 +22,38 @@ def filled(shape: Sequence[int], dtype: np.dtype[Any], value: Any) -> np.ndarray
         dtype = np.promote_types(dtype, np.array(value, dtype.kind).dtype)
     elif dtype.kind in "iu" and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
         raise ValueError(f"a column of {dtype.name} cannot hold {value}. Cast the column first.")
-    out = slots.empty(shape, dtype)
-    out[...] = value
+    return np.array(value).astype(dtype)
+
+
+def filled(shape: Sequence[int], dtype: np.dtype[Any], value: Any) -> np.ndarray:
+    filler = _filler(dtype, value)
+    out = slots.empty(shape, filler.dtype)
+    out[...] = filler
     return out
 
 
-def copy_corner(source: np.ndarray, target: np.ndarray) -> None:
-    """Copy as much of ``source`` as fits to the start of ``target``."""
-    corner = tuple(map(slice, map(min, source.shape, target.shape)))
-    target[corner] = source[corner]
+def padded(array: np.ndarray, shape: Sequence[int], value: Any) -> np.ndarray:
+    return padded_rows([array], shape, array.dtype, value)[0]
+
+
+def padded_rows(
+    arrays: Sequence[np.ndarray], shape: Sequence[int], dtype: np.dtype[Any], value: Any
+) -> np.ndarray:
+    """Each array cut or filled to ``shape``, as the rows of one."""
+    filler = _filler(dtype, value)
+    out = slots.empty((len(arrays), *shape), filler.dtype)
+    heavy = out.nbytes >= bulk.ROW_BYTES * len(arrays)
+    if not heavy:
+        out[...] = filler
+    for index, array in enumerate(arrays):
+        corner = tuple(map(slice, map(min, array.shape, shape)))
+        if heavy:  # write each element once
+            bulk.copy_rows([array[corner]], out[(slice(index, index + 1), *corner)])
+            for axis, kept in enumerate(corner):
+                out[(index, *corner[:axis], slice(kept.stop, None))] = filler
+        else:
+            out[(index, *corner)] = array[corner]
+    return out
 
 
 def target_shape(wanted: Sequence[int | None], shape: Sequence[int]) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mploader.blocks import bulk
 from mploader.blocks.columns import Column, rows
 from mploader.workers import slots
 
@@ -40,11 +41,21 @@ def as_array(value: Any) -> np.ndarray:
 class ColumnWriter:
     """Takes up to ``capacity`` rows, and keeps them in one array while they are alike."""
 
-    __slots__ = ("_array", "_capacity", "_count", "_dtype", "_scalar", "_shape", "_values")
+    __slots__ = (
+        "_array",
+        "_capacity",
+        "_count",
+        "_dtype",
+        "_heavy",
+        "_scalar",
+        "_shape",
+        "_values",
+    )
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._count = 0
+        self._heavy = False
         self._array: Any = None
         self._values: list[Any] | None = None
         self._shape: tuple[int, ...] | None = None
@@ -57,7 +68,10 @@ class ColumnWriter:
             if kind is self._scalar or (
                 kind is np.ndarray and value.dtype is self._dtype and value.shape == self._shape
             ):
-                self._array[self._count] = value
+                if self._heavy:
+                    bulk.copy_rows([value], self._array[self._count : self._count + 1])
+                else:
+                    self._array[self._count] = value
                 self._count += 1
                 return
         except OverflowError:  # a Python integer that is no int64
@@ -72,13 +86,14 @@ class ColumnWriter:
             array = as_array(value)
             if self._array is None and array.nbytes * (self._capacity - 1) <= _MAX_GUESS_BYTES:
                 self._shape, self._dtype = array.shape, array.dtype
+                self._heavy = array.nbytes >= bulk.ROW_BYTES
                 self._array = slots.empty((self._capacity, *array.shape), array.dtype)
                 if isinstance(value, int | float | np.number) and array.dtype == np.dtype(
                     type(value)
                 ):
                     self._scalar = type(value)
             if array.shape == self._shape and array.dtype == self._dtype:
-                self._array[self._count] = array
+                bulk.copy_rows([array], self._array[self._count : self._count + 1])
                 self._count += 1
                 return
         value = as_value(value)

@@ -6,6 +6,7 @@ import copy
 from collections import deque
 from collections.abc import Iterator
 
+from mploader.blocks import bulk
 from mploader.blocks.block import Block
 from mploader.engine import tasks
 from mploader.engine.tasks import Task
@@ -84,7 +85,7 @@ class Dispatcher:
 
     def _collect(self, task: Task, ticket: Ticket) -> Iterator[Block]:
         try:
-            *blocks, seconds, nbytes = self._executor.result(ticket)
+            *blocks, seconds, nbytes, moved = self._executor.result(ticket)
         except WorkerDied as death:
             if len(task) == 2:
                 death.report = death.report._replace(
@@ -94,6 +95,8 @@ class Dispatcher:
         except Exception as error:
             failure = error
         else:
+            if moved and not self._executor.in_process:
+                bulk.note(moved)
             self._adapt(tasks.size_of(task), seconds, nbytes)
             if len(blocks[0]):
                 yield blocks.pop()  # not kept here, so that its memory is free once it is used

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from mploader.blocks import bulk
 from mploader.blocks.block import Block
 from mploader.plan.base import Node, Stage
 from mploader.plan.streams import Parallel
 
 # (recipe, epoch, start, stop) for rows that have positions, and (recipe, block) for a stream's.
 Task = tuple[Any, ...]
-Result = tuple[Block, float, int]  # with the seconds and the bytes that it took
+Result = tuple[Block, float, int, int]  # with its seconds, its bytes, and those copied in bulk
 
 TASK_S = 0.008  # long enough that scheduling it costs a few percent
 TASK_BYTES = 26 << 20
@@ -34,7 +35,7 @@ class Work:
         return self.run
 
     def run(self, task: Task) -> Result:
-        began = time.perf_counter()
+        began, moved = time.perf_counter(), bulk.moved()
         node, stages = self.recipes[task[0]]
         block = task[1] if node is None else node.get(np.arange(task[2], task[3]), task[1])
         count = len(block)
@@ -43,7 +44,8 @@ class Work:
                 block = stage(block)
         block = block.packed()
         # A filter's input took memory too.
-        return block, time.perf_counter() - began, block.nbytes * count // max(len(block), 1)
+        nbytes = block.nbytes * count // max(len(block), 1)
+        return block, time.perf_counter() - began, nbytes, bulk.moved() - moved
 
 
 def size_of(task: Task) -> int:

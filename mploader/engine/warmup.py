@@ -27,6 +27,9 @@ def warm(root: Plan) -> float:
             seconds += _warm_node(plan.feed) if isinstance(plan.feed, Node) else math.inf
             if plan.stages:
                 plan.preload()
+                for stage in plan.stages:
+                    for node in stage.reads:
+                        _warm_node(node)
                 seconds = math.inf
     return seconds
 

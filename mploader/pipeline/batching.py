@@ -12,9 +12,8 @@ from mploader.pipeline.base import Pipeline
 from mploader.pipeline.operator import operator
 from mploader.plan import build, grouping, stages
 from mploader.plan.base import Context, Rows, Stage
-from mploader.plan.collation import Collate
+from mploader.plan.collation import Collate, PerBatchMap
 from mploader.plan.grouping import BatchInfo
-from mploader.transforms.python import PythonFunctions
 
 if TYPE_CHECKING:
     from mploader.pipeline.dataset import Dataset
@@ -66,7 +65,7 @@ class Batching(Pipeline):
             child = self._plan(context.but(batch_rows=rows))
             batches = build.groups(context, child, size, drop_remainder, per_batch_map is not None)
             if per_batch_map is not None:
-                steps = [PythonFunctions(collate.after(per_batch_map, outputs))]
+                steps = [PerBatchMap(per_batch_map, collate, outputs)]
                 given = [*inputs, grouping.INFO]
                 mapped = stages.Map(context, steps, given, outputs, kept, "batch")
                 batches = build.stage(context, batches, mapped, in_workers)

@@ -14,10 +14,11 @@ from mploader.blocks.block import Block
 from mploader.blocks.draws import mix, scramble
 from mploader.blocks.seeding import PrivateRandomness
 from mploader.plan import nodes, orders
-from mploader.plan.base import Context, Node, OrderSeed, Rows, Run, Stage, Stream
+from mploader.plan.base import Context, Node, OrderSeed, Rows, Run, Stream
 from mploader.plan.orders import Order
 from mploader.plan.rereading import understudy
 from mploader.plan.source import Read
+from mploader.plan.stages import Fetch
 from mploader.plan.streams import Parallel
 from mploader.samplers import (
     BuiltinSampler,
@@ -153,14 +154,7 @@ class _Chosen(Stream):
             yield Block.tagged({_ROW: rows, _EPOCH: [epoch] * len(rows)}, keys, rows)
 
 
-class _Fetch(Stage):
-    def __init__(self, node: Node) -> None:
-        self.node, self.runs_user_code = node, node.has_user_code()
-
-    def preload(self) -> None:
-        for plan in self.node.walk():
-            plan.preload()
-
+class _Fetch(Fetch):
     def __call__(self, block: Block) -> Block:
         chosen: Any = block.columns
         fetched = self.node.get(chosen[_ROW], chosen[_EPOCH][0])

@@ -74,6 +74,7 @@ class Stage(ABC):
     """A function of a block that treats each row on its own."""
 
     exact = True  # one row out for each row in
+    reads: Sequence[Node] = ()  # nodes that it gets rows from
     trivial = False  # not worth a trip to the workers
     runs_user_code = False
 

@@ -67,6 +67,9 @@ def groups(
     if isinstance(child, Node) and not callable(size):
         return grouping.Batched(child, size, drop_remainder, numbered)
     seed = context.operator_seed() if callable(size) else 0
+    if isinstance(child, Node) and callable(size):
+        sizes = grouping.Sized(child.length, size, drop_remainder, seed)
+        return streams.Parallel(sizes, [grouping.FetchGroups(child, numbered)])
     return grouping.Regrouped(child, size, drop_remainder, numbered, seed)
 
 

@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import columns, padding
+from mploader.blocks import bulk, columns, padding
 from mploader.blocks.block import ROW_MASK, Block, blame
 from mploader.blocks.columns import Column, Ragged, Virtual
-from mploader.blocks.writer import as_array
-from mploader.declared import name_of
+from mploader.blocks.writer import as_array, as_value
 from mploader.plan.base import Stage
 from mploader.plan.grouping import Groups
-from mploader.workers import slots
+from mploader.transforms.python import PythonFunctions
 
 
 @dataclass(frozen=True)
@@ -43,8 +42,9 @@ class Collate(Stage):
         return Block(collated, block.tags)
 
     def _column(self, name: str, groups: Groups) -> Column:
-        members, pad = columns.settle(groups.members), self.paddings.get(name)
-        if isinstance(members, list) and (pad or type(members[0]) is not str):
+        pad = self.paddings.get(name)
+        members = columns.readable(groups.members) if pad else columns.settle(groups.members)
+        if isinstance(members, list) and getattr(members[0], "nbytes", 0) < bulk.ROW_BYTES:
             members = Ragged.of(members) or members
         batches = _pad_all(members, groups, pad) if pad else _stack_all(members, groups.sizes)
         if batches is not None:
@@ -70,21 +70,18 @@ class Collate(Stage):
                     raise self._unequal(name, "the keys", keys, index, origins)
             return {k: self.batch(name, [v[k] for v in values], width, origins) for k in values[0]}
         arrays, pad = [as_array(value) for value in values], self.paddings.get(name)
-        first = arrays[0]
-        for index, array in enumerate(arrays):
+        first, forms = arrays[0], {(array.shape, array.dtype) for array in arrays}
+        for index, array in enumerate(arrays if len(forms) > 1 else ()):
             if (array.dtype.kind in "SUT") != (first.dtype.kind in "SUT"):
                 raise self._unequal(name, "dtype", [first.dtype, array.dtype], index, origins)
             if array.ndim != first.ndim or (not pad and array.shape != first.shape):
                 raise self._unequal(name, "shape", [first.shape, array.shape], index, origins)
-        dtype = np.result_type(*{array.dtype for array in arrays})
+        dtype = np.result_type(*{dtype for _, dtype in forms})
         if not pad or not first.ndim:
-            return np.stack(arrays, out=slots.empty((len(arrays), *first.shape), dtype))
-        largest = np.max([array.shape for array in arrays], axis=0).tolist()
+            return columns.stacked(arrays, dtype)
+        largest = np.max([shape for shape, _ in forms], axis=0).tolist()
         shape = _padded_shape(pad, largest, width)
-        out = padding.filled((len(arrays), *shape), dtype, pad.value)
-        for array, target in zip(arrays, out, strict=True):
-            padding.copy_corner(array, target)
-        return out
+        return padding.padded_rows(arrays, shape, dtype, pad.value)
 
     def _unequal(
         self, name: str, what: str, pair: list[Any], index: int, origins: Any
@@ -98,21 +95,35 @@ class Collate(Stage):
         blame(error, origin=None if origins is None else origins[index])
         return error
 
-    def after(self, function: Callable[..., Any], outputs: Sequence[str]) -> Callable[..., Any]:
-        """A ``per_batch_map`` that returns batches where ``function`` returns lists of rows."""
 
-        def collated(*arguments: Any) -> Any:
-            results = function(*arguments)
-            results = results if isinstance(results, tuple) else (results,)
-            if len(results) != len(outputs):
-                return tuple(range(len(results)))  # the map reports the count
-            return tuple(
-                self.batch(name, rows) if isinstance(rows, list | tuple) and rows else rows
-                for name, rows in zip(outputs, results, strict=True)
+class PerBatchMap(PythonFunctions, abstract=True):
+    """Calls ``function`` on lists of rows, and collates each list that it returns."""
+
+    def __init__(self, function: Callable[..., Any], collate: Collate, outputs: Sequence[str]):
+        super().__init__(function)
+        self.collate, self.names = collate, outputs
+
+    def writer(self, capacity: int) -> Any:
+        return _BatchWriter(self.collate, self.names)
+
+
+class _BatchWriter:
+    def __init__(self, collate: Collate, names: Sequence[str]) -> None:
+        self.collate = collate
+        self.batches: dict[str, list[Any]] = {name: [] for name in names}
+
+    def add(self, results: Sequence[Any]) -> None:
+        if len(results) != len(self.batches):
+            raise ValueError(
+                f"per_batch_map gave {len(results)} value(s) for the columns {list(self.batches)}. "
+                "Name one column for each in output_columns."
             )
+        for (name, batches), rows in zip(self.batches.items(), results, strict=True):
+            listed = isinstance(rows, list | tuple) and rows
+            batches.append(self.collate.batch(name, rows) if listed else as_value(rows))
 
-        collated.__name__ = name_of(function)
-        return collated
+    def finish(self) -> list[Column]:
+        return list(self.batches.values())
 
 
 def _padded_shape(pad: Padding, largest: list[int], width: int | None) -> tuple[int, ...]:
@@ -142,6 +153,9 @@ def _pad_all(members: Column, groups: Groups, pad: Padding) -> Column | None:
     sizes = groups.sizes
     if isinstance(members, np.ndarray) and (members.ndim == 1 or pad.shape is None):
         return _stack_all(members, sizes)
+    if isinstance(members, np.ndarray) and groups.widths is None:
+        shape = _padded_shape(pad, list(members.shape[1:]), None)
+        return _stack_all(padding.padded(members, (len(members), *shape), pad.value), sizes)
     if not isinstance(members, Ragged) or members.shapes.shape[1] > 1:
         return None
     if len(members.values) > 256 * len(members) or members.dtype.kind in "SU":

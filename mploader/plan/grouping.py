@@ -15,13 +15,15 @@ from mploader.blocks.block import Block, blame
 from mploader.blocks.columns import Column, Ragged, Selection, Virtual
 from mploader.blocks.draws import mix
 from mploader.blocks.seeding import PrivateRandomness
-from mploader.plan.base import ENDLESS, Node, Rows, Run, Stage
+from mploader.plan.base import ENDLESS, Node, Rows, Run, Stage, Stream
 from mploader.plan.cursor import Cursor
+from mploader.plan.stages import Fetch
 from mploader.plan.streams import After
 
 # Columns of the engine's own. No user's name starts with a null character.
 INFO = "\0info"
 LENGTH = "\0length"
+_ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -103,8 +105,31 @@ class Batched(Node):
         return grouped(rows, sizes, (epoch, positions) if self.numbered else None)
 
 
+def _asker(
+    size: int | Callable[[BatchInfo], int], seed: int, epoch: int
+) -> Callable[[int, int], list[int]]:
+    """A function from the next batch's number and the rows at hand to one or more sizes."""
+    if not callable(size):
+        return lambda _, rows: [size] * max(rows // size, 1)
+    randomness = PrivateRandomness(seed)
+    ahead: list[int] = []
+
+    def ask(number: int, rows: int) -> list[int]:
+        with randomness:  # costly to enter, so ask for every batch that starts in these rows
+            total = sum(ahead)
+            while total < rows:
+                answer = size(BatchInfo(epoch, number + len(ahead)))
+                ahead.append(checks.integer("what batch_size returns", answer, 1))
+                total += ahead[-1]
+        whole = len(ahead) - (total > rows) or 1
+        sizes, ahead[:whole] = ahead[:whole], []
+        return sizes
+
+    return ask
+
+
 class Regrouped(After):
-    """Batches of a stream, or of sizes that a function gives."""
+    """Batches of a stream."""
 
     def __init__(
         self,
@@ -128,29 +153,12 @@ class Regrouped(After):
             return None
         return batch_count(child_length, self.size, self.drop_remainder)
 
-    def _sizes(self, epoch: int) -> Callable[[int, int], list[int]]:
-        """A function from the next batch's number and the rows at hand to the next sizes."""
-        size = self.size
-        if not callable(size):
-            return lambda _, rows: [size] * max(rows // size, 1)
-        randomness = PrivateRandomness(mix(self.seed, epoch))
-        ahead: list[int] = []
-
-        def ask(number: int, rows: int) -> list[int]:
-            with randomness:  # costly to enter, so ask for every batch that starts in these rows
-                total = sum(ahead)
-                while total < rows:
-                    answer = size(BatchInfo(epoch, number + len(ahead)))
-                    ahead.append(checks.integer("what batch_size returns", answer, 1))
-                    total += ahead[-1]
-            whole = len(ahead) - (total > rows) or 1
-            sizes, ahead[:whole] = ahead[:whole], []
-            return sizes
-
-        return ask
-
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
-        cursor, next_sizes, number = Cursor(self.child.blocks(run, epoch)), self._sizes(epoch), 0
+        cursor, next_sizes, number = (
+            Cursor(self.child.blocks(run, epoch)),
+            _asker(self.size, mix(self.seed, epoch), epoch),
+            0,
+        )
         while rows := cursor.available():
             sizes = np.array(next_sizes(number, rows))
             block = cursor.exactly(int(sizes.sum()))
@@ -162,6 +170,49 @@ class Regrouped(After):
             numbers = np.arange(number, number + len(sizes))
             number += len(sizes)
             yield grouped(block, sizes, (epoch, numbers) if self.numbered else None)
+
+
+class Sized(Stream):
+    """The first position and size of each batch of ``length`` rows, as a function gives them."""
+
+    runs_user_code = True
+
+    def __init__(
+        self, length: int, size: Callable[[BatchInfo], int], drop_remainder: bool, seed: int
+    ) -> None:
+        self.rows, self.size, self.drop_remainder, self.seed = length, size, drop_remainder, seed
+
+    def predicted_length(self) -> int | None:
+        return ENDLESS if self.rows == ENDLESS else None
+
+    def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
+        next_sizes, start, number = _asker(self.size, mix(self.seed, epoch), epoch), 0, 0
+        while (left := self.rows - start) > 0:
+            sizes = np.array(next_sizes(number, min(left, _ROWS_AT_ONCE)))
+            if sizes[0] > left and self.drop_remainder:
+                return
+            sizes, numbers = np.minimum(sizes, left), np.arange(number, number + len(sizes))
+            starts, epochs = start + sizes.cumsum() - sizes, [epoch] * len(sizes)
+            start, number = start + int(sizes.sum()), number + len(sizes)
+            found: dict[str, Column] = {
+                "runs": np.column_stack([starts, sizes, numbers]),
+                "epoch": epochs,
+            }
+            yield Block.tagged(found, numbers, numbers)
+
+
+class FetchGroups(Fetch):
+    """Reads the batches that ``Sized`` describes."""
+
+    def __init__(self, node: Node, numbered: bool) -> None:
+        super().__init__(node)
+        self.numbered = numbered
+
+    def __call__(self, block: Block) -> Block:
+        found: Any = block.columns
+        (starts, sizes, numbers), epoch = found["runs"].T, found["epoch"][0]
+        rows = self.node.get(columns.spans(starts, sizes), epoch)
+        return grouped(rows, sizes, (epoch, numbers) if self.numbered else None)
 
 
 class Buckets(After):
@@ -199,7 +250,7 @@ class Buckets(After):
                 rows = Block.concat(waiting)
                 left = np.delete(np.arange(len(rows)), np.concatenate(full))
                 batches = self._batches(rows, buckets, full)
-                waiting, buckets = [rows.take(left)] if len(left) else [], buckets[left]
+                waiting, buckets = [rows.take(left).detached()] if len(left) else [], buckets[left]
                 yield batches
         if waiting and not self.drop_remainder:
             rest = [np.flatnonzero(buckets == number) for number in np.unique(buckets)]

@@ -26,7 +26,7 @@ class ShuffleBuffer(After):
         held: list[Block] = []
         count = replaced = 0
         for block in self.child.blocks(run, epoch):
-            held.append(block.movable())
+            held.append(block.movable().detached())
             count += len(block)
             # Exchanging rows rebuilds the buffer, so wait for enough of them to pay for that.
             if count > self.size + self.size // 4:

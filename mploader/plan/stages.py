@@ -11,7 +11,7 @@ from mploader.blocks import columns
 from mploader.blocks.block import Block, blame
 from mploader.blocks.draws import Draws
 from mploader.declared import name_of
-from mploader.plan.base import Context, Stage
+from mploader.plan.base import Context, Node, Stage
 from mploader.transforms.base import Transform
 from mploader.transforms.python import PythonFunctions
 
@@ -26,6 +26,13 @@ class Select(Stage):
 
     def __call__(self, block: Block) -> Block:
         return Block({new: block.columns[old] for new, old in self.sources.items()}, block.tags)
+
+
+class Fetch(Stage):
+    """Reads from ``node`` the rows that the coordinator has chosen."""
+
+    def __init__(self, node: Node) -> None:
+        self.node, self.reads = node, (node,)
 
 
 class Map(Stage):

@@ -22,7 +22,8 @@ class Parallel(Stream):
     """The rows of ``feed`` after ``stages``, computed block by block in the workers."""
 
     def __init__(self, feed: Rows, stages: Sequence[Stage] = ()) -> None:
-        self.feed, self.children, self.stages = feed, (feed,), stages
+        self.feed, self.stages = feed, stages
+        self.children = [feed, *(node for stage in stages for node in stage.reads)]
         self.runs_user_code = any(stage.runs_user_code for stage in stages)
 
     def preload(self) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from mploader import checks, config
 from mploader.blocks.columns import Column
-from mploader.blocks.writer import as_array
+from mploader.blocks.writer import RowWriter, as_array
 from mploader.declared import name_of
 from mploader.pipeline import arguments
 from mploader.pipeline.sampling import labels_of, sampled
@@ -53,6 +53,9 @@ class _Lookup(PythonFunctions):
 
         super().__init__(__getitem__)
         self.width = width
+
+    def writer(self, capacity: int) -> RowWriter:
+        return RowWriter(capacity, self.width)
 
     def arguments_by_row(self, values: list[Column]) -> Iterable[Sequence[Any]]:
         return zip(np.asarray(values[0]).tolist())

@@ -25,7 +25,7 @@ class MemorySource(Source):
             raise ValueError(f"the columns must have one length, but they have {lengths}")
         # An array is not copied, so its owner can still write to it.
         self.changes_between_epochs = any(
-            isinstance(column, np.ndarray) and not isinstance(values[name], list | tuple | range)
+            _is_writable(column) and not isinstance(values[name], list | tuple | range)
             for name, column in self.values.items()
         )
 
@@ -46,6 +46,15 @@ class MemorySource(Source):
     def labels(self, column: str) -> np.ndarray | None:
         values = self.values.get(column)
         return values if isinstance(values, np.ndarray) and values.ndim == 1 else None
+
+
+def _is_writable(array: Any) -> bool:
+    """False for a file mapped read-only. Other read-only arrays may be views of writable ones."""
+    if isinstance(array, np.memmap):
+        return array.mode != "r"
+    return isinstance(array, np.ndarray) and (
+        not isinstance(array.base, np.ndarray) or _is_writable(array.base)
+    )
 
 
 def _column(name: str, value: Any) -> Any:

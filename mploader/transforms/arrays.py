@@ -35,7 +35,10 @@ class TypeCast(UniformTransform):
         (column,) = values
         if isinstance(column, Pixels) and self.dtype.kind in "iuf" and self.dtype.isnative:
             return column.cast(self.dtype)
-        return self._cast(columns.settle(column))
+        column = columns.readable(column)
+        if isinstance(column, list) and self.dtype.itemsize:
+            return columns.stacked(column, self.dtype)
+        return self._cast(np.asarray(column))
 
     def _cast(self, array: Any) -> np.ndarray:
         if not self.dtype.itemsize or array.dtype == self.dtype:
@@ -127,9 +130,7 @@ class PadEnd(ArrayTransform):
         if array.ndim == 1:
             return array
         shape = padding.target_shape(self.shape, array.shape[1:])
-        out = padding.filled((len(array), *shape), array.dtype, self.value)
-        padding.copy_corner(array, out)
-        return out
+        return padding.padded(array, (len(array), *shape), self.value)
 
 
 class Concatenate(ArrayTransform):

@@ -21,7 +21,6 @@ class PythonFunctions(Transform, abstract=True):
 
     runs_user_code = True
     inputs = outputs = None
-    width = 0  # of a result, if it is known
 
     def __init__(self, *functions: Callable[..., Any]) -> None:
         self.functions = functions
@@ -31,10 +30,13 @@ class PythonFunctions(Transform, abstract=True):
         return ", ".join(map(name_of, self.functions))
 
     def arguments_by_row(self, values: list[Column]) -> Iterable[Sequence[Any]]:
-        return zip(*map(columns.rows, values), strict=True)
+        return zip(*map(columns.each_row, values), strict=True)
+
+    def writer(self, capacity: int) -> RowWriter:
+        return RowWriter(capacity)
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
-        writer = RowWriter(len(draws), self.width)
+        writer = self.writer(len(draws))
         functions, words = self.functions, status.words
         origin, function = None, functions[0]
         try:
