@@ -17,6 +17,7 @@ from mploader.engine.session import Session
 from mploader.pipeline import arguments, serialization
 from mploader.pipeline.batching import Batching
 from mploader.pipeline.caching import Caching
+from mploader.pipeline.flattening import Flattening
 from mploader.pipeline.operator import operator
 from mploader.pipeline.saving import Saving
 from mploader.pipeline.vocabularies import Vocabularies
@@ -28,7 +29,7 @@ from mploader.transforms.combinators import Operation, as_steps
 _PART_BUFFER_ROWS = 1000  # reshuffles a part of a stream, whose own order the split has fixed
 
 
-class Dataset(Batching, Caching, Saving, Vocabularies):
+class Dataset(Batching, Caching, Flattening, Saving, Vocabularies):
     """Rows of named columns. Start from a source such as ``Cifar10Dataset``."""
 
     _gate: Gate | None = None
