@@ -106,7 +106,7 @@ def place(files, spans, places):
 
     Neighbours in a file keep their distance, so that one call reads them all.
     """
-    size = 0
+    size = 1  # a parser would drop U+FEFF from whichever record came first
     for i in range(len(spans)):
         if i and files[i] == files[i - 1]:
             gap = spans[i, 0] - spans[i - 1, 1]
@@ -118,7 +118,7 @@ def place(files, spans, places):
 
 @kernel
 def fetch(descriptor, chosen, spans, places, out):
-    """Read the ``chosen`` records to their places, with line feeds after each. False on failure."""
+    """Read the ``chosen`` records to their places, between line feeds. False on failure."""
     origin, first = np.intp(out.ctypes.data), 0
     for k in range(len(chosen)):
         i = chosen[k]
@@ -133,6 +133,7 @@ def fetch(descriptor, chosen, spans, places, out):
                 return False
             at += got
         first = k + 1
+    out[0] = LF
     for i in chosen:
         for at in range(places[i, 1], places[i + 1, 0] if i + 1 < len(places) else len(out)):
             out[at] = LF

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from mploader.blocks.columns import bounds_of
+from mploader.blocks.columns import Column, bounds_of
 from mploader.blocks.strings import Strings
 from mploader.pipeline.source import SourceDataset
-from mploader.plan.source import Source
+from mploader.plan.source import Reader, Source
 from mploader.samplers import Shuffle
 from mploader.sources.files import DataFile
 from mploader.sources.filesets import FileSampler
 from mploader.sources.tables.textfiles import Scan, TextFile
+from mploader.transforms.base import in_groups
 from mploader.workers import slots
 
 
@@ -102,6 +104,65 @@ class RecordSource(FileSource):
 
     def locate(self, row: int) -> str:
         return f"row {row} ({self.where(row)})"
+
+
+class ParsedSource(RecordSource):
+    """Records that a parser turns into columns. ``layouts`` says how, for each file.
+
+    Records of files with equal layouts are parsed in one call.
+    """
+
+    def __init__(
+        self, files: Sequence[TextFile], scans: Sequence[Scan], layouts: Sequence[Hashable]
+    ) -> None:
+        super().__init__(files, scans)
+        numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
+        self.layouts: list[Any] = list(numbers)
+        self._layout_of = np.array([numbers[layout] for layout in layouts])
+
+    @abstractmethod
+    def parse(self, records: Strings, layout: Any) -> list[Column]:
+        """A column for each of ``columns``, or a ``ValueError``."""
+
+    def explain(self, row: int, layout: Any, error: ValueError) -> str:
+        """Why ``parse`` refused this row."""
+        return str(error)
+
+    def open(self) -> Reader:
+        return self._read
+
+    def _read(self, rows: np.ndarray) -> dict[str, Column]:
+        if len(self.layouts) == 1:
+            values = self._parsed(rows)
+        else:
+            groups = [chosen for _, chosen in groups_of(self._layout_of[self.file_of(rows)])]
+            values = in_groups(groups, lambda chosen: self._parsed(rows[chosen]))
+        return dict(zip(self.columns, values, strict=True))
+
+    def _parsed(self, rows: np.ndarray) -> list[Column]:
+        layout = self.layouts[self._layout_of[self.file_of(rows[0])]]
+        return naming_the_row(
+            rows,
+            lambda some: self.parse(self.records(some), layout),
+            lambda row, error: f"{self.where(row)}: {self.explain(row, layout, error)}",
+        )
+
+
+def naming_the_row(
+    rows: np.ndarray,
+    attempt: Callable[[np.ndarray], list[Column]],
+    message: Callable[[int, ValueError], str],
+) -> list[Column]:
+    """``attempt(rows)``, or an error with the ``message`` for the first row that fails it."""
+    try:
+        return attempt(rows)
+    except ValueError as error:
+        if len(rows) == 1:
+            raise ValueError(message(int(rows[0]), error)) from None
+        failure = error
+    for half in np.array_split(rows, 2):
+        naming_the_row(half, attempt, message)
+    raise failure
 
 
 class FileDataset(SourceDataset, abstract=True):

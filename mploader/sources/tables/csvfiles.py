@@ -1,0 +1,279 @@
+"""Tables of delimited text, indexed by our scan and parsed by pyarrow."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mploader import checks
+from mploader.blocks.columns import Column
+from mploader.blocks.strings import Strings
+from mploader.formats.arrow import TEXT, Field, arrow, arrow_type
+from mploader.samplers import Shuffle
+from mploader.sources.filesets import Patterns, expand
+from mploader.sources.tables.base import FileDataset, ParsedSource
+from mploader.sources.tables.dialects import NUMBER, Dialect, Opening
+from mploader.sources.tables.fields import by_column, require
+from mploader.sources.tables.textfiles import FaultyRecord, Scan, TextFile, check_encoding
+
+Defaults = Sequence[Any] | Mapping[str, Any]
+_EMPTY_CELLS = tuple(" " * count for count in range(9))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A file's number of fields, and which of them is each column."""
+
+    width: int
+    places: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How cells become values."""
+
+    dialect: Dialect
+    fields: tuple[Field, ...]
+    decimal_point: str
+    missing: tuple[str, ...]
+
+    def parse(self, data: np.ndarray, layout: Layout, only: Field | None = None) -> list[Column]:
+        pa, csv = arrow(), arrow("csv")
+        names, parsing, converting = _options(self, layout, only)
+        # In one block, so pyarrow has no need to look for the line ends that are outside quotes.
+        reading = csv.ReadOptions(use_threads=False, block_size=len(data), column_names=names)
+        table = csv.read_csv(pa.BufferReader(pa.py_buffer(data)), reading, parsing, converting)
+        return [field.column(table) for field in ([only] if only else self.fields)]
+
+    def remedy(self, field: Field, cell: str) -> str:
+        if cell in self.missing:
+            return "Give fill_empty=True to put the column's default in such cells."
+        point = "," if self.decimal_point == "." else "."
+        if re.fullmatch(rf"[-+]?\d*{re.escape(point)}\d+([eE][-+]?\d+)?", cell):
+            return f"If {point!r} is the decimal mark, give decimal_point={point!r}."
+        if re.fullmatch(r"[-+]?\d+", cell):
+            return "Give np.int64(0) or 0.0 for it in column_defaults."
+        if NUMBER.fullmatch(cell.replace(self.decimal_point, ".")):
+            return "Give 0.0 for it in column_defaults to read fractions."
+        return (
+            f"Give '' for it in column_defaults to read text, or missing_values=[{cell!r:.40}] "
+            "and fill_empty=True if it stands for no value."
+        )
+
+
+@functools.lru_cache(16)
+def _options(reading: Reading, layout: Layout, only: Field | None) -> tuple[list[str], Any, Any]:
+    csv, fields = arrow("csv"), [only] if only else reading.fields
+    names = [f"\0{place}" for place in range(layout.width)]
+    for field, place in zip(reading.fields, layout.places, strict=True):
+        names[place] = field.name
+    converting = csv.ConvertOptions(
+        column_types={field.name: arrow_type(field.dtype) for field in fields},
+        include_columns=[field.name for field in fields],
+        null_values=reading.missing,
+        decimal_point=reading.decimal_point,
+        check_utf8=False,  # the scan has
+    )
+    dialect = reading.dialect
+    parsing = csv.ParseOptions(delimiter=dialect.delimiter, quote_char=dialect.quote or False)
+    return names, parsing, converting
+
+
+class CsvSource(ParsedSource):
+    def __init__(
+        self,
+        openings: Sequence[Opening],
+        scans: Sequence[Scan],
+        layouts: Sequence[Layout],
+        reading: Reading,
+    ) -> None:
+        self.reading, self.columns = reading, tuple(field.name for field in reading.fields)
+        self._openings = openings
+        super().__init__([opening.file for opening in openings], scans, layouts)
+        self._openings = ()
+
+    def index(self, number: int) -> np.ndarray:
+        try:
+            return super().index(number)
+        except FaultyRecord as fault:
+            raise self._openings[number].explain(fault, self.scans[number].options[2]) from None
+
+    def parse(self, records: Strings, layout: Layout) -> list[Column]:
+        return self.reading.parse(records.data, layout)
+
+    def explain(self, row: int, layout: Layout, error: ValueError) -> str:
+        record = self.records(np.array([row]))
+        cells = self.reading.dialect.split(record.tolist()[0])
+        for field, place in zip(self.reading.fields, layout.places, strict=True):
+            try:
+                self.reading.parse(record.data, layout, field)
+            except ValueError:
+                found = f"{cells[place]!r:.80}" if cells[place] else "empty"
+                remedy = self.reading.remedy(field, cells[place])
+                if row in self.bounds and cells[place][:1].isalpha():
+                    remedy += " If this line is a header, give header=True, or skip_rows."
+                return f"{field.name!r} is {found}, which is no {field.dtype.name}. {remedy}"
+        return str(error)
+
+
+class CSVDataset(FileDataset):
+    """A column for each field of CSV files. For the order and the shards see ``TextFileDataset``.
+
+    The first line names the columns, unless ``column_names`` does. They are text, unless
+    ``column_defaults`` (a list, or a dict by name) has an int for int32, a float for float32, or a
+    NumPy scalar for its own dtype.
+
+    ``columns_list`` chooses and orders columns, whatever the header's letter case and spacing.
+    ``skip_rows`` lines come before the header. ``header`` says whether there is one, where that is
+    in doubt. A number cell that is empty, or one of ``missing_values``, is an error unless
+    ``fill_empty`` puts the default there. Rows whose cells are all empty are kept if
+    ``keep_empty_rows``, which by default is so only for files of text without a header.
+    """
+
+    recognition_rank = 7
+    suffixes = (".csv", ".tsv")
+
+    def __init__(
+        self,
+        dataset_files: Patterns,
+        field_delim: str = ",",
+        column_defaults: Defaults | None = None,
+        column_names: checks.Names | None = None,
+        num_samples: int | None = None,
+        num_parallel_workers: int | None = None,
+        shuffle: Shuffle | bool = Shuffle.GLOBAL,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+        *,
+        columns_list: checks.Names | None = None,
+        encoding: str = "utf-8",
+        skip_rows: int = 0,
+        header: bool | None = None,
+        quote_char: str | None = '"',
+        decimal_point: str = ".",
+        fill_empty: bool = False,
+        missing_values: Sequence[str] | None = None,
+        keep_empty_rows: bool | None = None,
+    ) -> None:
+        arrow("csv")
+        quote = None if quote_char is None else _character("quote_char", quote_char)
+        dialect = Dialect(_character("field_delim", field_delim), quote)
+        if field_delim == quote:
+            raise ValueError(f"field_delim and quote_char must differ, but both are {quote!r}")
+        given = checks.names("column_names", column_names) if column_names else None
+        if header is not None and not checks.flag("header", header) and not given:
+            raise ValueError("header=False needs column_names")
+        encoding, skip_rows = check_encoding(encoding), checks.integer("skip_rows", skip_rows)
+        files = [TextFile.of(file, encoding) for file in expand("dataset_files", dataset_files)]
+        openings = [Opening(file, dialect, skip_rows) for file in files]
+        heads = [_head(opening, given, header, column_defaults) for opening in openings]
+        if not (named := given or next((tuple(filter(None, n)) for n, _ in heads if n), None)):
+            raise ValueError(f"{files[0].path} is empty, so it has no header. Give column_names.")
+        chosen = named if columns_list is None else checks.names("columns_list", columns_list)
+        fields = _fields(
+            named, chosen, column_defaults, checks.flag("fill_empty", fill_empty), files[0]
+        )
+        all_text = all(field.dtype == TEXT for field in fields)
+        if keep_empty_rows is not None:
+            checks.flag("keep_empty_rows", keep_empty_rows)
+        scans, layouts = [], []
+        for opening, (names, has_header) in zip(openings, heads, strict=True):
+            names = names or list(named)
+            known = list(filter(None, names))
+            places = [names.index(require(name, known, opening.file.path)) for name in chosen]
+            if columns_list is None and len(known) > len(chosen):
+                raise ValueError(
+                    f"{opening.where} has the columns {known}, but {files[0].path} has "
+                    f"{list(named)}. Choose among them with columns_list."
+                )
+            if len(set(places)) < len(places):
+                raise ValueError(f"columns_list names a column twice: {list(chosen)}")
+            keep = all_text and not has_header if keep_empty_rows is None else keep_empty_rows
+            start = opening.spans[0][1] if has_header else opening.start
+            scans.append(dialect.scan(start, len(names), bool(keep)))
+            layouts.append(Layout(len(names), tuple(places)))
+        missing = checks.names("missing_values", missing_values) if missing_values else ()
+        point = _character("decimal_point", decimal_point)
+        reading = Reading(dialect, fields, point, (*_EMPTY_CELLS, *missing))
+        source = CsvSource(openings, scans, layouts, reading)
+        super().__init__(source, num_samples, num_parallel_workers, shuffle, num_shards, shard_id)
+
+    def arguments(self) -> dict[str, Any]:
+        """NumPy scalars become arrays, which are saved with their dtype."""
+
+        def kept(default: Any) -> Any:
+            return np.asarray(default) if isinstance(default, np.generic) else default
+
+        arguments = super().arguments()
+        if isinstance(defaults := arguments["column_defaults"], Mapping):
+            arguments["column_defaults"] = {name: kept(value) for name, value in defaults.items()}
+        elif defaults is not None:
+            arguments["column_defaults"] = list(map(kept, defaults))
+        return arguments
+
+    @classmethod
+    def from_path(cls, path: Path) -> CSVDataset | None:
+        if not (files := cls.files_at(path)):
+            return None
+        return cls(files, "\t" if ".tsv" in files[0].name.lower() else ",")
+
+
+def _character(name: str, value: Any) -> str:
+    if not isinstance(value, str) or len(value) != 1 or not value.isascii() or value in "\r\n\0":
+        raise ValueError(f"{name} must be one ASCII character and no line end, but it is {value!r}")
+    return value
+
+
+def _head(
+    opening: Opening, given: tuple[str, ...] | None, header: bool | None, defaults: Defaults | None
+) -> tuple[list[str], bool]:
+    """The name of each field of a file, and whether its first record is a header."""
+    if not opening.rows:
+        return [], False
+    if not given:
+        return opening.header(bool(header)), True
+    if header is not False and opening.spells(given):
+        # A lone line of text that happens to equal the names is the file's data.
+        values = defaults.values() if isinstance(defaults, Mapping) else defaults or ()
+        if header or len(opening.rows) > 1 or not all(isinstance(value, str) for value in values):
+            return [require(cell, given, "column_names") for cell in opening.rows[0]], True
+    return list(given), bool(header)
+
+
+def _fields(
+    names: Sequence[str],
+    chosen: Sequence[str],
+    defaults: Defaults | None,
+    fill: bool,
+    file: TextFile,
+) -> tuple[Field, ...]:
+    """A list of ``defaults`` follows the ``chosen`` columns."""
+    for name in chosen:
+        require(name, names, file.path)
+    if isinstance(defaults, list | tuple):
+        if len(defaults) > len(chosen):
+            raise ValueError(
+                f"column_defaults has {len(defaults)} values for the columns {list(chosen)} of "
+                f"{file.path}. Check field_delim, and skip_rows if a title is above the header."
+            )
+        defaults = dict(zip(chosen, defaults, strict=False))
+    values = by_column("column_defaults", defaults, chosen)  # type: ignore[arg-type]
+    return tuple(_field(name, values.get(name, ""), fill) for name in chosen)
+
+
+def _field(name: str, default: Any, fill: bool) -> Field:
+    if isinstance(default, str):
+        return Field(name, (name,), TEXT)
+    plain: dict[type, Any] = {int: np.int32, float: np.float32}
+    value = np.asarray(default, plain.get(type(default)))
+    if value.ndim or value.dtype.kind not in "biuf" or value.dtype == np.float16:
+        raise TypeError(
+            f"column_defaults must hold strings and numbers, but for {name!r} it has {default!r}"
+        )
+    return Field(name, (name,), value.dtype, value.item() if fill else None)

@@ -1,0 +1,159 @@
+"""Reads the first lines of a CSV file, and refuses a reading that is in doubt."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mploader.sources.tables.fields import folded
+from mploader.sources.tables.textfiles import FaultyRecord, Scan, TextFile
+
+_SAMPLE_RECORDS = 20
+_USUAL_DELIMITERS = ",;\t|"
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    quote: str | None
+
+    def scan(self, start: int, fields: int = 0, keep_empty: bool = False) -> Scan:
+        quote = ord(self.quote) if self.quote else -1
+        return Scan("scan_csv", (ord(self.delimiter), quote, fields, keep_empty), start)
+
+    def split(self, record: str, delimiter: str | None = None) -> list[str]:
+        """One record's cells without their outer spaces, for headers and for messages."""
+        delimiter = delimiter or self.delimiter
+        if not self.quote:
+            return [cell.strip() for cell in record.split(delimiter)]
+        d, q = re.escape(delimiter), re.escape(self.quote)
+        cell = rf"{d}(?:(?:(?!{d}) )*{q}((?:[^{q}]++|{q}{q})*+){q} *(?={d}|\Z)|([^{d}]*))"
+        found = re.findall(cell, delimiter + record)
+        return [
+            (quoted.replace(self.quote * 2, self.quote) or bare).strip() for quoted, bare in found
+        ]
+
+
+class Opening:
+    """The first records of a file, after ``skip_rows`` lines."""
+
+    def __init__(self, file: TextFile, dialect: Dialect, skip_rows: int) -> None:
+        self.file, self.dialect = file, dialect
+        self.start = file.first_byte()
+        self.start += sum(map(len, self._lines(self.start, skip_rows)))
+        first = b"".join(self._lines(self.start, 1))
+        if first.rstrip(b"\r\n") == f"sep={dialect.delimiter}".encode():  # a note for Excel
+            self.start += len(first)
+        self.spans: list[list[int]] = []
+        try:
+            for spans in dialect.scan(self.start).pieces(file, 16 << 10):
+                self.spans += spans[: _SAMPLE_RECORDS - len(self.spans)].tolist()
+                if len(self.spans) == _SAMPLE_RECORDS:
+                    break
+        except FaultyRecord as fault:
+            raise self.explain(fault, 0) from None
+        self.records = [file.read(*span).decode() for span in self.spans]
+        self.rows = [dialect.split(record) for record in self.records]
+
+    def _lines(self, start: int, count: int) -> list[bytes]:
+        with open(self.file.plain.path, encoding="latin-1", newline="") as stream:
+            stream.buffer.seek(start)
+            lines = (stream.readline(1 << 24) for _ in range(count))
+            return [line.encode("latin-1") for line in itertools.takewhile(bool, lines)]
+
+    @property
+    def where(self) -> str:
+        return self.file.where(self.spans[0][0])
+
+    def spells(self, names: Sequence[str]) -> bool:
+        """Whether the first record is these names, in any order."""
+        return sorted(map(folded, self.rows[0])) == sorted(map(folded, names))
+
+    def header(self, stated: bool) -> list[str]:
+        """The first record as names. One that is empty heads a column that is empty too."""
+        names = self.rows[0].copy()
+        if not stated and (other := self._other_delimiter(self.records)):
+            raise ValueError(
+                f"{self.where}: the fields seem to be separated by {other!r}, not "
+                f"{self.dialect.delimiter!r}. Give field_delim={other!r}; or, if they are not, "
+                "header=True."
+            )
+        if not names[0] and all(names[1:]):
+            names[0] = "index"  # as pandas writes it
+        for place, name in enumerate(names):
+            if not name and any("".join(row[place : place + 1]) for row in self.rows):
+                raise ValueError(
+                    f"{self.where}: column {place + 1} has no name. {self.advice()}"
+                    "For a file without a header, give column_names."
+                )
+        if twice := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
+            raise ValueError(
+                f"{self.where}: the header has {twice[0]!r} twice. Give column_names, and "
+                "header=True if this line is not data."
+            )
+        if not stated and self._looks_like_data(names):
+            raise ValueError(
+                f"{self.where}: {self.records[0]!r:.80} looks like data and not like a header. "
+                "Give column_names; or, if it is the header, header=True."
+            )
+        return names
+
+    @staticmethod
+    def _looks_like_data(names: list[str]) -> bool:
+        numbers = [float(name) for name in names if NUMBER.fullmatch(name)]
+        counting = all(b - a == 1 for a, b in itertools.pairwise(numbers))  # positions or years
+        fractions = sum(not number.is_integer() for number in numbers)
+        return (len(numbers) == len(names) and not counting) or 2 * fractions >= len(names)
+
+    def _other_delimiter(self, records: Sequence[str]) -> str | None:
+        """One that splits the first records at least as well as the delimiter given."""
+        ours = {len(self.dialect.split(record)) for record in records}
+        for other in _USUAL_DELIMITERS.replace(self.dialect.delimiter, ""):
+            counts = [len(self.dialect.split(record, other)) for record in records]
+            if counts[0] > 1 and ours == {1}:
+                return other
+            if min(counts) == max(counts) > 1 and (len(ours) > 1 or counts[0] >= max(ours)):
+                return other
+        return None
+
+    def advice(self) -> str:
+        """The arguments that would make the first lines a table, if there are such."""
+        lines = [line.decode(errors="replace") for line in self._lines(0, 2 * _SAMPLE_RECORDS)]
+        best, advice = (0, 1), ""
+        for delimiter in dict.fromkeys(self.dialect.delimiter + _USUAL_DELIMITERS):
+            rows = [self.dialect.split(line.rstrip("\r\n"), delimiter) for line in lines]
+            widths = Counter(len(row) for row in reversed(rows) if len(row) > 1)
+            for width, count in widths.most_common(1):
+                full = (n for n, row in enumerate(rows) if len(row) == width and all(row[1:]))
+                if (count, width) > best:
+                    best, advice, above = (count, width), "", next(full, 0)
+                    if delimiter != self.dialect.delimiter:
+                        advice += f"If fields are separated by {delimiter!r}, give "
+                        advice += f"field_delim={delimiter!r}. "
+                    if any(map(any, rows[:above])) and above >= self.file.line_at(self.start):
+                        advice += f"If a title is above line {above + 1}, give skip_rows={above}. "
+        return advice
+
+    def explain(self, fault: FaultyRecord, fields: int) -> ValueError:
+        from mploader.kernels import lines
+
+        code, offset = fault.args
+        literal = "If quotes are ordinary characters in this file, give quote_char=None."
+        if code == lines.UNCLOSED_QUOTE:
+            cause, remedy = "a quote is never closed", literal
+        elif code == lines.TEXT_AFTER_QUOTE:
+            cause, remedy = "a quoted field has text after its closing quote", literal
+        else:
+            record = ""
+            with contextlib.suppress(FaultyRecord):
+                pieces = self.dialect.scan(offset).pieces(self.file, 16 << 10)
+                record = self.file.read(*next(p[0] for p in pieces if len(p))).decode()
+            count = len(self.dialect.split(record))
+            cause = f"{record!r:.80} has {count} field(s), where {fields} are expected"
+            remedy = f"Quote each field that holds {self.dialect.delimiter!r}." * (count > fields)
+        return ValueError(f"{self.file.where(offset)}: {cause}. {self.advice() or remedy}".strip())

@@ -1,0 +1,211 @@
+"""Files with a JSON object on each line, parsed by pyarrow."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from mploader import checks
+from mploader.blocks.columns import Column
+from mploader.blocks.strings import Strings
+from mploader.formats.arrow import Field, arrow, is_list
+from mploader.samplers import Shuffle
+from mploader.sources.filesets import Patterns, expand
+from mploader.sources.indexes import cached_index
+from mploader.sources.tables.base import FileDataset, ParsedSource
+from mploader.sources.tables.fields import Choice, find, folded
+from mploader.sources.tables.textfiles import Scan, TextFile, check_encoding, line_scan
+
+
+def _table(data: Any, count: int, schema: Any = None) -> Any:
+    """``count`` lines, with only the keys in ``schema`` if there is one."""
+    pa, library = arrow(), arrow("json")
+    others = "infer" if schema is None else "ignore"
+    table = library.read_json(
+        pa.BufferReader(pa.py_buffer(data)),
+        library.ReadOptions(use_threads=False, block_size=len(data)),
+        library.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others),
+    )
+    if table.num_rows != count:
+        raise ValueError("each line must be one JSON object")
+    return table
+
+
+def _dates_as_text(kind: Any) -> Any:
+    """JSON has no dates, but pyarrow takes text that looks like one for one."""
+    pa = arrow()
+    if is_list(kind):
+        return pa.list_(_dates_as_text(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _dates_as_text(field.type)) for field in kind])
+    return pa.string() if pa.types.is_timestamp(kind) else kind
+
+
+def _unified(*schemas: Any) -> Any:
+    """Integers beside fractions are floats, and nulls are whatever they are beside."""
+    try:
+        return arrow().unify_schemas(schemas, promote_options="permissive")
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+
+
+class _Survey:
+    """Reads a whole file for the types of the keys that ``names`` need, or of all keys."""
+
+    def __init__(self, file: TextFile, scan: Scan, names: Sequence[str] | None) -> None:
+        self.file, self.scan = file, scan
+        self.names = None if names is None else sorted(map(folded, names))
+
+    def schema(self) -> Any:
+        pa = arrow()
+        kind = f"json-types-1 {self.scan} {self.names}"
+        found = cached_index(self.file.plain, kind, self._serialized)
+        return pa.ipc.read_schema(pa.py_buffer(found.tobytes()))
+
+    def _serialized(self) -> np.ndarray:
+        schema = arrow().schema([])
+        for spans in filter(len, self.scan.pieces(self.file)):
+            data = self.file.read(spans[0, 0], spans[-1, 1])
+            try:
+                if not data.startswith(b"{"):  # pyarrow may crash on a first line such as null
+                    raise ValueError
+                schema = _unified(schema, self._types(data, len(spans)))
+            except ValueError:
+                lines = {a: data[a - spans[0, 0] : b - spans[0, 0]] for a, b in spans.tolist()}
+                schema = self._line_by_line(schema, lines)
+        return np.frombuffer(schema.serialize().to_pybytes(), np.uint8)
+
+    def _wanted(self, key: str) -> bool:
+        start = folded(key) + "."
+        return self.names is None or any(f"{name}.".startswith(start) for name in self.names)
+
+    def _types(self, data: bytes, count: int) -> Any:
+        pa, table, types = arrow(), _table(data, count), []
+        for name in filter(self._wanted, table.column_names):
+            kind = _dates_as_text((column := table.column(name)).type)
+            # pyarrow would round 64-bit hashes to floats.
+            large = kind == "double" and (arrow("compute").max(column).as_py() or 0) >= 2**63
+            if large and all(type(_loads(x).get(name) or 0) is int for x in data.splitlines()):
+                kind = pa.uint64()
+            types.append((name, kind))
+        return pa.schema(types)
+
+    def _line_by_line(self, schema: Any, lines: Mapping[int, bytes]) -> Any:
+        """Keys that are not wanted may hold anything. Any other fault is given its line."""
+        kept, wanted = {}, functools.cache(self._wanted)
+        for offset, line in lines.items():
+            try:
+                row = _loads(line)
+            except (ValueError, RecursionError) as error:
+                raise ValueError(
+                    f"{self.file.where(offset)}: {line[:80].decode(errors='replace')!r} is not a "
+                    f"JSON object ({getattr(error, 'msg', error)}). Each line must be a whole one."
+                ) from None
+            kept[offset] = json.dumps({key: row[key] for key in row if wanted(key)}).encode()
+        with contextlib.suppress(ValueError):
+            return _unified(schema, self._types(b"\n".join(kept.values()), len(kept)))
+        for offset, line in kept.items():
+            try:
+                schema = _unified(schema, self._types(line, 1))
+            except ValueError as error:
+                raise ValueError(
+                    f"{self.file.where(offset)}: a key must hold one type of value throughout "
+                    f"({error}). Correct it, or leave it out of columns_list."
+                ) from None
+        return schema
+
+
+def _loads(line: bytes) -> dict[str, Any]:
+    row = json.loads(line.decode()) if line.strip() else {}
+    if not isinstance(row, dict):
+        raise ValueError(f"it is {'null' if row is None else 'a ' + type(row).__name__}")
+    return row
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The keys to parse, as one file spells them, and the columns to make of them."""
+
+    keys: tuple[tuple[str, Any], ...]
+    fields: tuple[Field, ...]
+
+
+class JsonSource(ParsedSource):
+    """``names`` are for the columns that ``choice`` gives, if they are not to keep their own."""
+
+    def __init__(
+        self, patterns: Patterns, encoding: str, choice: Choice, names: Sequence[str] | None = None
+    ) -> None:
+        pa, encoding = arrow(), check_encoding(encoding)
+        files = [TextFile.of(file, encoding) for file in expand("dataset_files", patterns)]
+        scans = [line_scan(file, True) for file in files]
+        asked = choice.columns_list and checks.names("columns_list", choice.columns_list)
+        whole, spellings = pa.schema([]), []
+        for file, scan in zip(files, scans, strict=True):
+            own = _Survey(file, scan, asked or None).schema()
+            others = [key for key in whole.names if key not in own.names]
+            common = [k if k in whole.names else find(k, others, file.path) or k for k in own.names]
+            spellings.append(dict(zip(common, own.names, strict=True)))
+            try:
+                whole = _unified(whole, pa.schema(zip(common, own.types, strict=True)))
+            except ValueError as error:
+                raise ValueError(f"{file.path} differs from the files before it: {error}") from None
+        # The keys that were not asked for, to name them if one that was is not there.
+        if asked and not all(any(folded(k) in folded(n) for k in whole.names) for n in asked):
+            whole = _Survey(files[0], scans[0], None).schema()
+        (fields,) = choice.fields({files[0].path: whole})
+        layouts = [
+            Layout(
+                tuple((spelling.get(field.name, field.name), field.type) for field in whole),
+                tuple(
+                    replace(f, path=(spelling.get(f.path[0], f.path[0]), *f.path[1:]))
+                    for f in fields
+                ),
+            )
+            for spelling in spellings
+        ]
+        self.columns = tuple(names or (field.name for field in fields))
+        super().__init__(files, scans, layouts)
+
+    def parse(self, records: Strings, layout: Layout) -> list[Column]:
+        table = _table(records.data, len(records), arrow().schema(layout.keys))
+        return [field.column(table) for field in layout.fields]
+
+
+class JsonlDataset(FileDataset):
+    """A column for each key of files with a JSON object on each line.
+
+    A list adds an axis, and an inner object gives columns named ``outer.inner``. Types are those
+    that hold every line's value: bool, int64, float64 or text. ``columns_list`` chooses and orders
+    columns, whatever their letter case. ``column_types`` and ``fill_values`` are dicts by column,
+    of a dtype to cast to and of the value for a key that is null or absent, which is otherwise an
+    error. For the order and the shards see ``TextFileDataset``.
+    """
+
+    recognition_rank = 7
+    suffixes = (".jsonl", ".ndjson")
+
+    def __init__(
+        self,
+        dataset_files: Patterns,
+        columns_list: checks.Names | None = None,
+        num_samples: int | None = None,
+        num_parallel_workers: int | None = None,
+        shuffle: Shuffle | bool = Shuffle.GLOBAL,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+        *,
+        column_types: Mapping[str, Any] | None = None,
+        fill_values: Mapping[str, Any] | None = None,
+        encoding: str = "utf-8",
+    ) -> None:
+        source = JsonSource(
+            dataset_files, encoding, Choice(columns_list, column_types, fill_values)
+        )
+        super().__init__(source, num_samples, num_parallel_workers, shuffle, num_shards, shard_id)

@@ -1,0 +1,54 @@
+"""What text transforms share: their rows arrive packed, in whatever form they were."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from mploader.blocks import columns
+from mploader.blocks.columns import Column, Ragged
+from mploader.blocks.draws import Draws
+from mploader.blocks.strings import Strings, as_strings
+from mploader.transforms.base import Transform, in_groups
+
+
+class PackedTransform(Transform, abstract=True):
+    """Written for whole columns of ``Strings``."""
+
+    @abstractmethod
+    def packed(self, *values: Any) -> list[Column]: ...
+
+    def pack(self, column: Column) -> Any:
+        """The form that ``packed`` takes, or None if the rows are too unlike for one."""
+        return as_strings(column)
+
+    def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
+        def one(row: np.ndarray) -> list[Column]:
+            return self.packed(*(self.pack(columns.take(value, row)) for value in values))
+
+        packed = [self.pack(value) for value in values]
+        if any(value is None for value in packed):
+            return in_groups(list(np.arange(len(draws))[:, None]), one)
+        return self.packed(*packed)
+
+    def need_rank(self, value: Strings | Ragged, *ranks: int) -> None:
+        if value.shapes.shape[1] not in ranks:
+            wanted = " or ".join(("one string", "a vector")[rank] for rank in ranks)
+            raise ValueError(
+                f"{self.label} takes {wanted} for each row, but this one has shape "
+                f"{tuple(value.shapes[0].tolist())}. Map it before batch(), and after a tokenizer "
+                "only if it takes a vector."
+            )
+
+
+def numbers_like(values: np.ndarray, model: Strings) -> Column:
+    """A number in the place of each string."""
+    return Ragged(values, model.shapes) if model.rank else values
+
+
+def check_text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, but it is {value!r:.100}")
+    return value

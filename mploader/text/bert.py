@@ -1,0 +1,208 @@
+"""BERT's tokenizers, on the tokenizers library.
+
+The library is asked about each distinct word once, in the calling thread: its thread pool would
+not survive a fork.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+import unicodedata
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mploader import checks, extras
+from mploader.blocks.strings import Strings
+from mploader.text.base import check_text
+from mploader.text.cleaning import NormalizeForm, case_folded, normalized
+from mploader.text.tokenizers import Token, Tokenizer, collected, placed
+from mploader.text.vocab import Vocab, check_vocab
+from mploader.text.words import Expansions, split_words
+
+_SPECIAL = r"\[(?:CLS|SEP|UNK|PAD|MASK)\]"
+_ALONE = (  # punctuation, and Chinese characters
+    r"[!-/:-@\[-`{-~\p{P}\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}"
+    r"\x{20000}-\x{2A6DF}\x{2A700}-\x{2CEAF}\x{2F800}-\x{2FA1F}]"
+)
+_NO_MATCH = "\0no match"
+
+
+def _library() -> Any:
+    return extras.require("tokenizers", "text")
+
+
+class _Basic:
+    """Normalizes a text and splits it."""
+
+    def __init__(self, lower_case: bool, keep_whitespace: bool, form: Any, special: bool) -> None:
+        library = _library()
+        self.lower_case = checks.flag("lower_case", lower_case)
+        self.keep_whitespace = checks.flag("keep_whitespace", keep_whitespace)
+        self.form, self.special = NormalizeForm(form), checks.flag("preserve_unused_token", special)
+        whole = rf"{_SPECIAL}|\[unused\d+\]|" if special else ""
+        self._split = library.pre_tokenizers.Split(
+            library.Regex(rf"{whole}\p{{Z}}+|{_ALONE}"), "isolated"
+        )
+        self._controls, self._accents = (
+            library.normalizers.Replace(library.Regex(pattern), replacement)
+            for pattern, replacement in [(r"[\p{Cc}\p{Cf}]", " "), (r"\p{Mn}", "")]
+        )
+
+    def _lowered(self, text: str) -> str:
+        parts = re.split(f"({_SPECIAL})", text) if self.special else [text]
+        parts[::2] = map(case_folded, parts[::2])
+        text = unicodedata.normalize("NFD", "".join(parts))
+        return text if text.isascii() else self._accents.normalize_str(text)
+
+    def __call__(self, text: str) -> list[Token]:
+        if text.isascii() and text.isalnum():
+            return [(text.lower() if self.lower_case else text, 0, len(text))]
+        text = self._lowered(text) if self.lower_case else normalized(text, self.form)
+        text = text if text.isprintable() else self._controls.normalize_str(text)
+        tokens = placed([piece for piece, _ in self._split.pre_tokenize_str(text)])
+        return [token for token in tokens if self.keep_whitespace or not token[0].isspace()]
+
+
+class _Wordpiece:
+    """Splits a word into the longest pieces that a vocabulary has."""
+
+    def __init__(self, vocab: Vocab, prefix: str, most_bytes: int, unknown: str) -> None:
+        _library()
+        self.vocab, self.prefix = check_vocab(vocab), check_text("suffix_indicator", prefix)
+        self.most_bytes = checks.integer("max_bytes_per_token", most_bytes)
+        self.unknown = check_text("unknown_token", unknown)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "model"}
+
+    @functools.cached_property
+    def model(self) -> Any:
+        return _library().models.WordPiece(
+            dict(zip([*self.vocab.vocab(), _NO_MATCH], itertools.count())),
+            unk_token=_NO_MATCH,
+            max_input_chars_per_word=self.most_bytes,
+            continuing_subword_prefix=self.prefix,
+        )
+
+    def __call__(self, word: str, start: int = 0) -> list[Token]:
+        size = len(word.encode())
+        pieces = self.model.tokenize(word) if size <= self.most_bytes else None
+        if pieces is None or (pieces and pieces[0].value == _NO_MATCH):
+            return [(self.unknown or word, start, start + size)]
+        return [(p.value, start + p.offsets[0], start + p.offsets[1]) for p in pieces]
+
+
+class _WordByWord(Tokenizer):
+    """A line's tokens are those of its words, which are remembered."""
+
+    def __init__(self, with_offsets: bool, needs_whole_lines: bool = False) -> None:
+        super().__init__(with_offsets)
+        self._expansions = None if with_offsets or needs_whole_lines else Expansions()
+
+    @abstractmethod
+    def tokens(self, text: str) -> list[Token]: ...
+
+    def words(self, lines: Strings) -> Strings:
+        return split_words(lines, ideographs=True)
+
+    def preload(self) -> None:
+        self("mploader")
+
+    def tokenize(self, lines: Strings) -> tuple[Strings, np.ndarray | None]:
+        if self._expansions is None:
+            return collected(self._rows(lines))
+        return self._expansions.expand(self.words(lines), self._pieces), None
+
+    def _pieces(self, word: str) -> list[str]:
+        return [token[0] for token in self.tokens(word)]
+
+    def _rows(self, lines: Strings) -> Iterator[list[Token]]:
+        texts = lines.tolist()
+        for start, stop in itertools.pairwise(lines.bounds().tolist()):
+            yield [token for text in texts[start:stop] for token in self.tokens(text)]
+
+
+class BasicTokenizer(_WordByWord):
+    """Split at white space, and around punctuation and Chinese characters.
+
+    ``lower_case`` folds case and strips accents, in place of ``normalization_form``.
+    ``preserve_unused_token`` keeps [CLS], [SEP], [UNK], [PAD], [MASK] and [unused1] whole.
+    Offsets are in the normalized text.
+    """
+
+    def __init__(
+        self,
+        lower_case: bool = False,
+        keep_whitespace: bool = False,
+        normalization_form: NormalizeForm | str = NormalizeForm.NONE,
+        preserve_unused_token: bool = True,
+        with_offsets: bool = False,
+    ) -> None:
+        super().__init__(with_offsets, keep_whitespace)
+        self._basic = _Basic(lower_case, keep_whitespace, normalization_form, preserve_unused_token)
+
+    def tokens(self, text: str) -> list[Token]:
+        return self._basic(text)
+
+
+class WordpieceTokenizer(_WordByWord):
+    """Split each word into the longest pieces in ``vocab``, the later ones with a prefix.
+
+    A word that has no such pieces, or more than ``max_bytes_per_token``, is ``unknown_token``, or
+    itself if that is empty. Offsets are in each word.
+    """
+
+    ranks = (0, 1)
+
+    def __init__(
+        self,
+        vocab: Vocab,
+        suffix_indicator: str = "##",
+        max_bytes_per_token: int = 100,
+        unknown_token: str = "[UNK]",
+        with_offsets: bool = False,
+    ) -> None:
+        super().__init__(with_offsets)
+        self._wordpiece = _Wordpiece(vocab, suffix_indicator, max_bytes_per_token, unknown_token)
+
+    def words(self, lines: Strings) -> Strings:
+        return lines
+
+    def tokens(self, text: str) -> list[Token]:
+        return self._wordpiece(text)
+
+
+class BertTokenizer(_WordByWord):
+    """``BasicTokenizer`` and then ``WordpieceTokenizer``, with the arguments of both."""
+
+    def __init__(
+        self,
+        vocab: Vocab,
+        suffix_indicator: str = "##",
+        max_bytes_per_token: int = 100,
+        unknown_token: str = "[UNK]",
+        lower_case: bool = False,
+        keep_whitespace: bool = False,
+        normalization_form: NormalizeForm | str = NormalizeForm.NONE,
+        preserve_unused_token: bool = True,
+        with_offsets: bool = False,
+    ) -> None:
+        super().__init__(with_offsets, keep_whitespace)
+        self._basic = _Basic(lower_case, keep_whitespace, normalization_form, preserve_unused_token)
+        self._wordpiece = _Wordpiece(vocab, suffix_indicator, max_bytes_per_token, unknown_token)
+
+    def tokens(self, text: str) -> list[Token]:
+        words = self._basic(text)
+        return [piece for word, start, _ in words for piece in self._wordpiece(word, start)]
+
+    @classmethod
+    def from_mindspore(cls, saved: dict[str, Any], dialect: str) -> dict[str, Any]:
+        saved = {"normalization_form" if k == "normalize_form" else k: v for k, v in saved.items()}
+        # MindSpore always writes these two, and an empty one has been dropped as "not set".
+        emptied = {"suffix_indicator": "", "unknown_token": ""}
+        return emptied | saved | {"vocab": Vocab(saved.get("vocab"))}

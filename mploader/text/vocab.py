@@ -1,0 +1,258 @@
+"""A vocabulary, and the transform that looks tokens up in one."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mploader import checks
+from mploader.blocks import columns as block_columns
+from mploader.blocks.columns import Column
+from mploader.blocks.strings import Strings, as_strings
+from mploader.declared import Declared
+from mploader.text.base import PackedTransform, check_text, numbers_like
+from mploader.text.words import WordTable, with_room
+from mploader.workers import slots
+
+_WORD_AND_NUMBER = re.compile(r".+?([\t,;| ]) *-?\d[\d.,e+-]*\s*")
+
+
+def strings_in(dataset: Any, argument: str, names: checks.Names | None) -> Iterator[Strings]:
+    """The text of a dataset's columns, a block at a time."""
+    if not hasattr(dataset, "_one_pass"):
+        raise TypeError(f"dataset must be a Dataset, but it is {dataset!r:.100}")
+    known = dataset.get_col_names()
+    chosen = checks.columns(argument, names or known, known)
+    with closing(dataset.project(chosen)._one_pass()) as blocks:
+        for block in blocks:
+            for name in chosen:
+                column = block.columns[name]
+                try:
+                    whole = as_strings(column)
+                    rows = [] if whole else block_columns.rows(column)
+                    yield from filter(None, [whole, *(as_strings([row]) for row in rows)])
+                except TypeError as error:
+                    raise TypeError(f"column {name!r}: {error}. Choose with {argument}.") from None
+
+
+class Vocab(Declared):
+    """Tokens and their ids. Make one with a ``from_`` method.
+
+    Those put ``special_tokens`` before the others, or after them unless ``special_first``.
+    """
+
+    def __init__(self, word_dict: Mapping[str, int] | None = None) -> None:
+        if not isinstance(word_dict or {}, Mapping):
+            raise TypeError(f"word_dict must be a dict, but it is {word_dict!r:.100}")
+        self._ids = {
+            str(check_text("a token", token)): checks.integer("an id", number, 0, 2**31 - 1)
+            for token, number in (word_dict or {}).items()
+        }
+        self._given = (self._ids,), {}
+
+    @classmethod
+    def from_dict(cls, word_dict: Mapping[str, int]) -> Vocab:
+        """Tokens with the ids given."""
+        return cls(word_dict)
+
+    @classmethod
+    def from_list(
+        cls,
+        word_list: Sequence[str],
+        special_tokens: Sequence[str] | None = None,
+        special_first: bool = True,
+    ) -> Vocab:
+        """Tokens numbered in order."""
+        words, special = _listed("word_list", word_list), _listed("special_tokens", special_tokens)
+        tokens = special + words if checks.flag("special_first", special_first) else words + special
+        if twice := [token for token, count in Counter(tokens).items() if count > 1]:
+            raise ValueError(f"{twice[0]!r} is twice among the words and special_tokens")
+        return cls({token: number for number, token in enumerate(tokens)})
+
+    @classmethod
+    def from_file(
+        cls,
+        file_path: str | os.PathLike[str],
+        delimiter: str = "",
+        vocab_size: int | None = None,
+        special_tokens: Sequence[str] | None = None,
+        special_first: bool = True,
+        *,
+        encoding: str = "utf-8",
+        skip_rows: int = 0,
+    ) -> Vocab:
+        """The first ``vocab_size`` lines that are not empty, each up to any ``delimiter``."""
+        size = None if vocab_size == -1 else checks.optional_integer("vocab_size", vocab_size, 1)
+        lines = _lines(file_path, encoding)[checks.integer("skip_rows", skip_rows) :]
+        check_text("delimiter", delimiter)
+        lines = [(n, line) for n, line in lines if line.replace(delimiter, "")]
+        _check_layout(file_path, lines, delimiter)
+        places: dict[str, int] = {}
+        for number, line in lines[:size]:
+            word = _first_field(line, delimiter)
+            if places.setdefault(word, number) != number:
+                raise ValueError(
+                    f"{file_path}, line {number}: {word!r} is also on line {places[word]}"
+                )
+        return cls.from_list(list(places), special_tokens, special_first)
+
+    @classmethod
+    def from_dataset(
+        cls,
+        dataset: Any,
+        columns: checks.Names | None = None,
+        freq_range: tuple[int | None, int | None] | None = None,
+        top_k: int | None = None,
+        special_tokens: Sequence[str] | None = None,
+        special_first: bool = True,
+    ) -> Vocab:
+        """The ``top_k`` commonest strings in ``columns``, then in alphabetical order.
+
+        ``freq_range`` is the least and the most times that one may occur, each None for any.
+        """
+        least, most = (checks.optional_integer("freq_range", n) for n in freq_range or (0, None))
+        if most is not None and (least or 0) > most:
+            raise ValueError(f"freq_range must be (least, most), but it is {freq_range}")
+        top_k = checks.optional_integer("top_k", top_k, 1)
+        special = set(_listed("special_tokens", special_tokens))
+        table, counts = WordTable(), np.zeros(0, np.int64)
+        for strings in strings_in(dataset, "columns", columns):
+            numbers = table.numbers(strings, True)
+            counts = with_room(counts, len(table))
+            np.add.at(counts, numbers, 1)
+        counts = counts[: len(table)]
+        kept = np.flatnonzero(
+            (counts >= (least or 0)) & (counts <= (np.inf if most is None else most))
+        )
+        ranked = sorted(
+            zip((-counts[kept]).tolist(), table.words().pick(kept).tolist(), strict=True)
+        )
+        words = [word for _, word in ranked if word not in special]
+        return cls.from_list(words[:top_k], special_tokens, special_first)
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __contains__(self, token: object) -> bool:
+        return token in self._ids
+
+    def vocab(self) -> dict[str, int]:
+        """Each token's id."""
+        return dict(self._ids)
+
+    def tokens_to_ids(self, tokens: str | Sequence[str] | np.ndarray) -> int | list[int]:
+        """The ids, with -1 for an unknown token. As in MindSpore, one alone is not in a list."""
+        listed = [tokens] if isinstance(tokens, str) else np.ravel(tokens).tolist()
+        ids = [self._ids.get(check_text("a token", token), -1) for token in listed]
+        return ids[0] if len(ids) == 1 else ids
+
+    def ids_to_tokens(self, ids: int | Sequence[int] | np.ndarray) -> str | list[str]:
+        """The tokens, with "" for an unknown id. As in MindSpore, one alone is not in a list."""
+        tokens = [self._tokens.get(checks.integer("an id", n), "") for n in np.ravel(ids).tolist()]
+        return tokens[0] if len(tokens) == 1 else tokens
+
+    @functools.cached_property
+    def _tokens(self) -> dict[int, str]:
+        return {number: token for token, number in self._ids.items()}
+
+
+def check_vocab(vocab: Any) -> Vocab:
+    if not isinstance(vocab, Vocab):
+        raise TypeError(f"vocab must be a Vocab, but it is {vocab!r:.100}")
+    return vocab
+
+
+def _listed(name: str, tokens: Any) -> list[str]:
+    if isinstance(tokens, str):
+        raise TypeError(f"{name} must be a list of strings, but it is {tokens!r:.100}")
+    return [] if tokens is None else [check_text(f"each of {name}", token) for token in tokens]
+
+
+def _lines(path: str | os.PathLike[str], encoding: str) -> list[tuple[int, str]]:
+    """With their numbers. Characters such as U+2028 are tokens in some files, and end no line."""
+    remedy = 'Give the file\'s encoding, as in encoding="cp1252" or encoding="utf-16".'
+    try:
+        text = Path(path).read_text(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise ValueError(f"{path}, line {line}, is not {encoding} text. {remedy}") from None
+    if text[:16].count("\0") > 3:
+        raise ValueError(f"{path}, line 1, is full of null characters. {remedy}")
+    return list(enumerate(text.removeprefix("\ufeff").split("\n"), 1))
+
+
+def _check_layout(path: Any, lines: list[tuple[int, str]], delimiter: str) -> None:
+    """Refuse a table of words and counts whose counts or title would become part of the tokens."""
+    matches = [_WORD_AND_NUMBER.fullmatch(line[:200]) for _, line in lines[:50]]
+    first = next((place for place, match in enumerate(matches[:5]) if match), len(matches))
+    separators = {match and match[1] for match in matches[first:]}
+    if len(separators) != 1 or len(matches) - first < max(2, first + 1) or delimiter == "\n":
+        return
+    (number, line), separator = lines[first], separators.pop()
+    if not delimiter or delimiter not in line:
+        raise ValueError(
+            f"{path}, line {number}: {line!r:.80} looks like a token and a number. Give "
+            f"delimiter={separator!r}; or, to take whole lines, delimiter='\\n'."
+        )
+    if any(above[0] not in "<[" for _, above in lines[:first]):  # special tokens have no count
+        raise ValueError(
+            f"{path}, line {lines[0][0]}: {lines[0][1]!r:.80} looks like a title or a header. "
+            f"Give skip_rows={number - 1}."
+        )
+
+
+def _first_field(line: str, delimiter: str) -> str:
+    """The delimiter can itself be a token, bare or in quotes."""
+    if not delimiter:
+        return line
+    if quoted := re.match(rf'"((?:[^"]|"")+)"(?:{re.escape(delimiter)}|\Z)', line):
+        return quoted[1].replace('""', '"')
+    return line.partition(delimiter)[0] or delimiter
+
+
+class Lookup(PackedTransform):
+    """Each token's id. One that is not in ``vocab`` is ``unknown_token``, or else an error."""
+
+    def __init__(
+        self, vocab: Vocab, unknown_token: str | None = None, data_type: Any = np.int32
+    ) -> None:
+        self._ids, self.dtype = check_vocab(vocab).vocab(), checks.dtype("data_type", data_type)
+        checks.choice("the kind of data_type", self.dtype.kind, "iuf")
+        if unknown_token is not None and unknown_token not in vocab:
+            raise ValueError(
+                f"unknown_token {unknown_token!r} is not in the vocabulary. "
+                "Add it to special_tokens."
+            )
+        self.unknown_token = unknown_token
+        # The last is what the number -1 finds.
+        ids = np.array([*self._ids.values(), self._ids.get(unknown_token, 0)])  # type: ignore[arg-type]
+        self._by_number = ids.astype(self.dtype)
+        if (self._by_number != ids).any():
+            raise ValueError(f"data_type {self.dtype.name} cannot hold ids up to {ids.max()}")
+
+    @functools.cached_property
+    def _table(self) -> WordTable:
+        table = WordTable()
+        table.numbers(Strings.of(list(self._ids)), True)
+        return table
+
+    def preload(self) -> None:
+        self._table  # noqa: B018
+
+    def packed(self, tokens: Strings) -> list[Column]:  # type: ignore[override]
+        numbers = self._table.numbers(tokens)
+        if self.unknown_token is None and len(unknown := np.flatnonzero(numbers < 0)):
+            raise ValueError(
+                f"{tokens.pick(unknown[:1]).tolist()[0]!r:.80} is not in the vocabulary. "
+                "Give Lookup an unknown_token."
+            )
+        ids = slots.empty(numbers.shape, self.dtype)
+        return [numbers_like(self._by_number.take(numbers, out=ids, mode="wrap"), tokens)]
