@@ -11,9 +11,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numba import carray, config, types
+from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
 
 from mploader.kernels import jit
 
@@ -29,7 +30,16 @@ def kernel(function: Callable[..., Any]) -> Any:
     """``jit.kernel``. Numba's cache knows a kernel by its name and its own file alone, so the name
     gets a stamp of the files that the parsers share, and of whether bounds are checked."""
     function.__qualname__ += f"_{_STAMP:x}"
-    return jit.kernel(function)
+    compiled = jit.kernel(function)
+    compiled.targetoptions["_nrt"] = False  # counting references costs more than a small record
+    return compiled
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A ``kernel`` that becomes part of each that calls it."""
+    compiled = kernel(function)
+    compiled.targetoptions["forceinline"] = True
+    return compiled
 
 
 def pointer(context: Any, builder: Any, array: Any, at: Any, size: Any, kind: Any = _I8) -> Any:
@@ -59,17 +69,17 @@ def has_sse4(_: Any) -> Any:
 
 
 @intrinsic
-def _byte_pointer(_: Any, address: Any) -> Any:
+def view(_: Any, address: Any, size: Any) -> Any:
+    """Memory as a byte array."""
+    kind = types.Array(types.uint8, 1, "C")
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], _I8.as_pointer())
+        array = context.make_array(kind)(context, builder)
+        data = builder.inttoptr(arguments[0], _I8.as_pointer())
+        populate_array(array, data, [arguments[1]], [_I64(1)], _I64(1), None)
+        return array._getvalue()
 
-    return types.CPointer(types.uint8)(types.int64), emit
-
-
-@kernel
-def view(address: int, size: int) -> Any:
-    """Memory as a byte array, which costs no reference counting."""
-    return carray(_byte_pointer(address), size)
+    return kind(types.int64, types.int64), emit
 
 
 @intrinsic

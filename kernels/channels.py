@@ -11,7 +11,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mploader.kernels.bytewise import LINE, kernel, load, move, prefetch, store, stream_line, view
+from mploader.kernels.bytewise import (
+    LINE,
+    inlined,
+    kernel,
+    load,
+    move,
+    prefetch,
+    store,
+    stream_line,
+    view,
+)
 
 FEATURE, MODE, ITEM, ADDRESS, ROOM, USED = range(6)  # the last four in bytes
 BYTES, FLOATS, INTEGERS, LENGTHS = 1, 2, 3, 4  # the first three as protobuf numbers the lists
@@ -41,7 +51,7 @@ def name_table(names: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
     return table, np.frombuffer(b"".join(names), np.uint8).copy()
 
 
-@kernel
+@inlined
 def find_name(table: np.ndarray, names: np.ndarray, data: np.ndarray, at: int, stop: int) -> int:
     """The number of the name at ``data[at:stop]``, or -1. ``stop`` is at least 8."""
     length, tail = stop - at, load(data, stop - 8, np.int64)
@@ -61,7 +71,7 @@ def find_name(table: np.ndarray, names: np.ndarray, data: np.ndarray, at: int, s
         place += 1
 
 
-@kernel
+@inlined
 def put_bytes(out: np.ndarray, to: int, data: np.ndarray, at: int, stop: int) -> int:
     """Like every ``put_``, it returns the offset after what it wrote, or a status."""
     if stop - at > len(out) - to:
@@ -99,16 +109,15 @@ def big_endian(data: np.ndarray, at: int, size: int) -> int:
     return value
 
 
-@kernel
-def open_record(records: np.ndarray, record: int) -> np.ndarray:
-    """Its bytes. Shuffled records are far apart, so a later one is asked for now."""
+@inlined
+def look_ahead(records: np.ndarray, record: int) -> None:
+    """Shuffled records are far apart, so a later one is asked for now."""
     ahead = min(record + _RECORDS_AHEAD, len(records) - 1)
     for at in range(0, min(records[ahead, 1], _BYTES_AHEAD) + LINE, LINE):
         prefetch(records[ahead, 0] + at)
-    return view(records[record, 0], records[record, 1])
 
 
-@kernel
+@inlined
 def commit(channels: np.ndarray, sizes: np.ndarray, record: int) -> None:
     for channel in range(len(channels)):
         channels[channel, USED] += sizes[channel, record]

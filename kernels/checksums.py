@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mploader.kernels.bytewise import LINE, crc_word, has_sse4, kernel, load, prefetch
+from mploader.kernels.bytewise import LINE, crc_word, has_sse4, inlined, kernel, load, prefetch
 
 _STRIPE = 512  # three are summed side by side, since one sum waits on its own last step
 _ALL = 0xFFFFFFFF
@@ -24,7 +24,7 @@ def _tables() -> tuple[np.ndarray, np.ndarray]:
 _AFTER_ZEROS, _AFTER_STRIPE = _tables()
 
 
-@kernel
+@inlined
 def _word(crc: int, word: int) -> int:
     if has_sse4():
         return crc_word(crc, word)

@@ -34,7 +34,7 @@ from mploader.kernels.channels import (
     big_endian,
     commit,
     find_name,
-    open_record,
+    look_ahead,
     put_bytes,
     put_integer,
 )
@@ -100,7 +100,8 @@ def parse_blobs(
 ) -> tuple[int, int, int]:
     """``spans`` is scratch space with a row of two for each blob field."""
     for record in range(first, len(records)):
-        data = open_record(records, record)
+        look_ahead(records, record)
+        data = view(records[record, 0], records[record, 1])
         if not _length_is_sound(data):
             return BAD_LENGTH, record, 0
         at = PREFIX
@@ -211,7 +212,8 @@ def parse_scalars(
 ) -> tuple[int, int, int]:
     """``places`` is scratch space with an entry for each name."""
     for record in range(first, len(records)):
-        data = open_record(records, record)
+        look_ahead(records, record)
+        data = view(records[record, 0], records[record, 1])
         if not _length_is_sound(data):
             return BAD_LENGTH, record, 0
         for feature in range(len(places)):

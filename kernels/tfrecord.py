@@ -7,6 +7,7 @@ import numpy as np
 from mploader.kernels.bytewise import (
     fence,
     has_sse4,
+    inlined,
     kernel,
     load,
     spread_varints,
@@ -34,7 +35,7 @@ from mploader.kernels.channels import (
     WRONG_KIND,
     commit,
     find_name,
-    open_record,
+    look_ahead,
     put_bytes,
     put_integer,
 )
@@ -68,9 +69,11 @@ def _varint_tables() -> tuple[np.ndarray, np.ndarray]:
 _SHUFFLES, _COUNTS = _varint_tables()
 
 
-@kernel
+@inlined
 def _varint(data: np.ndarray, at: int, stop: int) -> tuple[int, int]:
     """Its value and the offset after it, which is past ``stop`` if it is broken."""
+    if at < stop and load(data, at, np.int8) >= 0:  # as tags and most lengths are
+        return load(data, at, np.uint8), at + 1
     value = shift = 0
     while at < stop and shift < 70:
         byte = load(data, at, np.uint8)
@@ -81,7 +84,7 @@ def _varint(data: np.ndarray, at: int, stop: int) -> tuple[int, int]:
     return 0, stop + 1
 
 
-@kernel
+@inlined
 def field(data: np.ndarray, at: int, stop: int) -> tuple[int, int, int]:
     """The tag of the field at ``at``, and the span of its content. A broken one has tag 0."""
     tag, at = _varint(data, at, stop)
@@ -99,7 +102,7 @@ def field(data: np.ndarray, at: int, stop: int) -> tuple[int, int, int]:
     return tag, at, at + length
 
 
-@kernel
+@inlined
 def entry(data: np.ndarray, at: int, stop: int) -> tuple[int, int, int, int]:
     """The spans of the name and of the ``Feature`` in an entry of the map. -1s if it is broken."""
     name = name_stop = value = value_stop = at
@@ -138,7 +141,7 @@ def _put_varints(out: np.ndarray, to: int, size: int, data: np.ndarray, at: int,
     return to
 
 
-@kernel
+@inlined
 def _put_feature(
     out: np.ndarray, to: int, mode: int, size: int, data: np.ndarray, at: int, stop: int
 ) -> int:
@@ -197,7 +200,8 @@ def parse(
 ) -> tuple[int, int, int]:
     """``spans`` is scratch space with a row of two for each name."""
     for record in range(first, len(records)):
-        data = open_record(records, record)
+        look_ahead(records, record)
+        data = view(records[record, 0], records[record, 1])
         status = verify_record(data, checksums)
         if status:
             return status, record, 0
@@ -265,7 +269,8 @@ def pack_varints(values: np.ndarray, bounds: np.ndarray, out: np.ndarray, ends: 
     """Row ``n`` is ``values[bounds[n]:bounds[n + 1]]``, and ends in ``out`` at ``ends[n]``."""
     to = 0
     for row in range(len(ends)):
-        for value in values[bounds[row] : bounds[row + 1]]:
+        for at in range(bounds[row], bounds[row + 1]):
+            value = values[at]
             while not 0 <= value < 128:
                 out[to] = value & 127 | 128
                 value, to = value >> 7 & (1 << 57) - 1, to + 1

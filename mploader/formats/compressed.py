@@ -99,9 +99,7 @@ def _blocks(path: str) -> Iterator[tuple[bytes, int | None]]:
                     offset if resumable else None,
                 )
             if not ended:
-                raise ValueError(
-                    f"{path} is cut short: it ends too soon, at byte {file.tell():,}"
-                )
+                raise ValueError(f"{path} is cut short: it ends too soon, at byte {file.tell():,}")
     finally:
         libz.inflateEnd(state)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import json
 import warnings
@@ -109,13 +110,14 @@ class TFRecordSource(RecordSource):
 
     def _describe(self) -> dict[str, str | None]:
         """The first record's features, and the kind of list that each holds."""
-        from mploader.kernels.bytewise import view
         from mploader.kernels.tfrecord import verify_record
 
         lists: dict[str, str | None] = {}
         locate = _Inflater(self)
         for row in range(min(len(self), _DESCRIBED_RECORDS)):
-            record = view(*locate(np.array([row]))[0, 0])
+            record = np.frombuffer(
+                bytearray(ctypes.string_at(*locate(np.array([row]))[0, 0].tolist())), np.uint8
+            )
             if verify_record(record, self.checksums):
                 raise ValueError(
                     f"{self.locate(row)}: its data does not match its checksum, so it is damaged"
