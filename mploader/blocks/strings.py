@@ -18,6 +18,7 @@ from mploader.workers import slots
 _HARMLESS_CHARACTERS = 1 << 20
 _MOST_PADDING = 8
 _WORTH_A_KERNEL = 64  # strings
+_SHORT_ROW_BYTES = 16 << 10  # a longer array travels as cheaply as it is
 
 
 def _is_wasteful(count: Any, longest: Any, total: Any) -> Any:
@@ -195,9 +196,11 @@ class Strings(Virtual):
             return None
         return Strings(self.data, self.spans, np.column_stack([sizes, firsts]))
 
-    def padded(self, widths: np.ndarray, filler: str) -> Strings:
+    def padded(self, widths: np.ndarray, filler: str | None) -> Strings:
         """Rows that are vectors, each cut or filled to its number in ``widths``."""
-        both: Any = Strings.join([self.pick(slice(None)), Strings.of([filler])])
+        if not isinstance(filler, str | None):
+            raise TypeError(f"a column of text cannot be filled with {filler!r}")
+        both: Any = Strings.join([self.pick(slice(None)), Strings.of([filler or ""])])
         kept, places = np.minimum(self.shapes[:, 0], widths), bounds_of(widths)
         chosen = np.full(places[-1], len(self.spans))
         chosen[columns.spans(places[:-1], kept)] = columns.spans(self.bounds()[:-1], kept)
@@ -219,6 +222,30 @@ def as_strings(column: Column) -> Strings | None:
         return None
     texts = [text for array in arrays for text in _texts(array)]
     return Strings.of(texts, np.array([array.shape for array in arrays], np.int64))
+
+
+def stacked_text(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Arrays of text with one shape as the rows of a new one, with the dtype of ``text_array``."""
+    texts = [text for array in arrays for text in array.ravel().tolist()]
+    return text_array(texts).reshape(len(arrays), *arrays[0].shape)
+
+
+def packed_text(column: Column) -> Column:
+    """A list of strings or of short arrays of them, packed if its rows would come back the same."""
+    if not isinstance(column, list) or len(column) < _WORTH_A_KERNEL:
+        return column
+    if all(type(value) is str for value in column):
+        return Strings.of(column)
+    texts, rank = [], getattr(column[0], "ndim", 0)
+    for value in column:
+        if type(value) is not np.ndarray or value.dtype.kind != "U" or value.ndim != rank:
+            return column
+        if value.nbytes > _SHORT_ROW_BYTES or not value.dtype.isnative:
+            return column
+        texts += (row := value.ravel().tolist())
+        if 4 * max(map(len, ("?", *row))) != value.itemsize:
+            return column
+    return Strings.of(texts, np.array([value.shape for value in column], np.int64))
 
 
 def _texts(array: np.ndarray) -> list[str]:
