@@ -6,6 +6,7 @@ from typing import Any
 from mploader import config, extras, text, transforms, vision
 from mploader.packed import PackedList
 from mploader.pipeline.dataset import Dataset, zip
+from mploader.pipeline.helper import DatasetHelper, connect_network_with_dataset
 from mploader.pipeline.serialization import compare, deserialize, serialize, show
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.grouping import BatchInfo

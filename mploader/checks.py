@@ -65,6 +65,13 @@ def dtype(name: str, value: Any) -> np.dtype[Any]:
         raise TypeError(f"{name} must be a NumPy dtype, but it is {value!r}") from None
 
 
+def shards(num_shards: int | None, shard_id: int | None) -> None:
+    if (num_shards is None) != (shard_id is None):
+        raise ValueError(f"give both num_shards and shard_id, not {num_shards} and {shard_id}")
+    if num_shards is not None:
+        integer("shard_id", shard_id, 0, integer("num_shards", num_shards, 1) - 1)
+
+
 def names(name: str, value: Names) -> tuple[str, ...]:
     """One column name or several, none of them twice."""
     listed = (value,) if isinstance(value, str) else value

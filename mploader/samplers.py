@@ -19,6 +19,7 @@ from mploader.plan import orders
 from mploader.plan.base import OrderSeed
 from mploader.plan.orders import Order
 from mploader.plan.rereading import Replay, is_one_shot
+from mploader.ranks import Place
 
 
 class Shuffle(Option):
@@ -295,10 +296,9 @@ class DistributedSampler(BuiltinSampler):
         self.shared_seed = checks.integer("seed", seed)
 
     def order(self, population: Population) -> Order:
-        size, stride = population.size, self.num_shards
-        start = (self.shard_id - max(self.offset, 0)) % stride
-        length = -(-size // stride) if self.offset < 0 else len(range(start, size, stride))
-        shard = orders.Strided(size, start, stride, length)
+        size, rank = population.size, (self.shard_id - max(self.offset, 0)) % self.num_shards
+        remainder = "pad" if self.offset < 0 else "exact"
+        shard = orders.Share(size, Place(rank, self.num_shards), remainder)
         if self.shuffles:
             return orders.Composed(shard, orders.permutation(size, population.seed))
         return shard

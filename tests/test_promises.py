@@ -391,8 +391,8 @@ LAYERS = [
     {"vision", "text"},
     {"transforms"},
     {"formats"},
-    {"blocks", "packed", "config"},
-    {"workers", "kernels", "checks", "declared", "extras", "jsonfile", "version"},
+    {"blocks", "packed", "config", "device"},
+    {"workers", "kernels", "checks", "declared", "extras", "jsonfile", "ranks", "version"},
 ]
 
 

@@ -10,7 +10,7 @@ import click
 
 from mploader.version import __version__
 
-_COMMANDS = ("profile",)  # each is the function of that name in the module of that name
+_COMMANDS = ("inspect", "profile")  # each is the function of that name in the module of that name
 
 
 class _Commands(click.Group):

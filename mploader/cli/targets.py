@@ -78,6 +78,9 @@ def training_pipeline(source: Dataset, batch_size: int, augment: bool) -> Datase
             ]
             steps += [vision.Normalize(_MEAN[:channels], _STD[:channels]), vision.HWC2CHW()]
             source = source.map(steps, "image")
+        elif len(shape) == 1 and augment:  # still encoded
+            steps = [vision.Decode(), vision.RandomResizedCrop(224), vision.RandomHorizontalFlip()]
+            source = source.map([*steps, vision.Normalize(_MEAN, _STD), vision.HWC2CHW()], "image")
     return source.padded_batch(batch_size)
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,15 +18,19 @@ from mploader.blocks.block import Block
 from mploader.engine.session import Session
 from mploader.pipeline.epochs import Epochs
 from mploader.pipeline.iterators import DictIterator, TupleIterator
+from mploader.pipeline.loops import Loops
 from mploader.pipeline.sampling import sampled
+from mploader.pipeline.state import Identity
 from mploader.plan import build
 from mploader.plan.base import ENDLESS, Context, OrderSeed, Rows, Stream
+from mploader.ranks import Place
 from mploader.samplers import Sampler, as_sampler
 
 if TYPE_CHECKING:
     from mploader.pipeline.dataset import Dataset
 
 _ESTIMATE_ROWS = 100
+_CHANGE_THE_COUNT = ("Filter", "FlatMap", "BucketBatchByLength")  # by looking at the data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +50,9 @@ class Pipeline:
     _stated_size: int | None = None
     _batch_size: int | None = None
     _repeat_count: int | None = None
+    _shard: tuple[Callable[[], Place], str] | None = None  # with its ``remainder``
+    _dynamic_columns: Mapping[str, Sequence[int | None]] = {}
+    _no_workers = False
 
     def __init__(
         self,
@@ -55,8 +63,8 @@ class Pipeline:
     ) -> None:
         self._columns, self._children, self._builder = tuple(columns), tuple(children), build
         self._workers = checks.optional_integer("num_parallel_workers", num_parallel_workers)
-        self._epochs = Epochs()
-        self._counted: tuple[config.Settings, int] | None = None
+        self._epochs, self._token = Epochs(), object()  # the token is never another dataset's
+        self._counted: tuple[object, int] | None = None
         self._iter_call: tuple[int, int] | None = None
 
     def _plan(self, context: Context) -> Rows:
@@ -77,7 +85,7 @@ class Pipeline:
             yield from child._lineage()
 
     def _is_sharded(self) -> bool:
-        return self._sampler is not None and self._sampler.is_sharded()
+        return bool(self._shard) or (self._sampler is not None and self._sampler.is_sharded())
 
     def _is_shuffled(self) -> bool:
         return self._sampler is not None and self._sampler.is_shuffled()
@@ -100,6 +108,40 @@ class Pipeline:
             parent.add_child(self._sampler)
         self.use_sampler(parent)
 
+    def _places(self) -> list[Place]:
+        """This rank's place in each division of the rows."""
+        places = []
+        for dataset in self._lineage():
+            chain: list[Any] = dataset._sampler.chain() if dataset._sampler is not None else []
+            places += [Place(s.shard_id, s.num_shards) for s in chain if s.shared_seed is not None]
+            places += [dataset._shard[0]()] if dataset._shard else []
+        return places
+
+    def _conditions(self) -> object:
+        """What is computed from this dataset is kept only while this stays equal."""
+        return config.current(), self._places()
+
+    def _has_unequal_shards(self) -> bool:
+        shards = (dataset._shard for dataset in self._lineage() if dataset._shard)
+        return any(remainder == "exact" and place().world > 1 for place, remainder in shards)
+
+    def _check_in_step(self) -> None:
+        """Ranks that take different numbers of steps would wait for each other for ever."""
+        if self._repeat_count == -1:
+            return
+        name = self._step.name
+        if name in _CHANGE_THE_COUNT and any(place.world > 1 for place in self._places()):
+            problem = (
+                f"{name} comes after sharding, so ranks may take different numbers of steps and "
+                "hang. Call shard() after it, or fix the steps with repeat().take(steps)"
+            )
+            if not any(dataset._shard for dataset in self._lineage()):
+                warnings.warn(problem, stacklevel=4)  # with num_shards, as MindSpore allows
+            elif not self._has_unequal_shards():
+                raise ValueError(f"{problem}, or give remainder='exact' if the ranks never meet.")
+        for child in self._children:
+            child._check_in_step()
+
     # Running
 
     def _context(self, **options: Any) -> Context:
@@ -108,21 +150,21 @@ class Pipeline:
     def _session(self, context: Context, plan: Rows | None = None) -> Session:
         asked = [d._workers for d in self._lineage() if d._workers is not None]
         plan = self._plan(context) if plan is None else plan
-        workers = max(asked, default=None)
+        workers = 0 if self._no_workers else max(asked, default=None)
         return Session(plan, context.origins, config.current(), workers, self._epochs.depot)
 
-    def _next_epoch(self) -> Generator[tuple[Block, bool], None, None]:
-        epoch = self._epochs.upcoming(self.is_sharded())
-        self._epochs.set_upcoming(epoch + 1)
-        return self._blocks(epoch)
+    @contextmanager
+    def _inline(self, wanted: bool) -> Iterator[None]:
+        """While entered, and if ``wanted``, no workers are started for this dataset."""
+        before, self._no_workers = self._no_workers, wanted
+        try:
+            yield
+        finally:
+            self._no_workers = before
 
-    def _blocks(self, epoch: int) -> Generator[tuple[Block, bool], None, None]:
-        """Each block, and whether the user is holding on to many."""
-        many = 16 * len(self._columns)
-        with self._epochs.session(lambda: self._session(self._context())) as session:
-            executor = session.executor
-            with closing(session.blocks(epoch)) as blocks:
-                yield from map(lambda block: (block, executor.leased > many), blocks)  # noqa: C417
+    def _identity(self) -> Identity:
+        """What a saved state must agree with."""
+        raise NotImplementedError
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop the epoch of this number. Epochs advance without this call."""
@@ -131,7 +173,10 @@ class Pipeline:
     def __iter__(self) -> TupleIterator:
         caller = sys._getframe(1)
         self._iter_call = id(caller.f_code), caller.f_lasti
-        return TupleIterator(self._next_epoch, self._epochs.release, self._columns, None, True)
+        return self._iterator_for_one_loop(output_numpy=True)
+
+    def _iterator_for_one_loop(self, output_numpy: bool) -> TupleIterator:
+        return TupleIterator(Loops(self), self._columns, None, output_numpy)
 
     def create_tuple_iterator(
         self,
@@ -161,7 +206,7 @@ class Pipeline:
         if checks.integer("num_epochs", num_epochs, -1) == 0:
             raise ValueError("num_epochs must be at least 1, or -1 for no limit, but it is 0")
         numpy = checks.flag("output_numpy", numpy)
-        return kind(self._next_epoch, self._epochs.release, names, num_epochs, numpy)
+        return kind(Loops(self), names, num_epochs, numpy)
 
     # Getters. None of them changes what a later loop gives.
 
@@ -173,7 +218,7 @@ class Pipeline:
 
         Where they can only be counted, as after a ``filter``, that part of the pipeline is run.
         """
-        if self._counted and self._counted[0] is config.current():
+        if self._counted and self._counted[0] == self._conditions():
             return self._counted[1]
         context = self._context(probing=True)
         plan = self._plan(context)
@@ -184,7 +229,7 @@ class Pipeline:
             return plan.length
         epoch = self._epochs.upcoming(self.is_sharded())
         with closing(self._session(context, plan)) as session:
-            self._counted = config.current(), _count(session, session.root, epoch)
+            self._counted = self._conditions(), _count(session, session.root, epoch)
         return self._counted[1]
 
     def __len__(self) -> int:
@@ -197,11 +242,15 @@ class Pipeline:
     def __bool__(self) -> bool:
         return True
 
-    def _first_rows(self, count: int, may_be_empty: bool = False) -> list[tuple[Any, ...]]:
+    def _probe(self, count: int) -> Iterator[Block]:
+        """The first ``count`` rows of the next epoch, which is not used up."""
         context = self._context(probing=True)
         plan = build.window(self._plan(context), 0, count)
         with closing(self._session(context, plan)) as session:
-            blocks = list(session.blocks(self._epochs.upcoming(self.is_sharded())))
+            yield from session.blocks(self._epochs.upcoming(self.is_sharded()))
+
+    def _first_rows(self, count: int, may_be_empty: bool = False) -> list[tuple[Any, ...]]:
+        blocks = list(self._probe(count))
         if not blocks:
             if may_be_empty:
                 return []
@@ -217,6 +266,31 @@ class Pipeline:
             [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*seen, strict=False)]
             for seen in shapes
         ]
+
+    def set_dynamic_columns(self, columns: Mapping[str, Sequence[int | None]]) -> None:
+        """State which sizes vary, as ``{name: shape}`` with None for each of those."""
+        checks.columns("columns", list(columns), self._columns)
+        self._dynamic_columns = {name: list(shape) for name, shape in columns.items()}
+
+    def dynamic_min_max_shapes(self) -> tuple[list[list[int]], list[list[int]]]:
+        """Each column's smallest and largest sizes, found by reading one epoch."""
+        if not self._dynamic_columns:
+            raise RuntimeError("call set_dynamic_columns first, to say which sizes vary")
+        shapes: dict[str, set[tuple[int, ...]]] = {name: set() for name in self._columns}
+        for block in self._probe(self.get_dataset_size()):
+            for name, seen in shapes.items():
+                seen.update(map(np.shape, block_columns.each_row(block.columns[name])))
+        for name, seen in shapes.items():
+            stated = self._dynamic_columns.get(name, min(seen, default=()))
+            for shape in seen:
+                if len(shape) != len(stated) or any(
+                    a not in (None, b) for a, b in zip(stated, shape, strict=True)
+                ):
+                    raise ValueError(
+                        f"column {name!r} should be {list(stated)}, but a row is {list(shape)}"
+                    )
+        sizes = [list(zip(*seen, strict=True)) for seen in shapes.values()]
+        return [[*map(min, axes)] for axes in sizes], [[*map(max, axes)] for axes in sizes]
 
     def output_types(self) -> list[np.dtype[Any]]:
         """The first row's dtypes."""

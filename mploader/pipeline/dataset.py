@@ -15,11 +15,16 @@ from mploader.blocks.seeding import PrivateRandomness
 from mploader.declared import name_of
 from mploader.engine.session import Session
 from mploader.pipeline import arguments, serialization
+from mploader.pipeline import offload as offloading
 from mploader.pipeline.batching import Batching
 from mploader.pipeline.caching import Caching
 from mploader.pipeline.flattening import Flattening
+from mploader.pipeline.identity import identity
 from mploader.pipeline.operator import operator
 from mploader.pipeline.saving import Saving
+from mploader.pipeline.sharding import Sharding
+from mploader.pipeline.sink import Sinking
+from mploader.pipeline.state import Identity
 from mploader.pipeline.vocabularies import Vocabularies
 from mploader.plan import build, stages, streams
 from mploader.plan.base import ENDLESS, Context, OrderSeed, Rows, Stage
@@ -29,11 +34,12 @@ from mploader.transforms.combinators import Operation, as_steps
 _PART_BUFFER_ROWS = 1000  # reshuffles a part of a stream, whose own order the split has fixed
 
 
-class Dataset(Batching, Caching, Flattening, Saving, Vocabularies):
+class Dataset(Batching, Caching, Flattening, Saving, Sharding, Sinking, Vocabularies):
     """Rows of named columns. Start from a source such as ``Cifar10Dataset``."""
 
     _gate: Gate | None = None
     _shuffles = False
+    _identified: tuple[object, Identity] | None = None
 
     def _derive(
         self, columns: Sequence[str], plan: Callable[[Context], Rows], workers: int | None = None
@@ -52,6 +58,11 @@ class Dataset(Batching, Caching, Flattening, Saving, Vocabularies):
 
         return self._derive(columns, plan, workers)
 
+    def _identity(self) -> Identity:
+        if self._identified is None or self._identified[0] != self._conditions():
+            self._identified = self._conditions(), identity(self)
+        return self._identified[1]
+
     def _is_shuffled(self) -> bool:
         return self._shuffles or super()._is_shuffled()
 
@@ -65,6 +76,7 @@ class Dataset(Batching, Caching, Flattening, Saving, Vocabularies):
         *,
         column_order: checks.Names | None = None,
         columns_order: checks.Names | None = None,
+        offload: bool = False,
         python_multiprocessing: bool = True,
         max_rowsize: Any = None,
     ) -> Dataset:
@@ -73,9 +85,12 @@ class Dataset(Batching, Caching, Flattening, Saving, Vocabularies):
         A function gets one row's arrays, and returns a value or a tuple of them. The results are
         named ``output_columns``, by default as the inputs were. ``column_order`` (also spelt
         ``columns_order``) then picks and orders the columns. With
-        ``python_multiprocessing=False``, functions run in this process and not in the workers.
+        ``python_multiprocessing=False``, functions run in this process and not in the workers. With
+        ``offload``, ``to_device`` does the closing casts, scaling and layout on the device.
         """
         steps = as_steps("operations", operations)
+        if checks.flag("offload", offload):
+            offloading.split(steps)
         inputs = checks.columns("input_columns", input_columns or self._columns[0], self._columns)
         outputs = checks.names("output_columns", output_columns or inputs)
         count: int | None = len(inputs)

@@ -21,13 +21,20 @@ class Epochs:
     def __init__(self) -> None:
         self._own_seed = secrets.randbits(62)
         self._next, self._times_seeded = 0, config.current().times_seeded
-        self._parked: list[Session] = []
+        self._adopted: tuple[int, int] | None = None
+        self._parked: list[tuple[object, Session]] = []
         self.depot = Depot()
 
     @property
     def seed(self) -> int:
-        seed = config.current().seed
-        return self._own_seed if seed is None else seed
+        settings = config.current()
+        if self._adopted and self._adopted[0] == settings.times_seeded:
+            return self._adopted[1]
+        return self._own_seed if settings.seed is None else settings.seed
+
+    def adopt_seed(self, seed: int) -> None:
+        """Use a saved run's seed, until another is set."""
+        self._adopted = config.current().times_seeded, seed
 
     def upcoming(self, sharded: bool) -> int:
         """A new seed restarts the count, except where the order does not follow that seed."""
@@ -38,35 +45,34 @@ class Epochs:
         self._next, self._times_seeded = epoch, config.current().times_seeded
 
     @contextmanager
-    def session(self, start: Callable[[], Session]) -> Iterator[Session]:
-        """The parked session if it still applies, or a new one, for the caller alone."""
-        session = self._unpark() or start()
+    def session(self, key: object, start: Callable[[], Session]) -> Iterator[Session]:
+        """The parked session if it was made under an equal ``key``, or a new one."""
+        session = self._unpark(key) or start()
         try:
             yield session
         finally:
             if session.reusable and not session.closed and not self._parked:
-                self._park(session)
+                self._park(key, session)
             else:
                 session.close()
 
     def release(self) -> None:
         """Stop the parked workers, and free their memory."""
-        if session := self._unpark():
-            session.close()
+        self._unpark(None)
         self.depot = Depot()
 
-    def _unpark(self) -> Session | None:
+    def _unpark(self, key: object) -> Session | None:
         try:
-            session = self._parked.pop()
+            parked_key, session = self._parked.pop()
         except IndexError:
             return None
-        if session.settings is config.current() and session.owner == os.getpid():
+        if parked_key == key and session.owner == os.getpid():
             return session
         session.close()
         return None
 
-    def _park(self, session: Session) -> None:
-        self._parked.append(session)
+    def _park(self, key: object, session: Session) -> None:
+        self._parked.append((key, session))
         if session.executor.size and not any(known() is self for known in list(_idle)):
             _idle.append(weakref.ref(self))
             if len(_idle) > _MOST_IDLE and (oldest := _idle.popleft()()):

@@ -11,6 +11,8 @@ import numpy as np
 from mploader import extras
 from mploader.blocks import columns
 from mploader.blocks.block import Block
+from mploader.pipeline.loops import Delivery, Loops
+from mploader.pipeline.state import Position
 
 
 class _Iterator:
@@ -18,17 +20,16 @@ class _Iterator:
 
     def __init__(
         self,
-        next_epoch: Callable[[], Generator[tuple[Block, bool], None, None]],
-        release: Callable[[], None],
+        loops: Loops,
         names: Sequence[str],
         num_epochs: int | None,
         output_numpy: bool,
     ) -> None:
         """With ``num_epochs`` None it is an ordinary iterator, which gives one epoch."""
-        self._next_epoch, self._release, self._names = next_epoch, release, names
+        self._loops, self._names = loops, names
         self._epochs, self._epochs_left = num_epochs, num_epochs or 1
-        self._to_tensor = None if output_numpy else _tensor_maker()
-        self._blocks: Generator[tuple[Block, bool], None, None] | None = None
+        self._to_tensor = None if output_numpy else tensor_maker()
+        self._blocks: Generator[Delivery, None, None] | None = None
         self._rows: Iterator[Any] = iter(())
         self._stopped = False
 
@@ -51,15 +52,44 @@ class _Iterator:
             if self._blocks is None:
                 if not self._epochs_left:
                     raise StopIteration
-                self._blocks, self._epochs_left = self._next_epoch(), self._epochs_left - 1
+                self._blocks, self._epochs_left = self._loops.begin(), self._epochs_left - 1
             try:
                 self._rows = self._rows_of(*next(self._blocks))
-            except BaseException:
-                blocks, self._blocks = self._blocks, None
-                blocks.close()
+            except BaseException as error:
+                self._leave_epoch()
+                if isinstance(error, StopIteration):
+                    self._loops.finish()
                 raise
             row = next(self._rows)
+        self._loops.position.delivered += 1  # type: ignore[union-attr]
         return row
+
+    def _leave_epoch(self) -> None:
+        blocks, self._blocks, self._rows = self._blocks, None, iter(())
+        if blocks is not None:
+            blocks.close()
+
+    @property
+    def epoch(self) -> int:
+        """The number of the epoch that the next row is from."""
+        return self._loops.current().epoch
+
+    def bookmark(self) -> Position:
+        """The present position, for ``state_dict`` to describe later."""
+        return copy.copy(self._loops.position or self._loops.current())
+
+    def state_dict(self, at: Position | None = None) -> dict[str, Any]:
+        """The rows delivered so far, as a small JSON-ready dict. Asking changes nothing."""
+        return self._loops.state_dict(at)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Make the next loop the rest of the epoch in which ``state`` was saved."""
+        self._loops.load_state_dict(state)
+        if self._epochs is None:
+            self._epochs_left = 1
+        elif self._blocks is not None and self._epochs > 0:  # the loop under way does not count
+            self._epochs_left += 1
+        self._leave_epoch()
 
     def _rows_of(self, block: Block, crowded: bool) -> Iterator[Any]:
         values = [columns.each_row(block.columns[name]) for name in self._names]
@@ -71,11 +101,9 @@ class _Iterator:
 
     def stop(self) -> None:
         """End the iteration, and stop the dataset's workers. Batches already given stay valid."""
-        blocks, self._blocks, self._rows = self._blocks, None, iter(())
         self._epochs_left, self._stopped = 0, True
-        if blocks is not None:
-            blocks.close()
-        self._release()
+        self._leave_epoch()
+        self._loops.release()
 
     release = stop
 
@@ -101,7 +129,7 @@ class DictIterator(_Iterator):
         return (dict(zip(names, row, strict=False)) for row in rows)
 
 
-def _tensor_maker() -> Callable[[Any], Any]:
+def tensor_maker() -> Callable[[Any], Any]:
     from_numpy = extras.require("torch", "torch").from_numpy
 
     def to_tensor(value: Any) -> Any:

@@ -34,7 +34,7 @@ _SCALARS = (np.generic, bool, int, float, str, bytes)
 _LIST_ARGUMENTS = ("operations", "input_columns", "output_columns", "columns", "column_order")
 
 
-def _declaration(dataset: Pipeline) -> tuple[dict[str, Any], dict[str, Any]]:
+def declaration(dataset: Pipeline) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments that make ``dataset`` from its children, and what was set on it afterwards."""
     later: dict[str, Any] = {}
     if dataset._stated_size is not None:
@@ -51,7 +51,9 @@ def _declaration(dataset: Pipeline) -> tuple[dict[str, Any], dict[str, Any]]:
     return arguments, later
 
 
-def _make(maker: Any, children: list[Any], arguments: dict[str, Any], later: dict[str, Any]) -> Any:
+def rebuild(
+    maker: Any, children: list[Any], arguments: dict[str, Any], later: dict[str, Any]
+) -> Any:
     """``maker`` is a dataset class, or the name of an operator."""
     if isinstance(maker, str):
         several = "datasets" in inspect.signature(OPERATORS[maker]).parameters
@@ -87,7 +89,7 @@ def _call(function: Any, arguments: dict[str, Any]) -> Any:
 def reduce(dataset: Pipeline) -> Any:
     """The same declaration, for pickle."""
     maker = type(dataset) if isinstance(dataset, Declared) else dataset._step.name
-    return _make, (maker, list(dataset._children), *_declaration(dataset))
+    return rebuild, (maker, list(dataset._children), *declaration(dataset))
 
 
 class _Writer:
@@ -97,7 +99,7 @@ class _Writer:
     def dataset(self, dataset: Pipeline) -> dict[str, Any]:
         if isinstance(dataset, Declared) and not declared.is_builtin(type(dataset)):
             return self.own(dataset)
-        arguments, later = _declaration(dataset)
+        arguments, later = declaration(dataset)
         children = [self.dataset(child) for child in dataset._children]
         return {
             "op_type": dataset._step.name,
@@ -152,6 +154,11 @@ class _Writer:
         return {"python_object": name}
 
 
+def encoded(value: Any) -> Any:
+    """An argument as JSON would hold it."""
+    return _Writer().value(value)
+
+
 class _Reader:
     """``dialect`` is None for our own files."""
 
@@ -191,7 +198,7 @@ class _Reader:
             later = self.fields(
                 {k: fields.pop(k) for k in ("use_sampler", "dataset_size") if k in fields}
             )
-            return _make(maker, children, self.arguments(maker, fields), later)
+            return rebuild(maker, children, self.arguments(maker, fields), later)
 
     def arguments(self, maker: Any, saved: Any) -> dict[str, Any]:
         if not isinstance(saved, dict):

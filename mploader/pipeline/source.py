@@ -71,11 +71,7 @@ class SourceDataset(RootDataset):
         return sampled(context, self._sampler, lambda c: Read(c, self.source, self._columns))
 
 
-def check_shards(num_shards: int | None, shard_id: int | None) -> None:
-    if (num_shards is None) != (shard_id is None):
-        raise ValueError(f"give both num_shards and shard_id, not {num_shards} and {shard_id}")
-    if num_shards is not None:
-        checks.integer("shard_id", shard_id, 0, checks.integer("num_shards", num_shards, 1) - 1)
+check_shards = checks.shards
 
 
 def choose_sampler(

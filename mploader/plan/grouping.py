@@ -96,6 +96,7 @@ def batch_count(rows: int, size: int, drop_remainder: bool) -> int:
 class Batched(Node):
     def __init__(self, child: Node, size: int, drop_remainder: bool, numbered: bool) -> None:
         self.child, self.children, self.size, self.numbered = child, (child,), size, numbered
+        self.drop_remainder = drop_remainder
         self.length = batch_count(child.length, size, drop_remainder)
 
     def get(self, positions: np.ndarray, epoch: int) -> Block:

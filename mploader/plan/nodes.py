@@ -66,7 +66,7 @@ class Repeated(Node):
         def get_pass(number: int, inner: np.ndarray) -> Block:
             return self.child.get(inner, epoch_of_pass(epoch, self.count, number))
 
-        return _by_part(*np.divmod(positions, self.child.length), get_pass)
+        return by_part(*np.divmod(positions, self.child.length), get_pass)
 
 
 class Seam:
@@ -101,7 +101,7 @@ class Concatenated(Node):
             return self.seam.join(part, self.children[part].get(inner, epoch))
 
         parts = np.searchsorted(self.bounds[1:], positions, side="right")
-        return _by_part(parts, positions - self.bounds[parts], get_part)
+        return by_part(parts, positions - self.bounds[parts], get_part)
 
 
 def side_by_side(blocks: Sequence[Block]) -> Block:
@@ -117,9 +117,7 @@ class Zipped(Node):
         return side_by_side([child.get(positions, epoch) for child in self.children])
 
 
-def _by_part(
-    parts: np.ndarray, inner: np.ndarray, get: Callable[[int, np.ndarray], Block]
-) -> Block:
+def by_part(parts: np.ndarray, inner: np.ndarray, get: Callable[[int, np.ndarray], Block]) -> Block:
     """Get each part's rows at once, and put them back in the order asked for."""
     if (parts == parts[0]).all():
         return get(int(parts[0]), inner)

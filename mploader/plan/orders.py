@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from mploader.blocks.draws import scramble, unit_floats
-from mploader.plan.base import OrderSeed
+from mploader.plan.base import ENDLESS, OrderSeed
+from mploader.ranks import Place
 
 T = TypeVar("T")
 _LARGEST_ARRAY = 1 << 16  # up to here, shuffling a whole array is quicker than computing
@@ -66,6 +67,24 @@ class Strided(Order):
 
     def unsharded(self, positions: np.ndarray) -> np.ndarray:
         return self.start + positions * self.stride
+
+
+def share_length(rows: int, place: Place, remainder: str) -> int:
+    """How many of ``rows`` a rank gets, if the ``remainder`` is "pad", "drop" or "exact"."""
+    if rows == ENDLESS:
+        return rows
+    extra = {"pad": place.world - 1, "drop": 0, "exact": place.world - 1 - place.rank}[remainder]
+    return (rows + extra) // place.world
+
+
+class Share(Strided):
+    """A rank's turns at the rows from ``first`` on. Unless it ``wraps``, it runs past them."""
+
+    def __init__(self, rows: int, place: Place, remainder: str, first: int = 0, wraps: bool = True):
+        length = share_length(rows if rows == ENDLESS else rows - first, place, remainder)
+        super().__init__(rows if wraps else ENDLESS, first + place.rank, place.world, length)
+        self.rows_in_all, self.place, self.remainder = rows, place, remainder
+        self.first, self.wraps = first, wraps
 
 
 class Listed(Order):

@@ -23,7 +23,8 @@ class Parallel(Stream):
 
     def __init__(self, feed: Rows, stages: Sequence[Stage] = ()) -> None:
         self.feed, self.stages = feed, stages
-        self.children = [feed, *(node for stage in stages for node in stage.reads)]
+        self.reads = [node for stage in stages for node in stage.reads]
+        self.children = [feed, *self.reads]
         self.runs_user_code = any(stage.runs_user_code for stage in stages)
 
     def preload(self) -> None:

@@ -1,0 +1,105 @@
+"""Runs an iterator's epochs: each from its start, or from where a saved state left off."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from mploader import config
+from mploader.blocks.block import Block
+from mploader.engine.session import Session
+from mploader.pipeline import state
+from mploader.pipeline.state import Position
+from mploader.plan import build
+from mploader.plan.base import Context, Rows
+from mploader.plan.progress import Progress, progress_of, rest_of
+
+if TYPE_CHECKING:
+    from mploader.pipeline.base import Pipeline
+
+Delivery = tuple[Block, bool]  # with whether the user is holding on to many
+_HELD_BLOCKS = 16
+
+
+class Loops:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._epochs = pipeline, pipeline._epochs
+        self.position: Position | None = None  # of the epoch under way, or about to be resumed
+        self._resuming = False
+        self._measured: tuple[Progress | None, Rows] | None = None
+
+    def begin(self) -> Generator[Delivery, None, None]:
+        """The next epoch. The caller counts its rows in ``position.delivered``."""
+        pipeline, epochs = self._pipeline, self._epochs
+        pipeline._check_in_step()
+        resumed, self._resuming, self._measured = self._resuming, False, None
+        position = self.position if resumed and self.position else self._upcoming()
+        self.position = position
+        epochs.adopt_seed(position.seed)
+        epochs.set_upcoming(position.epoch + 1)
+        if position.delivered or position.base:
+            return self._rest(position)
+        return self._whole(position.epoch)
+
+    def finish(self) -> None:
+        self.position = None
+
+    def release(self) -> None:
+        self._epochs.release()
+
+    def _upcoming(self) -> Position:
+        return Position(self._epochs.upcoming(self._pipeline.is_sharded()), self._epochs.seed)
+
+    def _whole(self, epoch: int) -> Generator[Delivery, None, None]:
+        pipeline = self._pipeline
+        key = pipeline._token, pipeline._conditions(), self._epochs.seed
+        with self._epochs.session(key, lambda: pipeline._session(pipeline._context())) as session:
+            yield from self._deliveries(session, epoch)
+
+    def _rest(self, position: Position) -> Generator[Delivery, None, None]:
+        context = self._pipeline._context()
+        plan = build.window(self._plan_from(context, position.base), position.delivered, None)
+        before = position.delivered
+        with closing(self._pipeline._session(context, plan)) as session:
+            session.reusable = False  # the next epoch is a whole one
+            yield from self._deliveries(session, position.epoch)
+        if position.delivered == before and plan.length is None:  # saved after a stream's last row
+            yield from self.begin()
+
+    def _deliveries(self, session: Session, epoch: int) -> Generator[Delivery, None, None]:
+        executor, many = session.executor, _HELD_BLOCKS * len(self._pipeline._columns)
+        with closing(session.blocks(epoch)) as blocks:
+            # A loop's variable would keep each block while the next is waited for.
+            yield from map(lambda block: (block, executor.leased > many), blocks)  # noqa: C417
+
+    def _plan_from(self, context: Context, base: Progress | None) -> Rows:
+        plan = self._pipeline._plan(context)
+        return plan if base is None else rest_of(plan, base)
+
+    def _plan_to_measure(self, base: Progress | None) -> Rows:
+        if self._measured is None or self._measured[0] != base:
+            self._measured = base, self._plan_from(self._pipeline._context(probing=True), base)
+        return self._measured[1]
+
+    def current(self, at: Position | None = None) -> Position:
+        """Where the next row comes from. After an epoch's last row, that is the next epoch."""
+        position = at or self.position or self._upcoming()
+        if (position.delivered or position.base) and not self._pipeline._has_unequal_shards():
+            length = self._plan_to_measure(position.base).length
+            if length is not None and position.delivered >= length:
+                return Position(position.epoch + 1, position.seed)
+        return position
+
+    def state_dict(self, at: Position | None) -> dict[str, Any]:
+        position, progress = self.current(at), None
+        if position.delivered or position.base:
+            progress = progress_of(self._plan_to_measure(position.base), position.delivered)
+        return state.save(position, self._pipeline._identity(), progress)
+
+    def load_state_dict(self, saved: Any) -> None:
+        elastic = progress_of(self._plan_to_measure(None), 0) is not None
+        self.position = state.load(
+            saved, self._pipeline._identity(), config.current().seed, elastic
+        )
+        self.position, self._resuming = self.current(), True

@@ -1,0 +1,61 @@
+"""The operator that gives each rank its share of the rows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from mploader import checks, ranks
+from mploader.pipeline.base import Pipeline
+from mploader.pipeline.operator import operator
+from mploader.plan import sharding
+from mploader.plan.base import Context, Node, Rows
+
+if TYPE_CHECKING:
+    from mploader.pipeline.dataset import Dataset
+
+
+class Sharding(Pipeline):
+    @operator("Shard")
+    def shard(
+        self,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+        remainder: str = "pad",
+        seed: int = 0,
+        padded_column: str | None = None,
+    ) -> Dataset:
+        """This rank's share of the rows, which is all of them when there is one process.
+
+        The rank comes from ``torch.distributed``, torchrun, Open MPI or Slurm, unless it is given.
+        Rows that do not divide evenly are made up with the first rows ("pad"), left out ("drop"),
+        or given to the first ranks ("exact"). ``padded_column`` adds a column that is true for
+        the made-up rows. Every order before this follows ``seed``, and not ``config.set_seed``.
+        """
+        checks.shards(num_shards, shard_id)
+        checks.choice("remainder", remainder, ("pad", "drop", "exact"))
+        seed = checks.integer("seed", seed)
+        if num_shards is None and self.is_sharded():
+            raise ValueError(
+                "this dataset is sharded already, so each rank would get a share of a share"
+            )
+        if padded_column is not None and remainder != "pad":
+            raise ValueError(f"padded_column marks padding, and remainder={remainder!r} has none")
+        marker = [] if padded_column is None else [padded_column]
+        names = checks.names("the result", [*self._columns, *marker])
+
+        def place() -> ranks.Place:
+            return ranks.Place(shard_id or 0, num_shards) if num_shards else ranks.place()
+
+        def plan(context: Context) -> Rows:
+            here = place()
+            shared = context.same_order_everywhere(seed).but(
+                batch_rows=context.batch_rows * here.world
+            )
+            child = self._plan(shared)
+            if not isinstance(child, Node):  # a draw may decide which rows a stream has
+                child = self._plan(shared.but(seed=seed))
+            return sharding.shard(child, here, remainder, padded_column)
+
+        dataset = self._derive(names, plan)
+        dataset._shard = place, remainder
+        return dataset

@@ -1,0 +1,90 @@
+"""Where an iterator is, as JSON, and the check that it belongs to the pipeline that loads it."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import itertools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from mploader import checks
+from mploader.plan.progress import Progress
+
+STATE_VERSION = 1
+_VERSION_KEY = "mploader_state"
+_LONGEST_STEP = 200
+
+
+@dataclasses.dataclass
+class Position:
+    """``delivered`` rows into an epoch. If it was resumed on other ranks, from ``base``."""
+
+    epoch: int
+    seed: int
+    delivered: int = 0
+    base: Progress | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """What a state must agree with. ``steps`` leaves out ranks, workers, paths and batch size."""
+
+    steps: list[str]
+    batch_sizes: list[int]
+    rank: int
+    world: int
+
+
+def step_text(name: str, arguments: Mapping[str, Any]) -> str:
+    text = json.dumps(arguments, sort_keys=True)
+    if len(text) > _LONGEST_STEP:
+        text = f"{text[:_LONGEST_STEP]}... {hashlib.sha256(text.encode()).hexdigest()[:12]}"
+    return f"{name} {text}"
+
+
+def save(position: Position, identity: Identity, progress: Progress | None) -> dict[str, Any]:
+    parts = dataclasses.asdict(position) | dataclasses.asdict(identity)
+    return {_VERSION_KEY: STATE_VERSION, **parts, "progress": progress}
+
+
+def load(state: Any, here: Identity, own_seed: int | None, elastic: bool) -> Position:
+    """``own_seed`` is the one that was set, if any. ``elastic`` says that ranks may change."""
+    if not isinstance(state, Mapping) or _VERSION_KEY not in state:
+        raise ValueError(f"this is not the state of a pipeline's iterator: {state!r:.100}")
+    if state[_VERSION_KEY] != STATE_VERSION:
+        raise ValueError(
+            f"the state has version {state[_VERSION_KEY]!r}, and we read version {STATE_VERSION}"
+        )
+    try:
+        saved = Identity(*(state[field.name] for field in dataclasses.fields(Identity)))
+        epoch, seed, delivered = (
+            checks.integer(f"the state's {key}", state[key])
+            for key in ("epoch", "seed", "delivered")
+        )
+        base, progress = state["base"], state["progress"]
+    except KeyError as error:
+        raise ValueError(f"the state has lost its key {error}") from None
+    for theirs, ours in itertools.zip_longest(saved.steps, here.steps, fillvalue="nothing"):
+        if theirs != ours:
+            raise ValueError(
+                f"the state is of another pipeline: it had {theirs}, where this has {ours}"
+            )
+    if saved.rank != here.rank and own_seed is not None:
+        seed = own_seed  # ranks may each have their own
+    if not delivered and base is None:
+        return Position(epoch, seed)
+    if saved.world == here.world:
+        if saved.batch_sizes != here.batch_sizes:
+            raise ValueError(
+                f"the state counts batches of {saved.batch_sizes}, but these are {here.batch_sizes}"
+            )
+        return Position(epoch, seed, delivered, base)
+    if progress is None or not elastic:
+        raise ValueError(
+            f"the state is from the middle of an epoch on {saved.world} rank(s), and there are now "
+            f"{here.world}. That needs rows with positions, divided by shard() or "
+            "DistributedSampler, with only map, project, rename, batch and repeat after that."
+        )
+    return Position(epoch, seed, 0, progress)

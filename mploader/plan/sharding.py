@@ -1,0 +1,72 @@
+"""One rank's share of the rows: every ``world``-th, so that the ranks advance through one order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mploader.blocks.block import Block
+from mploader.plan import nodes, streams
+from mploader.plan.base import Node, Rows, Run
+from mploader.plan.cursor import Cursor
+from mploader.plan.orders import Share, share_length
+from mploader.ranks import Place
+
+
+def shard(child: Rows, place: Place, remainder: str, marker: str | None) -> Rows:
+    """``marker`` names a new column, which is true for the rows that only pad."""
+    if isinstance(child, Node):
+        ours = nodes.Reordered(child, Share(child.length, place, remainder))
+        if marker is None:
+            return ours
+        marks = nodes.Reordered(
+            _Beyond(marker, child.length), Share(child.length, place, remainder, wraps=False)
+        )
+        return nodes.Zipped([ours, marks])
+    if isinstance(child, streams.Parallel) and marker is None and not child.reads:
+        # Divide the rows before the work that does not decide which rows there are.
+        last_inexact = max((n + 1 for n, s in enumerate(child.stages) if not s.exact), default=0)
+        before, after = child.stages[:last_inexact], child.stages[last_inexact:]
+        if after:
+            feed = streams.Parallel(child.feed, before) if before else child.feed
+            return streams.Parallel(shard(feed, place, remainder, None), after)
+    return _Dealt(child, place, remainder, marker)
+
+
+class _Beyond(Node):
+    """One column, which says whether the position is past the ``total`` real rows."""
+
+    def __init__(self, name: str, total: int) -> None:
+        self.name, self.length = name, total
+
+    def get(self, positions: np.ndarray, epoch: int) -> Block:
+        return Block.tagged({self.name: positions >= self.length}, positions, positions)
+
+
+class _Dealt(streams.After):
+    """Every rank reads the whole stream, and keeps its row of each round."""
+
+    def __init__(self, child: Rows, place: Place, remainder: str, marker: str | None) -> None:
+        super().__init__(child)
+        self.place, self.remainder, self.marker = place, remainder, marker
+
+    def length_for(self, child_length: int) -> int:
+        return share_length(child_length, self.place, self.remainder)
+
+    def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
+        (rank, world), cursor = self.place, Cursor(self.child.blocks(run, epoch))
+        first_round = None
+        while rounds := cursor.exactly(max(cursor.available() // world, 1) * world):
+            if first_round is None:
+                first_round = rounds.take(np.arange(min(world, len(rounds))))
+            if len(rounds) >= world or (rank < len(rounds) and self.remainder != "drop"):
+                yield self._marked(rounds.take(np.arange(rank, len(rounds), world)), False)
+            elif self.remainder == "pad":
+                wrapped = (rank - len(rounds)) % len(first_round)
+                yield self._marked(first_round.take(np.array([wrapped])), True)
+
+    def _marked(self, block: Block, padded: bool) -> Block:
+        if self.marker is not None:
+            block.columns[self.marker] = np.full(len(block), padded)
+        return block
