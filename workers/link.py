@@ -7,11 +7,13 @@ names them in its next message, after which the sender fills them again.
 from __future__ import annotations
 
 import copyreg
+import ctypes
 import io
 import marshal
 import os
 import pickle
 import socket
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +27,7 @@ from mploader.workers.slots import MAX_LEASES, SMALL_BYTES, Mirror, SharedPool, 
 # and each buffer as (slot, start, stop).
 Parcel = tuple[bytes | None, list[tuple[Slot, int, int]]]
 STATUS_SLOT = 0
+_TRIM_INTERVAL_S = 1.0
 _LARGE_PICKLE_BYTES = 64 << 10  # two of these fit a socket's buffer
 
 
@@ -36,6 +39,14 @@ def _reduce_array(array: np.ndarray) -> Any:
         array = array.copy()
     layout = () if array.flags.c_contiguous else (0, array.strides)
     return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array.data), *layout)
+
+
+def _address(buffer: memoryview | bytes) -> int:
+    """Where the bytes start. Those that cannot be written get 0, so that they are copied."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+    except TypeError:
+        return 0
 
 
 # Exact types with a better way to travel. A reducer hands over its bytes as a PickleBuffer.
@@ -56,28 +67,37 @@ class Link:
         self.announce = announce
         self.pool = SharedPool(announce, inherited)
         self._dropped: list[int] = []
+        self._next_trim = 0.0
 
     def send(self, value: Any) -> None:
         """If ``value`` cannot be pickled, nothing is sent."""
-        if type(value) is tuple and len(value) < 16 and set(map(type, value)) == {int}:
-            return self._post(pickle.dumps(value), [])  # the usual task; it needs no pickler
-        buffers: list[np.ndarray] = []
+        kind = type(value)
+        if (kind is tuple and len(value) < 16 and set(map(type, value)) == {int}) or (
+            kind is bytearray and len(value) < SMALL_BYTES
+        ):
+            return self._post(pickle.dumps(value, 5), [])  # the usual tasks need no pickler
+        buffers: list[memoryview] = []
 
         def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
             raw = buffer.raw()
-            if raw.nbytes >= SMALL_BYTES:
-                buffers.append(np.frombuffer(raw, np.uint8))
-            return raw.nbytes < SMALL_BYTES
+            if len(raw) < SMALL_BYTES:
+                return True
+            buffers.append(raw)
+            return False
 
         file = io.BytesIO()
         pickler = pickle.Pickler(file, 5, buffer_callback=keep_in_band)
         pickler.dispatch_table = copyreg.dispatch_table | REDUCERS
         pickler.dump(value)
-        pickled: bytes | None = file.getvalue()
         if file.tell() > _LARGE_PICKLE_BYTES:
-            buffers.append(np.frombuffer(file.getvalue(), np.uint8))
-            pickled = None
-        return self._post(pickled, self._place(buffers))
+            return self._post(None, self._place([*buffers, file.getvalue()]))
+        return self._post(file.getvalue(), self._place(buffers) if buffers else [])
+
+    def hand_back(self) -> None:
+        """Name the slots that are free again now, and not only with the next message."""
+        self.mirror.returned += [slot.number for slot in self.mirror.leases.ended()]
+        if self.mirror.returned:
+            self._post(None, [])
 
     def receive(self, wait: bool) -> list[Parcel]:
         """Read once, and return the parcels that it brought."""
@@ -95,7 +115,8 @@ class Link:
                 self.pool.forget(number)
             for number in dropped:
                 slots.pop(number, None)
-            parcels.append((pickled, [(slots[n], start, stop) for n, start, stop in places]))
+            if pickled or places:
+                parcels.append((pickled, [(slots[n], start, stop) for n, start, stop in places]))
         return parcels
 
     def unpack(self, parcel: Parcel) -> Any:
@@ -117,22 +138,24 @@ class Link:
 
     def trim(self) -> None:
         """Unmap the slots that have long been idle, here and at the other end."""
+        if (now := time.monotonic()) < self._next_trim:
+            return
+        self._next_trim = now + _TRIM_INTERVAL_S
         for slot in self.pool.trim():
             self.pool.forget(slot.number)
             self._dropped.append(slot.number)
 
-    def _place(self, buffers: list[np.ndarray]) -> list[tuple[int, int, int]]:
+    def _place(self, buffers: Sequence[memoryview | bytes]) -> list[tuple[int, int, int]]:
         """Find each buffer in a slot, or copy it to one, and mark those slots as sent."""
         places, used, copies = [], set(), []
         for buffer in buffers:
-            address, size = buffer.ctypes.data, len(buffer)
-            slot = self.pool.find(address, size)
+            size = len(buffer)
+            slot = self.pool.find(address := _address(buffer), size)
             # A small view must not keep a large slot from being reused.
             if slot is None or slot.away or size * 4 < slot.size:
                 copies.append(copy := self.pool.take(size))
-                copy[:size] = buffer
-                address = copy.ctypes.data
-                slot = self.pool.find(address, size)
+                copy[:size] = np.frombuffer(buffer, np.uint8)
+                slot = self.pool.find(address := _address(copy.data), size)
                 assert slot is not None
             used.add(slot)
             places.append((slot.number, address - slot.address, address - slot.address + size))
@@ -159,3 +182,4 @@ class Link:
             self.status = slot
         else:
             self.mirror.slots[number] = slot
+            self.mirror.largest = max(self.mirror.largest, size)

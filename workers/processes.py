@@ -24,7 +24,7 @@ from mploader.workers import child, status, system
 from mploader.workers.errors import Failure, WorkerDied
 from mploader.workers.executors import Executor, Job, Ticket
 from mploader.workers.link import Link
-from mploader.workers.slots import Mirror
+from mploader.workers.slots import LARGE_BYTES, Mirror
 
 _QUEUED_PER_WORKER = 2  # one to work on, and one so that it never waits for us
 _LIVENESS_INTERVAL_MS = 250
@@ -39,6 +39,11 @@ class Depot:
 
     def __init__(self) -> None:
         self.mirrors: list[Mirror] = []
+
+    @property
+    def largest(self) -> int:
+        """The size of the largest slot that those executors used."""
+        return max((mirror.largest for mirror in self.mirrors), default=0)
 
     def __reduce__(self) -> Any:
         return Depot, ()
@@ -130,6 +135,7 @@ class ProcessExecutor(Executor):
         self._backlog: deque[Ticket] = deque()
         self._poller = select.poll()
         self._death: WorkerDied | None = None
+        self._winding_down = self._lends_large = False
         self._shipment = None
         self._open_job: Callable[[], Job] = lambda: job
         _executors.add(self)
@@ -210,6 +216,10 @@ class ProcessExecutor(Executor):
                 outcome[0].discard(outcome[1])
         self._backlog = deque(ticket for ticket in self._backlog if not ticket.discarded)
 
+    def wind_down(self) -> None:
+        """No more tasks will come, so each worker may exit as soon as it has answered its last."""
+        self._winding_down = True
+
     def inspect(self, number: int) -> status.Report:
         """What a live worker is doing, with its stack."""
         worker = self._workers[number]
@@ -255,10 +265,18 @@ class ProcessExecutor(Executor):
         worker.link.send(ticket.task)
         ticket.worker = worker.number
         worker.tickets.append(ticket)
+        self._watch_unsent(worker)
+
+    def _watch_unsent(self, worker: _Worker) -> None:
         if worker.link.channel.unsent:
             self._poller.modify(worker.link.channel.socket, select.POLLIN | select.POLLOUT)
 
     def _pump(self, wait_ms: float) -> None:
+        if wait_ms and self._lends_large:  # or a worker may fill a new slot beside a free one
+            for worker in self._by_descriptor.values():
+                if len(worker.tickets) > 1:
+                    worker.link.hand_back()
+                    self._watch_unsent(worker)
         events = self._poller.poll(wait_ms)
         for descriptor, event in events:
             worker = self._by_descriptor[descriptor]
@@ -270,8 +288,12 @@ class ProcessExecutor(Executor):
             self._receive(worker)
             if channel.ended:
                 self._bury(worker)
+            elif self._winding_down and not worker.tickets:
+                self._poller.unregister(descriptor)
+                del self._by_descriptor[descriptor]
+                worker.hang_up()
         if wait_ms and not events:  # a process that the worker forked can keep its socket open
-            for worker in list(self._workers.values()):
+            for worker in list(self._by_descriptor.values()):
                 if not worker.process.is_alive() and not self._poller.poll(0):
                     self._bury(worker)
         if self._backlog:
@@ -285,6 +307,8 @@ class ProcessExecutor(Executor):
                 link.discard(parcel)
             else:
                 ticket.outcome = link, parcel
+        if link.mirror.largest >= LARGE_BYTES:
+            self._lends_large = True
 
     def _bury(self, worker: _Worker) -> None:
         descriptor, pid = worker.link.channel.socket.fileno(), worker.process.pid

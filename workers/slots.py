@@ -22,6 +22,7 @@ from numpy.typing import DTypeLike
 from mploader.workers import system
 
 SMALL_BYTES = 32 << 10  # below this, copying is cheaper than tracking
+LARGE_BYTES = 8 << 20  # worth huge pages, and a message of its own when it is free again
 MAX_LEASES = 512  # a mapping each; past it arrays get ordinary memory
 _IDLE_S = 10.0
 _ALIGNMENT = 64
@@ -101,7 +102,7 @@ class Pool:
             # The last one freed may still be in cache.
             slot = (self._free[size] or self._free[2 * size]).pop()
         except IndexError:
-            slot = self._create(size)
+            slot = self._create(size, nbytes)
         if slot.stale and isinstance(slot.memory, mmap.mmap):
             system.populate(slot.memory, nbytes)
             slot.stale = False
@@ -122,7 +123,7 @@ class Pool:
     def _full(self) -> bool:
         return len(self._leases) >= MAX_LEASES
 
-    def _create(self, size: int) -> Slot:
+    def _create(self, size: int, wanted: int) -> Slot:
         return Slot(0, _aligned_bytes(size).data)  # NumPy asks for huge pages
 
     def _collect(self) -> None:
@@ -177,14 +178,17 @@ class SharedPool(Pool):
     def _full(self) -> bool:
         return False  # the reader bounds what it holds
 
-    def _create(self, size: int) -> Slot:
+    def _create(self, size: int, wanted: int) -> Slot:
         descriptor = system.memory_file(size)
         self._last_number += 1
         try:
-            slot = Slot(self._last_number, system.map_file(descriptor, size))
+            memory = system.map_file(descriptor, size)
         except OSError:
             os.close(descriptor)
             raise
+        if wanted >= LARGE_BYTES:
+            system.use_huge_pages(memory, wanted)
+        slot = Slot(self._last_number, memory)
         self._announce(slot.number, size, descriptor)
         self._add(slot)
         return slot
@@ -202,6 +206,7 @@ class Mirror:
         self.leases = Leases()
         self.returned: list[int] = []  # not yet told to the writer
         self.retired: list[int] = []
+        self.largest = 0  # of the slots that it has mapped, in bytes
         _mirrors.add(self)
 
     def retire_leased(self) -> None:

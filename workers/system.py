@@ -20,7 +20,8 @@ import numpy as np
 
 _LINUX = sys.platform == "linux"
 _MAP_FIXED = 0x10
-_MADV_POPULATE_READ = 22
+_MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25
+_HUGE_PAGE = 2 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _WATCH_INTERVAL_S = 0.5
 # torchrun, Open MPI, MPICH and Slurm, in that order.
@@ -68,6 +69,15 @@ def populate(memory: mmap.mmap, size: int) -> None:
     if _LINUX:
         with contextlib.suppress(OSError):  # kernels before 5.14
             memory.madvise(_MADV_POPULATE_READ, 0, size)
+
+
+def use_huge_pages(memory: mmap.mmap, size: int) -> None:
+    """Ask for the first ``size`` bytes of a fresh mapping in pages that cost little to map again."""
+    whole = size - size % _HUGE_PAGE
+    if _LINUX and whole:
+        np.frombuffer(memory, np.uint8)[:whole:_HUGE_PAGE] = 0  # an empty range is refused
+        with contextlib.suppress(OSError):  # kernels before 6.1, or no huge page to be had
+            memory.madvise(_MADV_COLLAPSE, 0, whole)
 
 
 def keep_freed_memory() -> None:

@@ -1,14 +1,15 @@
 """Torch's default collation, written straight into slots.
 
-Torch's own code walks the structure. Each rule here covers the usual case for one kind of value,
-and leaves every other, errors included, to the rule that it stands in for.
+Each rule here covers the usual case for one kind of value, and leaves every other, errors included,
+to torch's rule. Torch's own code also walks every container but the plain tuple and dict.
 """
 
 from __future__ import annotations
 
 import array
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,19 +24,47 @@ _ARRAY_TYPES = frozenset({np.ndarray, np.memmap})
 _dtype = operator.attrgetter("dtype")
 
 
-def collate(samples: Any, pool: slots.Pool, placer: Placer | None = None) -> Any:
-    """``default_collate(samples)``."""
+def collate(
+    samples: Any, pool: slots.Pool, placer: Placer | None, finish: Callable[[np.ndarray], Any]
+) -> Any:
+    """``default_collate(samples)``. ``finish`` makes a tensor, or what will become one."""
     if type(samples) is not list or not samples or not private.rules_are_stock():
         return default_collate(samples)
     rules = _Rules(_RULES)
-    rules.pool, rules.placer = pool, placer
-    if type(samples[0]) is tuple:
+    rules.pool, rules.placer = pool, placer if placer and placer.columns else None
+    return _walk(samples, rules, finish)
+
+
+def _walk(values: Sequence[Any], rules: _Rules, finish: Callable[[np.ndarray], Any]) -> Any:
+    kind = type(values[0])
+    if kind in _QUICK:
+        return _leaf(kind, values, collate_fn_map=rules, finish=finish)
+    if kind is dict:
+        return {key: _walk([value[key] for value in values], rules, finish) for key in values[0]}
+    if kind is tuple:
         try:
-            columns = list(zip(*samples, strict=True))
+            columns = list(zip(*values, strict=True))
         except (TypeError, ValueError):
-            return default_collate(samples)
-        return [private.collate_by_rules(column, collate_fn_map=rules) for column in columns]
-    return private.collate_by_rules(samples, collate_fn_map=rules)
+            pass
+        else:
+            return [_walk(column, rules, finish) for column in columns]
+    return private.collate_by_rules(values, collate_fn_map=rules)
+
+
+def _leaf(
+    kind: Any,
+    values: Sequence[Any],
+    *,
+    collate_fn_map: _Rules,
+    finish: Callable[[np.ndarray], Any] = tensors.from_array,
+) -> Any:
+    try:
+        batch = _QUICK[kind](values, collate_fn_map)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        batch = None
+    if batch is None:
+        return private.STOCK_RULES[kind](values, collate_fn_map=collate_fn_map)
+    return finish(batch) if type(batch) is np.ndarray else batch
 
 
 class _Rules(private.Rules):
@@ -60,7 +89,7 @@ def _tensors(values: Sequence[Any], rules: _Rules) -> torch.Tensor | None:
     return torch.stack(tuple(values), out=out)
 
 
-def _arrays(values: Sequence[Any], rules: _Rules) -> torch.Tensor | None:
+def _arrays(values: Sequence[Any], rules: _Rules) -> np.ndarray | None:
     if rules.placer and (stacked := rules.placer.stacked(values)) is not None:
         return stacked
     first = values[0]
@@ -70,44 +99,31 @@ def _arrays(values: Sequence[Any], rules: _Rules) -> torch.Tensor | None:
         return None
     out = slots.empty((len(values), *first.shape), first.dtype, rules.pool)
     np.concatenate(values, out=out.reshape(-1, *first.shape[1:]), casting="no")
-    return tensors.from_array(out)
+    return out
 
 
-def _numpy_scalars(values: Sequence[Any], _: _Rules) -> torch.Tensor | None:
+def _numpy_scalars(values: Sequence[Any], _: _Rules) -> np.ndarray | None:
     dtype = values[0].dtype
     if dtype not in tensors.TORCH_DTYPES or len(set(map(type, values))) > 1:
         return None
-    return tensors.from_array(np.array(values, dtype))
+    return np.array(values, dtype)
 
 
-def _floats(values: Sequence[Any], _: _Rules) -> torch.Tensor | None:
-    return tensors.from_array(np.frombuffer(array.array("d", values), np.float64))
+def _floats(values: Sequence[Any], _: _Rules) -> np.ndarray | None:
+    return np.frombuffer(array.array("d", values), np.float64)
 
 
-def _integers(values: Sequence[Any], _: _Rules) -> torch.Tensor | None:
+def _integers(values: Sequence[Any], _: _Rules) -> np.ndarray | None:
     if type(values[0]) is bool:
         return None
-    return tensors.from_array(np.frombuffer(array.array("q", values), np.int64))
+    return np.frombuffer(array.array("q", values), np.int64)
 
 
-def _rule(kind: Any, quick: Any) -> Any:
-    stock = private.STOCK_RULES[kind]
-
-    def rule(values: Sequence[Any], *, collate_fn_map: _Rules) -> Any:
-        try:
-            batch = quick(values, collate_fn_map)
-        except (TypeError, ValueError, OverflowError, RuntimeError):
-            batch = None
-        return stock(values, collate_fn_map=collate_fn_map) if batch is None else batch
-
-    return rule
-
-
-_QUICK = {
+_QUICK: dict[Any, Callable[[Sequence[Any], _Rules], Any]] = {
     torch.Tensor: _tensors,
     np.ndarray: _arrays,
     private.NUMPY_SCALARS: _numpy_scalars,
     float: _floats,
     int: _integers,
 }
-_RULES = private.STOCK_RULES | {kind: _rule(kind, quick) for kind, quick in _QUICK.items()}
+_RULES = private.STOCK_RULES | {kind: functools.partial(_leaf, kind) for kind in _QUICK}

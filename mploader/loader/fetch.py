@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate
 
-from mploader.loader import gather
+from mploader.loader import gather, tensors
 from mploader.loader.collate import collate
 from mploader.loader.placing import Placer
 from mploader.loader.sampling import unpacked
@@ -29,22 +29,27 @@ class Recipe:
     def is_stream(self) -> bool:
         return isinstance(self.dataset, IterableDataset)
 
+    @property
+    def is_default(self) -> bool:
+        return self.batched and self.collate_fn is default_collate
+
     def open(self, pool: slots.Pool, words: Any = None) -> Callable[[Any], Any]:
-        """The function from keys to batch. It notes its place in the batch in ``words``."""
+        """The function from keys to batch. A worker passes its status ``words``."""
         return (_StreamFetcher if self.is_stream else _KeyFetcher)(self, pool, words).fetch
 
 
 class _Fetcher:
     def __init__(self, recipe: Recipe, pool: slots.Pool, words: Any) -> None:
         self._recipe, self._pool = recipe, pool
-        self._watched = words is not None
-        self._words = words if self._watched else {}
-        self._is_default = recipe.batched and recipe.collate_fn is default_collate
+        self._in_worker = words is not None
+        self._words = words if self._in_worker else {}
+        self._is_default = recipe.is_default
+        self._finish = tensors.Outgoing if self._in_worker else tensors.from_array
 
     def _collate(self, samples: Any, placer: Placer | None = None) -> Any:
         self._words[ITEM] = NO_ITEM
         if self._is_default:
-            return collate(samples, self._pool, placer)
+            return collate(samples, self._pool, placer, self._finish)
         return self._recipe.collate_fn(samples)
 
 
@@ -75,7 +80,7 @@ class _KeyFetcher(_Fetcher):
                 placer.place(samples, -1)
                 if not placer.columns:
                     break
-        if self._watched:
+        if self._in_worker:
             samples += [dataset[key] for words[ITEM], key in enumerate(unread, len(samples))]
         else:
             samples += [dataset[key] for key in unread]

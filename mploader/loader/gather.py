@@ -46,7 +46,7 @@ def gather(dataset: Any, keys: Any, pool: slots.Pool) -> Any:
 
 def _as_rows(keys: Any) -> np.ndarray:
     if type(keys) is PackedKeys:
-        return np.frombuffer(bytearray(keys), np.int64)
+        return np.frombuffer(keys, np.int64)
     if type(keys) is torch.Tensor:
         keys = keys.numpy()
     if type(keys) is np.ndarray:

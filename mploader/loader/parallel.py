@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader
 
-from mploader.loader import private, tensors
+from mploader.loader import private, streaming, tensors
 from mploader.loader.iterators import LoaderIterator
 from mploader.loader.job import Inspected, Job, Raised, Rewind, StreamEnded
 from mploader.loader.pinning import Pinner
@@ -44,9 +44,11 @@ class WorkerIterator(LoaderIterator):
         self._fill()
 
     def _start_workers(self, loader: DataLoader[Any]) -> ProcessExecutor:
-        context = loader.multiprocessing_context
+        context, depot = loader.multiprocessing_context, self._memory.reserve.depot
         if system.start_method(context and context.get_start_method()) != "fork":
             tensors.prepare_shipping()
+        elif self._recipe.is_default and depot.largest >= streaming.COLUMN_BYTES:
+            streaming.prepare()
         checks = self._memory.watch.checks(self._recipe.is_stream, self._size, self._persistent)
         job = Job(
             self._recipe,
@@ -57,7 +59,6 @@ class WorkerIterator(LoaderIterator):
             loader.worker_init_fn,
             checks,
         )
-        depot = self._memory.reserve.depot
         return ProcessExecutor(job, self._size, context, restart=False, depot=depot)
 
     def rewind(self, loader: DataLoader[Any]) -> None:
@@ -94,6 +95,9 @@ class WorkerIterator(LoaderIterator):
         try:
             keys = next(self._keys)
         except StopIteration:
+            if not self._persistent and not self._recipe.is_stream:
+                self._keys = iter(())  # one that went on after its end would find no workers
+                self._executor.wind_down()
             return
         if not (loads := self._loads):
             return
@@ -227,7 +231,7 @@ class WorkerIterator(LoaderIterator):
     def _describe(self, task: Any, place: int | None) -> str:
         if self._recipe.is_stream:
             return "reading or collating its stream"
-        keys = unpacked(task)
+        keys = unpacked(task) if self.batched else task
         if place is None:
             return f"making the batch of indices {reprlib.repr(keys)}"
         key = next(itertools.islice(keys, place, None), None) if self.batched else keys

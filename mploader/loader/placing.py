@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mploader.loader import private, tensors
+from mploader.loader import private, streaming, tensors
 from mploader.workers import slots
 
 _LARGE_BYTES = 48 << 10  # below this, the checks cost more than they save
@@ -53,12 +53,11 @@ class Placer:
             if kind is tuple:
                 holder[key] = tuple(fields)
 
-    def stacked(self, values: Sequence[Any]) -> torch.Tensor | None:
+    def stacked(self, values: Sequence[Any]) -> Any:
         """The column that these values are the rows of, if there is one."""
         for column, rows in self.columns.values():
             if len(values) == len(rows) and all(map(operator.is_, values, rows)):
-                filled = column if len(rows) == len(column) else column[: len(rows)]
-                return tensors.from_array(filled) if type(filled) is np.ndarray else filled
+                return column if len(rows) == len(column) else column[: len(rows)]
         return None
 
     def _move(self, value: Any, path: tuple[Any, ...]) -> Any:
@@ -73,9 +72,19 @@ class Placer:
         row = column[len(rows)]
         if type(row) is not type(value) or row.dtype != value.dtype or row.shape != value.shape:
             return value
-        row[...] = value
+        if column.nbytes >= streaming.COLUMN_BYTES and (source := _start(value)):
+            streaming.copy(_start(row), source, row.nbytes)
+        else:
+            row[...] = value
         rows.append(row)
         return row
+
+
+def _start(value: Any) -> int:
+    """The address of an array or tensor, or 0 if its bytes are not in order."""
+    if type(value) is np.ndarray:
+        return value.ctypes.data if value.flags.c_contiguous else 0
+    return value.data_ptr() if value.is_contiguous() else 0
 
 
 def _owns_memory(array: np.ndarray) -> bool:

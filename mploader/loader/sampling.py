@@ -11,10 +11,8 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
 
-class PackedKeys(bytes):
-    """The keys of a batch as 64-bit integers."""
-
-    __slots__ = ()
+# The keys of a batch as 64-bit integers. A class of our own would be slow to pickle.
+PackedKeys = bytearray
 
 
 def unpacked(keys: Any) -> Any:
@@ -31,7 +29,11 @@ def quickened(sampler: Any, iterator: Iterator[Any]) -> Iterator[Any]:
         and _agrees_with_torch(BatchSampler.__iter__, RandomSampler.__iter__)
     ):
         return _shuffled_batches(sampler)
-    return iterator
+    return map(_unmistakable, iterator)
+
+
+def _unmistakable(keys: Any) -> Any:
+    return list(keys) if type(keys) is PackedKeys else keys
 
 
 def _shuffled_batches(batches: Any) -> Iterator[PackedKeys]:

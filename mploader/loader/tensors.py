@@ -59,6 +59,20 @@ def slot_storage(nbytes: int) -> torch.UntypedStorage:
     return _storage_over(slots.empty((nbytes,), np.uint8))
 
 
+class Outgoing:
+    """A contiguous array that arrives as a tensor, which spares the worker making one."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+
+    def __reduce__(self) -> Any:
+        array = self.array
+        number = _DTYPE_NUMBERS[TORCH_DTYPES[array.dtype]]
+        return _rebuild_tensor, (pickle.PickleBuffer(array.data), number, array.shape, None)
+
+
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     if not is_plain(tensor) or not tensor.numel() or vars(tensor):
         return tensor.__reduce_ex__(5)
@@ -126,4 +140,5 @@ _STORAGE_REDUCERS: dict[type, Any] = {
     torch.TypedStorage: _reduce_typed,
     torch.UntypedStorage: _reduce_untyped,
 }
-link.REDUCERS.update({torch.Tensor: _reduce_tensor, **_STORAGE_REDUCERS})
+link.REDUCERS.update(_STORAGE_REDUCERS)
+link.REDUCERS.update({torch.Tensor: _reduce_tensor, Outgoing: Outgoing.__reduce__})

@@ -1,0 +1,85 @@
+"""Copies a sample into a batch that is too large for the cache, without reading the batch first.
+
+An ordinary store fetches the line that it overwrites, which halves the rate to main memory, and
+the C library avoids that only for copies far larger than a sample. The loop is built with
+llvmlite, the code generator under numba, which loads in a tenth of the time that numba takes.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import platform
+from collections.abc import Callable
+from typing import Any
+
+COLUMN_BYTES = 16 << 20  # a smaller batch may still be in cache when it is used
+_PAYS_AFTER_BYTES = 1 << 30  # of ordinary copying, which loses about what loading LLVM costs
+_LINE = 64
+_copied = 0
+
+
+def copy(target: int, source: int, nbytes: int) -> None:
+    """``memcpy``, for at least a few lines."""
+    global _copied
+    _copied += nbytes
+    if _copied < _PAYS_AFTER_BYTES or (stream := _compiled()) is None:
+        ctypes.memmove(target, source, nbytes)
+        return
+    head = -target % _LINE
+    end = nbytes - (nbytes - head) % _LINE
+    stream(target + head, source + head, end - head)
+    if head or end < nbytes:
+        ctypes.memmove(target, source, head)
+        ctypes.memmove(target + end, source + end, nbytes - end)
+
+
+def prepare() -> None:
+    """Compile now, for the workers that are about to be forked."""
+    global _copied
+    _copied = max(_copied, _PAYS_AFTER_BYTES)
+    _compiled()
+
+
+@functools.cache
+def _compiled() -> Callable[[int, int, int], None] | None:
+    if platform.machine() != "x86_64":  # ARM cores notice such a run of stores by themselves
+        return None
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_default_triple().create_target_machine(opt=1)
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(str(_module())), machine)
+    engine.finalize_object()
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 3)
+    stream: Any = signature(engine.get_function_address("stream"))
+    stream.engine = engine  # which owns the code
+    return stream
+
+
+def _module() -> Any:
+    """``stream(target, source, nbytes)``, for an aligned target and one or more whole lines."""
+    from llvmlite import ir
+
+    word, module = ir.IntType(64), ir.Module()
+    line = ir.VectorType(word, _LINE // 8).as_pointer()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [word] * 3), "stream")
+    target, source, nbytes = function.args
+    entry, loop, done = (function.append_basic_block() for _ in range(3))
+    ir.IRBuilder(entry).branch(loop)
+
+    builder = ir.IRBuilder(loop)
+    offset = builder.phi(word)
+    data = builder.load(builder.inttoptr(builder.add(source, offset), line), align=1)
+    store = builder.store(data, builder.inttoptr(builder.add(target, offset), line), align=_LINE)
+    store.set_metadata("nontemporal", module.add_metadata([ir.IntType(32)(1)]))
+    following = builder.add(offset, word(_LINE))
+    offset.add_incoming(word(0), entry)
+    offset.add_incoming(following, loop)
+    builder.cbranch(builder.icmp_unsigned("<", following, nbytes), loop, done)
+
+    builder.position_at_end(done)
+    builder.fence("seq_cst")  # such stores are otherwise not ordered before the announcement
+    builder.ret_void()
+    return module
