@@ -8,6 +8,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from conftest import eventually
 
 from mploader.workers import slots, status
 from mploader.workers.errors import WorkerDied
@@ -166,6 +167,16 @@ def test_without_restart_any_death_is_an_error():
         pool.submit(0, worker=1)
         with pytest.raises(WorkerDied, match=r"worker 1 .* status 9"):
             pool.result(slow)
+
+
+def test_workers_can_start_with_their_first_task_and_leave_after_their_last():
+    with executor("fork", lambda task: time.sleep(task) or os.getpid(), 3, eager=False) as pool:
+        assert len(pool.pids) == 1
+        quick, slow = pool.submit(0, worker=0), pool.submit(0.4, worker=1)
+        pool.start_all()
+        pool.wind_down()
+        assert [pool.result(quick), pool.result(slow)] == pool.pids[:2]
+        assert eventually(lambda: len(multiprocessing.active_children()) == 1)
 
 
 def test_a_stalled_worker_shows_its_stack():

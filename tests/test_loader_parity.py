@@ -177,6 +177,15 @@ def test_a_changed_collation_rule_is_followed(monkeypatch, kind):
     check(IN_MEMORY["tensors"], batch_size=4)
 
 
+def test_a_default_device_is_followed():
+    with torch.device("meta"):
+        generator = torch.Generator()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch, "empty", partial(torch.empty, device="cpu"))  # for the seed
+            batches = iter(DataLoader([(np.ones(3), 1)], generator=generator))
+        assert [column.device.type for column in next(batches)] == ["meta", "meta"]
+
+
 class Tagged(torch.Tensor):
     pass
 

@@ -25,6 +25,7 @@ class Channel:
         self.descriptors: deque[int] = deque()  # received, in the order of their frames
         self.unsent: deque[tuple[bytes, int | None]] = deque()
         self.ended = False
+        self.unheard = False  # the other end has stopped reading
         self._partial = b""
 
     def send(self, frame: bytes, descriptor: int | None = None) -> None:
@@ -44,7 +45,7 @@ class Channel:
             except BlockingIOError:
                 return
             except ConnectionError:  # the next read finds out, after what was sent to us
-                sent = len(data)
+                sent, self.unheard = len(data), True
             self.unsent.popleft()
             if descriptor is not None:
                 os.close(descriptor)

@@ -43,7 +43,7 @@ def main(
     while True:
         status.words[status.IDLE] = True
         tasks += link.receive(wait=not tasks)  # even with work in hand, to learn of freed slots
-        if link.channel.ended:
+        if link.channel.ended or link.channel.unheard:
             return
         if tasks:
             status.words[status.IDLE] = False

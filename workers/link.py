@@ -7,7 +7,6 @@ names them in its next message, after which the sender fills them again.
 from __future__ import annotations
 
 import copyreg
-import ctypes
 import io
 import marshal
 import os
@@ -39,14 +38,6 @@ def _reduce_array(array: np.ndarray) -> Any:
         array = array.copy()
     layout = () if array.flags.c_contiguous else (0, array.strides)
     return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array.data), *layout)
-
-
-def _address(buffer: memoryview | bytes) -> int:
-    """Where the bytes start. Those that cannot be written get 0, so that they are copied."""
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-    except TypeError:
-        return 0
 
 
 # Exact types with a better way to travel. A reducer hands over its bytes as a PickleBuffer.
@@ -150,12 +141,12 @@ class Link:
         places, used, copies = [], set(), []
         for buffer in buffers:
             size = len(buffer)
-            slot = self.pool.find(address := _address(buffer), size)
+            slot = self.pool.find(address := system.address(buffer), size)
             # A small view must not keep a large slot from being reused.
             if slot is None or slot.away or size * 4 < slot.size:
                 copies.append(copy := self.pool.take(size))
                 copy[:size] = np.frombuffer(buffer, np.uint8)
-                slot = self.pool.find(address := _address(copy.data), size)
+                slot = self.pool.find(address := system.address(copy), size)
                 assert slot is not None
             used.add(slot)
             places.append((slot.number, address - slot.address, address - slot.address + size))

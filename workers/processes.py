@@ -24,7 +24,7 @@ from mploader.workers import child, status, system
 from mploader.workers.errors import Failure, WorkerDied
 from mploader.workers.executors import Executor, Job, Ticket
 from mploader.workers.link import Link
-from mploader.workers.slots import LARGE_BYTES, Mirror
+from mploader.workers.slots import HOARD, LARGE_BYTES, Mirror
 
 _QUEUED_PER_WORKER = 2  # one to work on, and one so that it never waits for us
 _LIVENESS_INTERVAL_MS = 250
@@ -39,6 +39,12 @@ class Depot:
 
     def __init__(self) -> None:
         self.mirrors: list[Mirror] = []
+
+    def take(self) -> Mirror:
+        try:
+            return self.mirrors.pop()
+        except IndexError:
+            return Mirror()
 
     @property
     def largest(self) -> int:
@@ -109,6 +115,8 @@ class ProcessExecutor(Executor):
     With ``restart``, a worker that dies is replaced and its tasks are done again, and only a
     task that kills two workers fails. Without it, any death makes ``wait`` raise ``WorkerDied``.
     ``context`` is a start method's name, a multiprocessing context, or None for Python's default.
+    Unless ``eager``, the first worker can be given work while the others have yet to be started,
+    by their first task or by ``start_all``.
     """
 
     in_process = False
@@ -121,6 +129,7 @@ class ProcessExecutor(Executor):
         *,
         restart: bool = True,
         depot: Depot | None = None,
+        eager: bool = True,
     ) -> None:
         self.size = size
         self.owner = os.getpid()
@@ -135,6 +144,7 @@ class ProcessExecutor(Executor):
         self._backlog: deque[Ticket] = deque()
         self._poller = select.poll()
         self._death: WorkerDied | None = None
+        self._started = 0
         self._winding_down = self._lends_large = False
         self._shipment = None
         self._open_job: Callable[[], Job] = lambda: job
@@ -145,8 +155,7 @@ class ProcessExecutor(Executor):
 
                 self._shipment = Shipment(job)
                 self._open_job = self._shipment.open
-            for number in range(size):
-                self._start(number)
+            self._start_up_to(size if eager else 1)
         except BaseException:
             self.close(0)
             raise
@@ -171,6 +180,8 @@ class ProcessExecutor(Executor):
             self._backlog.append(ticket)
             self._assign()
         elif self._death is None:
+            if worker >= self._started:
+                self._start_up_to(worker + 1)
             self._send(self._workers[worker], ticket)
         return ticket
 
@@ -216,6 +227,9 @@ class ProcessExecutor(Executor):
                 outcome[0].discard(outcome[1])
         self._backlog = deque(ticket for ticket in self._backlog if not ticket.discarded)
 
+    def start_all(self) -> None:
+        self._start_up_to(self.size)
+
     def wind_down(self) -> None:
         """No more tasks will come, so each worker may exit as soon as it has answered its last."""
         self._winding_down = True
@@ -236,6 +250,8 @@ class ProcessExecutor(Executor):
         for number in sorted(self._workers, reverse=True):
             self._workers[number].stop(max(deadline - time.monotonic(), 0))
             mirror = self._workers.pop(number).link.mirror
+            if len(mirror.leases) > HOARD:
+                mirror.retire_leased()
             if self._forks:
                 self._depot.mirrors.append(mirror)
         self._by_descriptor.clear()
@@ -244,9 +260,14 @@ class ProcessExecutor(Executor):
             shipment.close()
         super().close()
 
+    def _start_up_to(self, count: int) -> None:
+        while self._started < count:
+            self._start(self._started)
+            self._started += 1
+
     def _start(self, number: int) -> _Worker:
-        spare = self._depot.mirrors if self._forks else []
-        worker = self._workers[number] = _Worker(number, spare.pop() if spare else Mirror())
+        mirror = self._depot.take() if self._forks else Mirror()
+        worker = self._workers[number] = _Worker(number, mirror)
         worker.start(self._context, self._open_job)
         self._by_descriptor[worker.link.channel.socket.fileno()] = worker
         self._poller.register(worker.link.channel.socket, select.POLLIN)

@@ -24,6 +24,7 @@ from mploader.workers import system
 SMALL_BYTES = 32 << 10  # below this, copying is cheaper than tracking
 LARGE_BYTES = 8 << 20  # worth huge pages, and a message of its own when it is free again
 MAX_LEASES = 512  # a mapping each; past it arrays get ordinary memory
+HOARD = 16  # with more leases than this at an epoch's end, the user is collecting batches
 _IDLE_S = 10.0
 _ALIGNMENT = 64
 
@@ -119,6 +120,12 @@ class Pool:
                 dropped += oldest
                 del free[:1]
         return dropped
+
+    def rest(self) -> None:
+        """For an epoch's end: let go of idle slots, and leave a hoard to be freed with its views."""
+        if len(self._leases) > HOARD:
+            self._leases.abandon()
+        self.trim()
 
     def _full(self) -> bool:
         return len(self._leases) >= MAX_LEASES

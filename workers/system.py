@@ -15,6 +15,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -57,11 +58,19 @@ def map_file(
     """Map a file. The mapping holds no descriptor."""
     # mmap.mmap(descriptor) keeps a duplicate open, so lay the file over an anonymous mapping.
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE, access)
-    address = np.frombuffer(memory, np.uint8).ctypes.data
-    if _libc.mmap(address, size, access, flags | _MAP_FIXED, descriptor, 0) != address:
+    start = np.frombuffer(memory, np.uint8).ctypes.data
+    if _libc.mmap(start, size, access, flags | _MAP_FIXED, descriptor, 0) != start:
         code = ctypes.get_errno()
         raise OSError(code, f"cannot map {size:,} bytes: {os.strerror(code)}")
     return memory
+
+
+def address(buffer: Any) -> int:
+    """Where the bytes start, or 0 unless they are writable and in C order. NumPy's way is slow."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+    except TypeError:
+        return 0
 
 
 def populate(memory: mmap.mmap, size: int) -> None:

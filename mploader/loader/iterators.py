@@ -95,7 +95,7 @@ class InlineIterator(LoaderIterator):
         if private.is_datapipe(self.dataset):
             private.shard_datapipe(self.dataset, *self.rank_of_world)
         pool = self._memory.reserve.pool
-        pool.trim()
+        weakref.finalize(self, pool.rest).atexit = False
         self._fetch = self._recipe.open(pool)
         self._keys = self._begin_epoch()
 

@@ -11,16 +11,16 @@ from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader
 
-from mploader.loader import private, streaming, tensors
+from mploader.loader import private, sampling, streaming, tensors
 from mploader.loader.iterators import LoaderIterator
 from mploader.loader.job import Inspected, Job, Raised, Rewind, StreamEnded
 from mploader.loader.pinning import Pinner
-from mploader.loader.sampling import unpacked
 from mploader.workers import system
 from mploader.workers.errors import WorkerDied
 from mploader.workers.executors import Ticket
 from mploader.workers.processes import ProcessExecutor
 
+_GRACE_S = 5.0  # as torch gives a worker to finish its batch, in case it holds a lock
 _GRACE_AFTER_ERROR_S = 0.05
 
 
@@ -39,9 +39,14 @@ class WorkerIterator(LoaderIterator):
         self._failure: str | None = None
         self._executor = self._start_workers(loader)
         self._pinner = Pinner(self.pin_device) if self.pins else None
-        self._stop = weakref.finalize(self, _stop, self._executor, self._pinner)
-        self.restart_sampler(loader)
-        self._fill()
+        self._grace_s = [_GRACE_S]  # in a list, which the finalizer shares
+        self._stop = weakref.finalize(self, _stop, self._executor, self._pinner, self._grace_s)
+        try:
+            self.restart_sampler(loader)
+            self._fill()
+            self._executor.start_all()
+        except BaseException as error:
+            self._fail(error)
 
     def _start_workers(self, loader: DataLoader[Any]) -> ProcessExecutor:
         context, depot = loader.multiprocessing_context, self._memory.reserve.depot
@@ -59,7 +64,9 @@ class WorkerIterator(LoaderIterator):
             loader.worker_init_fn,
             checks,
         )
-        return ProcessExecutor(job, self._size, context, restart=False, depot=depot)
+        # Torch starts every worker before it asks the sampler, which they might otherwise notice.
+        eager = not sampling.is_self_contained(self.index_sampler)
+        return ProcessExecutor(job, self._size, context, restart=False, depot=depot, eager=eager)
 
     def rewind(self, loader: DataLoader[Any]) -> None:
         if not self._stop.alive or self._executor.inherited:
@@ -70,7 +77,7 @@ class WorkerIterator(LoaderIterator):
         self._pending.clear()
         self._taken.clear()
         if self._recipe.is_stream:
-            stale += [self._executor.submit(Rewind(self.shared_seed), w) for w in range(self._size)]
+            stale += [self._submit(Rewind(self.shared_seed), w) for w in range(self._size)]
         try:
             while stale:
                 stale.remove(ticket := self._wait(stale))
@@ -108,12 +115,14 @@ class WorkerIterator(LoaderIterator):
             room = max(self._depth // len(loads), min(loads.values()) + 1)
             while loads.get(worker, room) >= room:
                 worker = next(self._turns)
-        try:
-            ticket = self._executor.submit(keys, worker)
-        except KeyboardInterrupt as error:
-            self._fail(error)
-        self._pending.append(ticket)
+        self._pending.append(self._submit(keys, worker))
         loads[worker] += 1
+
+    def _submit(self, task: Any, worker: int) -> Ticket:
+        try:
+            return self._executor.submit(task, worker)
+        except BaseException as error:
+            self._fail(error)
 
     def _next_batch(self) -> Any:
         while self._pending:
@@ -174,6 +183,7 @@ class WorkerIterator(LoaderIterator):
         except BaseException as error:
             self._fail(error)
         if ticket is None:
+            self._grace_s[0] = _GRACE_AFTER_ERROR_S
             stuck: Any = next(iter(tickets))
             report = self._executor.inspect(stuck.worker)
             raise RuntimeError(
@@ -213,7 +223,7 @@ class WorkerIterator(LoaderIterator):
     def _fail(self, error: BaseException) -> NoReturn:
         """Stop for good. An interrupted read may have lost a batch, and so shifted the rest."""
         self._failure = f"{type(error).__name__}: {error}".removesuffix(": ")
-        self._executor.close(_GRACE_AFTER_ERROR_S)
+        self._grace_s[0] = _GRACE_AFTER_ERROR_S
         self.close()
         raise error
 
@@ -231,14 +241,14 @@ class WorkerIterator(LoaderIterator):
     def _describe(self, task: Any, place: int | None) -> str:
         if self._recipe.is_stream:
             return "reading or collating its stream"
-        keys = unpacked(task) if self.batched else task
+        keys = sampling.unpacked(task) if self.batched else task
         if place is None:
             return f"making the batch of indices {reprlib.repr(keys)}"
         key = next(itertools.islice(keys, place, None), None) if self.batched else keys
         return f"reading the sample at index {reprlib.repr(key)}"
 
 
-def _stop(executor: ProcessExecutor, pinner: Pinner | None) -> None:
-    executor.close()
+def _stop(executor: ProcessExecutor, pinner: Pinner | None, grace_s: list[float]) -> None:
+    executor.close(grace_s[0])
     if pinner:
         pinner.close()

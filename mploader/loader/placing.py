@@ -17,73 +17,88 @@ import numpy as np
 import torch
 
 from mploader.loader import private, streaming, tensors
-from mploader.workers import slots
+from mploader.workers import slots, system
 
 _LARGE_BYTES = 48 << 10  # below this, the checks cost more than they save
 _MOST_BYTES = 2 << 30  # a stream's batch size may be far above what it will give
 _ONE_HOLDER = 2  # sys.getrefcount also counts its own argument
 _MOST_FIELDS, _DEEPEST = 64, 4
+_CONTAINERS = frozenset({tuple, list, dict})
+_WORTH_A_LOOK = _CONTAINERS | {np.ndarray, torch.Tensor}
+
+
+class _Column:
+    """One array of a batch, and the rows of it that are filled."""
+
+    def __init__(self, first: Any, count: int, pool: slots.Pool) -> None:
+        self.form = type(first), first.dtype, first.shape
+        allocate: Any = slots.empty if type(first) is np.ndarray else tensors.empty
+        self.whole = allocate((count, *first.shape), first.dtype, pool)
+        self.rows: list[Any] = []
+        self._row_bytes: int = first.nbytes
+        self._start = _start(self.whole) if self.whole.nbytes >= streaming.COLUMN_BYTES else 0
+
+    def add(self, value: Any) -> Any:
+        """Copy ``value`` to the next row, and return that row."""
+        number, size = len(self.rows), self._row_bytes
+        row = self.whole[number]
+        if self._start and (source := _start(value)):
+            streaming.copy(self._start + number * size, source, size)
+        else:
+            row[...] = value
+        self.rows.append(row)
+        return row
 
 
 class Placer:
-    """The columns of one batch of at most ``count`` samples."""
+    """The columns of one batch of at most ``count`` samples, by their paths into a sample."""
 
     def __init__(self, count: int, pool: slots.Pool) -> None:
         self._count, self._pool = count, pool
-        # For each path into a sample: the column, and the rows of it that are filled.
-        self.columns: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+        self.columns: dict[tuple[Any, ...], _Column] = {}
 
     def place(self, holder: Any, key: Any, path: tuple[Any, ...] = ()) -> None:
         """Move the large arrays in ``holder[key]``. The caller must hold no other reference."""
         if sys.getrefcount(holder[key]) != _ONE_HOLDER:
             return
-        kind = type(holder[key])
-        if kind is np.ndarray:
-            if holder[key].nbytes >= _LARGE_BYTES and _owns_memory(holder[key]):
-                holder[key] = self._move(holder[key], path)
-        elif kind is torch.Tensor:
-            if _is_large(holder[key]) and private.owns_memory(holder[key]):
-                holder[key] = self._move(holder[key], path)
-        elif kind in (tuple, list, dict) and len(holder[key]) <= _MOST_FIELDS:
-            if len(path) == _DEEPEST:
+        value = holder[key]
+        kind = type(value)
+        if kind in _CONTAINERS:
+            if len(value) > _MOST_FIELDS or len(path) == _DEEPEST:
                 return
-            fields = holder[key] = list(holder[key]) if kind is tuple else holder[key]
-            for field in list(fields) if kind is dict else range(len(fields)):
-                self.place(fields, field, (*path, field))
             if kind is tuple:
-                holder[key] = tuple(fields)
+                value = holder[key] = list(value)
+            for field in list(value) if kind is dict else range(len(value)):
+                if type(value[field]) in _WORTH_A_LOOK:
+                    self.place(value, field, (*path, field))
+            if kind is tuple:
+                holder[key] = tuple(value)
+            return
+        if kind is np.ndarray:
+            movable = value.nbytes >= _LARGE_BYTES and _owns_memory(value)
+        else:
+            movable = _is_large(value) and private.owns_memory(value)
+        if not movable or weakref.getweakrefcount(value):
+            return
+        column = self.columns.get(path)
+        if column is None and value.nbytes * self._count <= _MOST_BYTES:
+            column = self.columns[path] = _Column(value, self._count, self._pool)
+        if column and column.form == (kind, value.dtype, value.shape):
+            holder[key] = column.add(value)
 
     def stacked(self, values: Sequence[Any]) -> Any:
-        """The column that these values are the rows of, if there is one."""
-        for column, rows in self.columns.values():
+        """The array or tensor that these values are the rows of, if there is one."""
+        for column in self.columns.values():
+            whole, rows = column.whole, column.rows
             if len(values) == len(rows) and all(map(operator.is_, values, rows)):
-                return column if len(rows) == len(column) else column[: len(rows)]
+                return whole if len(rows) == len(whole) else whole[: len(rows)]
         return None
-
-    def _move(self, value: Any, path: tuple[Any, ...]) -> Any:
-        if weakref.getweakrefcount(value):
-            return value
-        if path not in self.columns:
-            if value.nbytes * self._count > _MOST_BYTES:
-                return value
-            allocate: Any = slots.empty if type(value) is np.ndarray else tensors.empty
-            self.columns[path] = allocate((self._count, *value.shape), value.dtype, self._pool), []
-        column, rows = self.columns[path]
-        row = column[len(rows)]
-        if type(row) is not type(value) or row.dtype != value.dtype or row.shape != value.shape:
-            return value
-        if column.nbytes >= streaming.COLUMN_BYTES and (source := _start(value)):
-            streaming.copy(_start(row), source, row.nbytes)
-        else:
-            row[...] = value
-        rows.append(row)
-        return row
 
 
 def _start(value: Any) -> int:
-    """The address of an array or tensor, or 0 if its bytes are not in order."""
+    """The address of an array or tensor, or 0 if its bytes cannot be copied as they lie."""
     if type(value) is np.ndarray:
-        return value.ctypes.data if value.flags.c_contiguous else 0
+        return system.address(value)
     return value.data_ptr() if value.is_contiguous() else 0
 
 

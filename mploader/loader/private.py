@@ -34,8 +34,9 @@ _torch_get_iterator = DataLoader._get_iterator
 
 
 def rules_are_stock() -> bool:
-    """Whether nobody has added to the rules of ``default_collate``, or replaced one."""
-    return bool(collate.default_collate_fn_map == STOCK_RULES)
+    """Whether nobody has changed ``default_collate``: its rules, or torch's default device."""
+    modes = torch._C._len_torch_function_stack()
+    return not modes and collate.default_collate_fn_map == STOCK_RULES
 
 
 def set_engine(kind: type, start: Callable[[Any], Any] | None) -> None:

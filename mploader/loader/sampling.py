@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, RandomSampler
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
 
 # The keys of a batch as 64-bit integers. A class of our own would be slow to pickle.
@@ -30,6 +30,15 @@ def quickened(sampler: Any, iterator: Iterator[Any]) -> Iterator[Any]:
     ):
         return _shuffled_batches(sampler)
     return map(_unmistakable, iterator)
+
+
+def is_self_contained(sampler: Any) -> bool:
+    """Whether asking this batch sampler for keys changes nothing that a worker inherits."""
+    if type(sampler) is not BatchSampler:
+        return False
+    inner: Any = sampler.sampler
+    kind = type(inner)
+    return kind is DistributedSampler or (kind is RandomSampler and inner.generator is None)
 
 
 def _unmistakable(keys: Any) -> Any:

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -109,17 +110,22 @@ def first_batch() -> Iterator[Row]:
 
 
 def peak_mib(side: int, name: str) -> float:
-    """How far the proportional set size of the process tree rises above what it starts with."""
+    """The rise in memory that the system cannot reclaim, on Linux.
+
+    Shared memory is counted for the whole machine, since torch's queued batches are mapped by no
+    process, and so appear in nobody's proportional set size.
+    """
+
+    def kib(path: str, field: str) -> int:
+        try:
+            return int(Path(path).read_text().split(f"\n{field}:")[1].split()[0])
+        except (OSError, IndexError):  # the worker has just ended
+            return 0
 
     def total() -> float:
         tree = [me, *me.children(recursive=True)]
-        return sum(pss(process) for process in tree) / 2**20
-
-    def pss(process: psutil.Process) -> int:
-        try:
-            return process.memory_full_info().pss
-        except psutil.Error:
-            return 0
+        private = sum(kib(f"/proc/{process.pid}/smaps_rollup", "Pss_Anon") for process in tree)
+        return (private + kib("/proc/meminfo", "Shmem")) / 1024
 
     def watch() -> None:
         while not done.wait(0.02):
@@ -134,8 +140,11 @@ def peak_mib(side: int, name: str) -> float:
     loader = LOADERS[side](dataset, batch_size, True, num_workers=2, multiprocessing_context="fork")
     watcher = threading.Thread(target=watch)
     watcher.start()
-    for _ in loader:
-        time.sleep(0.01)  # a training step, during which the workers get ahead
+    for _ in range(2 if name == "large" else 1):
+        for _batch in loader:
+            time.sleep(
+                0.03 if name == "large" else 0.002
+            )  # a training step, during which the workers get ahead
     done.set()
     watcher.join()
     return max(readings) - readings[0]
