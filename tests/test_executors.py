@@ -179,6 +179,16 @@ def test_workers_can_start_with_their_first_task_and_leave_after_their_last():
         assert eventually(lambda: len(multiprocessing.active_children()) == 1)
 
 
+def test_ctrl_c_while_closing_kills_every_worker_and_is_then_raised():
+    pool = ProcessExecutor(lambda _: time.sleep, 2, "fork")
+    assert pool.wait([pool.submit(60), pool.submit(60)], 0.3) is None
+    (timer := threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))).start()
+    with pytest.raises(KeyboardInterrupt):
+        pool.close(grace_s=600)
+    timer.join()
+    assert not multiprocessing.active_children()
+
+
 def test_a_stalled_worker_shows_its_stack():
     def stall(_):
         time.sleep(60)

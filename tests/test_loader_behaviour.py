@@ -33,7 +33,8 @@ def test_the_signature_and_attributes_are_torchs():
     def parameters(kind):
         return [(p.name, p.kind, p.default) for p in inspect.signature(kind).parameters.values()]
 
-    assert parameters(DataLoader) == parameters(data.DataLoader)
+    theirs = parameters(data.DataLoader)
+    assert parameters(DataLoader)[: len(theirs)] == theirs
     loader = DataLoader[int](range(10), 3, num_workers=1)
     assert isinstance(loader, data.DataLoader)
     assert loader.collate_fn is data.default_collate

@@ -59,7 +59,8 @@ def test_a_worker_that_reads_it_all_copies_none_of_it(run_script, method):
 
         if __name__ == "__main__":
             items = PackedList(f"{i:0400}" for i in range(150_000))
-            with closing(ProcessExecutor(lambda _: lambda _: growth(items), 1, sys.argv[1])) as pool:
+            pool = ProcessExecutor(lambda _: lambda _: growth(items), 1, sys.argv[1])
+            with closing(pool):
                 print(*pool.result(pool.submit(0)), items.nbytes // 1024)
         """,
         method,

@@ -29,6 +29,7 @@ from mploader.workers.slots import HOARD, LARGE_BYTES, Mirror
 _QUEUED_PER_WORKER = 2  # one to work on, and one so that it never waits for us
 _LIVENESS_INTERVAL_MS = 250
 _EXIT_GRACE_S = 1.0
+_INTERRUPT_INTERVAL_S = 0.05
 _DEATHS_PER_TASK = 2
 
 _log = logging.getLogger("mploader")
@@ -75,7 +76,7 @@ class _Worker:
         process = context.Process(
             target=child.main, args=arguments, name=f"mploader-{self.number}", daemon=True
         )
-        # Ctrl-C must not reach the child before it ignores it, nor us before we know the child.
+        # Ctrl-C must not reach the child before it ignores it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             process.start()
@@ -89,12 +90,14 @@ class _Worker:
         with contextlib.suppress(OSError):
             self.link.channel.socket.shutdown(socket.SHUT_RDWR)
 
-    def stop(self, grace_s: float) -> int | None:
-        """Wait a little for the process to end, then kill it. Returns its exit code."""
+    def stop(self, grace_s: float, interrupts: Collection[int] = ()) -> int | None:
+        """Wait a little for the process to end, or until an interrupt, and then kill it."""
         exit_code = None
         if (process := self.process) is not None:
             try:
-                process.join(grace_s)
+                deadline = time.monotonic() + grace_s
+                while not interrupts and process.is_alive() and time.monotonic() < deadline:
+                    process.join(_INTERRUPT_INTERVAL_S)
             finally:
                 process.kill()
                 process.join()
@@ -243,12 +246,16 @@ class ProcessExecutor(Executor):
         """Workers get ``grace_s`` to finish a task, in case it holds a lock of the user's."""
         if self.inherited:
             return
+        with system.ctrl_c_deferred() as interrupts:
+            self._close(grace_s, interrupts)
+
+    def _close(self, grace_s: float, interrupts: Collection[int]) -> None:
         self._backlog.clear()
         for worker in self._workers.values():
             worker.hang_up()
         deadline = time.monotonic() + grace_s
         for number in sorted(self._workers, reverse=True):
-            self._workers[number].stop(max(deadline - time.monotonic(), 0))
+            self._workers[number].stop(deadline - time.monotonic(), interrupts)
             mirror = self._workers.pop(number).link.mirror
             if len(mirror.leases) > HOARD:
                 mirror.retire_leased()
@@ -262,15 +269,16 @@ class ProcessExecutor(Executor):
 
     def _start_up_to(self, count: int) -> None:
         while self._started < count:
-            self._start(self._started)
             self._started += 1
+            self._start(self._started - 1)
 
     def _start(self, number: int) -> _Worker:
-        mirror = self._depot.take() if self._forks else Mirror()
-        worker = self._workers[number] = _Worker(number, mirror)
-        worker.start(self._context, self._open_job)
-        self._by_descriptor[worker.link.channel.socket.fileno()] = worker
-        self._poller.register(worker.link.channel.socket, select.POLLIN)
+        with system.ctrl_c_deferred():  # the hooks that run around a fork would swallow it
+            mirror = self._depot.take() if self._forks else Mirror()
+            worker = self._workers[number] = _Worker(number, mirror)
+            worker.start(self._context, self._open_job)
+            self._by_descriptor[worker.link.channel.socket.fileno()] = worker
+            self._poller.register(worker.link.channel.socket, select.POLLIN)
         return worker
 
     def _assign(self) -> None:

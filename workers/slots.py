@@ -122,7 +122,7 @@ class Pool:
         return dropped
 
     def rest(self) -> None:
-        """For an epoch's end: let go of idle slots, and leave a hoard to be freed with its views."""
+        """For an epoch's end: drop idle slots, and let a hoard be freed with its views."""
         if len(self._leases) > HOARD:
             self._leases.abandon()
         self.trim()
@@ -235,6 +235,15 @@ def _address(slot: Slot) -> int:
 
 _mirrors: weakref.WeakSet[Mirror] = weakref.WeakSet()
 _pool = Pool()
+
+
+def shared_slot_at(address: int) -> Slot | None:
+    """The slot, filled by another process, that holds this address."""
+    for mirror in list(_mirrors):
+        for slot in list(mirror.slots.values()):
+            if slot.address <= address < slot.address + slot.size:
+                return slot
+    return None
 
 
 def current_pool() -> Pool:

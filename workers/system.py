@@ -14,6 +14,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +82,7 @@ def populate(memory: mmap.mmap, size: int) -> None:
 
 
 def use_huge_pages(memory: mmap.mmap, size: int) -> None:
-    """Ask for the first ``size`` bytes of a fresh mapping in pages that cost little to map again."""
+    """Ask for the start of a fresh mapping in pages that cost little to map again."""
     whole = size - size % _HUGE_PAGE
     if _LINUX and whole:
         np.frombuffer(memory, np.uint8)[:whole:_HUGE_PAGE] = 0  # an empty range is refused
@@ -108,6 +109,26 @@ def limit_native_threads() -> None:
         torch.set_num_threads(1)
     if cv2 := sys.modules.get("cv2"):
         cv2.setNumThreads(0)  # 1 would join the missing threads
+
+
+@contextlib.contextmanager
+def ctrl_c_deferred() -> Iterator[list[int]]:
+    """Deliver a Ctrl-C only after the block, which can see in the list that one has come.
+
+    A signal mask would not do: any other thread may take the signal on the main thread's behalf.
+    """
+    came: list[int] = []
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield came
+        return
+    signal.signal(signal.SIGINT, lambda number, _: came.append(number))
+    try:
+        yield came
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if came:
+            signal.raise_signal(signal.SIGINT)
 
 
 def die_with(coordinator: int, lifeline: int) -> None:

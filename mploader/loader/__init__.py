@@ -7,6 +7,7 @@
 ``streaming``   that copy, for batches larger than the cache
 ``tensors``     how tensors cross between processes
 ``pipelines``   a pipeline as the dataset
+``fuse``        torchvision's datasets and transforms on our kernels
 ``mistakes``    warnings about what torch lets pass
 ``private``     every use of torch's private names
 """

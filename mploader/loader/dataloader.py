@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 import torch.utils.data
 from torch.utils.data import IterableDataset
 
+from mploader import checks
 from mploader.loader import gather, private
 from mploader.loader.iterators import InlineIterator, LoaderIterator
 from mploader.loader.parallel import WorkerIterator
@@ -25,6 +26,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     """``torch.utils.data.DataLoader``, with the same arguments and the same batches.
 
     ``num_workers`` may also be ``"auto"``, and ``dataset`` may also be a pipeline.
+    ``fuse=True`` runs torchvision's datasets and transforms on our kernels, with our random draws.
     """
 
     def __init__(
@@ -47,7 +49,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
+        fuse: bool = False,
     ) -> None:
+        self.fuse = checks.flag("fuse", fuse) and not isinstance(dataset, Dataset)
         if isinstance(num_workers, str) and num_workers != "auto":
             raise ValueError(f'num_workers must be a number or "auto", but it is {num_workers!r}')
         of_workers: dict[str, Any] = {

@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset, default_collate
 
 from mploader.loader import gather, tensors
 from mploader.loader.collate import collate
+from mploader.loader.fuse import Fused
 from mploader.loader.placing import Placer
 from mploader.loader.sampling import unpacked
 from mploader.workers import slots
@@ -24,6 +25,7 @@ class Recipe:
     collate_fn: Callable[[Any], Any]
     batched: bool
     drop_last: bool
+    fuse: bool = False
 
     @property
     def is_stream(self) -> bool:
@@ -43,6 +45,7 @@ class _Fetcher:
         self._recipe, self._pool = recipe, pool
         self._in_worker = words is not None
         self._words = words if self._in_worker else {}
+        self._fused = Fused.of(recipe.dataset) if recipe.fuse else None
         self._is_default = recipe.is_default
         self._finish = tensors.Outgoing if self._in_worker else tensors.from_array
 
@@ -56,6 +59,14 @@ class _Fetcher:
 class _KeyFetcher(_Fetcher):
     def fetch(self, keys: Any) -> Any:
         dataset, words = self._recipe.dataset, self._words
+        if self._fused:
+            finish = self._finish if self._is_default else None
+            if self._recipe.batched:
+                batch = self._fused.fetch(keys, self._collate, finish)
+            else:
+                batch = self._fused.fetch([keys], lambda samples: self._collate(samples[0]))
+            if batch is not None:
+                return batch
         if not self._recipe.batched:
             words[ITEM] = 0
             return self._collate(dataset[keys])

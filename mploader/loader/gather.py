@@ -19,9 +19,14 @@ def is_subset(dataset: Any) -> bool:
     return type(dataset) is Subset and "__getitems__" not in vars(dataset)
 
 
-def can_gather(dataset: Any) -> bool:
+def _beneath_subsets(dataset: Any) -> Any:
     while is_subset(dataset):
         dataset = dataset.dataset
+    return dataset
+
+
+def can_gather(dataset: Any) -> bool:
+    dataset = _beneath_subsets(dataset)
     if type(dataset) is TensorDataset and "__getitems__" not in vars(dataset):
         return all(map(tensors.is_plain, dataset.tensors))
     if type(dataset) in (np.ndarray, np.memmap):
@@ -31,17 +36,26 @@ def can_gather(dataset: Any) -> bool:
 
 def gather(dataset: Any, keys: Any, pool: slots.Pool) -> Any:
     """The default collation of these samples, or None if they must be read one by one."""
-    if not private.rules_are_stock():
+    if not private.rules_are_stock() or (rows := rows_of(dataset, keys)) is None:
         return None
+    dataset = _beneath_subsets(dataset)
+    try:
+        if type(dataset) is TensorDataset:
+            return [_take(tensor, rows, pool) for tensor in dataset.tensors]
+        return _take(dataset, rows, pool)
+    except (IndexError, TypeError, RuntimeError):
+        return None  # the keys are negative, or wrong in a way that torch will put into words
+
+
+def rows_of(dataset: Any, keys: Any) -> np.ndarray | None:
+    """The numbers that ``keys`` have beneath any subsets, or None if they are unusual."""
     try:
         rows = _as_rows(keys)
         while is_subset(dataset):
             rows, dataset = _through(dataset.indices, rows), dataset.dataset
-        if type(dataset) is TensorDataset:
-            return [_take(tensor, rows, pool) for tensor in dataset.tensors]
-        return _take(dataset, rows, pool)
+        return rows
     except (LookupError, TypeError, ValueError, OverflowError, RuntimeError):
-        return None  # the keys are unusual, or wrong in a way that torch will put into words
+        return None
 
 
 def _as_rows(keys: Any) -> np.ndarray:

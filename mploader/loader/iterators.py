@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from mploader.loader import mistakes, private, sampling
+from mploader.loader import fuse, mistakes, private, sampling
 from mploader.loader.fetch import Recipe
 from mploader.workers import slots
 from mploader.workers.processes import Depot
@@ -52,7 +52,12 @@ class LoaderIterator(private.BaseIterator):
     def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__(loader)
         self._memory = Memory.of(loader)
-        self._recipe = Recipe(self.dataset, loader.collate_fn, self.batched, loader.drop_last)
+        fuses = getattr(loader, "fuse", False) is True
+        if fuses and (remark := fuse.prepare(self.dataset, loader.num_workers > 0)):
+            self._memory.watch.say("{}", remark)
+        self._recipe = Recipe(
+            self.dataset, loader.collate_fn, self.batched, loader.drop_last, fuses
+        )
         self.delivered = 0
 
     def _begin_epoch(self) -> Iterator[Any]:

@@ -79,7 +79,7 @@ class Watch:
             return None  # it may advance by itself
         order = sampler.seed, sampler.epoch
         if order == self._finished_order:
-            self._say(_SAME_ORDER, sampler.epoch)
+            self.say(_SAME_ORDER, sampler.epoch)
         return order
 
     def epoch_ends(self, order: tuple[int, int] | None) -> None:
@@ -95,13 +95,14 @@ class Watch:
 
     def review(self, findings: Findings) -> None:
         if findings.cloned:
-            self._say(_CLONED, ", ".join(findings.cloned))
+            self.say(_CLONED, ", ".join(findings.cloned))
         if findings.digest in self._digests:
-            self._say(_REPEATED)
+            self.say(_REPEATED)
         elif findings.digest:
             self._digests.add(findings.digest)
 
-    def _say(self, message: str, *details: Any) -> None:
+    def say(self, message: str, *details: Any) -> None:
+        """Warn, at the user's own line, unless this loader has said it before."""
         if message in self._said:
             return
         self._said.add(message)

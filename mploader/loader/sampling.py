@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
-
 # The keys of a batch as 64-bit integers. A class of our own would be slow to pickle.
 PackedKeys = bytearray
 
