@@ -205,6 +205,24 @@ def test_transforms_after_a_stream_s_cache_draw_anew():
     assert len({tuple(epoch(data)) for _ in range(3)}) == 3
 
 
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_stream_of_images_gives_the_same_batches_cached(method):
+    ml.config.set_seed(2)
+    ml.config.set_multiprocessing_start_method(method)
+
+    def images():
+        for n in range(10):
+            yield np.random.default_rng(n).integers(256, size=(120 + n, 130, 3), dtype="u1")
+
+    source = ml.GeneratorDataset(images, "image")
+    steps = [vision.RandomResizedCrop(16), vision.Invert()]
+    cached = source.cache().shuffle(4).map(steps, num_parallel_workers=1).batch(4)
+    plain = source.shuffle(4).map(steps, num_parallel_workers=0).batch(4)
+    for _ in range(2):
+        assert_same_rows(list(cached), list(plain))
+    assert cached.cache_info().rows == 10
+
+
 def test_a_stream_that_is_left_early_or_does_not_fit_is_read_again(calls):
     def rows():
         calls.note(0)
@@ -217,7 +235,7 @@ def test_a_stream_that_is_left_early_or_does_not_fit_is_read_again(calls):
     assert calls.counts()[0] == 2
 
     small = ml.GeneratorDataset(rows, "x").cache(10_000)
-    with pytest.warns(UserWarning, match="no room"):
+    with pytest.warns(UserWarning, match="room for only"):
         assert epoch(small) == epoch(small) == whole
 
 

@@ -84,11 +84,16 @@ class Shelf:
 
     def put(self, numbers: np.ndarray, rows: Mapping[str, Column]) -> None:
         """Keep as many of these settled rows as fit. ``numbers`` are ascending."""
-        if self.is_full or numbers[0] >= self._covered:
-            return
+        if not self.is_full and (count := int(numbers.searchsorted(self._covered))):
+            places = self.store(rows, count)
+            self.mark(numbers[: len(places)], places)
+
+    def store(self, rows: Mapping[str, Column], count: int) -> np.ndarray:
+        """Write as many of the first ``count`` rows as fit, and return their places."""
         encoded = [_encoded(name, column) for name, column in rows.items()]
         layout = self._place_of(tuple(entry for entry, _ in encoded))
-        heads = np.column_stack([np.full(len(numbers), layout), *(r.shapes for _, r in encoded)])
+        shapes = [ragged.shapes for _, ragged in encoded]
+        heads = np.column_stack([np.full(len(shapes[0]), layout), *shapes])
         parts = [(heads.ravel(), np.full(len(heads), heads[0].nbytes))]
         parts += [(r.values, r.shapes.prod(axis=1) * r.dtype.itemsize) for _, r in encoded]
         bounds = columns.bounds_of(np.sum([_padded(sizes) for _, sizes in parts], axis=0))
@@ -97,11 +102,10 @@ class Shelf:
             _scatter(np.ascontiguousarray(values).view(_BYTE), sizes, records, starts)
             starts = starts + _padded(sizes)
 
-        count = int(numbers.searchsorted(self._covered))
         offset = self.arena.claim(int(bounds[count]))
         count = int(bounds[1 : count + 1].searchsorted(self.arena.size - offset, "right"))
-        if layout and count and self.arena.write(offset, records[: bounds[count]]):
-            self.mark(numbers[:count], (offset + bounds[:count]) // ALIGNMENT)
+        written = layout and count and self.arena.write(offset, records[: bounds[count]])
+        return (offset + bounds[: count if written else 0]) // ALIGNMENT
 
     def _place_of(self, layout: tuple[_Entry, ...]) -> int:
         """Each process writes its own copy of a layout, so that none waits for another."""

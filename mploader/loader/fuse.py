@@ -40,7 +40,7 @@ class _Held:
         targets = self.dataset.targets
         if isinstance(self.dataset.data, torch.Tensor):  # MNIST makes an int of each
             if type(targets) is torch.Tensor and targets.ndim == 1:
-                return targets.numpy()[rows].astype(np.int64).tolist()  # type: ignore[no-any-return]
+                return targets.numpy()[rows].astype(np.int64).tolist()
             return [int(targets[row]) for row in rows.tolist()]
         return [targets[row] for row in rows.tolist()]
 

@@ -14,10 +14,11 @@ from mploader.blocks.shelf import Shelf
 from mploader.plan import build, nodes, orders, streams
 from mploader.plan.base import Context, Node, OrderSeed, Plan, Rows, Stage, Stream
 from mploader.plan.iterated import Iterated
-from mploader.plan.recall import Numbers, Recall, Recipe, Recording, Tape
+from mploader.plan.recall import Numbers, Playback, Recall, Recipe, Recording, Tape
 from mploader.plan.shuffling import ShuffleBuffer
 from mploader.workers.arena import Arena
 
+_HEAVY_ROW_BYTES = 32 << 10
 _NODE_MOVERS = (nodes.Reordered, nodes.Repeated, nodes.Concatenated)
 _WHOLE_STREAM_MOVERS = (ShuffleBuffer, streams.Passes, streams.Chain)  # a filter may go first
 _MOVERS = (*_NODE_MOVERS, *_WHOLE_STREAM_MOVERS, streams.Window, streams.Part)
@@ -72,9 +73,9 @@ class Rewriter:
             isinstance(rows, _WHOLE_STREAM_MOVERS) or all(step.stage.exact for step in steps)
         ):
             return self._over_cached(rows, steps)
-        if rows.children and _is_steady_itself(rows) and all(s.stage.trivial for s in steps):
-            if not rows.runs_user_code:  # a batch or a zip, whose members can be kept
-                return self._staged(self._over_cached(rows, ()), steps)
+        only_joins = rows.children and _is_steady_itself(rows) and not rows.runs_user_code
+        if only_joins and all(step.stage.trivial for step in steps):  # a batch or a zip
+            return self._staged(self._over_cached(rows, ()), steps)
         raise _refusal(rows)
 
     def _over_cached(self, rows: Rows, steps: Sequence[_Step]) -> Any:
@@ -105,7 +106,11 @@ class Rewriter:
 
     def _recorded(self, rows: Rows) -> Rows:
         tape: Any = self.kept.parts.setdefault(self._key(), Tape())
-        return Recording(rows, tape, None if self.context.probing else self.kept.arena, self.base)
+        # Images are worth fetching in the workers, where the next transform reads them in place.
+        heavy = bool(tape.length) and tape.shelf.arena.used > _HEAVY_ROW_BYTES * tape.length
+        arena = None if self.context.probing else self.kept.arena
+        rows = Recording(rows, tape, arena, self.base, heavy)
+        return build.stage(self.context, rows, Playback(tape.shelf)) if heavy else rows
 
 
 def _numbered(node: Node, steps: Sequence[_Step], recipes: list[Recipe]) -> Node | None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import pickle
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -66,8 +65,10 @@ class Recall(Stage):
 
     def preload(self) -> None:
         for recipe in self.recipes:
-            for part in (*recipe.node.walk(), *recipe.stages):
-                part.preload()
+            for plan in recipe.node.walk():
+                plan.preload()
+            for stage in recipe.stages:
+                stage.preload()
 
     def __call__(self, block: Block) -> Block:
         numbers, tags = np.asarray(block.columns[_NUMBER]), block.tags
@@ -142,50 +143,79 @@ class Recall(Stage):
 
 @dataclass
 class Tape:
-    """A stream's blocks, pickled. A part is of no use: the rest is only reached by reading it."""
+    """A whole stream on a shelf. A part is of no use: the rest is only reached by reading it."""
 
-    blocks: list[bytes] = field(default_factory=list)
-    length: int | None = None  # once it is whole
+    shelf: Shelf | None = None
+    blocks: list[Block] = field(default_factory=list)  # of each row's place
     too_long: bool = False
+
+    @property
+    def length(self) -> int | None:
+        return None if self.shelf is None else sum(map(len, self.blocks))
+
+
+class Playback(Stage):
+    """Turns the places of a tape into rows."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self.shelf = shelf
+
+    def __call__(self, block: Block) -> Block:
+        return Block(self.shelf.get(np.asarray(block.columns[_NUMBER])), block.tags)
 
 
 def _in_epoch(block: Block, epoch: int, shift: int) -> Block:
-    return Block(block.columns, block.tags + np.array([mix(epoch) - mix(0), shift]))
+    return Block(dict(block.columns), block.tags + np.array([mix(epoch) - mix(0), shift]))
 
 
 class Recording(After):
-    """Gives the child's epoch 0 every time, and from the tape once it has been read to the end."""
+    """Gives the child's epoch 0 every time, and from the tape once it has been read to the end.
 
-    def __init__(self, child: Rows, tape: Tape, arena: Arena | None, base: int) -> None:
+    ``arena`` is what the tape is charged to, or None to record nothing. With ``as_places``, a
+    ``Playback`` follows.
+    """
+
+    def __init__(
+        self, child: Rows, tape: Tape, arena: Arena | None, base: int, as_places: bool
+    ) -> None:
         super().__init__(child)
-        self.tape, self.arena, self.base = tape, arena, base
+        self.tape, self.arena, self.base, self.as_places = tape, arena, base, as_places
 
     def predicted_length(self) -> int | None:
-        return super().predicted_length() if self.tape.length is None else self.tape.length
+        return super().predicted_length() if self.tape.shelf is None else self.tape.length
 
     def length_follows(self) -> bool:
         return False  # the child must be counted as in epoch 0
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
-        tape, arena, base = self.tape, self.arena, self.base
-        if tape.length is not None:
-            yield from (_in_epoch(pickle.loads(data), epoch, base) for data in tape.blocks)
-            return
-        taken: list[bytes] = []
-        size = length = 0
-        for block in self.child.blocks(run, 0):
-            block = block.packed()
-            if arena and not tape.too_long:
-                taken.append(data := pickle.dumps(_in_epoch(block, 0, -base), 4))
-                if size + len(data) > arena.size - arena.used or arena.is_short(size, len(data)):
-                    taken, tape.too_long = [], True
-                    warnings.warn(
-                        f"cache() has no room for more than {length:,} rows of a stream, so all "
-                        "of it will be read again in each epoch",
-                        stacklevel=2,
-                    )
-                size, length = size + len(data), length + len(block)
-            yield _in_epoch(block, epoch, 0)
-        if arena and not tape.too_long and tape.length is None:
-            arena.claim(size)  # only to count it: the coordinator alone reads a tape
-            tape.blocks, tape.length = taken, length
+        if self.tape.shelf is None:
+            blocks = (block.packed() for block in self.child.blocks(run, 0))
+            if self.arena and not self.tape.too_long:
+                blocks = self._recorded(blocks, self.arena)
+            return (_in_epoch(block, epoch, 0) for block in blocks)
+        places = (_in_epoch(block, epoch, self.base) for block in self.tape.blocks)
+        playback = Playback(self.tape.shelf)
+        return places if self.as_places else (playback(block).packed() for block in places)
+
+    def _recorded(self, blocks: Iterator[Block], arena: Arena) -> Generator[Block, None, None]:
+        # An arena of its own, so that a loop which is left early takes its memory with it.
+        shelf, taken = Shelf(Arena(arena.size - arena.used), 0), []
+        for block in blocks:
+            places = shelf.store(block.columns, len(block))
+            shelf.arena.claim(places.nbytes + block.tags.nbytes)  # only to count them
+            if len(places) < len(block):
+                del shelf
+                self.tape.too_long = True
+                warnings.warn(
+                    f"cache() has room for only {sum(map(len, taken)) + len(places):,} rows of a "
+                    "stream, so all of it will be read again in each epoch",
+                    stacklevel=2,
+                )
+                yield block
+                yield from blocks
+                return
+            taken.append(_in_epoch(Block({_NUMBER: places}, block.tags), 0, -self.base))
+            yield block
+        if self.tape.shelf is None:
+            arena.claim(shelf.arena.used)
+            self.tape.blocks, self.tape.shelf = taken, shelf

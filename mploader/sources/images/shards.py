@@ -42,7 +42,8 @@ def _unbraced(pattern: Any) -> list[Any]:
 
 def _scan(path: str) -> np.ndarray:
     """A record for each member, with the number of its sample."""
-    records, last, sample = [], None, -1
+    records: list[tuple[Any, ...]] = []
+    last, sample = None, -1
     for name, offset, size in tar.members(path):
         folder, slash, base = name.removeprefix(b"./").rpartition(b"/")
         stem, dot, ending = base.partition(b".")
@@ -74,7 +75,7 @@ def _parser(kind: str) -> Callable[[np.ndarray], Any]:
     if kind in _TEXTS:
         return lambda data: data.tobytes().decode("utf-8-sig")
     if kind == "npy":
-        return lambda data: np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+        return lambda data: np.lib.format.read_array(io.BytesIO(data.data), allow_pickle=False)
     return lambda data: data
 
 
@@ -155,7 +156,7 @@ class TarShards(Source):
         if _kind(self.endings[column]) not in _INTEGERS:
             return None
         parts = np.array_split(np.arange(len(self)), len(self) // 10_000 + 1)
-        return np.concatenate([self._read(rows, [column])[column] for rows in parts])  # type: ignore[misc]
+        return np.concatenate([self._read(rows, [column])[column] for rows in parts])
 
 
 class WebDataset(ImageDataset):

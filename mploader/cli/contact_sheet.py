@@ -1,0 +1,178 @@
+"""Draws rows as a grid of pictures, with their boxes, keypoints and labels."""
+
+from __future__ import annotations
+
+import colorsys
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mploader.extras import require
+from mploader.formats.pictures import Picture
+
+Row = Mapping[str, np.ndarray]
+LABEL_COLUMNS = ("label", "fine_label", "labels", "category_id", "class", "target", "cls")
+_TEXT_COLUMNS = ("captions", "caption", "txt", "text")
+_FLAT_IMAGE_WORDS = ("image", "img", "mask", "target", "seg.", "depth")
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"GIF8", b"II*", b"MM\0*", b"RIFF", b"P5", b"P6")
+_CHANNELS = (1, 3, 4)
+_CELL, _SMALL_CELL, _CAPTION, _GAP = 224, 128, 16, 6
+_BACKGROUND, _INK = (32, 32, 36), (235, 235, 235)
+
+
+def is_encoded(value: np.ndarray) -> bool:
+    is_bytes = value.dtype == np.uint8 and value.ndim == 1
+    return is_bytes and value[:12].tobytes().startswith(_SIGNATURES) and len(value) > 24
+
+
+def _pixels(name: str, value: np.ndarray) -> np.ndarray | None:
+    """(height, width, channels), if the value is a picture. A clip shows its first frame."""
+    if is_encoded(value):
+        return Picture(np.ascontiguousarray(value)).pixels()
+    if value.dtype.kind not in "biuf" or not value.size or "box" in name.lower():
+        return None
+    if value.ndim == 2 and any(word in name.lower() for word in _FLAT_IMAGE_WORDS):
+        return value[..., None]
+    if value.ndim < 3:
+        return None
+    value = value.reshape(-1, *value.shape[-3:])[0]
+    if value.shape[2] in _CHANNELS:
+        return value[..., :3]
+    return value[:3].transpose(1, 2, 0) if len(value) in _CHANNELS else None
+
+
+def _colour(number: int) -> tuple[int, ...]:
+    """Neighbouring numbers get hues that are far apart."""
+    return tuple(round(255 * v) for v in colorsys.hsv_to_rgb(number * 0.618034 % 1, 0.75, 1))
+
+
+def _as_bytes(images: list[np.ndarray], is_mask: bool) -> list[np.ndarray]:
+    """A column's pictures in 0 to 255, all by one rule, so that they can be compared."""
+    if is_mask and all(image.shape[2] == 1 and image.dtype.kind != "f" for image in images):
+        palette = np.array([(0, 0, 0), *map(_colour, range(254)), (255, 255, 255)], np.uint8)
+        return [palette[image[..., 0].astype(np.uint8)] for image in images]
+    if all(image.dtype == np.uint8 for image in images):
+        return images
+    images = [np.nan_to_num(image.astype(np.float32), posinf=0, neginf=0) for image in images]
+    images = [np.broadcast_to(image, (*image.shape[:2], 3)) for image in images]
+    low = np.min([image.min(axis=(0, 1)) for image in images], axis=0)
+    high = np.max([image.max(axis=(0, 1)) for image in images], axis=0)
+    if low.min() >= 0 and high.max() <= 255:
+        low, high = 0, 1 if high.max() <= 1 else 255
+    # Otherwise stretching each channel undoes a normalisation, near enough.
+    scale = 255 / np.maximum(high - low, 1e-12)
+    return [np.rint((image - low) * scale).astype(np.uint8) for image in images]
+
+
+class _Cell:
+    """A picture scaled to fit a square, on which things are placed in its own pixels."""
+
+    def __init__(self, pixels: np.ndarray, longer_side: int, side: int) -> None:
+        pillow = require("PIL.Image", "vision")
+        height, width = pixels.shape[:2]
+        self.scale, shrink = side / longer_side, side / max(height, width)
+        size = max(round(width * shrink), 1), max(round(height * shrink), 1)
+        how = pillow.Resampling.NEAREST if self.scale > 1 else pillow.Resampling.BILINEAR
+        rgb = np.ascontiguousarray(np.broadcast_to(pixels, (height, width, 3)))
+        self.image = pillow.fromarray(rgb).resize(size, how)
+        self._pen = require("PIL.ImageDraw", "vision").Draw(self.image)
+
+    def _placed(self, numbers: np.ndarray) -> list[Any]:
+        return (np.nan_to_num(numbers.astype(float)) * self.scale).clip(-1e4, 1e4).tolist()
+
+    def draw_boxes(
+        self, boxes: np.ndarray, labels: Sequence[int], names: Mapping[int, str]
+    ) -> None:
+        for number, (x, y, width, height) in enumerate(self._placed(boxes[:, :4])):
+            if width <= 0 or height <= 0:  # padding
+                continue
+            colour = _colour(labels[number] if labels else number)
+            self._pen.rectangle((x, y, x + width, y + height), outline=colour, width=2)
+            if labels and width > 30:
+                text, corner = names.get(labels[number], str(labels[number])), (x + 2, max(y, 0))
+                self._pen.rectangle(self._pen.textbbox(corner, text[:20]), colour)
+                self._pen.text(corner, text[:20], (0, 0, 0))
+
+    def draw_points(self, keypoints: np.ndarray) -> None:
+        for number, points in enumerate(keypoints):
+            for x, y, seen in self._placed(points.reshape(-1, 3)):
+                if seen > 0:
+                    self._pen.ellipse((x - 2, y - 2, x + 2, y + 2), _colour(number))
+
+
+def _labels(row: Row) -> np.ndarray:
+    found = (row[name] for name in LABEL_COLUMNS if name in row)
+    short = (v for v in found if v.ndim < 2 or v.shape[1:] == (1,))
+    return next((v for v in short if not is_encoded(v)), np.zeros(0, int)).ravel()
+
+
+def _caption(row: Row, names: Mapping[int, str], has_boxes: bool) -> str:
+    labels = _labels(row)
+    if has_boxes or not labels.size:
+        texts = (row[name].ravel() for name in _TEXT_COLUMNS if name in row)
+        return next((str(text[0]) for text in texts if text.size), "")
+    if labels.dtype.kind == "f" and labels.size > 1:  # one-hot, or mixed
+        likeliest = [n for n in np.argsort(-labels)[:2].tolist() if labels[n] > 0]
+        return ", ".join(f"{names.get(n, n)} {labels[n]:.2f}" for n in likeliest)
+    if labels.size > 2 and labels.sum(dtype=object) == 1 and np.isin(labels, (0, 1)).all():
+        labels = np.flatnonzero(labels)
+    return ", ".join(str(names.get(label, label)) for label in labels[:8].tolist())
+
+
+def boxes_of(row: Row) -> np.ndarray | None:
+    """Each is x, y, width, height and anything else."""
+    named = (value for name, value in row.items() if "box" in name.lower())
+    tables = (v for v in named if v.ndim > 1 and v.shape[-1] >= 4 and v.dtype.kind in "iuf")
+    return next(tables, None)
+
+
+def _annotate(cell: _Cell, row: Row, names: Mapping[int, str]) -> bool:
+    """Returns whether the row has a column of boxes."""
+    points = row.get("keypoints")
+    if points is not None and points.ndim == 2 and points.shape[1] % 3 == 0:
+        cell.draw_points(points)
+    if (boxes := boxes_of(row)) is None or boxes.ndim > 2:
+        return False
+    labels = _labels(row)
+    fit = len(labels) == len(boxes) and labels.dtype.kind in "iu"
+    cell.draw_boxes(boxes, labels.tolist() if fit else [], names)
+    return True
+
+
+def _thinned(pixels: np.ndarray) -> tuple[np.ndarray, int]:
+    """A copy small enough to keep many of, and the longer side that it had."""
+    longer = max(pixels.shape[:2])
+    step = max(longer // (3 * _CELL), 1)
+    return pixels[::step, ::step].copy(), longer
+
+
+def contact_sheet(rows: Sequence[Row], names: Mapping[int, str]) -> Any:
+    """A Pillow image. A row's pictures stand side by side, and ``names`` are those of labels."""
+    pictures: list[list[tuple[np.ndarray, int]]] = []
+    for name in rows[0]:
+        found = [_thinned(p) for row in rows if (p := _pixels(name, row[name])) is not None]
+        if len(found) == len(rows):
+            images = _as_bytes([pixels for pixels, _ in found], is_mask=bool(pictures))
+            pictures.append([(image, n) for image, (_, n) in zip(images, found, strict=True)])
+    if not pictures:
+        raise ValueError(f"none of the columns {list(rows[0])} holds images to draw")
+    longest = max(longer for _, longer in pictures[0])
+    side = _CELL if longest > _SMALL_CELL else _SMALL_CELL // longest * longest
+    width, height = (side + _GAP) * len(pictures), side + _CAPTION + _GAP
+    across = min(math.ceil(math.sqrt(1.4 * len(rows) * height / width)), len(rows))
+    size = across * width + _GAP, -(-len(rows) // across) * height + _GAP
+    sheet = require("PIL.Image", "vision").new("RGB", size, _BACKGROUND)
+    pen = require("PIL.ImageDraw", "vision").Draw(sheet)
+    for number, row in enumerate(rows):
+        left, top = number % across * width + _GAP, number // across * height + _GAP
+        cells = [_Cell(*column[number], side) for column in pictures]
+        caption = " ".join(_caption(row, names, _annotate(cells[0], row, names)).split())[:100]
+        for place, cell in enumerate(cells):
+            corner = left + place * (side + _GAP), top + side - cell.image.height
+            sheet.paste(cell.image, corner)
+        while pen.textlength(caption) > width - _GAP:
+            caption = caption[:-1]
+        pen.text((left, top + side + 2), caption, _INK)
+    return sheet

@@ -1,0 +1,148 @@
+"""``mploader inspect``: what a source or a pipeline holds."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator, Sized
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from mploader import config
+from mploader.cli import contents, printable, targets
+from mploader.cli.contact_sheet import Row, contact_sheet, is_encoded
+from mploader.formats.pictures import Picture
+from mploader.pipeline.dataset import Dataset
+
+_SAMPLED_ROWS, _SAMPLED_BYTES = 64, 256 << 20
+_LISTED_CLASSES = 20
+
+
+@click.command()
+@click.argument("target")
+@click.option(
+    "--sheet",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Draw the first images in this PNG file.",
+)
+@click.option(
+    "--images", type=click.IntRange(1, 256), default=24, show_default=True, help="On the sheet."
+)
+@click.option("--classes", "class_column", help="The column of classes. [default: label]")
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, for programs.")
+def inspect(
+    target: str, sheet: Path | None, images: int, class_column: str | None, seed: int, as_json: bool
+) -> None:
+    """Show the format, rows, columns and classes of TARGET.
+
+    TARGET is a data file or folder, a pipeline's JSON file, or a function that returns a pipeline
+    or a loader.
+
+    \b
+    Examples:
+      mploader inspect ~/data/imagenet/train
+      mploader inspect annotations/instances_val2017.json --sheet boxes.png
+      mploader inspect train:make_dataset --sheet augmented.png
+    """
+    if sheet and sheet.suffix.lower() != ".png":
+        raise click.BadParameter("the file's name must end in .png", param_hint="--sheet")
+    config.set_seed(seed)
+    with contextlib.redirect_stdout(sys.stderr):  # the user's code may print
+        data = targets.load_target(target)
+        rows = _sample(data, images if sheet else 1)
+        names = contents.class_names(data)
+        report = {
+            "format": _format(data),
+            "rows": len(data) if isinstance(data, Sized) else None,
+            "columns": _columns(data, rows),
+            "sampled_rows": len(rows),
+            "classes": contents.classes(data, rows, class_column, names),
+        }
+    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
+    if sheet:
+        samples = [sample for row in rows for sample in contents.samples(data, row)][:images]
+        if not samples:
+            raise ValueError(f"{target} has no rows to draw")
+        contact_sheet(samples, names).save(sheet, "PNG")
+        click.echo(printable(f"Drew {len(samples)} rows in {sheet}"), err=True)
+
+
+def _format(data: Any) -> str:
+    if not isinstance(data, Dataset):
+        return type(data).__name__
+    return " > ".join(reversed([step._step.name for step in data._first_branch()]))
+
+
+def _sample(data: Any, least: int) -> list[Row]:
+    rows: list[Row] = []
+    count = size = 0
+    for row in contents.rows(data):
+        rows.append(row)
+        count += len(contents.samples(data, row))
+        size += sum(value.nbytes for value in row.values())
+        if count >= least and (count >= _SAMPLED_ROWS or size > _SAMPLED_BYTES):
+            break
+    return rows
+
+
+def _extent(shapes: list[tuple[int, ...]]) -> str:
+    """Such as "(0-12, 4)"."""
+    parts = []
+    for rank in sorted(set(map(len, shapes))):
+        axes = zip(*(shape for shape in shapes if len(shape) == rank), strict=True)
+        sizes = (f"{min(a)}-{max(a)}" if min(a) < max(a) else str(a[0]) for a in axes)
+        parts.append(f"({', '.join(sizes)}{',' * (rank == 1)})")
+    return " or ".join(parts)
+
+
+def _columns(data: Any, rows: list[Row]) -> list[dict[str, str]]:
+    if not rows:
+        names = data.get_col_names() if isinstance(data, Dataset) else []
+        return [{"name": name, "dtype": "", "shape": "", "values": ""} for name in names]
+    return [_column(name, [row[name] for row in rows if name in row]) for name in rows[0]]
+
+
+def _column(name: str, values: list[np.ndarray]) -> dict[str, str]:
+    kinds = {"U": "str", "T": "str", "S": "bytes"}
+    dtypes = sorted({kinds.get(value.dtype.kind, value.dtype.name) for value in values})
+    filled, summary = [value for value in values if value.size], ""
+    if all(map(is_encoded, values)):
+        try:
+            summary = f"encoded images of {_extent([Picture(v).shape[:2] for v in values])}"
+        except ValueError as error:
+            summary = f"encoded images, with a damaged one: {error}"
+    elif filled and all(value.dtype.kind in "biuf" for value in filled):
+        low, high = np.min([v.min() for v in filled]), np.max([v.max() for v in filled])
+        summary = " to ".join(f"{v:.4g}" if v.dtype.kind == "f" else str(v) for v in (low, high))
+    elif filled:
+        summary = f"such as {filled[0].ravel()[:1].tolist()[0]!r:.50}"
+    shape = _extent([value.shape for value in values])
+    return {"name": name, "dtype": " or ".join(dtypes), "shape": shape, "values": summary}
+
+
+def _aligned(rows: list[list[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        line = "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
+        yield printable(line.replace("\n", "\\n"))
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    yield f"Format: {report['format']}"
+    yield "Rows: " + ("unknown" if report["rows"] is None else f"{report['rows']:,}")
+    yield f"Columns, in the first {report['sampled_rows']:,} row(s):"
+    yield from _aligned([list(column.values()) for column in report["columns"]])
+    if classes := report["classes"]:
+        counts, read = list(classes["counts"].items()), classes["in_first_rows"]
+        where = "" if read is None else f", in the first {read:,} rows"
+        yield f"Classes in {classes['column']!r}{where}: {len(counts):,}"
+        total, half = sum(count for _, count in counts) or 1, _LISTED_CLASSES // 2
+        table = [[name[:40], f"{n:>9,}", f"{n / total:6.1%}"] for name, n in counts]
+        if len(table) > _LISTED_CLASSES:
+            table[half:-half] = [[f"({len(table) - 2 * half:,} more)", "", ""]]
+        yield from _aligned(table)
