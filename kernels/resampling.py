@@ -21,7 +21,8 @@ from mploader.kernels.jit import kernel
 
 ir = cgutils.ir
 # The filters, numbered as in ``blocks.resampling.METHODS``.
-NEAREST, LANCZOS, LINEAR, CUBIC, _, PILCUBIC, PILLINEAR, PILNEAREST = range(8)
+NEAREST, LANCZOS, LINEAR, CUBIC, AREA, PILCUBIC, PILLINEAR, PILNEAREST = range(8)
+_NARROW_AREA = -1  # OpenCV reads only two pixels each way if an image grows in either
 _WEIGHT_BITS = 14
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 _SUMS, _WORDS = ir.VectorType(_I32, 8), ir.VectorType(_I16, 16)
@@ -205,8 +206,9 @@ def _weigh(method, size, scaled, skipped, count, starts, weights, exact):  # typ
     pillow = method == LANCZOS or method >= PILCUBIC
     stretch = max(scale, 1.0) if pillow else 1.0
     radius = 3 if method == LANCZOS else 2 if method in (CUBIC, PILCUBIC) else 1
+    reach = (scale + 1) / 2 if method == AREA else radius * stretch
     nearest = method in (NEAREST, PILNEAREST) or size == scaled
-    taps = 1 if nearest else min(math.ceil(2 * radius * stretch), size)
+    taps = 1 if nearest else min(math.ceil(2 * reach), size)
     padded, a, shrink = taps + taps % 2, -0.5 if pillow else -0.75, 1 / stretch
     place = scale / 2  # added up as Pillow does, so that ties agree
     for _ in range(skipped if method == PILNEAREST else 0):
@@ -219,16 +221,22 @@ def _weigh(method, size, scaled, skipped, count, starts, weights, exact):  # typ
                 starts[i], place = int(place), place + scale
             weights[2 * i], weights[2 * i + 1] = 1 << _WEIGHT_BITS, 0
             continue
-        first = math.floor(centre - radius * stretch + 0.5)
+        first = math.floor(centre - reach + 0.5)
+        if method == _NARROW_AREA:  # as the linear filter, about another centre
+            inverse = scaled / size
+            first = math.floor((skipped + i) * (1 / inverse))
+            centre = first + 0.5 + max(skipped + i + 1 - (first + 1) * inverse, 0.0) % 1
         starts[i] = start = max(first, 0)
         for tap in range(padded):
             exact[tap] = 0.0
         total = 0.0
-        for position in range(first, first + math.ceil(2 * radius * stretch)):
+        for position in range(first, first + math.ceil(2 * reach)):
             x = abs(position + 0.5 - centre) * shrink
-            if x >= radius or (pillow and not 0 <= position < size):
+            if x >= reach * shrink or (pillow and not 0 <= position < size):
                 continue
-            if radius == 1:
+            if method == AREA:
+                weight = min(reach - x, 1.0)
+            elif radius == 1:
                 weight = 1 - x
             elif radius == 3:
                 x = max(x, 1e-9) * math.pi
@@ -269,7 +277,7 @@ def specialise(channels: int) -> Any:
         extra, low, high = (0, 0, 255) if pillow else (6, -32768, 32767)
         xs, x_weights, ys, y_weights = starts[0], weights[0], starts[1], weights[1]
         line, ring = np.int64(spare.ctypes.data), np.int64(held_rows.ctypes.data) + 63 & -64
-        x_pairs = y_taps = 0
+        x_pairs = x_taps = y_taps = 0
         for n in range(first, stop):
             row_bytes, pixel_bytes, plane_bytes = table[n, 1], table[n, 2], table[n, 3]
             origin = table[n, 0] + table[n, 4] * row_bytes + table[n, 5] * pixel_bytes
@@ -283,11 +291,13 @@ def specialise(channels: int) -> Any:
             for column in range(6, 14):
                 changed |= table[n, column] != table[max(n - 1, 0), column]
             if changed:
+                grows = table[n, 8] > height or table[n, 9] > width
+                way = _NARROW_AREA if method == AREA and grows else method
                 y_taps = _weigh(
-                    method, height, table[n, 8], table[n, 10], out_height, ys, y_weights, exact
+                    way, height, table[n, 8], table[n, 10], out_height, ys, y_weights, exact
                 )
                 x_taps = _weigh(
-                    method, width, table[n, 9], table[n, 11], out_width, xs, x_weights, exact
+                    way, width, table[n, 9], table[n, 11], out_width, xs, x_weights, exact
                 )
                 x_pairs = (x_taps + 1) // 2
                 for x in range(4 * groups):
@@ -305,6 +315,12 @@ def specialise(channels: int) -> Any:
             pitch, done = (2 * values + 127) & -64, 0
             packed = pixel_bytes == channels and (plane_bytes == 1 or channels == 1)
             for y in range(out_height):
+                if packed and x_taps == y_taps == 1:
+                    source = origin + ys[y] * row_bytes
+                    for x in range(out_width):
+                        _copy(out + x * channels, source + xs[x], channels)
+                    out += values
+                    continue
                 for row in range(max(done, ys[y]), min(ys[y] + y_taps, height)):
                     source, done = origin + row * row_bytes, row + 1
                     if not packed:

@@ -146,7 +146,7 @@ class Regions(Virtual):
             if scratch is None:
                 return lambda first, stop, out: resample(first, stop, out.ctypes.data)
         bounds, cuts = self._bounds().tolist(), self.cuts.tolist()
-        sources = self.sources if isinstance(self.sources, list) else _views(self.sources)
+        sources = self.sources if isinstance(self.sources, list) else views(self.sources)
 
         def render(first: int, stop: int, out: np.ndarray) -> None:
             for index in range(first, stop):
@@ -179,7 +179,7 @@ class Regions(Virtual):
             layout[:] = sources.table.parts[0].strides
             layout[:, 0] = sources.table.addresses(sources.indices)
         else:
-            arrays = sources if isinstance(sources, list) else _views(sources)
+            arrays = sources if isinstance(sources, list) else views(sources)
             layout[:] = [(array.ctypes.data, *array.strides) for array in arrays]
         return table
 
@@ -197,7 +197,8 @@ class Regions(Virtual):
             raise
 
 
-def _views(picked: Picked) -> list[np.ndarray]:
+def views(picked: Picked) -> list[np.ndarray]:
+    """The rows where they lie in their table."""
     table = picked.table
     parts = table.part_of(picked.indices)
     places = zip(parts.tolist(), (picked.indices - table.bounds[parts]).tolist(), strict=True)

@@ -16,6 +16,7 @@ WINDOW, SCALED, KEPT = slice(0, 4), slice(4, 6), slice(6, 10)
 METHODS = ("nearest", "antialias", "linear", "cubic", "area", "pilcubic", "pillinear", "pilnearest")
 _OPENCV = {"linear": "INTER_LINEAR", "cubic": "INTER_CUBIC", "area": "INTER_AREA"}
 _PILLOW = {"pillinear": "BILINEAR", "pilcubic": "BICUBIC", "antialias": "LANCZOS"}
+_WIDENING = (*_PILLOW, "area")  # filters that take in more pixels the more an image shrinks
 _KERNEL_DEPTHS = ((), (1,), (2,), (3,), (4,))
 _OPENCV_DTYPES = ("uint8", "uint16", "int16", "float32", "float64")
 
@@ -29,7 +30,7 @@ def opencv() -> Any:
 
 
 def kernel_suits(dtype: np.dtype[Any], depth: tuple[int, ...], method: str | None) -> bool:
-    return dtype == np.uint8 and method not in (None, "area") and depth in _KERNEL_DEPTHS
+    return dtype == np.uint8 and method is not None and depth in _KERNEL_DEPTHS
 
 
 def by_kernel(table: np.ndarray, channels: int, method: str) -> Callable[[int, int, int], None]:
@@ -40,7 +41,9 @@ def by_kernel(table: np.ndarray, channels: int, method: str) -> Callable[[int, i
     from mploader.kernels.resampling import specialise
 
     resample, cuts = specialise(channels), table[:, 4:]
-    shrink = (cuts[:, 2:4] / cuts[:, SCALED]).max(axis=0).tolist() if method in _PILLOW else (1, 1)
+    shrink = (
+        (cuts[:, 2:4] / cuts[:, SCALED]).max(axis=0).tolist() if method in _WIDENING else (1, 1)
+    )
     y_taps, x_taps = (int(6 * max(factor, 1)) + 3 for factor in shrink)
     largest = cuts.max(axis=0).tolist()
     height, width, taps = largest[8] + 3, largest[9] + 3, max(y_taps, x_taps)

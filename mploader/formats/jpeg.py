@@ -21,12 +21,11 @@ _LOST_PIXELS = re.compile("premature end|bad Huffman code|instead of RST", re.IG
 class Frame(NamedTuple):
     height: int
     width: int
-    components: int
     height_at: int | None  # where the height is written, if decoding can stop early
 
 
 def read_frame(data: memoryview) -> Frame | None:
-    """The header of an 8-bit Huffman-coded JPEG file. None for anything else."""
+    """The header of an 8-bit, grey or RGB, Huffman-coded JPEG file. None for anything else."""
     if data[:2] != b"\xff\xd8":
         return None
     at, start, one_pass, last = 2, 0, True, len(data) - 10
@@ -41,8 +40,10 @@ def read_frame(data: memoryview) -> Frame | None:
                 return None
             if height * width > _PIXELS_PER_BYTE * len(data):
                 raise ValueError(f"{len(data)} bytes cannot hold {height} x {width} pixels")
+            if components not in (1, 3):
+                return None
             one_pass = one_pass and data[at + 4] == components
-            return Frame(height, width, components, start + 1 if one_pass else None)
+            return Frame(height, width, start + 1 if one_pass else None)
         one_pass = one_pass and marker not in (_PROGRESSIVE, _RESTART_INTERVAL)
         at += 2 + (data[at + 2] << 8 | data[at + 3])
     return None

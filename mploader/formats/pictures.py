@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mploader.extras import require
-from mploader.formats import jpeg
+from mploader.formats import jpeg, png
 
 MAX_PIXELS = 175_000_000  # just under Pillow's own limit
 MODES = ("RGB", "L", "stored")
@@ -29,15 +29,16 @@ _UPRIGHT = {
 class Picture:
     """An encoded image whose header has been read. Any fault in it is a ``ValueError``."""
 
-    __slots__ = ("_data", "_frame", "_mode", "_turn", "shape")
+    __slots__ = ("_data", "_frame", "_mode", "_reader", "_turn", "shape")
     dtype = np.dtype(np.uint8)
 
     def __init__(self, data: np.ndarray, mode: str = "RGB", apply_exif: bool = False) -> None:
         if not data.size:
             raise ValueError("the image file is empty")
         self._data, self._mode, self._turn = data.data, mode, None
-        frame = jpeg.read_frame(self._data)
-        self._frame = frame if frame and frame.components in (1, 3) and mode == "RGB" else None
+        self._reader: Any = jpeg if self._data[0] == 0xFF else png
+        frame = self._reader.read_frame(self._data)
+        self._frame = frame if mode == "RGB" else None
         if frame:
             _check_size(frame.height, frame.width)
         if self._frame and not apply_exif:
@@ -46,9 +47,7 @@ class Picture:
             image = self._open()
             width, height = image.size
             _check_size(height, width)
-            if image.format == "TIFF":  # Pillow turns these itself, and gives the upright size
-                self._turn = None
-            elif apply_exif:
+            if apply_exif and image.format != "TIFF":  # which Pillow always turns upright
                 self._turn = _UPRIGHT.get(_guarded(image.getexif).get(_ORIENTATION))
         if self._turn:
             self._frame = None
@@ -57,7 +56,7 @@ class Picture:
 
     def read(self, rows: int, out: np.ndarray) -> None:
         """Fill at least the first ``rows`` of ``out``, which is contiguous and of ``shape``."""
-        if not (self._frame and _guarded(jpeg.decode, self._data, self._frame, rows, out)):
+        if not (self._frame and _guarded(self._reader.decode, self._data, self._frame, rows, out)):
             out[...] = self.pixels()
 
     def pixels(self) -> np.ndarray:

@@ -10,6 +10,7 @@ from mploader.vision.boxes import (
     RandomVerticalFlipWithBBox,
     ResizeWithBBox,
 )
+from mploader.vision.channels import ConvertColor, ConvertMode, Grayscale
 from mploader.vision.colours import (
     AdjustBrightness,
     AdjustContrast,
@@ -18,10 +19,7 @@ from mploader.vision.colours import (
     AdjustSaturation,
     AdjustSharpness,
     AutoContrast,
-    ConvertColor,
-    ConvertMode,
     Equalize,
-    Grayscale,
     Invert,
     Posterize,
     RandomAdjustSharpness,

@@ -12,7 +12,7 @@ import numpy as np
 from mploader import checks, declared
 from mploader.blocks import columns
 from mploader.blocks.columns import Column
-from mploader.blocks.draws import Draws
+from mploader.blocks.draws import Draws, scramble, unit_floats
 from mploader.blocks.regions import Regions
 from mploader.blocks.resampling import opencv
 from mploader.declared import Option
@@ -71,6 +71,12 @@ def interval(
     if low > high:
         raise ValueError(f"{name} must be (smallest, largest), but it is {value!r}")
     return low, high
+
+
+def uniforms(draws: Draws, count: int) -> np.ndarray:
+    """(count, rows) floats in [0, 1), at the cost of two draws."""
+    keys = draws.bits().view(np.int64) + np.arange(count)[:, None]
+    return unit_floats(scramble(keys, 0))
 
 
 def sizes_of(column: Column) -> np.ndarray:

@@ -4,21 +4,57 @@ from __future__ import annotations
 
 import itertools
 import math
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from mploader import checks
+from mploader.blocks import columns
+from mploader.blocks.columns import Column, Picked
 from mploader.blocks.draws import Draws
-from mploader.blocks.resampling import opencv
-from mploader.declared import Option
+from mploader.blocks.regions import views
 from mploader.vision import tones
-from mploader.vision.base import BlockTransform, Range, Size, integers, interval
+from mploader.vision.base import BlockTransform, Range, Size, integers, interval, uniforms
 from mploader.workers import slots
 
 
-class _Tone(BlockTransform):
+class _Recolouring(BlockTransform):
+    @abstractmethod
+    def edit(self, draws: Draws, images: Iterable[np.ndarray]) -> None:
+        """Change the images in place, going through all of them."""
+
+    def preload(self) -> None:
+        draws = Draws(np.arange(64).reshape(-1, 2), 0)
+        self.edit(draws, np.zeros((len(draws), 4, 4, 3), np.uint8))
+
+    def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:
+        self.edit(draws, images := tones.editable(images))
+        return images
+
+    def column(self, draws: Draws, images: Column) -> Column:
+        if columns.row_shape(images) is None:
+            rows = columns.rows(columns.settle(images))
+            if all(np.ndim(row) == 3 for row in rows):
+                self.edit(draws, rows := list(map(tones.editable, rows)))
+                return rows
+            images = rows
+        elif isinstance(images, Picked) and images.dtype == np.uint8:
+            shape = images.row_shape
+            if len(shape) == 3 and math.prod(shape) >= slots.SMALL_BYTES:
+                out = slots.empty((len(images), *shape), np.uint8)
+                self.edit(draws, map(_copied, views(images), out))  # while it is in the cache
+                return out
+        return super().column(draws, images)
+
+
+def _copied(source: np.ndarray, target: np.ndarray) -> np.ndarray:
+    target[...] = source
+    return target
+
+
+class _Tone(_Recolouring):
     """Makes one ``change`` to each image, by ``amount`` or by what is drawn for it."""
 
     change: tones.Change
@@ -28,17 +64,13 @@ class _Tone(BlockTransform):
     def amounts(self, draws: Draws) -> Iterable[Any]:
         return itertools.repeat(self.amount)
 
-    def preload(self) -> None:
-        self.images(Draws(np.zeros((1, 2), np.int64), 0), np.zeros((1, 4, 4, 3), np.uint8))
-
-    def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:
-        images, change = tones.editable(images), type(self).change
+    def edit(self, draws: Draws, images: Iterable[np.ndarray]) -> None:
+        change = type(self).change
         chosen: Iterable[Any] = zip(images, self.amounts(draws), strict=False)
         if self.prob < 1:
             chosen = itertools.compress(chosen, draws.chance(self.prob).tolist())
         for image, amount in chosen:
             change(image, amount)
-        return images
 
 
 class _Sometimes(_Tone):
@@ -240,7 +272,7 @@ class RandomGrayscale(_Sometimes):
         super().__init__(prob)
 
 
-class RandomColorAdjust(BlockTransform):
+class RandomColorAdjust(_Recolouring):
     """Adjusts four things in a random order, each by a factor drawn from its range.
 
     One number is the distance on either side of 1, or for ``hue`` of 0.
@@ -265,69 +297,9 @@ class RandomColorAdjust(BlockTransform):
             if (limits := interval(change.__name__, given, least, most)) != (same, same):
                 self.changes.append((change, limits))
 
-    def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:
-        images = tones.editable(images)
-        if self.changes:
-            amounts = [draws.uniform(*limits).tolist() for _, limits in self.changes]
-            orders = np.argsort([draws.uniform() for _ in self.changes], axis=0).T.tolist()
-            for row, (image, order) in enumerate(zip(images, orders, strict=True)):
-                for number in order:
-                    self.changes[number][0](image, amounts[number][row])
-        return images
-
-
-class ConvertMode(Option):
-    """OpenCV's conversions between grey, RGB and BGR, with alpha or without."""
-
-    COLOR_BGR2BGRA = COLOR_RGB2RGBA = 0
-    COLOR_BGRA2BGR = COLOR_RGBA2RGB = 1
-    COLOR_BGR2RGBA = COLOR_RGB2BGRA = 2
-    COLOR_RGBA2BGR = COLOR_BGRA2RGB = 3
-    COLOR_BGR2RGB = COLOR_RGB2BGR = 4
-    COLOR_BGRA2RGBA = COLOR_RGBA2BGRA = 5
-    COLOR_BGR2GRAY = 6
-    COLOR_RGB2GRAY = 7
-    COLOR_GRAY2BGR = COLOR_GRAY2RGB = 8
-    COLOR_GRAY2BGRA = COLOR_GRAY2RGBA = 9
-    COLOR_BGRA2GRAY = 10
-    COLOR_RGBA2GRAY = 11
-
-
-class ConvertColor(BlockTransform):
-    """Converts uint8, uint16 or float32 images. A grey result has no channel axis."""
-
-    def __init__(self, convert_mode: ConvertMode) -> None:
-        self.mode = ConvertMode(convert_mode)
-        spaces = self.mode.name.removeprefix("COLOR_").split("2")
-        self.before, self.after = (1 if space == "GRAY" else len(space) for space in spaces)
-
-    def uniform(self, draws: Draws, *values: Any) -> Any:
-        result: Any = super().uniform(draws, *values)
-        return result[..., 0] if self.after == 1 else result
-
-    def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:
-        count, height, width, channels = images.shape
-        if channels != self.before or images.dtype not in (np.uint8, np.uint16, np.float32):
-            raise ValueError(
-                f"{self.mode.name} takes {self.before} channel(s) of uint8, uint16 or float32, "
-                f"but the image is {images.dtype} of shape {images.shape[1:]}"
-            )
-        out = slots.empty((count * height, width, self.after), images.dtype)
-        opencv().cvtColor(images.reshape(-1, width, channels), self.mode.value, out)
-        return out.reshape(count, height, width, self.after)
-
-
-class Grayscale(BlockTransform):
-    """Gives the image's grey in 1 channel or 3."""
-
-    def __init__(self, num_output_channels: int = 1) -> None:
-        self.channels = checks.choice("num_output_channels", num_output_channels, (1, 3))
-
-    def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:
-        if images.shape[3] != 1:
-            images = _RGB_TO_GREY.images(draws, images)
-        return images if self.channels == 1 else _GREY_TO_RGB.images(draws, images)
-
-
-_RGB_TO_GREY = ConvertColor(ConvertMode.COLOR_RGB2GRAY)
-_GREY_TO_RGB = ConvertColor(ConvertMode.COLOR_GRAY2RGB)
+    def edit(self, draws: Draws, images: Iterable[np.ndarray]) -> None:
+        amounts = [draws.uniform(*limits).tolist() for _, limits in self.changes]
+        orders = uniforms(draws, len(self.changes)).argsort(axis=0).T.tolist()
+        for row, (image, order) in enumerate(zip(images, orders, strict=True)):
+            for number in order:
+                self.changes[number][0](image, amounts[number][row])

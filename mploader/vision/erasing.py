@@ -12,8 +12,8 @@ from mploader import checks
 from mploader.blocks import columns
 from mploader.blocks.columns import Column
 from mploader.blocks.draws import Draws
-from mploader.vision.base import ImageTransform, interval, not_an_image
-from mploader.vision.resizing import random_extents, uniforms
+from mploader.vision.base import ImageTransform, interval, not_an_image, uniforms
+from mploader.vision.resizing import random_extents
 
 _MAX_CHANNELS = 4
 

@@ -11,10 +11,9 @@ from mploader import checks
 from mploader.blocks import columns
 from mploader.blocks.columns import Column
 from mploader.blocks.draws import Draws
-from mploader.blocks.resampling import for_opencv, opencv, rounded
+from mploader.blocks.resampling import rounded
 from mploader.declared import Option
 from mploader.transforms.base import Transform
-from mploader.workers import slots
 
 
 class ImageBatchFormat(Option):
@@ -31,27 +30,32 @@ class _Mixing(Transform):
         self.alpha = checks.number("alpha", alpha, 1e-6, 1e30)
 
     @abstractmethod
-    def mix(
-        self, generator: np.random.Generator, images: np.ndarray, partners: np.ndarray
-    ) -> tuple[np.ndarray, Any]:
-        """The mixed images, and the share of each that is still its own."""
+    def mix(self, generator: np.random.Generator, images: np.ndarray, order: np.ndarray) -> Any:
+        """Mix each image in ``order`` with the next. Returns the share of each that is its own."""
+
+    def preload(self) -> None:
+        self(np.zeros((2, 1, 1), np.float32), np.zeros((2, 1)))
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
-        batches = zip(draws.bits().tolist(), *map(columns.rows, values), strict=True)
-        mixed = [self._batch(np.random.default_rng(seed), *batch) for seed, *batch in batches]
-        return [list(column) for column in zip(*mixed, strict=True)]
+        images = columns.settle(values[0])
+        batches = columns.rows(images)
+        if not all(batch.flags.carray for batch in batches):
+            images = batches = [batch.copy() for batch in batches]
+        rows = zip(draws.bits().tolist(), batches, columns.rows(values[1]), strict=True)
+        return [images, [self._labels(np.random.default_rng(seed), *row) for seed, *row in rows]]
 
-    def _batch(self, generator: Any, images: np.ndarray, labels: np.ndarray) -> tuple[Any, Any]:
+    def _labels(self, generator: Any, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
         if images.ndim not in (3, 4) or labels.ndim < 2 or len(images) != len(labels):
             raise ValueError(
                 "it takes a batch of images and a batch of one-hot labels, not the shapes "
                 f"{images.shape} and {labels.shape}. Put it after OneHot and batch()."
             )
-        partners = generator.permutation(len(images))
-        images, shares = self.mix(generator, images, partners)
-        shares = np.reshape(shares, (-1, *[1] * (labels.ndim - 1))).astype(np.float32)
+        order, partners = generator.permutation(len(images)), np.empty(len(images), np.int64)
+        partners[order[:-1]], partners[order[-1]] = order[1:], order[0]
+        shares = np.asarray(self.mix(generator, images, order), np.float32)
+        shares = shares.reshape(-1, *[1] * (labels.ndim - 1))
         labels = labels.astype(np.float32, copy=False)
-        return images, shares * labels + (1 - shares) * labels[partners]
+        return shares * labels + (1 - shares) * labels[partners]
 
 
 class MixUpBatch(_Mixing):
@@ -60,16 +64,17 @@ class MixUpBatch(_Mixing):
     One share for the whole batch is drawn from Beta(``alpha``, ``alpha``).
     """
 
-    def preload(self) -> None:
-        opencv()
+    def mix(self, generator: np.random.Generator, images: np.ndarray, order: np.ndarray) -> Any:
+        from mploader.kernels.mixing import blend
 
-    def mix(self, generator: Any, images: np.ndarray, partners: np.ndarray) -> tuple[Any, Any]:
-        share, blend = generator.beta(self.alpha, self.alpha), opencv().addWeighted
-        flat = for_opencv(np.ascontiguousarray(images)).reshape(len(images), 1, -1)
-        out = slots.empty(flat.shape, flat.dtype)
-        for image, partner, target in zip(flat, partners.tolist(), out, strict=True):
-            blend(image, share, flat[partner], 1 - share, 0, target)
-        return rounded(out, images.dtype).reshape(images.shape), share
+        share, flat = generator.beta(self.alpha, self.alpha), images.reshape(len(images), -1)
+        values = flat if flat.dtype in (np.uint8, np.float32) else flat.astype(np.float64)
+        number = np.float64 if values.dtype == np.float64 else np.float32
+        factors = map(number, (share, 1 - share, 0.5 * (values.dtype == np.uint8)))
+        blend(values, order, values[order[0]].copy(), *factors)
+        if values is not flat:
+            flat[:] = rounded(values, flat.dtype)
+        return share
 
 
 class CutMixBatch(_Mixing):
@@ -85,22 +90,23 @@ class CutMixBatch(_Mixing):
         self.planar = ImageBatchFormat(image_batch_format) is ImageBatchFormat.NCHW
         self.prob = checks.number("prob", prob, 0, 1)
 
-    def mix(self, generator: Any, images: np.ndarray, partners: np.ndarray) -> tuple[Any, Any]:
-        images, count = np.require(images, requirements="W"), len(images)
-        view = images.transpose(0, 2, 3, 1) if self.planar and images.ndim == 4 else images
-        if view.ndim == 4 and view.shape[3] > 4 >= images.shape[3 if self.planar else 1]:
-            other = "NHWC" if self.planar else "NCHW"
-            raise ValueError(f"a batch of shape {images.shape} needs ImageBatchFormat.{other}")
-        size = np.array(view.shape[1:3])
+    def mix(self, generator: np.random.Generator, images: np.ndarray, order: np.ndarray) -> Any:
+        from mploader.kernels.mixing import paste
+
+        count, planes, (height, width) = len(images), 1, images.shape[1:3]
+        if images.ndim == 4:
+            channels, other = (images.shape[axis] for axis in ((1, 3) if self.planar else (3, 1)))
+            if channels > 4 >= other:
+                name = "NHWC" if self.planar else "NCHW"
+                raise ValueError(f"a batch of shape {images.shape} needs ImageBatchFormat.{name}")
+            if self.planar:
+                planes, height, width = images.shape[1:]
+        size, units = np.array([height, width]), generator.random((count, 3))
         sides = np.sqrt(1 - generator.beta(self.alpha, self.alpha, (count, 1))) * size
-        sides = sides.astype(np.int64) * (generator.random((count, 1)) < self.prob)
-        starts = generator.integers(0, size, (count, 2)) - sides // 2
+        sides = sides.astype(np.int64) * (units[:, 2:] < self.prob)
+        starts = (units[:, :2] * size).astype(np.int64) - sides // 2
         starts, stops = np.maximum(starts, 0), np.minimum(starts + sides, size)
-        windows = [
-            tuple(map(slice, *ends)) for ends in zip(starts.tolist(), stops.tolist(), strict=True)
-        ]
-        pairs = zip(partners.tolist(), windows, strict=True)
-        patches = [view[partner, *window].copy("K") for partner, window in pairs]
-        for image, window, patch in zip(view, windows, patches, strict=True):
-            image[window] = patch
-        return images, 1 - (stops - starts).prod(axis=1) / size.prod()
+        lines = images.reshape(count, planes, height, -1).view(np.uint8)
+        unit = np.array([1, lines.shape[3] // width])
+        paste(lines, order, lines[order[0]].copy(), starts * unit, stops * unit)
+        return 1 - (stops - starts).prod(axis=1) / (height * width)

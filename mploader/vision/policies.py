@@ -97,7 +97,8 @@ class _Policy(Warping):
 
     def preload(self) -> None:
         super().preload()
-        tones.equalize(np.zeros((1, 1, 3), np.uint8))
+        for change in (tones.equalize, tones.stretch):
+            change(np.zeros((1, 1, 3), np.uint8), tones.WHOLE_HISTOGRAM)
 
     def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:
         images = tones.editable(images) if self.changes_tone else images.copy()

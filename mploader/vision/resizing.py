@@ -12,12 +12,12 @@ import numpy as np
 from mploader import checks
 from mploader.blocks import columns
 from mploader.blocks.columns import Column
-from mploader.blocks.draws import Draws, scramble, unit_floats
+from mploader.blocks.draws import Draws
 from mploader.blocks.regions import Regions
-from mploader.blocks.resampling import METHODS, opencv
+from mploader.blocks.resampling import METHODS
 from mploader.formats.pictures import MAX_PIXELS
 from mploader.transforms.base import in_groups
-from mploader.vision.base import BlockTransform, Inter, Size, integers, interval
+from mploader.vision.base import BlockTransform, Inter, Size, integers, interval, uniforms
 from mploader.vision.decoding import Decode, PillowImages
 
 
@@ -77,10 +77,6 @@ class RandomResize(Resize):
 
     def __init__(self, size: Size) -> None:
         super().__init__(size)
-
-    def preload(self) -> None:
-        super().preload()
-        opencv()
 
     def for_mask(self, fill: int) -> Any:
         return self.but(methods=("pilnearest", "nearest", "pilnearest", "pilnearest"))
@@ -179,12 +175,6 @@ class RandomCropDecodeResize(RandomResizedCrop):
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
         return super().apply(draws, self.decode.apply(draws, values))
-
-
-def uniforms(draws: Draws, count: int) -> np.ndarray:
-    """(count, rows) floats in [0, 1), at the cost of two draws."""
-    keys = draws.bits().view(np.int64) + np.arange(count)[:, None]
-    return unit_floats(scramble(keys, 0))
 
 
 def random_extents(

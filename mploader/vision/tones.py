@@ -12,6 +12,7 @@ from mploader.blocks.resampling import opencv
 
 Change = Callable[[np.ndarray, Any], object]  # of an image, by an amount
 WHOLE_HISTOGRAM = 0.0, ()  # no cutoff, and no level ignored
+_COUNTS = 12, 256  # see the kernel
 _LUMA = (0.299, 0.587, 0.114)
 _TO_GREY = np.array([_LUMA] * 3, np.float32)
 _FROM_GREY = np.eye(3, dtype=np.float32) - _TO_GREY
@@ -97,24 +98,30 @@ def solarize(image: np.ndarray, levels: tuple[int, int]) -> None:
 
 
 def equalize(image: np.ndarray, _: object = None) -> None:
-    _spread(image, True, *WHOLE_HISTOGRAM)
+    _kernels().equalize(image.reshape(-1), _channels(image), np.empty(_COUNTS, np.int32))
 
 
 def stretch(image: np.ndarray, cutoff_and_ignored: tuple[float, tuple[int, ...]]) -> None:
-    _spread(image, False, *cutoff_and_ignored)
+    kernels, flat, channels = _kernels(), _flat(image), _channels(image)
+    ends, scales = np.empty((2, flat.shape[1]), np.uint8), np.empty(flat.shape[1], np.float32)
+    if trimmed := cutoff_and_ignored != WHOLE_HISTOGRAM:
+        counts, (cutoff, ignored) = np.empty(_COUNTS, np.int32), cutoff_and_ignored
+        kernels.count_levels(image.reshape(-1), channels, counts)
+        kernels.trimmed_range(counts, channels, cutoff, _counted(ignored), ends)
+    kernels.stretch(flat, channels, trimmed, ends, scales)
 
 
-def _spread(image: np.ndarray, equalize: bool, cutoff: float, ignored: tuple[int, ...]) -> None:
-    channels = image.shape[2]
-    scratch = np.empty((channels, 256), np.int32), np.empty((channels, 256), np.uint8)
-    _kernel()(image.reshape(-1), channels, equalize, cutoff, _counted(ignored), *scratch)
+def _channels(image: np.ndarray) -> int:
+    if image.shape[2] > 4:
+        raise ValueError(f"it takes up to 4 channels, last, and not the shape {image.shape}")
+    return image.shape[2]
 
 
 @functools.cache
-def _kernel() -> Any:
-    from mploader.kernels.tones import spread
+def _kernels() -> Any:
+    from mploader.kernels import tones
 
-    return spread
+    return tones
 
 
 @functools.lru_cache(64)
@@ -129,4 +136,6 @@ def editable(images: np.ndarray) -> np.ndarray:
             f"it takes uint8 images, not {images.dtype}. "
             "Put it before Rescale, Normalize and ToTensor."
         )
-    return np.require(images, requirements="CW")
+    if not images.size:
+        raise ValueError(f"an image of shape {images.shape} has no pixels")
+    return images if images.flags.carray else images.copy()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -32,6 +33,18 @@ def _on_any_image(
         part = out[..., first : first + 3]
         result = function(for_opencv(image[..., first : first + 3]), None)
         part[...] = rounded(result, out.dtype).reshape(part.shape)
+
+
+@functools.cache
+def _nearest() -> Any:
+    from mploader.kernels.warping import nearest
+
+    return nearest
+
+
+@functools.lru_cache(64)
+def _pixel(fill: tuple[int, ...], channels: int, dtype: np.dtype[Any]) -> np.ndarray:
+    return np.resize(fill, channels).astype(dtype).view(np.uint8)
 
 
 def inverse_maps(
@@ -66,7 +79,17 @@ class Warping(BlockTransform, abstract=True):
     def for_mask(self, fill: int) -> Any:
         return self.but(filter=_NEAREST, fill=(fill,) * 3)
 
+    def preload(self) -> None:
+        super().preload()
+        image = np.zeros((1, 1, 3), np.uint8)
+        self.warp(image, np.eye(2, 3), image.copy())
+
     def warp(self, image: np.ndarray, inverse: np.ndarray, out: np.ndarray) -> None:
+        """All three are contiguous."""
+        if self.filter == _NEAREST:
+            fill = _pixel(self.fill, image.shape[2], image.dtype)
+            _nearest()(image.view(np.uint8), inverse, fill, out.view(np.uint8))
+            return
         function, size = opencv().warpAffine, (out.shape[1], out.shape[0])
         options = self.filter | _INVERSE_MAP, 0, (*self.fill, self.fill[0])
         _on_any_image(lambda source, to: function(source, inverse, size, to, *options), image, out)
@@ -79,7 +102,7 @@ class Warping(BlockTransform, abstract=True):
             out = slots.empty((count, *sizes[0].tolist(), channels), images.dtype)
         else:
             out = [np.empty((*size, channels), images.dtype) for size in sizes.tolist()]
-        for row in zip(images, np.broadcast_to(inverses, (count, 2, 3)), out, strict=True):
+        for row in zip(images, np.resize(inverses, (count, 2, 3)), out, strict=True):
             self.warp(*row)
         return out
 
