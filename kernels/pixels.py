@@ -315,7 +315,7 @@ def specialise(recipe: Recipe) -> Any:
 
             ahead = images[n + 1, 0] - images[n, 0] if n + 1 < count else 0
             if height * width > 4096:  # too large to fetch a whole image early
-                ahead = 1024
+                ahead = 3 * source_row * images[n, 2] if source_row else 1024
             origin, y_start, y_along = images[n, 0], images[n, 1], images[n, 2]
             image = out + n * height * width * pixel_bytes
             for run in range(low, high):

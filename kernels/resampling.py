@@ -188,7 +188,7 @@ def _down(_, rows, weights, pairs, groups, shift, target):  # type: ignore[no-un
 
 
 @intrinsic
-def _copy(_, target, source, count):  # type: ignore[no-untyped-def]
+def copy_bytes(_, target, source, count):  # type: ignore[no-untyped-def]
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         target, source = (builder.inttoptr(value, _I8.as_pointer()) for value in values[:2])
         cgutils.raw_memcpy(builder, target, source, values[2], 1)
@@ -318,7 +318,7 @@ def specialise(channels: int) -> Any:
                 if packed and x_taps == y_taps == 1:
                     source = origin + ys[y] * row_bytes
                     for x in range(out_width):
-                        _copy(out + x * channels, source + xs[x], channels)
+                        copy_bytes(out + x * channels, source + xs[x], channels)
                     out += values
                     continue
                 for row in range(max(done, ys[y]), min(ys[y] + y_taps, height)):
@@ -327,10 +327,10 @@ def specialise(channels: int) -> Any:
                         for x in range(width):
                             for c in range(channels):
                                 at = source + x * pixel_bytes + c * plane_bytes
-                                _copy(line + x * channels + c, at, 1)
+                                copy_bytes(line + x * channels + c, at, 1)
                         source = line
                     elif (height - done) * row_bytes < 2 * x_pairs * channels + 8:
-                        _copy(line, source, width * channels)  # or it could read past the image
+                        copy_bytes(line, source, width * channels)  # or it could read past the image
                         source = line
                     _across(
                         channels,
@@ -352,7 +352,7 @@ def specialise(channels: int) -> Any:
                 to = line if spills else out
                 _down(rows.ctypes.data, at, y_pairs, (values + 31) // 32, _WEIGHT_BITS + extra, to)
                 if spills:
-                    _copy(out, line, values)
+                    copy_bytes(out, line, values)
                 out += values
 
     resample.__qualname__ = f"resample_{channels}"  # a cache file and a symbol of its own

@@ -2,35 +2,41 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 import numpy as np
 
 from mploader.kernels.jit import kernel
+from mploader.kernels.resampling import copy_bytes
 
 _ONE = 2.0**32  # coordinates are in fixed point
+_HALF = 0.5001  # a little over, so that rounding errors cannot send ties both ways
 
 
-@kernel
-def nearest(image, inverse, fill, out):  # type: ignore[no-untyped-def]
-    """``image`` and ``out`` are contiguous (height, width, bytes), and ``fill`` is one pixel.
+@functools.cache
+def specialise(size: int) -> Any:
+    """The kernel for pixels of ``size`` bytes."""
 
-    ``inverse`` (2, 3) takes an output's (x, y, 1) to the source's (x, y).
-    """
-    height, width, size = np.uint64(len(image)), np.uint64(image.shape[1]), np.uint64(len(fill))
-    source, target, to = image.reshape(-1), out.reshape(-1), np.uint64(0)
-    one, two = np.uint64(1), np.uint64(2)
-    x_step, y_step = np.int64(inverse[0, 0] * _ONE), np.int64(inverse[1, 0] * _ONE)
-    for row in range(len(out)):
-        x = np.int64((inverse[0, 1] * row + inverse[0, 2] + 0.5) * _ONE)
-        y = np.int64((inverse[1, 1] * row + inverse[1, 2] + 0.5) * _ONE)
-        for _ in range(out.shape[1]):
-            left, top = np.uint64(x >> 32), np.uint64(y >> 32)
-            inside, at = left < width and top < height, (top * width + left) * size
-            if size != 3:
-                for byte in range(size):
-                    target[to + byte] = source[at + byte] if inside else fill[byte]
-            elif inside:
-                target[to], target[to + one] = source[at], source[at + one]
-                target[to + two] = source[at + two]
-            else:
-                target[to], target[to + one], target[to + two] = fill[0], fill[1], fill[2]
-            x, y, to = x + x_step, y + y_step, to + size
+    def nearest(image, inverse, fill, out):  # type: ignore[no-untyped-def]
+        """``image`` and ``out`` are contiguous (height, width, size), and ``fill`` is one pixel.
+
+        ``inverse`` (2, 3) takes an output's (x, y, 1) to the source's (x, y).
+        """
+        height, width = image.shape[:2]
+        source, outside = np.int64(image.ctypes.data), np.int64(fill.ctypes.data)
+        target = np.int64(out.ctypes.data)
+        x_step, y_step = np.int64(inverse[0, 0] * _ONE), np.int64(inverse[1, 0] * _ONE)
+        for row in range(len(out)):
+            x = np.int64((inverse[0, 1] * row + inverse[0, 2] + _HALF) * _ONE)
+            y = np.int64((inverse[1, 1] * row + inverse[1, 2] + _HALF) * _ONE)
+            for _ in range(out.shape[1]):
+                left, top = x >> 32, y >> 32
+                if np.uint64(left) < np.uint64(width) and np.uint64(top) < np.uint64(height):
+                    copy_bytes(target, source + (top * width + left) * size, size)
+                else:
+                    copy_bytes(target, outside, size)
+                x, y, target = x + x_step, y + y_step, target + size
+
+    nearest.__qualname__ = f"nearest_{size}"  # a cache file and a symbol of its own
+    return kernel(nearest)

@@ -36,10 +36,10 @@ def _on_any_image(
 
 
 @functools.cache
-def _nearest() -> Any:
-    from mploader.kernels.warping import nearest
+def _nearest(size: int) -> Any:
+    from mploader.kernels.warping import specialise
 
-    return nearest
+    return specialise(size)
 
 
 @functools.lru_cache(64)
@@ -88,7 +88,7 @@ class Warping(BlockTransform, abstract=True):
         """All three are contiguous."""
         if self.filter == _NEAREST:
             fill = _pixel(self.fill, image.shape[2], image.dtype)
-            _nearest()(image.view(np.uint8), inverse, fill, out.view(np.uint8))
+            _nearest(len(fill))(image.view(np.uint8), inverse, fill, out.view(np.uint8))
             return
         function, size = opencv().warpAffine, (out.shape[1], out.shape[0])
         options = self.filter | _INVERSE_MAP, 0, (*self.fill, self.fill[0])
