@@ -225,7 +225,8 @@ def _weigh(method, size, scaled, skipped, count, starts, weights, exact):  # typ
         if method == _NARROW_AREA:  # as the linear filter, about another centre
             inverse = scaled / size
             first = math.floor((skipped + i) * (1 / inverse))
-            centre = first + 0.5 + max(skipped + i + 1 - (first + 1) * inverse, 0.0) % 1
+            share = np.float32(skipped + i + 1 - (first + 1) * inverse)
+            centre = first + 0.5 + (share if 0 < share < 1 else 0.0)
         starts[i] = start = max(first, 0)
         for tap in range(padded):
             exact[tap] = 0.0
@@ -330,7 +331,9 @@ def specialise(channels: int) -> Any:
                                 copy_bytes(line + x * channels + c, at, 1)
                         source = line
                     elif (height - done) * row_bytes < 2 * x_pairs * channels + 8:
-                        copy_bytes(line, source, width * channels)  # or it could read past the image
+                        copy_bytes(
+                            line, source, width * channels
+                        )  # or it could read past the image
                         source = line
                     _across(
                         channels,

@@ -146,7 +146,7 @@ class Regions(Virtual):
             if scratch is None:
                 return lambda first, stop, out: resample(first, stop, out.ctypes.data)
         bounds, cuts = self._bounds().tolist(), self.cuts.tolist()
-        sources = self.sources if isinstance(self.sources, list) else views(self.sources)
+        sources = self.sources if isinstance(self.sources, list) else self.sources.views()
 
         def render(first: int, stop: int, out: np.ndarray) -> None:
             for index in range(first, stop):
@@ -179,7 +179,7 @@ class Regions(Virtual):
             layout[:] = sources.table.parts[0].strides
             layout[:, 0] = sources.table.addresses(sources.indices)
         else:
-            arrays = sources if isinstance(sources, list) else views(sources)
+            arrays = sources if isinstance(sources, list) else sources.views()
             layout[:] = [(array.ctypes.data, *array.strides) for array in arrays]
         return table
 
@@ -195,11 +195,3 @@ class Regions(Virtual):
         except Exception as error:
             blame(error, "Decode", None if self.origins is None else self.origins[index])
             raise
-
-
-def views(picked: Picked) -> list[np.ndarray]:
-    """The rows where they lie in their table."""
-    table = picked.table
-    parts = table.part_of(picked.indices)
-    places = zip(parts.tolist(), (picked.indices - table.bounds[parts]).tolist(), strict=True)
-    return [table.parts[part][row] for part, row in places]

@@ -29,7 +29,7 @@ def read_frame(data: memoryview) -> Frame | None:
     if data[:2] != b"\xff\xd8":
         return None
     at, start, one_pass, last = 2, 0, True, len(data) - 10
-    while at < last and data[at] == 0xFF:
+    while at < last and data[at] == 0xFF != data[at + 1]:
         marker = data[at + 1]
         if marker in _SEQUENTIAL or marker == _PROGRESSIVE:
             start = at + 4

@@ -114,6 +114,7 @@ class ImageTransform(UniformTransform, abstract=True):
     inputs: ClassVar[int | None] = None
     outputs: ClassVar[int | None] = None
     moves_pixels = False  # so a mask must follow
+    keeps_pillow = True  # its result for one of Pillow's images would be another
     saved_names: ClassVar[dict[str, str]] = {}  # ours, for the names in MindSpore's files
 
     def columns_after(self, count: int | None) -> int | None:
@@ -133,6 +134,10 @@ class ImageTransform(UniformTransform, abstract=True):
     def for_mask(self, fill: int) -> Any:
         """The transform that makes a mask follow, with the same draws. None if it stays put."""
         return self.but(fill=(fill,)) if self.moves_pixels else None
+
+    def for_pillow(self) -> Self:
+        """The transform as it acts after ``ToPIL``."""
+        return self
 
     def but(self, **attributes: Any) -> Self:
         twin = copy.copy(self)

@@ -14,7 +14,6 @@ from mploader import checks
 from mploader.blocks import columns
 from mploader.blocks.columns import Column, Picked
 from mploader.blocks.draws import Draws
-from mploader.blocks.regions import views
 from mploader.vision import tones
 from mploader.vision.base import BlockTransform, Range, Size, integers, interval, uniforms
 from mploader.workers import slots
@@ -42,9 +41,9 @@ class _Recolouring(BlockTransform):
             images = rows
         elif isinstance(images, Picked) and images.dtype == np.uint8:
             shape = images.row_shape
-            if len(shape) == 3 and math.prod(shape) >= slots.SMALL_BYTES:
+            if len(shape) == 3 and columns.is_heavy(images):
                 out = slots.empty((len(images), *shape), np.uint8)
-                self.edit(draws, map(_copied, views(images), out))  # while it is in the cache
+                self.edit(draws, map(_copied, images.views(), out))  # while it is in the cache
                 return out
         return super().column(draws, images)
 

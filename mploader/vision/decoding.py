@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from mploader.blocks.draws import Draws
 from mploader.blocks.regions import Regions
 from mploader.extras import require
 from mploader.formats.pictures import MODES, Picture
+from mploader.transforms.base import Transform
+from mploader.transforms.combinators import Compose
+from mploader.transforms.python import PythonFunctions
 from mploader.vision.base import ImageTransform
 
 
@@ -23,6 +27,7 @@ class PillowImages(Virtual):
 
     def __init__(self, images: Column) -> None:
         self.images, self.row_shape = images, columns.row_shape(images)
+        self.dtype = getattr(images, "dtype", np.dtype(np.uint8))
 
     def __len__(self) -> int:
         return len(self.images)
@@ -41,10 +46,37 @@ class PillowImages(Virtual):
         convert = require("PIL.Image", "vision").fromarray
         return [convert(a[..., 0] if a.shape[2:] == (1,) else a) for a in columns.rows(self.images)]
 
+    def arguments(self) -> Iterator[Any]:
+        return iter(self.rows())
+
 
 class _Conversion(ImageTransform):
     def uniform(self, draws: Draws, *values: Any) -> Column:
         return self.column(draws, values[0])
+
+
+def _on_pillow(steps: list[Transform], held: bool = False) -> tuple[list[Transform], bool]:
+    """``steps`` as they act on Pillow's images, and whether their results are still such.
+
+    ``held`` says that the first is given them already, and not the arrays that stand for them.
+    """
+    adapted: list[Transform] = []
+    for number, step in enumerate(steps):
+        still = getattr(step, "keeps_pillow", False)
+        if isinstance(step, ImageTransform):
+            step = step.for_pillow()
+        elif isinstance(step, PythonFunctions) and not (held and number == 0):
+            step = Compose([ToPIL(), step])
+        elif hasattr(step, "transforms"):
+            twin: Any = copy.copy(step)
+            chains = [twin.transforms] if type(twin) is Compose else [[t] for t in twin.transforms]
+            results = [_on_pillow(chain) for chain in chains]
+            twin.transforms = [part for parts, _ in results for part in parts]
+            step, still = twin, all(kept for _, kept in results)
+        adapted.append(step)
+        if not still:
+            return adapted + steps[number + 1 :], False
+    return adapted, True
 
 
 class Decode(_Conversion):
@@ -62,6 +94,9 @@ class Decode(_Conversion):
     def preload(self) -> None:
         require("simplejpeg", "vision")
         require("PIL.Image", "vision").init()
+
+    def followed_by(self, steps: list[Transform]) -> list[Transform]:
+        return _on_pillow(steps, held=True)[0] if self.to_pil else steps
 
     def for_mask(self, fill: int) -> Any:
         return self.but(mode="stored", to_pil=False)
@@ -103,7 +138,12 @@ def _file_bytes(value: Any) -> np.ndarray:
 
 
 class ToPIL(_Conversion):
-    """Makes the Python function that comes next receive Pillow's images."""
+    """The later steps of its list work as on Pillow's images, and a function is given those."""
+
+    keeps_pillow = False  # it sees to the steps after it itself
+
+    def followed_by(self, steps: list[Transform]) -> list[Transform]:
+        return _on_pillow(steps, held=True)[0]
 
     def preload(self) -> None:
         require("PIL.Image", "vision")
@@ -114,6 +154,8 @@ class ToPIL(_Conversion):
 
 class ToNumpy(_Conversion):
     """Gives arrays for Pillow's images."""
+
+    keeps_pillow = False
 
     def column(self, draws: Draws, images: Column) -> Column:
         return images.images if isinstance(images, PillowImages) else images

@@ -81,6 +81,7 @@ class _Policy(Warping):
     random = True
     num_ops = 1
     changes_tone = True
+    tone_changes = _TONES
 
     def __init__(self, num_magnitude_bins: int, interpolation: Inter, fill_value: Size) -> None:
         super().__init__(interpolation, fill_value)
@@ -111,7 +112,7 @@ class _Policy(Warping):
                     self.warp(image, inverses[row], spare)
                     image[...] = spare
                 elif step < _STEPS - 1 and self.changes_tone:
-                    _TONES[step - _WARPS](image, amounts[row])
+                    self.tone_changes[step - _WARPS](image, amounts[row])
         return images
 
     def _plan(self, draws: Draws, height: int, width: int) -> tuple[Any, Any, Any]:

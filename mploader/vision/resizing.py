@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -30,6 +30,9 @@ class Resizing(BlockTransform, abstract=True):
     def preload(self) -> None:
         sample: Any = Regions.of(np.zeros((1, 1, 1, 3), np.uint8))
         sample.resize(2, 2, self.method).settle()
+
+    def for_pillow(self) -> Self:
+        return self.but(method=f"pil{self.method}") if f"pil{self.method}" in METHODS else self
 
     def for_mask(self, fill: int) -> Any:
         return self.but(method="nearest" if self.method == "nearest" else "pilnearest")

@@ -17,7 +17,11 @@ from mploader.vision.fused import PixelTransform
 from mploader.workers import slots
 
 
-class Rescale(PixelTransform):
+class _Finishing(PixelTransform):
+    keeps_pillow = False
+
+
+class Rescale(_Finishing):
     """Gives ``image * rescale + shift`` in float32. It takes arrays of any shape."""
 
     planar_input = None
@@ -37,7 +41,7 @@ class Rescale(PixelTransform):
         return np.add(out, self.shift, out)
 
 
-class Normalize(PixelTransform):
+class Normalize(_Finishing):
     """Gives ``(image - mean) / std`` in float32, with a value for each channel or one for all.
 
     Channels come last, or first with ``is_hwc=False``.
@@ -61,7 +65,7 @@ class Normalize(PixelTransform):
         return images.compute("subtract", self.mean).compute("divide", self.std)
 
 
-class HWC2CHW(PixelTransform):
+class HWC2CHW(_Finishing):
     """Moves the channel axis to the front. An image without one is left as it is."""
 
     saved_as = "HwcToChw"
@@ -70,7 +74,7 @@ class HWC2CHW(PixelTransform):
         return images.to_planar()
 
 
-class ToTensor(PixelTransform):
+class ToTensor(_Finishing):
     """Gives ``image / 255`` in ``output_type``, with the channels first, even if there is one."""
 
     def __init__(self, output_type: DTypeLike = np.float32) -> None:
