@@ -31,7 +31,8 @@ def kernel(function: Callable[..., Any]) -> Any:
     gets a stamp of the files that the parsers share, and of whether bounds are checked."""
     function.__qualname__ += f"_{_STAMP:x}"
     compiled = jit.kernel(function)
-    compiled.targetoptions["_nrt"] = False  # counting references costs more than a small record
+    # Counting references would cost more than parsing a small record.
+    compiled.targetoptions.update(_nrt=False, no_cfunc_wrapper=True)
     return compiled
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from mploader.kernels.bytewise import LINE, crc_word, has_sse4, inlined, kernel, load, prefetch
 
 _STRIPE = 512  # three are summed side by side, since one sum waits on its own last step
-_ALL = 0xFFFFFFFF
+_ALL, _NONE = np.int64(0xFFFFFFFF), np.int64(0)  # a plain int would get its own compiled callee
 
 
 def _tables() -> tuple[np.ndarray, np.ndarray]:
@@ -44,9 +44,10 @@ def _past_stripe(crc: int) -> int:
 
 @kernel
 def masked_crc(data: np.ndarray, at: int, stop: int) -> int:
+    """Of ``data[at:stop]``. ``stop`` is at least 8."""
     crc = _ALL
     while stop - at >= 3 * _STRIPE:
-        second = third = 0
+        second = third = _NONE
         for line in range(0, _STRIPE, LINE):
             for ahead in range(3):
                 prefetch(np.int64(data.ctypes.data) + at + 3 * (_STRIPE + line) + ahead * LINE)
@@ -59,8 +60,9 @@ def masked_crc(data: np.ndarray, at: int, stop: int) -> int:
     while stop - at >= 8:
         crc = _word(crc, load(data, at, np.int64))
         at += 8
-    while at < stop:
-        crc = _AFTER_ZEROS[0, (crc ^ load(data, at, np.uint8)) & 255] ^ crc >> 8
-        at += 1
+    if at < stop:  # the last bytes, after zeros, which change no sum that is zero
+        spare = 64 - 8 * (stop - at)
+        last = load(data, stop - 8, np.int64) >> spare
+        crc = _word(_NONE, (last ^ crc) << spare) ^ crc >> 64 - spare
     crc ^= _ALL
     return (crc >> 15 | crc << 17) + 0xA282EAD8 & _ALL

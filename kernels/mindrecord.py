@@ -39,7 +39,7 @@ from mploader.kernels.channels import (
     put_integer,
 )
 
-PREFIX = 8
+PREFIX = np.int64(8)
 _MAP, _UNSIGNED, _OTHER = 5, 6, 7  # kinds of MessagePack value, beside the channels' modes
 
 
@@ -62,7 +62,7 @@ def _put_packed(out: np.ndarray, to: int, size: int, data: np.ndarray, at: int, 
     """A count, two bits of width for each integer, and the integers."""
     if stop - at < 4:
         return MALFORMED
-    count, codes = big_endian(data, at, 4), at + 4
+    count, codes = big_endian(data, at, np.int64(4)), at + 4
     at = codes + (count + 3 >> 2)
     if count > stop - at:
         return MALFORMED
@@ -108,7 +108,7 @@ def parse_blobs(
         for feature in range(len(spans)):
             length = len(data) - at
             if len(spans) > 1:
-                length = big_endian(data, at, 8) if length >= 8 else -1
+                length = big_endian(data, at, PREFIX) if length >= 8 else -1
                 at += 8
             if not 0 <= length <= len(data) - at:
                 return MALFORMED, record, -1

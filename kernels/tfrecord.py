@@ -41,7 +41,7 @@ from mploader.kernels.channels import (
 )
 from mploader.kernels.checksums import masked_crc
 
-HEADER, TRAILER = 12, 4
+HEADER, TRAILER = np.int64(12), np.int64(4)
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _FIRST, _SECOND = 1 << 3 | _DELIMITED, 2 << 3 | _DELIMITED  # tags
 _HISTORY = 3  # bytes of a varint that may lie before the eight in which it ends
@@ -119,17 +119,22 @@ def entry(data: np.ndarray, at: int, stop: int) -> tuple[int, int, int, int]:
 
 @kernel
 def _put_varints(out: np.ndarray, to: int, size: int, data: np.ndarray, at: int, stop: int) -> int:
-    last, last_to = min(stop - 8, len(data) - 16 + _HISTORY), len(out) - 8 * size
+    if at < stop and load(data, stop - 1, np.uint8) >= 128:
+        return MALFORMED
+    last, last_to = min(stop - 1, len(data) - 16 + _HISTORY), len(out) - 8 * size
     while at < stop:
         if has_sse4():
             pattern, began = 0, at
             while at <= last and to <= last_to:
-                pattern = pattern >> 8 | top_bits(data, at) << _HISTORY
+                tops, beyond = top_bits(data, at), 0
+                if stop - at < 8:  # each byte past the end counts as a varint, to be taken back
+                    tops, beyond = tops & (1 << stop - at) - 1, 8 - (stop - at)
+                pattern = pattern >> 8 | tops << _HISTORY
                 count = load(_COUNTS, pattern, np.int8)
                 if count < 0:
                     break
                 spread_varints(out, to, size, data, at - _HISTORY, _SHUFFLES, pattern)
-                at, to = at + 8, to + count * size
+                at, to = at + 8 - beyond, to + (count - beyond) * size
             while at > began and load(data, at - 1, np.uint8) >= 128:
                 at -= 1
         pause = min(at + _SLOW_RUN, stop)
@@ -180,7 +185,7 @@ def _length_is_sound(data: np.ndarray, at: int) -> bool:
 @kernel
 def verify_record(data: np.ndarray, checksums: bool) -> int:
     stop = len(data) - TRAILER
-    if stop < HEADER or load(data, 0, np.int64) != stop - HEADER or not _length_is_sound(data, 0):
+    if stop < HEADER or load(data, 0, np.int64) != stop - HEADER or not _length_is_sound(data, np.int64(0)):
         return BAD_LENGTH
     if checksums and masked_crc(data, HEADER, stop) != load(data, stop, np.uint32):
         return BAD_CHECKSUM
@@ -256,7 +261,7 @@ def scan(address: int, size: int, at: int, ends: np.ndarray) -> tuple[int, int]:
 @kernel
 def seal(data: np.ndarray) -> None:
     """Fill in the checksums of whole records that lie end to end."""
-    at = 0
+    at = np.int64(0)
     while at < len(data):
         stop = at + HEADER + load(data, at, np.int64)
         store(data, at + 8, np.uint32, masked_crc(data, at, at + 8))

@@ -17,7 +17,7 @@ from mploader.blocks import exact
 from mploader.blocks.exact import BadRow
 from mploader.formats.writers import Values, Writer
 
-HEADER_BYTES, PAGE_BYTES = 16 << 20, 256 << 20  # what is not used of them is a hole in the file
+HEADER_BYTES, PAGE_BYTES = 4 << 20, 32 << 20  # what is not used of them is a hole in the file
 _NO_BLOBS, _NO_SCALARS = bytes(4), b"\x81\xa2id\x00"
 _WIDENED = {"bool": "int32", "uint32": "int64", "uint64": "int64", "float16": "float32"}
 _WIDENED |= dict.fromkeys(("int8", "int16", "uint8", "uint16"), "int32")
@@ -46,10 +46,10 @@ class _Shard:
         """Make room for a row, and return its ``_PLACES``."""
         raw_full = not self.pages or self._raw["page_size"] + raw_bytes > PAGE_BYTES
         if raw_full or self._blob["page_size"] + blob_bytes > PAGE_BYTES:
-            self._blob = self._page("BLOB_DATA", self._blob, self.rows)
-            self._blob["row_group_ids"].append({"id": 0, "offset": 0})
             if raw_full:
                 self._raw = self._page("RAW_DATA", self._raw, 0)
+            self._blob = self._page("BLOB_DATA", self._blob, self.rows)
+            self._blob["row_group_ids"].append({"id": 0, "offset": 0})
             group = {"id": self._blob["page_type_id"], "offset": self._raw["page_size"]}
             self._raw["row_group_ids"].append(group)
         spans = []
