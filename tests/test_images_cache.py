@@ -1,3 +1,4 @@
+import gzip
 import io
 import os
 import signal
@@ -169,6 +170,13 @@ SHAPES = {
         s(30, shuffle=True).map(f).bucket_batch_by_length("x", [99], [2, 3], lambda x: x)
     ),
     "shard": lambda s, f: s(30, shuffle=True, num_shards=2, shard_id=1).map(f),
+    "shard()": lambda s, f: s(30, shuffle=True).map(f).shard(4, 3),
+    "marked shard": lambda s, f: s(30, shuffle=True).map(f).shard(4, 3, padded_column="pad"),
+    "shard of a stream": lambda s, f: (
+        ml.GeneratorDataset(lambda: iter(range(30)), "x").shuffle(7).map(f).shard(4, 3)
+    ),
+    "batch sizes": lambda s, f: s(30, shuffle=True).map(f).batch(lambda i: i.get_batch_num() + 1),
+    "batch sizes and map": lambda s, f: s(30).map(f).batch(lambda _: 7).map(np.sum),
     "split": lambda s, f: s(30, shuffle=True).map(f).split([20, 10])[0],
     "sampler": lambda s, f: s(30, shuffle=None, sampler=Backwards()).map(f),
     "coordinator": lambda s, f: s(30, shuffle=True).map(f, python_multiprocessing=False),
@@ -245,6 +253,37 @@ def test_a_function_s_own_draws_are_the_same_kept_or_not():
         return epoch(data), epoch(data)
 
     assert len({tuple(rows) for budget in (None, 600, 0) for rows in noisy(budget)}) == 1
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.csv.gz"])
+def test_a_shuffled_table(tmp_path, calls, name):
+    text = b"x,word\n" + b"".join(b"%d,w%d\n" % (n, n) for n in range(50))
+    (tmp_path / name).write_bytes(gzip.compress(text) if name.endswith("gz") else text)
+    data = ml.CSVDataset(tmp_path / name, column_defaults=[0, ""]).map(calls.square).cache()
+    epochs = [
+        [(int(x), str(w)) for batch in data.batch(8) for x, w in zip(*batch, strict=True)]
+        for _ in "ab"
+    ]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == [(n * n, f"w{n}") for n in range(50)]
+    assert set(calls.counts().values()) == {1}
+
+
+def test_resuming_with_an_empty_cache_gives_the_same_rows():
+    def build():
+        ml.config.set_seed(3)
+        rows = numbers(40, shuffle=True).map(np.square).shard(2, 1).cache()
+        return rows.map(transforms.RandomApply([np.negative])).batch(4)
+
+    data = build()
+    epoch(data)
+    batches = data.create_tuple_iterator()
+    next(batches)
+    state = batches.state_dict()
+    rest = epoch(batches)
+    resumed = build().create_tuple_iterator()
+    resumed.load_state_dict(state)
+    assert epoch(resumed) == rest
+    assert len(rest) == 4
 
 
 def test_another_sampler_empties_the_cache():

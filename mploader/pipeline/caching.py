@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator as operators
 from typing import TYPE_CHECKING, NamedTuple
 
 from mploader import checks, declared
@@ -26,14 +25,14 @@ class _Cache:
     def __init__(self, before: Pipeline, budget: int | None) -> None:
         self.before, self.budget = before, budget
         self._kept: Kept | None = None
-        self._samplers: list[object] = []
+        self._choices: object = None
 
     @property
     def kept(self) -> Kept:
-        """It starts empty again if an earlier step was given another sampler."""
-        samplers = [dataset._sampler for dataset in self.before._lineage()]
-        if self._kept is None or not all(map(operators.is_, samplers, self._samplers)):
-            self._kept, self._samplers = Kept(self.budget), list(samplers)
+        """It starts empty again if an earlier step has got another sampler, or another rank."""
+        choices = [d._sampler for d in self.before._lineage()], self.before._places()
+        if self._kept is None or choices != self._choices:
+            self._kept, self._choices = Kept(self.budget), choices
         return self._kept
 
     def plan(self, context: Context, kept: Kept | None = None) -> Rows:

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 from mploader.blocks.shelf import Shelf
 from mploader.plan import build, nodes, orders, streams
 from mploader.plan.base import Context, Node, OrderSeed, Plan, Rows, Stage, Stream
+from mploader.plan.grouping import FetchGroups
 from mploader.plan.iterated import Iterated
 from mploader.plan.recall import Numbers, Playback, Recall, Recipe, Recording, Tape
+from mploader.plan.sharding import _Beyond, _Dealt
 from mploader.plan.shuffling import ShuffleBuffer
 from mploader.workers.arena import Arena
 
@@ -52,24 +54,21 @@ class Rewriter:
     def cached(self, rows: Rows, steps: Sequence[_Step] = ()) -> Rows:
         """The rows of ``rows`` after ``steps``."""
         recipes: list[Recipe] = []
+        if not steps and isinstance(getattr(rows, "child", None), _Beyond):
+            return rows  # the marks of a shard's padding, which are only arithmetic
         if isinstance(rows, nodes.Mapped):
             return self.cached(rows.child, [_Step(rows.stage), *steps])
         if isinstance(rows, streams.Local):
             return self.cached(rows.child, [_Step(rows.stage, rows.rows is None), *steps])
         if isinstance(rows, streams.Parallel):
             steps = [*map(_Step, rows.stages), *steps]
-            if not steps or not hasattr(steps[0].stage, "node"):
-                return self.cached(rows.feed, steps)
-            fetch: Any = copy.copy(steps[0].stage)  # gets the rows that a user's sampler chose
-            fetch.node, fetch.runs_user_code = _numbered(fetch.node, steps[1:], recipes), False
-            if fetch.node is None:
-                raise _refusal(rows)
-            return self._recalled(streams.Parallel(rows.feed, [fetch]), recipes, steps)
+            return self._fetched(rows.feed, steps) if rows.reads else self.cached(rows.feed, steps)
         if isinstance(rows, Node) and (numbered := _numbered(rows, steps, recipes)):
             return self._recalled(numbered, recipes, steps)
         if isinstance(rows, Stream) and _is_steady(rows) and not isinstance(rows, streams.Passes):
             return self._recorded(self._staged(rows, steps))
-        if isinstance(rows, _MOVERS) and (
+        moves = isinstance(rows, _MOVERS) or (isinstance(rows, _Dealt) and rows.marker is None)
+        if moves and (
             isinstance(rows, _WHOLE_STREAM_MOVERS) or all(step.stage.exact for step in steps)
         ):
             return self._over_cached(rows, steps)
@@ -77,6 +76,25 @@ class Rewriter:
         if only_joins and all(step.stage.trivial for step in steps):  # a batch or a zip
             return self._staged(self._over_cached(rows, ()), steps)
         raise _refusal(rows)
+
+    def _fetched(self, chosen: Rows, steps: Sequence[_Step]) -> Rows:
+        """The first step reads the rows that a user's sampler, or batch size, has ``chosen``."""
+        fetch: Any = copy.copy(steps[0].stage)
+        node: Rows | None
+        recipes: list[Recipe] = []
+        if not isinstance(fetch, FetchGroups):
+            node = _numbered(fetch.node, steps[1:], recipes)
+        elif all(step.stage.trivial for step in steps[1:]):
+            node = self.cached(fetch.node)
+        elif _is_steady(fetch.node):
+            return self._recorded(self._staged(streams.Parallel(chosen, [fetch]), steps[1:]))
+        else:
+            node = None
+        if not isinstance(node, Node):
+            raise _refusal(streams.Parallel(chosen))
+        fetch.node, fetch.reads = node, (node,)
+        rows = streams.Parallel(chosen, [fetch])
+        return self._recalled(rows, recipes, steps) if recipes else self._staged(rows, steps[1:])
 
     def _over_cached(self, rows: Rows, steps: Sequence[_Step]) -> Any:
         children = [self.cached(child, steps) for child in rows.children]  # type: ignore[arg-type]

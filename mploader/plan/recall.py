@@ -199,7 +199,8 @@ class Recording(After):
 
     def _recorded(self, blocks: Iterator[Block], arena: Arena) -> Generator[Block, None, None]:
         # An arena of its own, so that a loop which is left early takes its memory with it.
-        shelf, taken = Shelf(Arena(arena.size - arena.used), 0), []
+        shelf = Shelf(Arena(arena.size - arena.used), 0)
+        taken: list[Block] = []
         for block in blocks:
             places = shelf.store(block.columns, len(block))
             shelf.arena.claim(places.nbytes + block.tags.nbytes)  # only to count them
