@@ -12,7 +12,7 @@ import numpy as np
 from mploader import checks
 from mploader.workers import system
 
-EXECUTORS = ("auto", "processes", "threads", "inline")
+EXECUTORS = ("auto", "processes", "threads", "inline", "ray")
 _UNSET_SEED = 5489
 
 
@@ -77,7 +77,7 @@ def get_prefetch_size() -> int:
 
 
 def set_executor(executor: str) -> None:
-    """Run on "processes", "threads" or "inline". "auto" is processes unless the job is tiny."""
+    """Run on "processes", "threads", "inline" or "ray". "auto" is processes unless tiny."""
     change(executor=checks.choice("executor", executor, EXECUTORS))
 
 

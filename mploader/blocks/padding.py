@@ -46,7 +46,7 @@ def padded_rows(
     if not heavy:
         out[...] = filler
     for index, array in enumerate(arrays):
-        corner = tuple(map(slice, map(min, array.shape, shape)))
+        corner: Any = tuple(map(slice, map(min, array.shape, shape)))
         if heavy:  # write each element once
             bulk.copy_rows([array[corner]], out[(slice(index, index + 1), *corner)])
             for axis, kept in enumerate(corner):

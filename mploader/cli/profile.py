@@ -32,7 +32,12 @@ _GENERATED = "generated CIFAR-format data (50,000 images of random noise)"
 @click.option("--batch-size", type=click.IntRange(1), help="For a data path. [default: 256]")
 @click.option("--raw", is_flag=True, help="For a data path: do not augment its images.")
 @click.option("--workers", type=click.IntRange(0), help="For a pipeline that names no number.")
-@click.option("--executor", type=click.Choice(config.EXECUTORS), default="auto", show_default=True)
+@click.option(
+    "--executor",
+    type=click.Choice(["auto", "processes", "threads", "inline"]),
+    default="auto",
+    show_default=True,
+)
 @click.option("--start-method", type=click.Choice(["fork", "forkserver", "spawn"]))
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, for programs.")
 def profile(
@@ -92,11 +97,9 @@ def _loader(target: str | None, batch_size: int | None, raw: bool) -> Iterator[A
         loader = targets.load_target(target)
         if not isinstance(loader, Iterable):
             raise TypeError(f"{target} gave {loader!r:.80}, which is not a pipeline or a loader")
-        yield (
-            targets.training_pipeline(loader, batch_size or _DEFAULT_BATCH, not raw)
-            if is_data
-            else loader
-        )
+        if is_data and isinstance(loader, Dataset):
+            loader = targets.training_pipeline(loader, batch_size or _DEFAULT_BATCH, not raw)
+        yield loader
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import os
 import weakref
 from collections.abc import Generator, Iterator
 
+from mploader import extras
 from mploader.blocks.block import Block, pop_blame
 from mploader.config import Settings
 from mploader.engine import warmup
@@ -56,6 +57,11 @@ class Session:
         work, kind = Work(parallels), self.settings.executor
         if not parallels or workers == 0 or kind == "inline":
             return InlineExecutor(work)
+        if kind == "ray":
+            extras.require("ray", "ray")
+            from mploader.workers.cluster import RayExecutor
+
+            return RayExecutor(work, workers)
         size = workers or min(system.usable_cpus(), _MOST_DEFAULT_WORKERS)
         if kind == "threads":
             return ThreadExecutor(work, size)

@@ -49,11 +49,11 @@ class DatasetHelper:
         self._network: Any = None
         self._sending = True
         self._last: tuple[Any, ...] | None = None
-        self._device = None
+        self._device: Any = None
         if self.sink_mode:
             cuda = extras.require("torch", "torch").cuda.is_available()
             self._device = dataset.to_device(device or ("cuda" if cuda else "cpu"))
-        source = dataset if self._device is None else self._device
+        source: Any = dataset if self._device is None else self._device
         self._rows: Any = source.create_tuple_iterator() if self._has_data else None
         self._start = self._rows.state_dict() if self._has_data else {}
 

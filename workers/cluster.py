@@ -1,0 +1,82 @@
+"""The executor whose workers are those of a Ray cluster. Importing it loads Ray."""
+
+from __future__ import annotations
+
+import pickle
+import uuid
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import ray
+
+from mploader.workers import slots, system
+from mploader.workers.errors import Failure
+from mploader.workers.executors import Executor, Job, Ticket
+
+_RETRIES = 3  # a lost node takes all its tasks with it, through no fault of theirs
+_JOBS_KEPT = 4
+_started: dict[str, Callable[[Any], Any]] = {}  # in a Ray worker, by job
+
+
+def _pack(value: Any) -> tuple[bytes, list[np.ndarray]]:
+    buffers: list[pickle.PickleBuffer] = []
+    pickled = pickle.dumps(value, 5, buffer_callback=buffers.append)
+    return pickled, [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+
+
+def _unpack(packed: tuple[bytes, list[np.ndarray]]) -> Any:
+    """Ray's arrays are read-only views of its store, so they are copied out."""
+    copies = [slots.empty(buffer.shape, np.uint8) for buffer in packed[1]]
+    for copy, buffer in zip(copies, packed[1], strict=True):
+        copy[:] = buffer
+    return pickle.loads(packed[0], buffers=[copy.data for copy in copies])
+
+
+def _run(name: str, job: list[Any], task: Any) -> Any:
+    """``job`` is in a list so that Ray fetches it only when we ask."""
+    try:
+        if name not in _started:
+            for old in list(_started)[: 1 - _JOBS_KEPT]:
+                del _started[old]
+            start = ray.get(job[0])
+            system.limit_native_threads()
+            _started[name] = start(0)
+        return _pack(_started[name](_unpack(task)))
+    except Exception as error:
+        return _pack(Failure(error, 0))
+
+
+class RayExecutor(Executor):
+    """Runs up to ``size`` tasks at once, by default one for each CPU of the cluster."""
+
+    in_process = False
+
+    def __init__(self, job: Job, size: int | None) -> None:
+        if not ray.is_initialized():
+            raise RuntimeError("the ray executor needs a cluster: call ray.init() first")
+        cpus = int(ray.cluster_resources().get("CPU", 0))
+        if not cpus:
+            raise RuntimeError("the Ray cluster has no CPUs to run on")
+        self.size = size or cpus
+        self._name, self._job = uuid.uuid4().hex, [ray.put(job)]
+        self._remote = ray.remote(max_retries=_RETRIES, scheduling_strategy="SPREAD")(_run)
+
+    def submit(self, task: Any) -> Ticket:
+        ticket = Ticket(task)
+        ticket.outcome = self._remote.remote(self._name, self._job, _pack(task))
+        return ticket
+
+    def ready(self, ticket: Ticket) -> bool:
+        return bool(ray.wait([ticket.outcome], timeout=0)[0])
+
+    def result(self, ticket: Ticket) -> Any:
+        reference, ticket.outcome = ticket.outcome, None
+        value = _unpack(ray.get(reference))
+        if type(value) is Failure:
+            raise value.rebuild()
+        return value
+
+    def discard(self, tickets: Collection[Ticket]) -> None:
+        for ticket in tickets:
+            ticket.outcome = None
