@@ -9,6 +9,7 @@ import numpy as np
 
 from mploader.blocks import columns
 from mploader.blocks.columns import Column, Selection
+from mploader.blocks.strings import packed_text
 
 ROW_BITS = 48  # an origin is the source's number above this many bits of row number
 ROW_MASK = (1 << ROW_BITS) - 1
@@ -55,7 +56,8 @@ class Block:
         return Block(taken, self.tags[selection])
 
     def packed(self) -> Block:
-        return Block({name: columns.packed(c) for name, c in self.columns.items()}, self.tags)
+        packed = {name: columns.packed(packed_text(c)) for name, c in self.columns.items()}
+        return Block(packed, self.tags)
 
     def movable(self) -> Block:
         """For rows that will wait and be moved about: see ``columns.movable``."""

@@ -46,6 +46,10 @@ class Virtual(ABC):
         """Each row's value. A class whose ``settle`` returns itself overrides this."""
         return rows(self.settle())
 
+    def arguments(self) -> Iterator[Any]:
+        """Each row as the user's functions are given it."""
+        return each_row(self)
+
     @property
     def nbytes(self) -> int:
         return 0

@@ -82,7 +82,7 @@ def choose_sampler(
     shard_id: int | None,
 ) -> Sampler:
     """The sampler that a source's usual arguments stand for."""
-    check_shards(num_shards, shard_id)
+    checks.shards(num_shards, shard_id)
     if sampler is not None:
         if shuffle is not None or num_shards is not None:
             raise ValueError("sampler decides the order, so leave out shuffle and num_shards")

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import bulk, columns, padding
+from mploader.blocks import bulk, columns, padding, strings
 from mploader.blocks.block import ROW_MASK, Block, blame
 from mploader.blocks.columns import Column, Ragged, Virtual
+from mploader.blocks.strings import Strings
 from mploader.blocks.writer import as_array, as_value
 from mploader.plan.base import Stage
 from mploader.plan.grouping import Groups
@@ -44,7 +45,9 @@ class Collate(Stage):
     def _column(self, name: str, groups: Groups) -> Column:
         pad = self.paddings.get(name)
         members = columns.readable(groups.members) if pad else columns.settle(groups.members)
-        if isinstance(members, list) and getattr(members[0], "nbytes", 0) < bulk.ROW_BYTES:
+        if _is_text(members):  # so that a batch's dtype follows from its strings alone
+            members = strings.as_strings(members) or members
+        elif isinstance(members, list) and getattr(members[0], "nbytes", 0) < bulk.ROW_BYTES:
             members = Ragged.of(members) or members
         batches = _pad_all(members, groups, pad) if pad else _stack_all(members, groups.sizes)
         if batches is not None:
@@ -62,7 +65,7 @@ class Collate(Stage):
     ) -> Any:
         """One batch of one column."""
         if all(type(value) is str for value in values):
-            return np.array(values, str)
+            return strings.text_array(values)
         if isinstance(values[0], Mapping):
             for index, value in enumerate(values):
                 if not isinstance(value, Mapping) or value.keys() != values[0].keys():
@@ -78,7 +81,8 @@ class Collate(Stage):
                 raise self._unequal(name, "shape", [first.shape, array.shape], index, origins)
         dtype = np.result_type(*{dtype for _, dtype in forms})
         if not pad or not first.ndim:
-            return columns.stacked(arrays, dtype)
+            text = all(kind.kind in "UT" for _, kind in forms)
+            return strings.stacked_text(arrays) if text else columns.stacked(arrays, dtype)
         largest = np.max([shape for shape, _ in forms], axis=0).tolist()
         shape = _padded_shape(pad, largest, width)
         return padding.padded_rows(arrays, shape, dtype, pad.value)
@@ -126,6 +130,12 @@ class _BatchWriter:
         return list(self.batches.values())
 
 
+def _is_text(column: Column) -> bool:
+    if not isinstance(column, list):
+        return column.dtype.kind in "UT"
+    return all(type(v) is str or (type(v) is np.ndarray and v.dtype.kind in "UT") for v in column)
+
+
 def _padded_shape(pad: Padding, largest: list[int], width: int | None) -> tuple[int, ...]:
     """A bucket's ``width`` stands for each None that the user wrote."""
     wanted = [None] * len(largest) if pad.shape is None else pad.shape
@@ -156,15 +166,21 @@ def _pad_all(members: Column, groups: Groups, pad: Padding) -> Column | None:
     if isinstance(members, np.ndarray) and groups.widths is None:
         shape = _padded_shape(pad, list(members.shape[1:]), None)
         return _stack_all(padding.padded(members, (len(members), *shape), pad.value), sizes)
-    if not isinstance(members, Ragged) or members.shapes.shape[1] > 1:
+    if not isinstance(members, Ragged | Strings) or members.shapes.shape[1] > 1:
         return None
-    if len(members.values) > 256 * len(members) or members.dtype.kind in "SU":
+    if not members.shapes.shape[1]:
+        return _stack_all(members, sizes)
+    if isinstance(members, Ragged) and (
+        len(members.values) > 256 * len(members) or members.dtype.kind == "S"
+    ):
         return None
     lengths, starts = members.shapes[:, 0], members.bounds()[:-1]
     largest = np.maximum.reduceat(lengths, sizes.cumsum() - sizes).tolist()
     limits = [None] * len(sizes) if groups.widths is None else groups.widths.tolist()
     widths = np.array([_padded_shape(pad, [n], w)[0] for n, w in zip(largest, limits, strict=True)])
     row_widths = np.repeat(widths, sizes)
+    if isinstance(members, Strings):
+        return _stack_all(members.padded(row_widths, pad.value), sizes)
     kept, bounds = np.minimum(lengths, row_widths), columns.bounds_of(row_widths)
     values = (
         members.values if (kept == lengths).all() else members.values[columns.spans(starts, kept)]

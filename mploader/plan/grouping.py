@@ -15,6 +15,7 @@ from mploader.blocks.block import Block, blame
 from mploader.blocks.columns import Column, Ragged, Selection, Virtual
 from mploader.blocks.draws import mix
 from mploader.blocks.seeding import PrivateRandomness
+from mploader.blocks.strings import Strings
 from mploader.plan.base import ENDLESS, Node, Rows, Run, Stage, Stream
 from mploader.plan.cursor import Cursor
 from mploader.plan.stages import Fetch
@@ -286,7 +287,7 @@ class Lengths(Stage):
 
     def __call__(self, block: Block) -> Block:
         column = block.columns[self.column]
-        if isinstance(column, Ragged):
+        if isinstance(column, Ragged | Strings) and column.shapes.shape[1]:
             lengths = column.shapes[:, 0]
         elif shape := columns.row_shape(column):
             lengths = np.full(len(block), shape[0])

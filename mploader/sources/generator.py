@@ -15,7 +15,7 @@ from mploader.blocks.writer import RowWriter, as_array
 from mploader.declared import name_of
 from mploader.pipeline import arguments
 from mploader.pipeline.sampling import labels_of, sampled
-from mploader.pipeline.source import RootDataset, check_shards, choose_sampler
+from mploader.pipeline.source import RootDataset, choose_sampler
 from mploader.plan import build, nodes, stages
 from mploader.plan.base import Context, Rows
 from mploader.plan.iterated import Iterated
@@ -132,7 +132,7 @@ class GeneratorDataset(RootDataset):
             return
         if not callable(source) and not isinstance(source, Iterable):
             raise TypeError(f"source must be indexable, iterable or callable, not {source!r:.100}")
-        check_shards(num_shards, shard_id)
+        checks.shards(num_shards, shard_id)
         if sampler is not None or (num_shards or 1) > 1:
             raise ValueError("a sampler or num_shards needs a source with __getitem__ and __len__")
         if shuffle:

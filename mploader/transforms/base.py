@@ -11,7 +11,7 @@ import numpy as np
 
 from mploader.blocks import columns
 from mploader.blocks.block import blame, blamed
-from mploader.blocks.columns import Column
+from mploader.blocks.columns import Column, Virtual
 from mploader.blocks.draws import Draws
 from mploader.blocks.writer import as_array
 from mploader.declared import Declared
@@ -31,6 +31,10 @@ class Transform(Declared, ABC, abstract=True):
 
     def preload(self) -> None:
         """Load what is slow to load, so that forked workers inherit it."""
+
+    def followed_by(self, steps: list[Transform]) -> list[Transform]:
+        """The later ``steps`` of the same list, if this one changes how they must act."""
+        return steps
 
     def parts(self) -> Iterator[Transform]:
         """This transform and all those inside it."""
@@ -130,4 +134,14 @@ def in_groups(
     if len(counts := {len(result) for result in results}) > 1:
         raise ValueError(f"every row must give as many columns, but they give {sorted(counts)}")
     order = np.argsort(np.concatenate(groups))
-    return [columns.take(columns.concat(parts), order) for parts in zip(*results, strict=True)]
+    return [columns.take(_joined(parts), order) for parts in zip(*results, strict=True)]
+
+
+def _joined(parts: Sequence[Column]) -> Column:
+    """Large rows go in a list, where putting them in order copies nothing."""
+    if not any(map(columns.is_heavy, parts)):
+        return columns.concat(parts)
+    first = parts[0]
+    alike = isinstance(first, Virtual) and all(type(part) is type(first) for part in parts)
+    joined = first.join(parts) if alike else None  # type: ignore[union-attr]
+    return joined or [row for part in parts for row in columns.rows(columns.settle(part))]

@@ -37,6 +37,8 @@ def as_steps(name: str, operations: Operation | Sequence[Operation]) -> list[Tra
             if isinstance(step, PythonFunctions) and steps and type(steps[-1]) is PythonFunctions:
                 step = PythonFunctions(*steps.pop().functions, *step.functions)  # type: ignore[attr-defined]
             steps.append(step)
+    for number in range(len(steps)):
+        steps[number + 1 :] = steps[number].followed_by(steps[number + 1 :])
     return steps
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from mploader.blocks import columns
 from mploader.blocks.block import blame
-from mploader.blocks.columns import Column
+from mploader.blocks.columns import Column, Virtual
 from mploader.blocks.draws import Draws
 from mploader.blocks.seeding import seeded_rows
 from mploader.blocks.writer import RowWriter
@@ -30,7 +30,8 @@ class PythonFunctions(Transform, abstract=True):
         return ", ".join(map(name_of, self.functions))
 
     def arguments_by_row(self, values: list[Column]) -> Iterable[Sequence[Any]]:
-        return zip(*map(columns.each_row, values), strict=True)
+        rows = (c.arguments() if isinstance(c, Virtual) else columns.each_row(c) for c in values)
+        return zip(*rows, strict=True)
 
     def writer(self, capacity: int) -> RowWriter:
         return RowWriter(capacity)
