@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -42,7 +43,7 @@ class _Held:
             if type(targets) is torch.Tensor and targets.ndim == 1:
                 return targets.numpy()[rows].astype(np.int64).tolist()
             return [int(targets[row]) for row in rows.tolist()]
-        return [targets[row] for row in rows.tolist()]
+        return list(map(targets.__getitem__, rows.tolist()))
 
     def locate(self, row: int) -> str:
         return f"image {row} of {type(self.dataset).__name__}"
@@ -126,13 +127,13 @@ class Fused:
         """Load the kernels before a fork, by running one image through our steps alone."""
         with contextlib.suppress(Exception):  # it is raised again when that image's turn comes
             rows = np.zeros(min(self._source.length, 1), np.int64)
-            draws, form = _draws(rows, 0), Form()
+            draws, form = Draws(_tags(len(rows)), 0), Form()
             images = self._source.images(rows, draws)
             for number in range(len(self._steps)):
                 if lowered := self._lower(number, form):
                     for part in (part for ours in lowered[0] for part in ours.parts()):
                         part.preload()
-                    images, form = _run(lowered, images, draws, number)
+                    images, form = _run(lowered, images, draws)
                 else:
                     images = _finished(images, form, draws)
                     form = form._replace(planar=form.kind != "pillow")
@@ -158,8 +159,8 @@ class Fused:
         if not (whole and finish and private.rules_are_stock()):
             return collate(list(zip(_objects(images, form), targets, strict=True)))
         are_numbers = set(map(type, targets)) == {int}
-        labels = finish(np.array(targets)) if are_numbers else default_collate(targets)
-        return [finish(images), labels]
+        numbers = np.fromiter(targets, np.int64, len(targets)) if are_numbers else None
+        return [finish(images), default_collate(targets) if numbers is None else finish(numbers)]
 
     def _sample(self, row: int) -> Any:
         try:
@@ -170,7 +171,7 @@ class Fused:
 
     def _transformed(self, rows: np.ndarray) -> tuple[Column, Form | None]:
         """Finished images in a form, or with None a list of whatever a Python step gave."""
-        draws = _draws(rows, int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
+        draws = _TorchDraws(_tags(len(rows)), 0)
         form: Form | None = Form()
         with _ours:
             images = self._source.images(rows, draws)
@@ -179,7 +180,7 @@ class Fused:
             if found and (lowered := self._lower(number, found)):
                 with _ours:
                     images = images if form else _column_of(images, found)
-                    images, form = _run(lowered, images, draws, number)
+                    images, form = _run(lowered, images, draws)
             else:
                 with _ours:
                     objects = _objects(_finished(images, form, draws), form)
@@ -197,15 +198,25 @@ class _Ours(contextlib.AbstractContextManager[None]):
 _ours = _Ours()
 
 
-def _draws(rows: np.ndarray, seed: int) -> Draws:
-    tags = np.empty((len(rows), 2), np.int64)
-    tags[:, 0], tags[:, 1] = np.arange(len(rows)), rows
-    return Draws(tags, seed)
+class _TorchDraws(Draws):
+    """From torch's global generator, so that seeding and resuming work as with torchvision."""
+
+    def seed(self) -> int:
+        return int(torch.randint(1 << 62, (), device="cpu"))
+
+    def uniform(self, low: float = 0.0, high: float = 1.0) -> np.ndarray:
+        unit = torch.rand(len(self.tags), dtype=torch.float64, device="cpu").numpy()
+        return unit if (low, high) == (0, 1) else low + unit * (high - low)
 
 
-def _run(lowered: Lowered, images: Column, draws: Draws, number: int) -> tuple[Column, Form]:
-    for part, ours in enumerate(lowered[0]):
-        (images,) = ours.apply(draws.branch(4 * number + part) if ours.random else draws, [images])
+@functools.lru_cache(4)
+def _tags(count: int) -> np.ndarray:
+    return np.arange(count).repeat(2).reshape(count, 2)
+
+
+def _run(lowered: Lowered, images: Column, draws: Draws) -> tuple[Column, Form]:
+    for ours in lowered[0]:
+        (images,) = ours.apply(draws, [images])
     return images, lowered[1]
 
 

@@ -161,13 +161,13 @@ _ON_BYTES: dict[str | None, Maker] = {
     "ColorJitter": _jitter,
     "GaussianBlur": lambda s, _: variants.RandomBlur(_whole(s.kernel_size), s.sigma),
     "Grayscale": lambda s, _: vision.Grayscale(s.num_output_channels),
-    "RandAugment": lambda s, _: vision.RandAugment(
+    "RandAugment": lambda s, _: variants.RandAugment(
         s.num_ops, s.magnitude, s.num_magnitude_bins, _OF_WARPS[_mode(s)], _fill(s)
     ),
     "RandomAdjustSharpness": lambda s, _: vision.RandomAdjustSharpness(s.sharpness_factor, s.p),
     "RandomAffine": _affine,
     "RandomAutocontrast": lambda s, _: vision.RandomAutoContrast(prob=s.p),
-    "RandomEqualize": lambda s, _: vision.RandomEqualize(s.p),
+    "RandomEqualize": lambda s, _: variants.RandomEqualize(s.p),
     "RandomGrayscale": lambda s, _: vision.RandomGrayscale(s.p),
     "RandomInvert": lambda s, _: vision.RandomInvert(s.p),
     "RandomPosterize": lambda s, _: _sometimes(vision.Posterize(s.bits), s),
@@ -177,7 +177,7 @@ _ON_BYTES: dict[str | None, Maker] = {
     "RandomRotation": _rotation,
     "RandomSolarize": lambda s, _: _sometimes(vision.Solarize(s.threshold), s),
     "Resize": _resize,
-    "TrivialAugmentWide": lambda s, _: vision.TrivialAugmentWide(
+    "TrivialAugmentWide": lambda s, _: variants.TrivialAugmentWide(
         s.num_magnitude_bins, _OF_WARPS[_mode(s)], _fill(s)
     ),
 }
@@ -209,7 +209,8 @@ def _normalize(step: Any, form: Form) -> Lowered:
     _need(form.floats)
     mean, std = (np.array(values, float) for values in (step.mean, step.std))
     _need(mean.ndim < 2 and std.ndim < 2)
-    return [vision.Normalize(*np.broadcast_arrays(mean, std), not form.planar)], form  # type: ignore[call-arg]
+    means, stds = (values.tolist() for values in np.broadcast_arrays(mean, std))
+    return [vision.Normalize(means, stds, not form.planar)], form
 
 
 def _erase(step: Any, form: Form) -> Lowered:

@@ -13,6 +13,7 @@ from mploader.blocks.columns import Column
 from mploader.blocks.draws import Draws
 from mploader.blocks.pixels import Pixels
 from mploader.blocks.resampling import opencv
+from mploader.vision import tones
 from mploader.vision.base import BlockTransform, ImageTransform, integers, interval
 from mploader.vision.warping import inverse_maps, middle
 from mploader.workers import slots
@@ -74,3 +75,33 @@ class ChannelsLast(ImageTransform, abstract=True):
         if isinstance(images := values[0], Pixels):
             return images._but(planar=False)
         return np.moveaxis(np.asarray(columns.settle(images)), 1, 3).copy()
+
+
+def equalize(image: np.ndarray, _: object = None) -> None:
+    """Pillow's, whose whole-number step overshoots on a small image."""
+    cv2 = opencv()
+    table = np.empty((256, 1, image.shape[2]), np.uint8)
+    for channel in range(image.shape[2]):
+        counts = cv2.calcHist([image], [channel], None, [256], [0, 256]).ravel().astype(np.int64)
+        below = counts.cumsum() - counts
+        step = int(below[np.flatnonzero(counts)[-1]]) // 255
+        levels = np.minimum((below + step // 2) // step, 255) if step else np.arange(256)
+        table[:, 0, channel] = levels
+    cv2.LUT(image, table, image)
+
+
+_POLICY_CHANGES = tuple(
+    equalize if change is tones.equalize else change for change in vision.RandAugment.tone_changes
+)
+
+
+class RandomEqualize(vision.RandomEqualize, abstract=True):
+    change = equalize
+
+
+class RandAugment(vision.RandAugment, abstract=True):
+    tone_changes = _POLICY_CHANGES
+
+
+class TrivialAugmentWide(vision.TrivialAugmentWide, abstract=True):
+    tone_changes = _POLICY_CHANGES

@@ -52,12 +52,14 @@ def recipe(t: Any, crop: Any) -> Any:
 
 
 def fused(name: str, dataset: Any, batch_size: int) -> Iterator[list[object]]:
-    def rates(kind: Any, workers: tuple[int, ...], **options: Any) -> dict[int, Any]:
+    def rates(
+        kind: Any, workers: tuple[int, ...], seconds: float, **options: Any
+    ) -> dict[int, Any]:
         loaders = {n: kind(dataset, batch_size, True, num_workers=n, **options) for n in workers}
-        return {n: rate(loader.__iter__, seconds=0.7) for n, loader in loaders.items()}
+        return {n: rate(loader.__iter__, seconds=seconds) for n, loader in loaders.items()}
 
-    (peer,) = rates(torch.utils.data.DataLoader, WORKERS[-1:]).values()
-    for workers, ours in rates(ml.DataLoader, WORKERS, fuse=True).items():
+    (peer,) = rates(torch.utils.data.DataLoader, WORKERS[-1:], 1.5).values()
+    for workers, ours in rates(ml.DataLoader, WORKERS, 0.5, fuse=True).items():
         yield [f"{name}, {workers} workers", ours, "torch, 2 workers", peer, ratio(ours, peer)]
 
 
