@@ -170,7 +170,7 @@ def test_a_damaged_file_is_an_error_that_names_it(name, tmp_path):
 
 def test_a_hole_in_a_jpeg_is_not_filled_with_grey():
     data = encoded(picture(200, 90))
-    with pytest.raises(ValueError, match="(?i)premature end"):
+    with pytest.raises(ValueError, match=r"(?i)premature end"):
         vision.Decode()(data[:2000] + data[4000:])
 
 

@@ -11,7 +11,7 @@ from mploader.extras import require
 
 _SEQUENTIAL, _PROGRESSIVE = (0xC0, 0xC1), 0xC2  # frames, all with Huffman coding
 _RESTART_INTERVAL, _SCAN = 0xDD, 0xDA
-_END = b"\xff\xd9"
+_START, _END = memoryview(b"\xff\xd8"), memoryview(b"\xff\xd9")
 # Colour is stored at a lower resolution and interpolated, so a row depends on a few below it.
 _CONTEXT_ROWS = 4
 _PIXELS_PER_BYTE = 1024  # a block of 64 pixels takes a bit at the very least
@@ -26,7 +26,7 @@ class Frame(NamedTuple):
 
 def read_frame(data: memoryview) -> Frame | None:
     """The header of an 8-bit, grey or RGB, Huffman-coded JPEG file. None for anything else."""
-    if data[:2] != b"\xff\xd8":
+    if data[:2] != _START:
         return None
     at, start, one_pass, last = 2, 0, True, len(data) - 10
     while at < last and data[at] == 0xFF != data[at + 1]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mploader.blocks.resampling import opencv
 
-_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_START = memoryview(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
 _HEADER, _CHUNK = struct.Struct(">16sIIBB3s4x"), struct.Struct(">I4s")
 _CHANNELS = {2: 3, 6: 4}  # by colour type
 _MOST_INFLATION = 1032
