@@ -17,6 +17,7 @@ from mploader.vision.base import BlockTransform, Inter, Range, Size, colour, int
 from mploader.workers import slots
 
 _NEAREST, _LINEAR, _CUBIC, _INVERSE_MAP = 0, 1, 2, 16  # OpenCV's flags
+_LINE_BYTES, _WORTH_FETCHING = 64, range(32 << 10, 2 << 20)
 _FILTERS = {Inter.NEAREST: _NEAREST, Inter.PILNEAREST: _NEAREST, Inter.LINEAR: _LINEAR}
 _FILTERS |= {Inter.PILLINEAR: _LINEAR, Inter.AREA: _LINEAR}
 _FILTERS |= {Inter.CUBIC: _CUBIC, Inter.PILCUBIC: _CUBIC}
@@ -86,6 +87,8 @@ class Warping(BlockTransform, abstract=True):
 
     def warp(self, image: np.ndarray, inverse: np.ndarray, out: np.ndarray) -> None:
         """All three are contiguous."""
+        if image.nbytes in _WORTH_FETCHING:  # in order, as the CPU cannot foresee a slanting path
+            image.reshape(-1).view(np.uint8)[::_LINE_BYTES].max()
         if self.filter == _NEAREST:
             fill = _pixel(self.fill, image.shape[2], image.dtype)
             _nearest(len(fill))(image.view(np.uint8), inverse, fill, out.view(np.uint8))
