@@ -39,7 +39,11 @@ def make_records(folder: Path, rows: int, lines: int) -> None:
     for usage, records in (("train", rows // lines), ("test", max(rows // lines // 4, 1))):
         ids = rng.integers(50, size=(records, lines, FIELDS)) + 50 * np.arange(FIELDS)
         clicked = effects[ids].sum(2) > rng.logistic(1, size=(records, lines))
-        columns = {"feat_ids": ids, "feat_vals": np.ones(ids.shape, "f4"), "label": clicked * np.float32(1)}
+        columns = {
+            "feat_ids": ids,
+            "feat_vals": np.ones(ids.shape, "f4"),
+            "label": clicked * np.float32(1),
+        }
         ml.NumpySlicesDataset(columns).save(folder / f"{usage}.tfrecord")
 
 
@@ -62,7 +66,9 @@ def train(folder: Path, options: argparse.Namespace) -> None:
             optimizer.step()
         with torch.no_grad():
             pairs = [torch.hstack([model(x, w), y]) for x, w, y in testing.to_device(device)]
-        print(f"epoch {epoch}: loss {loss.item():.3f}, test AUC {area_under_curve(*torch.cat(pairs).T):.3f}")
+        print(
+            f"epoch {epoch}: loss {loss.item():.3f}, test AUC {area_under_curve(*torch.cat(pairs).T):.3f}"
+        )
 
 
 def main() -> None:

@@ -77,7 +77,7 @@ def put_bytes(out: np.ndarray, to: int, data: np.ndarray, at: int, stop: int) ->
     if stop - at > len(out) - to:
         return FULL
     if stop - at >= _STREAMED_BYTES:
-        head = -(np.int64(out.ctypes.data) + to) % LINE
+        head = -(int(np.int64(out.ctypes.data)) + to) % LINE
         move(out, to, data, at, head)
         to, at = to + head, at + head
         while stop - at >= LINE:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from mploader.kernels.bytewise import LINE, crc_word, has_sse4, inlined, kernel, load, prefetch
@@ -45,7 +47,7 @@ def _past_stripe(crc: int) -> int:
 @kernel
 def masked_crc(data: np.ndarray, at: int, stop: int) -> int:
     """Of ``data[at:stop]``. ``stop`` is at least 8."""
-    crc = _ALL
+    crc: Any = _ALL
     while stop - at >= 3 * _STRIPE:
         second = third = _NONE
         for line in range(0, _STRIPE, LINE):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from mploader.kernels.bytewise import (
@@ -39,7 +41,7 @@ from mploader.kernels.channels import (
     put_integer,
 )
 
-PREFIX = np.int64(8)
+PREFIX: Any = np.int64(8)
 _MAP, _UNSIGNED, _OTHER = 5, 6, 7  # kinds of MessagePack value, beside the channels' modes
 
 
@@ -265,7 +267,7 @@ def pack_integers(
 
     ``out`` starts as zeros.
     """
-    to = 0
+    to: Any = 0
     for row in range(len(ends)):
         count, codes = bounds[row + 1] - bounds[row], to + 4
         for byte in range(4):

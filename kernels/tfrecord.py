@@ -185,7 +185,11 @@ def _length_is_sound(data: np.ndarray, at: int) -> bool:
 @kernel
 def verify_record(data: np.ndarray, checksums: bool) -> int:
     stop = len(data) - TRAILER
-    if stop < HEADER or load(data, 0, np.int64) != stop - HEADER or not _length_is_sound(data, np.int64(0)):
+    if (
+        stop < HEADER
+        or load(data, 0, np.int64) != stop - HEADER
+        or not _length_is_sound(data, np.int64(0))
+    ):
         return BAD_LENGTH
     if checksums and masked_crc(data, HEADER, stop) != load(data, stop, np.uint32):
         return BAD_CHECKSUM

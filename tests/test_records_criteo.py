@@ -2,13 +2,13 @@ import pickle
 
 import numpy as np
 import pytest
+from conftest import ROOT
+from record_files import dataset_of, write_frame, write_tfrecord
 
 import mploader as ml
-from conftest import ROOT
 from mploader import criteo
 from mploader.criteo import DataType
 from mploader.sources.records import hdf5
-from record_files import dataset_of, write_frame, write_tfrecord
 
 LINES = 2
 
@@ -16,7 +16,9 @@ LINES = 2
 def clicks(count):
     """Row ``n`` starts with the id ``n``."""
     rng = np.random.default_rng(0)
-    ids = rng.integers(-(2**31), 2**31, (count, 39), np.int32) >> rng.integers(32, size=39, dtype="i4")
+    ids = rng.integers(-(2**31), 2**31, (count, 39), np.int32) >> rng.integers(
+        32, size=39, dtype="i4"
+    )
     ids[:, 0] = np.arange(count)
     return ids, rng.random((count, 39), np.float32), rng.integers(2, size=(count, 1)).astype("f4")
 
@@ -29,7 +31,9 @@ def write(folder, kind, columns, cuts, usage="train", **options):
             write_frame(folder / f"{usage}_output_part_{9 + n}.h5", [([0], label)], **options)
             continue
         packed = (c.reshape(len(ids) // LINES, -1) for c in (ids, vals, label))
-        rows = [{"feat_ids": i, "feat_vals": v, "label": y} for i, v, y in zip(*packed, strict=True)]
+        rows = [
+            {"feat_ids": i, "feat_vals": v, "label": y} for i, v, y in zip(*packed, strict=True)
+        ]
         if kind is DataType.TFRECORD:
             write_tfrecord(folder / f"{usage}_{n}.tfrecord", rows)
         else:
@@ -163,7 +167,9 @@ def test_flatten_any_widths_after_any_dataset(stream):
     batches = list(ml.deserialize(ml.serialize(flat)) if not stream else flat)
     assert [x.shape for x, _ in batches] == [(6, 1), (6, 1), (3, 1)]
     for number, expected in enumerate([b.reshape(-1, 1), a.reshape(-1, 4).astype("u1")]):
-        np.testing.assert_array_equal(np.vstack([x[number] for x in batches]), expected, strict=True)
+        np.testing.assert_array_equal(
+            np.vstack([x[number] for x in batches]), expected, strict=True
+        )
 
 
 def test_the_example_learns(run_script):

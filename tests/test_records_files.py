@@ -20,7 +20,11 @@ def test_expand(tmp_path):
         (tmp_path / name).touch()
     found = expand("files", [tmp_path / "[c].y", str(tmp_path / "*.x")])
     assert [os.path.basename(file.path) for file in found] == ["[c].y", "a.x", "b.x"]
-    for given, error in ((tmp_path / "*.z", FileNotFoundError), (tmp_path, OSError), ([], TypeError)):
+    for given, error in (
+        (tmp_path / "*.z", FileNotFoundError),
+        (tmp_path, OSError),
+        ([], TypeError),
+    ):
         with pytest.raises(error, match="files"):
             expand("files", given)
 
@@ -33,7 +37,11 @@ def test_expand(tmp_path):
         ({"remainder": "drop"}, [7, 7, 7], 21),
         ({"remainder": "spread", "within_files": True}, [7, 8, 8], 23),
         ({"equal_rows": False}, [8, 6, 9], 23),
-        ({"equal_rows": False, "runs": [np.array([n // 2, n - n // 2]) for n in COUNTS]}, [8, 6, 9], 23),
+        (
+            {"equal_rows": False, "runs": [np.array([n // 2, n - n // 2]) for n in COUNTS]},
+            [8, 6, 9],
+            23,
+        ),
     ],
 )
 def test_shards_cover_the_rows_with_keys_of_their_own(shuffle, options, lengths, distinct):

@@ -9,12 +9,12 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from record_files import dataset_of, example, masked_crc, write_tfrecord
 
 import mploader as ml
 from mploader.blocks.exact import BadRow
 from mploader.formats import mindrecord, mindrecord_writer, tfrecord
 from mploader.formats.channels import Feature
-from record_files import dataset_of, example, masked_crc, write_tfrecord
 
 _TELLING_BYTES = [0, 1, 2, 8, 10, 13, 18, 26, 0x7F, 0x80, 0xFF, 0xCA, 0xCB, 0xCF, 0xD3, 0xDB, 0xDF]
 
@@ -97,7 +97,9 @@ def fuzz_file(rng, rounds, path, source, outcomes):
     used = np.flatnonzero(np.frombuffer(whole, np.uint8))
     for _ in range(rounds // 20):
         at = rng.choice(used)
-        path.write_bytes(whole[:at] + mutated(rng, whole[at : at + 4])[:4].ljust(4) + whole[at + 4 :])
+        path.write_bytes(
+            whole[:at] + mutated(rng, whole[at : at + 4])[:4].ljust(4) + whole[at + 4 :]
+        )
         try:
             list(source(path))
         except (ValueError, FileNotFoundError) as error:

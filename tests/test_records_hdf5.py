@@ -4,15 +4,19 @@ import pickle
 import h5py
 import numpy as np
 import pytest
+from contract import assert_same_rows, check_source
+from record_files import column, write_frame
 
 import mploader as ml
-from contract import assert_same_rows, check_source
 from mploader.formats import hdf5, hdf5_rows
 from mploader.sources.records import hdf5 as hdf5_source
 from mploader.sources.records import packed
-from record_files import column, write_frame
 
-STORAGES = [{}, {"chunks": (4, 3, 2)}, {"chunks": (5, 2, 1), "compression": "gzip", "shuffle": True}]
+STORAGES = [
+    {},
+    {"chunks": (4, 3, 2)},
+    {"chunks": (5, 2, 1), "compression": "gzip", "shuffle": True},
+]
 
 
 def test_contract_over_files_stored_in_different_ways(tmp_path):
@@ -23,7 +27,14 @@ def test_contract_over_files_stored_in_different_ways(tmp_path):
         with h5py.File(tmp_path / f"{part}.h5", "w", userblock_size=512 * (part == 0)) as file:
             file.create_dataset("group/values", data=values[part], **options)
             file["ids"], file["pairs"], file["words"], file["version"] = ids, pairs, words, 3
-        expected += zip(values[part], ids.astype("i2"), pairs["on"], pairs["tag"].astype(str), words, strict=True)
+        expected += zip(
+            values[part],
+            ids.astype("i2"),
+            pairs["on"],
+            pairs["tag"].astype(str),
+            words,
+            strict=True,
+        )
     dataset = ml.HDF5Dataset(tmp_path / "*.h5", shuffle=False)
     assert dataset.get_col_names() == ["group/values", "ids", "pairs/on", "pairs/tag", "words"]
     check_source(dataset, expected)
@@ -49,7 +60,9 @@ def test_a_frame_has_its_columns_in_its_own_order(tmp_path, layout, options):
     path = write_frame(tmp_path / "data.h5", blocks, ["a", "b", "c"], layout, **options)
     expected = list(zip(whole[:, 1], real[:, 0], whole[:, 0], strict=True))
     assert_same_rows(list(ml.HDF5Dataset(path, shuffle=False)), expected)
-    assert column(ml.HDF5Dataset(path, "frame", shuffle=False), "frame") == np.array(expected).tolist()
+    assert (
+        column(ml.HDF5Dataset(path, "frame", shuffle=False), "frame") == np.array(expected).tolist()
+    )
 
 
 def test_frames_written_by_pandas(corpus):
@@ -77,7 +90,10 @@ def test_no_pickle_is_run(tmp_path):
     with h5py.File(path, "r+") as file:
         del file["frame/block1_values"]
         objects = file.create_dataset("frame/block1_values", (1,), h5py.vlen_dtype("u1"))
-        objects[0], objects.attrs["PSEUDOATOM"] = np.frombuffer(pickle.dumps(Marker()), "u1"), "object"
+        objects[0], objects.attrs["PSEUDOATOM"] = (
+            np.frombuffer(pickle.dumps(Marker()), "u1"),
+            "object",
+        )
     with pytest.raises(ValueError, match="'b' is stored as a pickle"):
         ml.HDF5Dataset(path)
     assert column(ml.HDF5Dataset(path, "a"), "a") == [0]

@@ -10,11 +10,11 @@ import struct
 import h5py
 import numpy as np
 import pytest
+from contract import assert_same_rows, check_source
+from record_files import column, dataset_of, example, framed
 
 import mploader as ml
-from contract import assert_same_rows, check_source
 from mploader.formats import mindrecord_writer
-from record_files import column, dataset_of, example, framed
 
 NAMES = ["data.mindrecord", "data.tfrecord", "data.h5"]
 SOURCES = dict(zip(NAMES, (ml.MindDataset, ml.TFRecordDataset, ml.HDF5Dataset), strict=True))
@@ -34,7 +34,8 @@ def every_type(count):
             "double": np.float64(n / 7),
             "floats": rng.random((n % 3, 2), np.float32),
             "id": np.int32(n),
-            "ints": rng.integers(-(2**31), 2**31, 50, np.int32) >> rng.integers(32, size=50, dtype="i4"),
+            "ints": rng.integers(-(2**31), 2**31, 50, np.int32)
+            >> rng.integers(32, size=50, dtype="i4"),
             "long": np.int64((-1) ** n * 3**n),
             "longs": rng.integers(-(2**63), 2**63, n) >> rng.integers(64, size=n),
             "text": "é" * (9 * n),
@@ -44,7 +45,9 @@ def every_type(count):
 
 
 def numbers(count):
-    return ml.NumpySlicesDataset({"id": np.arange(count), "label": np.arange(count) % 3}, shuffle=False)
+    return ml.NumpySlicesDataset(
+        {"id": np.arange(count), "label": np.arange(count) % 3}, shuffle=False
+    )
 
 
 def test_mindrecord_contract(tmp_path):
@@ -121,7 +124,9 @@ def test_tfrecord_bytes_follow_the_format(tmp_path, name):
     rows = [row | {"floats": np.ones((2, 2), "f4")} for row in rows]
     dataset_of(rows).save(tmp_path / name)
     content = (tmp_path / name).read_bytes()
-    stored = [row | {"bytes": [row["bytes"].tobytes()], "text": [row["text"].encode()]} for row in rows]
+    stored = [
+        row | {"bytes": [row["bytes"].tobytes()], "text": [row["text"].encode()]} for row in rows
+    ]
     expected = b"".join(framed(example(row)) for row in stored)
     assert (gzip.decompress(content) if name.endswith("gz") else content) == expected
 

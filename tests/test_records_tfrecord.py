@@ -5,12 +5,12 @@ import zlib
 
 import numpy as np
 import pytest
+from contract import assert_same_rows, check_source
+from record_files import column, delimited, entry, example, feature, framed, write_tfrecord
 
 import mploader as ml
-from contract import assert_same_rows, check_source
 from mploader.formats import compressed
 from mploader.sources.records import indexed, packed, tfrecord
-from record_files import column, delimited, entry, example, feature, framed, write_tfrecord
 
 
 def schema_of(**columns):
@@ -86,7 +86,9 @@ def test_what_protobuf_allows(tmp_path):
     replaced = entry("a", feature(np.array([9])))
     later = unknown + delimited(1, replaced + unknown + entry("b", feature(np.array([5]))))
     first = example({"a": np.array([7])}) + delimited(1, entry("b", b""))
-    (path := tmp_path / "data").write_bytes(framed(first) + framed(later + delimited(1, value_first)))
+    (path := tmp_path / "data").write_bytes(
+        framed(first) + framed(later + delimited(1, value_first))
+    )
     dataset = ml.TFRecordDataset(path, shuffle=False)
     assert column(dataset, "a") == [[7], [1, 2, 3, 4]]
     assert column(dataset, "b") == [[], [5]]
@@ -125,6 +127,16 @@ def test_no_cast_wraps(tmp_path, kind, value):
     path = write_tfrecord(tmp_path / "data", [{"id": np.array([value])}])
     with pytest.raises(ValueError, match=f"holds {value}, which does not fit {kind}"):
         list(ml.TFRecordDataset(path, schema_of(id=(kind, None))))
+
+
+@pytest.mark.parametrize("texts", [[b"\xff", b"a"], [b"a\xc3", b"\xa9"]])
+def test_text_must_be_utf8(tmp_path, texts):
+    path = write_tfrecord(tmp_path / "data", [{"s": [text]} for text in [b"", b"ok", *texts]])
+    dataset = ml.TFRecordDataset(path, schema_of(s=("string", [])), shuffle=False)
+    with pytest.raises(ValueError, match=r"record 2 at byte \d+: 's' is not UTF-8"):
+        list(dataset.batch(4))
+    raw = ml.TFRecordDataset(path, schema_of(s=("S", [])), shuffle=False)
+    assert column(raw, "s")[2:] == texts
 
 
 def test_every_flipped_byte_and_every_cut_is_an_error(tmp_path):

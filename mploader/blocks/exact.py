@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -86,9 +87,13 @@ def flat(name: str, column: Column) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(rows, axis=None), shapes
 
 
-def kind(dtype: np.dtype[Any]) -> Any:
+def cut(items: Any, bounds: np.ndarray) -> list[Any]:
+    return [items[start:stop] for start, stop in itertools.pairwise(bounds.tolist())]
+
+
+def kind(dtype: np.dtype[Any]) -> str:
     """What two dtypes have in common if they differ at most in the width of their strings."""
-    return dtype.kind if dtype.kind in "SU" else dtype
+    return {"S": "S", "U": "U", "T": "U"}.get(dtype.kind, dtype.name)
 
 
 def changed(name: str, dtype: Any, shape: Any, first_dtype: Any, first_shape: Any) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,8 @@ import numpy as np
 
 from mploader.blocks import exact
 from mploader.blocks.columns import Column, bounds_of
-from mploader.blocks.exact import BadRow
+from mploader.blocks.exact import BadRow, cut
+from mploader.blocks.strings import Strings
 from mploader.workers import slots
 
 _INT32, _INT64, _BYTE = map(np.dtype, ("int32", "int64", "uint8"))
@@ -131,21 +131,19 @@ class Decoder:
 
 
 def _strings(feature: Feature, data: np.ndarray, lengths: np.ndarray, counts: np.ndarray) -> Column:
-    content, items = data.tobytes(), []
+    name, bounds = feature.name, bounds_of(lengths)
+    _, shapes = exact.flat(name, exact.shaped(name, lengths, counts, feature.shape))
+    if feature.dtype.kind == "S":
+        rows = cut(cut(data.tobytes(), bounds), bounds_of(counts))
+        return [np.array(row, "S").reshape(shape) for row, shape in zip(rows, shapes, strict=True)]
+    # Valid text end to end can still be cut inside a character.
+    starts = bounds[:-1][lengths > 0]
+    wrong = np.maximum(starts[data[starts] >> 6 == 2][:1] - 1, 0).tolist()
     try:
-        for start, stop in itertools.pairwise(bounds_of(lengths).tolist()):
-            item = content[start:stop]
-            items.append(item.decode() if feature.dtype.kind == "U" else item)
+        str(data.data, "utf-8")
     except UnicodeDecodeError as error:
-        row = np.cumsum(counts).searchsorted(len(items), "right")
-        raise BadRow(row, f"{feature.name!r} is not UTF-8 text ({error.reason})") from None
-    places = exact.shaped(feature.name, np.arange(len(items)), counts, feature.shape)
-    if not feature.shape and feature.dtype.kind == "U":
-        return items
-    shapes = exact.flat(feature.name, places)[1].tolist()
-    return [
-        np.array(items[start:stop], feature.dtype.kind).reshape(shape)
-        for (start, stop), shape in zip(
-            itertools.pairwise(bounds_of(counts).tolist()), shapes, strict=True
-        )
-    ]
+        wrong = [error.start]
+    if wrong:
+        row = bounds[bounds_of(counts)[1:]].searchsorted(wrong[0], "right")
+        raise BadRow(row, f"{name!r} is not UTF-8 text")
+    return Strings.packed(data, bounds, np.array(shapes))

@@ -278,6 +278,8 @@ def _column(block: Layout, place: int, width: int, meaning: str) -> Layout:
 def _labels(group: Any, name: str) -> list[str]:
     if name not in group or "PSEUDOATOM" in group[name].attrs:
         raise ValueError("its column names have several levels, or are stored as a pickle")
+    if problem := _missing_filter(group[name]):
+        raise ValueError(f"it {problem}")
     return list(map(_text, group[name][()].tolist()))
 
 

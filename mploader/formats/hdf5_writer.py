@@ -11,8 +11,8 @@ import numpy as np
 
 from mploader.blocks import exact
 from mploader.blocks.columns import bounds_of
-from mploader.blocks.exact import BadRow
-from mploader.formats.writers import Values, Writer, cut
+from mploader.blocks.exact import BadRow, cut
+from mploader.formats.writers import Values, Writer
 
 _CHUNK_BYTES = 64 << 10
 _SPARE = "\x01"  # the name of a dataset that is being replaced

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from mploader.blocks.columns import bounds_of
-from mploader.blocks.exact import BadRow
-from mploader.formats.writers import Values, Writer, cut
+from mploader.blocks.exact import BadRow, cut
+from mploader.formats.writers import Values, Writer
 
 _LARGEST_MESSAGE = (1 << 31) - 1  # protobuf's limit
 _BYTES, _FLOATS, _INTEGERS = 1, 2, 3

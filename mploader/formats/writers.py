@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import numpy as np
 
 from mploader.blocks import exact
 from mploader.blocks.columns import bounds_of
-from mploader.blocks.exact import BadRow
+from mploader.blocks.exact import BadRow, cut
 
 
 @dataclass(frozen=True)
@@ -67,10 +66,6 @@ class Values:
         out, ends = np.zeros(10 * len(values) + 5 * len(bounds), np.uint8), np.zeros_like(bounds)
         kernel(values, bounds, out, ends[1:])
         return cut(out.data, ends)
-
-
-def cut(items: Any, bounds: np.ndarray) -> list[Any]:
-    return [items[start:stop] for start, stop in itertools.pairwise(bounds.tolist())]
 
 
 class Writer(ABC):
