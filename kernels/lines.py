@@ -43,10 +43,11 @@ def scan_lines(data, last, out, ending, spaces_are_blank):
 
 
 @kernel
-def scan_csv(data, last, out, delimiter, quote, fields, keep_empty):
+def scan_csv(data, last, out, delimiter, quote, fields, keep_empty, spaced):
     """Records of ``fields`` fields, or any number if that is 0. ``quote`` is -1 for none.
 
     A line of spaces is skipped, and so is a record of empty fields unless ``keep_empty``.
+    If ``spaced``, spaces may come before an opening quote.
     """
     size = len(data)
     count = start = 0
@@ -67,7 +68,9 @@ def scan_csv(data, last, out, delimiter, quote, fields, keep_empty):
                 continue
             at += 1
             seen += byte == delimiter
-            field = at if byte == delimiter else field
+            field = (
+                at if byte == delimiter or (spaced and byte == SPACE and field == at - 1) else field
+            )
         if at == size and not last:
             break
         marks = 0

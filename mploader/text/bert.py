@@ -53,6 +53,9 @@ class _Basic:
             for pattern, replacement in [(r"[\p{Cc}\p{Cf}]", " "), (r"\p{Mn}", "")]
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Basic, (self.lower_case, self.keep_whitespace, self.form, self.special)
+
     def _lowered(self, text: str) -> str:
         parts = re.split(f"({_SPECIAL})", text) if self.special else [text]
         parts[::2] = map(case_folded, parts[::2])

@@ -93,7 +93,10 @@ class Vocab(Declared):
         size = None if vocab_size == -1 else checks.optional_integer("vocab_size", vocab_size, 1)
         lines = _lines(file_path, encoding)[checks.integer("skip_rows", skip_rows) :]
         check_text("delimiter", delimiter)
-        lines = [(n, line) for n, line in lines if line.replace(delimiter, "")]
+        # One space can be a token.
+        lines = [(n, x) for n, x in lines if x.replace(delimiter, "").strip(" \t") or x == " "]
+        if not lines:
+            raise ValueError(f"{file_path} holds no tokens")
         _check_layout(file_path, lines, delimiter)
         places: dict[str, int] = {}
         for number, line in lines[:size]:
@@ -192,7 +195,10 @@ def _lines(path: str | os.PathLike[str], encoding: str) -> list[tuple[int, str]]
 def _check_layout(path: Any, lines: list[tuple[int, str]], delimiter: str) -> None:
     """Refuse a table of words and counts whose counts or title would become part of the tokens."""
     matches = [_WORD_AND_NUMBER.fullmatch(line[:200]) for _, line in lines[:50]]
-    first = next((place for place, match in enumerate(matches[:5]) if match), len(matches))
+    last = matches[-1] and matches[-1][1]
+    first = next(
+        (n for n, match in enumerate(matches[:5]) if match and match[1] == last), len(matches)
+    )
     separators = {match and match[1] for match in matches[first:]}
     if len(separators) != 1 or len(matches) - first < max(2, first + 1) or delimiter == "\n":
         return

@@ -6,9 +6,11 @@ import contextlib
 import fcntl
 import functools
 import hashlib
+import json
 import os
+import platform
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -36,24 +38,32 @@ def cached_copy(file: DataFile, kind: str, write: Callable[[BinaryIO], None]) ->
     Of several processes that ask at once, one writes it.
     """
     file.check()
-    origin, stat = os.path.realpath(file.path), os.stat(file.path)
-    name, state = (
-        hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
-        for parts in [(origin, kind), (stat.st_ino, stat.st_size, stat.st_ctime_ns)]
+    origin = os.path.realpath(file.path)
+    state = _state(origin)
+    name, version = (
+        hashlib.sha256(repr(x).encode()).hexdigest()[:24] for x in (origin, (state, kind))
     )
-    path = copies_folder() / f"{name}-{state}"
+    path = copies_folder() / f"{name}-{version}"
     if not path.exists():
-        _drop_orphans(path.parent)
-        with open(path.parent / f"{name}.origin", "wb", buffering=0) as lock:
-            lock.write(os.fsencode(origin))
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        _sweep_once(path.parent)
+        _sweep(path.parent.glob(f"{name}-*.origin"))
+        with open(path.with_suffix(".origin"), "a") as note:
+            fcntl.flock(note, fcntl.LOCK_EX)
             if not path.exists():
+                note.truncate(0)
+                print(json.dumps([platform.node(), origin, state]), file=note, flush=True)
                 _write(file, path, write)
     return DataFile.at(path)
 
 
+def _state(path: str) -> list[int] | None:
+    with contextlib.suppress(FileNotFoundError):
+        stat = os.stat(path)
+        return [stat.st_ino, stat.st_size, stat.st_ctime_ns]
+    return None
+
+
 def _write(file: DataFile, path: Path, write: Callable[[BinaryIO], None]) -> None:
-    _drop(path.parent, path.name.partition("-")[0])
     unfinished = path.with_suffix(".part")
     try:
         with open(unfinished, "wb") as out:
@@ -69,16 +79,19 @@ def _write(file: DataFile, path: Path, write: Callable[[BinaryIO], None]) -> Non
         unfinished.unlink(missing_ok=True)
 
 
-def _drop(folder: Path, name: str) -> None:
-    for path in folder.glob(f"{name}-*"):
-        path.unlink(missing_ok=True)
+def _sweep(notes: Iterable[Path]) -> None:
+    """Remove the copies of files that have changed or gone.
+
+    Another machine that shares the cache may have other files, so its copies are left alone.
+    """
+    for note in notes:
+        with contextlib.suppress(OSError, ValueError):
+            machine, origin, state = json.loads(note.read_text())
+            if machine == platform.node() and _state(origin) != state:
+                for suffix in ("", ".part", ".origin"):
+                    note.with_suffix(suffix).unlink(missing_ok=True)
 
 
 @functools.cache
-def _drop_orphans(folder: Path) -> None:
-    """Once in a process, remove the copies of files that have been deleted."""
-    for note in folder.glob("*.origin"):
-        with contextlib.suppress(OSError):
-            if (origin := note.read_bytes()) and not os.path.exists(origin):
-                _drop(folder, note.stem)
-                note.unlink()
+def _sweep_once(folder: Path) -> None:
+    _sweep(folder.glob("*.origin"))

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,75 +11,17 @@ import numpy as np
 from mploader import checks
 from mploader.blocks.columns import Column
 from mploader.blocks.strings import Strings
-from mploader.formats.arrow import TEXT, Field, arrow, arrow_type
+from mploader.formats.arrow import TEXT, Field, arrow
 from mploader.samplers import Shuffle
 from mploader.sources.filesets import Patterns, expand
 from mploader.sources.tables.base import FileDataset, ParsedSource
-from mploader.sources.tables.dialects import NUMBER, Dialect, Opening
+from mploader.sources.tables.cells import Layout, Reading
+from mploader.sources.tables.dialects import Dialect, Opening
 from mploader.sources.tables.fields import by_column, require
 from mploader.sources.tables.textfiles import FaultyRecord, Scan, TextFile, check_encoding
 
 Defaults = Sequence[Any] | Mapping[str, Any]
 _EMPTY_CELLS = tuple(" " * count for count in range(9))
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A file's number of fields, and which of them is each column."""
-
-    width: int
-    places: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How cells become values."""
-
-    dialect: Dialect
-    fields: tuple[Field, ...]
-    decimal_point: str
-    missing: tuple[str, ...]
-
-    def parse(self, data: np.ndarray, layout: Layout, only: Field | None = None) -> list[Column]:
-        pa, csv = arrow(), arrow("csv")
-        names, parsing, converting = _options(self, layout, only)
-        # In one block, so pyarrow has no need to look for the line ends that are outside quotes.
-        reading = csv.ReadOptions(use_threads=False, block_size=len(data), column_names=names)
-        table = csv.read_csv(pa.BufferReader(pa.py_buffer(data)), reading, parsing, converting)
-        return [field.column(table) for field in ([only] if only else self.fields)]
-
-    def remedy(self, field: Field, cell: str) -> str:
-        if cell in self.missing:
-            return "Give fill_empty=True to put the column's default in such cells."
-        point = "," if self.decimal_point == "." else "."
-        if re.fullmatch(rf"[-+]?\d*{re.escape(point)}\d+([eE][-+]?\d+)?", cell):
-            return f"If {point!r} is the decimal mark, give decimal_point={point!r}."
-        if re.fullmatch(r"[-+]?\d+", cell):
-            return "Give np.int64(0) or 0.0 for it in column_defaults."
-        if NUMBER.fullmatch(cell.replace(self.decimal_point, ".")):
-            return "Give 0.0 for it in column_defaults to read fractions."
-        return (
-            f"Give '' for it in column_defaults to read text, or missing_values=[{cell!r:.40}] "
-            "and fill_empty=True if it stands for no value."
-        )
-
-
-@functools.lru_cache(16)
-def _options(reading: Reading, layout: Layout, only: Field | None) -> tuple[list[str], Any, Any]:
-    csv, fields = arrow("csv"), [only] if only else reading.fields
-    names = [f"\0{place}" for place in range(layout.width)]
-    for field, place in zip(reading.fields, layout.places, strict=True):
-        names[place] = field.name
-    converting = csv.ConvertOptions(
-        column_types={field.name: arrow_type(field.dtype) for field in fields},
-        include_columns=[field.name for field in fields],
-        null_values=reading.missing,
-        decimal_point=reading.decimal_point,
-        check_utf8=False,  # the scan has
-    )
-    dialect = reading.dialect
-    parsing = csv.ParseOptions(delimiter=dialect.delimiter, quote_char=dialect.quote or False)
-    return names, parsing, converting
 
 
 class CsvSource(ParsedSource):
@@ -105,7 +44,7 @@ class CsvSource(ParsedSource):
             raise self._openings[number].explain(fault, self.scans[number].options[2]) from None
 
     def parse(self, records: Strings, layout: Layout) -> list[Column]:
-        return self.reading.parse(records.data, layout)
+        return self.reading.plain(records, layout) or self.reading.parse(records.data, layout)
 
     def explain(self, row: int, layout: Layout, error: ValueError) -> str:
         record = self.records(np.array([row]))
@@ -171,7 +110,7 @@ class CSVDataset(FileDataset):
             raise ValueError("header=False needs column_names")
         encoding, skip_rows = check_encoding(encoding), checks.integer("skip_rows", skip_rows)
         files = [TextFile.of(file, encoding) for file in expand("dataset_files", dataset_files)]
-        openings = [Opening(file, dialect, skip_rows) for file in files]
+        openings = [Opening(file, dialect, skip_rows, bool(given)) for file in files]
         heads = [_head(opening, given, header, column_defaults) for opening in openings]
         if not (named := given or next((tuple(filter(None, n)) for n, _ in heads if n), None)):
             raise ValueError(f"{files[0].path} is empty, so it has no header. Give column_names.")
@@ -196,8 +135,9 @@ class CSVDataset(FileDataset):
                 raise ValueError(f"columns_list names a column twice: {list(chosen)}")
             keep = all_text and not has_header if keep_empty_rows is None else keep_empty_rows
             start = opening.spans[0][1] if has_header else opening.start
-            scans.append(dialect.scan(start, len(names), bool(keep)))
-            layouts.append(Layout(len(names), tuple(places)))
+            spaced = has_header and opening.is_spaced()
+            scans.append(dialect.scan(start, len(names), bool(keep), spaced))
+            layouts.append(Layout(len(names), tuple(places), spaced))
         missing = checks.names("missing_values", missing_values) if missing_values else ()
         point = _character("decimal_point", decimal_point)
         reading = Reading(dialect, fields, point, (*_EMPTY_CELLS, *missing))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import re
 from collections import Counter
@@ -22,9 +21,21 @@ class Dialect:
     delimiter: str
     quote: str | None
 
-    def scan(self, start: int, fields: int = 0, keep_empty: bool = False) -> Scan:
-        quote = ord(self.quote) if self.quote else -1
-        return Scan("scan_csv", (ord(self.delimiter), quote, fields, keep_empty), start)
+    @property
+    def codes(self) -> tuple[int, int]:
+        """The delimiter and the quote, as kernels take them."""
+        return ord(self.delimiter), ord(self.quote) if self.quote else -1
+
+    def scan(
+        self, start: int, fields: int = 0, keep_empty: bool = False, spaced: bool = False
+    ) -> Scan:
+        return Scan("scan_csv", (*self.codes, fields, keep_empty, spaced), start)
+
+    def unspaced(self, data: bytes) -> bytes:
+        """Records that each follow a line feed, without the spaces that start their fields."""
+        d, q = re.escape(self.delimiter), re.escape(self.quote or "")
+        quoted = rf"{q}(?:[^{q}]++|{q}{q})*+{q}" if q else ""
+        return re.sub(rf"([{d}\n]) *({quoted}|)".encode(), rb"\1\2", data)
 
     def split(self, record: str, delimiter: str | None = None) -> list[str]:
         """One record's cells without their outer spaces, for headers and for messages."""
@@ -40,9 +51,9 @@ class Dialect:
 
 
 class Opening:
-    """The first records of a file, after ``skip_rows`` lines."""
+    """The first records of a file, after ``skip_rows`` lines. Unless ``named``, one is a header."""
 
-    def __init__(self, file: TextFile, dialect: Dialect, skip_rows: int) -> None:
+    def __init__(self, file: TextFile, dialect: Dialect, skip_rows: int, named: bool) -> None:
         self.file, self.dialect = file, dialect
         self.start = file.first_byte()
         self.start += sum(map(len, self._lines(self.start, skip_rows)))
@@ -50,8 +61,9 @@ class Opening:
         if first.rstrip(b"\r\n") == f"sep={dialect.delimiter}".encode():  # a note for Excel
             self.start += len(first)
         self.spans: list[list[int]] = []
+        spaced = not named and f"{dialect.delimiter} ".encode() in first
         try:
-            for spans in dialect.scan(self.start).pieces(file, 16 << 10):
+            for spans in dialect.scan(self.start, spaced=spaced).pieces(file, 16 << 10):
                 self.spans += spans[: _SAMPLE_RECORDS - len(self.spans)].tolist()
                 if len(self.spans) == _SAMPLE_RECORDS:
                     break
@@ -74,15 +86,25 @@ class Opening:
         """Whether the first record is these names, in any order."""
         return sorted(map(folded, self.rows[0])) == sorted(map(folded, names))
 
+    def is_spaced(self) -> bool:
+        """Whether the header and the first rows have a space after every delimiter."""
+        delimiter = self.dialect.delimiter
+        gaps = zip(self.records, self.rows, strict=True)
+        spaced = (1 < len(row) <= record.count(f"{delimiter} ") + 1 for record, row in gaps)
+        return delimiter != " " and all(spaced)
+
     def header(self, stated: bool) -> list[str]:
         """The first record as names. One that is empty heads a column that is empty too."""
         names = self.rows[0].copy()
-        if not stated and (other := self._other_delimiter(self.records)):
+        if other := self._other_delimiter(self.records, stated or self.dialect.delimiter != ","):
             raise ValueError(
                 f"{self.where}: the fields seem to be separated by {other!r}, not "
                 f"{self.dialect.delimiter!r}. Give field_delim={other!r}; or, if they are not, "
-                "header=True."
+                "header=True and column_names."
             )
+        for (start, _), record, row in zip(self.spans, self.records, self.rows, strict=True):
+            if len(row) != len(names):
+                raise self._miscounted(start, record, len(names))
         if not names[0] and all(names[1:]):
             names[0] = "index"  # as pandas writes it
         for place, name in enumerate(names):
@@ -110,14 +132,15 @@ class Opening:
         fractions = sum(not number.is_integer() for number in numbers)
         return (len(numbers) == len(names) and not counting) or 2 * fractions >= len(names)
 
-    def _other_delimiter(self, records: Sequence[str]) -> str | None:
-        """One that splits the first records at least as well as the delimiter given."""
+    def _other_delimiter(self, records: Sequence[str], sure: bool) -> str | None:
+        """One that splits what ours leaves whole, or unless ``sure`` splits it as well as ours."""
         ours = {len(self.dialect.split(record)) for record in records}
         for other in _USUAL_DELIMITERS.replace(self.dialect.delimiter, ""):
             counts = [len(self.dialect.split(record, other)) for record in records]
             if counts[0] > 1 and ours == {1}:
                 return other
-            if min(counts) == max(counts) > 1 and (len(ours) > 1 or counts[0] >= max(ours)):
+            even = min(counts) == max(counts) > 1
+            if even and not sure and (len(ours) > 1 or counts[0] >= max(ours)):
                 return other
         return None
 
@@ -143,17 +166,23 @@ class Opening:
         from mploader.kernels import lines
 
         code, offset = fault.args
-        literal = "If quotes are ordinary characters in this file, give quote_char=None."
-        if code == lines.UNCLOSED_QUOTE:
-            cause, remedy = "a quote is never closed", literal
-        elif code == lines.TEXT_AFTER_QUOTE:
-            cause, remedy = "a quoted field has text after its closing quote", literal
-        else:
-            record = ""
-            with contextlib.suppress(FaultyRecord):
-                pieces = self.dialect.scan(offset).pieces(self.file, 16 << 10)
-                record = self.file.read(*next(p[0] for p in pieces if len(p))).decode()
-            count = len(self.dialect.split(record))
-            cause = f"{record!r:.80} has {count} field(s), where {fields} are expected"
-            remedy = f"Quote each field that holds {self.dialect.delimiter!r}." * (count > fields)
-        return ValueError(f"{self.file.where(offset)}: {cause}. {self.advice() or remedy}".strip())
+        if code == lines.FIELD_COUNT:
+            pieces = self.dialect.scan(offset).pieces(self.file, 16 << 10)
+            span = next(spans[0] for spans in pieces if len(spans))
+            return self._miscounted(offset, self.file.read(*span).decode(), fields)
+        cause = {
+            lines.UNCLOSED_QUOTE: "a quote is never closed",
+            lines.TEXT_AFTER_QUOTE: "a quoted field has text after its closing quote",
+        }[code]
+        return ValueError(
+            f"{self.file.where(offset)}: {cause}. {self.advice()}"
+            "If quotes are ordinary characters in this file, give quote_char=None."
+        )
+
+    def _miscounted(self, offset: int, record: str, fields: int) -> ValueError:
+        count = len(self.dialect.split(record))
+        remedy = f"Quote each field that holds {self.dialect.delimiter!r}." * (count > fields)
+        return ValueError(
+            f"{self.file.where(offset)}: {record!r:.80} has {count} field(s), where {fields} are "
+            f"expected. {self.advice() or remedy}".strip()
+        )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -49,10 +50,16 @@ def _dates_as_text(kind: Any) -> Any:
 
 def _unified(*schemas: Any) -> Any:
     """Integers beside fractions are floats, and nulls are whatever they are beside."""
+    pa = arrow()
     try:
-        return arrow().unify_schemas(schemas, promote_options="permissive")
+        whole = pa.unify_schemas(schemas, promote_options="permissive")
     except TypeError as error:
         raise ValueError(str(error)) from None
+    hashes = {field.name for schema in schemas for field in schema if field.type == pa.uint64()}
+    return pa.schema(
+        (f.name, pa.uint64() if f.name in hashes and f.type == pa.int64() else f.type)
+        for f in whole
+    )
 
 
 class _Survey:
@@ -101,7 +108,7 @@ class _Survey:
         kept, wanted = {}, functools.cache(self._wanted)
         for offset, line in lines.items():
             try:
-                row = _loads(line)
+                row = _loads(line, parse_constant=lambda _: 0.5)  # NaN is a float like any other
             except (ValueError, RecursionError) as error:
                 raise ValueError(
                     f"{self.file.where(offset)}: {line[:80].decode(errors='replace')!r} is not a "
@@ -115,14 +122,14 @@ class _Survey:
                 schema = _unified(schema, self._types(line, 1))
             except ValueError as error:
                 raise ValueError(
-                    f"{self.file.where(offset)}: a key must hold one type of value throughout "
-                    f"({error}). Correct it, or leave it out of columns_list."
+                    f"{self.file.where(offset)}: {error}. A key must be once in a line and hold "
+                    "one type of value throughout. Correct it, or leave it out of columns_list."
                 ) from None
         return schema
 
 
-def _loads(line: bytes) -> dict[str, Any]:
-    row = json.loads(line.decode()) if line.strip() else {}
+def _loads(line: bytes, **options: Any) -> dict[str, Any]:
+    row = json.loads(line.decode(), **options) if line.strip() else {}
     if not isinstance(row, dict):
         raise ValueError(f"it is {'null' if row is None else 'a ' + type(row).__name__}")
     return row
@@ -174,7 +181,14 @@ class JsonSource(ParsedSource):
         super().__init__(files, scans, layouts)
 
     def parse(self, records: Strings, layout: Layout) -> list[Column]:
-        table = _table(records.data, len(records), arrow().schema(layout.keys))
+        schema = arrow().schema(layout.keys)
+        try:
+            table = _table(records.data, len(records), schema)
+        except ValueError:
+            # Python writes NaN and Infinity, which are not JSON and which pyarrow may refuse.
+            if not re.search(rb"NaN|Infinity", records.data.tobytes()):
+                raise
+            table = arrow().Table.from_pylist(list(map(json.loads, records.tolist())), schema)
         return [field.column(table) for field in layout.fields]
 
 
