@@ -304,6 +304,11 @@ def test_a_source_may_reuse_its_buffer_and_a_function_may_change_its_input():
         )
 
 
+def test_a_predicate_cannot_change_the_rows():
+    dataset = ml.NumpySlicesDataset([[1, 2]]).filter(lambda x: x.fill(0) or True)
+    assert values(dataset) == [[1, 2]]
+
+
 def test_padding_of_several_dimensions_and_of_text():
     rows = [
         (np.ones((1, 3), np.int8), np.array(["a"])),

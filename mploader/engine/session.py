@@ -45,7 +45,9 @@ class Session:
         self.executor = self._start(
             parallels, settings.workers if workers is None else workers, depot
         )
-        self._stop = weakref.finalize(self, self.executor.close)
+        # Workers get time to finish only if they may hold a lock of the user's.
+        hasty = isinstance(self.executor, ProcessExecutor) and not self.root.has_user_code()
+        self._stop = weakref.finalize(self, self.executor.close, *[0.0] * hasty)
         self._dispatchers = {
             parallel: Dispatcher(self.executor, recipe, settings.prefetch)
             for recipe, parallel in enumerate(parallels)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -94,9 +95,11 @@ class Measure(Stage):
         self.map = Map(context, [PythonFunctions(measure)], inputs, [name], [name], operator)
 
     def __call__(self, block: Block) -> Block:
-        # Settled here, so that the work is not done again for the rows that go on.
+        # Settled here, so that the work is not done again for the rows that go on. The function
+        # gets a copy, since nothing that it does to its arguments may reach them.
         seen = {name: columns.settle(block.columns[name]) for name in self.map.inputs}
-        return Block(block.columns | seen | self.map(Block(seen, block.tags)).columns, block.tags)
+        measured = self.map(Block(copy.deepcopy(seen), block.tags))
+        return Block(block.columns | seen | measured.columns, block.tags)
 
 
 class Filter(Measure):

@@ -43,6 +43,9 @@ class MemorySource(Source):
 
         return lambda rows: {name: column(name, rows) for name in values}
 
+    def locate(self, row: int) -> str:
+        return f"row {row} of the data in memory"
+
     def labels(self, column: str) -> np.ndarray | None:
         values = self.values.get(column)
         return values if isinstance(values, np.ndarray) and values.ndim == 1 else None
