@@ -66,9 +66,8 @@ def train(folder: Path, options: argparse.Namespace) -> None:
             optimizer.step()
         with torch.no_grad():
             pairs = [torch.hstack([model(x, w), y]) for x, w, y in testing.to_device(device)]
-        print(
-            f"epoch {epoch}: loss {loss.item():.3f}, test AUC {area_under_curve(*torch.cat(pairs).T):.3f}"
-        )
+        auc = area_under_curve(*torch.cat(pairs).T)
+        print(f"epoch {epoch}: loss {loss.item():.3f}, test AUC {auc:.3f}")
 
 
 def main() -> None:

@@ -40,6 +40,17 @@ def test_contract_over_files_stored_in_different_ways(tmp_path):
     check_source(dataset, expected)
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_large_gzip_chunks_with_edges_and_a_gap(tmp_path, shuffle):
+    values = np.random.default_rng(0).integers(1000, size=(9000, 25)).astype(">i4")
+    values[4000:] = 7
+    with h5py.File(path := tmp_path / "data.h5", "w") as file:
+        options = {"chunks": (400, 10), "compression": "gzip", "shuffle": shuffle, "fillvalue": 7}
+        stored = file.create_dataset("x", values.shape, values.dtype, **options)
+        stored[:4000], stored[7200:] = values[:4000], values[7200:]
+    assert np.array_equal(next(iter(ml.HDF5Dataset(path, shuffle=False).batch(9000)))[0], values)
+
+
 def test_what_was_never_written_is_the_fill_value(tmp_path):
     with h5py.File(path := tmp_path / "data.h5", "w") as file:
         file.create_dataset("chunked", (6,), "i4", chunks=(2,), fillvalue=7)[2:4] = 1

@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import json
 import os
 import zlib
@@ -24,7 +25,7 @@ def numbered(folder, counts, pack=bytes):
     starts = np.cumsum([0, *counts])
     return [
         write_tfrecord(folder / f"{n}.tfrecord", [{"id": np.array([i])} for i in range(a, b)], pack)
-        for n, (a, b) in enumerate(zip(starts, starts[1:], strict=False))
+        for n, (a, b) in enumerate(itertools.pairwise(starts))
     ]
 
 

@@ -36,7 +36,7 @@ class Stored:
     @property
     def slab_rows(self) -> int:
         step = self.chunk_rows or 1
-        return step * -(-_SLAB_BYTES // (step * max(self.row_bytes, 1)))
+        return step * max(_SLAB_BYTES // (step * max(self.row_bytes, 1)), 1)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +15,8 @@ from mploader.formats.hdf5 import Piece, Stored, as_in_memory
 from mploader.workers import slots
 
 Target = tuple[str, Piece, np.ndarray]  # a column's name, and its (rows, piece.count) to fill
+_ALWAYS_KEPT = 2  # more slabs, whatever their size: columns are read side by side
+_SMALL_CHUNK_BYTES = 8 << 10  # below it, Python costs more than ISA-L saves
 
 
 class Slabs:
@@ -43,9 +47,6 @@ class Slabs:
         return out
 
 
-_ALWAYS_KEPT = 2  # more slabs, whatever their size: columns are read side by side
-
-
 def _read(dataset: Any, selection: Any, position: int) -> np.ndarray:
     from h5py import h5s
 
@@ -56,12 +57,43 @@ def _read(dataset: Any, selection: Any, position: int) -> np.ndarray:
         # Without conversion, which is quicker, and which HDF5 lacks for PyTables' booleans.
         shape, space = (min(selection.stop, rows) - selection.start, *inner), dataset.id.get_space()
         out = np.zeros(shape, dataset.dtype)
-        if out.size:
+        if out.size and not _inflate(dataset, selection.start, out):
             space.select_hyperslab((selection.start, *[0] * len(inner)), shape)
             dataset.id.read(h5s.create_simple(shape), space, out, kind)
         return out
     except OSError as error:
         raise BadRow(position, f"its chunk of {dataset.name!r} is damaged: {error}") from None
+
+
+def _inflate(dataset: Any, start: int, out: np.ndarray) -> bool:
+    """Fill ``out`` from gzip chunks with ISA-L, which is quicker than HDF5's zlib.
+
+    False leaves the rows to HDF5, and with them whatever is unusual or wrong.
+    """
+    from h5py import h5z
+    from isal import igzip_lib, isal_zlib
+
+    plist, chunk, item = dataset.id.get_create_plist(), dataset.chunks, out.dtype.itemsize
+    filters = [plist.get_filter(number)[0] for number in range(plist.get_nfilters())]
+    shuffled = filters == [h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE]
+    if not (shuffled or filters == [h5z.FILTER_DEFLATE]) or out.ndim != len(chunk):
+        return False
+    if (size := math.prod(chunk) * item) < _SMALL_CHUNK_BYTES:
+        return False
+    for corner in itertools.product(*map(range, [0] * out.ndim, out.shape, chunk)):
+        try:
+            skipped, packed = dataset.id.read_direct_chunk((start + corner[0], *corner[1:]))
+            inflater = isal_zlib.decompressobj()
+            data = np.frombuffer(inflater.decompress(packed, size + 1), np.uint8)
+        except (OSError, RuntimeError, MemoryError, igzip_lib.IsalError):
+            return False
+        if skipped or not inflater.eof or len(data) != size:
+            return False
+        if shuffled:
+            data = np.stack(list(data.reshape(item, -1)), axis=1).reshape(-1)
+        target = out[tuple(slice(at, at + n) for at, n in zip(corner, chunk, strict=True))]
+        target[...] = data.view(out.dtype).reshape(chunk)[tuple(map(slice, target.shape))]
+    return True
 
 
 def variable_rows(stored: Stored, numbers: np.ndarray, file: Any) -> np.ndarray:

@@ -172,7 +172,7 @@ def memory_rows(folder: Path, rows: int = 512_000) -> Iterator[list[object]]:
 
 
 def peak_memory(kind: str, folder: str) -> int:
-    """MiB of anonymous and shared memory in this process and its workers, each page counted once."""
+    """MiB of anonymous and shared memory in this process and its workers, counted once."""
     import psutil
 
     from mploader import criteo

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from mploader.blocks.block import Block
 from mploader.pipeline.source import SourceDataset
-from mploader.plan import build, streams
-from mploader.plan.base import Context, Rows
+from mploader.plan import streams
+from mploader.plan.base import Context, Rows, Run
+from mploader.plan.cursor import Cursor
+from mploader.plan.shuffling import ShuffleBuffer
 from mploader.plan.source import Source
 from mploader.samplers import Sampler
 from mploader.sources.filesets import FileSampler
@@ -17,6 +20,7 @@ from mploader.sources.filesets import FileSampler
 HELD_BYTES = 32 << 20  # up to here, each reader keeps all the data inflated, and any order is cheap
 _MIXED_BYTES = 32 << 20
 _MIXED_ROWS = range(64, 1 << 18)
+_SALT = 0x77696E
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,34 @@ class Packing:
     def stream(self, context: Context, rows: Rows, sampler: FileSampler) -> Rows:
         """``rows`` as a stream, so that no later shuffle can scatter the reads.
 
-        Where ``sampler`` has shuffled only the runs, a buffer mixes their rows.
+        Where ``sampler`` has shuffled only the runs, their rows are then mixed.
         """
         size = min(max(_MIXED_BYTES // max(self.row_bytes, 1), _MIXED_ROWS.start), _MIXED_ROWS.stop)
-        stream = streams.as_stream(rows)
-        return build.shuffle(context, stream, size) if sampler.runs is not None else stream
+        if sampler.runs is None:
+            return streams.as_stream(rows)
+        return _Windows(rows, size, context.order.salted(_SALT))
+
+
+class _Windows(ShuffleBuffer):
+    """Shuffles each ``size`` rows among themselves, which moves a row twice where a buffer would
+    move it ten times. One window is handed out at the pace at which the next arrives."""
+
+    def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
+        cursor = Cursor(self.child.blocks(run, epoch))
+        rng = np.random.default_rng(self.seed.at(epoch))
+        window, order = None, np.zeros(0, np.int64)
+        while cursor.available() or len(order):
+            arrived, count = [], 0
+            while (count < self.size and cursor.available()) or len(order):
+                step = self.size // 8
+                if count < self.size and cursor.available():
+                    arrived.append(cursor.up_to(self.size - count).movable().detached())
+                    count += (step := len(arrived[-1]))
+                if window is not None and len(order):
+                    yield window.take(order[:step])
+                    order = order[step:]
+            window = None  # before its successor takes memory
+            window, order = Block.concat(arrived) if arrived else None, rng.permutation(count)
 
 
 class PackedDataset(SourceDataset, abstract=True):
