@@ -382,6 +382,8 @@ def test_a_missing_library_names_its_extra(run_script):
 LAYERS = [
     {"__init__", "__main__"},
     {"cli"},
+    {"profiling"},
+    {"public"},
     {"loader", "criteo"},
     {"sources"},
     {"pipeline"},
@@ -393,6 +395,7 @@ LAYERS = [
     {"formats"},
     {"blocks", "packed", "config", "device"},
     {"workers", "kernels", "checks", "declared", "extras", "jsonfile", "ranks", "version"},
+    {"tracing"},
 ]
 
 

@@ -10,7 +10,11 @@ import click
 
 from mploader.version import __version__
 
-_COMMANDS = ("inspect", "profile")  # each is the function of that name in the module of that name
+# Each is the function of that name in the module of that name, which --help need not load.
+_COMMANDS = {
+    "inspect": "Show the format, rows, columns and classes of a dataset.",
+    "profile": "Say why a loader keeps its loop waiting, and what to change.",
+}
 
 
 class _Commands(click.Group):
@@ -21,6 +25,10 @@ class _Commands(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         return getattr(importlib.import_module(f"mploader.cli.{cmd_name}"), cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -45,6 +53,12 @@ def printable(text: str) -> str:
 @click.version_option(__version__, prog_name="mploader")
 def main() -> None:
     """A multiprocess shared-memory data loader.
+
+    \b
+    Examples:
+      mploader inspect ~/data/imagenet/train
+      mploader profile train.py:make_loader --step-ms 40
+      mploader run train.py --epochs 3
 
     Errors take one line. Set MPLOADER_TRACEBACK=1 for their tracebacks.
     """

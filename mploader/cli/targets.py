@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from mploader import vision
+from mploader import public, vision
 from mploader.declared import REGISTRY
 from mploader.pipeline.dataset import Dataset
-from mploader.pipeline.serialization import deserialize
 from mploader.pipeline.source import RootDataset
 
 _MEAN, _STD = (125.3, 123.0, 113.9), (63.0, 62.1, 66.7)
@@ -38,7 +37,7 @@ def load_target(text: str) -> Any:
     """The dataset of a data path or a pipeline file, or what ``module:function`` returns."""
     path = Path(text).expanduser()
     if _is_pipeline_file(path):
-        return deserialize(json_filepath=path)
+        return public.deserialize(json_filepath=path)
     if path.exists():
         return _recognise(path)
     module, colon, name = text.rpartition(":")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from mploader import extras
+from mploader import extras, tracing
 from mploader.blocks import columns
 from mploader.blocks.block import Block
 from mploader.pipeline.loops import Delivery, Loops
@@ -32,6 +33,7 @@ class _Iterator:
         self._blocks: Generator[Delivery, None, None] | None = None
         self._rows: Iterator[Any] = iter(())
         self._stopped = False
+        self._waits, self._block_end = tracing.Waits(), 0
 
     def _assemble(self, rows: Iterator[tuple[Any, ...]]) -> Iterator[Any]:
         raise NotImplementedError
@@ -49,18 +51,24 @@ class _Iterator:
         row = next(self._rows, None)
         while row is None:
             self._rows = iter(())  # frees the last block before the next is asked for
+            asked, starts_epoch = time.perf_counter(), self._blocks is None
             if self._blocks is None:
                 if not self._epochs_left:
                     raise StopIteration
+                self._block_end = 0
                 self._blocks, self._epochs_left = self._loops.begin(), self._epochs_left - 1
             try:
-                self._rows = self._rows_of(*next(self._blocks))
+                block, crowded = next(self._blocks)
+                self._rows, count = self._rows_of(block, crowded), len(block)
+                del block
             except BaseException as error:
                 self._leave_epoch()
                 if isinstance(error, StopIteration):
                     self._loops.finish()
                 raise
             row = next(self._rows)
+            self._waits.note(asked, time.perf_counter(), starts_epoch, count)
+            self._block_end = self._loops.position.delivered + count  # type: ignore[union-attr]
         self._loops.position.delivered += 1  # type: ignore[union-attr]
         return row
 
@@ -74,6 +82,15 @@ class _Iterator:
         """The number of the epoch that the next row is from."""
         return self._loops.current().epoch
 
+    def stats(self) -> dict[str, Any]:
+        """How long it has kept its loop waiting, and inside ``profiling.record()``, why."""
+        return self._waits.stats(self, self._unread())
+
+    def _unread(self) -> int:
+        """Rows are counted a block at a time, and these of the last are yet to be given."""
+        position = self._loops.position
+        return self._block_end - position.delivered if position and self._block_end else 0
+
     def bookmark(self) -> Position:
         """The present position, for ``state_dict`` to describe later."""
         return copy.copy(self._loops.position or self._loops.current())
@@ -84,7 +101,9 @@ class _Iterator:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next loop the rest of the epoch in which ``state`` was saved."""
+        unread = self._unread()
         self._loops.load_state_dict(state)
+        self._waits.batches, self._block_end = self._waits.batches - unread, 0
         if self._epochs is None:
             self._epochs_left = 1
         elif self._blocks is not None and self._epochs > 0:  # the loop under way does not count

@@ -79,6 +79,10 @@ class DeviceIterator:
     def epoch(self) -> int:
         return int(self.state_dict()["epoch"])
 
+    def stats(self) -> dict[str, Any]:
+        """Those of the rows before the copy, which are one batch ahead."""
+        return self._rows.stats()
+
     def state_dict(self) -> dict[str, Any]:
         return self._rows.state_dict(self._ahead.marked)
 

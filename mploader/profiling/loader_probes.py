@@ -1,0 +1,232 @@
+"""Times a torch dataset's samples, transforms and collation, on our engine or on torch's."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import reprlib
+import weakref
+from collections.abc import Iterator
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch.utils.data import ConcatDataset, Dataset, Subset, default_collate, default_convert
+
+from mploader.loader import fetch, fuse, private
+from mploader.loader.pipelines import PipelineBatches
+from mploader.profiling import probes, recorder
+from mploader.profiling.patches import Function
+from mploader.profiling.recorder import COLLATE, TRANSFORM, Stage, clock, local, timing
+
+_PATH_LISTS = ("samples", "imgs", "images", "files", "paths", "filenames", "image_paths", "items")
+_DEEPEST = 8
+_sampled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def install() -> None:
+    probes.install()
+    wrap = probes.patches.wrap
+    wrap(torch.utils.data._DatasetKind, "create_fetcher", _probing_torch)
+    wrap(ForkingPickler, "loads", _in_consumer_only)
+    wrap(fetch.Recipe, "open", _probing_ours)
+    wrap(fetch._Fetcher, "_collate", timing(lambda fetcher: _collation(fetcher._recipe.collate_fn)))
+    wrap(fuse.Fused, "_transformed", timing(probes.FUSED))
+    wrap(fuse._Listed, "images", timing(lambda listed: _reading(listed.dataset)))
+    wrap(fuse, "prepare", recorder.muted)
+    wrap(private, "pinned", timing((recorder.DEVICE, "pinning")))
+
+
+def iterate(loader: Any, start: Function) -> Any:
+    """``start(loader)``. Either engine calls ``worker_init_fn`` first thing in each worker."""
+    install()
+    original = loader.worker_init_fn
+    if loader.num_workers:
+        loader.worker_init_fn = probes.Probed.around(original, install)
+    try:
+        return start(loader)
+    finally:
+        loader.worker_init_fn = original
+
+
+def _in_consumer_only(loads: Function) -> Function:
+    timed = recorder.timed(loads, recorder.HAND_OVER)
+    return lambda *args, **kwargs: (timed if local.watch.worker < 0 else loads)(*args, **kwargs)
+
+
+def _probing_torch(create: Function) -> Function:
+    def create_fetcher(*args: Any) -> Any:
+        fetcher = create(*args)
+        if not isinstance(fetcher.dataset, PipelineBatches):
+            fetcher.collate_fn = recorder.timed(fetcher.collate_fn, _collation(fetcher.collate_fn))
+            fetcher.fetch = _probed(fetcher.fetch, fetcher.dataset, True)
+        return fetcher
+
+    return create_fetcher
+
+
+def _probing_ours(open_recipe: Function) -> Function:
+    def open_probed(recipe: fetch.Recipe, *args: Any, **kwargs: Any) -> Any:
+        get = open_recipe(recipe, *args, **kwargs)
+        if isinstance(recipe.dataset, PipelineBatches):  # a pipeline has its own probes
+            return get
+        return _probed(get, recipe.dataset, not (recipe.fuse and fuse.Fused.of(recipe.dataset)))
+
+    return open_probed
+
+
+def _collation(function: Any) -> Stage:
+    stock = function in (default_collate, default_convert)
+    return COLLATE, "collation" if stock else f"collation ({probes.step_name(function)})"
+
+
+def _reading(dataset: Any) -> Stage:
+    return probes.reading(type(next(_leaves(dataset), dataset)).__name__)
+
+
+def _leaves(dataset: Any) -> Iterator[Any]:
+    if isinstance(dataset, Subset):
+        yield from _leaves(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            yield from _leaves(part)
+    else:
+        yield dataset
+
+
+def _probed(get: Function, dataset: Any, by_step: bool) -> Function:
+    """Steps are swapped for timed ones only during a fetch, so the user never meets those."""
+    for leaf in _leaves(dataset):
+        if inspect.isfunction(getattr(type(leaf), "__getitem__", None)):
+            with contextlib.suppress(TypeError):  # it has no weak references
+                _sampled[id(leaf)] = leaf
+                probes.patches.wrap(type(leaf), "__getitem__", _sampling)
+    places = list(_steps_of_dataset(dataset, set(), 0)) if by_step else []
+    swaps = [(holder, key, holder[key], _TimedStep(holder[key])) for holder, key in places]
+    timed = recorder.timed(get, _reading(dataset))
+
+    def fetch_batch(keys: Any) -> Any:
+        for holder, key, step, stand_in in swaps:
+            _swap(holder, key, step, stand_in)
+        try:
+            return timed(keys)
+        finally:
+            for holder, key, step, stand_in in swaps:
+                _swap(holder, key, stand_in, step)
+
+    return fetch_batch
+
+
+def _swap(holder: Any, key: Any, old: Any, new: Any) -> None:
+    with contextlib.suppress(LookupError):  # the user has changed the steps since
+        if holder[key] is old:
+            holder[key] = new
+
+
+def _sampling(get: Function) -> Function:
+    def __getitem__(dataset: Any, key: Any) -> Any:
+        watch = local.watch
+        if watch.in_sample or watch.stage is None:
+            return get(dataset, key)
+        watch.in_sample, began = True, clock()
+        try:
+            return get(dataset, key)
+        finally:
+            watch.in_sample = False
+            if (seconds := clock() - began) > watch.floor and id(dataset) in _sampled:
+                watch.note_sample(seconds, _locate(dataset, key), "")
+
+    return __getitem__
+
+
+def _locate(dataset: Any, key: Any) -> str:
+    """A sample's path, if the dataset lists them under a usual name."""
+    shown = int(key) if hasattr(key, "__index__") and not getattr(key, "ndim", 0) else key
+    where = f"index {reprlib.repr(shown)} of {type(dataset).__name__}"
+    for name in _PATH_LISTS:
+        with contextlib.suppress(LookupError, TypeError):
+            if isinstance(listed := vars(dataset)[name], list | tuple):
+                item = listed[key][0] if isinstance(listed[key], list | tuple) else listed[key]
+                return f"{os.fsdecode(item)[:500]} ({where})"
+    return where
+
+
+def _steps_of_dataset(dataset: Any, seen: set[int], depth: int) -> Iterator[tuple[Any, Any]]:
+    """Each step as a container and a key, in this dataset and those that it wraps."""
+    if id(dataset) in seen or depth > _DEEPEST:
+        return
+    seen.add(id(dataset))
+    attributes = getattr(dataset, "__dict__", {})
+    for name, value in list(attributes.items()):
+        listed = isinstance(value, list) and len(value) > 0
+        if isinstance(value, Dataset):
+            yield from _steps_of_dataset(value, seen, depth + 1)
+        elif listed and name == "datasets":
+            for part in value:
+                yield from _steps_of_dataset(part, seen, depth + 1)
+        elif type(value).__name__ == "StandardTransform":  # holds the same two steps again
+            yield from _steps_of_dataset(value, seen, depth + 1)
+        elif "transform" in name or "augment" in name or _inner_steps(value) is not None:
+            for holder, key in _keys(value) if listed else [(attributes, name)]:
+                yield from _steps_at(holder, key, seen)
+
+
+def _inner_steps(step: Any) -> Any:
+    if isinstance(step, torch.nn.Sequential):
+        return step._modules if type(step) is torch.nn.Sequential else None
+    inner = getattr(step, "__dict__", {}).get("transforms")
+    return inner if callable(step) and isinstance(inner, list) else None
+
+
+def _keys(holder: Any) -> list[tuple[Any, Any]]:
+    return [(holder, key) for key in (holder if isinstance(holder, dict) else range(len(holder)))]
+
+
+def _steps_at(holder: Any, key: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
+    step = holder[key]
+    if (inner := _inner_steps(step)) is None:
+        if callable(step) and not inspect.isclass(step) and type(step) is not _TimedStep:
+            yield holder, key
+    elif id(inner) not in seen:
+        seen.add(id(inner))
+        for place in _keys(inner):
+            yield from _steps_at(*place, seen)
+
+
+class _TimedStep:
+    """Passes for its step, in case ``__getitem__`` looks at that or changes it."""
+
+    __slots__ = ("_stage", "_step")
+
+    def __init__(self, step: Any) -> None:
+        object.__setattr__(self, "_step", step)
+        object.__setattr__(self, "_stage", (TRANSFORM, probes.step_name(step)))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        watch = local.watch
+        before = watch.switch(self._stage)
+        try:
+            return self._step(*args, **kwargs)
+        finally:
+            watch.switch(before)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._step, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._step, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _itself, (self._step,)
+
+    def __repr__(self) -> str:
+        return repr(self._step)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._step)
+
+
+def _itself(step: Any) -> Any:
+    return step

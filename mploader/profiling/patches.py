@@ -1,0 +1,69 @@
+"""Probes are put in place only while they are wanted, so they cost nothing otherwise."""
+
+from __future__ import annotations
+
+import functools
+import importlib.abc
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+class Patches:
+    """Changes to classes and modules, which ``undo`` takes back."""
+
+    def __init__(self) -> None:
+        self._originals: dict[tuple[Any, str], Any] = {}
+        self._finders: list[_AfterImport] = []
+
+    def wrap(self, owner: Any, name: str, make: Callable[[Function], Function]) -> None:
+        """Replace a function with ``make(function)``, once, where it is defined."""
+        if inspect.isclass(owner):
+            owner = next(kind for kind in owner.__mro__ if name in vars(kind))
+        if (owner, name) not in self._originals:
+            original = self._originals[owner, name] = vars(owner)[name]
+            function = getattr(owner, name)
+            wrapper: Any = functools.wraps(function)(make(function))
+            unbound = inspect.isclass(owner) and not inspect.isfunction(original)
+            setattr(owner, name, staticmethod(wrapper) if unbound else wrapper)
+
+    def on_import(self, module: str, action: Callable[[Any], None]) -> None:
+        """Now or later. A script may set variables that torch reads as it is imported."""
+        if module in sys.modules:
+            action(sys.modules[module])
+        else:
+            self._finders.append(finder := _AfterImport(module, action))
+            sys.meta_path.insert(0, finder)
+
+    def undo(self) -> None:
+        while self._originals:
+            (owner, name), original = self._originals.popitem()
+            setattr(owner, name, original)
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in self._finders]
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    def __init__(self, module: str, action: Callable[[Any], None]) -> None:
+        self._module, self._action, self._searching = module, action, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self._module or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: Any) -> None:
+                execute(module)
+                self._action(module)
+
+            spec.loader.exec_module = execute_and_act
+        return spec

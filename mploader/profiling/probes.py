@@ -1,0 +1,237 @@
+"""Where the stopwatch is started and stopped in pipelines, executors and the device copy."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mploader import device, public  # noqa: F401  (so that every kind of column exists)
+from mploader.blocks.block import Block
+from mploader.blocks.columns import Ragged, Virtual
+from mploader.blocks.strings import Strings
+from mploader.declared import name_of
+from mploader.engine import warmup
+from mploader.engine.session import Session
+from mploader.engine.tasks import Work
+from mploader.plan.collation import Collate
+from mploader.plan.grouping import Batched, Groups
+from mploader.plan.iterated import Iterated
+from mploader.plan.nodes import Reordered
+from mploader.plan.source import Read
+from mploader.profiling import recorder
+from mploader.profiling.patches import Function, Patches
+from mploader.profiling.recorder import COLLATE, READ, TRANSFORM, Stage, clock, local, timing
+from mploader.transforms.base import Transform
+from mploader.transforms.python import PythonFunctions
+from mploader.workers.executors import ThreadExecutor
+from mploader.workers.link import Link
+from mploader.workers.processes import ProcessExecutor
+
+FUSED: Stage = (TRANSFORM, "transforms, fused")
+_COLLATION: Stage = (COLLATE, "collation")
+_MAKERS = "_profiled_makers"
+
+patches = Patches()
+origins: dict[int, Callable[[int], str]] = {}  # how each loader's last plan names a row
+_makers_by_class: dict[type, tuple[Stage, ...]] = {}  # for a column cut from one that was marked
+
+
+def install() -> None:
+    wrap = patches.wrap
+    wrap(ProcessExecutor, "__init__", _with_probed_job)
+    wrap(ThreadExecutor, "__init__", _with_probed_job)
+    wrap(Link, "send", _in_workers_only)
+    wrap(Link, "unpack", timing(recorder.HAND_OVER))
+    wrap(Session, "_start", _noting_origins)
+    wrap(warmup, "warm", recorder.muted)
+    wrap(Work, "run", timing(recorder.ENGINE))
+    wrap(Block, "packed", timing((COLLATE, "packing")))
+    wrap(Reordered, "get", timing((READ, "sampling")))
+    wrap(Read, "get", _reading)
+    wrap(Iterated, "blocks", _iterating)
+    wrap(Transform, "run", _transforming)
+    wrap(PythonFunctions, "apply", _by_function)
+    wrap(Batched, "get", timing(_COLLATION))
+    wrap(Collate, "__call__", timing(_COLLATION))
+    wrap(device.Uploader, "start", timing((recorder.DEVICE, "device copy")))
+    for kind in _lazy_classes(Virtual):
+        wrap(kind, "settle", timing(_settling))
+    patches.on_import("torch.utils.data.dataloader", _probe_loaders)
+
+
+def _probe_loaders(module: Any) -> None:
+    def probed(iterate: Function) -> Function:
+        def __iter__(loader: Any) -> Any:
+            from mploader.profiling import loader_probes  # torch is whole by now
+
+            return loader_probes.iterate(loader, iterate)
+
+        return __iter__
+
+    patches.wrap(module.DataLoader, "__iter__", probed)
+
+
+@dataclass(frozen=True)
+class Probed:
+    """Calls ``then`` in a worker, with the probes in place however the worker was started."""
+
+    then: Any
+    path: str
+    loader: int
+    pid: int
+    install: Callable[[], None] = install
+
+    def __call__(self, worker: int) -> Any:
+        own_process = os.getpid() != self.pid
+        if own_process:
+            self.install()
+        recorder.become_worker(self.path, self.loader, worker, own_process)
+        return None if self.then is None else self.then(worker)
+
+    @classmethod
+    def around(cls, then: Any, install: Callable[[], None] = install) -> Any:
+        if recorder.path is None:
+            return then
+        return cls(then, recorder.path, local.watch.loader, os.getpid(), install)
+
+
+def _with_probed_job(start: Function) -> Function:
+    def __init__(executor: Any, job: Any, *args: Any, **kwargs: Any) -> None:
+        start(executor, Probed.around(job) if isinstance(job, Work) else job, *args, **kwargs)
+
+    return __init__
+
+
+def _in_workers_only(send: Function) -> Function:
+    timed = recorder.timed(send, recorder.HAND_OVER)
+    return lambda link, value: (send if local.watch.worker < 0 else timed)(link, value)
+
+
+def _noting_origins(start: Function) -> Function:
+    def _start(session: Session, *args: Any) -> Any:
+        origins[local.watch.loader] = session._origins.describe
+        return start(session, *args)
+
+    return _start
+
+
+def reading(label: str) -> Stage:
+    return READ, f"reading ({label})"
+
+
+def _reading(get: Function) -> Function:
+    def read(node: Read, positions: Any, epoch: int) -> Block:
+        source, watch = node.source, local.watch
+        stage = reading(getattr(source, "label", type(source).__name__))
+        before = watch.switch(stage)
+        try:
+            block = get(node, positions, epoch)
+        finally:
+            watch.switch(before)
+        _mark(block.columns.values(), (stage,))
+        return block
+
+    return read
+
+
+def _iterating(blocks: Function) -> Function:
+    def read(stream: Iterated, *args: Any) -> Iterator[Block]:
+        step = recorder.timed(next, reading(stream.label))
+        unread = blocks(stream, *args)
+        yield from iter(lambda: step(unread, None), None)
+
+    return read
+
+
+def _transforming(run: Function) -> Function:
+    def transform(step: Transform, draws: Any, values: list[Any]) -> list[Any]:
+        watch = local.watch
+        own = isinstance(step, PythonFunctions)  # whose functions are stages of their own
+        stage = (COLLATE, "rows to and from Python") if own else (TRANSFORM, step.label)
+        earlier = [maker for value in values for maker in _makers(value) if maker[0] != READ]
+        settled, before = watch.settled, watch.switch(stage)
+        try:
+            results = run(step, draws, values)
+        finally:
+            watch.switch(before)
+        if not hasattr(step, "transforms"):  # a combinator's steps have marked them
+            _mark(results, (*earlier, stage) if watch.settled == settled else (stage,))
+        return results
+
+    return transform
+
+
+def _by_function(apply: Function) -> Function:
+    def call_each(step: PythonFunctions, draws: Any, values: list[Any]) -> list[Any]:
+        rows, probed = draws.origins.tolist(), copy.copy(step)
+        probed.functions = tuple(_on_rows(function, rows) for function in step.functions)
+        return apply(probed, draws, values)
+
+    return call_each
+
+
+def _on_rows(function: Function, rows: list[int]) -> Function:
+    name, watch, unread = name_of(function), local.watch, iter(rows)
+    stage = reading(name) if name == "__getitem__" else (TRANSFORM, step_name(function))
+
+    def call(*row: Any) -> Any:
+        origin, before, began = next(unread), watch.switch(stage), clock()
+        try:
+            return function(*row)
+        finally:
+            if (seconds := clock() - began) > watch.floor:
+                watch.note_sample(seconds, origin, stage[1])
+            watch.switch(before)
+
+    call.__name__ = name
+    return call
+
+
+def step_name(step: Any) -> str:
+    """A function by its own name, even inside a partial or torchvision's ``Lambda``."""
+    for wrapped in ("lambd", "func"):
+        step = getattr(step, "__dict__", {}).get(wrapped, step)
+    step = getattr(step, "func", step) if type(step).__name__ == "partial" else step
+    name, code = str(name_of(step)), getattr(step, "__code__", None)
+    if name == "<lambda>" and code:
+        return f"lambda at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+    return name
+
+
+# A lazy column works when it is settled. That time goes to the steps that put the work off.
+
+
+def _lazy_classes(base: type) -> Iterator[type]:
+    for kind in base.__subclasses__():
+        if not issubclass(kind, Ragged | Strings | Groups):
+            yield kind
+            yield from _lazy_classes(kind)
+
+
+def _is_lazy(column: Any) -> bool:
+    return Virtual in type(column).__mro__ and not isinstance(column, Ragged | Strings | Groups)
+
+
+def _mark(columns: Any, makers: tuple[Stage, ...]) -> None:
+    for column in filter(_is_lazy, columns):
+        vars(column)[_MAKERS] = _makers_by_class[type(column)] = makers
+
+
+def _makers(column: Any) -> tuple[Stage, ...]:
+    if not _is_lazy(column):
+        return ()
+    return vars(column).get(_MAKERS) or _makers_by_class.get(type(column), ())
+
+
+def _settling(column: Virtual) -> Stage:
+    watch = local.watch
+    watch.settled += 1
+    makers = dict.fromkeys(_makers(column))
+    if watch.stage == FUSED or not makers:
+        return watch.stage or recorder.ENGINE
+    if len(makers) == 1:
+        return next(iter(makers))
+    return TRANSFORM, " + ".join(name for _, name in makers) + ", fused"

@@ -1,0 +1,183 @@
+"""Each thread's stopwatch, and the log that brings its records to the profiling process.
+
+Time is exclusive: entering a stage stops the clock of the one around it. An outermost stage makes
+one record. Workers append theirs to one private file, so no result changes on its way.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import marshal
+import os
+import struct
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Stage = tuple[str, str]  # its kind and its name
+READ, TRANSFORM, COLLATE, TRANSPORT, DEVICE = "read", "transform", "collate", "transport", "device"
+ENGINE: Stage = ("engine", "scheduling")
+HAND_OVER: Stage = (TRANSPORT, "transport")
+IN_CONSUMER = -1
+
+_SLOWEST_IN_TASK = 3
+_LENGTH = struct.Struct("I")
+clock = time.perf_counter  # the same in every process of a machine
+
+
+class Record(NamedTuple):
+    loader: int
+    worker: int
+    start: float
+    end: float
+    cpu_s: float
+    stages: dict[Stage, float]
+    slow: list[tuple[float, Any, str, bool]]  # seconds, sample, stage, and if its thread's first
+
+
+class Log:
+    """The records of this process and its workers."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.NamedTemporaryFile(prefix="mploader-profile-", delete=False)  # noqa: SIM115
+        self.path, self.pid = self._file.name, os.getpid()
+        self.local: list[Any] = []
+        self._records: list[Record] = []
+        self._unread = b""
+
+    def records(self) -> list[Record]:
+        data, at = self._unread + (b"" if self._file.closed else self._file.read()), 0
+        while at + _LENGTH.size <= len(data):
+            stop = at + _LENGTH.size + _LENGTH.unpack_from(data, at)[0]
+            if stop > len(data):
+                break
+            self._records += map(Record._make, marshal.loads(data[at + _LENGTH.size : stop]))
+            at = stop
+        self._unread, count = data[at:], len(self.local)
+        self._records += map(Record._make, self.local[:count])
+        del self.local[:count]
+        return self._records
+
+    def close(self) -> None:
+        if self.pid == os.getpid():
+            self.records()
+            self._file.close()
+            os.unlink(self.path)
+
+
+class Stopwatch:
+    """One thread's."""
+
+    def __init__(self) -> None:
+        self.loader, self.worker = 0, IN_CONSUMER
+        self.stage: Stage | None = None
+        self.muted = self.in_sample = False
+        self.floor = 0.0  # a sample that is quicker than this is not among the task's slowest
+        self.settled = 0  # how many lazy columns have done their work
+        self._since = self._start = self._cpu = 0.0
+        self._totals: defaultdict[Any, float] = defaultdict(float)
+        self._slow: list[tuple[float, Any, str, bool]] = []
+        self._fresh = True
+
+    def switch(self, stage: Stage | None) -> Stage | None:
+        """Returns the stage that was running, to switch back to."""
+        now, before = clock(), self.stage
+        if before is None:
+            self._start, self._cpu = now, time.thread_time()
+        else:
+            self._totals[before] += now - self._since
+        self.stage, self._since = stage, now
+        if stage is None:
+            self._finish(now)
+        return before
+
+    def note_sample(self, seconds: float, sample: Any, stage: str) -> None:
+        heapq.heappush(self._slow, (seconds, sample, stage, self._fresh))
+        self._fresh = False
+        if len(self._slow) > _SLOWEST_IN_TASK:
+            heapq.heappop(self._slow)
+            self.floor = self._slow[0][0]
+
+    def _finish(self, now: float) -> None:
+        cpu_s, stages = time.thread_time() - self._cpu, dict(self._totals)
+        if not self.muted:
+            _out.append((self.loader, self.worker, self._start, now, cpu_s, stages, self._slow))
+            # The time to send a result goes with the next task's record.
+            if _descriptor is not None and HAND_OVER not in stages:
+                _flush(_descriptor)
+        self._totals.clear()
+        self._slow, self.floor = [], 0.0
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.watch = Stopwatch()
+
+
+local = _Local()
+path: str | None = None  # of the log that is being written
+_out: Any = []
+_descriptor: int | None = None
+
+
+def write_to(log: Log | None) -> None:
+    global path, _out
+    path, _out = (log.path, log.local) if log else (None, [])
+    local.watch = Stopwatch()
+
+
+def become_worker(log_path: str, loader: int, worker: int, own_process: bool) -> None:
+    global path, _out, _descriptor
+    watch = local.watch = Stopwatch()
+    watch.loader, watch.worker = loader, worker
+    if own_process:
+        path, _out = log_path, []
+        try:
+            _descriptor = os.open(log_path, os.O_WRONLY | os.O_APPEND)
+        except FileNotFoundError:  # the recording has ended
+            watch.muted = True
+
+
+def _flush(descriptor: int) -> None:
+    data = marshal.dumps(_out)
+    _out.clear()
+    with contextlib.suppress(OSError):  # a full disk must not stop the training
+        if os.fstat(descriptor).st_nlink:  # workers may outlive the recording
+            os.write(descriptor, _LENGTH.pack(len(data)) + data)
+
+
+def timed(function: Callable[..., Any], stage: Stage | Callable[..., Stage]) -> Callable[..., Any]:
+    """``stage`` may be a function of the call's first argument."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        watch = local.watch
+        before = watch.switch(stage if isinstance(stage, tuple) else stage(args[0]))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            watch.switch(before)
+
+    return call
+
+
+def timing(stage: Stage | Callable[..., Stage]) -> Callable[..., Any]:
+    """``timed``, for ``Patches.wrap``."""
+    return lambda function: timed(function, stage)
+
+
+def muted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a warm-up, whose time says nothing about later batches."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        watch, local.watch = local.watch, Stopwatch()
+        local.watch.muted = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            local.watch = watch
+
+    return call

@@ -1,0 +1,128 @@
+"""Notes how long each loader of this process keeps its loop waiting."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from mploader.profiling.patches import Function, Patches
+from mploader.profiling.recorder import IN_CONSUMER, clock, local
+from mploader.tracing import Waits
+
+_MARK = "_mploader_watched"
+
+
+@dataclass
+class Watched:
+    number: int  # as its records give it
+    label: str
+    loader: weakref.ref[Any]
+    waits: Waits = field(default_factory=Waits)
+    setup_s: float | None = None  # spent in ``iter``, until the epoch's first batch comes
+
+
+class Watcher:
+    """``before_loader`` is called as each torch loader begins an epoch."""
+
+    def __init__(self, before_loader: Callable[[], None] = lambda: None) -> None:
+        self.loaders: list[Watched] = []
+        self._patches, self._before_loader = Patches(), before_loader
+
+    def start(self) -> None:
+        wrap, on_import = self._patches.wrap, self._patches.on_import
+        on_import(
+            "torch.utils.data.dataloader",
+            lambda module: wrap(module.DataLoader, "__iter__", self._starting),
+        )
+        on_import(
+            "mploader.pipeline.iterators",
+            lambda module: wrap(module._Iterator, "__next__", self._stepping_pipeline),
+        )
+
+    def stop(self) -> None:
+        self._patches.undo()
+
+    @staticmethod
+    def of(iterator: Any) -> Watched | None:
+        return getattr(iterator, _MARK, None)
+
+    def _entry(self, loader: Any, describe: Callable[[Any], str]) -> Watched:
+        """A loader that is built anew for each epoch carries on its predecessor's figures."""
+        for entry in self.loaders:
+            if entry.loader() is loader:
+                return entry
+        label = describe(loader)
+        for entry in self.loaders:
+            if entry.loader() is None and entry.label == label:
+                entry.loader = weakref.ref(loader)
+                return entry
+        self.loaders.append(Watched(len(self.loaders) + 1, label, weakref.ref(loader)))
+        return self.loaders[-1]
+
+    def _starting(self, start: Function) -> Function:
+        def __iter__(loader: Any) -> Any:
+            self._before_loader()
+            watch = local.watch
+            if watch.loader or watch.worker != IN_CONSUMER:  # inside another loader
+                return start(loader)
+            entry, asked = self._entry(loader, describe_loader), clock()
+            watch.loader = entry.number
+            try:
+                iterator = start(loader)
+            finally:
+                watch.loader = 0
+            entry.setup_s = clock() - asked
+            with contextlib.suppress(AttributeError, TypeError):  # a subclass's own generator
+                setattr(iterator, _MARK, entry)
+                self._patches.wrap(type(iterator), "__next__", _stepping)
+            return iterator
+
+        return __iter__
+
+    def _stepping_pipeline(self, step: Function) -> Function:
+        watched = _stepping(step)
+
+        def __next__(iterator: Any) -> Any:
+            if iterator._blocks is None and not local.watch.loader:
+                entry = self._entry(iterator._loops._pipeline, _describe_pipeline)
+                entry.setup_s = 0.0
+                setattr(iterator, _MARK, entry)
+            return watched(iterator)
+
+        return __next__
+
+
+def _stepping(step: Function) -> Function:
+    def __next__(iterator: Any) -> Any:
+        watch, entry = local.watch, getattr(iterator, _MARK, None)
+        if entry is None or watch.loader:
+            return step(iterator)
+        watch.loader, asked = entry.number, clock()
+        try:
+            batch = step(iterator)
+        finally:
+            watch.loader = 0
+        setup_s, entry.setup_s = entry.setup_s, None
+        entry.waits.note(asked - (setup_s or 0.0), clock(), setup_s is not None)
+        return batch
+
+    return __next__
+
+
+def describe_loader(loader: Any) -> str:
+    dataset, details = loader.dataset, []
+    streams = any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)
+    if not streams and hasattr(dataset, "__len__"):  # asking a stream may be slow
+        with contextlib.suppress(TypeError, NotImplementedError):
+            details.append(f"{len(dataset):,} samples")
+    if size := loader.batch_size or getattr(loader.batch_sampler, "batch_size", None):
+        details.append(f"batch_size={size}")
+    details.append(f"num_workers={loader.num_workers}")
+    return f"{type(loader).__name__} of {type(dataset).__name__} ({', '.join(details)})"
+
+
+def _describe_pipeline(pipeline: Any) -> str:
+    return " > ".join(reversed([step._step.name for step in pipeline._first_branch()]))
