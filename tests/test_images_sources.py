@@ -224,7 +224,7 @@ def test_celeba(tmp_path, faces):
     [
         "\ufeff" + ATTRIBUTES.replace("\n", " \r\n\r\n"),
         'image_id,Bald,Smiling\n1.jpg,1,-1\n,,\n"my 2.jpg",-1,1\n3.jpg,-1,-1',
-        "Faces of 2020;;\nFile;Bald;Smiling\n1.jpg;1;0\nmy 2.jpg;0;1\n3.jpg;0;0\n",
+        "Faces of 2020;;\nFile name;Bald;Smiling\n1.jpg;1;0\nmy 2.jpg;0;1\n3.jpg;0;0\n",
     ],
 )
 def test_celeba_as_people_save_it(tmp_path, faces, text):
@@ -400,7 +400,7 @@ def pack(path, members, form=tarfile.PAX_FORMAT, mode="w"):
 def test_webdataset(tmp_path):
     files = [picture(tmp_path / "scratch.png", seed) for seed in range(4)]
     for shard in (0, 1):
-        members = {"README": b"", "./._0.jpg": b"stray"}
+        members = {"README": bytes(5 << 20), "./._0.jpg": b"stray"}
         for n in (2 * shard, 2 * shard + 1):
             members[f"./v1.0/{n}.txt"] = f"é{n}".encode()
             members[f"./v1.0/{n}.{'JPG' if n else 'png'}"] = files[n].tobytes()

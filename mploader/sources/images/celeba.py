@@ -39,9 +39,10 @@ def _list_file(root: Path, stem: str) -> Path | None:
 
 def _rows(path: Path, encoding: str) -> Iterator[tuple[int, list[str]]]:
     for number, line in text_lines(path, encoding):
-        line = line.replace('"', "").strip(",; \t")  # a spreadsheet quotes cells and pads rows
-        if line:
-            yield number, line.replace(",", " ").replace(";", " ").split()
+        line = line.replace('"', "").replace(";", ",")  # a spreadsheet quotes cells and pads rows
+        cells = [c for c in map(str.strip, line.split(",")) if c] if "," in line else line.split()
+        if cells:
+            yield number, cells
 
 
 def _attributes(path: Path, encoding: str) -> tuple[list[str], np.ndarray, list[str]]:
