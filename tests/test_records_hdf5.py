@@ -51,6 +51,14 @@ def test_large_gzip_chunks_with_edges_and_a_gap(tmp_path, shuffle):
     assert np.array_equal(next(iter(ml.HDF5Dataset(path, shuffle=False).batch(9000)))[0], values)
 
 
+def test_a_dataset_of_array_type(tmp_path):
+    values = np.arange(12).reshape(4, 3)
+    with h5py.File(path := tmp_path / "data.h5", "w") as file:
+        for name, compression in (("a", None), ("b", "gzip")):
+            file.create_dataset(name, (4,), ("i8", (3,)), compression=compression)[...] = values
+    assert_same_rows(list(ml.HDF5Dataset(path, shuffle=False)), [[row, row] for row in values])
+
+
 def test_what_was_never_written_is_the_fill_value(tmp_path):
     with h5py.File(path := tmp_path / "data.h5", "w") as file:
         file.create_dataset("chunked", (6,), "i4", chunks=(2,), fillvalue=7)[2:4] = 1
@@ -116,8 +124,8 @@ def test_a_shuffle_inflates_each_chunk_about_once(tmp_path, monkeypatch, held):
     monkeypatch.setattr(hdf5, "_SLAB_BYTES", 1)
     monkeypatch.setattr(hdf5_source, "HELD_BYTES", held)
     monkeypatch.setattr(packed, "_MIXED_BYTES", 8000)
-    reads, read = [], hdf5_rows._read
-    monkeypatch.setattr(hdf5_rows, "_read", lambda *given: reads.append(1) or read(*given))
+    reads, read = [], hdf5_rows.read_slab
+    monkeypatch.setattr(hdf5_rows, "read_slab", lambda *given: reads.append(1) or read(*given))
     with h5py.File(path := tmp_path / "data.h5", "w") as file:
         file.create_dataset("id", data=np.arange(5000), chunks=(100,), compression="gzip")
     order = column(ml.HDF5Dataset(path, num_parallel_workers=0), "id")
@@ -130,7 +138,7 @@ def test_a_shuffle_inflates_each_chunk_about_once(tmp_path, monkeypatch, held):
 
 def test_errors_name_the_file_and_the_cause(tmp_path):
     with h5py.File(one := tmp_path / "one.h5", "w") as file:
-        x = file.create_dataset("x", data=np.arange(900), chunks=(300,), compression="gzip")
+        x = file.create_dataset("x", data=np.arange(9000), chunks=(3000,), compression="gzip")
         file["y"], chunk = np.zeros(2), x.id.get_chunk_info(0).byte_offset
     with h5py.File(two := tmp_path / "two.h5", "w") as file:
         file["x"] = np.zeros(3, "f4")

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import math
+import operator
 import os
 import pickle
 from collections.abc import Iterator, Sequence
@@ -13,8 +15,10 @@ from typing import Any
 
 import numpy as np
 
-INDEX_KIND = "hdf5-chunks-1"
+INDEX_KIND = "hdf5-chunks-2"
 _SLAB_BYTES = 256 << 10
+_SMALL_CHUNK_BYTES = 8 << 10  # below it, Python costs more than inflating with ISA-L saves
+_MOST_INFLATION = 1100  # beyond it most chunks are absent, and an index of them is waste
 _PICKLED = "is stored as a pickle, which is never run here; save the frame with format='table'"
 
 
@@ -22,16 +26,31 @@ _PICKLED = "is stored as a pickle, which is never run here; save the frame with 
 class Stored:
     """A dataset. ``mapped`` rows lie in the file as they are: from ``offset``, or in chunks.
 
-    Others are read through the library, ``slab_rows`` at a time.
+    Others are read ``slab_rows`` at a time: by us if ``deflated``, and otherwise by the library.
     """
 
     name: str
     rows: int
-    row_bytes: int
-    chunk_rows: int
-    mapped: bool
+    inner: tuple[int, ...]  # the shape of a row
+    dtype: np.dtype[Any]
+    chunk: tuple[int, ...]
     offset: int
-    variable: bool  # it holds strings or vectors of any length
+    mapped: bool
+    deflated: bool
+    shuffled: bool  # before deflating, the items' first bytes were put first, and so on
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.inner) * self.dtype.itemsize
+
+    @property
+    def chunk_rows(self) -> int:
+        return self.chunk[0] if self.chunk else 0
+
+    @property
+    def variable(self) -> bool:
+        """Whether it holds strings or vectors of any length."""
+        return bool(self.dtype.hasobject)
 
     @property
     def slab_rows(self) -> int:
@@ -84,13 +103,19 @@ class Catalog:
         return Layout(tuple(pieces), np.dtype(dtype), (len(names),))
 
 
+@functools.cache
+def _h5py() -> Any:
+    with contextlib.suppress(ImportError):
+        import hdf5plugin  # noqa: F401  (it registers Blosc, Zstandard and other filters)
+    import h5py
+
+    return h5py
+
+
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[Any]:
     """The file, for a moment: HDF5's handles do not survive a fork. Errors name it."""
-    import h5py
-
-    with contextlib.suppress(ImportError):
-        import hdf5plugin  # noqa: F401  (it registers Blosc, Zstandard and other filters)
+    h5py = _h5py()
     try:
         try:
             file = h5py.File(path, "r", locking=False)  # network file systems may have no locks
@@ -147,21 +172,25 @@ def as_in_memory(kind: Any) -> bool:
 
 
 def _stored(dataset: Any, file_size: int) -> Stored:
-    rows, *inner = dataset.shape
+    from h5py import h5z
+
+    rows, inner, chunk = dataset.shape[0], dataset.shape[1:], dataset.chunks or ()
     row_bytes, plist = math.prod(inner) * dataset.dtype.itemsize, dataset.id.get_create_plist()
-    chunk_rows, *chunk = dataset.chunks or [0]
-    offset = dataset.id.get_offset() or 0
-    if chunk_rows:
-        whole = -(-rows // chunk_rows) * chunk_rows * row_bytes
-        mapped = chunk == inner and not plist.get_nfilters() and not dataset.file.userblock_size
+    filters = [plist.get_filter(number)[0] for number in range(plist.get_nfilters())]
+    offset, plain = dataset.id.get_offset() or 0, as_in_memory(dataset.id.get_type())
+    if chunk:
+        plain = plain and not dataset.file.userblock_size  # versions differ on counting it
+        whole, mapped = -(-rows // chunk[0]) * chunk[0] * row_bytes, chunk[1:] == inner
     else:
         whole = rows * row_bytes
         mapped = 0 < offset <= file_size - whole and not dataset.is_virtual
     mapped = mapped and whole == dataset.id.get_storage_size() and not plist.get_external_count()
-    mapped = mapped and as_in_memory(dataset.id.get_type())
-    return Stored(
-        dataset.name, rows, row_bytes, chunk_rows, mapped, offset, dataset.dtype.hasobject
-    )
+    shuffled = filters == [h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE]
+    deflated = plain and (shuffled or filters == [h5z.FILTER_DEFLATE]) and not dataset.dtype.shape
+    deflated = deflated and math.prod(chunk) * dataset.dtype.itemsize >= _SMALL_CHUNK_BYTES
+    deflated = deflated and rows * row_bytes < _MOST_INFLATION * file_size
+    access = mapped and plain and not filters, deflated, shuffled
+    return Stored(dataset.name, rows, inner, dataset.dtype, chunk, offset, *access)
 
 
 def _missing_filter(dataset: Any) -> str | None:
@@ -200,16 +229,19 @@ def _members(dataset: Any, file_size: int) -> dict[Any, Layout]:
     return found
 
 
-def chunk_offsets(path: str, stored: Stored) -> np.ndarray:
-    """Where each chunk of a ``mapped`` dataset starts."""
-    offsets = np.full(-(-stored.rows // stored.chunk_rows), -1)
+def chunk_spans(path: str, stored: Stored) -> np.ndarray:
+    """Each chunk's offset and size, on their grid. One that is absent or unfiltered has -1s."""
+    sizes = zip((stored.rows, *stored.inner), stored.chunk, strict=True)
+    spans = np.full([*(-(-size // step) for size, step in sizes), 2], -1)
 
     def note(chunk: Any) -> None:
-        offsets[chunk.chunk_offset[0] // stored.chunk_rows] = chunk.byte_offset
+        if not chunk.filter_mask:
+            place = tuple(map(operator.floordiv, chunk.chunk_offset, stored.chunk))
+            spans[place] = chunk.byte_offset, chunk.size
 
     with opened(path) as file:
         file[stored.name].id.chunk_iter(note)
-    return offsets
+    return spans
 
 
 def _text(value: Any) -> str:

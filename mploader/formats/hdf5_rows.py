@@ -16,7 +16,6 @@ from mploader.workers import slots
 
 Target = tuple[str, Piece, np.ndarray]  # a column's name, and its (rows, piece.count) to fill
 _ALWAYS_KEPT = 2  # more slabs, whatever their size: columns are read side by side
-_SMALL_CHUNK_BYTES = 8 << 10  # below it, Python costs more than ISA-L saves
 
 
 class Slabs:
@@ -26,82 +25,84 @@ class Slabs:
         self._budget, self._bytes = budget, 0
         self._kept: dict[tuple[str, str, int], np.ndarray] = {}
 
-    def rows(self, path: str, stored: Stored, numbers: np.ndarray, file: Callable[[], Any]) -> Any:
+    def rows(
+        self, path: str, stored: Stored, numbers: np.ndarray, load: Callable[[slice], np.ndarray]
+    ) -> np.ndarray:
         """These rows in one array. No chunk is inflated twice for them."""
-        slabs, inside = np.divmod(numbers, stored.slab_rows)
+        slabs, inside = np.divmod(numbers, step := stored.slab_rows)
         order = np.argsort(slabs, kind="stable")
-        out = None
+        out = slots.empty((len(numbers), *stored.inner), stored.dtype)
         for where in np.split(order, np.flatnonzero(np.diff(slabs[order])) + 1):
-            key = path, stored.name, int(slabs[where[0]])
+            key = path, stored.name, (number := int(slabs[where[0]]))
             slab = self._kept.pop(key, None)
             if slab is None:
-                start = key[2] * stored.slab_rows
-                slab = _read(file()[stored.name], slice(start, start + stored.slab_rows), where[0])
+                try:
+                    slab = load(slice(number * step, min((number + 1) * step, stored.rows)))
+                except OSError as error:
+                    cause = f"its chunk of {stored.name!r} is damaged: {error}"
+                    raise BadRow(where[0], cause) from None
                 self._bytes += slab.nbytes
             while self._bytes > self._budget and len(self._kept) > _ALWAYS_KEPT:
                 self._bytes -= self._kept.pop(next(iter(self._kept))).nbytes
             self._kept[key] = slab
-            if out is None:
-                out = slots.empty((len(numbers), *slab.shape[1:]), slab.dtype)
-            out[where] = slab[inside[where]]
+            first, last = int(where[0]), int(where[-1])
+            if last - first < len(where):
+                slab.take(inside[first : last + 1], 0, out[first : last + 1], "clip")
+            else:
+                out[where] = slab[inside[where]]
         return out
 
 
-def _read(dataset: Any, selection: Any, position: int) -> np.ndarray:
+def read_slab(dataset: Any, rows: slice) -> np.ndarray:
     from h5py import h5s
 
-    try:
-        kind, (rows, *inner) = dataset.id.get_type(), dataset.shape
-        if not as_in_memory(kind):
-            return dataset[selection]
-        # Without conversion, which is quicker, and which HDF5 lacks for PyTables' booleans.
-        shape, space = (min(selection.stop, rows) - selection.start, *inner), dataset.id.get_space()
-        out = np.zeros(shape, dataset.dtype)
-        if out.size and not _inflate(dataset, selection.start, out):
-            space.select_hyperslab((selection.start, *[0] * len(inner)), shape)
-            dataset.id.read(h5s.create_simple(shape), space, out, kind)
-        return out
-    except OSError as error:
-        raise BadRow(position, f"its chunk of {dataset.name!r} is damaged: {error}") from None
+    kind, inner = dataset.id.get_type(), dataset.shape[1:]
+    if not as_in_memory(kind):
+        return dataset[rows]
+    # Without conversion, which is quicker, and which HDF5 lacks for PyTables' booleans.
+    shape, space = (rows.stop - rows.start, *inner), dataset.id.get_space()
+    out = np.zeros(shape, dataset.dtype)
+    if out.size:
+        space.select_hyperslab((rows.start, *[0] * len(inner)), shape)
+        dataset.id.read(h5s.create_simple(shape), space, out, kind)
+    return out
 
 
-def _inflate(dataset: Any, start: int, out: np.ndarray) -> bool:
-    """Fill ``out`` from gzip chunks with ISA-L, which is quicker than HDF5's zlib.
-
-    False leaves the rows to HDF5, and with them whatever is unusual or wrong.
-    """
-    from h5py import h5z
+def inflate_slab(stored: Stored, rows: slice, data: Any, spans: np.ndarray) -> np.ndarray | None:
+    """From the file's bytes. None leaves the rows to HDF5, and so whatever is odd or wrong."""
     from isal import igzip_lib, isal_zlib
 
-    plist, chunk, item = dataset.id.get_create_plist(), dataset.chunks, out.dtype.itemsize
-    filters = [plist.get_filter(number)[0] for number in range(plist.get_nfilters())]
-    shuffled = filters == [h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE]
-    if not (shuffled or filters == [h5z.FILTER_DEFLATE]) or out.ndim != len(chunk):
-        return False
-    if (size := math.prod(chunk) * item) < _SMALL_CHUNK_BYTES:
-        return False
-    for corner in itertools.product(*map(range, [0] * out.ndim, out.shape, chunk)):
+    chunk, item = stored.chunk, stored.dtype.itemsize
+    out, size = (
+        np.empty((rows.stop - rows.start, *stored.inner), stored.dtype),
+        math.prod(chunk) * item,
+    )
+    corners = itertools.product(*map(range, [0] * out.ndim, out.shape, chunk))
+    places = spans[rows.start // chunk[0] : -(-rows.stop // chunk[0])].reshape(-1, 2).tolist()
+    for corner, (at, length) in zip(corners, places, strict=True):
+        inflater = isal_zlib.decompressobj()
         try:
-            skipped, packed = dataset.id.read_direct_chunk((start + corner[0], *corner[1:]))
-            inflater = isal_zlib.decompressobj()
-            data = np.frombuffer(inflater.decompress(packed, size + 1), np.uint8)
-        except (OSError, RuntimeError, MemoryError, igzip_lib.IsalError):
-            return False
-        if skipped or not inflater.eof or len(data) != size:
-            return False
-        if shuffled:
-            data = np.stack(list(data.reshape(item, -1)), axis=1).reshape(-1)
+            plain = np.frombuffer(inflater.decompress(data[at : at + length], size + 1), np.uint8)
+        except igzip_lib.IsalError:
+            return None
+        if not inflater.eof or len(plain) != size:
+            return None
+        if stored.shuffled:
+            plain = np.stack(list(plain.reshape(item, -1)), axis=1).reshape(-1)
         target = out[tuple(slice(at, at + n) for at, n in zip(corner, chunk, strict=True))]
-        target[...] = data.view(out.dtype).reshape(chunk)[tuple(map(slice, target.shape))]
-    return True
+        target[...] = plain.view(out.dtype).reshape(chunk)[tuple(map(slice, target.shape))]
+    return out
 
 
 def variable_rows(stored: Stored, numbers: np.ndarray, file: Any) -> np.ndarray:
     """Rows that refer to the file's heap, which is never compressed."""
     unique, inverse = np.unique(numbers, return_inverse=True)
     first, last = int(unique[0]), int(unique[-1])
-    selection = slice(first, last + 1) if last - first < len(unique) else unique
-    return _read(file[stored.name], selection, 0)[inverse]
+    try:
+        rows = file[stored.name][slice(first, last + 1) if last - first < len(unique) else unique]
+    except OSError as error:
+        raise BadRow(0, f"{stored.name!r} is damaged here or in a row near it: {error}") from None
+    return rows[inverse]
 
 
 def objects(name: str, values: np.ndarray, dtype: np.dtype[Any]) -> list[Any]:

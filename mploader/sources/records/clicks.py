@@ -118,10 +118,8 @@ def _tfrecord_files(root: Path, train: bool) -> list[DataFile]:
 def _mindrecord_files(root: Path, train: bool) -> list[DataFile]:
     stem, shards = f"{_usage(train)}_input_part.mindrecord", {}
     for path in sorted(root.iterdir()):
-        if (
-            re.fullmatch(re.escape(stem) + r"[\d_.-]*", path.name.lower())
-            and str(path) not in shards
-        ):
+        name = path.name.lower()
+        if name.startswith(stem) and not name.endswith(_SIDECARS) and str(path) not in shards:
             shards |= {file.path: file for file in find_shards(path)}
     if not shards:
         raise _none_found(root, f"{stem}*")

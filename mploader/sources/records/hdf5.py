@@ -107,12 +107,14 @@ class _Reader:
         self._mapped = Indexes(self._map)
 
     def _map(self, part: int) -> tuple[np.ndarray, dict[Stored, np.ndarray]]:
-        """A file's bytes, and where the chunks of its mapped datasets are."""
+        """A file's bytes, and where the chunks that we read ourselves are."""
         file, chunks = self._source.files[part], {}
         for stored in _datasets(self._source.layouts[part]):
-            if stored.mapped and stored.chunk_rows:
-                scan = functools.partial(hdf5.chunk_offsets, file.path, stored)
+            if stored.chunk and (stored.mapped or stored.deflated):
+                scan = functools.partial(hdf5.chunk_spans, file.path, stored)
                 chunks[stored] = cached_index(file, f"{hdf5.INDEX_KIND} {stored.name}", scan)
+            if stored.chunk and stored.mapped:
+                chunks[stored] = chunks[stored].reshape(-1, 2)[:, 0]
                 hdf5_rows.check_chunks(file.path, stored, chunks[stored], file.size)
         return file.map(), chunks
 
@@ -163,7 +165,8 @@ class _Reader:
                     if stored.variable:
                         held = hdf5_rows.variable_rows(stored, numbers, file())
                     else:
-                        held = self._slabs.rows(path, stored, numbers, file)
+                        load = functools.partial(self._slab, part, stored, file)
+                        held = self._slabs.rows(path, stored, numbers, load)
                     addresses = np.arange(len(held)) * stored.row_bytes + held.ctypes.data
                 hdf5_rows.fill(addresses, places, wanted)
                 for name in lists.get(stored, ()):
@@ -176,6 +179,13 @@ class _Reader:
                     found = hdf5_rows.objects(name, values.reshape(-1, *shape), dtypes[name])
                     for place, value in zip(places.tolist(), found, strict=True):
                         columns[name][place] = value
+
+    def _slab(self, part: int, stored: Stored, file: Callable[[], Any], rows: slice) -> np.ndarray:
+        slab = None
+        if stored.deflated:
+            data, chunks = self._mapped[part]
+            slab = hdf5_rows.inflate_slab(stored, rows, data, chunks[stored])
+        return hdf5_rows.read_slab(file()[stored.name], rows) if slab is None else slab
 
     def _addresses(self, part: int, stored: Stored, numbers: np.ndarray) -> tuple[Any, np.ndarray]:
         """The mapping, which must be held, and where these rows are in it."""
