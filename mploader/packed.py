@@ -27,7 +27,7 @@ class PackedList(Sequence[T]):
     def __init__(self, items: Iterable[T] = ()) -> None:
         data, offsets = bytearray(), array.array("q", [0])
         for item in items:
-            if type(item) is str:
+            if isinstance(item, str) and type(item) is str:  # a subclass must keep its type
                 data += item.encode("utf-8", "surrogatepass")
             else:
                 data += pickle.dumps(item, pickle.HIGHEST_PROTOCOL)

@@ -213,7 +213,8 @@ class ProcessExecutor(Executor):
         return self.wait((ticket,), 0) is not None
 
     def result(self, ticket: Ticket) -> Any:
-        self.wait((ticket,))
+        if ticket.outcome is None or self._backlog:
+            self.wait((ticket,))
         outcome, ticket.outcome = ticket.outcome, None
         if isinstance(outcome, WorkerDied):
             raise outcome

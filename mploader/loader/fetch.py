@@ -57,6 +57,11 @@ class _Fetcher:
 
 
 class _KeyFetcher(_Fetcher):
+    def __init__(self, recipe: Recipe, pool: slots.Pool, words: Any) -> None:
+        super().__init__(recipe, pool, words)
+        self._gathers = self._is_default and gather.can_gather(recipe.dataset)
+        self._placing = self._is_default  # until a batch shows that there is nothing to place
+
     def fetch(self, keys: Any) -> Any:
         dataset, words = self._recipe.dataset, self._words
         if self._fused:
@@ -70,7 +75,7 @@ class _KeyFetcher(_Fetcher):
         if not self._recipe.batched:
             words[ITEM] = 0
             return self._collate(dataset[keys])
-        if self._is_default and gather.can_gather(dataset):
+        if self._gathers and gather.can_gather(dataset):
             batch = gather.gather(dataset, keys, self._pool)
             if batch is not None:
                 return batch
@@ -84,12 +89,13 @@ class _KeyFetcher(_Fetcher):
         samples: list[Any] = []
         placer = None
         unread = iter(keys)
-        if self._is_default and type(keys) is list:
+        if self._placing and type(keys) is list:
             placer = Placer(len(keys), self._pool)
             for words[ITEM], key in enumerate(unread):
                 samples.append(dataset[key])
                 placer.place(samples, -1)
                 if not placer.columns:
+                    self._placing = False
                     break
         if self._in_worker:
             samples += [dataset[key] for words[ITEM], key in enumerate(unread, len(samples))]

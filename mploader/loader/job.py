@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -56,6 +57,17 @@ class Job:
         return _Worker(self, number).run
 
 
+def _seed_torch(seed: int) -> None:
+    """Torch records the stack for each kind of device, and reading its files takes milliseconds."""
+    limit = getattr(sys, "tracebacklimit", None)
+    sys.tracebacklimit = 0
+    torch.manual_seed(seed)
+    if limit is None:
+        del sys.tracebacklimit
+    else:
+        sys.tracebacklimit = limit
+
+
 class _Worker:
     def __init__(self, job: Job, number: int) -> None:
         self._recipe, self._number = job.recipe, number
@@ -63,7 +75,7 @@ class _Worker:
         self._refusal: Raised | StreamEnded | None = None  # the answer to every task
         dataset, seed = job.recipe.dataset, job.base_seed + number
         random.seed(seed)
-        torch.manual_seed(seed)
+        _seed_torch(seed)
         entropy = [number, job.base_seed & 0xFFFFFFFF, job.base_seed >> 32, 0]
         numpy.random.seed(numpy.random.SeedSequence(entropy).generate_state(4))
         if job.shared_seed is not None:

@@ -34,6 +34,7 @@ class WorkerIterator(LoaderIterator):
         self._size, self._in_order = loader.num_workers, loader.in_order
         self._depth = loader.prefetch_factor * self._size
         self._timeout_s, self._persistent = loader.timeout or None, loader.persistent_workers
+        self._plain = self._in_order and not self._timeout_s and not self.pins
         self._pending: deque[Ticket] = deque()
         self._taken: dict[Ticket, Any] = {}  # results that are being pinned ahead of their turn
         self._failure: str | None = None
@@ -126,7 +127,7 @@ class WorkerIterator(LoaderIterator):
 
     def _next_batch(self) -> Any:
         while self._pending:
-            ticket = self._next_finished()
+            ticket = self._wait((self._pending[0],)) if self._plain else self._next_finished()
             self._pending.remove(ticket)
             worker = ticket.worker
             try:

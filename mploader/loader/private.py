@@ -139,7 +139,7 @@ def storage_bytes(storage: torch.UntypedStorage) -> ctypes.Array[ctypes.c_char]:
     return view
 
 
-def _holders(tensor: torch.Tensor) -> tuple[int, int, int]:
+def _holders(tensor: Any) -> tuple[int, int, int]:
     storage = tensor.untyped_storage()
     users = torch._C._storage_Use_Count(storage._cdata)
     return tensor._use_count(), users, sys.getrefcount(storage)

@@ -81,6 +81,6 @@ def _agrees_with_torch(*methods: Any) -> bool:
         generator = torch.Generator().manual_seed(0)
         with torch.device("cpu"):
             sampler = BatchSampler(RandomSampler(range(7), generator=generator), 3, False)
-            keys = list(map(unpacked, iterate(sampler)))  # type: ignore[operator]
+            keys = list(map(unpacked, iterate(sampler)))
             outcomes.append((keys, torch.randperm(7, generator=generator).tolist()))
     return outcomes[0] == outcomes[1]
