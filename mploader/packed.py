@@ -26,8 +26,9 @@ class PackedList(Sequence[T]):
 
     def __init__(self, items: Iterable[T] = ()) -> None:
         data, offsets = bytearray(), array.array("q", [0])
+        item: Any
         for item in items:
-            if isinstance(item, str) and type(item) is str:  # a subclass must keep its type
+            if type(item) is str:
                 data += item.encode("utf-8", "surrogatepass")
             else:
                 data += pickle.dumps(item, pickle.HIGHEST_PROTOCOL)

@@ -164,6 +164,23 @@ def test_only_new_workers_see_changes_to_the_dataset(persistent, expected):
     assert not workers_alive()
 
 
+def test_a_script_ends_cleanly_with_live_iterators_and_few_descriptors(run_script):
+    out = run_script(
+        """
+        import resource, torch
+        from mploader import DataLoader
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        options = {"num_workers": 2, "multiprocessing_context": "fork"}
+        rows = torch.arange(1500.0)[:, None].expand(-1, 10_000)
+        kept = list(DataLoader(rows, **options))
+        live = iter(DataLoader(rows, persistent_workers=True, **options))
+        print(sum(int(batch[0, -1]) for batch in kept), int(next(live).sum()))
+        """
+    )
+    assert out.split() == [str(sum(range(1500))), "0"]
+
+
 def test_worker_info_is_torchs():
     def describe(_):
         info = data.get_worker_info()

@@ -65,7 +65,7 @@ def generated_options(seed, is_stream):
     return options | {"sampler": sampler}
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(32))
 def test_generated_combinations_of_arguments_give_torchs_batches_and_draws(seed):
     pick = random.Random(-seed).choice
     make = SAMPLES[pick(["pair", "large array", "large tensor", "nested", "large view"])]

@@ -75,13 +75,15 @@ class _Rules(private.Rules):
     pool: slots.Pool
 
 
+def _alike(trait: Callable[[Any], Any], values: Sequence[Any]) -> bool:
+    return operator.countOf(map(trait, values), trait(values[0])) == len(values)
+
+
 def _tensors(values: Sequence[Any], rules: _Rules) -> torch.Tensor | None:
     if rules.placer and (stacked := rules.placer.stacked(values)) is not None:
         return stacked
     first = values[0]
-    if not tensors.is_plain(first) or set(map(type, values)) != {torch.Tensor}:
-        return None
-    if len(set(map(_dtype, values))) > 1:
+    if not (tensors.is_plain(first) and _alike(type, values) and _alike(_dtype, values)):
         return None
     if first.nbytes * len(values) < slots.SMALL_BYTES:
         return torch.stack(tuple(values))
@@ -93,9 +95,9 @@ def _arrays(values: Sequence[Any], rules: _Rules) -> np.ndarray | None:
     if rules.placer and (stacked := rules.placer.stacked(values)) is not None:
         return stacked
     first = values[0]
-    if first.dtype not in tensors.TORCH_DTYPES or not set(map(type, values)) <= _ARRAY_TYPES:
+    if type(first) not in _ARRAY_TYPES or first.dtype not in tensors.TORCH_DTYPES:
         return None
-    if len(set(map(len, values))) > 1 or not first.size:
+    if not (first.size and _alike(type, values) and _alike(len, values)):  # NumPy checks the rest
         return None
     out = slots.empty((len(values), *first.shape), first.dtype, rules.pool)
     np.concatenate(values, out=out.reshape(-1, *first.shape[1:]), casting="no")
@@ -104,7 +106,7 @@ def _arrays(values: Sequence[Any], rules: _Rules) -> np.ndarray | None:
 
 def _numpy_scalars(values: Sequence[Any], _: _Rules) -> np.ndarray | None:
     dtype = values[0].dtype
-    if dtype not in tensors.TORCH_DTYPES or len(set(map(type, values))) > 1:
+    if dtype not in tensors.TORCH_DTYPES or not _alike(type, values):
         return None
     return np.array(values, dtype)
 

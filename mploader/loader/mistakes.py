@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import hashlib
 import io
@@ -117,7 +118,10 @@ class Inspector:
 
     def __init__(self, dataset: Any, digests: bool) -> None:
         self._digests = digests
-        self._watched = [(path, rng, _state(rng)) for path, rng in _generators(dataset)]
+        self._watched: list[tuple[str, Any, tuple[Any, Any]]] = []
+        with contextlib.suppress(Exception):  # an odd object must not fail the run
+            for path, rng in _generators(dataset):
+                self._watched.append((path, rng, _state(rng)))
 
     def excuse_reseeded(self) -> None:
         self._watched = [entry for entry in self._watched if _state(entry[1]) == entry[2]]
@@ -151,7 +155,7 @@ def _generators(dataset: Any) -> Iterator[tuple[str, Any]]:
             items = value.items() if kind is dict else enumerate(value)
             queue += ((f"{path}[{k!r}]", v) for k, v in itertools.islice(items, _MOST_ITEMS))
         elif kind.__dictoffset__ and not issubclass(kind, type | types.ModuleType):
-            attributes = object.__getattribute__(value, "__dict__")  # runs none of their code
+            attributes = object.__getattribute__(value, "__dict__")
             queue += ((f"{path}.{name}", item) for name, item in attributes.items())
 
 
