@@ -8,6 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from mploader.kernels.jit import kernel
+from mploader.kernels.resampling import copy_bytes
 
 
 @kernel
@@ -21,13 +22,27 @@ def blend(images, order, first, own, other, half):  # type: ignore[no-untyped-de
 
 
 @kernel
-def paste(images, order, first, starts, stops):  # type: ignore[no-untyped-def]
-    """``images`` is (n, planes, rows, bytes). ``starts`` and ``stops`` are (n, 2): row, byte."""
+def paste(images, order, first, width, centres, shares):  # type: ignore[no-untyped-def]
+    """Copy a rectangle into each of ``images`` (n, planes, rows, bytes), ``width`` pixels wide.
+
+    It leaves the image its ``shares`` (n), and is centred at ``centres`` (2, n), which run from 0
+    to 1. It is cut off at the edges, so ``shares`` is corrected.
+    """
+    height, pixel = images.shape[2], images.shape[3] // width
     for place in range(len(order)):
         n = order[place]
         image = images[n]
         partner = images[order[place + 1]] if place + 1 < len(order) else first
+        down, across = int((1 - shares[n]) ** 0.5 * height), int((1 - shares[n]) ** 0.5 * width)
+        top, left = (
+            int(centres[0, n] * height) - down // 2,
+            int(centres[1, n] * width) - across // 2,
+        )
+        bottom, right = min(top + down, height), min(left + across, width)
+        top, left = max(top, 0), max(left, 0)
+        shares[n] = 1 - (bottom - top) * (right - left) / (height * width)
+        target, source = np.int64(image.ctypes.data), np.int64(partner.ctypes.data)
         for plane in range(len(image)):
-            for y in range(starts[n, 0], stops[n, 0]):
-                for x in range(np.uint64(starts[n, 1]), np.uint64(stops[n, 1])):
-                    image[plane, y, x] = partner[plane, y, x]
+            for y in range(top, bottom):
+                at = plane * image.strides[0] + y * image.strides[1] + left * pixel
+                copy_bytes(target + at, source + at, (right - left) * pixel)

@@ -106,15 +106,15 @@ class RandomErasing(_Blotting):
             if len(value) not in (1, images.shape[-1]):
                 raise ValueError(f"value has {len(value)} numbers for {images.shape[-1]} channels")
             value = value.astype(images.dtype).squeeze()
-        sizes = np.broadcast_to(images.shape[-3:-1], (len(images), 2))
-        units, seeds = uniforms(draws, 3 + 2 * self.max_attempts), draws.bits()
-        extents, found = random_extents(units[3:], sizes, self.scale, self.ratio, 1)
+        rows = np.flatnonzero(draws.chance(self.prob))
+        draws, sizes = draws.take(rows), np.broadcast_to(images.shape[-3:-1], (len(rows), 2))
+        units = uniforms(draws, 2 + 2 * self.max_attempts)
+        extents, found = random_extents(units[2:], sizes, self.scale, self.ratio, 1)
         starts = (units[:2] * (sizes.T - extents + 1)).astype(np.int64)
-        rows = np.flatnonzero(found & (units[2] < self.prob))
-        edges = rows.tolist(), *starts[:, rows].tolist(), *(starts + extents)[:, rows].tolist()
-        for row, top, left, bottom, right in zip(*edges, strict=True):
+        edges = rows.tolist(), *starts.tolist(), *(starts + extents * found).tolist()
+        for seed, row, top, left, bottom, right in zip(draws.bits().tolist(), *edges, strict=True):
             patch = images[row, ..., top:bottom, left:right, :]
-            patch[...] = _noise(seeds[row], patch) if value is None else value
+            patch[...] = _noise(seed, patch) if value is None else value
 
 
 def _noise(seed: int, like: np.ndarray) -> np.ndarray:

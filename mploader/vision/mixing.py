@@ -101,12 +101,8 @@ class CutMixBatch(_Mixing):
                 raise ValueError(f"a batch of shape {images.shape} needs ImageBatchFormat.{name}")
             if self.planar:
                 planes, height, width = images.shape[1:]
-        size, units = np.array([height, width]), generator.random((count, 3))
-        sides = np.sqrt(1 - generator.beta(self.alpha, self.alpha, (count, 1))) * size
-        sides = sides.astype(np.int64) * (units[:, 2:] < self.prob)
-        starts = (units[:, :2] * size).astype(np.int64) - sides // 2
-        starts, stops = np.maximum(starts, 0), np.minimum(starts + sides, size)
+        units, shares = generator.random((3, count)), generator.beta(self.alpha, self.alpha, count)
+        shares[units[2] >= self.prob] = 1
         lines = images.reshape(count, planes, height, -1).view(np.uint8)
-        unit = np.array([1, lines.shape[3] // width])
-        paste(lines, order, lines[order[0]].copy(), starts * unit, stops * unit)
-        return 1 - (stops - starts).prod(axis=1) / (height * width)
+        paste(lines, order, lines[order[0]].copy(), width, units, shares)
+        return shares

@@ -145,9 +145,9 @@ def called(timer: Timer, function: Any, rows: list[Any]) -> Rate:
     return timer(lambda: map(collate, itertools.cycle(batch), endless), lambda _: 1)
 
 
-def drained(timer: Timer, endless: Any, side: int) -> Rate:
-    """Many batches at a time, since a pipeline makes several at once."""
-    batches, count = iter(endless), 16 if side < 100 else 2
+def drained(timer: Timer, endless: Any, count: int) -> Rate:
+    """``count`` batches at a time, since a pipeline may make several at once."""
+    batches = iter(endless)
     for _ in range(4 * count):
         next(batches)
     return timer(lambda: [sum(len(next(batches)[0]) for _ in range(count))], int)
@@ -160,7 +160,7 @@ def ours(timer: Timer, case: Any, side: int) -> Iterator[Rate]:
     mploader.config.set_num_parallel_workers(0)
     transform = eval(case[1], vars(vision) | {"S": side})
     dataset = piped(mploader, transform, case[0], columns(case[0], side))
-    yield drained(timer, dataset.repeat().create_tuple_iterator(), side)
+    yield drained(timer, dataset.repeat().create_tuple_iterator(), 16 if side < 100 else 2)
 
 
 def mindspore(timer: Timer, case: Any, side: int) -> Iterator[Rate]:
@@ -177,7 +177,7 @@ def mindspore(timer: Timer, case: Any, side: int) -> Iterator[Rate]:
     with contextlib.suppress(TypeError, RuntimeError):  # some work only in a pipeline
         yield called(timer, transform, rows_of(case[0], data))
     dataset = piped(ds, transform, case[0], data).repeat()
-    yield drained(timer, dataset.create_tuple_iterator(output_numpy=True, do_copy=False), side)
+    yield drained(timer, dataset.create_tuple_iterator(output_numpy=True, do_copy=False), 1)
 
 
 def torchvision(timer: Timer, case: Any, side: int) -> Iterator[Rate]:
