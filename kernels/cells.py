@@ -50,7 +50,7 @@ def read_plain(data, starts, delimiter, quote, point, kinds, out):
                     start = at = at + one
                     while _ZERO <= data[at] <= _NINE:
                         whole, at = whole * u64(10) + u64(data[at] & 15), at + one
-                    exponent = -np.int64(at - start)
+                    exponent = -int(np.int64(at - start))
                     digits -= exponent
                 if not 0 < digits <= _MOST_DIGITS + (kind == FLOAT32):
                     return False
@@ -64,7 +64,7 @@ def read_plain(data, starts, delimiter, quote, point, kinds, out):
                         start = at = at + one + u64(sign in (_MINUS, _PLUS))
                         power = 0
                         while _ZERO <= data[at] <= _NINE and power < 99:
-                            power, at = power * 10 + np.int64(data[at] & 15), at + one
+                            power, at = power * 10 + (data[at] & 15), at + one
                         if at == start:
                             return False
                         exponent += -power if sign == _MINUS else power
