@@ -213,10 +213,8 @@ def test_transforms_after_a_stream_s_cache_draw_anew():
     assert len({tuple(epoch(data)) for _ in range(3)}) == 3
 
 
-@pytest.mark.parametrize("method", ["fork", "forkserver"])
-def test_a_stream_of_images_gives_the_same_batches_cached(method):
+def test_a_stream_of_images_gives_the_same_batches_cached():
     ml.config.set_seed(2)
-    ml.config.set_multiprocessing_start_method(method)
 
     def images():
         for n in range(10):

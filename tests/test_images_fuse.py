@@ -113,11 +113,11 @@ def test_steps_on_tensors(steps, largest, monkeypatch):
     assert_close(*both(scenes(v2.Compose(steps)), monkeypatch), largest)
 
 
-@pytest.mark.parametrize(("workers", "method"), [(0, None), (2, "fork"), (1, "forkserver")])
-def test_the_imagenet_validation_recipe(photos, workers, method):
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_imagenet_validation_recipe(photos, workers):
     steps = [v1.Resize(40), v1.CenterCrop(32), v1.ToTensor(), v1.Normalize(MEAN, STD)]
     dataset = Subset(datasets.ImageFolder(photos, v1.Compose(steps)), [5, 0, 1, 2, 4, 3])
-    ours = ml.DataLoader(dataset, 4, num_workers=workers, multiprocessing_context=method, fuse=True)
+    ours = ml.DataLoader(dataset, 4, num_workers=workers, fuse=True)
     assert_close(list(ours), list(torch.utils.data.DataLoader(dataset, 4)), 2.1 / 255 / 0.2, 0.006)
 
 

@@ -59,7 +59,9 @@ def fused(name: str, dataset: Any, batch_size: int) -> Iterator[list[object]]:
         return {n: rate(loader.__iter__, seconds=seconds) for n, loader in loaders.items()}
 
     (peer,) = rates(torch.utils.data.DataLoader, WORKERS[-1:], 1.5).values()
-    for workers, ours in rates(ml.DataLoader, WORKERS, 0.5, fuse=True).items():
+    in_memory = isinstance(dataset, datasets.CIFAR10)  # where workers need not pay
+    counts, seconds = (WORKERS, 0.5) if in_memory else (WORKERS[-1:], 1.0)
+    for workers, ours in rates(ml.DataLoader, counts, seconds, fuse=True).items():
         yield [f"{name}, {workers} workers", ours, "torch, 2 workers", peer, ratio(ours, peer)]
 
 
