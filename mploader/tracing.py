@@ -21,7 +21,7 @@ class Waits:
     def __init__(self, kept: int = _KEPT_WAITS) -> None:
         self.batches = 0
         self.began = self.started = self.ended = 0.0  # first asked, first got, and last got
-        self.seconds = self.waited = self.stalled = 0.0  # stalls are the waits that begin epochs
+        self.seconds = self.waited = self.stalled = 0.0  # stalls are the waits between epochs
         self.recent: deque[tuple[float, float, int]] = deque(maxlen=kept)
         self.epoch_starts: deque[float] = deque(maxlen=_KEPT_EPOCHS)
 
@@ -39,6 +39,11 @@ class Waits:
             self.recent.append((asked, got, batches))
         self.batches += batches
         self.ended = got
+
+    def note_end(self, asked: float, got: float) -> None:
+        """The wait that brought only the news that the epoch is over."""
+        self.note(asked, got, False, 0)
+        self.stalled += got - asked
 
     def figures(self, unread: int = 0) -> dict[str, Any]:
         share = self.waited / self.seconds if self.seconds else 1.0
@@ -61,8 +66,8 @@ class Waits:
 
     def _percentiles(self, *fractions: float) -> list[float]:
         """Of the recent batches. Those that came with another were not waited for."""
-        waits = sorted((got - asked, 1) for asked, got, _ in self.recent)
-        waits.insert(0, (0.0, sum(count - 1 for _, _, count in self.recent)))
+        waits = sorted((got - asked, 1) for asked, got, count in self.recent if count)
+        waits.insert(0, (0.0, sum(count - 1 for _, _, count in self.recent if count)))
         if len(waits) == 1:
             return [self.started - self.began for _ in fractions]
         ranks = list(itertools.accumulate(count for _, count in waits))

@@ -14,6 +14,7 @@ from mploader.version import __version__
 _COMMANDS = {
     "inspect": "Show the format, rows, columns and classes of a dataset.",
     "profile": "Say why a loader keeps its loop waiting, and what to change.",
+    "run": "Run a script on our engine, and say how long its loaders kept it waiting.",
 }
 
 

@@ -25,11 +25,13 @@ def analyse(records: list[Record], waits: Waits, locate: Callable[[int], str]) -
     totals: defaultdict[tuple[Stage, bool], float] = defaultdict(float)
     busy: defaultdict[int, float] = defaultdict(float)
     cpu: defaultdict[int, float] = defaultdict(float)
+    asleep = 0.0
     for record in records:
         inside = _overlap(record, start, waits.ended)
         weight = inside / (record.end - record.start) if inside else 0.0
         busy[record.worker] += inside
         cpu[record.worker] += weight * record.cpu_s
+        asleep += weight * record.asleep_s
         for stage, spent in record.stages.items():
             totals[stage, record.worker == IN_CONSUMER] += weight * spent
     total = sum(totals.values()) or 1.0
@@ -52,7 +54,7 @@ def analyse(records: list[Record], waits: Waits, locate: Callable[[int], str]) -
         "stages": stages,
         "workers": workers,
         "busy_s": sum(worker["busy_s"] for worker in workers),
-        "cpu_share": min(sum(cpu.values()) / total, 1.0),
+        "asleep_share": min(asleep / total, 1.0),
         "slowest_samples": _slowest(records, locate),
     }
 

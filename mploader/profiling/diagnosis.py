@@ -34,7 +34,7 @@ class _Case:
         self.workers = len(figures["workers"])
         busy = [worker["busy_share"] for worker in figures["workers"]]
         self.busy = sum(busy) / len(busy) if busy else 1.0
-        self.blocked = figures["cpu_share"] < _DOMINANT
+        self.blocked = figures["asleep_share"] > _DOMINANT
         self.wait_share = figures["wait_share"]
         self.stall_share = waits.stalled / waits.seconds if waits.seconds else 0.0
         # Even a loader that took no time would leave the step's.
@@ -66,7 +66,7 @@ class _Case:
             return "workers", "workers", f"Too few workers. {reason}"
         reason = f"It takes {top['share']:.0%} of the loader's time."
         if self.blocked:
-            reason += f" The loader is off the CPU for {1 - self.figures['cpu_share']:.0%} of it."
+            reason += f" The loader sleeps or waits for I/O for {self.figures['asleep_share']:.0%}."
         return top["name"], top["kind"], reason
 
     def _stragglers(self) -> list[dict[str, Any]]:
@@ -118,7 +118,7 @@ class _Case:
             pieces.append(("Repair, shrink or drop the slowest samples", _without(saved)))
         elif kind == "transport":
             pieces.append(("Use larger batches, or fewer objects in each", self.ceiling))
-        elif top["kind"] != ENGINE[0]:
+        elif top["kind"] != ENGINE[0] and not top["name"].endswith(", fused"):
             verb = "Use faster storage for" if top["kind"] == READ and self.blocked else "Speed up"
             pieces.append((f"{verb} {top['name']}", _without(top["share"])))
         bounded = [(piece[0], min(piece[1], self.ceiling)) for piece in pieces if piece]
@@ -138,7 +138,7 @@ class _Case:
         if self.busy < _SATURATED or streamed or _is_stream(self.loader):
             return None
         # A worker that mostly waits leaves its CPU to others.
-        room = int(self.cpus / max(self.figures["cpu_share"], 0.25)) if self.blocked else self.cpus
+        room = int(self.cpus / (max(1 - self.figures["asleep_share"], 0.25) if self.blocked else 1))
         count = min(room, math.ceil(have * self.ceiling), _MOST_WORKERS)
         if count <= self.workers:
             return None

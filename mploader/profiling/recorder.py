@@ -10,6 +10,7 @@ import contextlib
 import heapq
 import marshal
 import os
+import resource
 import struct
 import tempfile
 import threading
@@ -25,6 +26,7 @@ HAND_OVER: Stage = (TRANSPORT, "transport")
 IN_CONSUMER = -1
 
 _SLOWEST_IN_TASK = 3
+_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 _LENGTH = struct.Struct("I")
 clock = time.perf_counter  # the same in every process of a machine
 
@@ -35,6 +37,7 @@ class Record(NamedTuple):
     start: float
     end: float
     cpu_s: float
+    asleep_s: float  # off the CPU by its own doing, and not because the machine is busy
     stages: dict[Stage, float]
     slow: list[tuple[float, Any, str, bool]]  # seconds, sample, stage, and if its thread's first
 
@@ -78,7 +81,8 @@ class Stopwatch:
         self.muted = self.in_sample = False
         self.floor = 0.0  # a sample that is quicker than this is not among the task's slowest
         self.settled = 0  # how many lazy columns have done their work
-        self._since = self._start = self._cpu = 0.0
+        self._since = self._start = 0.0
+        self._usage: tuple[float, int] | None = None
         self._totals: defaultdict[Any, float] = defaultdict(float)
         self._slow: list[tuple[float, Any, str, bool]] = []
         self._fresh = True
@@ -87,7 +91,7 @@ class Stopwatch:
         """Returns the stage that was running, to switch back to."""
         now, before = clock(), self.stage
         if before is None:
-            self._start, self._cpu = now, time.thread_time()
+            self._start, self._usage = now, None if stage is HAND_OVER else _usage()
         else:
             self._totals[before] += now - self._since
         self.stage, self._since = stage, now
@@ -103,25 +107,35 @@ class Stopwatch:
             self.floor = self._slow[0][0]
 
     def _finish(self, now: float) -> None:
-        cpu_s, stages = time.thread_time() - self._cpu, dict(self._totals)
+        cpu_s, asleep_s, stages = now - self._start, 0.0, dict(self._totals)
+        if self._usage:
+            cpu, sleeps = _usage()
+            cpu_s = cpu - self._usage[0]
+            asleep_s = max(now - self._start - cpu_s, 0.0) * (sleeps > self._usage[1])
         if not self.muted:
-            _out.append((self.loader, self.worker, self._start, now, cpu_s, stages, self._slow))
+            times = self._start, now, cpu_s, asleep_s
+            _out.append((self.loader, self.worker, *times, stages, self._slow))
             # The time to send a result goes with the next task's record.
-            if _descriptor is not None and HAND_OVER not in stages:
+            if _descriptor is not None and self._usage:
                 _flush(_descriptor)
         self._totals.clear()
         self._slow, self.floor = [], 0.0
 
 
+def _usage() -> tuple[float, int]:
+    return time.thread_time(), resource.getrusage(_THIS_THREAD).ru_nvcsw
+
+
 class _Local(threading.local):
     def __init__(self) -> None:
         self.watch = Stopwatch()
+        self.watch.muted = _descriptor is not None  # a worker's other threads overlap its tasks
 
 
-local = _Local()
 path: str | None = None  # of the log that is being written
 _out: Any = []
 _descriptor: int | None = None
+local = _Local()
 
 
 def write_to(log: Log | None) -> None:

@@ -22,6 +22,7 @@ class Watched:
     loader: weakref.ref[Any]
     waits: Waits = field(default_factory=Waits)
     setup_s: float | None = None  # spent in ``iter``, until the epoch's first batch comes
+    open: bool = False  # an epoch has given a batch, and has not ended
 
 
 class Watcher:
@@ -103,9 +104,14 @@ def _stepping(step: Function) -> Function:
         watch.loader, asked = entry.number, clock()
         try:
             batch = step(iterator)
+        except StopIteration:
+            if entry.setup_s is None and entry.open:
+                entry.waits.note_end(asked, clock())
+            entry.open = False
+            raise
         finally:
             watch.loader = 0
-        setup_s, entry.setup_s = entry.setup_s, None
+        setup_s, entry.setup_s, entry.open = entry.setup_s, None, True
         entry.waits.note(asked - (setup_s or 0.0), clock(), setup_s is not None)
         return batch
 

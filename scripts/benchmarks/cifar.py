@@ -17,8 +17,8 @@ from timing import rate, ratio, table
 
 import mploader as ml
 from mploader import vision
-from mploader.cli.measure import memory
 from mploader.cli.targets import write_random_cifar
+from mploader.profiling.measure import memory
 
 MEAN, STD = np.float32([125.3, 123.0, 113.9]), np.float32([63.0, 62.1, 66.7])
 

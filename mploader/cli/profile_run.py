@@ -1,0 +1,185 @@
+"""What ``mploader profile`` does: load the target, measure it, and write the results."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import multiprocessing
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mploader import config
+from mploader.cli import printable, report, targets
+from mploader.pipeline.dataset import Dataset
+from mploader.profiling import exports, measure, ranks, sweep, variants
+from mploader.profiling.measure import Loop, Measurement
+
+_DEFAULT_SECONDS, _TRIAL_SECONDS = 5.0, 1.0
+_DEFAULT_BATCH = 256
+_WORTH_SAYING = 1.1
+_GENERATED = "generated CIFAR-format data (50,000 images of random noise)"
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The command's options."""
+
+    target: str | None
+    seconds: float | None
+    epochs: int | None
+    step_ms: float
+    device: str | None
+    batch_size: int | None
+    raw: bool
+    workers: int | None
+    executor: str
+    start_method: str | None
+    sweep: bool
+    against: str | None
+    trial_seconds: float | None
+    ranks: int | None
+    html: Path | None
+    trace: Path | None
+    as_json: bool
+
+    def run(self) -> bool:
+        """Returns whether Ctrl-C cut it short."""
+        config.set_num_parallel_workers(self.workers)
+        config.set_executor(self.executor)
+        config.set_multiprocessing_start_method(self.start_method)
+        seconds = self.seconds or (None if self.epochs else _DEFAULT_SECONDS)
+        loop = Loop(seconds, self.epochs, self.step_ms, self.device)
+        # What the user's code prints must not mix with the JSON.
+        output = contextlib.redirect_stdout(sys.stderr if self.as_json else sys.stdout)
+        with output, self._target() as target:
+            if self.ranks:
+                result = ranks.profile_ranks(lambda: self._loader(target), loop, self.ranks)
+            else:
+                result = self._measure(self._loader(target), loop)
+        about = {"target": self.target or _GENERATED, "generated": self.target is None}
+        result.figures = figures = about | result.figures
+        if self.as_json:
+            click.echo(json.dumps(figures, indent=2))
+        else:
+            report.echo(report.profile_lines(figures))
+        for path, write in ((self.html, exports.write_page), (self.trace, exports.write_trace)):
+            if path:
+                write(result, path)
+                click.echo(printable(f"Wrote {path}"), err=True)
+        return bool(figures["interrupted"])
+
+    @contextlib.contextmanager
+    def _target(self) -> Iterator[str]:
+        if self.target is not None:
+            yield self.target
+            return
+        with tempfile.TemporaryDirectory(prefix="generated-cifar-") as folder:
+            targets.write_random_cifar(Path(folder))
+            yield folder
+
+    def _loader(self, target: str) -> Any:
+        is_data = targets.is_data_path(target)
+        if self.raw and not is_data:
+            raise click.UsageError("--raw is for data paths; a pipeline has its own transforms")
+        found = targets.load_target(target)
+        if is_data:
+            found = found.shard() if self.ranks else found
+            return targets.training_pipeline(found, self.batch_size or _DEFAULT_BATCH, not self.raw)
+        data = sys.modules.get("torch.utils.data")
+        if data and isinstance(found, data.Dataset):
+            from mploader.loader import DataLoader
+
+            shuffle = not isinstance(found, data.IterableDataset)
+            found = DataLoader(
+                found, self.batch_size or _DEFAULT_BATCH, shuffle, num_workers="auto"
+            )
+        elif not isinstance(found, Iterable):
+            raise TypeError(f"{target} gave {found!r:.80}, which is not a pipeline or a loader")
+        elif self.batch_size:
+            raise click.UsageError("--batch-size is for data paths and torch Datasets")
+        return self._adjusted(found)
+
+    def _adjusted(self, loader: Any) -> Any:
+        if (pipeline := variants.pipeline_of(loader)) is not None:
+            for step in pipeline._lineage() if self.workers is not None else ():
+                step._workers = None  # so that the setting counts
+            return loader
+        if self.executor != "auto":
+            raise click.UsageError("--executor is for pipelines")
+        if self.workers is None and self.start_method is None:
+            return loader
+        if not variants.is_torch_loader(loader):
+            raise click.UsageError("--workers and --start-method need a pipeline or a DataLoader")
+        workers = loader.num_workers if self.workers is None else self.workers
+        loader = variants.with_workers(loader, workers)
+        if self.start_method and workers:
+            loader.multiprocessing_context = multiprocessing.get_context(self.start_method)
+        return loader
+
+    def _measure(self, loader: Any, loop: Loop) -> Measurement:
+        if self.sweep:
+            sweep.check(loader)
+        is_pipeline = isinstance(variants.pipeline_of(loader), Dataset)
+        if self.against and (is_pipeline or not variants.is_torch_loader(loader)):
+            raise click.UsageError("--against torch needs a torch Dataset, or a DataLoader of one")
+        with _progress() as progress:
+            result = measure.profile(loader, loop, progress)
+            variants.release(loader)
+            result.figures["pipeline"] = variants.describe(loader)
+            try:
+                self._try_others(loader, loop, result.figures, progress)
+            except KeyboardInterrupt:
+                result.figures["interrupted"] = True
+        return result
+
+    def _try_others(self, loader: Any, loop: Loop, figures: dict[str, Any], progress: Any) -> None:
+        seconds = self.trial_seconds or min(self.seconds or _TRIAL_SECONDS, _TRIAL_SECONDS)
+        loop = dataclasses.replace(loop, seconds=seconds, epochs=None)
+        if self.against and not figures["interrupted"]:
+            from mploader.profiling.against import against_torch
+
+            found = figures["against"] = against_torch(loader, loop, progress)
+            figures["interrupted"] = found.pop("interrupted")
+            if found["same_batches"] and not hasattr(loader, "fuse"):
+                _advise(figures, "Use mploader.DataLoader, or mploader run", found["ratio"])
+        if self.sweep and not figures["interrupted"]:
+            found = figures["sweep"] = sweep.sweep(loader, loop, progress)
+            figures["interrupted"] = found.pop("interrupted")
+            # What has been tried replaces what was only bounded.
+            figures["advice"] = [a for a in figures["advice"] if not a["change"].startswith("Set ")]
+            _advise(figures, f"Set {found['arguments']}", found["speedup"])
+
+
+def _advise(figures: dict[str, Any], change: str, speedup: float) -> None:
+    if speedup >= _WORTH_SAYING:
+        figures["advice"].insert(0, {"change": change, "speedup": speedup, "measured": True})
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[float, str], None]]:
+    """A bar on a terminal, and nothing elsewhere. It has no thread, since workers are forked."""
+    from rich import console, progress
+
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.TextColumn("{task.description}"),
+        console=console.Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        disable=not sys.stderr.isatty(),
+    )
+    task = bar.add_task("starting", total=1)
+
+    def show(done: float, text: str) -> None:
+        bar.update(task, completed=done, description=text, refresh=True)
+
+    with bar if not bar.disable else contextlib.nullcontext():
+        yield show

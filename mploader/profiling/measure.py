@@ -1,0 +1,169 @@
+"""Times a loop over a loader, as a training loop would meet it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import psutil
+
+from mploader.device import Ahead, Uploader
+from mploader.pipeline.dataset import Dataset
+from mploader.profiling import variants
+from mploader.profiling.recorder import Record, clock
+from mploader.profiling.recording import Recording
+from mploader.tracing import Waits
+
+_TICK_S = 0.25
+_MEMORY_SHARE = 0.005  # of the run's time, which reading memory figures may take
+_KEPT_WAITS = 1 << 18
+
+Progress = Callable[[float, str], None]  # the fraction that is done, and some words
+
+
+@dataclass(frozen=True)
+class Loop:
+    """When to stop, and what to do with each batch."""
+
+    seconds: float | None = None
+    epochs: int | None = None
+    step_ms: float = 0.0
+    device: str | None = None
+    # Workers that share CPUs finish together, so a short trial counts whole rounds of batches.
+    stride: int = 1
+
+
+@dataclass
+class Measurement:
+    figures: dict[str, Any]
+    waits: Waits
+    records: list[Record] = field(default_factory=list)
+
+
+def leaves(batch: Any) -> list[Any]:
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    if isinstance(batch, list | tuple) and batch and not isinstance(batch[0], str):
+        return [
+            leaf for item in batch for leaf in ([item] if hasattr(item, "shape") else leaves(item))
+        ]
+    return [batch]
+
+
+def memory() -> tuple[int, int]:
+    """The bytes of this process and its descendants, and how many of those are workers."""
+    total, workers, ours = 0, 0, psutil.Process()
+    for process in (ours, *ours.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            info = process.memory_full_info()
+            total += getattr(info, "pss", info.rss)
+            helper = "resource_tracker" in " ".join(process.cmdline()) or process.children()
+            workers += process is not ours and not helper
+    return total, workers
+
+
+def rows_in(values: list[Any]) -> int:
+    """Of a batch's first value that has any."""
+    sized = (v for v in values if isinstance(v, Sized) and getattr(v, "ndim", 1))
+    return len(next(sized, [None]))
+
+
+def profile(loader: Any, loop: Loop, progress: Progress | None = None) -> Measurement:
+    """``measure``, with the stages, the bottleneck and advice."""
+    with Recording() as recording:
+        result = measure(loader, loop, progress)
+    result.figures |= recording.explain(result.waits, result.figures, loader)
+    result.records = [r for r in recording.records() if r.start < result.waits.ended]
+    return result
+
+
+def trial(loader: Any, loop: Loop, workers: int) -> float:
+    """Samples a second, in one of several short runs that are to be compared."""
+    figures = measure(loader, replace(loop, stride=max(workers, 1)), with_memory=False).figures
+    variants.release(loader)
+    if figures["interrupted"]:
+        raise KeyboardInterrupt
+    return figures["samples_per_s"]
+
+
+def _epochs(loader: Any, device: str | None) -> Callable[[], Iterator[Any]]:
+    if device is None or isinstance(loader, Dataset):
+        return (loader if device is None else loader.to_device(device)).__iter__
+    uploader = Uploader(device)
+    return lambda: Ahead(iter(loader), uploader, lambda: None)
+
+
+def _is_batched(loader: Any) -> bool:
+    return loader.is_batched() if isinstance(loader, Dataset) else True
+
+
+def measure(
+    loader: Iterable[Any], loop: Loop, progress: Progress | None = None, with_memory: bool = True
+) -> Measurement:
+    """Loop until the time or the epochs are up, or Ctrl-C."""
+    waits, batched, begin = Waits(_KEPT_WAITS), _is_batched(loader), _epochs(loader, loop.device)
+    readings: list[tuple[float, int, int]] = []
+    samples = nbytes = epoch = first_samples = first_bytes = 0
+    next_tick, next_memory, since = 0.0, 0.0 if with_memory else math.inf, 0.0
+    over = interrupted = False
+    try:
+        while not over and epoch != loop.epochs:
+            asked, starts = clock(), True
+            for batch in begin():
+                waits.note(asked, now := clock(), starts)
+                starts, values = False, leaves(batch)
+                samples += rows_in(values) if batched else 1
+                nbytes += sum(getattr(value, "nbytes", 0) for value in values)
+                if waits.batches in (1, loop.stride):
+                    since, first_samples, first_bytes = now, samples, nbytes
+                over = now - since >= (loop.seconds or math.inf) and not waits.batches % loop.stride
+                if now >= next_memory or (over and with_memory):
+                    readings.append((now - waits.began, *memory()))
+                    next_memory = now + (clock() - now) / _MEMORY_SHARE
+                if progress and now >= next_tick:
+                    next_tick = now + _TICK_S
+                    done = (now - waits.started) / (loop.seconds or math.inf)
+                    done = max(done, epoch / (loop.epochs or math.inf))
+                    progress(done, f"epoch {epoch + 1}, {samples:,} samples")
+                if over:
+                    break
+                if loop.step_ms:  # our own bookkeeping is part of the step
+                    time.sleep(max(now + loop.step_ms / 1e3 - clock(), 0))
+                asked = clock()
+            else:
+                epoch += 1
+                # The last step, and the wait for the epoch's end, are the loop's time too.
+                if not starts and epoch != loop.epochs:
+                    waits.note_end(asked, clock())
+            if starts:
+                break
+    except KeyboardInterrupt:
+        if not waits.batches:
+            raise
+        interrupted = True
+    if not waits.batches:
+        raise ValueError("the dataset gave no batch")
+    if with_memory and not over:
+        readings.append((waits.ended - waits.began, *memory()))
+    figures = waits.figures()
+    if samples == first_samples:
+        since, first_samples, first_bytes = waits.began, 0, 0
+    if not loop.step_ms:  # what is not waiting is only our own bookkeeping
+        figures["wait_share"] = 1.0
+    figures |= {
+        "seconds": waits.ended - since,
+        "samples_per_s": (samples - first_samples) / (waits.ended - since),
+        "mb_per_s": (nbytes - first_bytes) / (waits.ended - since) / 1e6,
+        "peak_memory_mib": max((size for _, size, _ in readings), default=0) / 2**20,
+        "memory": [{"at_s": at, "mib": size / 2**20} for at, size, _ in readings],
+        "worker_processes": max((count for _, _, count in readings), default=0),
+        "samples": samples,
+        "epochs": epoch,
+        "step_ms": loop.step_ms,
+        "interrupted": interrupted,
+    }
+    return Measurement(figures, waits)

@@ -1,0 +1,111 @@
+"""Several ranks at once on this machine, as a distributed job would run them."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable
+from multiprocessing import connection
+from typing import Any
+
+from mploader.profiling import variants
+from mploader.profiling.measure import Loop, Measurement, profile
+from mploader.workers import system
+from mploader.workers.errors import Failure
+
+Opener = Callable[[], Any]
+_SHOWN = ("samples_per_s", "samples", "batches", "epochs", "wait_share", "bottleneck")
+
+
+def profile_ranks(open_loader: Opener, loop: Loop, world: int) -> Measurement:
+    """The slowest rank's measurement, with each rank's figures and their balance.
+
+    Call it before the target is loaded: the ranks are forked, and each loads its own.
+    """
+    context = multiprocessing.get_context("fork")
+    processes, pipes, lifelines = [], [], []
+    try:
+        for rank in range(world):
+            (ours, theirs), (lifeline, held) = context.Pipe(), context.Pipe(duplex=False)
+            lifelines.append(held)
+            arguments = open_loader, loop, rank, world, theirs, os.getpid(), lifeline, held
+            processes.append(context.Process(target=_rank, args=arguments))
+            processes[-1].start()
+            theirs.close()
+            lifeline.close()
+            pipes.append(ours)
+        _gather(pipes, None)
+        for pipe in pipes:
+            pipe.send(None)  # all are ready, and start together
+        results: list[Measurement] = _gather(pipes, processes)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    ranks = [{"rank": n} | {k: r.figures[k] for k in _SHOWN} for n, r in enumerate(results)]
+    rates = [rank["samples_per_s"] for rank in ranks]
+    slowest = results[rates.index(min(rates))]
+    slowest.figures |= {
+        "ranks": ranks,
+        "rank": rates.index(min(rates)),
+        "balance": min(rates) / max(rates),
+        "total_samples_per_s": sum(rates),
+    }
+    return slowest
+
+
+def _gather(pipes: list[Any], interruptible: list[Any] | None) -> list[Any]:
+    """An answer from each. Ctrl-C is passed on once to ranks that are measuring."""
+    answers: dict[Any, Any] = {}
+    while waiting := [pipe for pipe in pipes if pipe not in answers]:
+        try:
+            ready: list[Any] = connection.wait(waiting)
+        except KeyboardInterrupt:
+            if interruptible is None:
+                raise
+            for process in interruptible:
+                os.kill(process.pid, signal.SIGUSR1)
+            interruptible = None
+            continue
+        for pipe in ready:
+            try:
+                answers[pipe] = pipe.recv()
+            except EOFError:
+                raise RuntimeError(f"rank {pipes.index(pipe)} ended with no result") from None
+            if isinstance(answers[pipe], Failure):
+                error = answers[pipe].rebuild()
+                error.add_note(f"(in rank {pipes.index(pipe)})")
+                raise error
+    return [answers[pipe] for pipe in pipes]
+
+
+def _rank(
+    open_loader: Opener,
+    loop: Loop,
+    rank: int,
+    world: int,
+    pipe: Any,
+    parent: int,
+    lifeline: Any,
+    held: Any,
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's would arrive beside the parent's
+    signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    held.close()
+    system.die_with(parent, lifeline.fileno())
+    for scope in ("", "LOCAL_"):
+        os.environ.update({f"{scope}RANK": str(rank), f"{scope}WORLD_SIZE": str(world)})
+    with contextlib.suppress(KeyboardInterrupt):
+        try:
+            loader = variants.sharded(open_loader(), rank, world)
+            pipe.send(None)
+            pipe.recv()
+            result = profile(loader, loop)
+            result.figures["pipeline"] = variants.describe(loader)
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+            variants.release(loader)
+            pipe.send(result)
+        except Exception as error:
+            pipe.send(Failure(error, rank))

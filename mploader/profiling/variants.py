@@ -1,0 +1,135 @@
+"""The same loader under other settings, on another engine, or as one rank of several."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from mploader import config
+from mploader.pipeline.dataset import Dataset
+from mploader.profiling.watching import describe_loader
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """A loader's ``executor`` is "processes", or "persistent" to keep them between epochs."""
+
+    workers: int
+    prefetch: int
+    executor: str = "processes"
+
+    def arguments(self, loader: Any) -> str:
+        """What to paste."""
+        if isinstance(loader, Dataset):
+            calls = {"num_parallel_workers": self.workers} | (
+                {"prefetch_size": self.prefetch, "executor": self.executor} if self.workers else {}
+            )
+            return "; ".join(f"mploader.config.set_{k}({v!r})" for k, v in calls.items())
+        if not self.workers:
+            return "num_workers=0"
+        kept = ", persistent_workers=True" * (self.executor == "persistent")
+        return f"num_workers={self.workers}, prefetch_factor={self.prefetch}{kept}"
+
+
+def _torch_data() -> Any:
+    return sys.modules.get("torch.utils.data")
+
+
+def is_torch_loader(loader: Any) -> bool:
+    return _torch_data() is not None and isinstance(loader, _torch_data().DataLoader)
+
+
+def is_stream(loader: Any) -> bool:
+    return is_torch_loader(loader) and isinstance(loader.dataset, _torch_data().IterableDataset)
+
+
+def pipeline_of(loader: Any) -> Dataset | None:
+    """The loader itself, or the pipeline that it hands out as tensors."""
+    inner = getattr(getattr(loader, "dataset", None), "pipeline", loader)
+    return inner if isinstance(inner, Dataset) else None
+
+
+def copied(loader: Any, engine: str | None = None, **attributes: Any) -> Any:
+    """A torch loader with no workers yet, on the ``engine`` "torch" or "mploader" if given."""
+    from mploader.loader import DataLoader
+
+    plain = _torch_data().DataLoader
+    to_plain = engine == "torch" and type(loader) is DataLoader
+    twin: Any = object.__new__(plain if to_plain else type(loader))
+    vars(twin).update(vars(loader), _iterator=None, **attributes)
+    vars(twin).pop("_mploader", None)
+    start = getattr(vars(twin).pop("_get_iterator", None), "__func__", None)
+    if engine:
+        from mploader.loader import private
+
+        start = private._torch_get_iterator if engine == "torch" else DataLoader._get_iterator
+    if start:
+        twin._get_iterator = types.MethodType(start, twin)
+    return twin
+
+
+def with_workers(loader: Any, workers: int) -> Any:
+    if workers:
+        return copied(loader, num_workers=workers, prefetch_factor=loader.prefetch_factor or 2)
+    return copied(loader, num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0)
+
+
+@contextlib.contextmanager
+def configured(loader: Any, setting: Setting) -> Iterator[Any]:
+    """Its workers are stopped at the end, so that they take nothing from the next trial."""
+    if (pipeline := pipeline_of(loader)) is not None:
+        before, asked = config.current(), [(step, step._workers) for step in pipeline._lineage()]
+        config.change(**dataclasses.asdict(setting))
+        try:
+            for step, _ in asked:
+                step._workers = None
+            yield loader
+        finally:
+            for step, workers in asked:
+                step._workers = workers
+            release(loader)
+            config.change(**dataclasses.asdict(before))
+        return
+    kept = setting.executor == "persistent"
+    twin = copied(loader, prefetch_factor=setting.prefetch, persistent_workers=kept)
+    twin = with_workers(twin, setting.workers)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            yield twin
+    finally:
+        release(twin)
+
+
+def release(loader: Any) -> None:
+    """Stop the workers that it keeps between epochs."""
+    if (pipeline := pipeline_of(loader)) is not None:
+        pipeline._epochs.release()
+    elif is_torch_loader(loader):
+        loader._iterator = None
+
+
+def sharded(loader: Any, rank: int, world: int) -> Any:
+    """One rank's part. What has a sampler of its own, or is a stream, must follow RANK itself."""
+    if isinstance(loader, Dataset):
+        return loader if loader.is_sharded() else loader.shard()
+    data = _torch_data()
+    if not is_torch_loader(loader) or not loader.batch_size:
+        return loader
+    if type(loader.sampler) not in (data.RandomSampler, data.SequentialSampler):
+        return loader
+    shuffle = type(loader.sampler) is data.RandomSampler
+    sampler = data.DistributedSampler(loader.dataset, world, rank, shuffle)
+    batches = data.BatchSampler(sampler, loader.batch_size, loader.drop_last)
+    return copied(loader, sampler=sampler, batch_sampler=batches)
+
+
+def describe(loader: Any) -> str:
+    if isinstance(loader, Dataset):
+        return repr(loader)
+    return describe_loader(loader) if is_torch_loader(loader) else type(loader).__name__
