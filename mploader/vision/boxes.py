@@ -68,7 +68,7 @@ class _WithBoxes(ImageTransform):
         if limit is not None:
             corners = corners.clip(0, each_box(limit))
         moved = np.hstack([corners[0], corners[1] - corners[0]])
-        seen = (moved[:, 2:] > 0).all(axis=1) | (limit is None)
+        seen: Any = (moved[:, 2:] > 0).all(axis=1) | (limit is None)
         moved[~seen] = 0
 
         others = [columns.rows(column) for column in values[2:]]
@@ -195,5 +195,7 @@ class BoundingBoxAugment(Transform):
                         f"shape {patch.shape} became {result.dtype} of shape {result.shape}"
                     )
                 same = result.shape == patch.shape
-                patch[...] = result if same else resized(result, *patch.shape[:2], "linear")
+                patch[...] = (
+                    result if same else resized(result, len(patch), patch.shape[1], "linear")
+                )
         return [images, values[1]]

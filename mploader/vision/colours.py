@@ -56,7 +56,7 @@ def _copied(source: np.ndarray, target: np.ndarray) -> np.ndarray:
 class _Tone(_Recolouring):
     """Makes one ``change`` to each image, by ``amount`` or by what is drawn for it."""
 
-    change: tones.Change
+    change: ClassVar[Any]  # a ``tones.Change``
     amount: Any = None
     prob = 1.0
 

@@ -232,8 +232,8 @@ def main() -> None:
     cases = [case for case in CASES if any(name in case[1] for name in options.names or [""])]
     runs = [(case, side) for side in options.sides for case in cases]
 
-    def timer(*arguments: Any) -> Rate:
-        return rate(*arguments, seconds=options.seconds)
+    def timer(epoch: Any, samples_in: Any) -> Rate:
+        return rate(epoch, samples_in, options.seconds)
 
     def best(rates: Any) -> Any:
         return max(filter(None, rates), key=lambda found: found.median, default=None)
@@ -241,7 +241,7 @@ def main() -> None:
     if options.as_mindspore:
         print(json.dumps([best(mindspore(timer, *run)) for run in runs], default=vars))
         return
-    theirs = [None] * len(runs)
+    theirs: list[Any] = [None] * len(runs)
     if options.mindspore_python:
         command = [options.mindspore_python, *sys.argv, "--as-mindspore"]
         printed = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
