@@ -12,6 +12,7 @@ from mploader.kernels.jit import kernel
 
 u64 = np.uint64
 _memmove = types.ExternalFunction("memmove", types.intp(types.intp, types.intp, types.intp))
+_memset = types.ExternalFunction("memset", types.intp(types.intp, types.intc, types.intp))
 
 
 @kernel
@@ -42,12 +43,21 @@ def measure(data, spans, bounds, out):
 @kernel
 def widen(data, spans, bounds, widths, out):
     """Write each run of strings as ``widths[run]`` code points each, or skip it if that is 0."""
-    out[:] = 0
+    _memset(np.intp(out.ctypes.data), 0, out.nbytes)
     place, one = u64(0), u64(1)
     for row in range(len(widths)):
         for i in range(bounds[row], bounds[row + 1] if widths[row] else 0):
-            to = place
-            for at in range(u64(spans[i, 0]), u64(spans[i, 1])):
+            to, start, stop = place, u64(spans[i, 0]), u64(spans[i, 1])
+            if stop - start <= u64(widths[row]):  # it may be ASCII, for which this loop is enough
+                seen = 0
+                for k in range(stop - start):
+                    out[place + k] = data[start + k]
+                    seen |= data[start + k]
+                if seen < 0x80:
+                    start = stop
+                for k in range(stop - start):
+                    out[place + k] = 0
+            for at in range(start, stop):
                 byte = data[at]
                 if byte < 0x80:
                     out[to] = byte

@@ -124,11 +124,11 @@ class CSVDataset(FileDataset):
         scans, layouts = [], []
         for opening, (names, has_header) in zip(openings, heads, strict=True):
             names = names or list(named)
-            known = list(filter(None, names))
-            places = [names.index(require(name, known, opening.file.path)) for name in chosen]
+            known = {name: place for place, name in enumerate(names) if name}
+            places = [known[require(name, known, opening.file.path)] for name in chosen]
             if columns_list is None and len(known) > len(chosen):
                 raise ValueError(
-                    f"{opening.where} has the columns {known}, but {files[0].path} has "
+                    f"{opening.where} has the columns {list(known)}, but {files[0].path} has "
                     f"{list(named)}. Choose among them with columns_list."
                 )
             if len(set(places)) < len(places):
@@ -194,8 +194,9 @@ def _fields(
     file: TextFile,
 ) -> tuple[Field, ...]:
     """A list of ``defaults`` follows the ``chosen`` columns."""
+    known = dict.fromkeys(names)
     for name in chosen:
-        require(name, names, file.path)
+        require(name, known, file.path)
     if isinstance(defaults, list | tuple):
         if len(defaults) > len(chosen):
             raise ValueError(

@@ -45,7 +45,8 @@ def by_column(
     """A user's dict, keyed by the dataset's own spelling of each column."""
     if given is not None and not isinstance(given, Mapping):
         raise TypeError(f"{argument} must be a dict by column name, but it is {given!r:.100}")
-    return {require(key, names, f"{argument}: the dataset"): v for key, v in (given or {}).items()}
+    known = dict.fromkeys(names)
+    return {require(key, known, f"{argument}: the dataset"): v for key, v in (given or {}).items()}
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class Choice:
             asked = []
             for where, known in offered.items():
                 earlier = [name for name in asked if name not in known]
-                new = (n for n in known if n not in asked and not n.startswith(_PANDAS_INDEX))
+                seen = set(asked)
+                new = (n for n in known if n not in seen and not n.startswith(_PANDAS_INDEX))
                 asked += [name for name in new if not find(name, earlier, where)]
             if not asked:
                 raise ValueError(f"{next(iter(schemas))} has no columns")
