@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from isal import igzip_lib, isal_zlib
+from isal import isal_zlib
 
 from mploader.workers import system
 
@@ -177,7 +177,7 @@ class Inflated:
             given = self._input
             try:
                 piece = self._inflater.decompress(given, most)
-            except igzip_lib.IsalError as error:
+            except isal_zlib.error as error:  # type: ignore[misc]
                 raise ValueError(
                     f"{self.path} is damaged before byte {self._packed:,}: {error}"
                 ) from None

@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from mploader.blocks.exact import BadRow
+
 INDEX_KIND = "hdf5-chunks-2"
 _SLAB_BYTES = 256 << 10
 _SMALL_CHUNK_BYTES = 8 << 10  # below it, Python costs more than inflating with ISA-L saves
@@ -123,7 +125,9 @@ def opened(path: str) -> Iterator[Any]:
             file = h5py.File(path, "r")
         with file:
             yield file
-    except (OSError, RuntimeError, KeyError, TypeError, IndexError, OverflowError) as error:
+    except BadRow:
+        raise
+    except (OSError, RuntimeError, LookupError, TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"{path} is damaged, is cut short or is not HDF5: {error}") from None
 
 

@@ -70,7 +70,7 @@ def read_slab(dataset: Any, rows: slice) -> np.ndarray:
 
 def inflate_slab(stored: Stored, rows: slice, data: Any, spans: np.ndarray) -> np.ndarray | None:
     """From the file's bytes. None leaves the rows to HDF5, and so whatever is odd or wrong."""
-    from isal import igzip_lib, isal_zlib
+    from isal import isal_zlib
 
     chunk, item = stored.chunk, stored.dtype.itemsize
     out, size = (
@@ -83,7 +83,7 @@ def inflate_slab(stored: Stored, rows: slice, data: Any, spans: np.ndarray) -> n
         inflater = isal_zlib.decompressobj()
         try:
             plain = np.frombuffer(inflater.decompress(data[at : at + length], size + 1), np.uint8)
-        except igzip_lib.IsalError:
+        except isal_zlib.error:  # type: ignore[misc]
             return None
         if not inflater.eof or len(plain) != size:
             return None

@@ -116,7 +116,8 @@ def _tfrecord_files(root: Path, train: bool) -> list[DataFile]:
 
 
 def _mindrecord_files(root: Path, train: bool) -> list[DataFile]:
-    stem, shards = f"{_usage(train)}_input_part.mindrecord", {}
+    stem = f"{_usage(train)}_input_part.mindrecord"
+    shards: dict[str, DataFile] = {}
     for path in sorted(root.iterdir()):
         name = path.name.lower()
         if name.startswith(stem) and not name.endswith(_SIDECARS) and str(path) not in shards:
@@ -147,7 +148,7 @@ class Parts(Source):
             raise _none_found(root, f"{_usage(train)}_input_part_N.h5")
         self.inputs = HDF5Source([DataFile.at(inputs[n]) for n in sorted(inputs)], _features)
         self.outputs = HDF5Source([DataFile.at(outputs[n]) for n in sorted(inputs)], _labels)
-        for part in np.flatnonzero(self.inputs.counts != self.outputs.counts):
+        for part in np.flatnonzero(self.inputs.counts != self.outputs.counts).tolist():
             raise ValueError(
                 f"{self.inputs.files[part].path} has {self.inputs.counts[part]:,} rows, but "
                 f"{self.outputs.files[part].path} has {self.outputs.counts[part]:,}"

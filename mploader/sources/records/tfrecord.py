@@ -27,7 +27,7 @@ from mploader.sources.records.indexed import Indexes, Locator, RecordSource
 from mploader.sources.records.packed import HELD_BYTES, PackedDataset, Packing
 from mploader.sources.schema import Field, Schema
 
-_ITEMS = {"bytes": np.dtype("u1"), "floats": np.dtype("f4"), "integers": np.dtype("i8")}
+_ITEMS: Dtypes = {"bytes": np.dtype("u1"), "floats": np.dtype("f4"), "integers": np.dtype("i8")}
 _DESCRIBED_RECORDS = 100  # searched for the type of a feature that the first leaves empty
 
 
@@ -266,7 +266,7 @@ class TFRecordDataset(PackedDataset):
             shard_equal_rows = _needs_equal_rows(source.counts, num_shards or 1, shuffle)
         packing = source.packing()
         order = shuffle, num_samples, num_shards, shard_id, shard_equal_rows
-        sampler = FileSampler(source.counts, *order, runs=packing and packing.runs)
+        sampler = FileSampler(source.counts, *order, runs=packing.runs if packing else None)
         super().__init__(source, packing, sampler, num_parallel_workers)
 
     @classmethod
