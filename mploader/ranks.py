@@ -13,6 +13,7 @@ _VARIABLES = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+_JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID")
 
 
 class Place(NamedTuple):
@@ -32,3 +33,11 @@ def place() -> Place:
                 raise ValueError(f"{names[0]}={rank} is not a rank of {names[1]}={world}")
             return Place(int(rank), int(world))
     return Place(0, 1)
+
+
+def job() -> tuple[str, ...] | None:
+    """What this job's ranks have in common and no other job has, or None for a lone process."""
+    if place().world == 1:
+        return None
+    named = tuple(os.environ.get(name, "") for name in _JOB_VARIABLES)
+    return named if any(named) else (str(os.getppid()),)

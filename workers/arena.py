@@ -10,29 +10,53 @@ from __future__ import annotations
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
 
-from mploader.workers import memory, shipping, system
+from mploader.workers import memory, rendezvous, shipping, system
 
 ALIGNMENT = 8
 _CHECK_BYTES = 16 << 20  # claimed between two looks at the memory that is left
 
 
 class Arena:
-    """Takes at most ``budget`` bytes, and stops early if other uses leave little memory."""
+    """Takes at most ``budget`` bytes, and stops early if other uses leave little memory.
 
-    def __init__(self, budget: int | None) -> None:
+    Processes on this machine that give the same ``name`` get the same arena.
+    """
+
+    def __init__(self, budget: int | None, name: object = None) -> None:
+        self.name = name
+        if name is None:
+            self._create(budget, system.local_ranks())
+        elif offer := rendezvous.agree(name, self, lambda: self._create(budget, 1)):
+            (self.size, self._floor), (descriptor,) = offer
+            self._attach(descriptor)
+
+    def _create(self, budget: int | None, sharers: int) -> rendezvous.Offer:
         room = memory.available()
-        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-        share = room // 2 // max(int(ranks) if ranks.isdigit() else 1, 1)
         self._floor = room // 4
-        size = min(share if budget is None else budget, room - self._floor)
+        size = min(room // 2 // sharers if budget is None else budget, room - self._floor)
         self.size = max(size - size % ALIGNMENT, ALIGNMENT)
         self._attach(system.memory_file(self.size))
         self.claim(ALIGNMENT)  # so that no part has the offset 0
+        return (self.size, self._floor), [self._descriptor]
+
+    def agreed(self, key: object, make: Callable[[], Any]) -> Any:
+        """What ``make`` returns in the first process of this arena that asks for ``key``."""
+        if self.name is None:
+            return make()
+        made = []
+
+        def offer() -> rendezvous.Offer:
+            made.append(make())
+            return made[0], []
+
+        theirs = rendezvous.agree((self.name, os.fstat(self._descriptor).st_ino, key), self, offer)
+        return theirs[0] if theirs else made[0]
 
     def _attach(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -47,7 +71,7 @@ class Arena:
         return self.size, self._floor, reduction.DupFd(self._descriptor)
 
     def __setstate__(self, state: Any) -> None:
-        self.size, self._floor, descriptor = state
+        self.name, (self.size, self._floor, descriptor) = None, state
         self._attach(descriptor.detach())
 
     @property

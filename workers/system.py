@@ -150,12 +150,17 @@ def die_with(coordinator: int, lifeline: int) -> None:
     threading.Thread(target=watch, name="mploader-watch", daemon=True).start()
 
 
+def local_ranks() -> int:
+    """How many ranks the launcher started on this machine."""
+    counts = (os.environ.get(name, "") for name in _LOCAL_RANK_COUNTS)
+    return next((int(count) for count in counts if count.isdigit()), 1) or 1
+
+
 def usable_cpus() -> int:
     """The CPUs that this rank may use, given its affinity, cgroup quota and sibling ranks."""
     machine = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else machine
-    counts = (os.environ.get(name, "") for name in _LOCAL_RANK_COUNTS)
-    ranks = next((int(count) for count in counts if count.isdigit()), 1) or 1
+    ranks = local_ranks()
     # Launchers that pin each rank to its own share have divided the machine already.
     pinned_by_launcher = allowed * ranks <= machine and "LOCAL_WORLD_SIZE" not in os.environ
     share = allowed if pinned_by_launcher else allowed / ranks

@@ -43,12 +43,16 @@ class _Views(list[Any]):
 class Shelf:
     """Room for the rows numbered below ``count``, or for as many as could ever fit."""
 
-    def __init__(self, arena: Arena, count: int) -> None:
+    def __init__(self, arena: Arena, count: int, key: object = None) -> None:
+        """In an arena that ranks share, those that give the same ``key`` share the shelf."""
+
+        def claim_index() -> tuple[int, int]:
+            covered = min(count, (arena.size - arena.used) // (3 * ALIGNMENT))
+            start = arena.claim(covered * ALIGNMENT) // ALIGNMENT
+            return start, covered if (start + covered) * ALIGNMENT <= arena.size else 0
+
         self.arena, self.count = arena, count
-        self._covered = min(count, (arena.size - arena.used) // (3 * ALIGNMENT))
-        self._start = arena.claim(self._covered * ALIGNMENT) // ALIGNMENT
-        if (self._start + self._covered) * ALIGNMENT > arena.size:
-            self._covered = 0
+        self._start, self._covered = arena.agreed(key, claim_index)
         self._forget()
 
     def _forget(self) -> None:

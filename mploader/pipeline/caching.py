@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mploader import checks, declared
+from mploader import checks, declared, ranks
+from mploader.declared import Declared
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.operator import operator
 from mploader.plan.base import Context, Rows
@@ -13,6 +17,9 @@ from mploader.transforms.combinators import as_transforms
 
 if TYPE_CHECKING:
     from mploader.pipeline.dataset import Dataset
+
+
+_numbers = itertools.count()
 
 
 class CacheInfo(NamedTuple):
@@ -26,19 +33,48 @@ class _Cache:
         self.before, self.budget = before, budget
         self._kept: Kept | None = None
         self._choices: object = None
+        self._before_shard = False
+        # Two caches can be described alike, and differ in what their functions hold. Ranks run one
+        # program, so they build them in one order.
+        self._number = next(_numbers)
 
-    @property
-    def kept(self) -> Kept:
+    def kept(self, before_shard: bool = False) -> Kept:
         """It starts empty again if an earlier step has got another sampler, or another rank."""
-        choices = [d._sampler for d in self.before._lineage()], self.before._places()
+        self._before_shard = self._before_shard or before_shard
+        samplers = [dataset._sampler for dataset in self.before._lineage()]
+        choices = samplers, self.before._places(), self._before_shard and ranks.job()
         if self._kept is None or choices != self._choices:
-            self._kept, self._choices = Kept(self.budget), choices
+            self._kept, self._choices = Kept(self.budget, self._name_among_ranks()), choices
         return self._kept
 
+    def _name_among_ranks(self) -> object:
+        """None unless every rank must compute the same rows.
+
+        Whatever precedes a shard must. So does built-in work after one, but the user's functions
+        there might depend on the rank.
+        """
+        before, job = self.before, ranks.job()
+        if job is None:
+            return None
+        if not self._before_shard:
+            plan = before._plan(before._context(probing=True))
+            if not before.is_sharded() or plan.has_user_code():
+                return None
+        sources = [dataset for dataset in before._lineage() if isinstance(dataset, Declared)]
+        paths = [os.fspath(p) for source in sources for p in _paths(source.arguments().values())]
+        described = repr((before._identity().steps, before._identity().batch_sizes, paths))
+        return job, described, self._number
+
     def plan(self, context: Context, kept: Kept | None = None) -> Rows:
-        rewriter = Rewriter(context, kept or self.kept)
+        rewriter = Rewriter(context, kept or self.kept(context.before_shard))
         # Kept rows outlive a change of seed, so what Python functions draw must not follow it.
         return rewriter.cached(self.before._plan(context.but(seed=0)))
+
+
+def _paths(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        listed = value if isinstance(value, list | tuple) else [value]
+        yield from (item for item in listed[:1000] if isinstance(item, str | os.PathLike))
 
 
 class Caching(Pipeline):
@@ -50,7 +86,7 @@ class Caching(Pipeline):
 
         The order, and random transforms that come later, still change in each epoch. Rows that do
         not fit in ``max_bytes`` are computed again. By default that is half of the memory which the
-        machine and the container have left, divided among the ranks.
+        machine and the container have left. Ranks on one machine share the cache.
         """
         for dataset in self._lineage():
             _check_repeatable(dataset)
@@ -64,7 +100,7 @@ class Caching(Pipeline):
         """What the last ``cache`` of this pipeline holds so far."""
         for dataset in self._lineage():
             if cache := getattr(dataset, "_cache", None):
-                kept = cache.kept
+                kept = cache.kept()
                 return CacheInfo(kept.rows(), kept.arena.used, kept.arena.size)
         raise ValueError("this pipeline has no cache()")
 

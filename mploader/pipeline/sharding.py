@@ -49,7 +49,7 @@ class Sharding(Pipeline):
         def plan(context: Context) -> Rows:
             here = place()
             shared = context.same_order_everywhere(seed).but(
-                batch_rows=context.batch_rows * here.world
+                batch_rows=context.batch_rows * here.world, before_shard=here.world > 1
             )
             child = self._plan(shared)
             if not isinstance(child, Node):  # a draw may decide which rows a stream has

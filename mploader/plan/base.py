@@ -129,6 +129,7 @@ class Context:
     order: OrderSeed
     batch_rows: int = 1  # the size of the next batch downstream
     probing: bool = False  # a getter is asking, which must change nothing that the user can see
+    before_shard: bool = False  # every rank builds the same rows here
     one_pass: bool = False  # an endless repeat counts once
     origins: Origins = field(default_factory=Origins)
     _operators: list[int] = field(default_factory=list)

@@ -29,8 +29,8 @@ _MOVERS = (*_NODE_MOVERS, *_WHOLE_STREAM_MOVERS, streams.Window, streams.Part)
 class Kept:
     """What a cache holds. It belongs to the dataset, and so outlives each plan and its workers."""
 
-    def __init__(self, budget: int | None) -> None:
-        self.arena = Arena(budget)
+    def __init__(self, budget: int | None, name: object = None) -> None:
+        self.arena = Arena(budget, name)
         self.parts: dict[tuple[Any, ...], Shelf | Tape] = {}
 
     def rows(self) -> int:
@@ -116,7 +116,7 @@ class Rewriter:
     def _recalled(self, numbered: Rows, recipes: list[Recipe], steps: Sequence[_Step]) -> Rows:
         lengths = [recipe.node.length for recipe in recipes]
         if (key := self._key(*lengths)) not in self.kept.parts:
-            self.kept.parts[key] = Shelf(self.kept.arena, sum(lengths))
+            self.kept.parts[key] = Shelf(self.kept.arena, sum(lengths), key)
         recall = Recall(self.kept.parts[key], recipes, self.base)  # type: ignore[arg-type]
         if all(step.in_workers for step in steps):
             return build.stage(self.context, numbered, recall)
