@@ -16,7 +16,7 @@ from mploader.plan.base import Context, Node, OrderSeed, Plan, Rows, Stage, Stre
 from mploader.plan.grouping import FetchGroups
 from mploader.plan.iterated import Iterated
 from mploader.plan.recall import Numbers, Playback, Recall, Recipe, Recording, Tape
-from mploader.plan.sharding import _Beyond, _Dealt
+from mploader.plan.sharding import Beyond, Dealt
 from mploader.plan.shuffling import ShuffleBuffer
 from mploader.workers.arena import Arena
 
@@ -54,7 +54,7 @@ class Rewriter:
     def cached(self, rows: Rows, steps: Sequence[_Step] = ()) -> Rows:
         """The rows of ``rows`` after ``steps``."""
         recipes: list[Recipe] = []
-        if not steps and isinstance(getattr(rows, "child", None), _Beyond):
+        if not steps and isinstance(getattr(rows, "child", None), Beyond):
             return rows  # the marks of a shard's padding, which are only arithmetic
         if isinstance(rows, nodes.Mapped):
             return self.cached(rows.child, [_Step(rows.stage), *steps])
@@ -67,7 +67,7 @@ class Rewriter:
             return self._recalled(numbered, recipes, steps)
         if isinstance(rows, Stream) and _is_steady(rows) and not isinstance(rows, streams.Passes):
             return self._recorded(self._staged(rows, steps))
-        moves = isinstance(rows, _MOVERS) or (isinstance(rows, _Dealt) and rows.marker is None)
+        moves = isinstance(rows, _MOVERS) or (isinstance(rows, Dealt) and rows.marker is None)
         if moves and (
             isinstance(rows, _WHOLE_STREAM_MOVERS) or all(step.stage.exact for step in steps)
         ):

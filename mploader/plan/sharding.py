@@ -21,7 +21,7 @@ def shard(child: Rows, place: Place, remainder: str, marker: str | None) -> Rows
         if marker is None:
             return ours
         marks = nodes.Reordered(
-            _Beyond(marker, child.length), Share(child.length, place, remainder, wraps=False)
+            Beyond(marker, child.length), Share(child.length, place, remainder, wraps=False)
         )
         return nodes.Zipped([ours, marks])
     if isinstance(child, streams.Parallel) and marker is None and not child.reads:
@@ -31,10 +31,10 @@ def shard(child: Rows, place: Place, remainder: str, marker: str | None) -> Rows
         if after:
             feed = streams.Parallel(child.feed, before) if before else child.feed
             return streams.Parallel(shard(feed, place, remainder, None), after)
-    return _Dealt(child, place, remainder, marker)
+    return Dealt(child, place, remainder, marker)
 
 
-class _Beyond(Node):
+class Beyond(Node):
     """One column, which says whether the position is past the ``total`` real rows."""
 
     def __init__(self, name: str, total: int) -> None:
@@ -44,7 +44,7 @@ class _Beyond(Node):
         return Block.tagged({self.name: positions >= self.length}, positions, positions)
 
 
-class _Dealt(streams.After):
+class Dealt(streams.After):
     """Every rank reads the whole stream, and keeps its row of each round."""
 
     def __init__(self, child: Rows, place: Place, remainder: str, marker: str | None) -> None:
