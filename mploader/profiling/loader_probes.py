@@ -29,7 +29,7 @@ def install() -> None:
     probes.install()
     wrap = probes.patches.wrap
     wrap(torch.utils.data._DatasetKind, "create_fetcher", _probing_torch)
-    wrap(ForkingPickler, "loads", _in_consumer_only)
+    wrap(ForkingPickler, "loads", probes.handing_over(in_consumer=True))
     wrap(fetch.Recipe, "open", _probing_ours)
     wrap(fetch._Fetcher, "_collate", timing(lambda fetcher: _collation(fetcher._recipe.collate_fn)))
     wrap(fuse.Fused, "_transformed", timing(probes.FUSED))
@@ -48,11 +48,6 @@ def iterate(loader: Any, start: Function) -> Any:
         return start(loader)
     finally:
         loader.worker_init_fn = original
-
-
-def _in_consumer_only(loads: Function) -> Function:
-    timed = recorder.timed(loads, recorder.HAND_OVER)
-    return lambda *args, **kwargs: (timed if local.watch.worker < 0 else loads)(*args, **kwargs)
 
 
 def _probing_torch(create: Function) -> Function:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -36,15 +37,15 @@ _MAKERS = "_profiled_makers"
 
 patches = Patches()
 origins: dict[int, Callable[[int], str]] = {}  # how each loader's last plan names a row
-_makers_by_class: dict[type, tuple[Stage, ...]] = {}  # for a column cut from one that was marked
+_makers_by_class: dict[type, tuple[Stage, ...]] = {}  # of each lazy class, for unmarked columns
 
 
 def install() -> None:
     wrap = patches.wrap
     wrap(ProcessExecutor, "__init__", _with_probed_job)
     wrap(ThreadExecutor, "__init__", _with_probed_job)
-    wrap(Link, "send", _in_workers_only)
-    wrap(Link, "unpack", timing(recorder.HAND_OVER))
+    wrap(Link, "send", handing_over(in_consumer=False))
+    wrap(Link, "unpack", handing_over(in_consumer=True))
     wrap(Session, "_start", _noting_origins)
     wrap(warmup, "warm", recorder.muted)
     wrap(Work, "run", timing(recorder.ENGINE))
@@ -58,6 +59,7 @@ def install() -> None:
     wrap(Collate, "__call__", timing(_COLLATION))
     wrap(device.Uploader, "start", timing((recorder.DEVICE, "device copy")))
     for kind in _lazy_classes(Virtual):
+        _makers_by_class.setdefault(kind, ())
         wrap(kind, "settle", timing(_settling))
     patches.on_import("torch.utils.data.dataloader", _probe_loaders)
 
@@ -105,9 +107,19 @@ def _with_probed_job(start: Function) -> Function:
     return __init__
 
 
-def _in_workers_only(send: Function) -> Function:
-    timed = recorder.timed(send, recorder.HAND_OVER)
-    return lambda link, value: (send if local.watch.worker < 0 else timed)(link, value)
+def handing_over(in_consumer: bool) -> Callable[[Function], Function]:
+    """Times one side's calls alone. The other side's carry only tasks, which are small."""
+
+    def probed(function: Function) -> Function:
+        timed = recorder.timed(function, recorder.HAND_OVER)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            here = (local.watch.worker == recorder.IN_CONSUMER) == in_consumer
+            return (timed if here else function)(*args, **kwargs)
+
+        return call
+
+    return probed
 
 
 def _noting_origins(start: Function) -> Function:
@@ -149,7 +161,7 @@ def _iterating(blocks: Function) -> Function:
 def _transforming(run: Function) -> Function:
     def transform(step: Transform, draws: Any, values: list[Any]) -> list[Any]:
         watch = local.watch
-        own = isinstance(step, PythonFunctions)  # whose functions are stages of their own
+        own = step.runs_user_code and isinstance(step, PythonFunctions)  # each has its own stage
         stage = (COLLATE, "rows to and from Python") if own else (TRANSFORM, step.label)
         earlier = [maker for value in values for maker in _makers(value) if maker[0] != READ]
         settled, before = watch.settled, watch.switch(stage)
@@ -211,27 +223,24 @@ def _lazy_classes(base: type) -> Iterator[type]:
             yield from _lazy_classes(kind)
 
 
-def _is_lazy(column: Any) -> bool:
-    return Virtual in type(column).__mro__ and not isinstance(column, Ragged | Strings | Groups)
-
-
 def _mark(columns: Any, makers: tuple[Stage, ...]) -> None:
-    for column in filter(_is_lazy, columns):
-        vars(column)[_MAKERS] = _makers_by_class[type(column)] = makers
+    for column in columns:
+        if type(column) in _makers_by_class:
+            column.__dict__[_MAKERS] = _makers_by_class[type(column)] = makers
 
 
 def _makers(column: Any) -> tuple[Stage, ...]:
-    if not _is_lazy(column):
-        return ()
-    return vars(column).get(_MAKERS) or _makers_by_class.get(type(column), ())
+    usual = _makers_by_class.get(type(column))
+    return () if usual is None else column.__dict__.get(_MAKERS, usual)
 
 
 def _settling(column: Virtual) -> Stage:
-    watch = local.watch
+    watch, makers = local.watch, _makers(column)
     watch.settled += 1
-    makers = dict.fromkeys(_makers(column))
-    if watch.stage == FUSED or not makers:
-        return watch.stage or recorder.ENGINE
-    if len(makers) == 1:
-        return next(iter(makers))
-    return TRANSFORM, " + ".join(name for _, name in makers) + ", fused"
+    return _together(makers) if makers and watch.stage != FUSED else watch.stage or recorder.ENGINE
+
+
+@functools.cache
+def _together(makers: tuple[Stage, ...]) -> Stage:
+    names = dict.fromkeys(name for _, name in makers)
+    return makers[0] if len(names) == 1 else (TRANSFORM, " + ".join(names) + ", fused")

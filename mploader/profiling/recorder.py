@@ -6,7 +6,6 @@ one record. Workers append theirs to one private file, so no result changes on i
 
 from __future__ import annotations
 
-import contextlib
 import heapq
 import marshal
 import os
@@ -26,6 +25,7 @@ HAND_OVER: Stage = (TRANSPORT, "transport")
 IN_CONSUMER = -1
 
 _SLOWEST_IN_TASK = 3
+_NAP_S = 50e-6
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 _LENGTH = struct.Struct("I")
 clock = time.perf_counter  # the same in every process of a machine
@@ -81,8 +81,8 @@ class Stopwatch:
         self.muted = self.in_sample = False
         self.floor = 0.0  # a sample that is quicker than this is not among the task's slowest
         self.settled = 0  # how many lazy columns have done their work
-        self._since = self._start = 0.0
-        self._usage: tuple[float, int] | None = None
+        self._since = self._start = self._cpu = 0.0
+        self._sleeps: int | None = None  # counted for tasks, and not for their hand-over
         self._totals: defaultdict[Any, float] = defaultdict(float)
         self._slow: list[tuple[float, Any, str, bool]] = []
         self._fresh = True
@@ -91,7 +91,8 @@ class Stopwatch:
         """Returns the stage that was running, to switch back to."""
         now, before = clock(), self.stage
         if before is None:
-            self._start, self._usage = now, None if stage is HAND_OVER else _usage()
+            self._start, self._cpu = now, time.thread_time()
+            self._sleeps = None if stage is HAND_OVER else _sleeps()
         else:
             self._totals[before] += now - self._since
         self.stage, self._since = stage, now
@@ -107,23 +108,22 @@ class Stopwatch:
             self.floor = self._slow[0][0]
 
     def _finish(self, now: float) -> None:
-        cpu_s, asleep_s, stages = now - self._start, 0.0, dict(self._totals)
-        if self._usage:
-            cpu, sleeps = _usage()
-            cpu_s = cpu - self._usage[0]
-            asleep_s = max(now - self._start - cpu_s, 0.0) * (sleeps > self._usage[1])
+        cpu_s, stages = time.thread_time() - self._cpu, dict(self._totals)
+        off_cpu_s = now - self._start - cpu_s
+        slept = off_cpu_s > _NAP_S and self._sleeps is not None and _sleeps() > self._sleeps
+        asleep_s = off_cpu_s if slept else 0.0
         if not self.muted:
             times = self._start, now, cpu_s, asleep_s
             _out.append((self.loader, self.worker, *times, stages, self._slow))
             # The time to send a result goes with the next task's record.
-            if _descriptor is not None and self._usage:
-                _flush(_descriptor)
+            if _descriptor is not None and self._sleeps is not None:
+                _flush(_descriptor, now)
         self._totals.clear()
         self._slow, self.floor = [], 0.0
 
 
-def _usage() -> tuple[float, int]:
-    return time.thread_time(), resource.getrusage(_THIS_THREAD).ru_nvcsw
+def _sleeps() -> int:
+    return resource.getrusage(_THIS_THREAD).ru_nvcsw
 
 
 class _Local(threading.local):
@@ -135,6 +135,7 @@ class _Local(threading.local):
 path: str | None = None  # of the log that is being written
 _out: Any = []
 _descriptor: int | None = None
+_next_check = 0.0
 local = _Local()
 
 
@@ -156,20 +157,25 @@ def become_worker(log_path: str, loader: int, worker: int, own_process: bool) ->
             watch.muted = True
 
 
-def _flush(descriptor: int) -> None:
+def _flush(descriptor: int, now: float) -> None:
+    global _next_check
     data = marshal.dumps(_out)
     _out.clear()
-    with contextlib.suppress(OSError):  # a full disk must not stop the training
-        if os.fstat(descriptor).st_nlink:  # workers may outlive the recording
-            os.write(descriptor, _LENGTH.pack(len(data)) + data)
+    try:
+        os.write(descriptor, _LENGTH.pack(len(data)) + data)
+        if now > _next_check:  # workers may outlive the recording
+            _next_check, local.watch.muted = now + 1, not os.fstat(descriptor).st_nlink
+    except OSError:  # a full disk must not stop the training
+        local.watch.muted = True
 
 
 def timed(function: Callable[..., Any], stage: Stage | Callable[..., Stage]) -> Callable[..., Any]:
     """``stage`` may be a function of the call's first argument."""
+    fixed: Any = stage if isinstance(stage, tuple) else None
 
     def call(*args: Any, **kwargs: Any) -> Any:
         watch = local.watch
-        before = watch.switch(stage if isinstance(stage, tuple) else stage(args[0]))
+        before = watch.switch(fixed or stage(args[0]))  # type: ignore[operator]
         try:
             return function(*args, **kwargs)
         finally:

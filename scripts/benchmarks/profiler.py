@@ -41,7 +41,7 @@ def jpeg_train(root: Path) -> Any:
 
 def overhead(name: str, rows: Any, pairs: int) -> Rows:
     """Runs take turns. Each starts its own workers, since probes reach only new ones."""
-    loop = Loop(seconds=1, stride=system.usable_cpus())
+    loop = Loop(seconds=2, stride=system.usable_cpus())
 
     def rate(run: Callable[[], Any]) -> float:
         variants.release(rows)
@@ -108,7 +108,7 @@ def help_time() -> Rows:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="those whose names start so, or all")
-    parser.add_argument("--pairs", type=int, default=7, help="of runs, for the overhead")
+    parser.add_argument("--pairs", type=int, default=5, help="of runs, for the overhead")
     options = parser.parse_args()
     cases: dict[str, Callable[[Path], Rows]] = {
         "help": lambda root: help_time(),
