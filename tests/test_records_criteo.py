@@ -173,5 +173,6 @@ def test_flatten_any_widths_after_any_dataset(stream):
 
 
 def test_the_example_learns(run_script):
-    out = run_script((ROOT / "examples/wide_and_deep.py").read_text(), "--rows", 20_000)
+    source = (ROOT / "examples/wide_and_deep.py").read_text()
+    out = run_script(source, "--rows", 20_000, env={"OMP_NUM_THREADS": "1"})
     assert float(out.split("AUC ")[-1]) > 0.65
