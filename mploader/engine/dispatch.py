@@ -20,10 +20,10 @@ _AHEAD_BYTES_PER_WORKER = 48 << 20  # but two tasks may always be ahead
 class Dispatcher:
     """``prefetch`` is the most tasks ahead for each worker."""
 
-    def __init__(self, executor: Executor, recipe: int, prefetch: int) -> None:
+    def __init__(self, executor: Executor, recipe: int, prefetch: int, least: int = 1) -> None:
         self._executor, self._recipe, self._prefetch = executor, recipe, prefetch
         self._pending: deque[tuple[Task, Ticket]] = deque()
-        self._size = 1
+        self._size = self._least = least
         self._window = max(executor.size * min(prefetch, 2), 1)
         self._next = (-1, 0)  # the epoch and position of the next task to submit
 
@@ -106,7 +106,7 @@ class Dispatcher:
 
     def _adapt(self, size: int, seconds: float, nbytes: int) -> None:
         if size * 2 > self._size or seconds > tasks.TASK_S:  # a small task says little
-            self._size = tasks.next_size(size, seconds, nbytes)
+            self._size = max(tasks.next_size(size, seconds, nbytes), self._least)
             depth = max(_AHEAD_BYTES_PER_WORKER * size // (nbytes * self._size + 1), 2)
             self._window = max(self._executor.size * min(self._prefetch, depth), 1)
 

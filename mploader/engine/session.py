@@ -12,7 +12,7 @@ from mploader.blocks.block import Block, pop_blame
 from mploader.config import Settings
 from mploader.engine import warmup
 from mploader.engine.dispatch import Dispatcher
-from mploader.engine.tasks import Work
+from mploader.engine.tasks import Work, least_size
 from mploader.plan.base import Node, Origins, Rows, Stream
 from mploader.plan.streams import Parallel, as_stream
 from mploader.workers import system
@@ -49,7 +49,9 @@ class Session:
         hasty = isinstance(self.executor, ProcessExecutor) and not self.root.has_user_code()
         self._stop = weakref.finalize(self, self.executor.close, *[0.0] * hasty)
         self._dispatchers = {
-            parallel: Dispatcher(self.executor, recipe, settings.prefetch)
+            parallel: Dispatcher(
+                self.executor, recipe, settings.prefetch, least_size(parallel.feed)
+            )
             for recipe, parallel in enumerate(parallels)
         }
 

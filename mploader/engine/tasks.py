@@ -10,7 +10,9 @@ import numpy as np
 
 from mploader.blocks import bulk
 from mploader.blocks.block import Block
-from mploader.plan.base import Node, Stage
+from mploader.plan.base import Node, Rows, Stage
+from mploader.plan.grouping import Batched
+from mploader.plan.source import Read
 from mploader.plan.streams import Parallel
 
 # (recipe, epoch, start, stop) for rows that have positions, and (recipe, block) for a stream's.
@@ -58,6 +60,16 @@ def halves(task: Task) -> tuple[Task, Task]:
         return (task[0], task[1].take(slice(middle))), (task[0], task[1].take(slice(middle, None)))
     recipe, epoch, start, stop = task
     return (recipe, epoch, start, start + middle), (recipe, epoch, start + middle, stop)
+
+
+def least_size(feed: Rows) -> int:
+    """The fewest positions for a task, so that a source can wait for several rows at once."""
+    if isinstance(feed, Read):
+        return getattr(feed.source, "rows_at_once", 1)
+    if not isinstance(feed, Node):
+        return 1
+    rows = max((least_size(c) for c in feed.children if isinstance(c, Node)), default=1)
+    return -(-rows // feed.size) if isinstance(feed, Batched) else rows
 
 
 def next_size(size: int, seconds: float, nbytes: int) -> int:

@@ -26,6 +26,7 @@ class Source(ABC):
 
     columns: tuple[str, ...]
     changes_between_epochs = False  # true if it shows the user's own mutable data
+    rows_at_once = 1  # more if reading that many takes about as long as reading one
 
     @abstractmethod
     def __len__(self) -> int: ...
