@@ -10,7 +10,9 @@ from conftest import ROOT
 
 def test_the_wheel_holds_every_module_and_runs_on_its_own(tmp_path, run_script):
     checkout = tmp_path / "checkout"
-    shutil.copytree(ROOT, checkout, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__", "build"))
+    shutil.copytree(
+        ROOT, checkout, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__", "build")
+    )
     build = f"from setuptools import build_meta; build_meta.build_wheel({str(tmp_path)!r})"
     subprocess.run([sys.executable, "-c", build], cwd=checkout, check=True, capture_output=True)
     (wheel,) = tmp_path.glob("*.whl")
@@ -28,7 +30,10 @@ def test_the_wheel_holds_every_module_and_runs_on_its_own(tmp_path, run_script):
         print(ml.workers.__file__, *[x for x, in ml.NumpySlicesDataset([1, 2], shuffle=False).map(abs)])
     """
     assert run_script(source, env={"PYTHONPATH": str(tmp_path / "site")}).split() == [
-        str(tmp_path / "site/mploader/workers/__init__.py"), "1", "2"]
+        str(tmp_path / "site/mploader/workers/__init__.py"),
+        "1",
+        "2",
+    ]
 
 
 def test_the_all_extra_holds_every_extra_for_users():

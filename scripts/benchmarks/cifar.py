@@ -75,7 +75,9 @@ def by_batch_size(folder: Path) -> Iterator[list[object]]:
     data = records[:, 1:].reshape(-1, 3, 32, 32).copy(), records[:, 0].astype(np.int64)
     workers = ml.config.get_num_parallel_workers()
     for size in (1, 32, 256, 4096):
-        usual = DataLoader(PerImage(*data), size, True, num_workers=workers, persistent_workers=True)
+        usual = DataLoader(
+            PerImage(*data), size, True, num_workers=workers, persistent_workers=True
+        )
         tuned = DataLoader(PerBatch(*data), size, True, collate_fn=default_convert)
         first, *peers = (rate(loader.__iter__) for loader in (ours(folder, size), usual, tuned))
         yield [size, first, *peers, ratio(first, max(peers, key=lambda peer: peer.median))]
@@ -102,8 +104,14 @@ def by_epoch(folder: Path) -> Iterator[list[object]]:
 def main() -> None:
     parts = {  # memory goes first, before torch is loaded
         "memory": (by_epoch, ["Epoch", "PSS of all processes, MiB"]),
-        "workers": (by_workers, ["Batch", "Workers", "Images/s", "Training process, CPU µs a batch"]),
-        "batches": (by_batch_size, ["Batch", "mploader", "torchvision", "torch, by batch", "Ratio"]),
+        "workers": (
+            by_workers,
+            ["Batch", "Workers", "Images/s", "Training process, CPU µs a batch"],
+        ),
+        "batches": (
+            by_batch_size,
+            ["Batch", "mploader", "torchvision", "torch, by batch", "Ratio"],
+        ),
     }
     with tempfile.TemporaryDirectory() as folder:
         write_random_cifar(Path(folder))

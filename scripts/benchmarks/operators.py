@@ -69,7 +69,9 @@ def cases(ds: Any, size: str, options: dict[str, Any]) -> dict[str, Callable[[],
         "project": lambda: rows().project(["x"]).batch(batch),
         "rename": lambda: rows().rename("n", "m").batch(batch),
         "split": lambda: rows().split([0.875, 0.125])[0].batch(batch),
-        "weighted sampler": lambda: rows(sampler=ds.WeightedRandomSampler([1] * count)).batch(batch),
+        "weighted sampler": lambda: rows(sampler=ds.WeightedRandomSampler([1] * count)).batch(
+            batch
+        ),
         "sync_wait": stepped,
         "map, function" + PER_ROW: lambda: rows().map(np.negative, "x", **options).batch(batch),
         "filter" + PER_ROW: lambda: rows().filter(lambda n: n % 8 > 0, "n", **options).batch(batch),
@@ -79,7 +81,9 @@ def cases(ds: Any, size: str, options: dict[str, Any]) -> dict[str, Callable[[],
         "indexable source" + PER_ROW: lambda: ds.GeneratorDataset(
             Indexable(values), ["x", "n"], **options
         ).batch(batch),
-        "generator source" + PER_ROW: lambda: ds.GeneratorDataset(generate, ["x", "n"]).batch(batch),
+        "generator source" + PER_ROW: lambda: ds.GeneratorDataset(generate, ["x", "n"]).batch(
+            batch
+        ),
     }
 
 
@@ -100,7 +104,11 @@ def serve(library: str, seconds: float) -> None:
     """Time each case that arrives on standard input."""
     ds = importlib.import_module(library)
     # MindSpore gets the better of one worker an operator and one a CPU. We get our defaults.
-    counts = [{}] if library == "mploader" else [{"num_parallel_workers": n} for n in (1, os.cpu_count())]
+    counts = (
+        [{}]
+        if library == "mploader"
+        else [{"num_parallel_workers": n} for n in (1, os.cpu_count())]
+    )
     built: dict[str, list[Any]] = {}
     for line in sys.stdin:
         size, name = json.loads(line)
