@@ -7,6 +7,8 @@
 ``streaming``   that copy, for batches larger than the cache
 ``tensors``     how tensors cross between processes
 ``pipelines``   a pipeline as the dataset
+``resume``      states; ``resume_ledger`` counts batches, ``resume_marks`` reads generators
+``uploading``   batches on a device
 ``fuse``        torchvision's datasets and transforms on our kernels
 ``mistakes``    warnings about what torch lets pass
 ``private``     every use of torch's private names

@@ -10,16 +10,20 @@ import torch.utils.data
 from torch.utils.data import IterableDataset
 
 from mploader import checks
-from mploader.loader import gather, private
-from mploader.loader.iterators import InlineIterator, LoaderIterator
+from mploader.device import Uploader
+from mploader.loader import gather, private, resume, resume_marks
+from mploader.loader.iterators import InlineIterator, LoaderIterator, Memory
 from mploader.loader.parallel import WorkerIterator
 from mploader.loader.pipelines import PipelineBatches, unchanged
+from mploader.loader.resume_ledger import Ledger
+from mploader.loader.uploading import DeviceBatches
 from mploader.pipeline.dataset import Dataset
 from mploader.workers import system
 
 T_co = TypeVar("T_co", covariant=True)
 
 _MOST_AUTO_WORKERS = 16
+_STATE_METHODS = ("state_dict", "load_state_dict")
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -27,6 +31,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     ``num_workers`` may also be ``"auto"``, and ``dataset`` may also be a pipeline.
     ``fuse=True`` runs torchvision's datasets and transforms on our kernels, with our random draws.
+    With ``device``, each batch's tensors arrive there.
     """
 
     def __init__(
@@ -50,7 +55,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         pin_memory_device: str = "",
         in_order: bool = True,
         fuse: bool = False,
+        device: Any = None,
     ) -> None:
+        self.device = None if device is None else torch.device(device)
+        pin_memory = pin_memory and device is None  # the copy locks the batch's own pages
         self.fuse = checks.flag("fuse", fuse) and not isinstance(dataset, Dataset)
         if isinstance(num_workers, str) and num_workers != "auto":
             raise ValueError(f'num_workers must be a number or "auto", but it is {num_workers!r}')
@@ -68,7 +76,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if isinstance(dataset, Dataset):
             _refuse_for_pipeline(of_order | of_workers | {"timeout": timeout or None})
             workers = None if num_workers == "auto" else num_workers
-            dataset = PipelineBatches(dataset, batch_size, shuffle, drop_last, workers, collate_fn)
+            dataset = PipelineBatches(
+                dataset, batch_size, shuffle, drop_last, workers, collate_fn, device
+            )
             batch_size, shuffle, drop_last, collate_fn = None, None, False, unchanged
             num_workers, persistent_workers = 0, False
         elif num_workers == "auto":
@@ -90,6 +100,33 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             **of_workers,
         )
 
+    def __iter__(self) -> Any:
+        if self.device is None or (
+            isinstance(self.dataset, PipelineBatches) and self.dataset.on_device is not None
+        ):
+            return super().__iter__()
+        memory = Memory.of(self)
+        memory.uploader = memory.uploader or Uploader(self.device)
+        return DeviceBatches(super().__iter__(), memory.uploader, memory, self.num_workers > 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The batches delivered so far, and the random generators. Asking changes nothing."""
+        if isinstance(self.dataset, PipelineBatches):
+            return self.dataset.save()
+        memory = Memory.of(self)
+        if memory.loaded:
+            return resume_marks.fresh(memory.loaded.state)  # type: ignore[no-any-return]
+        ledger = memory.ledger or Ledger(self)
+        return resume.save(self, ledger, memory.behind or ledger.bookmark())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Make the next loop the rest of the epoch in which ``state`` was saved."""
+        if isinstance(self.dataset, PipelineBatches):
+            self.dataset.load(state)
+            return
+        Memory.of(self).move_on(None, resume.Loaded(self, state))
+        private.drop_iterator(self)
+
 
 def _refuse_for_pipeline(options: dict[str, Any]) -> None:
     if given := [name for name, value in options.items() if value is not None]:
@@ -109,6 +146,8 @@ def _auto_workers(dataset: Any, needs_none: bool) -> int:
 
 
 def _start(loader: torch.utils.data.DataLoader[Any]) -> LoaderIterator:
+    if Memory.of(loader).ledger is None:
+        resume.take_from_lightning(loader)
     if loader.num_workers == 0:
         return InlineIterator(loader)
     loader.check_worker_number_rationality()
@@ -119,14 +158,20 @@ def install() -> None:
     """Make every torch ``DataLoader`` in this process run on mploader, from its next epoch on.
 
     That includes those that exist already, and those that Accelerate and ``Trainer`` build.
-    Persistent workers that have started carry on as they are.
+    Persistent workers that have started carry on as they are. Each loader also gains
+    ``state_dict`` and ``load_state_dict``.
     """
     private.set_engine(torch.utils.data.DataLoader, _start)
+    for name in _STATE_METHODS:
+        setattr(torch.utils.data.DataLoader, name, vars(DataLoader)[name])
 
 
 def uninstall() -> None:
     """Undo ``install``."""
     private.set_engine(torch.utils.data.DataLoader, None)
+    for name in _STATE_METHODS:
+        if name in vars(torch.utils.data.DataLoader):
+            delattr(torch.utils.data.DataLoader, name)
 
 
 private.set_engine(DataLoader, _start)

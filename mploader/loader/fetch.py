@@ -12,6 +12,7 @@ from mploader.loader import gather, tensors
 from mploader.loader.collate import collate
 from mploader.loader.fuse import Fused
 from mploader.loader.placing import Placer
+from mploader.loader.resume_marks import Keeper
 from mploader.loader.sampling import unpacked
 from mploader.workers import slots
 from mploader.workers.status import ITEM, NO_ITEM
@@ -26,6 +27,7 @@ class Recipe:
     batched: bool
     drop_last: bool
     fuse: bool = False
+    batch_size: int | None = None
 
     @property
     def is_stream(self) -> bool:
@@ -35,9 +37,16 @@ class Recipe:
     def is_default(self) -> bool:
         return self.batched and self.collate_fn is default_collate
 
-    def open(self, pool: slots.Pool, words: Any = None) -> Callable[[Any], Any]:
+    @property
+    def stream_keys(self) -> list[None]:
+        """They only say how many samples make a batch."""
+        return [None] * (self.batch_size or 0)
+
+    def open(self, pool: slots.Pool, keeper: Keeper, words: Any = None) -> Callable[[Any], Any]:
         """The function from keys to batch. A worker passes its status ``words``."""
-        return (_StreamFetcher if self.is_stream else _KeyFetcher)(self, pool, words).fetch
+        if self.is_stream:
+            return _StreamFetcher(self, pool, keeper, words).fetch
+        return _KeyFetcher(self, pool, words).fetch
 
 
 class _Fetcher:
@@ -107,13 +116,14 @@ class _KeyFetcher(_Fetcher):
 class _StreamFetcher(_Fetcher):
     """Raises ``StopIteration`` at the end of the stream."""
 
-    def __init__(self, recipe: Recipe, pool: slots.Pool, words: Any) -> None:
+    def __init__(self, recipe: Recipe, pool: slots.Pool, keeper: Keeper, words: Any) -> None:
         super().__init__(recipe, pool, words)
         self._stream: Iterator[Any] = iter(recipe.dataset)
-        self._ended = False
+        self._keeper = keeper
+        keeper.opened(self._stream)
 
     def fetch(self, keys: Any) -> Any:
-        if self._ended:
+        if self._keeper.spent:
             raise StopIteration
         stream = self._stream
         if not self._recipe.batched:
@@ -126,7 +136,7 @@ class _StreamFetcher(_Fetcher):
                 if placer and (placer.columns or len(samples) == 1):
                     placer.place(samples, -1)
         except StopIteration:
-            self._ended = True
+            self._keeper.spent = True
             if not samples or self._recipe.drop_last:
                 raise
         return self._collate(samples, placer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -10,8 +11,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from mploader.loader import fuse, mistakes, private, sampling
+from mploader.loader import fuse, mistakes, private, resume_marks
 from mploader.loader.fetch import Recipe
+from mploader.loader.resume import Loaded
+from mploader.loader.resume_ledger import Ledger
+from mploader.loader.resume_marks import Bookmark, Mark
 from mploader.workers import slots
 from mploader.workers.processes import Depot
 
@@ -39,6 +43,16 @@ class Memory:
 
     def __init__(self) -> None:
         self.reserve, self.watch = Reserve.shared(), mistakes.Watch()
+        self.ledger: Ledger | None = None
+        self.loaded: Loaded | None = None  # until a pass has been asked for a batch
+        self.behind: dict[str, Any] | None = None  # the bookmark, while a batch is read ahead
+        self.uploader: Any = None  # kept, with the memory that it locks
+
+    def __reduce__(self) -> Any:
+        return Memory, ()
+
+    def move_on(self, ledger: Ledger | None, loaded: Loaded | None = None) -> None:
+        self.ledger, self.loaded, self.behind = ledger, loaded, None
 
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> Memory:
@@ -50,13 +64,36 @@ class LoaderIterator(private.BaseIterator):
     """One pass over a loader. ``delivered`` counts the batches that it has given."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
+        self._memory = memory = Memory.of(loader)
+        self._ledger, loaded = Ledger(loader), memory.loaded
+        memory.move_on(self._ledger, loaded)
+        self._loaded = loaded  # until the first batch
+        self._loader = loader if loaded else None
+        self._resumes = bool(loaded and (loaded.under_way or loaded.keeps_seeds))
+        self._postponed: Mark = {}  # the global generators, as the first batch is to leave them
+        self._epochs = self._ledger.epochs() if loaded else []
+        if loaded:
+            self._leaves = loaded.globals_to_leave
+            if not self._resumes:
+                self._settle(loaded)
+        if not loader.num_workers and not self._ledger.is_stream:
+            self._ledger.open()
         super().__init__(loader)
-        self._memory = Memory.of(loader)
+        if loaded and self._resumes:
+            if loaded.keeps_seeds:
+                self.set_seeds(*loaded.where["seeds"])
+            self._ledger.adopt(loaded.where)
+        self._ledger.seeds = [self.base_seed, self.shared_seed]
         fuses = getattr(loader, "fuse", False) is True
         if fuses and (remark := fuse.prepare(self.dataset, loader.num_workers > 0)):
             self._memory.watch.say("{}", remark)
         self._recipe = Recipe(
-            self.dataset, loader.collate_fn, self.batched, loader.drop_last, fuses
+            self.dataset,
+            loader.collate_fn,
+            self.batched,
+            loader.drop_last,
+            fuses,
+            loader.batch_size,
         )
         self.delivered = 0
 
@@ -64,18 +101,70 @@ class LoaderIterator(private.BaseIterator):
         """The keys of each batch."""
         self.delivered = 0
         self._order = self._memory.watch.epoch_begins(self.index_sampler)
-        if not self.batched:
-            return self.sampler_iterator
-        return sampling.quickened(self.index_sampler, self.sampler_iterator)
+        if not self._resumes:
+            return self._ledger.keys(self.sampler_iterator, self.batched)
+        self._resumes, self.delivered = False, self._ledger.taken
+        return self._ledger.remaining_keys(self.batched)
+
+    def _settle(self, loaded: Loaded) -> None:
+        """Leave this process as it was when the state was saved."""
+        ledger = self._ledger
+        if not loaded.under_way:
+            ledger.set_epochs(self._epochs)
+            ledger.load_place(loaded.where["place"] if loaded.same_rank else {})
+            if ledger.keeper:
+                ledger.keeper.restore(loaded.dataset_mark)
+        resume_marks.set_generators(self._leaves | loaded.where["own"], ledger.generators())
+
+    def _discard(self, loaded: Loaded) -> None:
+        for _ in range(loaded.to_discard):
+            try:
+                self._next_batch()
+            except StopIteration:
+                break  # another rank's stream was longer
+        self.delivered += loaded.to_discard
+
+    def _first_after_loading(self, loaded: Loaded, loader: Any) -> Any:
+        if self.is_latest:
+            if not loaded.under_way and self._ledger.epochs() != self._epochs_at_start:
+                self.rewind(loader)  # on resuming, Lightning calls set_epoch after iter
+            self._memory.loaded = None
+        self._loaded = self._loader = None
+        try:
+            try:
+                return self._next_batch()
+            finally:
+                resume_marks.set_generators(self._postponed)
+        except StopIteration:  # it was saved after the last batch, so the next epoch is due
+            pairs = zip(self._epochs, loaded.epochs, strict=False)
+            self._ledger.set_epochs([ours if ours != saved else None for ours, saved in pairs])
+            if not self.is_latest:
+                raise
+        self.rewind(loader)
+        return self._next_batch()
+
+    @property
+    def is_latest(self) -> bool:
+        """Whether the loader's state is about this pass."""
+        return self._memory.ledger is self._ledger
+
+    def bookmark(self) -> dict[str, Any]:
+        return self._ledger.bookmark()
+
+    def _ready(self) -> None:
+        self._epochs_at_start = self._ledger.epochs() if self._loaded else []
 
     def _end_epoch(self) -> None:
+        self._ledger.under_way = False
         self._memory.watch.epoch_ends(self._order)
 
     def _next_batch(self) -> Any:
         raise NotImplementedError
 
     def __next__(self) -> Any:
-        if private.profiling():
+        if self._loaded:
+            batch = self._first_after_loading(self._loaded, self._loader)
+        elif private.profiling():
             with torch.autograd.profiler.record_function(self.label):
                 batch = self._next_batch()
         else:
@@ -101,14 +190,57 @@ class InlineIterator(LoaderIterator):
             private.shard_datapipe(self.dataset, *self.rank_of_world)
         pool = self._memory.reserve.pool
         weakref.finalize(self, pool.rest).atexit = False
-        self._fetch = self._recipe.open(pool)
+        ledger, keeper, loaded = self._ledger, self._ledger.keeper, self._loaded
+        assert keeper
+        self._open = functools.partial(self._recipe.open, pool, keeper)
+        if loaded and self._resumes:
+            self._resume(loaded, keeper)
+        else:
+            if ledger.is_stream:
+                ledger.open()
+            self._fetch = self._open()
+            self._keys = self._begin_epoch()
+        self._ready()
+
+    def _resume(self, loaded: Loaded, keeper: resume_marks.Keeper) -> None:
+        ledger, mark = self._ledger, loaded.dataset_mark
         self._keys = self._begin_epoch()
+        if ledger.extra:
+            raise ValueError("the state is of batches that came out of order: it needs workers")
+        if ledger.is_stream:
+            at = Bookmark(ledger.opening, mark, ledger.taken, self._recipe.stream_keys)
+            self._fetch = keeper.reopen(at, self._open, ledger.first)
+            resume_marks.set_generators(mark, keeper.generators)
+        else:
+            keeper.restore(mark)
+            self._fetch = self._open()
+        self._discard(loaded)
+        # A framework that reads ahead had made the next batch before the last training step.
+        if loaded.lowered:
+            self._postponed, self._leaves = self._leaves, {}
+        elif loaded.by_accelerate and loaded.same_rank:
+            self._postponed, self._leaves = self._leaves, loaded.now
+        self._settle(loaded)
+
+    def rewind(self, loader: DataLoader[Any]) -> None:
+        InlineIterator.__init__(self, loader)
 
     def _next_batch(self) -> Any:
+        ledger = self._ledger
+        if not ledger.first:
+            ledger.note_first()
         try:
             keys = next(self._keys)
         except StopIteration:
             self._end_epoch()
             raise
-        batch = self._fetch(keys)
+        try:
+            batch = self._fetch(keys)
+        except Exception as error:
+            if ledger.is_stream and isinstance(error, StopIteration):
+                self._end_epoch()
+            else:
+                ledger.taken += 1
+            raise
+        ledger.taken += 1
         return private.pinned(batch, self.pin_device) if self.pins else batch

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy.random  # NumPy would load it on first use, again in each worker
 import torch
 
-from mploader.loader import mistakes, private, tensors
+from mploader.loader import gather, mistakes, private, tensors
 from mploader.loader.fetch import Recipe
+from mploader.loader.resume_marks import Bookmark, Keeper, Mark
 from mploader.workers import slots, status
 from mploader.workers.errors import Failure
 
@@ -43,6 +44,13 @@ class Inspected(NamedTuple):
     findings: mistakes.Findings
 
 
+class Marked(NamedTuple):
+    """Any answer, with what has moved in the worker since its last."""
+
+    answer: Any
+    moved: Mark
+
+
 @dataclass(frozen=True)
 class Job:
     recipe: Recipe
@@ -52,6 +60,7 @@ class Job:
     rank_of_world: tuple[int, int]
     worker_init_fn: Callable[[int], Any] | None
     checks: mistakes.Checks
+    bookmarks: list[Bookmark]  # of each worker, if it resumes
 
     def __call__(self, number: int) -> Callable[[Any], Any]:
         return _Worker(self, number).run
@@ -82,6 +91,8 @@ class _Worker:
             private.seed_datapipe(dataset, job.shared_seed)
         private.set_worker_info(id=number, num_workers=job.workers, seed=seed, dataset=dataset)
         private.redirect_shared_storage(tensors.slot_storage)
+        self._keeper = Keeper(dataset)
+        self._draws_nothing = job.recipe.is_default and gather.can_gather(dataset)
         self._inspector = job.checks.inspector(number, job.workers, dataset)
         try:
             if private.is_datapipe(dataset):
@@ -90,20 +101,37 @@ class _Worker:
                 job.worker_init_fn(number)
             if self._inspector:
                 self._inspector.excuse_reseeded()
-            self._fetch = self._recipe.open(slots.current_pool(), status.words)
+            self._fetch = self._resume(job.bookmarks[number]) if job.bookmarks else self._open()
+            self._keeper.start()
         except Exception as error:
             self._refusal = self._raised(error)
+
+    def _open(self) -> Callable[[Any], Any]:
+        return self._recipe.open(slots.current_pool(), self._keeper, status.words)
+
+    def _resume(self, at: Bookmark) -> Callable[[Any], Any]:
+        self._inspector = None  # restored generators would look like cloned ones
+        if self._is_stream:
+            return self._keeper.reopen(at, self._open, {})  # type: ignore[no-any-return]
+        self._keeper.restore(at.latest)
+        return self._open()
 
     def run(self, task: Any) -> Any:
         if type(task) is Rewind:
             return self._rewind(task.shared_seed)
         if self._refusal is not None:
             return self._refusal
+        answer = self._answer(task)
+        if self._draws_nothing or not (moved := self._keeper.moved()):
+            return answer
+        return Marked(answer, moved)
+
+    def _answer(self, task: Any) -> Any:
         try:
             batch = self._fetch(task)
         except Exception as error:
             if self._is_stream and isinstance(error, StopIteration):
-                self._refusal = StreamEnded()
+                self._refusal, self._keeper.spent = StreamEnded(), True
                 return self._refusal
             return self._raised(error)
         if self._inspector:
@@ -118,7 +146,7 @@ class _Worker:
         try:
             if shared_seed is not None:
                 private.seed_datapipe(self._recipe.dataset, shared_seed)
-            self._fetch = self._recipe.open(slots.current_pool(), status.words)
+            self._fetch = self._open()
         except Exception as error:
             self._refusal = self._raised(error)
 

@@ -120,7 +120,7 @@ class Inspector:
         self._digests = digests
         self._watched: list[tuple[str, Any, tuple[Any, Any]]] = []
         with contextlib.suppress(Exception):  # an odd object must not fail the run
-            for path, rng in _generators(dataset):
+            for path, rng in generators_in(dataset):
                 self._watched.append((path, rng, _state(rng)))
 
     def excuse_reseeded(self) -> None:
@@ -135,7 +135,7 @@ class Inspector:
         return Findings(cloned, _digest(batch) if self._digests else None)
 
 
-def _generators(dataset: Any) -> Iterator[tuple[str, Any]]:
+def generators_in(dataset: Any) -> Iterator[tuple[str, Any]]:
     """The generators near the top of a dataset, less the global ones, which are reseeded."""
     reseeded = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
     seen = set(map(id, reseeded))

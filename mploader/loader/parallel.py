@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import reprlib
 import weakref
@@ -13,8 +14,9 @@ from torch.utils.data import DataLoader
 
 from mploader.loader import private, sampling, streaming, tensors
 from mploader.loader.iterators import LoaderIterator
-from mploader.loader.job import Inspected, Job, Raised, Rewind, StreamEnded
+from mploader.loader.job import Inspected, Job, Marked, Raised, Rewind, StreamEnded
 from mploader.loader.pinning import Pinner
+from mploader.loader.resume_marks import Bookmark, Mark
 from mploader.workers import system
 from mploader.workers.errors import WorkerDied
 from mploader.workers.executors import Ticket
@@ -37,17 +39,40 @@ class WorkerIterator(LoaderIterator):
         self._plain = self._in_order and not self._timeout_s and not self.pins
         self._pending: deque[Ticket] = deque()
         self._taken: dict[Ticket, Any] = {}  # results that are being pinned ahead of their turn
+        self._moved: dict[Ticket, Mark] = {}  # came with a result, and counts when that is given
+        self._numbers: dict[Ticket, int] = {}  # in the sampler's order, if they may leave it
         self._failure: str | None = None
         self._executor = self._start_workers(loader)
         self._pinner = Pinner(self.pin_device) if self.pins else None
         self._grace_s = [_GRACE_S]  # in a list, which the finalizer shares
         self._stop = weakref.finalize(self, _stop, self._executor, self._pinner, self._grace_s)
+        loaded = self._loaded if self._resumes else None
         try:
-            self.restart_sampler(loader)
-            self._fill()
+            if loaded is None:
+                self._ledger.open()
+                self.restart_sampler(loader)
+            if loaded is None or loaded.under_way:
+                self._fill()
             self._executor.start_all()
+            if loaded:
+                self._discard(loaded)
+                self._settle(loaded)
+                if not loaded.under_way:  # the persistent workers are as the last epoch left them
+                    self._resumes = False
+                    self._begin_again(loader)
         except BaseException as error:
             self._fail(error)
+        self._ready()
+
+    def _bookmarks(self) -> list[Bookmark]:
+        ledger = self._ledger
+        if not self._resumes:
+            return []
+        if not ledger.under_way:
+            return [Bookmark({}, mark | {"spent": True}, 0) for mark in ledger.latest]
+        openings, keys = ledger.openings or [{}] * self._size, self._recipe.stream_keys
+        places = zip(openings, ledger.latest, ledger.counts, strict=True)
+        return [Bookmark(*place, keys) for place in places]
 
     def _start_workers(self, loader: DataLoader[Any]) -> ProcessExecutor:
         context, depot = loader.multiprocessing_context, self._memory.reserve.depot
@@ -64,17 +89,28 @@ class WorkerIterator(LoaderIterator):
             self.rank_of_world,
             loader.worker_init_fn,
             checks,
+            self._bookmarks(),
         )
         # Torch starts every worker before it asks the sampler, which they might otherwise notice.
         eager = not sampling.is_self_contained(self.index_sampler)
         return ProcessExecutor(job, self._size, context, restart=False, depot=depot, eager=eager)
 
     def rewind(self, loader: DataLoader[Any]) -> None:
+        if self._memory.loaded:  # only new workers can take it
+            self.close()
         if not self._stop.alive or self._executor.inherited:
-            WorkerIterator.__init__(self, loader)  # after an error or Ctrl-C, or in a forked child
+            WorkerIterator.__init__(self, loader)  # also after an error, or in a forked child
             return
+        self._memory.move_on(self._ledger)
+        self._begin_again(loader)
+
+    def _begin_again(self, loader: DataLoader[Any]) -> None:
+        self._ledger.open()
         self.restart_sampler(loader)
-        stale = [ticket for ticket in self._pending if ticket not in self._taken]
+        self._ledger.seeds = [self.base_seed, self.shared_seed]
+        abandoned = list(self._pending)
+        stale = [ticket for ticket in abandoned if ticket not in self._taken]
+        self._numbers.clear()
         self._pending.clear()
         self._taken.clear()
         if self._recipe.is_stream:
@@ -82,9 +118,12 @@ class WorkerIterator(LoaderIterator):
         try:
             while stale:
                 stale.remove(ticket := self._wait(stale))
-                self._executor.discard([ticket])
+                with contextlib.suppress(Exception):
+                    self._unmarked(ticket)
         finally:
             self._executor.discard(stale)
+        for ticket in abandoned:  # making them has moved the workers' generators
+            self._absorb(ticket)
         self._fill()
 
     def close(self) -> None:
@@ -93,8 +132,14 @@ class WorkerIterator(LoaderIterator):
         self._stop()
 
     def _fill(self) -> None:
+        ledger, fresh = self._ledger, not self._resumes
         self._keys = self._begin_epoch()
-        self._turns = itertools.cycle(range(self._size))
+        if fresh:
+            ledger.workers_begin()
+            ledger.note_first()
+        self._asked, self._given = ledger.taken, frozenset(ledger.extra)
+        workers = itertools.cycle(range(self._size))
+        self._turns = itertools.islice(workers, ledger.turn % self._size, None)
         self._loads = dict.fromkeys(range(self._size), 0)  # of the workers that have more to give
         for _ in range(self._depth):
             self._ask()
@@ -102,6 +147,9 @@ class WorkerIterator(LoaderIterator):
     def _ask(self) -> None:
         try:
             keys = next(self._keys)
+            while self._asked in self._given:  # out of order, before the state was saved
+                self._asked += 1
+                keys = next(self._keys)
         except StopIteration:
             if not self._persistent and not self._recipe.is_stream:
                 self._keys = iter(())  # one that went on after its end would find no workers
@@ -116,7 +164,10 @@ class WorkerIterator(LoaderIterator):
             room = max(self._depth // len(loads), min(loads.values()) + 1)
             while loads.get(worker, room) >= room:
                 worker = next(self._turns)
-        self._pending.append(self._submit(keys, worker))
+        self._pending.append(ticket := self._submit(keys, worker))
+        if not self._in_order and not self._ledger.is_stream:
+            self._numbers[ticket] = self._asked
+        self._asked += 1
         loads[worker] += 1
 
     def _submit(self, task: Any, worker: int) -> Ticket:
@@ -135,13 +186,15 @@ class WorkerIterator(LoaderIterator):
             except KeyboardInterrupt as error:
                 self._fail(error)
             except Exception:  # the batch would not pickle
-                self._count_off(worker)
+                self._count_off(ticket)
                 raise
+            if self._moved:
+                self._absorb(ticket)
             if type(answer) is StreamEnded:
                 if self._loads.pop(worker, None) is not None:  # type: ignore[arg-type]
                     self._ask()
                 continue
-            self._count_off(worker)
+            self._count_off(ticket)
             if type(answer) is Raised:
                 self._raise(answer, ticket)
             if self._pinner:
@@ -155,7 +208,13 @@ class WorkerIterator(LoaderIterator):
             self.close()
         raise StopIteration
 
-    def _count_off(self, worker: Any) -> None:
+    def _absorb(self, ticket: Any) -> None:
+        if moved := self._moved.pop(ticket, None):
+            self._ledger.absorb(ticket.worker, moved)
+
+    def _count_off(self, ticket: Any) -> None:
+        worker = ticket.worker
+        self._ledger.deliver(worker, self._numbers.pop(ticket, None))
         if worker in self._loads:
             self._loads[worker] -= 1
         self._ask()
@@ -193,8 +252,14 @@ class WorkerIterator(LoaderIterator):
             )
         return ticket
 
-    def _take(self, ticket: Ticket) -> Any:
+    def _unmarked(self, ticket: Ticket) -> Any:
         answer = self._executor.result(ticket)
+        if type(answer) is Marked:
+            answer, self._moved[ticket] = answer
+        return answer
+
+    def _take(self, ticket: Ticket) -> Any:
+        answer = self._unmarked(ticket)
         if type(answer) is Inspected:
             self._memory.watch.review(answer.findings)
             answer = answer.batch

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from mploader.loader import resume
 from mploader.pipeline.dataset import Dataset
+from mploader.pipeline.loops import Loops
+from mploader.pipeline.state import Position
 
 _SHUFFLE_BUFFER = 10_000  # matters only for rows that must be read in order
 
@@ -28,6 +32,7 @@ class PipelineBatches(IterableDataset[Any]):
         drop_last: bool = False,
         workers: int | None = None,
         collate_fn: Callable[[Any], Any] | None = None,
+        device: Any = None,
     ) -> None:
         is_batched = any(step._batch_size for step in pipeline._lineage())
         if is_batched and batch_size == 1:  # the default
@@ -48,6 +53,12 @@ class PipelineBatches(IterableDataset[Any]):
             pipeline._step = step
         self.pipeline = pipeline
         self._group, self._drop_last, self._collate_fn = batch_size, drop_last, collate_fn
+        # What a collate_fn makes is moved afterwards, by the loader.
+        self.on_device = (
+            pipeline.to_device(device) if device is not None and not collate_fn else None
+        )
+        self._loaded: dict[str, Any] | None = None
+        self._position: Position | None = None  # of the latest pass, until that ends
 
     def set_epoch(self, epoch: int) -> None:
         self.pipeline.set_epoch(epoch)
@@ -57,10 +68,45 @@ class PipelineBatches(IterableDataset[Any]):
         return whole + bool(rest and not self._drop_last)
 
     def __iter__(self) -> Iterator[Any]:
-        rows: Iterator[Any] = self.pipeline.create_tuple_iterator(num_epochs=1, output_numpy=False)
+        self._position = None
+        return self._batches()
+
+    def _batches(self) -> Iterator[Any]:
+        loaded, self._loaded = self._loaded, None
+        rows: Any
+        if self.on_device is None:
+            rows = self.pipeline.create_tuple_iterator(num_epochs=1, output_numpy=False)
+        else:
+            rows = self.on_device.create_tuple_iterator(num_epochs=1)
+        if loaded:
+            rows.load_state_dict(loaded)
+        batches: Iterator[Any] = iter(rows.__next__, None)
         if self._group:
-            rows = self._grouped(iter(rows.__next__, None), self._group)
-        return rows if self._collate_fn is None else map(self._collate_fn, rows)
+            batches = self._grouped(batches, self._group)
+        for batch in batches if self._collate_fn is None else map(self._collate_fn, batches):
+            loaded = None
+            self._position = rows._loops.position if self.on_device is None else rows._ahead.marked
+            yield batch
+            del batch  # which would keep its block while the next is waited for
+        self._position = None
+        if loaded:  # all that was left is what drop_last drops
+            yield from self._batches()
+
+    def save(self) -> dict[str, Any]:
+        """The pipeline's own state."""
+        loops, at = Loops(self.pipeline), self._position
+        if self._loaded:
+            loops.load_state_dict(self._loaded)
+            return loops.state_dict(None)
+        if at and (held := resume.held_by(resume.lightning_fetcher())):
+            group = self._group or 1
+            at = dataclasses.replace(at, delivered=(-(-at.delivered // group) - held) * group)
+        return loops.state_dict(at)
+
+    def load(self, state: dict[str, Any]) -> None:
+        loops = Loops(self.pipeline)
+        loops.load_state_dict(state)
+        self._loaded = loops.state_dict(None)
 
     def _grouped(self, rows: Iterator[Any], size: int) -> Iterator[list[Any]]:
         while group := list(itertools.islice(rows, size)):

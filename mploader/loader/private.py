@@ -44,6 +44,13 @@ def set_engine(kind: type, start: Callable[[Any], Any] | None) -> None:
     kind._get_iterator = start or _torch_get_iterator  # type: ignore[attr-defined]
 
 
+def drop_iterator(loader: DataLoader[Any]) -> None:
+    """Stop the persistent workers, if there are any."""
+    if (iterator := loader._iterator) is not None:
+        loader._iterator = None
+        iterator._shutdown_workers()  # type: ignore[attr-defined]
+
+
 class BaseIterator(_BaseDataLoaderIter):
     """Torch's own start of an epoch, with its draws and warnings, under public names."""
 
@@ -65,6 +72,11 @@ class BaseIterator(_BaseDataLoaderIter):
     def shared_seed(self) -> int | None:
         """What an ``IterDataPipe`` is shuffled with in every worker and rank."""
         return self._shared_seed
+
+    def set_seeds(self, base_seed: int, shared_seed: int | None) -> None:
+        self.base_seed, self._shared_seed = base_seed, shared_seed
+        if shared_seed is not None:
+            seed_datapipe(self._dataset, shared_seed)
 
     @property
     def stated_length(self) -> int | None:

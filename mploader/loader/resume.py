@@ -1,0 +1,189 @@
+"""A loader's state: its format, the check that it fits, and what frameworks do around it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any, ClassVar
+
+import torch.distributed
+from torch.utils.data import DataLoader
+
+from mploader.loader import resume_marks as marks
+from mploader.loader.resume_ledger import Ledger
+from mploader.loader.resume_marks import Mark
+
+STATE_VERSION = 1
+_VERSION_KEY = "mploader_loader_state"
+_COUNT_KEY = "_num_yielded"  # Accelerate's dispatcher lowers this by the batches that it holds
+_STOCK_SAMPLERS = ("torch.", "accelerate.", "lightning.", "pytorch_lightning.")
+_SAMPLER_OPTIONS = (
+    *("batch_size", "drop_last", "replacement", "num_samples", "_num_samples"),
+    *("shuffle", "seed", "num_replicas", "num_processes", "split_batches"),
+)
+
+
+def _identity(loader: DataLoader[Any], ledger: Ledger) -> dict[str, Any]:
+    """What must agree always, and what must agree in the middle of an epoch."""
+    if ledger.identity is None:
+        dataset: Any = loader.dataset
+        data = {"the dataset": type(dataset).__name__, "the dataset's length": None}
+        if not ledger.is_stream:
+            with contextlib.suppress(TypeError, NotImplementedError):
+                data["the dataset's length"] = len(dataset)  # type: ignore[assignment]
+        order: dict[str, Any] = {"the samplers": [type(each).__name__ for each in ledger.samplers]}
+        for sampler in ledger.samplers:
+            if type(sampler).__module__.startswith(_STOCK_SAMPLERS):
+                for option in _SAMPLER_OPTIONS:
+                    if type(value := vars(sampler).get(option)) in (int, bool):
+                        order[f"{type(sampler).__name__}.{option.lstrip('_')}"] = value
+        if ledger.is_stream:  # which each worker divides in its own way
+            order["num_workers"] = loader.num_workers
+        ledger.identity = {"data": data, "order": order}
+    return ledger.identity
+
+
+def _rank() -> int:
+    distributed = torch.distributed
+    return (
+        distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
+    )
+
+
+def _callers(module_ending: str) -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_globals.get("__name__", "").endswith(module_ending):
+            yield frame
+        frame = frame.f_back
+
+
+def _fit_loop(method: str) -> Any:
+    """Lightning's training loop, if this method of it has called us."""
+    frames = (frame for frame in _callers(".loops.fit_loop") if frame.f_code.co_name == method)
+    return next((frame.f_locals["self"] for frame in frames), None)
+
+
+def take_from_lightning(loader: Any) -> None:
+    """It withholds the state if the checkpoint is from an epoch's end, so orders would repeat."""
+    loop = _fit_loop("setup_data")
+    states = getattr(loop, "_combined_loader_states_to_load", None)
+    if states and getattr(loop, "is_resuming", False):
+        stateful = filter(marks.is_stateful, loop._combined_loader.flattened)
+        for each, state in zip(stateful, states, strict=False):
+            if each is loader:
+                with contextlib.suppress(ValueError):  # Lightning lets the data change there
+                    loader.load_state_dict(state)
+
+
+def lightning_fetcher() -> Any:
+    """What reads the loader, if Lightning is saving it. Nothing else tells us what that holds."""
+    return getattr(_fit_loop("on_save_checkpoint"), "_data_fetcher", None)
+
+
+def held_by(fetcher: Any) -> int:
+    """Lightning reads a batch ahead when there is no length, and has not trained on it."""
+    return len(getattr(fetcher, "batches", ()))
+
+
+def save(loader: DataLoader[Any], ledger: Ledger, where: dict[str, Any]) -> dict[str, Any]:
+    fetcher = lightning_fetcher()
+    held = held_by(fetcher)
+    if getattr(fetcher, "done", False) and not held and not ledger.is_stream:
+        where = ledger.bookmark(finished=True)  # it counts, and never asks past the last batch
+    state = {
+        _VERSION_KEY: STATE_VERSION,
+        _COUNT_KEY: max(where.get("taken", 0) - held, 0),
+        "identity": _identity(loader, ledger),
+        "rank": _rank(),
+        "workers": [loader.num_workers, loader.persistent_workers],
+        "where": where,
+        "now": ledger.keeper.mark() if ledger.keeper else marks.global_mark(),
+    }
+    return marks.fresh(state)  # type: ignore[no-any-return]
+
+
+def _check(state: Any, identity: dict[str, Any]) -> None:
+    if not isinstance(state, Mapping) or _VERSION_KEY not in state:
+        raise ValueError(f"this is not the state of a DataLoader over a dataset: {state!r:.100}")
+    if state[_VERSION_KEY] != STATE_VERSION:
+        raise ValueError(
+            f"the state has version {state[_VERSION_KEY]!r}, and we read version {STATE_VERSION}"
+        )
+    for part in ("data", "order") if state["where"]["under_way"] else ("data",):
+        theirs, ours = state["identity"][part], identity[part]
+        for name in theirs | ours:
+            if theirs.get(name) != ours.get(name):
+                raise ValueError(
+                    f"the state is of another loader: {name} was {theirs.get(name)}, "
+                    f"and is now {ours.get(name)}"
+                )
+
+
+class Loaded:
+    """A state that waits for the next pass."""
+
+    _waiting: ClassVar[weakref.WeakSet[Loaded]] = weakref.WeakSet()
+
+    def __init__(self, loader: DataLoader[Any], state: Any) -> None:
+        ledger = Ledger(loader)
+        try:
+            _check(state, _identity(loader, ledger))
+            self.state = state = marks.fresh(dict(state))
+            self.where, self.now = dict(state["where"]), state["now"]
+            self.same_rank = state["rank"] == _rank()
+            self.same_workers = state["workers"][0] == loader.num_workers
+            self.lowered = state[_COUNT_KEY] != self.where.get("taken", 0)
+        except KeyError as error:
+            raise ValueError(f"the state has lost its key {error}") from None
+        self.under_way: bool = self.where["under_way"]
+        self.to_discard = 0  # batches that are made again and thrown away
+        self.keeps_seeds = self.same_rank and self.same_workers and "seeds" in self.where
+        if not self.under_way:
+            self.keeps_seeds &= loader.persistent_workers
+        elif self.lowered or not self.keeps_seeds:
+            self._keep_only_the_count(ledger)
+        # Accelerate's own copy of the global generators is a training step newer than ours.
+        self.by_accelerate = any(_callers("accelerate.checkpointing"))
+        self.sets_globals = self.same_rank and not self.by_accelerate
+        self._waiting.add(self)
+        ledger.set_epochs(self.where["epochs"])
+        self.epochs = ledger.epochs()
+
+    def _keep_only_the_count(self, ledger: Ledger) -> None:
+        """The workers' marks are those of another rank, other workers or another batch."""
+        where, count, size = self.where, self.state[_COUNT_KEY], ledger.size
+        blank: list[Mark] = [{} for _ in range(size)]
+        if ledger.is_stream:
+            openings = where["openings"] if self.same_rank else blank
+            where |= {"taken": 0, "turn": 0, "latest": openings, "openings": openings}
+            self.to_discard = count
+        else:
+            where |= {"taken": count, "turn": count, "latest": blank}
+        self.keeps_seeds = ledger.is_stream
+        where["counts"] = [0] * size
+        if not self.same_rank:  # its sampler's and dataset's own states are of its own shard
+            where["opening"] = where["opening"] | {"place": {}, "own state": None}
+        if self.lowered or not self.same_rank:
+            where["place"] = {}
+
+    @property
+    def dataset_mark(self) -> Mark:
+        """Of the dataset in this process, less the global generators."""
+        usable = self.same_rank and self.same_workers and not self.lowered
+        return {key: self.now[key] for key in self.now if usable and key not in marks.GLOBALS}
+
+    @functools.cached_property
+    def globals_to_leave(self) -> Mark:
+        """Loaders that were saved together share these, and only the first to start sets them."""
+        if not self.sets_globals:
+            return marks.global_mark()
+        mark = {name: self.now[name] for name in marks.GLOBALS}
+        for other in self._waiting:
+            if other is not self and all(other.now[name] == mark[name] for name in mark):
+                other.sets_globals = False
+        return mark
