@@ -57,7 +57,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         fuse: bool = False,
         device: Any = None,
     ) -> None:
-        self.device = None if device is None else torch.device(device)
+        self._device = device
+        if device is not None:  # for Lightning to copy; a subclass may have its own `device`
+            self.device = torch.device(device)
         pin_memory = pin_memory and device is None  # the copy locks the batch's own pages
         self.fuse = checks.flag("fuse", fuse) and not isinstance(dataset, Dataset)
         if isinstance(num_workers, str) and num_workers != "auto":
@@ -101,12 +103,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         )
 
     def __iter__(self) -> Any:
-        if self.device is None or (
+        if self._device is None or (
             isinstance(self.dataset, PipelineBatches) and self.dataset.on_device is not None
         ):
             return super().__iter__()
         memory = Memory.of(self)
-        memory.uploader = memory.uploader or Uploader(self.device)
+        memory.uploader = memory.uploader or Uploader(self._device)
         return DeviceBatches(super().__iter__(), memory.uploader, memory, self.num_workers > 0)
 
     def state_dict(self) -> dict[str, Any]:
@@ -115,7 +117,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             return self.dataset.save()
         memory = Memory.of(self)
         if memory.loaded:
-            return resume_marks.fresh(memory.loaded.state)  # type: ignore[no-any-return]
+            return resume_marks.fresh(memory.loaded.state)
         ledger = memory.ledger or Ledger(self)
         return resume.save(self, ledger, memory.behind or ledger.bookmark())
 

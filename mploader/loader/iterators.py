@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from mploader import tracing
 from mploader.loader import fuse, mistakes, private, resume_marks
 from mploader.loader.fetch import Recipe
 from mploader.loader.resume import Loaded
@@ -33,9 +35,6 @@ class Reserve:
         reserve = (cls._shared and cls._shared()) or cls()
         cls._shared = weakref.ref(reserve)
         return reserve
-
-    def __reduce__(self) -> Any:
-        return Reserve.shared, ()
 
 
 class Memory:
@@ -65,6 +64,7 @@ class LoaderIterator(private.BaseIterator):
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._memory = memory = Memory.of(loader)
+        self._waits = tracing.Waits()
         self._ledger, loaded = Ledger(loader), memory.loaded
         memory.move_on(self._ledger, loaded)
         self._loaded = loaded  # until the first batch
@@ -161,7 +161,12 @@ class LoaderIterator(private.BaseIterator):
     def _next_batch(self) -> Any:
         raise NotImplementedError
 
+    def stats(self) -> dict[str, Any]:
+        """How long it has kept its loop waiting, and inside ``profiling.record()``, why."""
+        return self._waits.stats(self)
+
     def __next__(self) -> Any:
+        asked, starts = time.perf_counter(), not self.delivered or bool(self._loaded)
         if self._loaded:
             batch = self._first_after_loading(self._loaded, self._loader)
         elif private.profiling():
@@ -169,6 +174,7 @@ class LoaderIterator(private.BaseIterator):
                 batch = self._next_batch()
         else:
             batch = self._next_batch()
+        self._waits.note(asked, time.perf_counter(), starts)
         self.delivered += 1
         if (length := self.stated_length) is not None and self.delivered > length:
             warnings.warn(

@@ -112,7 +112,7 @@ class _Worker:
     def _resume(self, at: Bookmark) -> Callable[[Any], Any]:
         self._inspector = None  # restored generators would look like cloned ones
         if self._is_stream:
-            return self._keeper.reopen(at, self._open, {})  # type: ignore[no-any-return]
+            return self._keeper.reopen(at, self._open, {})
         self._keeper.restore(at.latest)
         return self._open()
 

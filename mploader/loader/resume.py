@@ -104,7 +104,7 @@ def save(loader: DataLoader[Any], ledger: Ledger, where: dict[str, Any]) -> dict
         "where": where,
         "now": ledger.keeper.mark() if ledger.keeper else marks.global_mark(),
     }
-    return marks.fresh(state)  # type: ignore[no-any-return]
+    return marks.fresh(state)
 
 
 def _check(state: Any, identity: dict[str, Any]) -> None:

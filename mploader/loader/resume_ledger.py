@@ -179,7 +179,7 @@ class Ledger:
             return iter(())
         iterator = iter(self.samplers[0])
         if knows and "iterator" in place:
-            iterator.load_state_dict(marks.fresh(place["iterator"]))  # type: ignore[attr-defined]
+            iterator.load_state_dict(marks.fresh(place["iterator"]))
         self._given_before = self.taken if knows else 0
         keys = self.keys(iterator, batched)
         if self.first:

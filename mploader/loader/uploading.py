@@ -21,6 +21,10 @@ class DeviceBatches:
     def __len__(self) -> int:
         return len(self._batches)
 
+    def stats(self) -> dict[str, Any]:
+        """Those of the batches before the copy."""
+        return self._batches.stats()
+
     def __next__(self) -> Any:
         if self._ahead is None:
             return self._uploader.start(next(self._batches)).finish()
