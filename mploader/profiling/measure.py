@@ -66,9 +66,38 @@ def memory() -> tuple[int, int]:
     return total, workers
 
 
+class _MemoryCurve:
+    """Full readings are slow, so between them the resident sizes are scaled to the last."""
+
+    def __init__(self) -> None:
+        self.points: list[dict[str, float]] = []
+        self.peak = self.workers = 0
+        self._processes: list[psutil.Process] = []
+        self._scale = self._next_full = 0.0
+
+    def read(self, at: float, full: bool = False) -> None:
+        began = clock()
+        if full or began >= self._next_full:
+            total, workers = memory()
+            self.peak, self.workers = max(self.peak, total), max(self.workers, workers)
+            self._processes = []
+            self._scale = total / self._resident()
+            self._next_full = began + (clock() - began) / _MEMORY_SHARE
+        self.points.append({"at_s": at, "mib": self._scale * self._resident() / 2**20})
+
+    def _resident(self) -> int:
+        while True:
+            if not self._processes:
+                self._processes = [ours := psutil.Process(), *ours.children(recursive=True)]
+            try:
+                return sum(process.memory_info().rss for process in self._processes)
+            except psutil.NoSuchProcess:  # a new epoch has new workers
+                self._processes = []
+
+
 def rows_in(values: list[Any]) -> int:
     """Of a batch's first value that has any."""
-    sized = (v for v in values if isinstance(v, Sized) and getattr(v, "ndim", 1))
+    sized = (v for v in values if isinstance(v, Sized) and getattr(v, "ndim", None) != 0)
     return len(next(sized, [None]))
 
 
@@ -106,9 +135,9 @@ def measure(
 ) -> Measurement:
     """Loop until the time or the epochs are up, or Ctrl-C."""
     waits, batched, begin = Waits(_KEPT_WAITS), _is_batched(loader), _epochs(loader, loop.device)
-    readings: list[tuple[float, int, int]] = []
+    curve = _MemoryCurve()
     samples = nbytes = epoch = first_samples = first_bytes = 0
-    next_tick, next_memory, since = 0.0, 0.0 if with_memory else math.inf, 0.0
+    next_tick = since = 0.0
     over = interrupted = False
     try:
         while not over and epoch != loop.epochs:
@@ -121,11 +150,11 @@ def measure(
                 if waits.batches in (1, loop.stride):
                     since, first_samples, first_bytes = now, samples, nbytes
                 over = now - since >= (loop.seconds or math.inf) and not waits.batches % loop.stride
-                if now >= next_memory or (over and with_memory):
-                    readings.append((now - waits.began, *memory()))
-                    next_memory = now + (clock() - now) / _MEMORY_SHARE
-                if progress and now >= next_tick:
+                if ticks := now >= next_tick:
                     next_tick = now + _TICK_S
+                if with_memory and (ticks or over):
+                    curve.read(now - waits.began, over)
+                if progress and ticks:
                     done = (now - waits.started) / (loop.seconds or math.inf)
                     done = max(done, epoch / (loop.epochs or math.inf))
                     progress(done, f"epoch {epoch + 1}, {samples:,} samples")
@@ -148,7 +177,7 @@ def measure(
     if not waits.batches:
         raise ValueError("the dataset gave no batch")
     if with_memory and not over:
-        readings.append((waits.ended - waits.began, *memory()))
+        curve.read(waits.ended - waits.began, full=True)
     figures = waits.figures()
     if samples == first_samples:
         since, first_samples, first_bytes = waits.began, 0, 0
@@ -158,9 +187,9 @@ def measure(
         "seconds": waits.ended - since,
         "samples_per_s": (samples - first_samples) / (waits.ended - since),
         "mb_per_s": (nbytes - first_bytes) / (waits.ended - since) / 1e6,
-        "peak_memory_mib": max((size for _, size, _ in readings), default=0) / 2**20,
-        "memory": [{"at_s": at, "mib": size / 2**20} for at, size, _ in readings],
-        "worker_processes": max((count for _, _, count in readings), default=0),
+        "peak_memory_mib": curve.peak / 2**20,
+        "memory": curve.points,
+        "worker_processes": curve.workers,
         "samples": samples,
         "epochs": epoch,
         "step_ms": loop.step_ms,

@@ -217,7 +217,8 @@ def step_name(step: Any) -> str:
 
 
 def _lazy_classes(base: type) -> Iterator[type]:
-    for kind in base.__subclasses__():
+    kinds: list[type] = base.__subclasses__()
+    for kind in kinds:
         if not issubclass(kind, Ragged | Strings | Groups):
             yield kind
             yield from _lazy_classes(kind)
