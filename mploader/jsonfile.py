@@ -2,13 +2,13 @@
 
 import json
 import os
-from pathlib import Path
 from typing import Any
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
     try:
-        return json.loads(Path(path).read_bytes())  # bytes, so that a byte-order mark is understood
+        with open(path, "rb") as file:  # bytes, so that a byte-order mark is understood
+            return json.load(file)
     except RecursionError:
         raise ValueError(f"{path} is nested too deeply to be read") from None
     except ValueError as error:

@@ -15,6 +15,7 @@ from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader, Source
 from mploader.sources.files import DataFile, PathLike, folder
 from mploader.sources.pickles import load_plain_pickle
+from mploader.sources.remote import fetch_ahead
 
 _PLANES = (3, 32, 32)
 _IMAGE_BYTES = 3072
@@ -128,6 +129,7 @@ class _CifarDataset(SourceDataset):
                 f"like {' or '.join(self.examples(usage))}, with or without .bin. "
                 f"It holds {present[:8]}{' and more' * (len(present) > 8)}."
             )
+        fetch_ahead(paths)
         source = CifarSource([DataFile.at(path) for path in paths], self.label_names)
         order = shuffle, sampler, num_shards, shard_id
         super().__init__(source, None, num_samples, num_parallel_workers, *order)

@@ -2,23 +2,64 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
+from mploader.sources.remote import RemotePath, is_url, list_ahead
 from mploader.workers import system
 
 PathLike = str | os.PathLike[str]
 
 
+def resolve(path: PathLike) -> Path:
+    """An absolute path, which a later ``chdir`` does not lose, or what stands for one at a URL.
+
+    Use its methods and ``/``: ``os.path`` and ``Path()`` see only the copy of a remote file.
+    """
+    if isinstance(path, str) and is_url(path):
+        if not path.startswith("file://"):
+            return cast(Path, RemotePath.of(path))
+        path = path.removeprefix("file://")
+    return cast(Path, path) if is_remote(path) else Path(path).expanduser().absolute()
+
+
+def is_remote(path: object) -> bool:
+    return isinstance(path, RemotePath)
+
+
+def real(path: Path) -> Path:
+    """With its links followed."""
+    return path if is_remote(path) else Path(os.path.realpath(path))
+
+
+def entries(place: Path) -> contextlib.AbstractContextManager[Iterator[Any]]:
+    """As ``os.scandir``: things with a ``name`` and ``is_dir()``."""
+    return contextlib.nullcontext(place.iterdir()) if is_remote(place) else os.scandir(place)
+
+
+def files_below(place: Path) -> Iterator[Path]:
+    """At any depth, but not through hidden folders or links to folders."""
+    paths = list(place.iterdir())
+    inner = [path for path in paths if path.is_dir() and not path.name.startswith(".")]
+    yield from (path for path in paths if not path.is_dir())
+    list_ahead(inner)
+    for path in inner:
+        if is_remote(path) or (not path.is_symlink() and os.access(path, os.R_OK | os.X_OK)):
+            yield from files_below(path)
+
+
 def folder(name: str, path: PathLike) -> Path:
-    """An existing folder, as an absolute path so that a later ``chdir`` does not lose it."""
+    """An existing folder, resolved."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{name} must be a path, but it is {path!r:.100}")
-    found = Path(path).expanduser().absolute()
+    found = resolve(path)
     if not found.exists():
         raise FileNotFoundError(f"{name} {found} does not exist")
     if not found.is_dir():
@@ -28,7 +69,10 @@ def folder(name: str, path: PathLike) -> Path:
 
 @dataclass(frozen=True)
 class DataFile:
-    """A file as it was when a dataset was built."""
+    """A file as it was when a dataset was built.
+
+    For a URL, ``path`` is a ``RemotePath``: it can be opened, printed and compared, but not cut up.
+    """
 
     path: str
     size: int
@@ -36,11 +80,20 @@ class DataFile:
 
     @classmethod
     def at(cls, path: PathLike) -> DataFile:
+        if isinstance(path, RemotePath):
+            return cls(cast(str, path), path.file_info().size, 0)
         stat = os.stat(path)
         return cls(os.path.abspath(path), stat.st_size, stat.st_mtime_ns)
 
+    @property
+    def remote(self) -> RemotePath | None:
+        path: object = self.path
+        return path if isinstance(path, RemotePath) else None
+
     def check(self) -> None:
         """Call it before each read of a mapping: touching a truncated one kills the process."""
+        if not isinstance(self.path, str):
+            return  # a download never changes, and each is checked as it arrives
         stat = os.stat(self.path)
         if stat.st_size != self.size or stat.st_mtime_ns != self.modified_ns:
             raise OSError(
