@@ -134,7 +134,8 @@ class RemotePath:
             found = [
                 path
                 for path in self.iterdir()
-                if fnmatch.fnmatchcase(path.name, first) and (path.name[0] != "." or first[0] == ".")
+                if fnmatch.fnmatchcase(path.name, first)
+                and (path.name[0] != "." or first[0] == ".")
             ]
             list_ahead(path for path in found if path.is_dir() and (rest or first == "**"))
         if first == "**":
@@ -151,7 +152,9 @@ class RemotePath:
         magic = re.search(r"/[^/]*[*?[]", self.key)
         if self.exists() or magic is None:
             return [self]
-        return list(RemotePath(self.store, self.key[: magic.start()]).glob(self.key[magic.start() + 1 :]))
+        return list(
+            RemotePath(self.store, self.key[: magic.start()]).glob(self.key[magic.start() + 1 :])
+        )
 
     def open(self, mode: str = "rb") -> Any:
         return open(self, mode)
@@ -195,13 +198,21 @@ def list_ahead(folders: Iterable[object]) -> None:
             folder.store.listing(folder.key)
 
     remote = (folder for folder in folders if isinstance(folder, RemotePath))
-    concurrently(listing, (f for f in remote if f.key not in f.store.listings), OBJECTS_AT_ONCE)
+    # A web server's index page, if it has one, says nothing of sizes or versions.
+    wanted = (f for f in remote if f.key not in f.store.listings and not f.store.is_web)
+    concurrently(listing, wanted, OBJECTS_AT_ONCE)
+
+
+def look_up(paths: Iterable[object]) -> None:
+    """Ask about those that are remote, all at once."""
+    concurrently(RemotePath.info, (p for p in paths if isinstance(p, RemotePath)), OBJECTS_AT_ONCE)
 
 
 def fetch_ahead(paths: Iterable[object]) -> None:
     """Fetch those that are remote, several at once, or warn that they do not all fit."""
     if not (remote := [path for path in paths if isinstance(path, RemotePath)]):
         return
+    look_up(path for path in remote if path._info is None)
     cache, sizes = DiskCache(), [path.file_info().size for path in remote]
     if sum(sizes) > cache.limit:
         warnings.warn(

@@ -66,6 +66,7 @@ class Store:
     def __init__(self, url: str) -> None:
         fsspec = require("fsspec", "remote")
         self.protocol = url.partition("://")[0]
+        self.is_web = self.protocol in ("http", "https")
         try:
             kind = fsspec.get_filesystem_class(self.protocol)
         except (ValueError, ImportError) as error:
@@ -89,7 +90,7 @@ class Store:
 
     def shown(self, key: str) -> str:
         url = self.url(key)
-        return without_credentials(url.partition("?")[0] if url.startswith("http") else url)
+        return without_credentials(url.partition("?")[0] if self.is_web else url)
 
     def _connection(self) -> Any:
         """This process's own: fsspec's event loop and connections do not survive a fork."""

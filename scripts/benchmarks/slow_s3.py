@@ -1,0 +1,53 @@
+"""Moto's S3 server on loopback, with a delay added to each request. It prints its address.
+
+    python scripts/benchmarks/slow_s3.py MILLISECONDS [replay]
+
+``GET /_counts`` gives, and resets, the number of GETs of objects and the most that ran at once.
+With ``replay`` it repeats moto's first answer to each read, so that moto's own CPU time, which is
+more than a client's, is not what a benchmark measures.
+"""
+
+import json
+import logging
+import sys
+import threading
+import time
+
+from moto.server import create_backend_app
+from werkzeug.serving import make_server
+from werkzeug.wrappers import Request, Response
+
+
+def main() -> None:
+    delay, replay = float(sys.argv[1]) / 1000, "replay" in sys.argv
+    moto, lock = create_backend_app("s3"), threading.Lock()
+    counts, running, answers = {"gets": 0, "at_once": 0}, set(), {}
+
+    @Request.application
+    def serve(request: Request) -> Response:
+        with lock:
+            if request.path == "/_counts":
+                seen = json.dumps(counts)
+                counts.update(gets=0, at_once=0)
+                return Response(seen)
+            if request.method == "GET" and not request.args:
+                running.add(request)
+                counts.update(gets=counts["gets"] + 1, at_once=max(counts["at_once"], len(running)))
+        time.sleep(delay)
+        with lock:
+            running.discard(request)
+            if request.method not in ("GET", "HEAD"):
+                answers.clear()
+            question = request.method, request.full_path, request.headers.get("Range")
+            if not replay or question not in answers:
+                answers[question] = Response.from_app(moto, request.environ, buffered=True)
+            return answers[question] if replay else answers.pop(question)
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = make_server("127.0.0.1", 0, serve, threaded=True)
+    print(f"http://127.0.0.1:{server.port}", flush=True)
+    server.serve_forever()
+
+
+if __name__ == "__main__":
+    main()
