@@ -16,27 +16,37 @@ from mploader.plan import orders
 from mploader.plan.base import OrderSeed
 from mploader.plan.orders import Order
 from mploader.samplers import BuiltinSampler, Population, Shuffle
-from mploader.sources.files import DataFile, PathLike
+from mploader.sources.files import DataFile, PathLike, resolve
+from mploader.sources.remote import RemotePath, fetch_ahead, is_url, look_up
 
 Patterns = PathLike | Sequence[PathLike]
 
 
 def expand(name: str, patterns: Patterns) -> list[DataFile]:
-    """The files that paths and glob patterns name, sorted. Each pattern must match some."""
+    """The files that paths, URLs and glob patterns name, sorted. Each pattern must match some."""
     listed: Any = patterns if isinstance(patterns, list | tuple) else [patterns]
     if not listed or not all(isinstance(item, str | os.PathLike) for item in listed):
         raise TypeError(f"{name} must be a path or a list of paths, but it is {patterns!r:.100}")
-    found: list[str] = []
-    for pattern in (os.path.expanduser(item) for item in listed):
-        if os.path.isdir(pattern):
+    found: list[Any] = []
+    listed = [resolve(item) if is_url(item) else item for item in listed]
+    look_up(listed)
+    for pattern in listed:
+        remote = isinstance(pattern, RemotePath)
+        pattern = pattern if remote else os.path.expanduser(pattern)
+        if pattern.is_dir() if remote else os.path.isdir(pattern):
             raise IsADirectoryError(
                 f"{name} {pattern} is a folder; name its files, as in {pattern}/*"
             )
-        matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
-        if not (files := [path for path in matches if os.path.isfile(path)]):
+        if remote:
+            files = [path for path in pattern.matches() if path.is_file()]
+        else:
+            matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+            files = [path for path in matches if os.path.isfile(path)]
+        if not files:
             raise FileNotFoundError(f"{name} {pattern} matches no file")
         found += files
-    return [DataFile.at(path) for path in sorted(found)]
+    fetch_ahead(found)
+    return [DataFile.at(path) for path in sorted(found, key=str)]
 
 
 class Runs(Order):

@@ -12,21 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
+from mploader.sources.cachedir import cache_folder
 from mploader.sources.files import DataFile
 
-FORMAT_VERSION = 1
 _WORTH_KEEPING_BYTES = 4 << 20  # of data; a smaller file is scanned about as fast as looked up
-
-
-def cache_folder() -> Path:
-    """``$MPLOADER_CACHE``, or ``mploader`` in the user's cache. Only they may write to it."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get("MPLOADER_CACHE") or Path(home, "mploader"), f"v{FORMAT_VERSION}")
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    stat = folder.stat()
-    if stat.st_uid != os.getuid() or stat.st_mode & 0o022:
-        raise PermissionError(f"other users can write to the cache folder {folder}")
-    return folder
 
 
 def cached_index(
@@ -40,10 +29,13 @@ def cached_index(
     """
     if file.size * (32 if slow else 1) < _WORTH_KEEPING_BYTES:
         return scan()
-    stat = os.stat(file.path)
-    # The change time cannot be set back, as a copy that keeps the modification time does.
-    state = _digest(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    name = _digest(os.path.realpath(file.path), kind)
+    if file.remote:
+        name, state = _digest(file.remote.origin(), kind), file.remote.identity()
+    else:
+        stat = os.stat(file.path)
+        # The change time cannot be set back, as a copy that keeps the modification time does.
+        state = _digest(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        name = _digest(os.path.realpath(file.path), kind)
     with contextlib.ExitStack() as stack:
         try:
             path = cache_folder() / f"{name}-{state}.npy"

@@ -23,6 +23,7 @@ from mploader.sources.remote_store import (
     FOLDER,
     OBJECTS_AT_ONCE,
     RANGE_BYTES,
+    UNVERSIONED,
     Info,
     Store,
     concurrently,
@@ -30,12 +31,17 @@ from mploader.sources.remote_store import (
 )
 
 _URL = re.compile(r"(\w+::)*[a-z][a-z0-9+.-]*://")
+_SIGNATURE = re.compile(r"(?<=[?&])(x-amz-|x-goog-|signature=|expires=)[^&]*", re.IGNORECASE)
 _LARGE_OBJECTS_AT_ONCE = 4  # each holds several ranges in memory
 _pinned = threading.local()
 
 
 def is_url(path: object) -> bool:
     return isinstance(path, str) and _URL.match(path) is not None
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
 
 class RemotePath:
@@ -90,6 +96,21 @@ class RemotePath:
     @property
     def name(self) -> str:
         return str(self).rpartition("/")[2]
+
+    @property
+    def suffix(self) -> str:
+        return os.path.splitext(self.name)[1]
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return tuple(str(self).split("/"))
+
+    @property
+    def parents(self) -> list[RemotePath]:
+        return [] if self.parent is self else [self.parent, *self.parent.parents]
+
+    def absolute(self) -> RemotePath:
+        return self
 
     @property
     def parent(self) -> RemotePath:
@@ -165,10 +186,16 @@ class RemotePath:
     def read_text(self, encoding: str) -> str:
         return Path(self).read_text(encoding)
 
+    def origin(self) -> str:
+        """Names the object, however a request for it is signed, and can be written to disk."""
+        unsigned = _SIGNATURE.sub("", self.url) if self.store.is_web else self.url
+        # Two looks at an object with no version cannot be told to be of one thing.
+        version = self.file_info().version
+        return f"{self}#{_digest(unsigned, version.startswith(UNVERSIONED) and version)}"
+
     def identity(self) -> str:
-        """The same for the same bytes at the same URL, however a request for them is signed."""
-        query = re.sub(r"(?i)(?<=[?&])(x-amz-|x-goog-|signature|expires)[^&]*", "", self.url)
-        return hashlib.sha256(repr((query, *self.file_info())).encode()).hexdigest()[:40]
+        """Names this version of the object."""
+        return _digest(self.origin(), *self.file_info())
 
     def cached(self, cache: DiskCache) -> Entry | None:
         """Makes no request."""
@@ -258,7 +285,7 @@ def read_all(paths: Sequence[RemotePath]) -> list[np.ndarray]:
     """Each object's bytes. Those that are not in the cache are fetched at once."""
 
     def read(entry: Entry | None) -> np.ndarray | None:
-        return entry and np.fromfile(entry.path, np.uint8)
+        return np.fromfile(entry.path, np.uint8) if entry else None
 
     cache = DiskCache()
     found: list[Any] = [read(path.cached(cache)) for path in paths]

@@ -30,7 +30,7 @@ _VERSION_KEYS = (
     *("ETag", "etag", "generation", "blob_id", "sha", "Content-MD5", "Digest"),
     *("mtime", "LastModified", "last_modified", "Last-Modified", "modify", "created"),
 )
-_UNVERSIONED = "unversioned "
+UNVERSIONED = "unversioned "
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"\?[^\s'\"/]*=[^\s'\"]*")
 _SECRET_OPTION = re.compile("key|secret|token|pass|auth|credential|connection", re.IGNORECASE)
@@ -97,7 +97,10 @@ class Store:
         name = os.getpid(), repr((self.protocol, self.options))
         with _locks.setdefault(name[0], threading.Lock()):
             if name not in _connections:
-                options = self.options | {"skip_instance_cache": True, "use_listings_cache": False}
+                options: dict[str, Any] = self.options | {
+                    "skip_instance_cache": True,
+                    "use_listings_cache": False,
+                }
                 if self.protocol in ("s3", "s3a"):  # botocore allows ten connections
                     pool = {"max_pool_connections": OBJECTS_AT_ONCE}
                     options["config_kwargs"] = pool | (options.get("config_kwargs") or {})
@@ -187,7 +190,7 @@ class Store:
     def _check(self, key: str, then: Info) -> None:
         if (now := self.info(key)) is None:
             raise FileNotFoundError(f"{self.shown(key)} has gone since the dataset was built")
-        versioned = not then.version.startswith(_UNVERSIONED)
+        versioned = not then.version.startswith(UNVERSIONED)
         if now.size != then.size or (versioned and now.version != then.version):
             raise OSError(
                 f"{self.shown(key)} has changed since the dataset was built (it had "
@@ -200,7 +203,7 @@ def _info(details: Mapping[str, Any]) -> Info:
         return FOLDER
     version = next((str(details[key]) for key in _VERSION_KEYS if details.get(key)), None)
     # With nothing to tell a change by, no later dataset may use the download.
-    return Info(details["size"], (version or _UNVERSIONED + uuid.uuid4().hex).strip('"'))
+    return Info(details["size"], (version or UNVERSIONED + uuid.uuid4().hex).strip('"'))
 
 
 def _secrets(options: Mapping[str, Any]) -> Iterable[str]:

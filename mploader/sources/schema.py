@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from mploader import checks
 from mploader.declared import Declared
 from mploader.jsonfile import read_json
-from mploader.sources.files import PathLike
+from mploader.sources.files import PathLike, resolve
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Schema(Declared):
         if isinstance(schema_file, Mapping):
             self.from_json(schema_file)
         elif schema_file is not None:
-            content = read_json(schema_file)
+            content = read_json(schema_file := resolve(schema_file))
             try:
                 self.from_json(content)
             except (ValueError, TypeError) as error:

@@ -1,10 +1,8 @@
 """Moto's S3 server on loopback, with a delay added to each request. It prints its address.
 
-    python scripts/benchmarks/slow_s3.py MILLISECONDS [replay]
+    python scripts/benchmarks/slow_s3.py MILLISECONDS
 
 ``GET /_counts`` gives, and resets, the number of GETs of objects and the most that ran at once.
-With ``replay`` it repeats moto's first answer to each read, so that moto's own CPU time, which is
-more than a client's, is not what a benchmark measures.
 """
 
 import json
@@ -19,9 +17,9 @@ from werkzeug.wrappers import Request, Response
 
 
 def main() -> None:
-    delay, replay = float(sys.argv[1]) / 1000, "replay" in sys.argv
+    delay = float(sys.argv[1]) / 1000
     moto, lock = create_backend_app("s3"), threading.Lock()
-    counts, running, answers = {"gets": 0, "at_once": 0}, set(), {}
+    counts, running = {"gets": 0, "at_once": 0}, set()
 
     @Request.application
     def serve(request: Request) -> Response:
@@ -36,12 +34,7 @@ def main() -> None:
         time.sleep(delay)
         with lock:
             running.discard(request)
-            if request.method not in ("GET", "HEAD"):
-                answers.clear()
-            question = request.method, request.full_path, request.headers.get("Range")
-            if not replay or question not in answers:
-                answers[question] = Response.from_app(moto, request.environ, buffered=True)
-            return answers[question] if replay else answers.pop(question)
+            return Response.from_app(moto, request.environ, buffered=True)
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = make_server("127.0.0.1", 0, serve, threaded=True)

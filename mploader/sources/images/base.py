@@ -18,6 +18,8 @@ from mploader.plan.base import Context, Rows
 from mploader.plan.source import Read, Reader, Source
 from mploader.plan.stages import Map
 from mploader.sources.images.fields import Field, Labels, Texts
+from mploader.sources.remote import Objects, RemotePath, fetch_ahead, read_all
+from mploader.sources.remote_store import OBJECTS_AT_ONCE
 
 FILE_NAME = "_meta-filename"  # the column that ``extra_metadata`` adds
 Decrypt = Callable[[str], bytes]
@@ -108,17 +110,24 @@ class Files:
     def __init__(
         self, root: str | os.PathLike[str], names: Iterable[str], decrypt: Decrypt | None = None
     ) -> None:
-        self.root, self.names = os.fspath(root), Texts(names)
+        self.remote = None
+        if isinstance(root, RemotePath):
+            self.remote = Objects(root, names := list(names))
+        self.root, self.names = str(root), Texts(names)
         self.decrypt = None if decrypt is None else checks.function("decrypt", decrypt)
 
     def path(self, row: int) -> str:
         return os.path.join(self.root, self.names.items[row])
 
     def __getitem__(self, rows: np.ndarray) -> Column:
-        paths = [os.path.join(self.root, name) for name in self.names[rows]]
+        names, remote = self.names[rows], self.remote
+        paths: list[Any] = (
+            remote.paths(rows, names) if remote else [os.path.join(self.root, n) for n in names]
+        )
         if self.decrypt is None:
-            return [read_file(path) for path in paths]
-        return [np.frombuffer(self.decrypt(path), np.uint8).copy() for path in paths]
+            return read_all(paths) if self.remote else [read_file(path) for path in paths]
+        fetch_ahead(paths)
+        return [np.frombuffer(self.decrypt(os.fspath(path)), np.uint8).copy() for path in paths]
 
 
 class ImageFiles(Source):
@@ -127,6 +136,7 @@ class ImageFiles(Source):
     def __init__(self, image: Files, fields: Mapping[str, Field]) -> None:
         self.image, self.fields = image, {"image": image, **fields}
         self.columns = tuple(self.fields)
+        self.rows_at_once = OBJECTS_AT_ONCE if image.remote else 1
 
     def __len__(self) -> int:
         return len(self.image.names.items)

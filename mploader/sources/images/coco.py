@@ -12,7 +12,7 @@ import numpy as np
 
 from mploader import checks
 from mploader.jsonfile import read_json
-from mploader.sources.files import PathLike, folder
+from mploader.sources.files import PathLike, folder, resolve
 from mploader.sources.images.base import FILE_NAME, Decrypt, Files, ImageDataset, ImageFiles
 from mploader.sources.images.fields import Arrays, Field, Texts, TextTables
 
@@ -226,7 +226,7 @@ class CocoDataset(ImageDataset):
     ) -> None:
         task = checks.choice("task", str(task).capitalize(), _TASKS)
         root = folder("dataset_dir", dataset_dir)
-        found = Annotations(Path(annotation_file).expanduser().absolute(), task, encoding)
+        found = Annotations(resolve(annotation_file), task, encoding)
         fields, self._classes = found.columns(), found.classes()
         if checks.flag("extra_metadata", extra_metadata):
             fields[FILE_NAME] = Texts(os.path.splitext(name)[0] for name in found.names)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mploader.sources.files import PathLike, folder
+from mploader.sources.files import PathLike, entries, folder, real
 from mploader.sources.images.base import (
     IMAGE_EXTENSIONS,
     Decrypt,
@@ -20,35 +19,37 @@ from mploader.sources.images.base import (
     is_stray,
     number_classes,
 )
+from mploader.sources.remote import list_ahead
 
 _SPLITS = ("train", "training", "val", "valid", "validation", "eval", "test", "testing")
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8")
 
 
-def _listing(place: str | Path) -> tuple[list[str], list[str]]:
+def _listing(place: Path) -> tuple[list[str], list[str]]:
     """The sorted names of the folders, and of everything else, in ``place``."""
     folders: list[str] = []
     files: list[str] = []
-    with os.scandir(place) as entries:
-        for entry in entries:
+    with entries(place) as listed:
+        for entry in listed:
             if not is_stray(entry.name):
                 (folders if entry.is_dir() else files).append(entry.name)
     return sorted(folders), sorted(files)
 
 
 def _images(
-    root: Path, inside: str, suffixes: tuple[str, ...] | None, above: tuple[str, ...] = ()
+    root: Path, inside: str, suffixes: tuple[str, ...] | None, above: tuple[Path, ...] = ()
 ) -> Iterator[str]:
     """Those in the folder ``inside`` and then those deeper down, relative to ``root``."""
-    place = os.path.realpath(root / inside)
+    place = real(root / inside)
     if place in above:  # a link back to a folder that holds it
         return
     folders, files = _listing(place)
     for name in files:
         if name.lower().endswith(suffixes or IMAGE_EXTENSIONS) or (
-            not suffixes and "." not in name and _starts_like_an_image(Path(place, name))
+            not suffixes and "." not in name and _starts_like_an_image(place / name)
         ):
             yield f"{inside}/{name}"
+    list_ahead(place / name for name in folders)
     for name in folders:
         yield from _images(root, f"{inside}/{name}", suffixes, (*above, place))
 
@@ -110,10 +111,11 @@ class ImageFolderDataset(ImageDataset):
         chosen = [name for name in names if name in self._classes]
         suffixes = endings(extensions) if extensions else None
         counts = []
+        list_ahead(root / name for name in chosen)
 
         def every_image() -> Iterator[str]:
             for name in chosen:
-                found = list(_images(root, name, suffixes, (os.path.realpath(root),)))
+                found = list(_images(root, name, suffixes, (real(root),)))
                 counts.append(len(found))
                 yield from found
 

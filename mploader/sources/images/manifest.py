@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mploader.sources.files import PathLike
+from mploader.sources.files import PathLike, is_remote, resolve
 from mploader.sources.images.base import (
     Files,
     ImageDataset,
@@ -21,6 +21,7 @@ from mploader.sources.images.base import (
     text_lines,
 )
 from mploader.sources.images.fields import Labels
+from mploader.sources.remote import is_url
 
 _BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
 _decode_json = json.JSONDecoder().raw_decode
@@ -82,9 +83,21 @@ def _record(value: Any) -> tuple[str, str, list[str]]:
 
 def _root(manifest: Path, sources: list[str]) -> Path:
     """The folder that relative paths start from: the first that has the first of them."""
-    places = [Path.cwd(), manifest.parent, manifest.parent.parent]
+    places = [Path.cwd()] * (not is_remote(manifest)) + [manifest.parent, manifest.parent.parent]
     relative = itertools.islice((s for s in sources if not os.path.isabs(s)), 8)
     return next((p for source in relative for p in places if (p / source).exists()), places[0])
+
+
+def _files(manifest: Path, sources: list[str]) -> Files:
+    if (url := next(filter(is_url, sources), None)) is None:
+        return Files(_root(manifest, sources), sources)
+    host = "/".join(url.split("/")[:3]) + "/"
+    if not all(source.startswith(host) for source in sources):
+        raise ValueError(
+            f"{manifest} lists images at {resolve(host)} and elsewhere. If one is a URL, all must "
+            "be URLs of one bucket or server."
+        )
+    return Files(resolve(host), [source.removeprefix(host) for source in sources])
 
 
 class ManifestDataset(ImageDataset):
@@ -112,7 +125,7 @@ class ManifestDataset(ImageDataset):
         *,
         encoding: str = "utf-8",
     ) -> None:
-        path, wanted = Path(dataset_file).expanduser().absolute(), str(usage).lower()
+        path, wanted = resolve(dataset_file), str(usage).lower()
         sources, counts, ours, names, usages = [], [], [], set(), set()
         for line, value in _objects(path, encoding):
             try:
@@ -135,7 +148,7 @@ class ManifestDataset(ImageDataset):
         numbers = np.array([self._classes[name] for name in ours], np.int32)
         labels = Labels(numbers, np.array(counts, np.int64)[:, None])
         self._reads(decode, None, "image")
-        images = ImageFiles(Files(_root(path, sources), sources), {"label": labels})
+        images = ImageFiles(_files(path, sources), {"label": labels})
         order = shuffle, sampler, num_shards, shard_id
         super().__init__(images, None, num_samples, num_parallel_workers, *order)
 

@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from mploader import checks
-from mploader.sources.files import PathLike, folder
+from mploader.sources.files import PathLike, entries, folder
 from mploader.sources.images.base import (
     FILE_NAME,
     IMAGE_EXTENSIONS,
@@ -27,6 +27,7 @@ from mploader.sources.images.base import (
     text_lines,
 )
 from mploader.sources.images.fields import Arrays, Field, Texts
+from mploader.sources.remote import fetch_ahead
 
 _LISTS = {"Detection": "Main", "Segmentation": "Segmentation"}
 _FLAGS = {"": 0, "0": 0, "false": 0, "unspecified": 0, "1": 1, "true": 1}
@@ -90,7 +91,8 @@ class _Folder:
 
     def __init__(self, path: Path, suffixes: tuple[str, ...]) -> None:
         self.path, self.suffixes = folder("dataset_dir's folder", path), suffixes
-        parts = [os.path.splitext(name) for name in os.listdir(path) if not is_stray(name)]
+        with entries(path) as listed:
+            parts = [os.path.splitext(each.name) for each in listed if not is_stray(each.name)]
         parts = [(stem, suffix) for stem, suffix in parts if suffix.lower() in suffixes]
         parts.sort(key=lambda part: (suffixes.index(part[1].lower()), part), reverse=True)
         self.names = {stem: stem + suffix for stem, suffix in parts}
@@ -188,6 +190,9 @@ class VOCDataset(ImageDataset):
     ) -> tuple[list[tuple[str, str]], dict[str, Field]]:
         """The images that stay, and their columns."""
         files = [notes.find(*stem) for stem in stems]
+        fetch_ahead(
+            notes.path / name for name in (files if class_indexing else notes.names.values())
+        )
         each = [_objects(notes.path / name, encoding) for name in files]
         names = {thing.name for things in each for thing in things}
         for name in () if class_indexing else set(notes.names.values()) - set(files):

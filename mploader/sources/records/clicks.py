@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
 from typing import Any, Literal
@@ -16,12 +15,13 @@ from mploader.pipeline.dataset import Dataset
 from mploader.pipeline.source import RootDataset, check_shards
 from mploader.plan.source import Reader, Source
 from mploader.samplers import Shuffle
-from mploader.sources.files import DataFile, PathLike, folder
+from mploader.sources.files import DataFile, PathLike, files_below, folder
 from mploader.sources.filesets import FileSampler
 from mploader.sources.records.hdf5 import HDF5Source
 from mploader.sources.records.mindrecord import MindSource, find_shards
 from mploader.sources.records.packed import PackedDataset
 from mploader.sources.records.tfrecord import TFRecordSource, is_tfrecord
+from mploader.sources.remote import fetch_ahead
 from mploader.sources.schema import Field
 
 FIELDS = 39
@@ -96,22 +96,21 @@ def _none_found(root: Path, wanted: str) -> FileNotFoundError:
 
 def _tfrecord_files(root: Path, train: bool) -> list[DataFile]:
     found = []
-    for place, folders, names in os.walk(root):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        for name in names:
-            path, name = Path(place, name), name.lower()
-            sidecar = name.endswith(_SIDECARS) and not is_tfrecord(path)
-            if "tfrecord" not in name or name.startswith(".") or sidecar:
-                continue
-            # The word itself decides where both occur, as in "latest_train" or "pretrained_test".
-            usages = set(re.findall("train|test", name))
-            if len(usages) > 1:
-                usages = set(re.findall("(?<![a-z])(train|test)", name))
-                if len(usages) != 1:
-                    raise ValueError(f"{path} could be for training or for testing; rename it")
-            found += [path] * (_usage(train) in usages)
+    for path in files_below(root):
+        name = path.name.lower()
+        sidecar = name.endswith(_SIDECARS) and not is_tfrecord(path)
+        if "tfrecord" not in name or name.startswith(".") or sidecar:
+            continue
+        # The word itself decides where both occur, as in "latest_train" or "pretrained_test".
+        usages = set(re.findall("train|test", name))
+        if len(usages) > 1:
+            usages = set(re.findall("(?<![a-z])(train|test)", name))
+            if len(usages) != 1:
+                raise ValueError(f"{path} could be for training or for testing; rename it")
+        found += [path] * (_usage(train) in usages)
     if not found:
         raise _none_found(root, f"file whose name holds {_usage(train)!r} and 'tfrecord'")
+    fetch_ahead(found)
     return [DataFile.at(path) for path in sorted(found)]
 
 
@@ -121,7 +120,7 @@ def _mindrecord_files(root: Path, train: bool) -> list[DataFile]:
     for path in sorted(root.iterdir()):
         name = path.name.lower()
         if name.startswith(stem) and not name.endswith(_SIDECARS) and str(path) not in shards:
-            shards |= {file.path: file for file in find_shards(path)}
+            shards |= {str(file.path): file for file in find_shards(path)}
     if not shards:
         raise _none_found(root, f"{stem}*")
     return list(shards.values())
@@ -146,6 +145,7 @@ class Parts(Source):
             raise _none_found(root, f"{_usage(train)}_{lacking}_part_{number}.h5 for its twin")
         if not inputs:
             raise _none_found(root, f"{_usage(train)}_input_part_N.h5")
+        fetch_ahead([*inputs.values(), *outputs.values()])
         self.inputs = HDF5Source([DataFile.at(inputs[n]) for n in sorted(inputs)], _features)
         self.outputs = HDF5Source([DataFile.at(outputs[n]) for n in sorted(inputs)], _labels)
         for part in np.flatnonzero(self.inputs.counts != self.outputs.counts).tolist():

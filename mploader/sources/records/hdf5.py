@@ -104,7 +104,7 @@ def _check_alike(layouts: Mapping[str, Layout], first: Mapping[str, Layout], pat
 class _Reader:
     def __init__(self, source: HDF5Source) -> None:
         self._source, self._slabs = source, hdf5_rows.Slabs(HELD_BYTES)
-        self._mapped = Indexes(self._map)
+        self._mapped = Indexes(self._map, source.most_mapped)
 
     def _map(self, part: int) -> tuple[np.ndarray, dict[Stored, np.ndarray]]:
         """A file's bytes, and where the chunks that we read ourselves are."""
@@ -246,6 +246,6 @@ class HDF5Dataset(PackedDataset):
         for file in sorted(path.glob("[!.]*")) if path.is_dir() else [path]:
             with contextlib.suppress(OSError), open(file, "rb") as opened:
                 found += [file] * (opened.read(8) == _SIGNATURE)
-        names = [list(hdf5.read_catalog(str(file)).columns) for file in found]
+        names = [list(hdf5.read_catalog(DataFile.at(file).path).columns) for file in found]
         alike = [file for file, own in zip(found, names, strict=True) if own == names[0]]
         return cls(alike) if alike else None

@@ -14,6 +14,7 @@ from mploader.blocks.undecoded import Decode, Dtypes, undecoded
 from mploader.plan.source import Reader, Source
 from mploader.sources.files import DataFile
 from mploader.sources.filesets import parts_of
+from mploader.sources.remote import most_mapped
 
 MOST_OPEN_FILES = 4096  # each costs a mapping or two, of which a process may have 65,530
 
@@ -25,6 +26,7 @@ class RecordSource(Source):
         self.files, self.counts = files, np.array(counts, np.int64)
         self.bounds = bounds_of(self.counts)
         self.dtypes, self.columns = dtypes, tuple(dtypes)
+        self.most_mapped = most_mapped((file.path for file in files), MOST_OPEN_FILES)
 
     def __len__(self) -> int:
         return int(self.bounds[-1])
@@ -55,8 +57,8 @@ class RecordSource(Source):
 class Indexes:
     """Each file's index, made when it is first asked for. Forked workers share those."""
 
-    def __init__(self, build: Callable[[int], Any]) -> None:
-        self._build = build
+    def __init__(self, build: Callable[[int], Any], most: int = MOST_OPEN_FILES) -> None:
+        self._build, self._most = build, most
         self._built: dict[int, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -66,7 +68,7 @@ class Indexes:
         index = self._built.get(part)
         if index is None:
             index = self._build(part)
-            if len(self._built) < MOST_OPEN_FILES:
+            if len(self._built) < self._most:
                 self._built[part] = index
         return index
 
@@ -91,7 +93,7 @@ class Locator:
 
         source, held = self._source, self._held
         parts, touched = parts_of(source.bounds, rows)
-        if len(held) > MOST_OPEN_FILES:
+        if len(held) > source.most_mapped:
             self._held = held = {part: held[part] for part in touched if part in held}
         for part in touched:
             source.files[part].check()

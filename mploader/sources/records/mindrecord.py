@@ -18,10 +18,11 @@ from mploader.formats.channels import Feature
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle
-from mploader.sources.files import DataFile
+from mploader.sources.files import DataFile, resolve
 from mploader.sources.filesets import FileSampler, Patterns, expand
 from mploader.sources.indexes import cached_index
 from mploader.sources.records.indexed import Indexes, Locator, RecordSource
+from mploader.sources.remote import fetch_ahead
 
 _LABEL_ROWS = 1 << 16
 
@@ -127,27 +128,31 @@ def find_shards(given: Patterns) -> list[DataFile]:
     if isinstance(given, list | tuple):
         listed = [file for name in given or [[]] for file in expand("dataset_files", name)]
         return [file for file in listed if not _is_index(file.path)]
-    name = os.fspath(given) if isinstance(given, os.PathLike) else given
-    if isinstance(name, str) and not os.path.exists(name):  # as it was given to ``save``
-        name = next((first for n in range(1, 5) if os.path.isfile(first := name + "0" * n)), name)
+    name: Any = given
+    if isinstance(name, str | os.PathLike) and not (stem := resolve(name)).exists():
+        firsts = (stem.parent / (stem.name + "0" * n) for n in range(1, 5))
+        name = next((first for first in firsts if first.is_file()), name)  # as given to ``save``
     shards: dict[str, DataFile] = {}
     for file in expand("dataset_files", name):
         if file.path in shards or _is_index(file.path):
             continue
         names = mindrecord.read_header(file.path).shards
-        paths = [os.path.join(os.path.dirname(file.path), shard) for shard in names]
-        for path in paths if len(paths) > 1 else [file.path]:
-            if not os.path.isfile(path) or (len(paths) > 1 and file.path not in paths):
+        own = resolve(file.path)
+        paths = [own.parent / shard for shard in names] if len(names) > 1 else [own]
+        for path in paths:
+            if not path.is_file() or own not in paths:
                 raise FileNotFoundError(
                     f"{file.path} belongs to a set with the shard {path}, which is missing or "
                     "was renamed. Give a list of files to read exactly those."
                 )
-            shards[path] = DataFile.at(path)
+            shard = DataFile.at(path)
+            shards[shard.path] = shard
+    fetch_ahead(shards)
     return list(shards.values())
 
 
 def _is_index(path: str) -> bool:
-    return path.endswith(".db") and not mindrecord.looks_like_shard(path)
+    return str(path).endswith(".db") and not mindrecord.looks_like_shard(path)
 
 
 class MindDataset(SourceDataset):

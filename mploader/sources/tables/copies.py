@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
+from mploader.sources.cachedir import cache_folder
 from mploader.sources.files import DataFile
-from mploader.sources.indexes import cache_folder
+from mploader.sources.remote import is_url
 
 
 @functools.cache
@@ -38,15 +39,15 @@ def cached_copy(file: DataFile, kind: str, write: Callable[[BinaryIO], None]) ->
     Of several processes that ask at once, one writes it.
     """
     file.check()
-    origin = os.path.realpath(file.path)
-    state = _state(origin)
+    origin = file.remote.origin() if file.remote else os.path.realpath(file.path)
+    state = file.remote.identity() if file.remote else _state(origin)
     name, version = (
         hashlib.sha256(repr(x).encode()).hexdigest()[:24] for x in (origin, (state, kind))
     )
     path = copies_folder() / f"{name}-{version}"
     if not path.exists():
         _sweep_once(path.parent)
-        _sweep(path.parent.glob(f"{name}-*.origin"))
+        _sweep(path.parent.glob(f"{name}-*.origin"), state)
         with open(path.with_suffix(".origin"), "a") as note:
             fcntl.flock(note, fcntl.LOCK_EX)
             if not path.exists():
@@ -79,15 +80,17 @@ def _write(file: DataFile, path: Path, write: Callable[[BinaryIO], None]) -> Non
         unfinished.unlink(missing_ok=True)
 
 
-def _sweep(notes: Iterable[Path]) -> None:
+def _sweep(notes: Iterable[Path], remote_state: object = None) -> None:
     """Remove the copies of files that have changed or gone.
 
-    Another machine that shares the cache may have other files, so its copies are left alone.
+    Another machine that shares the cache may have other files, so its copies are left alone. So are
+    those of URLs, unless ``remote_state`` says what is there now.
     """
     for note in notes:
         with contextlib.suppress(OSError, ValueError):
             machine, origin, state = json.loads(note.read_text())
-            if machine == platform.node() and _state(origin) != state:
+            now = (remote_state or state) if is_url(origin) else _state(origin)
+            if machine == platform.node() and now != state:
                 for suffix in ("", ".part", ".origin"):
                     note.with_suffix(suffix).unlink(missing_ok=True)
 

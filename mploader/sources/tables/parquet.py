@@ -19,7 +19,7 @@ from mploader.formats import rowwise
 from mploader.formats.arrow import arrow, from_numpy
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle
-from mploader.sources.files import DataFile
+from mploader.sources.files import DataFile, is_remote, resolve
 from mploader.sources.filesets import Patterns, expand
 from mploader.sources.tables.base import FileDataset, FileSource, groups_of, naming_the_row
 from mploader.sources.tables.copies import cached_copy, copies_folder
@@ -250,10 +250,15 @@ class ParquetDataset(FileDataset):
         column_types: Mapping[str, Any] | None = None,
         fill_values: Mapping[str, Any] | None = None,
     ) -> None:
-        if isinstance(dataset_files, str | os.PathLike) and os.path.isdir(dataset_files):
-            dataset_files = os.path.join(
-                glob.escape(os.fspath(dataset_files)), "**", "[!_.]*.parquet"
-            )
+        if (
+            isinstance(dataset_files, str | os.PathLike)
+            and (root := resolve(dataset_files)).is_dir()
+        ):
+            inside = "**/[!_.]*.parquet"
+            if is_remote(root):
+                dataset_files = list(root.glob(inside)) or root / inside
+            else:
+                dataset_files = os.path.join(glob.escape(str(root)), inside)
         scattered = shuffle is True or Shuffle(shuffle) is Shuffle.GLOBAL
         choice = Choice(columns_list, column_types, fill_values)
         source = ParquetSource(expand("dataset_files", dataset_files), choice, scattered)
