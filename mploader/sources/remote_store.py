@@ -12,6 +12,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
 from mploader.extras import require
@@ -201,9 +202,11 @@ class Store:
 def _info(details: Mapping[str, Any]) -> Info:
     if details["type"] == "directory":
         return FOLDER
-    version = next((str(details[key]) for key in _VERSION_KEYS if details.get(key)), None)
+    version = next((details[key] for key in _VERSION_KEYS if details.get(key)), None)
+    if isinstance(version, datetime):  # a listing may give the same time as a number
+        version = version.timestamp()
     # With nothing to tell a change by, no later dataset may use the download.
-    return Info(details["size"], (version or UNVERSIONED + uuid.uuid4().hex).strip('"'))
+    return Info(details["size"], str(version or UNVERSIONED + uuid.uuid4().hex).strip('"'))
 
 
 def _secrets(options: Mapping[str, Any]) -> Iterable[str]:
