@@ -54,8 +54,9 @@ class DatasetHelper:
             cuda = extras.require("torch", "torch").cuda.is_available()
             self._device = dataset.to_device(device or ("cuda" if cuda else "cpu"))
         source: Any = dataset if self._device is None else self._device
-        self._rows: Any = source.create_tuple_iterator() if self._has_data else None
-        self._start = self._rows.state_dict() if self._has_data else {}
+        if self._has_data:
+            self._rows = source.create_tuple_iterator()
+            self._start = self._rows.state_dict()
 
     def sink_size(self) -> int:
         """The steps in a loop."""

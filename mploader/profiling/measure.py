@@ -88,7 +88,8 @@ class _MemoryCurve:
     def _resident(self) -> int:
         while True:
             if not self._processes:
-                self._processes = [ours := psutil.Process(), *ours.children(recursive=True)]
+                ours = psutil.Process()
+                self._processes = [ours, *ours.children(recursive=True)]
             try:
                 return sum(process.memory_info().rss for process in self._processes)
             except psutil.NoSuchProcess:  # a new epoch has new workers

@@ -60,7 +60,7 @@ class _Rewriting(PackedTransform):
     @abstractmethod
     def rewrite(self, text: str) -> str: ...
 
-    def packed(self, strings: Strings) -> list[Column]:  # type: ignore[override]
+    def packed(self, strings: Strings) -> list[Column]:
         return [Strings.of(list(map(self.rewrite, strings.tolist())), strings.shapes)]
 
 
@@ -115,7 +115,7 @@ class ToNumber(PackedTransform):
         self.dtype = checks.dtype("data_type", data_type)
         checks.choice("the kind of data_type", self.dtype.kind, "iuf")
 
-    def packed(self, strings: Strings) -> list[Column]:  # type: ignore[override]
+    def packed(self, strings: Strings) -> list[Column]:
         return [numbers_like(self._numbers(strings.tolist()), strings)]
 
     def _numbers(self, texts: list[str]) -> np.ndarray:

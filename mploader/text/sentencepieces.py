@@ -146,7 +146,7 @@ class SentencePieceTokenizer(PackedTransform):
         self._processor = _processor(model, str(mode))
         self.out_type = SPieceTokenizerOutType(out_type)  # type: ignore[arg-type]
 
-    def packed(self, lines: Strings) -> list[Column]:  # type: ignore[override]
+    def packed(self, lines: Strings) -> list[Column]:
         self.need_rank(lines, 0)
         kind = int if self.out_type is SPieceTokenizerOutType.INT else str
         rows = self._processor.encode(lines.tolist(), out_type=kind, num_threads=1)

@@ -67,7 +67,7 @@ class Truncate(_VectorTransform):
     def __init__(self, max_seq_len: int) -> None:
         self.most = checks.integer("max_seq_len", max_seq_len, 1)
 
-    def packed(self, vectors: Vectors) -> list[Column]:  # type: ignore[override]
+    def packed(self, vectors: Vectors) -> list[Column]:
         return [_cut(vectors, np.minimum(vectors.shapes[:, 0], self.most))]
 
 
@@ -79,7 +79,7 @@ class TruncateSequencePair(_VectorTransform):
     def __init__(self, max_length: int) -> None:
         self.most = checks.integer("max_length", max_length)
 
-    def packed(self, first: Vectors, second: Vectors) -> list[Column]:  # type: ignore[override]
+    def packed(self, first: Vectors, second: Vectors) -> list[Column]:
         one, other = first.shapes[:, 0], second.shapes[:, 0]
         one = np.minimum(one, np.maximum(self.most - other, (self.most + 1) // 2))
         return [_cut(first, one), _cut(second, np.minimum(other, self.most - one))]
@@ -92,7 +92,7 @@ class SlidingWindow(_VectorTransform):
         self.width = checks.integer("width", width, 1)
         checks.integer("axis", axis, -1, 0)  # a vector's one axis, from either end
 
-    def packed(self, vectors: Vectors) -> list[Column]:  # type: ignore[override]
+    def packed(self, vectors: Vectors) -> list[Column]:
         counts = np.maximum(vectors.shapes[:, 0] - self.width + 1, 0)
         starts = spans(vectors.bounds()[:-1], counts)
         shapes = np.column_stack([counts, np.full(len(counts), self.width)])
@@ -109,7 +109,7 @@ class AddToken(PackedTransform):
         added = [check_text("token", token)]
         self.around = (added, []) if checks.flag("begin", begin) else ([], added)
 
-    def packed(self, tokens: Strings) -> list[Column]:  # type: ignore[override]
+    def packed(self, tokens: Strings) -> list[Column]:
         self.need_rank(tokens, 1)
         return [_surrounded(tokens, *self.around)]
 
@@ -138,7 +138,7 @@ class Ngram(PackedTransform):
         count = min(checks.integer(f"{name}'s count", pad[1]), self.sizes.max() - 1)
         return [check_text(f"{name}'s token", pad[0])] * count
 
-    def packed(self, tokens: Strings) -> list[Column]:  # type: ignore[override]
+    def packed(self, tokens: Strings) -> list[Column]:
         self.need_rank(tokens, 1)
         padded = _surrounded(tokens, self.left, self.right)
         # With a separator after every token, each n-gram is a span of one text.

@@ -33,7 +33,7 @@ class Tokenizer(PackedTransform, abstract=True):
     def tokenize(self, lines: Strings) -> tuple[Strings, np.ndarray | None]:
         """The tokens, and their offsets (n, 2) unless they are spans of the lines' own bytes."""
 
-    def packed(self, lines: Strings) -> list[Column]:  # type: ignore[override]
+    def packed(self, lines: Strings) -> list[Column]:
         self.need_rank(lines, *self.ranks)
         tokens, offsets = self.tokenize(lines)
         if not self.with_offsets:
@@ -93,7 +93,8 @@ class RegexTokenizer(Tokenizer):
         return collected(map(self._tokens, lines.tolist()))
 
     def _tokens(self, text: str) -> Iterator[Token]:
-        pieces, start = [], 0
+        pieces: list[Any] = []
+        start = 0
         for match in self.delimiter.finditer(text):
             pieces += text[start : match.start()], match[0]
             start = match.end()

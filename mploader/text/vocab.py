@@ -253,7 +253,7 @@ class Lookup(PackedTransform):
     def preload(self) -> None:
         self._table  # noqa: B018
 
-    def packed(self, tokens: Strings) -> list[Column]:  # type: ignore[override]
+    def packed(self, tokens: Strings) -> list[Column]:
         numbers = self._table.numbers(tokens)
         if self.unknown_token is None and len(unknown := np.flatnonzero(numbers < 0)):
             raise ValueError(
