@@ -13,6 +13,7 @@ from torch.utils import data
 
 import mploader
 from mploader import DataLoader
+from mploader.loader.resume_marks import Keeper
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
@@ -290,6 +291,28 @@ def test_asking_starts_no_worker_and_gives_a_small_fresh_dict():
     assert loader.state_dict()["where"]
     torch.save(after(loader, 3)[0], file := io.BytesIO())
     assert file.tell() < 100_000
+
+
+@pytest.mark.parametrize(
+    ("name", "draw"),
+    [
+        ("random", lambda: random.gauss(0, 1)),
+        ("random", lambda: random.getrandbits(32 * 624)),
+        ("numpy", np.random.standard_normal),
+        ("numpy", lambda: np.random.rand(312)),
+        ("torch", lambda: torch.randn(1)),
+        ("torch", lambda: torch.randn(1, dtype=torch.float64)),
+        ("torch", lambda: torch.rand(624)),
+    ],
+)
+def test_only_what_has_moved_travels(name, draw):
+    """Also a spare normal deviate, and a whole turn that ends at the same position."""
+    keeper = Keeper(range(3))
+    keeper.start()
+    for _ in range(3):
+        assert keeper.moved() is None
+        draw()
+        assert list(keeper.moved()) == [name]
 
 
 def test_a_failing_state_dict_of_the_dataset_falls_back_to_replay():

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader
 
-from mploader.loader import private, sampling, streaming, tensors
+from mploader.loader import private, resume_marks, sampling, streaming, tensors
 from mploader.loader.iterators import LoaderIterator
 from mploader.loader.job import Inspected, Job, Marked, Raised, Rewind, StreamEnded
 from mploader.loader.pinning import Pinner
@@ -80,6 +80,7 @@ class WorkerIterator(LoaderIterator):
             tensors.prepare_shipping()
         elif self._recipe.is_default and depot.largest >= streaming.COLUMN_BYTES:
             streaming.prepare()
+        resume_marks.prepare()
         checks = self._memory.watch.checks(self._recipe.is_stream, self._size, self._persistent)
         job = Job(
             self._recipe,

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from mploader.loader import mistakes
+from mploader.loader import mistakes, private
 
 Mark = dict[str, Any]
 GLOBALS = ("random", "numpy", "torch")
@@ -27,6 +27,8 @@ GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.G
 
 _TWISTER = struct.Struct("625I")  # its words, and a position among them
 _SPARE = struct.Struct("i4xd")  # whether NumPy holds a normal deviate, and that deviate
+_HEAD = 16  # bytes of a twister's first words, which change when it is seeded or runs out
+_TORCH_COUNTERS, _TORCH_SPARES = 20, 28  # bytes before and after the words of torch's twister
 _python: Any = random.random.__self__  # type: ignore[attr-defined]
 _numpy: Any = np.random.random.__self__  # type: ignore[attr-defined]
 _numpy_bits = np.random.get_bit_generator  # type: ignore[attr-defined]
@@ -93,6 +95,45 @@ def _views() -> tuple[Any, Any] | None:
 @functools.lru_cache(1)  # which also keeps the generator alive
 def _words_of(bits: Any) -> Any:
     return _view(bits.ctypes.state_address, _TWISTER.size)
+
+
+@functools.cache
+def _torch_offset() -> int | None:
+    """Of the words in a generator of torch, if each kind of draw shows around them."""
+    probe = torch.Generator().manual_seed(1)
+    words = np.frombuffer(state_of(probe), np.uint64, 4, 24).astype(np.uint32).tobytes()
+    offset = _view(private.generator_address(probe), 256).raw.find(words)
+    if offset < _TORCH_COUNTERS:
+        return None
+    views, seen = _torch_views(probe, offset), set()
+    for dtype in (torch.float32, torch.float32, torch.float64, torch.float64):
+        torch.randn(1, generator=probe, dtype=dtype, device="cpu")  # every other uses a spare
+        seen.add(b"".join(views))
+    return offset if len(seen) == 4 else None
+
+
+def _torch_views(generator: torch.Generator, offset: int) -> list[Any]:
+    words = private.generator_address(generator) + offset
+    end = words + _TWISTER.size - 4
+    return [_view(words - _TORCH_COUNTERS, _TORCH_COUNTERS + _HEAD), _view(end, _TORCH_SPARES)]
+
+
+@functools.lru_cache(1)
+def telltales(bits: Any) -> list[memoryview] | None:
+    """The few bytes of which any use of a global generator changes some. ``bits`` is NumPy's."""
+    views, offset = _views(), _torch_offset()
+    if not views or offset is None or type(bits) is not np.random.MT19937:
+        return None
+    python, numpy = memoryview(views[0]), memoryview(_words_of(bits))
+    others = [
+        memoryview(view) for view in (views[1], *_torch_views(torch.default_generator, offset))
+    ]
+    return [python[:_HEAD], numpy[:_HEAD], numpy[-4:], *others]
+
+
+def prepare() -> None:
+    """Find the generators' memory now, for the workers that are about to be forked."""
+    telltales(_numpy_bits())
 
 
 def global_mark() -> Mark:
@@ -165,6 +206,7 @@ class Keeper:
         self._dataset = dataset
         self._holders = {"own state": dataset} if is_stateful(dataset) else {}
         self._sent: Mark = {}
+        self._glimpse: Any = None
         self.spent = False  # its stream has ended, and may have rewound itself since
 
     @functools.cached_property
@@ -176,6 +218,7 @@ class Keeper:
     def opened(self, stream: Any) -> None:
         self.spent = False
         self._sent.pop("spent", None)
+        self._glimpse = None
         if stream is not self._dataset and is_stateful(stream):
             self._holders["iterator"] = stream
 
@@ -193,6 +236,11 @@ class Keeper:
 
     def moved(self) -> Mark | None:
         """The part of the mark that has changed since the last call."""
+        if not (self._holders or self.generators) and (views := telltales(_numpy_bits())):
+            glimpse = b"".join(views), _python.gauss_next, self.spent
+            if glimpse == self._glimpse:
+                return None
+            self._glimpse = glimpse
         sent, self._sent = self._sent, self.mark()
         if sent == self._sent:
             return None
