@@ -19,8 +19,7 @@ from torch.utils import data
 
 import mploader
 from mploader import DataLoader
-from mploader.loader import streaming
-from mploader.workers import system
+from mploader.workers import streaming, system
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

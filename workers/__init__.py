@@ -5,5 +5,6 @@
 ``link``       objects over a ``channel``, with their large buffers in ``slots``
 ``shipping``   hands the job to workers that are not forked
 ``status``     what a worker was doing when it died or stalled
+``streaming``  copies large rows past the cache
 ``system``     every platform call
 """

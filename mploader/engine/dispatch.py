@@ -6,11 +6,11 @@ import copy
 from collections import deque
 from collections.abc import Iterator
 
-from mploader.blocks import bulk
 from mploader.blocks.block import Block
 from mploader.engine import tasks
 from mploader.engine.tasks import Task
 from mploader.plan.cursor import Cursor
+from mploader.workers import streaming
 from mploader.workers.errors import WorkerDied
 from mploader.workers.executors import Executor, Ticket
 
@@ -96,7 +96,7 @@ class Dispatcher:
             failure = error
         else:
             if moved and not self._executor.in_process:
-                bulk.note(moved)
+                streaming.note(moved)
             self._adapt(tasks.size_of(task), seconds, nbytes)
             if len(blocks[0]):
                 yield blocks.pop()  # not kept here, so that its memory is free once it is used

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import bulk
 from mploader.blocks.block import Block
 from mploader.plan.base import Node, Rows, Stage
 from mploader.plan.grouping import Batched
 from mploader.plan.source import Read
 from mploader.plan.streams import Parallel
+from mploader.workers import streaming
 
 # (recipe, epoch, start, stop) for rows that have positions, and (recipe, block) for a stream's.
 Task = tuple[Any, ...]
@@ -37,7 +37,7 @@ class Work:
         return self.run
 
     def run(self, task: Task) -> Result:
-        began, moved = time.perf_counter(), bulk.moved()
+        began, moved = time.perf_counter(), streaming.copied()
         node, stages = self.recipes[task[0]]
         block = task[1] if node is None else node.get(np.arange(task[2], task[3]), task[1])
         count = len(block)
@@ -47,7 +47,7 @@ class Work:
         block = block.packed()
         # A filter's input took memory too.
         nbytes = block.nbytes * count // max(len(block), 1)
-        return block, time.perf_counter() - began, nbytes, bulk.moved() - moved
+        return block, time.perf_counter() - began, nbytes, streaming.copied() - moved
 
 
 def size_of(task: Task) -> int:

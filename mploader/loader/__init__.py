@@ -4,7 +4,6 @@
 ``iterators``   iteration in this process; ``parallel`` and ``job`` are the two sides of workers
 ``sampling``    the keys of each batch; ``fetch`` reads them, ``gather`` all at once
 ``collate``     default collation into slots; ``placing`` copies large samples there early
-``streaming``   that copy, for batches larger than the cache
 ``tensors``     how tensors cross between processes
 ``pipelines``   a pipeline as the dataset
 ``resume``      states; ``resume_ledger`` counts batches, ``resume_marks`` reads generators

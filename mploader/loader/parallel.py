@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader
 
-from mploader.loader import private, resume_marks, sampling, streaming, tensors
+from mploader.loader import private, resume_marks, sampling, tensors
 from mploader.loader.iterators import LoaderIterator
 from mploader.loader.job import Inspected, Job, Marked, Raised, Rewind, StreamEnded
 from mploader.loader.pinning import Pinner
 from mploader.loader.resume_marks import Bookmark, Mark
-from mploader.workers import system
+from mploader.workers import streaming, system
 from mploader.workers.errors import WorkerDied
 from mploader.workers.executors import Ticket
 from mploader.workers.processes import ProcessExecutor

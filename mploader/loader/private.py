@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -29,6 +30,7 @@ STOCK_RULES: Rules = {
 }
 collate_by_rules = collate.collate
 pinned = pin_memory.pin_memory
+FETCHER_MAKER = torch.utils.data._DatasetKind, "create_fetcher"
 profiling = torch._C._autograd._profiler_enabled
 _torch_get_iterator = DataLoader._get_iterator
 
@@ -53,6 +55,29 @@ def drop_iterator(loader: DataLoader[Any]) -> None:
     if (iterator := loader._iterator) is not None:
         loader._iterator = None
         iterator._shutdown_workers()  # type: ignore[attr-defined]
+
+
+def use_engine_of(loader: DataLoader[Any], kind: type | None) -> None:
+    """Make this one loader get its iterators as ``kind`` does, or for None as torch does."""
+    start = _torch_get_iterator if kind is None else kind._get_iterator  # type: ignore[attr-defined]
+    vars(loader)["_get_iterator"] = types.MethodType(start, loader)
+
+
+def twin_of(loader: DataLoader[Any], kind: type) -> Any:
+    """A loader of class ``kind`` with the same arguments and engine, and no workers yet."""
+    twin: Any = object.__new__(kind)
+    vars(twin).update(vars(loader), _iterator=None)
+    if start := vars(twin).get("_get_iterator"):
+        vars(twin)["_get_iterator"] = types.MethodType(start.__func__, twin)
+    return twin
+
+
+def stop_persistent_workers(loader: DataLoader[Any]) -> None:
+    loader._iterator = None
+
+
+def steps_of(sequential: torch.nn.Sequential) -> dict[str, Any]:
+    return sequential._modules
 
 
 class BaseIterator(_BaseDataLoaderIter):

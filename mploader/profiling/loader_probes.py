@@ -28,7 +28,7 @@ _sampled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 def install() -> None:
     probes.install()
     wrap = probes.patches.wrap
-    wrap(torch.utils.data._DatasetKind, "create_fetcher", _probing_torch)
+    wrap(*private.FETCHER_MAKER, _probing_torch)
     wrap(ForkingPickler, "loads", probes.handing_over(in_consumer=True))
     wrap(fetch.Recipe, "open", _probing_ours)
     wrap(fetch._Fetcher, "_collate", timing(lambda fetcher: _collation(fetcher._recipe.collate_fn)))
@@ -169,7 +169,7 @@ def _steps_of_dataset(dataset: Any, seen: set[int], depth: int) -> Iterator[tupl
 
 def _inner_steps(step: Any) -> Any:
     if isinstance(step, torch.nn.Sequential):
-        return step._modules if type(step) is torch.nn.Sequential else None
+        return private.steps_of(step) if type(step) is torch.nn.Sequential else None
     inner = getattr(step, "__dict__", {}).get("transforms")
     return inner if callable(step) and isinstance(inner, list) else None
 

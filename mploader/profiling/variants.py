@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import sys
-import types
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -56,20 +55,15 @@ def pipeline_of(loader: Any) -> Dataset | None:
 
 def copied(loader: Any, engine: str | None = None, **attributes: Any) -> Any:
     """A torch loader with no workers yet, on the ``engine`` "torch" or "mploader" if given."""
-    from mploader.loader import DataLoader
+    from mploader.loader import DataLoader, private
 
     plain = _torch_data().DataLoader
     to_plain = engine == "torch" and type(loader) is DataLoader
-    twin: Any = object.__new__(plain if to_plain else type(loader))
-    vars(twin).update(vars(loader), _iterator=None, **attributes)
+    twin = private.twin_of(loader, plain if to_plain else type(loader))
+    vars(twin).update(attributes)
     vars(twin).pop("_mploader", None)
-    start = getattr(vars(twin).pop("_get_iterator", None), "__func__", None)
     if engine:
-        from mploader.loader import private
-
-        start = private._torch_get_iterator if engine == "torch" else DataLoader._get_iterator
-    if start:
-        twin._get_iterator = types.MethodType(start, twin)
+        private.use_engine_of(twin, None if engine == "torch" else DataLoader)
     return twin
 
 
@@ -111,7 +105,9 @@ def release(loader: Any) -> None:
     if (pipeline := pipeline_of(loader)) is not None:
         pipeline._epochs.release()
     elif is_torch_loader(loader):
-        loader._iterator = None
+        from mploader.loader import private
+
+        private.stop_persistent_workers(loader)
 
 
 def sharded(loader: Any, rank: int, world: int) -> Any:

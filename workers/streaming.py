@@ -1,7 +1,7 @@
-"""Copies a sample into a batch that is too large for the cache, without reading the batch first.
+"""Copies a row into a batch that is too large for the cache, without reading the batch first.
 
 An ordinary store fetches the line that it overwrites, which halves the rate to main memory, and
-the C library avoids that only for copies far larger than a sample. The loop is built with
+the C library avoids that only for copies far larger than a row. The loop is built with
 llvmlite, the code generator under numba, which loads in a tenth of the time that numba takes.
 """
 
@@ -34,11 +34,22 @@ def copy(target: int, source: int, nbytes: int) -> None:
         ctypes.memmove(target + end, source + end, nbytes - end)
 
 
+def copied() -> int:
+    """The bytes that ``copy`` has moved in this process, and those noted."""
+    return _copied
+
+
+def note(nbytes: int) -> None:
+    """Count what workers have copied, so that those forked later inherit the loop if it pays."""
+    global _copied
+    _copied += nbytes
+    if _copied >= _PAYS_AFTER_BYTES:
+        _compiled()
+
+
 def prepare() -> None:
     """Compile now, for the workers that are about to be forked."""
-    global _copied
-    _copied = max(_copied, _PAYS_AFTER_BYTES)
-    _compiled()
+    note(_PAYS_AFTER_BYTES)
 
 
 @functools.cache
