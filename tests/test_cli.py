@@ -41,7 +41,14 @@ def start(folder, *arguments, **options):
 def test_with_no_target_the_data_is_generated_and_said_to_be():
     result = run("profile", "--epochs", 1, "--workers", 2)
     assert result.exit_code == 0
-    for part in ("generated CIFAR-format data", "RandomCrop", "samples/s", "MB/s", "p99", "196 batches"):
+    for part in (
+        "generated CIFAR-format data",
+        "RandomCrop",
+        "samples/s",
+        "MB/s",
+        "p99",
+        "196 batches",
+    ):
         assert part in result.stdout
     assert "Worker processes  2" in result.stdout
 
@@ -49,8 +56,15 @@ def test_with_no_target_the_data_is_generated_and_said_to_be():
 @pytest.mark.parametrize(("flags", "image_bytes"), [([], 4 * 3072), (["--raw"], 3072)])
 def test_a_data_path_is_batched_and_counted(tmp_path, flags, image_bytes):
     write_cifar(tmp_path, {"data_batch_1.bin": 50})
-    figures = json.loads(run("profile", tmp_path, "--batch-size", 20, "--epochs", 2, "--json", *flags).stdout)
-    assert [figures[key] for key in ("samples", "batches", "epochs", "generated")] == [100, 6, 2, False]
+    figures = json.loads(
+        run("profile", tmp_path, "--batch-size", 20, "--epochs", 2, "--json", *flags).stdout
+    )
+    assert [figures[key] for key in ("samples", "batches", "epochs", "generated")] == [
+        100,
+        6,
+        2,
+        False,
+    ]
     assert figures["mb_per_s"] * 1e6 / figures["samples_per_s"] == pytest.approx(image_bytes + 4)
     assert 0 < figures["wait_p50_ms"] <= figures["wait_p99_ms"]
     assert figures["peak_memory_mib"] > 10

@@ -15,13 +15,14 @@ from mploader import public, vision
 from mploader.declared import REGISTRY
 from mploader.pipeline.dataset import Dataset
 from mploader.pipeline.source import RootDataset
+from mploader.sources.files import resolve
 
 _MEAN, _STD = (125.3, 123.0, 113.9), (63.0, 62.1, 66.7)
 _HEAD_BYTES = 1 << 16
 
 
 def is_data_path(text: str) -> bool:
-    path = Path(text).expanduser()
+    path = resolve(text)
     return path.exists() and not _is_pipeline_file(path)
 
 
@@ -35,7 +36,7 @@ def _is_pipeline_file(path: Path) -> bool:
 
 def load_target(text: str) -> Any:
     """The dataset of a data path or a pipeline file, or what ``module:function`` returns."""
-    path = Path(text).expanduser()
+    path = resolve(text)
     if _is_pipeline_file(path):
         return public.deserialize(json_filepath=path)
     if path.exists():

@@ -118,7 +118,7 @@ class _Writer:
         if isinstance(value, list | tuple | range):
             return [self.value(item) for item in value]
         if isinstance(value, os.PathLike):
-            return os.fspath(value)
+            return getattr(value, "url", None) or os.fspath(value)
         if isinstance(value, Declared) and declared.is_builtin(type(value)):
             return self.declared(value)
         if isinstance(value, Mapping):

@@ -71,9 +71,6 @@ class SourceDataset(RootDataset):
         return sampled(context, self._sampler, lambda c: Read(c, self.source, self._columns))
 
 
-check_shards = checks.shards
-
-
 def choose_sampler(
     num_samples: int | None,
     shuffle: bool | None,

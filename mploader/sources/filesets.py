@@ -11,7 +11,6 @@ import numpy as np
 
 from mploader import checks
 from mploader.blocks.columns import Selection, bounds_of
-from mploader.pipeline.source import check_shards
 from mploader.plan import orders
 from mploader.plan.base import OrderSeed
 from mploader.plan.orders import Order
@@ -136,7 +135,7 @@ class FileSampler(BuiltinSampler, abstract=True):
         remainder: Literal["pad", "drop", "spread"] = "pad",
     ) -> None:
         super().__init__(num_samples)
-        check_shards(num_shards, shard_id)
+        checks.shards(num_shards, shard_id)
         self.counts = np.asarray(counts, np.int64)
         self.mode = Shuffle.GLOBAL if shuffle is True else Shuffle(shuffle)
         self.shuffles = self.mode is not Shuffle.FALSE or within_files

@@ -12,7 +12,7 @@ from mploader import checks
 from mploader.declared import Option
 from mploader.formats.hdf5 import Catalog, Layout
 from mploader.pipeline.dataset import Dataset
-from mploader.pipeline.source import RootDataset, check_shards
+from mploader.pipeline.source import RootDataset
 from mploader.plan.source import Reader, Source
 from mploader.samplers import Shuffle
 from mploader.sources.files import DataFile, PathLike, files_below, folder
@@ -52,7 +52,7 @@ class CriteoDataset(RootDataset):
         root, train = folder("data_dir", data_dir), checks.flag("train_mode", train_mode)
         if (rank_size is None) != (rank_id is None):
             raise ValueError(f"give both rank_size and rank_id, not {rank_size} and {rank_id}")
-        check_shards(rank_size, rank_id)
+        checks.shards(rank_size, rank_id)
         if DataType(data_type) is DataType.H5:
             parts = Parts(root, train)
             self._batches = parts.batches(batch_size, train, train, rank_size or 1, rank_id or 0)

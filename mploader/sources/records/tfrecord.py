@@ -18,7 +18,6 @@ from mploader.blocks.exact import BadRow
 from mploader.blocks.undecoded import Decode, Dtypes
 from mploader.formats import compressed, tfrecord
 from mploader.formats.channels import Feature
-from mploader.pipeline.source import check_shards
 from mploader.samplers import Shuffle
 from mploader.sources.files import DataFile, PathLike
 from mploader.sources.filesets import FileSampler, Patterns, by_part, expand
@@ -251,7 +250,7 @@ class TFRecordDataset(PackedDataset):
         compression_type: str | None = None,
         verify_checksums: bool = True,
     ) -> None:
-        check_shards(num_shards, shard_id)
+        checks.shards(num_shards, shard_id)
         stated = str(compression_type).upper() if compression_type else None
         checks.choice("compression_type", stated, (None, "GZIP", "ZLIB"))
         fields = None

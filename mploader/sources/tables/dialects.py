@@ -74,7 +74,7 @@ class Opening:
 
     def _lines(self, start: int, count: int) -> list[bytes]:
         with open(self.file.plain.path, encoding="latin-1", newline="") as stream:
-            stream.buffer.seek(start)
+            stream.seek(start)  # one byte a character, so its positions are those of the file
             lines = (stream.readline(1 << 24) for _ in range(count))
             return [line.encode("latin-1") for line in itertools.takewhile(bool, lines)]
 
