@@ -27,7 +27,8 @@ def test_the_wheel_holds_every_module_and_runs_on_its_own(tmp_path, run_script):
     shutil.rmtree(checkout)
     source = """
         import mploader as ml
-        print(ml.workers.__file__, *[x for x, in ml.NumpySlicesDataset([1, 2], shuffle=False).map(abs)])
+        rows = ml.NumpySlicesDataset([1, 2], shuffle=False).map(abs)
+        print(ml.workers.__file__, *[x for x, in rows])
     """
     assert run_script(source, env={"PYTHONPATH": str(tmp_path / "site")}).split() == [
         str(tmp_path / "site/mploader/workers/__init__.py"),
