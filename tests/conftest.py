@@ -51,7 +51,8 @@ def eventually(condition, seconds=10):
 
 
 @pytest.fixture(autouse=True)
-def default_settings(monkeypatch, tmp_path_factory):
+def default_settings(nothing_left_behind, monkeypatch, tmp_path_factory):
+    # In this order, patches are undone before the search for leftovers: they may hold a dataset.
     monkeypatch.setenv("MPLOADER_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.setattr(config, "_settings", config.Settings())
 

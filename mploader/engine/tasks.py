@@ -20,7 +20,7 @@ Task = tuple[Any, ...]
 Result = tuple[Block, float, int, int]  # with its seconds, its bytes, and those copied in bulk
 
 TASK_S = 0.008  # long enough that scheduling it costs a few percent
-TASK_BYTES = 26 << 20
+TASK_BYTES = 16 << 20
 _MOST_POSITIONS = 1 << 16
 _GROWTH = 16
 

@@ -45,8 +45,8 @@ def on_device(steps: Steps, names: Sequence[str], batch_axes: int) -> Callable[[
             channels = x.shape[-len(shape)] if has_channels else 1
             if len(step.mean) not in (1, channels):
                 raise ValueError(f"Normalize has {len(step.mean)} means for {channels} channels")
-            mean, std = (constant(values, x).reshape(shape) for values in (step.mean, step.std))
-            return (x.float() - mean) / std
+            mean, scale = (constant(values, x).reshape(shape) for values in (step.mean, step.scale))
+            return (x.float() - mean) * scale
         if isinstance(step, vision.HWC2CHW):
             return x.movedim(-1, -3).contiguous() if has_channels else x
         return x.to(tensor_maker()(np.zeros(0, step.dtype)).dtype)

@@ -61,7 +61,10 @@ def memory() -> tuple[int, int]:
         with contextlib.suppress(psutil.Error):
             info = process.memory_full_info()
             total += getattr(info, "pss", info.rss)
-            helper = "resource_tracker" in " ".join(process.cmdline()) or process.children()
+            command = " ".join(process.cmdline())
+            # A fork server's children share its command line, but are not our own children.
+            server = "multiprocessing.forkserver" in command and process.ppid() == ours.pid
+            helper = server or "resource_tracker" in command or process.children()
             workers += process is not ours and not helper
     return total, workers
 

@@ -44,7 +44,8 @@ class Rescale(_Finishing):
 class Normalize(_Finishing):
     """Gives ``(image - mean) / std`` in float32, with a value for each channel or one for all.
 
-    Channels come last, or first with ``is_hwc=False``.
+    Channels come last, or first with ``is_hwc=False``. It multiplies by ``1 / std``, so a result
+    may differ from a division's in its last bit.
     """
 
     def __init__(self, mean: Sequence[float], std: Sequence[float], is_hwc: bool = True) -> None:
@@ -54,6 +55,7 @@ class Normalize(_Finishing):
             raise ValueError(f"mean and std need a value a channel, but they are {mean} and {std}")
         if not all(value > 0 for value in self.std):
             raise ValueError(f"each std must be above 0, but they are {std}")
+        self.scale = tuple(1 / value for value in self.std)  # multiplying is quicker
         self.planar_input = not checks.flag("is_hwc", is_hwc)
 
     def edit(self, draws: Draws, images: Pixels) -> Pixels:
@@ -62,7 +64,7 @@ class Normalize(_Finishing):
                 f"Normalize has {len(self.mean)} means, but an image of shape {images.row_shape} "
                 f"has {images.channels} channels. For channels first, give is_hwc=False."
             )
-        return images.compute("subtract", self.mean).compute("divide", self.std)
+        return images.compute("subtract", self.mean).compute("multiply", self.scale)
 
 
 class HWC2CHW(_Finishing):
