@@ -58,10 +58,14 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture(autouse=True)
-def nothing_left_behind(monkeypatch, tmp_path):
-    """Connections stay open for the next request."""
+def empty_cache_and_short_waits(default_settings, monkeypatch, tmp_path):
     monkeypatch.setenv("MPLOADER_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(remote_store, "FIRST_WAIT_S", 0.001)
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind():
+    """Connections stay open for the next request."""
     yield
     gc.collect()
     assert eventually(lambda: not workers_alive())

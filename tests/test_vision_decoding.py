@@ -208,7 +208,7 @@ def test_the_fused_recipe_equals_its_steps_done_apart(tmp_path, workers, method)
         return np.concatenate([images for images, _ in dataset.batch(8)])
 
     ml.config.set_num_parallel_workers(0)
-    expected = ((load() - mean) / std).transpose(0, 3, 1, 2)
+    expected = ((load() - mean) * (1 / std)).transpose(0, 3, 1, 2)
     ml.config.set_num_parallel_workers(workers)
     ml.config.set_multiprocessing_start_method(method)
     fused = load(vision.Normalize(mean, std), vision.HWC2CHW())
