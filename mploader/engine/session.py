@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import weakref
 from collections.abc import Generator, Iterator
+from functools import partial
 
 from mploader import extras
 from mploader.blocks.block import Block, pop_blame
@@ -45,9 +46,10 @@ class Session:
         self.executor = self._start(
             parallels, settings.workers if workers is None else workers, depot
         )
-        # Workers get time to finish only if they may hold a lock of the user's.
-        hasty = isinstance(self.executor, ProcessExecutor) and not self.root.has_user_code()
-        self._stop = weakref.finalize(self, self.executor.close, *[0.0] * hasty)
+        close = self.executor.close
+        if isinstance(self.executor, ProcessExecutor) and not self.root.has_user_code():
+            close = partial(self.executor.close, grace_s=0)  # no lock of the user's can be held
+        self._stop = weakref.finalize(self, close)
         self._dispatchers = {
             parallel: Dispatcher(
                 self.executor, recipe, settings.prefetch, least_size(parallel.feed)
