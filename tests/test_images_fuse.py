@@ -22,9 +22,9 @@ def scene(height, width, seed=0):
     return np.array(Image.fromarray(noise).filter(ImageFilter.GaussianBlur(0.6)))
 
 
-def cifar(images, transform, **options):
+def cifar(images, transform, kind=datasets.CIFAR10, **options):
     """The real class, less its check of the download's sums."""
-    dataset = object.__new__(datasets.CIFAR10)
+    dataset = object.__new__(kind)
     datasets.VisionDataset.__init__(dataset, ".", transform=transform, **options)
     dataset.data = np.ascontiguousarray(np.transpose(images, (0, 3, 1, 2))).transpose(0, 2, 3, 1)
     dataset.targets = [number % 10 for number in range(len(images))]
@@ -64,6 +64,10 @@ def assert_close(ours, theirs, largest=1e-6, mean=None):
         torch.testing.assert_close(mine[0], wanted[0], rtol=0, atol=largest)
         assert (mine[0].float() - wanted[0].float()).abs().mean() <= (mean or largest)
         torch.testing.assert_close(mine[1], wanted[1])
+
+
+def test_cifar100_is_fused(monkeypatch):
+    assert_close(*both(scenes(v1.ToTensor(), kind=datasets.CIFAR100), monkeypatch))
 
 
 # Each with the largest and the mean difference from torchvision, in levels of 255.

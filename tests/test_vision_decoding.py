@@ -215,6 +215,15 @@ def test_the_fused_recipe_equals_its_steps_done_apart(tmp_path, workers, method)
     np.testing.assert_array_equal(fused, expected, strict=True)
 
 
+def test_crop_decode_resize_of_the_whole_image_is_pillows_decoding():
+    data = encoded(picture(48, 48))
+    whole = vision.RandomCropDecodeResize(48, scale=(1, 1), ratio=(1, 1))
+    np.testing.assert_array_equal(whole(np.frombuffer(data, np.uint8)), by_pillow(data))
+    part = vision.RandomCropDecodeResize(48, scale=(0.2, 0.3))(np.frombuffer(data, np.uint8))
+    assert part.shape == (48, 48, 3)
+    assert (part != by_pillow(data)).mean() > 0.5
+
+
 def test_steps_after_to_pil_act_as_on_pillows_images():
     data, seen = encoded(picture()), []
 
