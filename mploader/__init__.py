@@ -1,21 +1,14 @@
 """A multiprocess shared-memory data loader. Importing it loads neither torch nor numba.
 
-Its names are loaded on first use, so that the command line starts at once.
+Its names are loaded on first use, so that the command line starts at once. Type checkers read
+them from ``__init__.pyi``.
 """
 
 import importlib
 import importlib.util
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mploader.version import __version__
-
-if TYPE_CHECKING:
-    from mploader import criteo as criteo
-    from mploader import profiling as profiling
-    from mploader.loader import DataLoader as DataLoader
-    from mploader.loader import install as install
-    from mploader.loader import uninstall as uninstall
-    from mploader.public import *
+from mploader.version import __version__ as __version__
 
 _NEED_TORCH = ("DataLoader", "install", "uninstall")
 

@@ -1,9 +1,11 @@
-"""Objects that remember how they were made, which is all that saving a pipeline needs."""
+"""Objects that remember how they were made. Declaring one is all it takes to export and save it."""
 
 from __future__ import annotations
 
 import enum
+import importlib
 import inspect
+import pkgutil
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -97,3 +99,23 @@ class Option(enum.IntEnum):
         if isinstance(value, str) and value.upper() in cls.__members__:
             return cls[value.upper()]
         raise ValueError(f"{value!r} is not a {cls.__name__}; use one of {list(cls.__members__)}")
+
+
+def export(package: str, namespace: dict[str, Any]) -> list[str]:
+    """Import every module under ``package``, put its public names in ``namespace``, and list them.
+
+    Those are a module's ``__all__`` if it has one, or else its registered classes and options.
+    """
+    found = {}
+    for entry in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
+        members = vars(importlib.import_module(entry.name))
+        own = [
+            name
+            for name, value in members.items()
+            if isinstance(value, type)
+            and value.__module__ == entry.name
+            and (REGISTRY.get(name) is value or issubclass(value, Option))
+        ]
+        found |= {name: members[name] for name in members.get("__all__", own)}
+    namespace |= found
+    return sorted(found)

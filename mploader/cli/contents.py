@@ -12,8 +12,8 @@ import numpy as np
 from mploader import checks
 from mploader.cli.contact_sheet import LABEL_COLUMNS, Row, boxes_of, is_encoded
 from mploader.pipeline.dataset import Dataset
-from mploader.sources.images import CelebADataset
 from mploader.sources.images.base import ImageFiles
+from mploader.sources.images.celeba import CelebADataset
 from mploader.sources.images.fields import Arrays
 
 _COUNTING_S = 3.0  # for classes that can only be counted by reading the rows

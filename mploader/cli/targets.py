@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from mploader import public, vision
+from mploader import public, vision  # noqa: F401  (public registers every source)
 from mploader.declared import REGISTRY
 from mploader.pipeline.dataset import Dataset
+from mploader.pipeline.serialization import deserialize
 from mploader.pipeline.source import RootDataset
 from mploader.sources.files import resolve
 
@@ -38,7 +39,7 @@ def load_target(text: str) -> Any:
     """The dataset of a data path or a pipeline file, or what ``module:function`` returns."""
     path = resolve(text)
     if _is_pipeline_file(path):
-        return public.deserialize(json_filepath=path)
+        return deserialize(json_filepath=path)
     if path.exists():
         return _recognise(path)
     module, colon, name = text.rpartition(":")
