@@ -20,7 +20,7 @@ from mploader import vision
 from mploader.cli.targets import write_random_cifar
 from mploader.profiling.measure import memory
 
-MEAN, STD = np.float32([125.3, 123.0, 113.9]), np.float32([63.0, 62.1, 66.7])
+MEAN, STD = np.float32([125.3, 123.1, 113.9]), np.float32([63.0, 62.1, 66.7])
 
 
 def ours(folder: Path, batch_size: int, workers: int | None = None) -> ml.Dataset:
@@ -29,16 +29,27 @@ def ours(folder: Path, batch_size: int, workers: int | None = None) -> ml.Datase
     return ml.Cifar10Dataset(folder, "train").map(steps, "image", None, workers).batch(batch_size)
 
 
-class PerImage:
-    """torchvision's transforms on one image at a time, as training scripts have it."""
+def read_cifar(folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Images (N, 3, 32, 32) and labels."""
+    files = sorted(folder.glob("*.bin"))
+    records = np.concatenate([np.fromfile(path, np.uint8) for path in files]).reshape(-1, 3073)
+    return records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0].astype(np.int64)
 
-    def __init__(self, images: np.ndarray, labels: np.ndarray) -> None:
+
+class PerImage:
+    """torchvision's transforms on one image at a time, as training scripts have it.
+
+    ``between`` is a function of an image, for after the flip.
+    """
+
+    def __init__(self, images: np.ndarray, labels: np.ndarray, between: Any = None) -> None:
         import torch
         from torchvision.transforms import v2
 
         self.images, self.labels = torch.from_numpy(images), labels
-        steps = [v2.RandomCrop(32, 4), v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32)]
-        self.transform = v2.Compose([*steps, v2.Normalize(MEAN.tolist(), STD.tolist())])
+        steps = [v2.RandomCrop(32, 4), v2.RandomHorizontalFlip(), *filter(None, [between])]
+        steps += [v2.ToDtype(torch.float32), v2.Normalize(MEAN.tolist(), STD.tolist())]
+        self.transform = v2.Compose(steps)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -50,10 +61,10 @@ class PerImage:
 class PerBatch:
     """The same work in NumPy on a whole batch: the quickest way that we know to use torch's."""
 
-    def __init__(self, images: np.ndarray, labels: np.ndarray) -> None:
+    def __init__(self, images: np.ndarray, labels: np.ndarray, between: Any = None) -> None:
         padded = np.pad(images, [(0, 0), (0, 0), (4, 4), (4, 4)])
         self.windows = np.lib.stride_tricks.sliding_window_view(padded, (32, 32), (2, 3))
-        self.labels, self.rng = labels, np.random.default_rng()
+        self.labels, self.between, self.rng = labels, between, np.random.default_rng()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -62,6 +73,9 @@ class PerBatch:
         tops, lefts, flips = self.rng.integers([[9], [9], [2]], size=(3, len(indices)))
         crops = self.windows[indices, :, tops, lefts]
         crops[flips == 1] = crops[flips == 1][..., ::-1]
+        if self.between:
+            for crop in crops:
+                crop[...] = self.between(crop)
         batch = np.subtract(crops, MEAN[:, None, None], dtype=np.float32)
         batch *= 1 / STD[:, None, None]
         return batch, self.labels[indices]
@@ -70,9 +84,7 @@ class PerBatch:
 def by_batch_size(folder: Path) -> Iterator[list[object]]:
     from torch.utils.data import DataLoader, default_convert
 
-    files = sorted(folder.glob("*.bin"))
-    records = np.concatenate([np.fromfile(path, np.uint8) for path in files]).reshape(-1, 3073)
-    data = records[:, 1:].reshape(-1, 3, 32, 32).copy(), records[:, 0].astype(np.int64)
+    data = read_cifar(folder)
     workers = ml.config.get_num_parallel_workers()
     for size in (1, 32, 256, 4096):
         usual = DataLoader(

@@ -19,6 +19,11 @@ class Rate:
     median: float
     spread: float
 
+    @classmethod
+    def of(cls, runs: Sequence[float]) -> Rate:
+        median = statistics.median(runs)
+        return cls(median, (max(runs) - min(runs)) / median)
+
     def __str__(self) -> str:
         return f"{self.median:,.0f} (±{self.spread / 2:.0%})"
 
@@ -44,9 +49,7 @@ def rate(
         return samples / (time.perf_counter() - began)
 
     run()
-    rates = [run() for _ in range(runs)]
-    median = statistics.median(rates)
-    return Rate(median, (max(rates) - min(rates)) / median)
+    return Rate.of([run() for _ in range(runs)])
 
 
 def ratio(ours: Rate, peer: Rate) -> str:
