@@ -9,21 +9,28 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import os
 import weakref
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
+
 from mploader import extras
-from mploader.workers import slots
+from mploader.workers import pagelocks
 
-_LOCKED_BYTES = 4 << 30
-_PAGE_BYTES = 4096
+_HOLD_NO_SLOT = (str, bytes, int, float, np.number, type(None))
 
 
-def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
-    """``value`` with ``function`` applied to each tensor in it. Containers keep their types."""
+def map_tensors(
+    function: Callable[[Any], Any], value: Any, other: Callable[[Any], Any] = lambda item: item
+) -> Any:
+    """``value`` with ``function`` applied to each tensor in it, and ``other`` to every other leaf.
+
+    Containers keep their types.
+    """
     torch = extras.require("torch", "torch")
 
     def walk(item: Any) -> Any:
@@ -37,7 +44,7 @@ def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
             return {key: walk(inner) for key, inner in item.items()}
         if isinstance(item, tuple) and hasattr(item, "_fields"):
             return type(item)(*map(walk, item))
-        return type(item)(map(walk, item)) if type(item) in (list, tuple) else item
+        return type(item)(map(walk, item)) if type(item) in (list, tuple) else other(item)
 
     return walk(value)
 
@@ -63,17 +70,16 @@ class Uploader:
     def __init__(self, device: Any, then: Callable[[Any], Any] | None = None) -> None:
         self._torch = torch = extras.require("torch", "torch")
         self.device, self._then = torch.device(device), then or (lambda batch: batch)
-        self._stream = None
+        self._stream, self._locks_pages = None, True
         self._in_flight: deque[tuple[Any, Any]] = deque()  # an event, and the batch that it reads
         if self.device.type == "cuda":
             if not torch.cuda.is_available():
                 raise RuntimeError(f"cannot send batches to {device!r}: torch finds no CUDA device")
             if self.device.index is None:
                 self.device = torch.device("cuda", torch.cuda.current_device())
-            self._stream = torch.cuda.Stream(self.device)
-            self._locked = _LockedMemory(torch.cuda.cudart(), self._stream.synchronize)
+            self._stream = _copy_stream(self.device)
             # The batches are an argument, so that they outlive their copies even if we do not.
-            weakref.finalize(self, _drain, self._locked, self._in_flight)
+            weakref.finalize(self, _drain, os.getpid(), self._stream, self._in_flight)
 
     def start(self, batch: Any) -> Transfer:
         if self._stream is None:
@@ -81,72 +87,37 @@ class Uploader:
         while self._in_flight and self._in_flight[0][0].query():
             self._in_flight.popleft()
         with self._torch.cuda.stream(self._stream):
-            moved = self._then(map_tensors(self._copy, batch))
+            moved = self._then(map_tensors(self._copy, batch, self._pass_on))
             event = self._stream.record_event()
         self._in_flight.append((event, batch))
         return Transfer(moved, event, self.device)
 
     def _copy(self, tensor: Any) -> Any:
-        if tensor.device.type == "cpu" and tensor.layout == self._torch.strided and tensor.numel():
-            storage = tensor.untyped_storage()
-            self._locked.cover(storage.data_ptr(), storage.nbytes())
+        if self._locks_pages and tensor.is_cpu and tensor.layout == self._torch.strided:
+            storage, cudart = tensor.untyped_storage(), self._torch.cuda.cudart()
+            pagelocks.cover(cudart, storage.data_ptr(), storage.nbytes(), self._stream)
         return tensor.to(self.device, non_blocking=True)
 
+    def _pass_on(self, item: Any) -> Any:
+        """What stays on the host may view a slot, and the user may copy it: see ``pagelocks``."""
+        is_text = isinstance(item, np.ndarray) and item.dtype.kind in "SUT"
+        if self._locks_pages and not is_text and not isinstance(item, _HOLD_NO_SLOT):
+            self._locks_pages = False
+            pagelocks.end_all()
+        return item
 
-def _drain(locked: _LockedMemory, in_flight: deque[Any]) -> None:
-    if locked.owner == os.getpid():
+
+@functools.cache
+def _copy_stream(device: Any) -> Any:
+    """One for each device, since torch reuses freed memory only on the stream that allocated it."""
+    return extras.require("torch", "torch").cuda.Stream(device)
+
+
+def _drain(owner: int, stream: Any, in_flight: deque[Any]) -> None:
+    if owner == os.getpid():
         with contextlib.suppress(RuntimeError):  # CUDA has shut down
-            locked.unlock_all()
+            stream.synchronize()
     in_flight.clear()
-
-
-class _LockedMemory:
-    """Page-locks the used part of each slot when it is first seen. Other memory stays as it is."""
-
-    def __init__(self, cudart: Any, wait_for_copies: Callable[[], None]) -> None:
-        self.owner = os.getpid()
-        self._cudart, self._wait_for_copies = cudart, wait_for_copies
-        self._sizes: OrderedDict[slots.Slot, int] = OrderedDict()  # holding a slot keeps it mapped
-        _all_locked.add(self)
-
-    def cover(self, address: int, nbytes: int) -> None:
-        slot = slots.shared_slot_at(address) if nbytes >= slots.SMALL_BYTES else None
-        if slot is None:
-            return
-        needed = address + nbytes - slot.address
-        if self._sizes.get(slot, 0) < needed:
-            self._unlock(slot)
-            # A block's later batches lie further on in the slot, so take room for them too.
-            size = min(-(-2 * needed // _PAGE_BYTES) * _PAGE_BYTES, slot.size)
-            while self._sizes and sum(self._sizes.values()) + size > _LOCKED_BYTES:
-                self._unlock(next(iter(self._sizes)))
-            if code := int(self._cudart.cudaHostRegister(slot.address, size, 0)):
-                raise RuntimeError(f"CUDA cannot page-lock {size:,} bytes: error {code}")
-            self._sizes[slot] = size
-        self._sizes.move_to_end(slot)
-
-    def _unlock(self, slot: slots.Slot) -> None:
-        if self._sizes.pop(slot, None):
-            self._wait_for_copies()
-            self._cudart.cudaHostUnregister(slot.address)
-
-    def unlock_all(self) -> None:
-        self._wait_for_copies()
-        for slot in list(self._sizes):
-            self._unlock(slot)
-
-
-_all_locked: weakref.WeakSet[_LockedMemory] = weakref.WeakSet()
-
-
-def _before_fork() -> None:
-    """The driver may keep locked pages from a child, and new workers inherit our slots."""
-    for locked in list(_all_locked):
-        if locked.owner == os.getpid() and locked._sizes:
-            locked.unlock_all()
-
-
-os.register_at_fork(before=_before_fork)
 
 
 class Ahead:

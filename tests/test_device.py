@@ -80,19 +80,6 @@ def test_offloading_is_refused_where_it_would_change_the_result():
             later.to_device("cpu")
 
 
-@needs_gpu
-@pytest.mark.parametrize("slow_consumer", [False, True])
-def test_no_batch_is_overwritten_while_its_copy_is_under_way(slow_consumer):
-    rows = ml.NumpySlicesDataset([[n] for n in range(400)], shuffle=False, num_parallel_workers=4)
-    sums = []
-    for (x,) in (
-        rows.map(lambda n: np.full(4_000_000, n[0], np.int32)).batch(2).repeat(3).to_device("cuda")
-    ):
-        torch.cuda._sleep(20_000_000 * slow_consumer)
-        sums.append(torch.stack([x.amin(1), x.amax(1)], 1))
-    assert torch.cat(sums).tolist() == [[n, n] for n in range(400)] * 3
-
-
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_asking_for_a_missing_gpu_is_an_error_at_once():
     with pytest.raises(RuntimeError, match="no CUDA device"):

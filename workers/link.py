@@ -120,6 +120,7 @@ class Link:
         for slot, start, stop in places:
             if slot not in lent:
                 lent[slot] = leases.lend(slot)
+            slot.filled = max(slot.filled, stop)
             view = lent[slot][start:stop]
             buffers.append(view.copy() if crowded else view)
         return pickle.loads(buffers.pop().data if pickled is None else pickled, buffers=buffers)

@@ -32,13 +32,25 @@ _ALIGNMENT = 64
 class Slot:
     """One buffer, with the count of its holders: a lease, and the other process."""
 
-    __slots__ = ("address", "away", "holds", "idle_since", "memory", "number", "size", "stale")
+    __slots__ = (
+        "__weakref__",
+        "address",
+        "away",
+        "filled",
+        "holds",
+        "idle_since",
+        "memory",
+        "number",
+        "size",
+        "stale",
+    )
 
     def __init__(self, number: int, memory: mmap.mmap | memoryview) -> None:
         self.number = number
         self.memory = memory
         self.size = len(memory)
         self.address: int = np.frombuffer(memory, np.uint8).ctypes.data
+        self.filled = 0  # the most bytes that the reader has been sent in it
         self.holds = 0
         self.away = False
         self.stale = False  # inherited through fork, so missing from the page table

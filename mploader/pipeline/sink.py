@@ -36,7 +36,6 @@ class DeviceDataset:
             self._host._identity = dataset._identity  # type: ignore[method-assign]
         self._batch_axes = sum(bool(step._batch_size) for step in dataset._first_branch())
         self.device = Uploader(device).device
-        self._uploaders: dict[tuple[str, ...], Uploader] = {}  # kept, with the memory they lock
 
     def __len__(self) -> int:
         return self.dataset.get_dataset_size()
@@ -54,11 +53,9 @@ class DeviceDataset:
         return self._iterator(self._host.create_dict_iterator(num_epochs, False))
 
     def _iterator(self, rows: Any) -> DeviceIterator:
-        names = tuple(rows.get_col_names())
-        if names not in self._uploaders:
-            finish = offload.on_device(self._steps, names, self._batch_axes)
-            self._uploaders[names] = Uploader(self.device, finish)
-        return DeviceIterator(rows, self._uploaders[names])
+        rows._loops.device_token = self.dataset._token, self.device
+        finish = offload.on_device(self._steps, tuple(rows.get_col_names()), self._batch_axes)
+        return DeviceIterator(rows, Uploader(self.device, finish))
 
 
 class DeviceIterator:
