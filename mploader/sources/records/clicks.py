@@ -24,6 +24,8 @@ from mploader.sources.records.tfrecord import TFRecordSource, is_tfrecord
 from mploader.sources.remote import fetch_ahead
 from mploader.sources.schema import Field
 
+__all__: list[str] = []  # none of it belongs at the top level
+
 FIELDS = 39
 _WIDTHS = {"feat_ids": FIELDS, "feat_vals": FIELDS, "label": 1}
 _DTYPES = {"feat_ids": "int32", "feat_vals": "float32", "label": "float32"}
