@@ -26,6 +26,7 @@ class Loops:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._epochs = pipeline, pipeline._epochs
         self.position: Position | None = None  # of the epoch under way, or about to be resumed
+        self.device_token: object = None  # loops whose slots get page-locked share no workers
         self._resuming = False
         self._measured: tuple[Progress | None, Rows] | None = None
 
@@ -53,7 +54,7 @@ class Loops:
 
     def _whole(self, epoch: int) -> Generator[Delivery, None, None]:
         pipeline = self._pipeline
-        key = pipeline._token, pipeline._conditions(), self._epochs.seed
+        key = self.device_token or pipeline._token, pipeline._conditions(), self._epochs.seed
         with self._epochs.session(key, lambda: pipeline._session(pipeline._context())) as session:
             yield from self._deliveries(session, epoch)
 
