@@ -86,7 +86,7 @@ class Shipment:
                     ) from error
         self._shared = pickler.shared
         self._spans: list[tuple[int, int]] = []
-        parts = [file.getbuffer(), *(buffer.raw() for buffer in pickler.buffers)]
+        parts = [memoryview(file.getvalue()), *(buffer.raw() for buffer in pickler.buffers)]
         self._size = 0
         for part in parts:
             self._spans.append((self._size, self._size + part.nbytes))

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 _LINUX = sys.platform == "linux"
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
 _MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25
 _HUGE_PAGE = 2 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -42,7 +42,9 @@ _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 def memory_file(size: int) -> int:
     """Return the descriptor of a sparse file with no name, so that nothing can outlive us."""
     if _LINUX:
-        descriptor = os.memfd_create("mploader")
+        # Conda builds its Pythons for an old glibc, so they lack os.memfd_create.
+        if (descriptor := _libc.memfd_create(b"mploader", _MFD_CLOEXEC)) < 0:
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
