@@ -1,32 +1,5 @@
 """Transforms for any kind of column. Give them to ``map``, or call one on a single array."""
 
-from mploader.transforms.arrays import (
-    Concatenate,
-    Duplicate,
-    Fill,
-    Mask,
-    OneHot,
-    PadEnd,
-    Relational,
-    Slice,
-    TypeCast,
-    Unique,
-)
-from mploader.transforms.combinators import Compose, RandomApply, RandomChoice, RandomOrder
+from mploader.declared import export as _export
 
-__all__ = [
-    "Compose",
-    "Concatenate",
-    "Duplicate",
-    "Fill",
-    "Mask",
-    "OneHot",
-    "PadEnd",
-    "RandomApply",
-    "RandomChoice",
-    "RandomOrder",
-    "Relational",
-    "Slice",
-    "TypeCast",
-    "Unique",
-]
+__all__ = _export(__name__, globals())

@@ -92,7 +92,6 @@ CASES = {
     "function": Case(
         "A Python function amid fused transforms",
         data.Cifar(10_000, 256, inverted=True),
-        mindspore=True,
         drop_in=False,
     ),
     "short": Case("A whole job of 1,000 samples", data.Vectors(1000, 32), "job", mindspore=True),
