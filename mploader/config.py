@@ -27,6 +27,9 @@ class Settings:
     executor: str = "auto"
     start_method: str | None = None
     callback_timeout: int = 60
+    stall_warning_s: float = 60
+    worker_timeout_s: float | None = None
+    restart_workers: bool | None = None
 
 
 _settings = Settings()
@@ -93,6 +96,33 @@ def set_multiprocessing_start_method(start_method: str | None = "fork") -> None:
 
 def get_multiprocessing_start_method() -> str:
     return system.start_method(_settings.start_method)
+
+
+def set_multiprocessing_timeout_interval(interval: float) -> None:
+    """Seconds on one task after which a worker's sample and stack are logged, in both fronts."""
+    change(stall_warning_s=checks.number("interval", interval, 0.1))
+
+
+def get_multiprocessing_timeout_interval() -> float:
+    return _settings.stall_warning_s
+
+
+def set_worker_timeout(seconds: float | None) -> None:
+    """Make it an error for a pipeline's worker process to spend longer on one block."""
+    change(worker_timeout_s=None if seconds is None else checks.number("seconds", seconds, 0.1))
+
+
+def get_worker_timeout() -> float | None:
+    return _settings.worker_timeout_s
+
+
+def set_restart_workers(restart: bool | None) -> None:
+    """Whether dead workers are replaced. With None, a pipeline's are and a loader's are not."""
+    change(restart_workers=None if restart is None else checks.flag("restart", restart))
+
+
+def get_restart_workers() -> bool | None:
+    return _settings.restart_workers
 
 
 def set_callback_timeout(timeout: int) -> None:
