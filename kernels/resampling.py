@@ -2,14 +2,13 @@
 
 Weights have 14 bits and are applied two at a time. Each source row is read once, and only the few
 that the next output row needs are held, so they stay in the first-level cache.
-Numba's cache watches only this file, so everything that generates the code stays in it.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,84 +17,32 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from mploader.kernels.jit import kernel
+from mploader.kernels.vectors import I8, I32, I64, SUMS, WORDS, Emitter, built_from, copy_bytes, ir
 
-ir = cgutils.ir
 # The filters, numbered as in ``blocks.resampling.METHODS``.
 NEAREST, LANCZOS, LINEAR, CUBIC, AREA, PILCUBIC, PILLINEAR, PILNEAREST = range(8)
 _NARROW_AREA = -1  # OpenCV reads only two pixels each way if an image grows in either
 _WEIGHT_BITS = 14
-_I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
-_SUMS, _WORDS = ir.VectorType(_I32, 8), ir.VectorType(_I16, 16)
 
 
-class _Emitter:
-    """Vectors of 32 bytes, treated as two halves because AVX2 does so."""
-
-    def __init__(self, context: Any, builder: Any) -> None:
-        self.builder = builder
-        self.has_avx2 = "+avx2" in context.codegen().magic_tuple()[2].split(",")
-
-    def offset(self, address: Any, index: Any, stride: int) -> Any:
-        index = _I64(index) if isinstance(index, int) else index
-        return self.builder.add(address, self.builder.mul(index, _I64(stride)))
-
-    def load(self, kind: Any, address: Any) -> Any:
-        return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1)
-
-    def store(self, value: Any, address: Any) -> None:
-        self.builder.store(value, self.builder.inttoptr(address, value.type.as_pointer()), align=1)
-
-    def shuffle(self, vector: Any, picks: Sequence[int], other: Any = None) -> Any:
-        mask = ir.Constant(ir.VectorType(_I32, len(picks)), list(picks))
-        return self.builder.shuffle_vector(vector, vector if other is None else other, mask)
-
-    def splat(self, value: Any, kind: Any) -> Any:
-        value = self.builder.trunc(value, kind.element)
-        single = self.builder.insert_element(ir.VectorType(value.type, 1)(None), value, _I32(0))
-        return self.shuffle(single, [0] * kind.count)
-
-    def call(self, name: str, result: Any, *arguments: Any) -> Any:
-        signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
-        return self.builder.call(function, arguments)
-
-    def clamp(self, vector: Any, low: Any, high: Any) -> Any:
-        suffix = f"v{vector.type.count}i{vector.type.element.width}"
-        vector = self.call(f"llvm.smax.{suffix}", vector.type, vector, low)
-        return self.call(f"llvm.smin.{suffix}", vector.type, vector, high)
-
-    def dot_pairs(self, values: Any, weights: Any) -> Any:
-        """Sixteen products, added two and two."""
-        b, wide = self.builder, ir.VectorType(_I32, 16)
-        if self.has_avx2:
-            return self.call("llvm.x86.avx2.pmadd.wd", _SUMS, values, weights)
-        products = b.mul(b.sext(values, wide), b.sext(weights, wide))
-        return b.add(*(self.shuffle(products, range(first, 16, 2)) for first in (0, 1)))
-
-    def narrow(self, one: Any, other: Any) -> Any:
-        """In each half, ``one``'s four sums and then ``other``'s. They must fit 16 bits."""
-        if self.has_avx2:
-            return self.call("llvm.x86.avx2.packssdw", _WORDS, one, other)
-        picks = [first + i for first in (0, 8, 4, 12) for i in range(4)]
-        return self.builder.trunc(self.shuffle(one, picks, other), _WORDS)
-
+class _Emitter(Emitter):
     def weigh(self, pairs: Any, shift: Any, count: int, terms: Callable[[Any], Any]) -> list[Any]:
         """``count`` sums of ``terms(pair)``, rounded to ``shift`` fewer bits."""
         b = self.builder
-        half = self.splat(b.lshr(b.shl(_I64(1), shift), _I64(1)), _SUMS)
+        half = self.splat(b.lshr(b.shl(I64(1), shift), I64(1)), SUMS)
         sums = [cgutils.alloca_once_value(b, half) for _ in range(count)]
         with cgutils.for_range(b, pairs) as loop:
             for total, term in zip(sums, terms(loop.index), strict=True):
                 b.store(b.add(b.load(total), term), total)
-        return [b.ashr(b.load(total), self.splat(shift, _SUMS)) for total in sums]
+        return [b.ashr(b.load(total), self.splat(shift, SUMS)) for total in sums]
 
     def unrolled(self, pairs: Any, emit: Callable[[Any], None], small: int = 1) -> None:
         """Emit a version for each of the commonest numbers of pairs, and one for any."""
         if small > 2:
             return emit(pairs)
-        with self.builder.if_else(self.builder.icmp_signed("==", pairs, _I64(small))) as branches:
+        with self.builder.if_else(self.builder.icmp_signed("==", pairs, I64(small))) as branches:
             with branches[0]:
-                emit(_I64(small))
+                emit(I64(small))
             with branches[1]:
                 self.unrolled(pairs, emit, small + 1)
         return None
@@ -111,21 +58,21 @@ def _across(  # type: ignore[no-untyped-def]
     def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
         line, ahead, starts, weights, pairs, groups, shift, low, high, target = values[1:]
         e = _Emitter(context, b)
-        low, high = e.splat(low, _WORDS), e.splat(high, _WORDS)
+        low, high = e.splat(low, WORDS), e.splat(high, WORDS)
 
         def row(pairs: Any) -> None:
             with cgutils.for_range(b, groups) as loop:
                 first = e.offset(starts, loop.index, 32)
-                origins = [b.add(line, e.load(_I64, e.offset(first, i, 8))) for i in range(4)]
-                soon = b.inttoptr(b.add(origins[0], ahead), _I8.as_pointer())
-                e.call("llvm.prefetch.p0", ir.VoidType(), soon, *map(_I32, (0, 3, 1)))
+                origins = [b.add(line, e.load(I64, e.offset(first, i, 8))) for i in range(4)]
+                soon = b.inttoptr(b.add(origins[0], ahead), I8.as_pointer())
+                e.call("llvm.prefetch.p0", ir.VoidType(), soon, *map(I32, (0, 3, 1)))
 
                 def terms(pair: Any) -> Any:
-                    loaded = ir.VectorType(_I64, 4)(None)
+                    loaded = ir.VectorType(I64, 4)(None)
                     for i, origin in enumerate(origins):
-                        two = e.load(_I64, e.offset(origin, pair, 2 * depth))
-                        loaded = b.insert_element(loaded, two, _I32(i))
-                    loaded = b.bitcast(loaded, ir.VectorType(_I8, 32))
+                        two = e.load(I64, e.offset(origin, pair, 2 * depth))
+                        loaded = b.insert_element(loaded, two, I32(i))
+                    loaded = b.bitcast(loaded, ir.VectorType(I8, 32))
                     table = e.offset(weights, b.add(b.mul(loop.index, pairs), pair), 64)
                     for odd in (0, 1):
                         picks = [
@@ -134,8 +81,8 @@ def _across(  # type: ignore[no-untyped-def]
                             for channel in range(4)
                             for tap in (0, 1)
                         ]
-                        words = b.zext(e.shuffle(loaded, picks), _WORDS)
-                        yield e.dot_pairs(words, e.load(_WORDS, e.offset(table, odd, 32)))
+                        words = b.zext(e.shuffle(loaded, picks), WORDS)
+                        yield e.dot_pairs(words, e.load(WORDS, e.offset(table, odd, 32)))
 
                 words = e.clamp(e.narrow(*e.weigh(pairs, shift, 2, terms)), low, high)
                 kept = [*range(depth), *range(4, 4 + depth), *[0] * (8 - 2 * depth)]
@@ -157,43 +104,32 @@ def _down(_, rows, weights, pairs, groups, shift, target):  # type: ignore[no-un
         e = _Emitter(context, b)
 
         def operands(pair: Any) -> list[Any]:
-            both = b.bitcast(e.splat(e.load(_I32, e.offset(weights, pair, 4)), _SUMS), _WORDS)
+            both = b.bitcast(e.splat(e.load(I32, e.offset(weights, pair, 4)), SUMS), WORDS)
             first = e.offset(rows, pair, 16)
-            return [both, e.load(_I64, first), e.load(_I64, e.offset(first, 1, 8))]
+            return [both, e.load(I64, first), e.load(I64, e.offset(first, 1, 8))]
 
         def row(pairs: Any) -> None:
-            fixed = operands(_I64(0)) if getattr(pairs, "constant", 0) == 1 else None
+            fixed = operands(I64(0)) if getattr(pairs, "constant", 0) == 1 else None
             with cgutils.for_range(b, groups) as loop:
 
                 def terms(pair: Any) -> Any:
                     both, *lines = fixed or operands(pair)
                     for part in (0, 1):
                         upper, lower = (
-                            e.load(_WORDS, e.offset(e.offset(line, loop.index, 64), part, 32))
+                            e.load(WORDS, e.offset(e.offset(line, loop.index, 64), part, 32))
                             for line in lines
                         )
-                        for start in (0, 4):
-                            lanes = [start + half + i for half in (0, 8) for i in range(4)]
-                            picks = [lane + side for lane in lanes for side in (0, 16)]
-                            yield e.dot_pairs(e.shuffle(upper, picks, lower), both)
+                        for words in e.interleave(upper, lower):
+                            yield e.dot_pairs(words, both)
 
                 sums = e.weigh(pairs, shift, 4, terms)
                 words = e.shuffle(e.narrow(*sums[:2]), range(32), e.narrow(*sums[2:]))
                 words = e.clamp(words, words.type([0] * 32), words.type([255] * 32))
-                e.store(b.trunc(words, ir.VectorType(_I8, 32)), e.offset(target, loop.index, 32))
+                e.store(b.trunc(words, ir.VectorType(I8, 32)), e.offset(target, loop.index, 32))
 
         e.unrolled(pairs, row)
 
     return types.void(*[types.int64] * 6), generate
-
-
-@intrinsic
-def copy_bytes(_, target, source, count):  # type: ignore[no-untyped-def]
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        target, source = (builder.inttoptr(value, _I8.as_pointer()) for value in values[:2])
-        cgutils.raw_memcpy(builder, target, source, values[2], 1)
-
-    return types.void(*[types.int64] * 3), generate
 
 
 @kernel
@@ -359,4 +295,4 @@ def specialise(channels: int) -> Any:
                 out += values
 
     resample.__qualname__ = f"resample_{channels}"  # a cache file and a symbol of its own
-    return kernel(resample)
+    return built_from(Emitter)(resample)

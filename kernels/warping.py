@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mploader.kernels.jit import kernel
-from mploader.kernels.resampling import copy_bytes
+from mploader.kernels.vectors import copy_bytes
 
 _ONE = 2.0**32  # coordinates are in fixed point
 _HALF = 0.5001  # a little over, so that rounding errors cannot send ties both ways

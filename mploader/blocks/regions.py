@@ -16,7 +16,7 @@ from mploader.blocks import columns, resampling
 from mploader.blocks.block import blame
 from mploader.blocks.columns import Column, Picked, Ragged, Selection, Table, Virtual
 from mploader.blocks.resampling import KEPT, SCALED, WINDOW
-from mploader.workers import slots
+from mploader.workers import slots, system
 
 PerImage = np.ndarray | int
 # Writes the rows from ``first`` on, end to end, to a vector: (first, stop, vector).
@@ -147,22 +147,21 @@ class Regions(Virtual):
                 return lambda first, stop, out: resample(first, stop, out.ctypes.data)
         bounds, cuts = self._bounds().tolist(), self.cuts.tolist()
         sources = self.sources if isinstance(self.sources, list) else self.sources.views()
+        needed = [] if scratch is None else resampling.needed(self.cuts).tolist()
 
         def render(first: int, stop: int, out: np.ndarray) -> None:
             for index in range(first, stop):
                 cut, source = cuts[index], sources[index]
                 target = out[bounds[index] - bounds[first] : bounds[index + 1] - bounds[first]]
                 target = target.reshape(cut[8], cut[9], *self.depth)
-                if scratch is not None:
-                    if not self.method and source.shape == target.shape:
-                        self._decode(index, cut[2], target)
-                        continue
-                    source = np.ndarray(source.shape, np.uint8, scratch)
-                    self._decode(index, cut[0] + cut[2], source)
-                if resample:
-                    resample(index, index + 1, target.ctypes.data)
-                else:
+                if scratch is None:
                     resampling.by_library(source, cut, self.method, target)
+                elif resample:
+                    window = np.ndarray((cut[2], cut[3], *self.depth), np.uint8, scratch)
+                    self._decode(index, window, cut, needed[index])
+                    resample(index, index + 1, system.address(target))
+                else:
+                    self._decode(index, target, cut, needed[index])
 
         return render
 
@@ -174,7 +173,7 @@ class Regions(Virtual):
         if scratch is not None:
             channels = math.prod(self.depth)
             table[:, :4] = scratch.ctypes.data, 0, channels, 1
-            table[:, 1] = [source.shape[1] * channels for source in sources]
+            table[:, 1], table[:, 4:6] = self.cuts[:, 3] * channels, 0  # it holds only the window
         elif isinstance(sources, Picked) and sources.table.alike:
             layout[:] = sources.table.parts[0].strides
             layout[:, 0] = sources.table.addresses(sources.indices)
@@ -184,14 +183,15 @@ class Regions(Virtual):
         return table
 
     def _scratch(self) -> np.ndarray | None:
-        """Room for the largest of the encoded sources, if they are that."""
+        """If the sources are encoded, room for the largest window that is to be resized."""
         if self.origins is None:
             return None
-        return slots.empty((max(math.prod(source.shape) for source in self.sources),), np.uint8)
+        area = int((self.cuts[:, 2] * self.cuts[:, 3]).max()) if self.method else 0
+        return slots.empty((area * math.prod(self.depth),), np.uint8)
 
-    def _decode(self, index: int, rows: int, out: np.ndarray) -> None:
+    def _decode(self, index: int, out: np.ndarray, cut: list[int], needed: list[int]) -> None:
         try:
-            self.sources[index].read(rows, out)
+            self.sources[index].read(out, cut[0], cut[1], tuple(needed))
         except Exception as error:
             blame(error, "Decode", None if self.origins is None else self.origins[index])
             raise

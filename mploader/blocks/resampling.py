@@ -17,6 +17,7 @@ METHODS = ("nearest", "antialias", "linear", "cubic", "area", "pilcubic", "pilli
 _OPENCV = {"linear": "INTER_LINEAR", "cubic": "INTER_CUBIC", "area": "INTER_AREA"}
 _PILLOW = {"pillinear": "BILINEAR", "pilcubic": "BICUBIC", "antialias": "LANCZOS"}
 _WIDENING = (*_PILLOW, "area")  # filters that take in more pixels the more an image shrinks
+_WIDEST_RADIUS = 3  # of a filter, in pixels of the smaller image
 _KERNEL_DEPTHS = ((), (1,), (2,), (3,), (4,))
 _OPENCV_DTYPES = ("uint8", "uint16", "int16", "float32", "float64")
 
@@ -31,6 +32,18 @@ def opencv() -> Any:
 
 def kernel_suits(dtype: np.dtype[Any], depth: tuple[int, ...], method: str | None) -> bool:
     return dtype == np.uint8 and method is not None and depth in _KERNEL_DEPTHS
+
+
+def needed(cuts: np.ndarray) -> np.ndarray:
+    """The top, left, bottom and right of the part of each source that reaches the result."""
+    corners, sizes = cuts[:, :2], cuts[:, 2:4]
+    if (cuts[:, SCALED] == cuts[:, 8:]).all():
+        return np.hstack([corners, corners + sizes])
+    scales = sizes / cuts[:, SCALED]
+    reach = _WIDEST_RADIUS * np.maximum(scales, 1) + 2
+    starts = np.maximum(cuts[:, 6:8] * scales - reach, 0)
+    stops = np.minimum((cuts[:, 6:8] + cuts[:, 8:]) * scales + reach, sizes)
+    return np.hstack([corners + starts, corners + stops]).astype(np.int64)
 
 
 def by_kernel(table: np.ndarray, channels: int, method: str) -> Callable[[int, int, int], None]:

@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 
 from mploader.extras import require
-from mploader.formats import jpeg, png
+from mploader.formats import jpeg, jpeg_baseline, png
+from mploader.formats.jpeg_baseline import Window
+from mploader.formats.jpeg_index import ScanIndex
+from mploader.workers import slots
 
 MAX_PIXELS = 175_000_000  # just under Pillow's own limit
 MODES = ("RGB", "L", "stored")
@@ -26,42 +29,90 @@ _UPRIGHT = {
 }
 
 
+class _File(io.BytesIO):
+    """Any library in the process may have told Pillow to pass over the end of a short file."""
+
+    must_last = False
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = super().read(size)
+        if self.must_last and size and not data:
+            raise ValueError("the file is truncated")
+        return data
+
+
 class Picture:
     """An encoded image whose header has been read. Any fault in it is a ``ValueError``."""
 
-    __slots__ = ("_data", "_frame", "_mode", "_reader", "_turn", "shape")
+    __slots__ = ("_data", "_frame", "_index", "_mode", "_turn", "shape")
     dtype = np.dtype(np.uint8)
 
-    def __init__(self, data: np.ndarray, mode: str = "RGB", apply_exif: bool = False) -> None:
+    def __init__(
+        self,
+        data: np.ndarray,
+        mode: str = "RGB",
+        apply_exif: bool = False,
+        index: ScanIndex | None = None,
+    ) -> None:
         if not data.size:
             raise ValueError("the image file is empty")
-        self._data, self._mode, self._turn = data.data, mode, None
-        self._reader: Any = jpeg if self._data[0] == 0xFF else png
-        frame = self._reader.read_frame(self._data)
-        self._frame = frame if mode == "RGB" else None
-        if frame:
-            _check_size(frame.height, frame.width)
-        if self._frame and not apply_exif:
+        self._data, self._mode, self._index, self._turn = data.data, mode, index, None
+        self._frame: Any = (jpeg if self._data[0] == 0xFF else png).read_frame(self._data)
+        if self._frame:
             height, width = self._frame[:2]
-        else:
-            image = self._open()
-            width, height = image.size
             _check_size(height, width)
+        if apply_exif or not self._frame:
+            image = self._open()
+            if not self._frame:
+                width, height = image.size
+                _check_size(height, width)
             if apply_exif and image.format != "TIFF":  # which Pillow always turns upright
                 self._turn = _UPRIGHT.get(_guarded(image.getexif).get(_ORIENTATION))
-        if self._turn:
-            self._frame = None
-            height, width = (width, height) if self._turn[2] else (height, width)
+        if self._turn and self._turn[2]:
+            height, width = width, height
         self.shape: tuple[int, ...] = (height, width, 3) if mode == "RGB" else (height, width)
 
-    def read(self, rows: int, out: np.ndarray) -> None:
-        """Fill at least the first ``rows`` of ``out``, which is contiguous and of ``shape``."""
-        if not (self._frame and _guarded(self._reader.decode, self._data, self._frame, rows, out)):
-            out[...] = self.pixels()
+    def read(self, out: np.ndarray, top: int, left: int, needed: Window) -> None:
+        """Fill ``out``, which is contiguous, from that corner on: at least the part ``needed``."""
+        plain = self._frame and self._mode == "RGB" and not self._turn
+        if not (plain and _guarded(self._read_rgb, out, top, left, needed)):
+            pixels = self._finished(self._open()) if plain else self.pixels()
+            out[...] = pixels[top : top + out.shape[0], left : left + out.shape[1]]
 
     def pixels(self) -> np.ndarray:
-        """By way of Pillow, and read-only. The mode "stored" gives any dtype and depth."""
-        pixels = _guarded(self._converted, self._open())
+        """All of them, read-only. The mode "stored" gives any dtype and depth."""
+        frame = self._frame
+        if isinstance(frame, jpeg.Frame):  # Pillow would fill in what is missing with grey
+            rgb = np.empty((frame.height, frame.width, 3), np.uint8)
+            if _guarded(self._read_rgb, rgb, 0, 0, (0, 0, frame.height, frame.width)):
+                kept = rgb[..., 0] if frame.components == 1 and self._mode != "RGB" else rgb
+                if self._mode != "L" or frame.components == 1:
+                    return self._turned(kept)
+                return self._finished(require("PIL.Image", "vision").fromarray(kept))
+        return self._finished(self._open())
+
+    def _read_rgb(self, out: np.ndarray, top: int, left: int, needed: Window) -> bool:
+        """As ``read``, for the image as it is stored. False if that takes Pillow."""
+        data, frame, pitch = self._data, self._frame, 3 * out.shape[1]
+        is_jpeg, size = type(frame) is jpeg.Frame, frame[:2]
+        if is_jpeg and frame.baseline:
+            part = out.reshape(-1)[(needed[0] - top) * pitch + 3 * (needed[1] - left) :]
+            if jpeg_baseline.decode(data, frame.baseline, size, needed, part, pitch, self._index):
+                return True
+        whole = out if out.shape[:2] == size else slots.empty((*size, 3), np.uint8)
+        read = (
+            jpeg.decode(data, frame, whole)
+            if is_jpeg
+            else png.decode(data, frame, needed[2], whole)
+        )
+        if read and whole is not out:
+            out[...] = whole[top : top + out.shape[0], left : left + out.shape[1]]
+        return read
+
+    def _finished(self, image: Any) -> np.ndarray:
+        return self._turned(_guarded(self._converted, image))
+
+    def _turned(self, pixels: np.ndarray) -> np.ndarray:
         if not self._turn:
             return pixels
         down, across, transposed = self._turn
@@ -72,7 +123,7 @@ class Picture:
         pillow.init()
         formats = [name for name in _FORMATS if name in pillow.OPEN]
         try:
-            return pillow.open(io.BytesIO(self._data), formats=formats)
+            image = pillow.open(file := _File(self._data), formats=formats)
         except pillow.UnidentifiedImageError:
             raise ValueError(
                 f"these {len(self._data)} bytes, which begin {bytes(self._data[:12])!r}, are not "
@@ -80,6 +131,8 @@ class Picture:
             ) from None
         except Exception as error:
             raise ValueError(f"cannot read the image's header: {error}") from error
+        file.must_last = require("PIL.ImageFile", "vision").LOAD_TRUNCATED_IMAGES
+        return image
 
     def _converted(self, image: Any) -> np.ndarray:
         if self._mode == "stored":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,8 @@ from mploader.loader.fuse_steps import Form, Lowered
 from mploader.sources.images.base import read_file
 
 _FORMS = (Form(), Form("tensor"), Form("tensor", True))
-_TO_PLANAR, _DECODE = vision.HWC2CHW(), vision.Decode()
+_TO_PLANAR = vision.HWC2CHW()
+_decoders: dict[int, vision.Decode] = {}  # by the identity of their datasets
 
 
 class _Unfit(Exception):
@@ -52,12 +54,16 @@ class _Held:
 class _Listed:
     """An image folder: a path and a class in each of ``samples``."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, decode: vision.Decode | None) -> None:
         self.dataset, self.length = dataset, len(dataset.samples)
+        if decode is None and (decode := _decoders.get(id(dataset))) is None:
+            decode = _decoders[id(dataset)] = vision.Decode()
+            weakref.finalize(dataset, _decoders.pop, id(dataset), None)
+        self.decode = decode
 
     def images(self, rows: np.ndarray, draws: Draws) -> Column:
         files = [read_file(self.locate(row)) for row in rows.tolist()]
-        return _DECODE.column(draws, files)
+        return self.decode.column(draws, files)
 
     def targets(self, rows: np.ndarray) -> list[Any]:
         return [self.dataset.samples[row][1] for row in rows.tolist()]
@@ -66,7 +72,7 @@ class _Listed:
         return str(self.dataset.samples[row][0])
 
 
-def _recognised(dataset: Any) -> _Held | _Listed | None:
+def _recognised(dataset: Any, decode: vision.Decode | None = None) -> _Held | _Listed | None:
     """Subclasses such as ``FashionMNIST`` count, as long as they read as their parent does."""
     while gather.is_subset(dataset):
         dataset = dataset.dataset
@@ -83,7 +89,7 @@ def _recognised(dataset: Any) -> _Held | _Listed | None:
         return _Held(dataset, array[..., None]) if fits else None
     if reads is known.DatasetFolder.__getitem__:
         by_pillow = dataset.loader in (known.folder.default_loader, known.folder.pil_loader)
-        return _Listed(dataset) if by_pillow else None
+        return _Listed(dataset, decode) if by_pillow else None
     return None
 
 
@@ -98,8 +104,9 @@ class Fused:
         self._look_at_transform()
 
     @classmethod
-    def of(cls, dataset: Any) -> Fused | None:
-        source = _recognised(dataset)
+    def of(cls, dataset: Any, decode: vision.Decode | None = None) -> Fused | None:
+        """``decode`` is what ``decoder_of`` gave in the main process."""
+        source = _recognised(dataset, decode)
         return None if source is None else cls(dataset, source)
 
     def _look_at_transform(self) -> None:
@@ -126,6 +133,8 @@ class Fused:
     def warm(self) -> None:
         """Load the kernels before a fork, by running one image through our steps alone."""
         with contextlib.suppress(Exception):  # it is raised again when that image's turn comes
+            if isinstance(self._source, _Listed):
+                self._source.decode.preload()
             rows = np.zeros(min(self._source.length, 1), np.int64)
             draws, form = Draws(_tags(len(rows)), 0), Form()
             images = self._source.images(rows, draws)
@@ -270,6 +279,12 @@ def _column_of(objects: Any, form: Form) -> Column:
     arrays = [v.numpy() if form.planar else np.atleast_3d(np.asarray(v)) for v in objects]
     alike = len({array.shape for array in arrays}) == 1
     return np.stack(arrays) if alike else [array.copy() for array in arrays]
+
+
+def decoder_of(dataset: Any) -> vision.Decode | None:
+    """It lasts as long as an image folder does, and so does its index of the JPEG files."""
+    source = _recognised(dataset)
+    return source.decode if isinstance(source, _Listed) else None
 
 
 def prepare(dataset: Any, forks: bool) -> str | None:

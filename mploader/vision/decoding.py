@@ -15,6 +15,8 @@ from mploader.blocks.columns import Column, Selection, Virtual
 from mploader.blocks.draws import Draws
 from mploader.blocks.regions import Regions
 from mploader.extras import require
+from mploader.formats import jpeg
+from mploader.formats.jpeg_index import ScanIndex
 from mploader.formats.pictures import MODES, Picture
 from mploader.transforms.base import Transform
 from mploader.transforms.combinators import Compose
@@ -90,10 +92,12 @@ class Decode(_Conversion):
         self.to_pil = checks.flag("to_pil", to_pil)
         self.apply_exif = checks.flag("apply_exif", apply_exif)
         self.mode = checks.choice("mode", mode, MODES)
+        self._index = ScanIndex()
 
     def preload(self) -> None:
-        require("simplejpeg", "vision")
         require("PIL.Image", "vision").init()
+        jpeg.preload()
+        self._index.open()
 
     def followed_by(self, steps: list[Transform]) -> list[Transform]:
         return _on_pillow(steps, held=True)[0] if self.to_pil else steps
@@ -105,9 +109,9 @@ class Decode(_Conversion):
         return [_file_bytes(value)]
 
     def column(self, draws: Draws, images: Column) -> Column:
-        pictures = [
-            Picture(_file_bytes(row), self.mode, self.apply_exif) for row in columns.rows(images)
-        ]
+        self._index.expect(len(images))
+        options = self.mode, self.apply_exif, self._index
+        pictures = [Picture(_file_bytes(row), *options) for row in columns.rows(images)]
         decoded: Any
         if self.mode == "stored":
             decoded = [picture.pixels().copy() for picture in pictures]

@@ -164,7 +164,12 @@ class RandomResizedCrop(Resizing):
 class RandomCropDecodeResize(RandomResizedCrop):
     """``Decode`` and then ``RandomResizedCrop``, which fuse just the same when written apart."""
 
-    decode = Decode()
+    decode: Decode
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls, *args, **kwargs)
+        self.decode = Decode()  # with an index of its own
+        return self
 
     def preload(self) -> None:
         self.decode.preload()

@@ -1,0 +1,120 @@
+"""What the image kernels generate their vector code with. It is portable, and best on AVX2."""
+
+from __future__ import annotations
+
+import inspect
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from mploader.kernels.jit import kernel
+
+ir = cgutils.ir
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+BYTES, WORDS, SUMS = ir.VectorType(I8, 32), ir.VectorType(I16, 16), ir.VectorType(I32, 8)
+
+
+def built_from(*parts: Any) -> Callable[[Callable[..., Any]], Any]:
+    """``kernel``, for one that takes code from the files where ``parts`` are defined.
+
+    Numba's cache watches only the kernel's own file, so a digest of the others joins its name.
+    """
+
+    def named(function: Callable[..., Any]) -> Any:
+        sources = b"".join(Path(inspect.getfile(part)).read_bytes() for part in parts)
+        function.__qualname__ += f"_{zlib.crc32(sources):08x}"
+        return kernel(function)
+
+    return named
+
+
+class Emitter:
+    """Vectors of 32 bytes, treated as two halves because AVX2 does so."""
+
+    def __init__(self, context: Any, builder: Any) -> None:
+        self.context, self.builder = context, builder
+        self.has_avx2 = "+avx2" in context.codegen().magic_tuple()[2].split(",")
+
+    def address(self, kind: Any, array: Any, index: Any, count: Any) -> Any:
+        """Where ``count`` items of a vector start. ``NUMBA_BOUNDSCHECK=1`` checks that they fit."""
+        b, array = self.builder, self.context.make_array(kind)(self.context, self.builder, array)
+        if self.context.enable_boundscheck:
+            for item in (index, b.sub(self.offset(index, count, 1), I64(1))):
+                cgutils.do_boundscheck(self.context, b, item, array.nitems)
+        return self.offset(b.ptrtoint(array.data, I64), index, kind.dtype.bitwidth // 8)
+
+    def offset(self, address: Any, index: Any, stride: int) -> Any:
+        index = I64(index) if isinstance(index, int) else index
+        return self.builder.add(address, self.builder.mul(index, I64(stride)))
+
+    def load(self, kind: Any, address: Any) -> Any:
+        return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1)
+
+    def store(self, value: Any, address: Any) -> None:
+        self.builder.store(value, self.builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+    def shuffle(self, vector: Any, picks: Sequence[int], other: Any = None) -> Any:
+        mask = ir.Constant(ir.VectorType(I32, len(picks)), list(picks))
+        return self.builder.shuffle_vector(vector, vector if other is None else other, mask)
+
+    def splat(self, value: Any, kind: Any) -> Any:
+        value = self.builder.trunc(value, kind.element)
+        single = self.builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0))
+        return self.shuffle(single, [0] * kind.count)
+
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return self.builder.call(function, arguments)
+
+    def clamp(self, vector: Any, low: Any, high: Any) -> Any:
+        suffix = f"v{vector.type.count}i{vector.type.element.width}"
+        vector = self.call(f"llvm.smax.{suffix}", vector.type, vector, low)
+        return self.call(f"llvm.smin.{suffix}", vector.type, vector, high)
+
+    def dot_pairs(self, values: Any, weights: Any) -> Any:
+        """Sixteen products, added two and two."""
+        b, wide = self.builder, ir.VectorType(I32, 16)
+        if self.has_avx2:
+            return self.call("llvm.x86.avx2.pmadd.wd", SUMS, values, weights)
+        products = b.mul(b.sext(values, wide), b.sext(weights, wide))
+        return b.add(*(self.shuffle(products, range(first, 16, 2)) for first in (0, 1)))
+
+    def narrow(self, one: Any, other: Any) -> Any:
+        """In each half, ``one``'s four sums and then ``other``'s, clipped to 16 bits."""
+        if self.has_avx2:
+            return self.call("llvm.x86.avx2.packssdw", WORDS, one, other)
+        return self._packed(one, other, -32768, 32767, WORDS)
+
+    def to_bytes(self, one: Any, other: Any, signed: bool = False) -> Any:
+        """In each half, ``one``'s eight words and then ``other``'s, clipped to 8 bits."""
+        if self.has_avx2:
+            return self.call(f"llvm.x86.avx2.pack{'ss' if signed else 'us'}wb", BYTES, one, other)
+        return self._packed(one, other, -128 * signed, 255 - 128 * signed, BYTES)
+
+    def _packed(self, one: Any, other: Any, low: int, high: int, kind: Any) -> Any:
+        half = one.type.count // 2
+        picks = [part * half + i for part in (0, 2, 1, 3) for i in range(half)]
+        both = self.shuffle(one, picks, other)
+        return self.builder.trunc(self.clamp(both, both.type(low), both.type(high)), kind)
+
+    def interleave(self, one: Any, other: Any, run: int = 1) -> list[Any]:
+        """Runs of items from each in turn: those that start each half, and those that end it."""
+        count = one.type.count
+        firsts = [half + i for half in (0, count // 2) for i in range(0, count // 4, run)]
+        picks = [first + side + i for first in firsts for side in (0, count) for i in range(run)]
+        return [self.shuffle(one, [p + start for p in picks], other) for start in (0, count // 4)]
+
+
+@intrinsic
+def copy_bytes(_, target, source, count):  # type: ignore[no-untyped-def]
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        target, source = (builder.inttoptr(value, I8.as_pointer()) for value in values[:2])
+        cgutils.raw_memcpy(builder, target, source, values[2], 1)
+
+    return types.void(*[types.int64] * 3), generate
