@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from mploader.kernels.jit import kernel
-from mploader.kernels.resampling import copy_bytes
+from mploader.kernels.vectors import copy_bytes
 
 
 @kernel
