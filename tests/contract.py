@@ -1,11 +1,20 @@
-"""What every source must do. Each source's tests call ``check_source`` with files of their own."""
+"""What every source must do. Each source's tests call ``check_source`` with files of their own,
+and ``check_file_source`` if it reads files."""
 
+import itertools
 import json
+import os
 import pickle
+import re
+import shutil
+import time
+from unittest import mock
 
 import numpy as np
+import pytest
 
 import mploader as ml
+from mploader.sources.files import DataFile
 
 
 def assert_same_rows(actual, expected):
@@ -62,3 +71,72 @@ def check_source(dataset, expected, functions=None):
         finally:
             ml.config.set_multiprocessing_start_method(method)
         assert_same_rows(rows, [expected[index] for index in chosen])
+
+
+def _truncate(path):
+    os.truncate(path, 1)
+
+
+def _replace(path):
+    path.with_name("new").write_bytes(path.read_bytes()[::-1])
+    shutil.copystat(path, path.with_name("new"))
+    path.with_name("new").replace(path)
+
+
+def _rewrite(path):
+    """In place, and with its size and modification time as they were."""
+    before, content = path.stat(), path.read_bytes()
+    with open(path, "r+b") as file:
+        file.write(bytes(byte ^ 1 for byte in content))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+CHANGES = _truncate, _replace, _rewrite, os.unlink
+EXECUTORS = "inline", "threads", "processes"
+
+
+def numbers_of(rows, place):
+    """The number that fills one column of each row."""
+    for row in rows:
+        (number,) = {int(value) for value in np.ravel(np.asarray(row[place]))}
+        yield number
+
+
+def _assert_refused(rows, place, numbers, path):
+    """The rows before the error are right, and it comes before the first row that has changed."""
+    seen = []
+    with pytest.raises(OSError, match=f"{re.escape(path.name)} has (changed|gone)"):
+        seen.extend(numbers_of(rows, place))
+    assert seen == numbers[: min(len(seen), len(numbers) - 1)].tolist()
+
+
+def check_file_source(write, folder):
+    """A file that changes gives an error that names it, and never a wrong row or a dead process.
+
+    See ``file_cases`` for ``write``. Each change is tried with each executor, half of the times
+    through ``DataLoader``, and then once more in the middle of a read.
+    """
+    numbers = np.arange(10, 34)
+    for turn, (executor, change) in enumerate(itertools.product(EXECUTORS, CHANGES)):
+        ml.config.set_executor(executor)
+        path, build, column = write(folder, numbers := numbers + 1)  # over the last run's files
+        dataset = build(shuffle=False, num_parallel_workers=0 if executor == "inline" else 2)
+        place = dataset.get_col_names().index(column)
+        rows = ml.DataLoader(dataset, None) if (turn + turn // 4) % 2 else dataset
+        assert list(numbers_of(rows, place)) == numbers.tolist()
+        time.sleep(0.01)  # for the work that is done ahead
+        change(path)
+        _assert_refused(rows, place, numbers, path)
+
+    ml.config.set_executor("inline")
+    for change in CHANGES:
+        path, build, _ = write(folder, numbers := numbers + 1)
+        dataset, waiting = build(shuffle=False, num_parallel_workers=0), [change]
+
+        def check_then_change(file, *record, check=DataFile.check, waiting=waiting, path=path):
+            check(file, *record)
+            if file.path == str(path) and waiting:
+                waiting.pop()(path)
+
+        with mock.patch.object(DataFile, "check", check_then_change):
+            _assert_refused(dataset.repeat(2), place, np.tile(numbers, 2), path)

@@ -74,7 +74,7 @@ def test_fashion_mnist_as_torchvision_downloads_it(tmp_path):
     [
         ("", lambda data: data[:-1], "cut short"),
         ("", lambda data: b"<html>", "not an IDX file"),
-        (".gz", lambda data: data[:-20], "damaged gzip"),
+        (".gz", lambda data: data[:-20], "cut short"),
         (".gz", lambda data: gzip.compress(b"\0\0\x08\x03" + b"\xff" * 12), "cut short"),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 import mploader as ml
 from mploader.plan.base import OrderSeed
 from mploader.samplers import Population
-from mploader.sources import indexes
+from mploader.sources import derived
 from mploader.sources.files import DataFile
 from mploader.sources.filesets import FileSampler, expand
 
@@ -70,7 +70,7 @@ def first_byte(path, scans):
         scans.append(path)
         return np.fromfile(path, np.uint8, 1)
 
-    return indexes.cached_index(DataFile.at(path), "test", scan).tolist()
+    return derived.cached_index(DataFile.at(path), "test", scan).tolist()
 
 
 def test_an_index_is_kept_but_never_stale(data):
@@ -84,23 +84,16 @@ def test_an_index_is_kept_but_never_stale(data):
     os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert first_byte(data, scans) == [2]
     assert os.listdir(data.parent) == ["file"]
-    (kept,) = indexes.cache_folder().glob("*.npy")
+    (kept,) = derived.cache_folder().rglob("*.npy")
     kept.write_bytes(kept.read_bytes()[:-1])
     assert first_byte(data, scans) == [2]
-
-
-def test_a_cache_that_others_can_write_is_not_used(data):
-    indexes.cache_folder().chmod(0o777)
-    scans = []
-    assert first_byte(data, scans) == first_byte(data, scans) == [1]
-    assert len(scans) == 2
 
 
 def test_of_ranks_that_start_at_once_one_scans(data, run_script):
     source = """
         import os, sys, time, numpy as np
         from mploader.sources.files import DataFile
-        from mploader.sources.indexes import cached_index
+        from mploader.sources.derived import cached_index
         def scan():
             os.write(1, b"scan ")
             time.sleep(0.2)

@@ -69,8 +69,8 @@ PIPELINES = {
 
 @pytest.mark.parametrize("name", PIPELINES)
 def test_an_operator_survives_json_and_pickle(name, tmp_path):
-    assert name in OPERATORS
     dataset = PIPELINES[name]()
+    assert name in OPERATORS
     saved = dataset.to_json(tmp_path / "pipeline.json")
     assert (saved["op_type"], saved["mploader_format"]) == (name, 1)
     assert json.loads((tmp_path / "pipeline.json").read_text()) == saved

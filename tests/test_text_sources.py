@@ -10,8 +10,8 @@ import pytest
 from contract import check_source
 
 import mploader as ml
+from mploader.kernels.cachedir import cache_folder
 from mploader.sources.tables import parquet
-from mploader.sources.tables.copies import copies_folder
 
 
 def listed(dataset):
@@ -96,11 +96,11 @@ def test_a_file_that_changes_is_an_error_and_then_is_read_anew(tmp_path):
     path.write_text("1\n")
     with pytest.raises(OSError, match=r"a\.txt has changed"):
         list(dataset)
-    before = set(copies_folder().glob("*.origin"))
+    before = set(cache_folder().rglob("*.note"))
     for content in ("one", "three"):
         path.write_bytes(gzip.compress(content.encode()))
         assert first_column(ml.TextFileDataset(path)) == [content]
-    assert len(set(copies_folder().glob("*.origin")) - before) == 1
+    assert len(set(cache_folder().rglob("*.note")) - before) == 1
 
 
 def test_damaged_gzip_and_other_encodings_name_the_file(tmp_path):
@@ -283,7 +283,7 @@ def test_shuffled_parquet_gives_the_rows_that_are_there(tmp_path, monkeypatch):
 def test_parquet_in_order_leaves_no_copy_and_decodes_only_chosen_columns(tmp_path):
     maps = pa.array([[("k", 1)]] * 2, pa.map_(pa.string(), pa.int8()))
     pq.write_table(pa.table({"A": [1, None], "map": maps}), path := tmp_path / "a.parquet")
-    before = set(copies_folder().iterdir())
+    before = set(cache_folder().rglob("*.note"))
     with pytest.raises(ValueError, match=r"'map' is map.*columns_list"):
         ml.ParquetDataset(path)
     with pytest.raises(ValueError, match=r"record 1 of .*a\.parquet.*'a' is missing"):
@@ -291,7 +291,7 @@ def test_parquet_in_order_leaves_no_copy_and_decodes_only_chosen_columns(tmp_pat
     options = {"fill_values": {"a": 9}, "column_types": {"a": np.float32}}
     (batch,) = ml.ParquetDataset(path, "a", shuffle=False, **options).batch(2)
     np.testing.assert_array_equal(batch[0], np.float32([1, 9]), strict=True)
-    assert set(copies_folder().iterdir()) == before
+    assert set(cache_folder().rglob("*.note")) == before
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

@@ -10,6 +10,7 @@ last point before it, so each worker reads its own part, and parts can come in a
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import ctypes.util
 import functools
@@ -25,6 +26,7 @@ from mploader.workers import system
 
 INDEX_KIND = "deflate-points-1"
 SPACING = 1 << 20
+FREE_BYTES, MOST_GAIN = 256 << 20, 500  # what a file may inflate to: so much, and so many times
 _WINDOW = 32 << 10  # how far back deflate can refer
 _PIECE = 256 << 10
 _INPUT = 64 << 10
@@ -75,7 +77,7 @@ def _blocks(path: str) -> Iterator[tuple[bytes, int | None]]:
     try:
         with open(path, "rb") as file:
             gzip, ended = wrapping(file.peek(3)) == "GZIP", False
-            data = b""
+            data, plain = b"", 0
             while data or (data := file.read(_INPUT)):
                 if ended:  # another gzip member may follow, or padding
                     if not (data := data.lstrip(b"\0")):
@@ -93,6 +95,12 @@ def _blocks(path: str) -> Iterator[tuple[bytes, int | None]]:
                     raise ValueError(
                         f"{path} is damaged before byte {offset:,}, or is not gzip or zlib: {cause}"
                     )
+                plain += _PIECE - stream.avail_out
+                if plain > FREE_BYTES + MOST_GAIN * offset:
+                    raise ValueError(
+                        f"{path} inflates to over {MOST_GAIN} times its size, which is the limit. "
+                        "If it is sound, decompress it yourself"
+                    )
                 resumable = not ended and stream.data_type == _BETWEEN_BLOCKS_ON_A_BYTE
                 yield (
                     ctypes.string_at(out, _PIECE - stream.avail_out),
@@ -104,28 +112,56 @@ def _blocks(path: str) -> Iterator[tuple[bytes, int | None]]:
         libz.inflateEnd(state)
 
 
+def content(path: str) -> Iterator[bytes]:
+    """All that a file holds, verified, in pieces that are not empty."""
+    return (piece for piece, _ in _blocks(path) if piece)
+
+
 def access_points(path: str, visit: Callable[[bytes], Any] | None = None) -> np.ndarray:
     """An array of ``POINT``, backed by a file. ``visit`` sees all the content, piece by piece.
 
     A file that is cut short, is damaged or fails its checksum is a ``ValueError`` naming it.
     """
     plain, due, window = 0, 0, bytes(_WINDOW)
-    with tempfile.SpooledTemporaryFile(SPACING) as points:
+    with contextlib.closing(_Spool()) as points:
         for piece, offset in _blocks(path):
             plain, window = plain + len(piece), (window + piece[-_WINDOW:])[-_WINDOW:]
             if piece and visit:
                 visit(piece)
             if offset is not None and plain >= due:
-                points.write(np.array([plain, offset]).tobytes() + window)
+                points.add(np.array([plain, offset]).tobytes() + window)
                 due = plain + SPACING
-        points.write(np.array([plain, 0]).tobytes() + bytes(_WINDOW))
-        size = points.tell()
-        points.seek(0)
-        if size == 2 * POINT.itemsize:  # a small file, of which there may be many
-            return np.frombuffer(points.read(), POINT)[["plain", "packed"]].astype(_BARE_POINT)
-        if size <= SPACING:
-            return np.frombuffer(points.read(), POINT)
-        return np.frombuffer(system.map_file(points.fileno(), size, access=mmap.PROT_READ), POINT)
+        points.add(np.array([plain, 0]).tobytes() + bytes(_WINDOW))
+        found = np.frombuffer(points.whole(), POINT)
+    # A small file, of which there may be many, needs no windows.
+    return found[["plain", "packed"]].astype(_BARE_POINT) if len(found) == 2 else found
+
+
+class _Spool:
+    """Bytes that wait in a temporary file once they are many, and in memory if it has no room."""
+
+    def __init__(self) -> None:
+        self._file: Any = None
+        self._rest, self._stored = bytearray(), 0
+
+    def add(self, data: bytes) -> None:
+        self._rest += data
+        if len(self._rest) > SPACING or self._stored:
+            with contextlib.suppress(OSError):
+                self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                written = self._file.write(self._rest)
+                self._stored += written
+                del self._rest[:written]
+
+    def whole(self) -> Any:
+        if not self._stored:
+            return self._rest
+        stored = system.map_file(self._file.fileno(), self._stored, access=mmap.PROT_READ)
+        return b"".join([stored, self._rest]) if self._rest else stored
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
 
 
 class Inflated:

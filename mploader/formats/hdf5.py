@@ -8,7 +8,6 @@ import io
 import math
 import operator
 import os
-import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,11 +15,15 @@ from typing import Any
 import numpy as np
 
 from mploader.blocks.exact import BadRow
+from mploader.blocks.freshness import FileChanged
+from mploader.formats.pickles import load_plain
 
 INDEX_KIND = "hdf5-chunks-2"
 _SLAB_BYTES = 256 << 10
 _SMALL_CHUNK_BYTES = 8 << 10  # below it, Python costs more than inflating with ISA-L saves
 _MOST_INFLATION = 1100  # beyond it most chunks are absent, and an index of them is waste
+MAX_DEPTH = 64  # of groups
+_MOST_LABELS = 1 << 20
 _PICKLED = "is stored as a pickle, which is never run here; save the frame with format='table'"
 
 
@@ -40,6 +43,7 @@ class Stored:
     mapped: bool
     deflated: bool
     shuffled: bool  # before deflating, the items' first bytes were put first, and so on
+    linked: tuple[str, ...]  # other files that hold its rows, if it is virtual or external
 
     @property
     def row_bytes(self) -> int:
@@ -125,7 +129,7 @@ def opened(path: str) -> Iterator[Any]:
             file = h5py.File(path, "r")
         with file:
             yield file
-    except BadRow:
+    except (BadRow, FileChanged):
         raise
     except (OSError, RuntimeError, LookupError, TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"{path} is damaged, is cut short or is not HDF5: {error}") from None
@@ -138,12 +142,16 @@ def read_catalog(path: str) -> Catalog:
     frames: dict[str, dict[str, Layout]] = {}
 
     def visit(name: str, node: Any) -> None:
+        if name.count("/") >= MAX_DEPTH:  # the library's walk would overflow its stack
+            raise ValueError(
+                f"its groups are nested more than {MAX_DEPTH} deep, which is the limit"
+            )
         if any(name.startswith(f"{key}/") for key in frames):
             return
         if isinstance(node, h5py.Group) and "pandas_type" in node.attrs:
             try:
                 frames[name] = _frame(node, size)
-            except (ValueError, pickle.UnpicklingError, EOFError, AttributeError) as error:
+            except (ValueError, AttributeError) as error:
                 frames[name] = {"values": Layout(problem=f"is in a frame we cannot read: {error}")}
         elif isinstance(node, h5py.Dataset) and node.shape:
             for member, layout in _members(node, size).items():
@@ -193,8 +201,13 @@ def _stored(dataset: Any, file_size: int) -> Stored:
     deflated = plain and (shuffled or filters == [h5z.FILTER_DEFLATE]) and not dataset.dtype.shape
     deflated = deflated and math.prod(chunk) * dataset.dtype.itemsize >= _SMALL_CHUNK_BYTES
     deflated = deflated and rows * row_bytes < _MOST_INFLATION * file_size
+    if dataset.is_virtual:
+        others = {plist.get_virtual_filename(n) for n in range(plist.get_virtual_count())} - {"."}
+    else:
+        others = {os.fsdecode(name) for name, *_ in dataset.external or ()}
+    linked = tuple(sorted(others))
     access = mapped and plain and not filters, deflated, shuffled
-    return Stored(dataset.name, rows, inner, dataset.dtype, chunk, offset, *access)
+    return Stored(dataset.name, rows, inner, dataset.dtype, chunk, offset, *access, linked)
 
 
 def _missing_filter(dataset: Any) -> str | None:
@@ -252,15 +265,8 @@ def _text(value: Any) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-class _PlainValues(pickle.Unpickler):
-    """Lists, numbers and strings. A pickle runs only what it can name, and this finds no name."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError(f"its column names ask to run {module}.{name}")
-
-
 def _unpickled(attribute: Any) -> Any:
-    return _PlainValues(io.BytesIO(bytes(attribute)), encoding="utf-8").load()
+    return load_plain(io.BytesIO(bytes(attribute)), "utf-8")
 
 
 def _frame(group: Any, file_size: int) -> dict[str, Layout]:
@@ -316,6 +322,8 @@ def _labels(group: Any, name: str) -> list[str]:
         raise ValueError("its column names have several levels, or are stored as a pickle")
     if problem := _missing_filter(group[name]):
         raise ValueError(f"it {problem}")
+    if group[name].size > _MOST_LABELS or group[name].nbytes > 256 * _MOST_LABELS:
+        raise ValueError(f"it has over {_MOST_LABELS:,} columns, which is the limit")
     return list(map(_text, group[name][()].tolist()))
 
 

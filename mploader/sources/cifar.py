@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,12 +10,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import Column, Picked, Table, bounds_of
+from mploader.blocks.columns import Column, Picked, Table
 from mploader.blocks.pixels import Pixels
+from mploader.formats.pickles import load_plain
 from mploader.pipeline.source import SourceDataset
-from mploader.plan.source import Reader, Source
+from mploader.plan.source import Reader
+from mploader.sources.base import FileSource
 from mploader.sources.files import DataFile, PathLike, folder
-from mploader.sources.pickles import load_plain_pickle
 from mploader.sources.remote import fetch_ahead
 
 _PLANES = (3, 32, 32)
@@ -23,42 +25,34 @@ _PICKLE_KEYS = {"label": "labels", "coarse_label": "coarse_labels", "fine_label"
 Part = tuple[np.ndarray, np.ndarray]  # a file's images (n, 3072) and labels (n, label columns)
 
 
-class CifarSource(Source):
+class CifarSource(FileSource):
     """A record is a byte for each label, then a red, a green and a blue plane."""
 
     def __init__(self, files: list[DataFile], label_names: tuple[str, ...]) -> None:
-        self.files, self.label_names, self.columns = files, label_names, ("image", *label_names)
+        self.label_names, self.columns = label_names, ("image", *label_names)
         # A pickle has no records to map, so it is read once, and workers share that copy.
         self.pickled = [] if _is_binary(files[0].path) else [self._unpickle(f) for f in files]
         counts = [len(images) for images, _ in self.pickled] or [self._count(f) for f in files]
-        self.bounds = bounds_of(np.array(counts))
-
-    def __len__(self) -> int:
-        return int(self.bounds[-1])
+        super().__init__(files, counts)
 
     def open(self) -> Reader:
         parts = self._parts()
         planes = [images.reshape(-1, *_PLANES) for images, _ in parts]
         table = Table([part.transpose(0, 2, 3, 1) for part in planes])
         labels = dict(zip(self.label_names, _label_columns(parts), strict=True))
-        mapped = [] if self.pickled else self.files
 
         def read(rows: np.ndarray) -> dict[str, Column]:
-            for file in mapped:
-                file.check()
+            self.verify_lazily(rows)
             images = Pixels.of(Picked(table, rows))
             return {"image": images, **{name: column[rows] for name, column in labels.items()}}
 
         return read
 
-    def locate(self, row: int) -> str:
-        part = int(np.searchsorted(self.bounds, row, side="right")) - 1
-        return f"row {row} (record {row - self.bounds[part]} of {self.files[part].path})"
-
     def labels(self, column: str) -> np.ndarray:
         name = self.label_names[0] if column == "label" else column
         checks.columns("class_column", name, self.label_names)
-        return _label_columns(self._parts())[self.label_names.index(name)]
+        labels = self.verified(lambda _: _label_columns(self._parts()), self.bounds[:-1])
+        return labels[self.label_names.index(name)]
 
     def _parts(self) -> list[Part]:
         count = len(self.label_names)
@@ -77,23 +71,48 @@ class CifarSource(Source):
         return count
 
     def _unpickle(self, file: DataFile) -> Part:
-        content = load_plain_pickle(file.path)
+        content = file.verified(lambda: _pickled_dict(file))
         keys = [_PICKLE_KEYS[name] for name in self.label_names]
         if missing := [key for key in ("data", *keys) if key not in content]:
             raise ValueError(f"{file.path} has no {missing[0]!r}; its keys are {list(content)}")
-        images, labels = np.asarray(content["data"]), [np.asarray(content[key]) for key in keys]
+        images, *labels = (_numbers(content[key]) for key in ("data", *keys))
         if images.dtype != np.uint8 or images.shape[1:] != (_IMAGE_BYTES,):
             raise ValueError(
                 f"{file.path} must hold uint8 'data' of shape (n, {_IMAGE_BYTES}), "
                 f"but it is {images.dtype} {images.shape}"
             )
         for key, column in zip(keys, labels, strict=True):
-            if column.shape != (len(images),) or column.dtype.kind not in "iu" or column.min() < 0:
+            if (
+                column.shape != (len(images),)
+                or column.dtype.kind not in "iu"
+                or (column < 0).any()
+            ):
                 raise ValueError(
                     f"{file.path} has {len(images)} images, so {key!r} must be as many class "
                     f"numbers, but it is {column.dtype} {column.shape}"
                 )
         return np.ascontiguousarray(images), np.column_stack(labels)
+
+
+def _pickled_dict(file: DataFile) -> dict[Any, Any]:
+    with open(file.path, "rb") as opened:
+        try:
+            content = load_plain(opened, "bytes")
+        except ValueError as error:
+            raise ValueError(f"{file.path} is not a whole pickle of plain data: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{file.path} must hold a dict, but it holds a {type(content).__name__}")
+    # Python 2's strings are bytes.
+    return {k.decode("latin-1") if isinstance(k, bytes) else k: v for k, v in content.items()}
+
+
+def _numbers(value: Any) -> np.ndarray:
+    """Anything else is an array of objects: as text, each item would be as wide as the longest."""
+    items = value if isinstance(value, list | tuple) else ()
+    alike = all(isinstance(item, int | float | np.ndarray) for item in items)
+    with contextlib.suppress(ValueError):
+        return np.asarray(value if alike else None)
+    return np.asarray(None)
 
 
 def _label_columns(parts: list[Part]) -> np.ndarray:

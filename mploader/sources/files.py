@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+import platform
+import stat
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from mploader.blocks import freshness
+from mploader.blocks.freshness import FileChanged, State, state_of
+from mploader.sources import mappings
 from mploader.sources.remote import RemotePath, is_url, list_ahead
-from mploader.workers import system
 
+T = TypeVar("T")
 PathLike = str | os.PathLike[str]
+_MACHINE = platform.node()
+_SECOND_NS = 10**9
+_TICK_NS = _SECOND_NS // 100  # the most by which the kernel's clock for files lags
 
 
 def resolve(path: PathLike) -> Path:
@@ -67,45 +74,100 @@ def folder(name: str, path: PathLike) -> Path:
     return found
 
 
-@dataclass(frozen=True)
-class DataFile:
-    """A file as it was when a dataset was built.
+def without_waiting(path: PathLike, flags: int = os.O_RDONLY) -> int:
+    """``os.open``, but a pipe that has taken a file's place does not make it block."""
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
+class DataFile(NamedTuple):
+    """A file as it was when a dataset was built. An unpacked copy has the ``original`` too.
 
     For a URL, ``path`` is a ``RemotePath``: it can be opened, printed and compared, but not cut up.
     """
 
     path: str
-    size: int
-    modified_ns: int
+    state: State
+    attributes: int = 0
+    machine: str = _MACHINE
+    original: DataFile | None = None
 
     @classmethod
     def at(cls, path: PathLike) -> DataFile:
+        """As it is now. Call it before reading the file."""
         if isinstance(path, RemotePath):
-            return cls(cast(str, path), path.file_info().size, 0)
-        stat = os.stat(path)
-        return cls(os.path.abspath(path), stat.st_size, stat.st_mtime_ns)
+            return cls(cast(str, path), (path.file_info().size, 0, 0))
+        found = os.stat(path)
+        if not stat.S_ISREG(found.st_mode):
+            kind = IsADirectoryError if stat.S_ISDIR(found.st_mode) else OSError
+            raise kind(f"{path} is a folder, a pipe or a device, and must be a plain file")
+        # Until the file system's clock has moved on, another write would leave the same times.
+        tick = _TICK_NS + _SECOND_NS * (found.st_ctime_ns % _SECOND_NS == 0)
+        if 0 <= (age := time.time_ns() - found.st_ctime_ns) < tick:
+            time.sleep((tick - age) / _SECOND_NS)
+        return cls.of(os.path.abspath(path), found)
+
+    @classmethod
+    def of(cls, path: str, found: os.stat_result, original: DataFile | None = None) -> DataFile:
+        return cls(path, state_of(found), _attributes(found), _MACHINE, original)
+
+    @property
+    def size(self) -> int:
+        return self.state[0]
 
     @property
     def remote(self) -> RemotePath | None:
         path: object = self.path
         return path if isinstance(path, RemotePath) else None
 
-    def check(self) -> None:
-        """Call it before each read of a mapping: touching a truncated one kills the process."""
-        if not isinstance(self.path, str):
-            return  # a download never changes, and each is checked as it arrives
-        stat = os.stat(self.path)
-        if stat.st_size != self.size or stat.st_mtime_ns != self.modified_ns:
-            raise OSError(
-                f"{self.path} has changed since the dataset was built (it had {self.size:,} bytes "
-                f"and has {stat.st_size:,}). Build the dataset again."
-            )
+    def check(self, record: int | None = None) -> None:
+        """Raise ``FileChanged`` unless all that has been read of it so far is as it was."""
+        if self.original:
+            self.original.check(record)
+        # A download never changes, and each is checked as it arrives.
+        cause = self._change() if type(self.path) is str else None
+        if not cause and mappings.has_failed(self):
+            cause = "could not be read: its disk has failed, or the cache was cut short"
+        if cause:
+            name = f"the copy of {self.original.path} at " if self.original else ""
+            lost = "" if record is None else f", so its record {record} cannot be read"
+            raise FileChanged(
+                f"{name}{self.path} {cause}{lost}. Build the dataset again."
+            ) from None
+
+    def _change(self) -> str | None:
+        try:
+            found = os.stat(self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return "has gone since the dataset was built"
+        state = state_of(found)
+        if state != self.state:
+            # chmod, chown and ln move the change time too, and a replica has its own.
+            excused = self.attributes != _attributes(found) or self.machine != _MACHINE
+            if state[:2] != self.state[:2] or not excused:
+                sizes = f" (it had {self.size:,} bytes and has {state[0]:,})"
+                return f"has changed since the dataset was built{sizes * (state[0] != self.size)}"
+        freshness.note_read(self.path, state)
+        return None
+
+    def verified(self, read: Callable[[], T]) -> T:
+        """What ``read`` returns, unless the file changed before it was over."""
+        try:
+            found = read()
+        except Exception:
+            self.check()  # a change would be the cause
+            raise
+        self.check()
+        return found
 
     def map(self) -> np.ndarray:
-        """The file's bytes, read-only and shared with the page cache. It keeps no descriptor."""
-        with open(self.path, "rb") as file:
-            self.check()
-            if not self.size:
-                return np.zeros(0, np.uint8)
-            memory = system.map_file(file.fileno(), self.size, access=mmap.PROT_READ)
-        return np.frombuffer(memory, np.uint8)
+        """The file's bytes, read-only. What is read from them counts only after a ``check``."""
+
+        def open_and_map() -> np.ndarray:
+            with open(self.path, "rb", 0, opener=without_waiting) as file:
+                return mappings.mapped(file, self.size, self)
+
+        return self.verified(open_and_map)
+
+
+def _attributes(found: os.stat_result) -> int:
+    return hash((found.st_mode, found.st_uid, found.st_gid, found.st_nlink))

@@ -14,7 +14,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from mploader.sources.cachedir import cache_folder
+from mploader.kernels.cachedir import cache_folder
 
 LIMIT_VARIABLE = "MPLOADER_REMOTE_CACHE_GB"
 _DEFAULT_GB = "50"

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mploader import checks, vision
+from mploader.blocks import freshness
 from mploader.blocks.columns import Column
+from mploader.blocks.freshness import state_of
 from mploader.pipeline.sampling import sampled
 from mploader.pipeline.source import SourceDataset
 from mploader.plan import build
 from mploader.plan.base import Context, Rows
 from mploader.plan.source import Read, Reader, Source
 from mploader.plan.stages import Map
+from mploader.sources.base import shared
+from mploader.sources.files import DataFile, without_waiting
 from mploader.sources.images.fields import Field, Labels, Texts
 from mploader.sources.remote import Objects, RemotePath, fetch_ahead, read_all
 from mploader.sources.remote_store import OBJECTS_AT_ONCE
 
 FILE_NAME = "_meta-filename"  # the column that ``extra_metadata`` adds
+LARGEST_FILE = 4 << 30
 Decrypt = Callable[[str], bytes]
 IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
@@ -94,14 +99,26 @@ def child(parent: Path, *names: str) -> Path:
 
 
 def read_file(path: str) -> np.ndarray:
-    with open(path, "rb", buffering=0) as file:
-        data = np.empty(os.fstat(file.fileno()).st_size, np.uint8)
-        filled = 0
-        while filled < len(data) and (count := file.readinto(data.data[filled:])):
+    """The file as it is now, or an error if it is being written."""
+    descriptor = without_waiting(path)
+    try:
+        state = state_of(os.fstat(descriptor))
+        if not 0 < state[0] <= LARGEST_FILE:
+            size = f"has {state[0]:,} bytes, and a sample's file may have {LARGEST_FILE:,}"
+            raise ValueError(f"{path} {size if state[0] else 'is empty'}")
+        data = np.empty(state[0], np.uint8)
+        filled = os.readv(descriptor, [data])
+        while filled < len(data) and (count := os.readv(descriptor, [data[filled:]])):
             filled += count
-    if not filled:
-        raise ValueError(f"{path} is empty")
-    return data[:filled]
+        now = state_of(os.fstat(descriptor))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(descriptor)
+    if filled != len(data) or now[:2] != state[:2]:  # the change time moves if it is only replaced
+        raise OSError(f"{path} was being written while it was read")
+    freshness.note_read(path, state)
+    return data
 
 
 class Files:
@@ -131,10 +148,21 @@ class Files:
 
 
 class ImageFiles(Source):
-    """The column ``image``, and a column for each of ``fields``."""
+    """The column ``image``, and a column for each of ``fields``.
 
-    def __init__(self, image: Files, fields: Mapping[str, Field]) -> None:
+    An image is read as it is then. The annotations were read from ``lists``, and from a file for
+    each row if there are ``notes``, so those must stay as they were.
+    """
+
+    def __init__(
+        self,
+        image: Files,
+        fields: Mapping[str, Field],
+        lists: Sequence[DataFile] = (),
+        notes: Sequence[DataFile] = (),
+    ) -> None:
         self.image, self.fields = image, {"image": image, **fields}
+        self.lists, self.notes = lists, shared(notes)
         self.columns = tuple(self.fields)
         self.rows_at_once = OBJECTS_AT_ONCE if image.remote else 1
 
@@ -142,7 +170,14 @@ class ImageFiles(Source):
         return len(self.image.names.items)
 
     def open(self) -> Reader:
-        return lambda rows: {name: field[rows] for name, field in self.fields.items()}
+        return self._read
+
+    def _read(self, rows: np.ndarray) -> dict[str, Column]:
+        for file in self.lists:
+            file.check()
+        for row in rows.tolist() if self.notes else ():
+            self.notes[row].check()
+        return {name: field[rows] for name, field in self.fields.items()}
 
     def locate(self, row: int) -> str:
         paths = [field.path(row) for field in self.fields.values() if isinstance(field, Files)]

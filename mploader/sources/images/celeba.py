@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.sources.files import PathLike, folder
+from mploader.sources.files import DataFile, PathLike, folder
 from mploader.sources.images.base import (
     IMAGE_EXTENSIONS,
     Decrypt,
@@ -87,9 +87,7 @@ def _attributes(path: Path, encoding: str) -> tuple[list[str], np.ndarray, list[
     return images, np.frombuffer(values, np.uint8).reshape(-1, width), header
 
 
-def _usages(root: Path, images: list[str], encoding: str) -> list[str]:
-    if (path := _list_file(root, _PARTITIONS)) is None:
-        raise FileNotFoundError(f"{root} has no {_PARTITIONS}.txt, which a usage needs")
+def _usages(path: Path, images: list[str], encoding: str) -> list[str]:
     usages: dict[str, str] = {}
     for number, cells in _rows(path, encoding):
         if len(cells) > 1 and cells[-1] in _USAGES:
@@ -147,10 +145,14 @@ class CelebADataset(ImageDataset):
         root = folder("dataset_dir", dataset_dir)
         if (path := _list_file(root, _ATTRIBUTES)) is None:
             raise FileNotFoundError(f"{root} has no {_ATTRIBUTES}.txt")
+        lists = [DataFile.at(path)]
         images, values, self.attribute_names = _attributes(path, encoding)
         keep = np.ones(len(images), bool)
         if usage != "all":
-            keep &= np.array(_usages(root, images, encoding)) == usage
+            if (partitions := _list_file(root, _PARTITIONS)) is None:
+                raise FileNotFoundError(f"{root} has no {_PARTITIONS}.txt, which a usage needs")
+            lists.append(DataFile.at(partitions))
+            keep &= np.array(_usages(partitions, images, encoding)) == usage
         if extensions:
             suffixes = endings(extensions)
             keep &= [image.lower().endswith(suffixes) for image in images]
@@ -159,7 +161,8 @@ class CelebADataset(ImageDataset):
         places = (root / place for place in _IMAGE_FOLDERS)
         home = next((place for place in places if (place / chosen[0]).is_file()), root)
         self._reads(decode, decrypt, "image")
-        source = ImageFiles(Files(home, chosen, decrypt), {"attr": _Attributes(values[keep])})
+        fields = {"attr": _Attributes(values[keep])}
+        source = ImageFiles(Files(home, chosen, decrypt), fields, lists)
         order = shuffle, sampler, num_shards, shard_id
         super().__init__(source, None, num_samples, num_parallel_workers, *order)
 

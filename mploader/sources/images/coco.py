@@ -12,7 +12,7 @@ import numpy as np
 
 from mploader import checks
 from mploader.jsonfile import read_json
-from mploader.sources.files import PathLike, folder, resolve
+from mploader.sources.files import DataFile, PathLike, folder, resolve
 from mploader.sources.images.base import FILE_NAME, Decrypt, Files, ImageDataset, ImageFiles
 from mploader.sources.images.fields import Arrays, Field, Texts, TextTables
 
@@ -226,12 +226,13 @@ class CocoDataset(ImageDataset):
     ) -> None:
         task = checks.choice("task", str(task).capitalize(), _TASKS)
         root = folder("dataset_dir", dataset_dir)
-        found = Annotations(resolve(annotation_file), task, encoding)
+        file = DataFile.at(path := resolve(annotation_file))
+        found = file.verified(lambda: Annotations(path, task, encoding))
         fields, self._classes = found.columns(), found.classes()
         if checks.flag("extra_metadata", extra_metadata):
             fields[FILE_NAME] = Texts(os.path.splitext(name)[0] for name in found.names)
         self._reads(decode, decrypt, "image")
-        source = ImageFiles(Files(root, found.names, decrypt), fields)
+        source = ImageFiles(Files(root, found.names, decrypt), fields, [file])
         order = shuffle, sampler, num_shards, shard_id
         super().__init__(source, None, num_samples, num_parallel_workers, *order)
 

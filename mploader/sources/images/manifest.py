@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mploader.sources.files import PathLike, is_remote, resolve
+from mploader.sources.files import DataFile, PathLike, is_remote, resolve
 from mploader.sources.images.base import (
     Files,
     ImageDataset,
@@ -126,6 +126,7 @@ class ManifestDataset(ImageDataset):
         encoding: str = "utf-8",
     ) -> None:
         path, wanted = resolve(dataset_file), str(usage).lower()
+        file = DataFile.at(path)
         sources, counts, ours, names, usages = [], [], [], set(), set()
         for line, value in _objects(path, encoding):
             try:
@@ -148,7 +149,7 @@ class ManifestDataset(ImageDataset):
         numbers = np.array([self._classes[name] for name in ours], np.int32)
         labels = Labels(numbers, np.array(counts, np.int64)[:, None])
         self._reads(decode, None, "image")
-        images = ImageFiles(_files(path, sources), {"label": labels})
+        images = ImageFiles(_files(path, sources), {"label": labels}, [file])
         order = shuffle, sampler, num_shards, shard_id
         super().__init__(images, None, num_samples, num_parallel_workers, *order)
 

@@ -2,46 +2,48 @@
 
 from __future__ import annotations
 
-import gzip
 import math
 import re
 import struct
-import zlib
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import Column, Picked, Table, bounds_of
+from mploader.blocks.columns import Column, Picked, Table
+from mploader.formats import compressed
 from mploader.pipeline.source import SourceDataset
-from mploader.plan.source import Reader, Source
+from mploader.plan.source import Reader
+from mploader.sources.base import FileSource
 from mploader.sources.files import DataFile, PathLike, folder
 
-_GZIP_MAGIC = b"\x1f\x8b"
-_MOST_DEFLATE_GAIN = 1032
 _PREFIXES = {"test": "t10k", "train": "train"}  # in the order that "all" has
 
 
 class IdxFile:
-    """An array of bytes with ``rank`` axes. A gzipped one is read once, and workers share that."""
+    """An array of bytes with ``rank`` axes. Labels, and what is gzipped, are read once for all."""
 
     def __init__(self, path: Path, rank: int) -> None:
         self.file, self.start = DataFile.at(path), 4 + 4 * rank
-        self.unzipped: bytes | None = None
+        self.content: np.ndarray | None = None
+        self.file.verified(lambda: self._read(rank))
+
+    def _read(self, rank: int) -> None:
+        path = self.file.path
         with open(path, "rb") as raw:
-            if raw.peek(2)[:2] != _GZIP_MAGIC:
-                self.shape = self._shape(raw.read(self.start), rank)
-                size = self.file.size - self.start
-            else:
-                try:
-                    with gzip.open(raw) as stream:
-                        self.shape = self._shape(stream.read(self.start), rank)
-                        most = min(math.prod(self.shape), self.file.size * _MOST_DEFLATE_GAIN)
-                        self.unzipped = stream.read(most + 1)
-                except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-                    raise ValueError(f"{path} is a damaged gzip file: {error}") from None
-                size = len(self.unzipped)
+            header, size = raw.read(self.start), self.file.size - self.start
+        if compressed.wrapping(header) == "GZIP":
+            content = bytearray()
+            for piece in compressed.content(path):
+                content += piece
+                header, size = bytes(content[: self.start]), len(content) - self.start
+                if size >= 0 and size > math.prod(self._shape(header, rank)):
+                    break
+            self.content = np.frombuffer(content, np.uint8)
+        elif rank == 1:
+            self.content = np.fromfile(path, np.uint8)
+        self.shape = self._shape(header, rank)
         if size != (wanted := math.prod(self.shape)):
             raise ValueError(
                 f"{path} should hold {wanted:,} bytes of the shape {self.shape}, but it "
@@ -57,12 +59,11 @@ class IdxFile:
         return struct.unpack(f">{rank}I", header[4:])
 
     def array(self) -> np.ndarray:
-        if self.unzipped is None:
-            return self.file.map()[self.start :].reshape(self.shape)
-        return np.frombuffer(self.unzipped, np.uint8).reshape(self.shape)
+        content = self.file.map() if self.content is None else self.content
+        return content[self.start :].reshape(self.shape)
 
 
-class MnistSource(Source):
+class MnistSource(FileSource):
     columns = ("image", "label")
 
     def __init__(self, pairs: list[tuple[Path, Path]]) -> None:
@@ -78,25 +79,21 @@ class MnistSource(Source):
             shapes = {images.file.path: images.shape[1:] for images in self.images}
             raise ValueError(f"the images must have one size, but they are {shapes}")
         self.classes = np.concatenate([part.array() for part in labels]).astype(np.uint32)
-        self.bounds = bounds_of(np.array([part.shape[0] for part in labels]))
-
-    def __len__(self) -> int:
-        return len(self.classes)
+        self.label_files = [part.file for part in labels]
+        super().__init__([part.file for part in self.images], [part.shape[0] for part in labels])
 
     def open(self) -> Reader:
         table = Table([part.array()[..., None] for part in self.images])
-        mapped = [part.file for part in self.images if part.unzipped is None]
 
         def read(rows: np.ndarray) -> dict[str, Column]:
-            for file in mapped:
-                file.check()
+            self.verify_lazily(rows)
             return {"image": Picked(table, rows), "label": self.classes[rows]}
 
         return read
 
-    def locate(self, row: int) -> str:
-        part = int(np.searchsorted(self.bounds, row, side="right")) - 1
-        return f"row {row} (record {row - self.bounds[part]} of {self.images[part].file.path})"
+    def check_file(self, part: int, record: int | None = None) -> None:
+        self.files[part].check(record)
+        self.label_files[part].check(record)
 
     def labels(self, column: str) -> np.ndarray:
         checks.columns("class_column", column, ["label"])

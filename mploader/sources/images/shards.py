@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import Column, bounds_of
+from mploader.blocks.columns import Column
 from mploader.formats import tar
-from mploader.plan.source import Reader, Source
-from mploader.sources.files import DataFile
+from mploader.plan.source import Reader
+from mploader.sources.base import FileSource
+from mploader.sources.derived import cached_index
+from mploader.sources.files import DataFile, without_waiting
 from mploader.sources.filesets import Patterns, expand
 from mploader.sources.images.base import IMAGE_EXTENSIONS, ImageDataset, is_stray
-from mploader.sources.indexes import cached_index
 
 KEY = "__key__"
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
@@ -79,14 +80,14 @@ def _parser(kind: str) -> Callable[[np.ndarray], Any]:
     return lambda data: data
 
 
-class TarShards(Source):
+class TarShards(FileSource):
     """``wanted`` gives the endings that may stand for each column."""
 
     def __init__(self, files: list[DataFile], wanted: Mapping[str, list[str]] | None) -> None:
-        self.files = files
         indexes = [cached_index(f, "webdataset 1", lambda f=f: _scan(f.path)) for f in files]  # type: ignore[misc]
         keys = [index["key"][np.diff(index["sample"], prepend=-1) > 0] for index in indexes]
-        self.keys, self.bounds = np.concatenate(keys), bounds_of(np.array([len(k) for k in keys]))
+        self.keys = np.concatenate(keys)
+        super().__init__(files, list(map(len, keys)))
         if not len(self.keys):
             raise ValueError(f"{files[0].path} holds no samples, such as 01.jpg with 01.cls")
         present = {os.fsdecode(e) for index in indexes for e in np.unique(index["ending"])}
@@ -114,26 +115,19 @@ class TarShards(Source):
             )
         return extents
 
-    def __len__(self) -> int:
-        return len(self.keys)
-
-    def _shards(self, rows: Any) -> Any:
-        return self.bounds.searchsorted(rows, "right") - 1
-
     def locate(self, row: int) -> str:
-        path = self.files[self._shards(row)].path
+        path = self.files[self.file_of(row)].path
         return f"row {row} (sample {os.fsdecode(self.keys[row])!r} of {path})"
 
     def open(self) -> Reader:
-        return lambda rows: self._read(rows, self.columns)
+        return lambda rows: self.verified(self._read, rows, self.columns)
 
     def _read(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Column]:
         values: dict[str, list[Any]] = {name: [None] * len(rows) for name in names}
         stored = [(n, _parser(_kind(self.endings[n]))) for n in names if n in self.extents]
-        in_file_order = sorted(zip(self._shards(rows).tolist(), rows.tolist(), itertools.count()))
+        in_file_order = sorted(zip(self.file_of(rows).tolist(), rows.tolist(), itertools.count()))
         for shard, group in itertools.groupby(in_file_order, lambda item: item[0]):
-            with open(self.files[shard].path, "rb", buffering=0) as file:
-                self.files[shard].check()
+            with open(self.files[shard].path, "rb", 0, opener=without_waiting) as file:
                 for (_, row, place), (name, parse) in itertools.product(group, stored):
                     offset, size = self.extents[name][row].tolist()
                     data = np.empty(size, np.uint8)
@@ -156,7 +150,7 @@ class TarShards(Source):
         if _kind(self.endings[column]) not in _INTEGERS:
             return None
         parts = np.array_split(np.arange(len(self)), len(self) // 10_000 + 1)
-        return np.concatenate([self._read(rows, [column])[column] for rows in parts])
+        return np.concatenate([self.verified(self._read, rows, [column])[column] for rows in parts])
 
 
 class WebDataset(ImageDataset):

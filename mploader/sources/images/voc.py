@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from mploader import checks
-from mploader.sources.files import PathLike, entries, folder
+from mploader.sources.files import DataFile, PathLike, entries, folder
 from mploader.sources.images.base import (
     FILE_NAME,
     IMAGE_EXTENSIONS,
@@ -163,11 +163,12 @@ class VOCDataset(ImageDataset):
                 f"task {task!r} and usage {usage!r} need {listing}; the lists are {present[:8]}"
             )
         images = _Folder(child(root, "JPEGImages"), IMAGE_EXTENSIONS)
+        lists, read = [DataFile.at(listing)], list[DataFile]()
         stems = _listed(listing, images, encoding or "utf-8")
         fields: dict[str, Field]
         if task == "Detection":
             notes = _Folder(child(root, "Annotations"), (".xml",))
-            stems, fields = self._boxes(notes, stems, class_indexing, encoding)
+            stems, read, fields = self._boxes(notes, stems, class_indexing, encoding)
             self._reads(decode, decrypt, "image")
         elif class_indexing:
             raise ValueError("class_indexing is for task='Detection'; a mask has no class names")
@@ -177,7 +178,8 @@ class VOCDataset(ImageDataset):
             self._reads(decode, decrypt, "image", "target")
         if checks.flag("extra_metadata", extra_metadata):
             fields[FILE_NAME] = Texts(stem for stem, _ in stems)
-        source = ImageFiles(Files(images.path, (images.find(*s) for s in stems), decrypt), fields)
+        files = Files(images.path, (images.find(*stem) for stem in stems), decrypt)
+        source = ImageFiles(files, fields, lists, read)
         order = shuffle, sampler, num_shards, shard_id
         super().__init__(source, None, num_samples, num_parallel_workers, *order)
 
@@ -187,12 +189,13 @@ class VOCDataset(ImageDataset):
         stems: list[tuple[str, str]],
         class_indexing: Mapping[str, int] | None,
         encoding: str | None,
-    ) -> tuple[list[tuple[str, str]], dict[str, Field]]:
-        """The images that stay, and their columns."""
+    ) -> tuple[list[tuple[str, str]], list[DataFile], dict[str, Field]]:
+        """The images that stay, their annotation files, and their columns."""
         files = [notes.find(*stem) for stem in stems]
         fetch_ahead(
             notes.path / name for name in (files if class_indexing else notes.names.values())
         )
+        read = [DataFile.at(notes.path / name) for name in files]
         each = [_objects(notes.path / name, encoding) for name in files]
         names = {thing.name for things in each for thing in things}
         for name in () if class_indexing else set(notes.names.values()) - set(files):
@@ -201,19 +204,24 @@ class VOCDataset(ImageDataset):
         classes = self._classes = number_classes(names, class_indexing, notes.path)
         checks.integer("a label in class_indexing", min(classes.values(), default=0))
 
-        kept_stems, counts, kept = [], [], []
-        for stem, things in zip(stems, each, strict=True):
+        kept_stems, kept_files, counts, kept = [], [], [], []
+        for stem, file, things in zip(stems, read, each, strict=True):
             wanted = [thing for thing in things if thing.name in classes]
             if wanted or not things:
                 kept_stems.append(stem)
+                kept_files.append(file)
                 counts.append(len(wanted))
                 kept += wanted
-        return kept_stems, {
-            "bbox": Arrays.tables([t.box for t in kept], counts, 4, np.float32),
-            "label": Arrays.tables([classes[t.name] for t in kept], counts, 1, np.uint32),
-            "difficult": Arrays.tables([t.difficult for t in kept], counts, 1, np.uint32),
-            "truncate": Arrays.tables([t.truncated for t in kept], counts, 1, np.uint32),
-        }
+        return (
+            kept_stems,
+            kept_files,
+            {
+                "bbox": Arrays.tables([t.box for t in kept], counts, 4, np.float32),
+                "label": Arrays.tables([classes[t.name] for t in kept], counts, 1, np.uint32),
+                "difficult": Arrays.tables([t.difficult for t in kept], counts, 1, np.uint32),
+                "truncate": Arrays.tables([t.truncated for t in kept], counts, 1, np.uint32),
+            },
+        )
 
     @classmethod
     def from_path(cls, path: Path) -> VOCDataset | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,18 @@ from mploader.formats.hdf5 import Catalog, Layout, Stored
 from mploader.formats.hdf5_rows import Target
 from mploader.pipeline.source import choose_sampler
 from mploader.samplers import Sampler, Shuffle
+from mploader.sources.derived import cached_index
 from mploader.sources.files import DataFile
 from mploader.sources.filesets import FileSampler, Patterns, by_part, expand
-from mploader.sources.indexes import cached_index
 from mploader.sources.records.indexed import Indexes, RecordSource
 from mploader.sources.records.packed import HELD_BYTES, PackedDataset, Packing
 from mploader.workers import slots
 
 _LARGEST_SLAB = 4 << 30
+_FREE_BYTES, _MOST_GAIN = (
+    256 << 20,
+    10_000,
+)  # what a file may claim: so much, and so many times its size
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
@@ -38,12 +43,16 @@ class HDF5Source(RecordSource):
         self, files: Sequence[DataFile], choose: Callable[[Catalog], dict[str, Layout]]
     ) -> None:
         self.layouts: list[dict[str, Layout]] = []
+        self.linked: dict[int, list[DataFile]] = {}
         counts = []
         for file in files:
-            catalog = hdf5.read_catalog(file.path)
+            catalog = file.verified(functools.partial(hdf5.read_catalog, file.path))
             try:
                 self.layouts.append(choose(catalog))
                 counts.append(_count(self.layouts[-1]))
+                if linked := _linked(file, self.layouts[-1]):
+                    self.linked[len(counts) - 1] = linked
+                _check_size(self.layouts[-1], sum(each.size for each in (file, *linked)))
                 _check_alike(self.layouts[-1], self.layouts[0], files[0].path)
             except ValueError as error:
                 raise ValueError(f"in {file.path}, {error}") from None
@@ -51,6 +60,10 @@ class HDF5Source(RecordSource):
 
     def place(self, part: int, record: int) -> str:
         return f"{self.files[part].path}, row {record}"
+
+    def check_file(self, part: int, record: int | None = None) -> None:
+        for file in (self.files[part], *self.linked.get(part, ())):
+            file.check(record)
 
     def decoder(self) -> Decode:
         return _Reader(self)
@@ -87,6 +100,30 @@ def _count(layouts: Mapping[str, Layout]) -> int:
             f"the datasets differ in length: {lengths}. Name those to read in columns_list."
         )
     return next(iter(lengths.values()))
+
+
+def _linked(file: DataFile, layouts: Mapping[str, Layout]) -> list[DataFile]:
+    """The files behind virtual and external datasets. For one that is missing, HDF5 gives zeros."""
+    found = []
+    for name in sorted({name for stored in _datasets(layouts) for name in stored.linked}):
+        beside = os.path.dirname(file.path)
+        places = [name] * os.path.isabs(name) + [
+            os.path.join(beside, n) for n in (name, os.path.basename(name))
+        ]
+        if (path := next(filter(os.path.isfile, [*places, name]), None)) is None:
+            raise ValueError(f"rows are kept in the file {name}, which is not beside it")
+        found.append(DataFile.at(path))
+    return found
+
+
+def _check_size(layouts: Mapping[str, Layout], stored_bytes: int) -> None:
+    """A dataset that was never written takes no room, whatever its shape."""
+    claimed = sum(stored.rows * max(stored.row_bytes, 1) for stored in _datasets(layouts))
+    if claimed > _FREE_BYTES + _MOST_GAIN * stored_bytes:
+        raise ValueError(
+            f"the datasets claim {claimed:,} bytes, and the limit is {_MOST_GAIN:,} times the "
+            f"{stored_bytes:,} that are stored"
+        )
 
 
 def _check_alike(layouts: Mapping[str, Layout], first: Mapping[str, Layout], path: str) -> None:
@@ -126,7 +163,6 @@ class _Reader:
             listed = dtype.kind == "U" or layout.pieces[0].item.hasobject
             columns[name] = [None] * count if listed else slots.empty((count, *layout.shape), dtype)
         for part, where, numbers in by_part(source.bounds, rows):
-            source.files[part].check()
             places = np.arange(where.start, where.stop) if isinstance(where, slice) else where
             try:
                 self._read(part, numbers, places, columns, dtypes)
@@ -157,7 +193,12 @@ class _Reader:
                     wanted.append((name, piece, flat[:, done : done + piece.count]))
                     done += piece.count
         with contextlib.ExitStack() as stack:
-            file = functools.cache(lambda: stack.enter_context(hdf5.opened(path)))
+
+            @functools.cache
+            def file() -> Any:
+                self._source.check_file(part)  # the library is not to see a half-written file
+                return stack.enter_context(hdf5.opened(path))
+
             for stored, wanted in targets.items():
                 if stored.mapped:
                     held, addresses = self._addresses(part, stored, numbers)

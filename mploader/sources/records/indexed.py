@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks.columns import Column, bounds_of
+from mploader.blocks.columns import Column
 from mploader.blocks.exact import BadRow
 from mploader.blocks.undecoded import Decode, Dtypes, undecoded
-from mploader.plan.source import Reader, Source
+from mploader.plan.source import Reader
+from mploader.sources.base import FileSource
 from mploader.sources.files import DataFile
 from mploader.sources.filesets import parts_of
 from mploader.sources.remote import most_mapped
@@ -19,17 +20,13 @@ from mploader.sources.remote import most_mapped
 MOST_OPEN_FILES = 4096  # each costs a mapping or two, of which a process may have 65,530
 
 
-class RecordSource(Source):
+class RecordSource(FileSource):
     """Rows that lie in ``files``, and are decoded when they are needed."""
 
     def __init__(self, files: Sequence[DataFile], counts: Sequence[int], dtypes: Dtypes) -> None:
-        self.files, self.counts = files, np.array(counts, np.int64)
-        self.bounds = bounds_of(self.counts)
+        super().__init__(files, counts)
         self.dtypes, self.columns = dtypes, tuple(dtypes)
         self.most_mapped = most_mapped((file.path for file in files), MOST_OPEN_FILES)
-
-    def __len__(self) -> int:
-        return int(self.bounds[-1])
 
     @abstractmethod
     def decoder(self) -> Decode:
@@ -40,14 +37,14 @@ class RecordSource(Source):
 
         def decode(rows: np.ndarray, dtypes: Dtypes) -> Mapping[str, Column]:
             try:
-                return decoder(rows, dtypes)
+                return self.verified(decoder, rows, dtypes)
             except BadRow as error:
                 raise ValueError(f"{self.locate(int(rows[error.position]))}: {error}") from None
 
         return lambda rows: undecoded(decode, rows, self.dtypes)
 
     def locate(self, row: int) -> str:
-        part = int(self.bounds.searchsorted(row, "right")) - 1
+        part = int(self.file_of(row))
         return self.place(part, row - int(self.bounds[part]))
 
     def place(self, part: int, record: int) -> str:
@@ -96,7 +93,6 @@ class Locator:
         if len(held) > source.most_mapped:
             self._held = held = {part: held[part] for part in touched if part in held}
         for part in touched:
-            source.files[part].check()
             if part not in held:
                 data, index = held[part] = self._load(part)
                 places = data.ctypes.data, len(data), index.ctypes.data, index.nbytes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,9 +19,9 @@ from mploader.formats.channels import Feature
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle
+from mploader.sources.derived import cached_index
 from mploader.sources.files import DataFile, resolve
 from mploader.sources.filesets import FileSampler, Patterns, expand
-from mploader.sources.indexes import cached_index
 from mploader.sources.records.indexed import Indexes, Locator, RecordSource
 from mploader.sources.remote import fetch_ahead
 
@@ -37,7 +38,9 @@ class MindSource(RecordSource):
         sample: Mapping[str, Any] | None = None,
         padding: int = 0,
     ) -> None:
-        self.headers = headers = [mindrecord.read_header(file.path) for file in files]
+        self.headers = headers = [
+            file.verified(functools.partial(mindrecord.read_header, file.path)) for file in files
+        ]
         schemas = [{field.name: field for field in h.blobs + h.scalars} for h in headers]
         fields = schemas[0]
         for file, schema in zip(files, schemas, strict=True):

@@ -19,9 +19,9 @@ from mploader.blocks.undecoded import Decode, Dtypes
 from mploader.formats import compressed, tfrecord
 from mploader.formats.channels import Feature
 from mploader.samplers import Shuffle
+from mploader.sources.derived import cached_index
 from mploader.sources.files import DataFile, PathLike
 from mploader.sources.filesets import FileSampler, Patterns, by_part, expand
-from mploader.sources.indexes import cached_index
 from mploader.sources.records.indexed import Indexes, Locator, RecordSource
 from mploader.sources.records.packed import HELD_BYTES, PackedDataset, Packing
 from mploader.sources.schema import Field, Schema
@@ -113,10 +113,15 @@ class TFRecordSource(RecordSource):
 
         lists: dict[str, str | None] = {}
         locate = _Inflater(self)
-        for row in range(min(len(self), _DESCRIBED_RECORDS)):
-            record = np.frombuffer(
-                bytearray(ctypes.string_at(*locate(np.array([row]))[0, 0].tolist())), np.uint8
+
+        def copied(rows: np.ndarray) -> np.ndarray:
+            address, length = locate(rows)[0, 0].tolist()
+            return np.frombuffer(
+                bytearray((ctypes.c_char * length).from_address(address)), np.uint8
             )
+
+        for row in range(min(len(self), _DESCRIBED_RECORDS)):
+            record = self.verified(copied, np.array([row]))
             if verify_record(record, self.checksums):
                 raise ValueError(
                     f"{self.locate(row)}: its data does not match its checksum, so it is damaged"
@@ -192,7 +197,6 @@ class _Inflater:
         self._held = []
         for part, positions, numbers in by_part(source.bounds, rows):
             file, (bounds, points) = source.files[part], source.indexes[part]
-            file.check()
             starts, lengths = bounds[numbers], bounds[numbers + 1] - bounds[numbers]
             if points is None:
                 data = file.map()

@@ -14,9 +14,10 @@ import numpy as np
 from mploader.blocks.columns import Column, bounds_of
 from mploader.blocks.strings import Strings
 from mploader.pipeline.source import SourceDataset
-from mploader.plan.source import Reader, Source
+from mploader.plan.source import Reader
 from mploader.samplers import Shuffle
-from mploader.sources.files import DataFile
+from mploader.sources.base import FileSource
+from mploader.sources.files import DataFile, without_waiting
 from mploader.sources.filesets import FileSampler
 from mploader.sources.tables.textfiles import Scan, TextFile
 from mploader.transforms.base import in_groups
@@ -34,18 +35,8 @@ def groups_of(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         yield int(numbers[order[start]]), order[start:stop]
 
 
-class FileSource(Source):
-    """The rows of files that hold ``counts`` each."""
-
-    def __init__(self, counts: Sequence[int]) -> None:
-        self.counts = np.array(counts, np.int64)
-        self.bounds = bounds_of(self.counts)
-
-    def __len__(self) -> int:
-        return int(self.bounds[-1])
-
-    def file_of(self, rows: Any) -> Any:
-        return self.bounds[1:].searchsorted(rows, "right")
+class SpanSource(FileSource):
+    """Rows that are each a span of bytes."""
 
     def fetch(
         self, rows: np.ndarray, stored: Callable[[int], tuple[DataFile, np.ndarray]]
@@ -53,7 +44,7 @@ class FileSource(Source):
         """The records' bytes, in order, with nothing but line feeds between them.
 
         ``stored`` gives a file and the spans of its records. Files are read and not mapped, so
-        what has been read does not stay in this process's memory.
+        what has been read does not stay in this process's memory. They are not yet verified.
         """
         from mploader.kernels import lines
 
@@ -65,42 +56,64 @@ class FileSource(Source):
             spans[whole] = index.take(rows[whole] - self.bounds[number], axis=0)
         data = slots.empty((lines.place(numbers, spans, places),), np.uint8)
         for _, chosen, file, _ in groups:
-            descriptor = os.open(file.path, os.O_RDONLY)
+            descriptor = without_waiting(file.path)
             try:
                 complete = lines.fetch(descriptor, chosen, spans, places, data)
             finally:
                 os.close(descriptor)
-            file.check()
             if not complete:
                 raise OSError(f"the system could not read all that was asked of {file.path}")
         return Strings(data, places)
 
 
-class RecordSource(FileSource):
+class RecordSource(SpanSource):
     """Text files, each with the scan that finds its records."""
 
     def __init__(self, files: Sequence[TextFile], scans: Sequence[Scan]) -> None:
-        self.files, self.scans = files, scans
-        self._indexes: dict[int, np.ndarray] = {}
-        super().__init__([len(self.index(number)) for number in range(len(files))])
+        numbers = {scan: number for number, scan in enumerate(dict.fromkeys(scans))}
+        self._scans, self._scan_of = list(numbers), np.array([numbers[scan] for scan in scans])
+        self._mapped: dict[int, np.ndarray] = {}  # indexes in the cache
+        held, sizes = bytearray(), np.zeros(len(files), np.int64)  # the others, end to end
+        counts = []
+        for number, file in enumerate(files):
+            index = self.scan(number, file)
+            counts.append(len(index))
+            if index.flags.writeable and index.dtype == np.uint32:
+                held += index.data.cast("B") if len(index) else b""
+                sizes[number] = len(index)
+            else:
+                self._mapped[number] = index
+        self._held = np.frombuffer(held, np.uint32).reshape(-1, 2)
+        self._held_bounds = bounds_of(sizes)
+        super().__init__([file.plain for file in files], counts)
 
     def __getstate__(self) -> dict[str, Any]:
         """An index that is mapped from the cache is found there again."""
-        private = {key: index for key, index in self._indexes.items() if index.flags.writeable}
-        return vars(self) | {"_indexes": private}
+        return vars(self) | {"_mapped": {}}
+
+    def scan(self, number: int, file: TextFile) -> np.ndarray:
+        return self._scans[self._scan_of[number]].index(file)
 
     def index(self, number: int) -> np.ndarray:
-        if number not in self._indexes:
-            self.files[number].plain.check()
-            self._indexes[number] = self.scans[number].index(self.files[number])
-        return self._indexes[number]
+        """The span of each record of a file."""
+        start, stop = self._held_bounds[number : number + 2].tolist()
+        if start < stop:
+            return self._held[start:stop]
+        if number not in self._mapped:
+            self._mapped[number] = self.scan(number, TextFile(self.files[number]))
+        return self._mapped[number]
 
     def records(self, rows: np.ndarray) -> Strings:
-        return self.fetch(rows, lambda number: (self.files[number].plain, self.index(number)))
+        return self.verified(self.fetch, rows, lambda n: (self.files[n], self.index(n)))
 
     def where(self, row: int) -> str:
         number = int(self.file_of(row))
-        return self.files[number].where(int(self.index(number)[row - self.bounds[number], 0]))
+        file = TextFile(self.files[number])
+        try:
+            file.plain.check()
+            return file.where(int(self.index(number)[row - self.bounds[number], 0]))
+        except OSError:  # its lines have moved
+            return f"{file.path}, record {row - self.bounds[number]}"
 
     def locate(self, row: int) -> str:
         return f"row {row} ({self.where(row)})"

@@ -37,11 +37,12 @@ class CsvSource(ParsedSource):
         super().__init__([opening.file for opening in openings], scans, layouts)
         self._openings = ()
 
-    def index(self, number: int) -> np.ndarray:
+    def scan(self, number: int, file: TextFile) -> np.ndarray:
         try:
-            return super().index(number)
+            return super().scan(number, file)
         except FaultyRecord as fault:
-            raise self._openings[number].explain(fault, self.scans[number].options[2]) from None
+            fields = self._scans[self._scan_of[number]].options[2]
+            raise self._openings[number].explain(fault, fields) from None
 
     def parse(self, records: Strings, layout: Layout) -> list[Column]:
         return self.reading.plain(records, layout) or self.reading.parse(records.data, layout)

@@ -17,8 +17,8 @@ from mploader.blocks.columns import Column
 from mploader.blocks.strings import Strings
 from mploader.formats.arrow import Field, arrow, is_list
 from mploader.samplers import Shuffle
+from mploader.sources.derived import cached_index
 from mploader.sources.filesets import Patterns, expand
-from mploader.sources.indexes import cached_index
 from mploader.sources.tables.base import FileDataset, ParsedSource
 from mploader.sources.tables.fields import Choice, find, folded
 from mploader.sources.tables.textfiles import Scan, TextFile, check_encoding, line_scan

@@ -6,6 +6,7 @@ import contextlib
 import glob
 import os
 import threading
+import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
@@ -19,10 +20,10 @@ from mploader.formats import rowwise
 from mploader.formats.arrow import arrow, from_numpy
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle
+from mploader.sources.derived import NoRoom, cached_copy
 from mploader.sources.files import DataFile, is_remote, resolve
 from mploader.sources.filesets import Patterns, expand
-from mploader.sources.tables.base import FileDataset, FileSource, groups_of, naming_the_row
-from mploader.sources.tables.copies import cached_copy, copies_folder
+from mploader.sources.tables.base import FileDataset, SpanSource, groups_of, naming_the_row
 from mploader.sources.tables.fields import Choice
 from mploader.transforms.base import in_groups
 from mploader.workers import system
@@ -57,11 +58,11 @@ def _open(file: DataFile, metadata: Any = None) -> Any:
         )
 
 
-class ParquetSource(FileSource):
+class ParquetSource(SpanSource):
     """``scattered`` says that rows will be asked for in no order."""
 
     def __init__(self, files: list[DataFile], choice: Choice, scattered: bool) -> None:
-        self.files, self.scattered = files, scattered
+        self.scattered = scattered
         schemas, sizes = {}, []
         for file in files:
             with _open(file) as opened:
@@ -73,25 +74,25 @@ class ParquetSource(FileSource):
         # Row groups are numbered through all files.
         self.first_groups = bounds_of(np.array(list(map(len, sizes))))
         self.group_bounds = bounds_of(np.array([n for file in sizes for n in file], np.int64))
-        super().__init__(list(map(sum, sizes)))
-        copies_folder()  # if it is a temporary one, the workers share it
-
-    def locate(self, row: int) -> str:
-        number = int(self.file_of(row))
-        return f"row {row} (record {row - self.bounds[number]} of {self.files[number].path})"
+        super().__init__(files, list(map(sum, sizes)))
 
     def open(self) -> Reader:
         in_order, unpacked = _InOrder(self), _Unpacked(self)
-        scattered = self.scattered
+        scattered, has_room = self.scattered, True
 
-        def read(rows: np.ndarray) -> dict[str, Column]:
-            nonlocal scattered
+        def read(rows: np.ndarray) -> list[Column]:
+            nonlocal scattered, has_room
             if not scattered:
                 scattered = in_order.is_wasteful() or (np.diff(rows) < 0).sum() > _STEPS_BACK
-            values = unpacked.read(rows) if scattered else in_order.read(rows)
-            return dict(zip(self.columns, values, strict=True))
+            if scattered and has_room:
+                try:
+                    return unpacked.read(rows)
+                except NoRoom as error:
+                    has_room = False
+                    warnings.warn(f"{error} Until then shuffled rows come slowly.", stacklevel=1)
+            return in_order.read(rows)
 
-        return read
+        return lambda rows: dict(zip(self.columns, self.verified(read, rows), strict=True))
 
     def pieces(self, opened: Any, number: int, group: int) -> Iterator[tuple[int, Any]]:
         """A row group of file ``number`` as record batches, each with its first row."""
@@ -151,7 +152,6 @@ class _InOrder:
         source = self.source
         number = int(source.file_of(row))
         group = int(source.group_bounds[1:].searchsorted(row, "right"))
-        source.files[number].check()
         if self._opened[0] != number:
             self._opened = number, _open(source.files[number])
         if group != self._group or row < self._first:
@@ -183,7 +183,11 @@ class _Unpacked:
         formats = self._format_of[numbers]
 
         def unpack(chosen: np.ndarray) -> list[Column]:
-            records = self.source.fetch(rows[chosen], self._copies.__getitem__)
+            try:
+                records = self.source.fetch(rows[chosen], self._copies.__getitem__)
+            finally:
+                for number in np.unique(numbers[chosen]).tolist():
+                    self._copies[number][0].check()
             return self._formats[formats[chosen[0]]].unpack(records.data, records.spans[:, 0])
 
         return in_groups([chosen for _, chosen in groups_of(formats)], unpack)

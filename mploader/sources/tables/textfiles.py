@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from mploader.formats import compressed
+from mploader.sources.derived import cached_copy, cached_index
 from mploader.sources.files import DataFile
-from mploader.sources.indexes import cached_index
-from mploader.sources.tables.copies import cached_copy
 
 MAX_RECORD_BYTES = 256 << 20
 _CHUNK = 1 << 20
@@ -67,7 +67,6 @@ class Decoding:
 class TextFile:
     """``plain`` is the file itself, or for gzip and other encodings a copy in UTF-8."""
 
-    original: DataFile
     plain: DataFile
 
     @classmethod
@@ -78,23 +77,19 @@ class TextFile:
             if magic.startswith(start):
                 raise ValueError(f"{file.path} is {kind}, and must be text or gzipped text")
         if encoding == "utf-8" and not magic.startswith(_GZIP):
-            return cls(file, file)
+            return cls(file)
 
         def write(out: BinaryIO) -> None:
-            decode = Decoding(file.path, encoding)
-            if magic.startswith(_GZIP):
-                from mploader.formats.compressed import access_points
-
-                access_points(file.path, lambda piece: out.write(decode(piece).encode()))
-            else:
-                out.writelines(decode(piece).encode() for piece in _pieces(file, file.size))
+            decode, zipped = Decoding(file.path, encoding), magic.startswith(_GZIP)
+            pieces = compressed.content(file.path) if zipped else _pieces(file, file.size)
+            out.writelines(decode(piece).encode() for piece in pieces)
             out.write(decode(b"").encode())
 
-        return cls(file, cached_copy(file, f"utf8-1 {encoding}", write))
+        return cls(cached_copy(file, f"utf8-1 {encoding}", write))
 
     @property
     def path(self) -> str:
-        return self.original.path
+        return (self.plain.original or self.plain).path
 
     def read(self, start: int, stop: int) -> bytes:
         with open(self.plain.path, "rb") as stream:

@@ -1,0 +1,86 @@
+"""Keeps a task from delivering rows of files that have changed.
+
+A source checks its files after each read. Two cases escape that, and are caught here: a lazy column
+reads its file later in the task, and work done ahead into the next epoch may wait for any time.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+State = tuple[int, int, int]  # a file's size, modification time and change time
+
+
+class FileChanged(OSError):
+    """A file is no longer the one that its dataset was built on. No one sample is to blame."""
+
+
+class Ahead(tuple[Any, ...]):
+    """A task of an epoch that has not begun. Its outcome is for ``still_fresh``."""
+
+
+class _Task(threading.local):
+    checks: list[Callable[[], None]] | None = None
+    files: dict[str, State] | None = None
+
+
+_task = _Task()
+
+
+def state_of(stat: os.stat_result) -> State:
+    """The change time cannot be set back, as a copy that keeps the modification time does."""
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def note_read(path: str, state: State) -> None:
+    """Say that the rows of this thread's task come from the file in this state."""
+    if _task.files is not None:
+        _task.files.setdefault(path, state)
+
+
+def check_later(check: Callable[[], None]) -> None:
+    """Have ``check`` called once this thread's task has settled its lazy columns."""
+    if _task.checks is not None:
+        _task.checks.append(check)
+
+
+def confirm() -> None:
+    """Raise unless what lazy columns have read so far is sound. Call it before keeping any."""
+    for check in _task.checks or ():
+        check()
+
+
+def watched(run: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """``run``, a function of a task, with its files checked."""
+
+    def run_watched(task: Any) -> Any:
+        outer, files = (_task.checks, _task.files), {} if type(task) is Ahead else None
+        _task.checks, _task.files = [], files
+        try:
+            try:
+                result = run(task)
+            except Exception:
+                confirm()  # a change would be the cause
+                raise
+            confirm()
+        except Exception:
+            if files is None:
+                raise
+            return None, {}  # it may well succeed when its epoch comes
+        finally:
+            _task.checks, _task.files = outer
+        return result if files is None else (result, files)
+
+    return run_watched
+
+
+def still_fresh(outcome: tuple[Any, dict[str, State]]) -> Any:
+    """The result of a task that was done ``Ahead``, or None if it must be done again."""
+    result, files = outcome
+    try:
+        return result if all(state_of(os.stat(p)) == s for p, s in files.items()) else None
+    except OSError:
+        return None

@@ -1,0 +1,86 @@
+"""The base of sources whose rows lie in a list of files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mploader.blocks import freshness
+from mploader.blocks.columns import bounds_of
+from mploader.blocks.freshness import FileChanged
+from mploader.packed import PackedList
+from mploader.plan.source import Source
+from mploader.sources import mappings
+from mploader.sources.files import DataFile
+from mploader.sources.filesets import parts_of
+
+T = TypeVar("T")
+_MOST_OBJECTS = 4096
+
+
+def shared(items: Sequence[T]) -> Sequence[T]:
+    """Packed if they are many, since a worker copies each page on which it touches an object."""
+    return PackedList(items) if isinstance(items, list) and len(items) > _MOST_OBJECTS else items
+
+
+class FileSource(Source):
+    """Rows numbered through ``files``, which hold ``counts`` each.
+
+    A subclass passes every read through ``verified``, and is then safe from files that change.
+    """
+
+    def __init__(self, files: Sequence[DataFile], counts: Sequence[int] | np.ndarray) -> None:
+        self.files, self.counts = shared(files), np.array(counts, np.int64)
+        self.bounds = bounds_of(self.counts)
+
+    def __len__(self) -> int:
+        return int(self.bounds[-1])
+
+    def file_of(self, rows: Any) -> Any:
+        """The number of the file that holds a row, or each of some."""
+        return self.bounds[1:].searchsorted(rows, "right")
+
+    def locate(self, row: int) -> str:
+        part = int(self.file_of(row))
+        return f"row {row} (record {row - self.bounds[part]} of {self.files[part].path})"
+
+    def verified(self, read: Callable[..., T], rows: np.ndarray, *more: Any) -> T:
+        """``read(rows, *more)``, unless a file of those rows changed before it was over."""
+        mappings.guard()
+        try:
+            found = read(rows, *more)
+        except Exception:
+            self.verify(rows)  # a change would be the cause
+            raise
+        self.verify(rows)
+        return found
+
+    def verify_lazily(self, rows: np.ndarray) -> None:
+        """In place of ``verified``, for lazy columns that will read these rows from mappings."""
+        mappings.guard()
+        self.verify(rows)
+        freshness.check_later(lambda: self.verify(rows))
+
+    def verify(self, rows: np.ndarray) -> None:
+        """Raise ``FileChanged`` if one of these rows is in a file that has."""
+        for part in self._touched(rows):
+            try:
+                self.check_file(part)
+            except FileChanged:
+                for row in rows[self.file_of(rows) == part][:1].tolist():
+                    self.check_file(part, row - int(self.bounds[part]))
+
+    def check_file(self, part: int, record: int | None = None) -> None:
+        """Overridden where a file's rows rest on other files too."""
+        self.files[part].check(record)
+
+    def _touched(self, rows: np.ndarray) -> Iterable[int]:
+        """The files of these rows, and others too if it is quicker to check them than to tell."""
+        if len(self.files) == 1:
+            return (0,)
+        first, last = self.file_of([rows.min(), rows.max()]).tolist()
+        if last - first <= 4 + len(rows) // 16:
+            return range(first, last + 1)
+        return parts_of(self.bounds, rows)[1]

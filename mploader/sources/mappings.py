@@ -1,0 +1,78 @@
+"""Mapped files that may be cut short, or lose their disk, while they are being read.
+
+Such a mapping turns to zeros instead of killing the process (see ``kernels.buserrors``), so whoever
+has read one must then ask whether it ``has_failed``. ``DataFile.check`` does.
+"""
+
+from __future__ import annotations
+
+import itertools
+import mmap
+import weakref
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from mploader.workers import system
+
+_MOST_COPIED_BYTES = 16 << 20
+_owners: dict[int, object] = {}  # by row of the handler's table
+_free_rows: list[int] = []
+_new_rows = itertools.count()
+_handler: Any = None  # its module, which is slow to import
+
+
+def mapped(file: BinaryIO, size: int, owner: object) -> np.ndarray:
+    """The first ``size`` bytes, read-only and shared with the page cache, with no descriptor."""
+    global _handler
+    if not size:
+        return np.zeros(0, np.uint8)
+    from mploader.kernels import buserrors
+
+    _handler = buserrors
+    guard()
+    try:
+        row = _free_rows.pop()
+    except IndexError:
+        row = next(_new_rows)
+    if row >= buserrors.MOST_MAPPINGS:
+        return _copied(file, size)
+    try:
+        memory = system.map_file(file.fileno(), size, access=mmap.PROT_READ)
+    except OSError as error:
+        _free_rows.append(row)
+        raise OSError(error.errno, error.strerror, file.name) from None
+    data = np.frombuffer(memory, np.uint8)
+    _owners[row] = owner
+    weakref.finalize(memory, _release, row).atexit = False
+    start = data.ctypes.data
+    buserrors.TABLE[row, buserrors.START] = start
+    buserrors.TABLE[row, buserrors.STOP] = start + size + -size % mmap.PAGESIZE
+    return data
+
+
+def _release(row: int) -> None:
+    _handler.TABLE[row, _handler.STOP :] = 0
+    del _owners[row]
+    _free_rows.append(row)
+
+
+def _copied(file: BinaryIO, size: int) -> np.ndarray:
+    if size > _MOST_COPIED_BYTES:
+        raise OSError(
+            f"{file.name} cannot be mapped beside {_handler.MOST_MAPPINGS:,} other files, which is "
+            "the limit. Use smaller batches, or shuffle=Shuffle.FILES."
+        )
+    file.seek(0)
+    return np.frombuffer(file.read(size).ljust(size, b"\0"), np.uint8)
+
+
+def guard() -> None:
+    """Call it before reading mappings that were made earlier."""
+    if _handler:
+        _handler.install()
+
+
+def has_failed(owner: object) -> bool:
+    """Whether one of its mappings has turned to zeros."""
+    return bool(_owners) and owner in map(_owners.get, _handler.failed_rows())
