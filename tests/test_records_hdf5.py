@@ -102,7 +102,7 @@ def test_no_pickle_is_run(tmp_path):
     path = write_frame(tmp_path / "data.h5", [(["a"], np.zeros((3, 1)))], layout="table")
     with h5py.File(path, "r+") as file:
         file["frame"].attrs["non_index_axes"] = np.bytes_(pickle.dumps(Marker(), 0))
-    with pytest.raises(ValueError, match=r"data\.h5.*ask to run posix\.mkdir"):
+    with pytest.raises(ValueError, match=r"data\.h5.*asks to run posix\.mkdir"):
         ml.HDF5Dataset(path)
 
     path = write_frame(path, [(["a"], np.zeros((1, 1))), (["b"], np.zeros((1, 1)))])

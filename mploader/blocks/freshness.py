@@ -6,10 +6,11 @@ reads its file later in the task, and work done ahead into the next epoch may wa
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 State = tuple[int, int, int]  # a file's size, modification time and change time
 
@@ -19,7 +20,21 @@ class FileChanged(OSError):
 
 
 class Ahead(tuple[Any, ...]):
-    """A task of an epoch that has not begun. Its outcome is for ``still_fresh``."""
+    """A task of an epoch that has not begun. Its outcome is a ``Stored``."""
+
+
+class Stored(NamedTuple):
+    """The result of work done ahead, or None if that failed, and the files that it came from."""
+
+    result: Any
+    files: dict[str, State]
+
+    def if_fresh(self) -> Any:
+        """The result, or None if the task must be done again."""
+        with contextlib.suppress(OSError):
+            if all(state_of(os.stat(path)) == state for path, state in self.files.items()):
+                return self.result
+        return None
 
 
 class _Task(threading.local):
@@ -69,18 +84,9 @@ def watched(run: Callable[[Any], Any]) -> Callable[[Any], Any]:
         except Exception:
             if files is None:
                 raise
-            return None, {}  # it may well succeed when its epoch comes
+            return Stored(None, {})  # it may well succeed when its epoch comes
         finally:
             _task.checks, _task.files = outer
-        return result if files is None else (result, files)
+        return result if files is None else Stored(result, files)
 
     return run_watched
-
-
-def still_fresh(outcome: tuple[Any, dict[str, State]]) -> Any:
-    """The result of a task that was done ``Ahead``, or None if it must be done again."""
-    result, files = outcome
-    try:
-        return result if all(state_of(os.stat(p)) == s for p, s in files.items()) else None
-    except OSError:
-        return None

@@ -199,6 +199,7 @@ class ImageDataset(SourceDataset, abstract=True):
 
     def _reads(self, decode: bool, decrypt: Decrypt | None, *images: str) -> None:
         self._decoded = images if checks.flag("decode", decode) else ()
+        self._decode = vision.Decode()  # its index of the JPEG files outlives each plan
         self._decrypts = decrypt is not None
 
     def _plan(self, context: Context) -> Rows:
@@ -209,7 +210,7 @@ class ImageDataset(SourceDataset, abstract=True):
 
         rows = sampled(context, self._sampler, read)
         for name in self._decoded:
-            stage = Map(context, [vision.Decode()], [name], [name], self._columns, "decode")
+            stage = Map(context, [self._decode], [name], [name], self._columns, "decode")
             rows = build.stage(context, rows, stage)
         return rows
 
