@@ -16,22 +16,16 @@ from typing import Any
 COLUMN_BYTES = 16 << 20  # a smaller batch may still be in cache when it is used
 _PAYS_AFTER_BYTES = 1 << 30  # of ordinary copying, which loses about what loading LLVM costs
 _LINE = 64
+_READ_AHEAD_BYTES = 512
 _copied = 0
 
 
 def copy(target: int, source: int, nbytes: int) -> None:
-    """``memcpy``, for at least a few lines."""
+    """``memcpy``, for two lines or more."""
     global _copied
     _copied += nbytes
-    if _copied < _PAYS_AFTER_BYTES or (stream := _compiled()) is None:
-        ctypes.memmove(target, source, nbytes)
-        return
-    head = -target % _LINE
-    end = nbytes - (nbytes - head) % _LINE
-    stream(target + head, source + head, end - head)
-    if head or end < nbytes:
-        ctypes.memmove(target, source, head)
-        ctypes.memmove(target + end, source + end, nbytes - end)
+    stream = _compiled() if _copied >= _PAYS_AFTER_BYTES else None
+    (stream or ctypes.memmove)(target, source, nbytes)
 
 
 def copied() -> int:
@@ -70,25 +64,42 @@ def _compiled() -> Callable[[int, int, int], None] | None:
 
 
 def _module() -> Any:
-    """``stream(target, source, nbytes)``, for an aligned target and one or more whole lines."""
+    """``stream(target, source, nbytes)``, for two lines or more."""
     from llvmlite import ir
 
-    word, module = ir.IntType(64), ir.Module()
+    word, half, module = ir.IntType(64), ir.IntType(32), ir.Module()
     line = ir.VectorType(word, _LINE // 8).as_pointer()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [word] * 3), "stream")
+    hint = ir.FunctionType(ir.VoidType(), [line, half, half, half])
+    prefetch = ir.Function(module, hint, "llvm.prefetch.p0")
     target, source, nbytes = function.args
     entry, loop, done = (function.append_basic_block() for _ in range(3))
-    ir.IRBuilder(entry).branch(loop)
+    builder = ir.IRBuilder(entry)
 
-    builder = ir.IRBuilder(loop)
+    def at(start: Any, offset: Any) -> Any:
+        return builder.inttoptr(builder.add(start, offset), line)
+
+    def move(offset: Any, align: int) -> Any:
+        data = builder.load(at(source, offset), align=1)
+        return builder.store(data, at(target, offset), align=align)
+
+    # Ordinary stores do the two ends, which may overlap the target's whole lines.
+    last = builder.sub(nbytes, word(_LINE))
+    move(word(0), 1)
+    move(last, 1)
+    first = builder.and_(builder.neg(target), word(_LINE - 1))
+    builder.branch(loop)
+
+    builder.position_at_end(loop)
     offset = builder.phi(word)
-    data = builder.load(builder.inttoptr(builder.add(source, offset), line), align=1)
-    store = builder.store(data, builder.inttoptr(builder.add(target, offset), line), align=_LINE)
-    store.set_metadata("nontemporal", module.add_metadata([ir.IntType(32)(1)]))
+    # Read as used once, so that the source does not push the interpreter out of the cache.
+    ahead = at(source, builder.add(offset, word(_READ_AHEAD_BYTES)))
+    builder.call(prefetch, [ahead, half(0), half(0), half(1)])
+    move(offset, _LINE).set_metadata("nontemporal", module.add_metadata([half(1)]))
     following = builder.add(offset, word(_LINE))
-    offset.add_incoming(word(0), entry)
+    offset.add_incoming(first, entry)
     offset.add_incoming(following, loop)
-    builder.cbranch(builder.icmp_unsigned("<", following, nbytes), loop, done)
+    builder.cbranch(builder.icmp_unsigned("<=", following, last), loop, done)
 
     builder.position_at_end(done)
     builder.fence("seq_cst")  # such stores are otherwise not ordered before the announcement

@@ -6,23 +6,35 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mploader.workers import streaming
+from mploader.workers import streaming, system
 
 ROW_BYTES = 16 << 10  # smaller rows are better left in the cache
+
+
+def suits(row: np.ndarray) -> bool:
+    """Whether it is large, and just one run of bytes."""
+    return row.nbytes >= ROW_BYTES and row.flags.c_contiguous and row.dtype.kind in "biufc"
+
+
+def address(row: np.ndarray) -> int:
+    return system.address(row) or row.ctypes.data
+
+
+def copy_from(sources: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Fill each row of ``out``, which must suit, from one of these addresses. Returns ``out``."""
+    step, size, target = out.strides[0], out[0].nbytes, address(out[0])
+    for number, source in enumerate(sources.tolist()):
+        streaming.copy(target + number * step, source, size)
+    return out
 
 
 def copy_rows(rows: Sequence[np.ndarray], out: np.ndarray) -> np.ndarray:
     """``out[i] = rows[i]``, casting if need be. Returns ``out``."""
     first = out[0, ...]
-    large = first.nbytes >= ROW_BYTES and first.flags.c_contiguous and first.dtype.kind in "biufc"
-    start = out.ctypes.data if large else 0
+    start, form = suits(first) and address(first), (first.dtype, first.shape)
     for index, row in enumerate(rows):
-        if (
-            large
-            and row.flags.c_contiguous
-            and (row.dtype, row.shape) == (first.dtype, first.shape)
-        ):
-            streaming.copy(start + index * out.strides[0], row.ctypes.data, row.nbytes)
+        if start and row.flags.c_contiguous and (row.dtype, row.shape) == form:
+            streaming.copy(start + index * out.strides[0], address(row), row.nbytes)
         else:
             out[index] = row
     return out

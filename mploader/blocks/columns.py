@@ -9,12 +9,13 @@ A column's memory belongs to its block: nothing else writes to it or relies on i
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -151,6 +152,9 @@ class Table:
         self.bounds = np.array([0, *itertools.accumulate(lengths)])
         self._equal_parts = len(set(lengths)) == 1
 
+    def __reduce__(self) -> tuple[type[Table], tuple[Sequence[np.ndarray]]]:
+        return Table, (self.parts,)  # without the addresses, which are this process's
+
     def part_of(self, indices: np.ndarray) -> np.ndarray:
         if self._equal_parts:
             return indices // len(self.parts[0])  # ten times quicker than searching
@@ -195,6 +199,9 @@ class Picked(Virtual):
 
     def settle(self) -> np.ndarray:
         if is_heavy(self):
+            if self.table.alike and bulk.suits(self.table.parts[0][0]):
+                out = slots.empty((len(self), *self.row_shape), self.dtype)
+                return bulk.copy_from(self.table.addresses(self.indices), out)
             return stacked(self.views(), self.dtype)
         if len(self.table.parts) == 1:
             return gather(self.table.parts[0], self.indices)
@@ -219,9 +226,21 @@ def is_heavy(column: Column) -> bool:
     return math.prod(shape) * column.dtype.itemsize >= bulk.ROW_BYTES
 
 
+def is_heavy_pick(column: Column) -> TypeGuard[Picked]:
+    """Whether settling it would only copy large rows."""
+    return type(column) is Picked and is_heavy(column)
+
+
+def copy_of(column: Column) -> Column:
+    """A column whose rows may be changed. Heavy rows are copied only as each is asked for."""
+    if isinstance(column, np.ndarray) and is_heavy(column):
+        return Picked(Table([column]), np.arange(len(column)))
+    return column if type(column) is Picked else copy.deepcopy(column)
+
+
 def readable(column: Column) -> Column:
     """Settled, or if that would only copy large rows, a list of them that must not be written."""
-    return column.views() if type(column) is Picked and is_heavy(column) else settle(column)
+    return column.views() if is_heavy_pick(column) else settle(column)
 
 
 def stacked(arrays: Sequence[np.ndarray], dtype: np.dtype[Any]) -> np.ndarray:
@@ -281,7 +300,7 @@ def rows(column: Column) -> list[Any]:
 
 def each_row(column: Column) -> Iterator[Any]:
     """``rows``, made as they are asked for."""
-    if type(column) is Picked and is_heavy(column):  # so each is still in cache when it is used
+    if is_heavy_pick(column):  # so each is still in cache when it is used
         return map(np.ndarray.copy, column.views())
     if isinstance(column, Virtual):
         column = column.settle()

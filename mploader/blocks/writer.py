@@ -9,7 +9,7 @@ import numpy as np
 
 from mploader.blocks import bulk
 from mploader.blocks.columns import Column, rows
-from mploader.workers import slots
+from mploader.workers import slots, streaming
 
 _MAX_GUESS_BYTES = 1 << 30
 
@@ -46,16 +46,16 @@ class ColumnWriter:
         "_capacity",
         "_count",
         "_dtype",
-        "_heavy",
         "_scalar",
         "_shape",
+        "_start",
         "_values",
     )
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._count = 0
-        self._heavy = False
+        self._start = 0  # of the array, if its rows are copied in bulk
         self._array: Any = None
         self._values: list[Any] | None = None
         self._shape: tuple[int, ...] | None = None
@@ -68,8 +68,9 @@ class ColumnWriter:
             if kind is self._scalar or (
                 kind is np.ndarray and value.dtype is self._dtype and value.shape == self._shape
             ):
-                if self._heavy:
-                    bulk.copy_rows([value], self._array[self._count : self._count + 1])
+                if self._start and value.flags.c_contiguous:
+                    size = value.nbytes
+                    streaming.copy(self._start + self._count * size, bulk.address(value), size)
                 else:
                     self._array[self._count] = value
                 self._count += 1
@@ -86,8 +87,9 @@ class ColumnWriter:
             array = as_array(value)
             if self._array is None and array.nbytes * (self._capacity - 1) <= _MAX_GUESS_BYTES:
                 self._shape, self._dtype = array.shape, array.dtype
-                self._heavy = array.nbytes >= bulk.ROW_BYTES
                 self._array = slots.empty((self._capacity, *array.shape), array.dtype)
+                if bulk.suits(self._array[0, ...]):
+                    self._start = bulk.address(self._array)
                 if isinstance(value, int | float | np.number) and array.dtype == np.dtype(
                     type(value)
                 ):

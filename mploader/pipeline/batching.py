@@ -10,7 +10,7 @@ from mploader.pipeline import arguments
 from mploader.pipeline.arguments import PadInfo
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.operator import operator
-from mploader.plan import build, grouping, stages
+from mploader.plan import build, grouping, lending, stages
 from mploader.plan.base import Context, Rows, Stage
 from mploader.plan.collation import Collate, PerBatchMap
 from mploader.plan.grouping import BatchInfo
@@ -64,6 +64,7 @@ class Batching(Pipeline):
         def plan(context: Context) -> Rows:
             child = self._plan(context.but(batch_rows=rows))
             batches = build.groups(context, child, size, drop_remainder, per_batch_map is not None)
+            batches = lending.gathered_by_workers(batches)
             if per_batch_map is not None:
                 steps = [PerBatchMap(per_batch_map, collate, outputs)]
                 given = [*inputs, grouping.INFO]
@@ -128,7 +129,7 @@ class Batching(Pipeline):
                 measure = stages.Measure(context, label, length_of, int, inputs, grouping.LENGTH)
             child = build.stage(context, child, measure)
             buckets = grouping.Buckets(child, boundaries, sizes, to_boundary, drop_remainder)
-            return build.stage(context, buckets, collate)
+            return build.stage(context, lending.gathered_by_workers(buckets), collate)
 
         dataset = self._derive(self._columns, plan)
         dataset._batch_size = -1

@@ -20,6 +20,8 @@ class MemorySource(Source):
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = {name: _column(name, value) for name, value in values.items()}
         self.columns = tuple(values)
+        # Every process of a plan has these, so row numbers can stand for their rows.
+        self.tables = {k: Table([v]) for k, v in self.values.items() if isinstance(v, np.ndarray)}
         lengths = {name: len(column) for name, column in self.values.items()}
         if len(set(lengths.values())) != 1:
             raise ValueError(f"the columns must have one length, but they have {lengths}")
@@ -33,8 +35,7 @@ class MemorySource(Source):
         return len(self.values[self.columns[0]])
 
     def open(self) -> Reader:
-        values = self.values
-        tables = {k: Table([v]) for k, v in values.items() if isinstance(v, np.ndarray)}
+        values, tables = self.values, self.tables
 
         def column(name: str, rows: np.ndarray) -> Column:
             if name in tables:

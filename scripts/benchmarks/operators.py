@@ -6,12 +6,15 @@ python scripts/benchmarks/operators.py --mindspore-python PATH [NAME ...]
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib
+import itertools
 import json
 import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,8 @@ from timing import Rate, rate, ratio, table
 # Rows in an epoch, float32 values in a row, and the batch size.
 SIZES = {"small": (100_000, 16, 256), "600 KB": (1024, 150_000, 16)}
 PER_ROW = " *"  # marks a case in which a Python function runs for each row
+AFTER = ("arrays", "filter", "generator")  # what the operator reads
+SOURCES = {"weighted sampler", "indexable source" + PER_ROW, "generator source" + PER_ROW}
 
 
 class Indexable:
@@ -33,15 +38,23 @@ class Indexable:
         return self.values[index], index
 
 
-def cases(ds: Any, size: str, options: dict[str, Any]) -> dict[str, Callable[[], Any]]:
+@functools.lru_cache(1)
+def random_rows(count: int, width: int) -> np.ndarray:
+    return np.random.default_rng(0).random((count, width), np.float32)
+
+
+def cases(ds: Any, size: str, after: str, options: dict[str, Any]) -> dict[str, Callable[[], Any]]:
     """``options`` go to each operator that takes ``num_parallel_workers``."""
     count, width, batch = SIZES[size]
-    values = np.random.default_rng(0).random((count, width), np.float32)
+    values = random_rows(count, width)
     ops = importlib.import_module(f"{ds.__name__}.transforms")
 
     def rows(names: tuple[str, str] = ("x", "n"), **more: Any) -> Any:
         data = dict(zip(names, (values, np.arange(count)), strict=True))
-        return ds.NumpySlicesDataset(data, **(more or {"shuffle": False}))
+        if after == "generator":
+            return ds.GeneratorDataset(generate, list(names))
+        slices = ds.NumpySlicesDataset(data, **(more or {"shuffle": False}))
+        return slices.filter(lambda n: n % 8 > 0, names[1]) if after == "filter" else slices
 
     def generate() -> Iterator[tuple[np.ndarray, int]]:
         return zip(values, range(count), strict=True)
@@ -50,7 +63,7 @@ def cases(ds: Any, size: str, options: dict[str, Any]) -> dict[str, Callable[[],
         return rows().sync_wait("step").batch(batch)
 
     padding = {"x": ([width + 8], 0)}
-    return {
+    every = {
         "rows, unbatched": rows,
         "batch": lambda: rows().batch(batch, **options),
         "batch, callable size": lambda: rows().batch(lambda info: batch),
@@ -85,6 +98,27 @@ def cases(ds: Any, size: str, options: dict[str, Any]) -> dict[str, Callable[[],
             batch
         ),
     }
+    return {name: case for name, case in every.items() if after == "arrays" or name not in SOURCES}
+
+
+def bare_copy(size: str, seconds: float) -> Rate:
+    """The most that this machine can do: each CPU copies rows into one batch, with no loader."""
+    from mploader.blocks import bulk
+    from mploader.workers import streaming
+
+    count, width, batch = SIZES[size]
+    values, cpus = random_rows(count, width), os.cpu_count() or 1
+    streaming.prepare()
+
+    def copy_part(part: int) -> Rate:
+        out, starts = np.ones_like(values[:batch]), range(part * batch, count, cpus * batch)
+        return rate(
+            lambda: ([bulk.copy_rows(values[n : n + batch], out)] for n in starts), seconds=seconds
+        )
+
+    with ThreadPoolExecutor(cpus) as threads:
+        parts = list(threads.map(copy_part, range(cpus)))
+    return Rate(sum(part.median for part in parts), max(part.spread for part in parts))
 
 
 def time_case(name: str, build: Callable[[], Any], seconds: float) -> Rate:
@@ -109,12 +143,9 @@ def serve(library: str, seconds: float) -> None:
         if library == "mploader"
         else [{"num_parallel_workers": n} for n in (1, os.cpu_count())]
     )
-    built: dict[str, list[Any]] = {}
     for line in sys.stdin:
-        size, name = json.loads(line)
-        if size not in built:
-            built = {size: [cases(ds, size, options) for options in counts]}
-        builds = [each[name] for each in built[size]]
+        size, after, name = json.loads(line)
+        builds = [cases(ds, size, after, options)[name] for options in counts]
         builds = builds if "options" in builds[0].__code__.co_freevars else builds[:1]
         best = max((time_case(name, build, seconds) for build in builds), key=lambda r: r.median)
         print("RESULT", best.median, best.spread, flush=True)
@@ -126,19 +157,20 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="run the cases whose names hold one of these")
     parser.add_argument("--mindspore-python", help="a Python that has MindSpore")
     parser.add_argument("--size", choices=SIZES)
+    parser.add_argument("--after", choices=AFTER, nargs="+", default=AFTER[:1])
     parser.add_argument("--seconds", type=float, default=0.3)
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
         serve(args.serve, args.seconds)
 
-    def start(python: str, library: str) -> Callable[[str, str], Rate]:
+    def start(python: str, library: str) -> Callable[..., Rate]:
         command = [python, __file__, "--serve", library, "--seconds", str(args.seconds)]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         process = subprocess.Popen(command, env=os.environ | {"GLOG_v": "3"}, **pipes)
 
-        def ask(size: str, name: str) -> Rate:
-            print(json.dumps([size, name]), file=process.stdin, flush=True)
+        def ask(*case: str) -> Rate:
+            print(json.dumps(case), file=process.stdin, flush=True)
             line = next(line for line in process.stdout or () if line.startswith("RESULT"))
             return Rate(*map(float, line.split()[1:]))
 
@@ -146,16 +178,28 @@ def main() -> None:
 
     ours = start(sys.executable, "mploader")
     theirs = args.mindspore_python and start(args.mindspore_python, "mindspore.dataset")
-    names = [*cases(importlib.import_module("mploader"), "small", {})]
 
     def results() -> Iterator[list[object]]:
-        for size in [args.size] if args.size else SIZES:
-            for name in names:
+        for size, after in itertools.product([args.size] if args.size else SIZES, args.after):
+            for name in cases(importlib.import_module("mploader"), "small", after, {}):
                 if not args.names or any(part in name for part in args.names):
-                    first, peer = ours(size, name), theirs and theirs(size, name)
-                    yield [name, size, first, peer or "-", ratio(first, peer) if peer else "-"]
+                    first, peer = ours(size, after, name), theirs and theirs(size, after, name)
+                    yield [
+                        name,
+                        after,
+                        size,
+                        first,
+                        peer or "-",
+                        ratio(first, peer) if peer else "-",
+                    ]
 
-    table(["Operator", "Rows", "mploader, rows/s", "MindSpore, rows/s", "Ratio"], results())
+    table(
+        ["Operator", "After", "Rows", "mploader, rows/s", "MindSpore, rows/s", "Ratio"], results()
+    )
+    if args.size != "small":
+        print(
+            f"A bare copy of 600 KB rows on every CPU: {bare_copy('600 KB', args.seconds)} rows/s"
+        )
     print(f"{PER_ROW.strip()} A Python function runs for each row.")
 
 

@@ -1,0 +1,71 @@
+"""Rows large enough to be copied in bulk, or to travel as numbers."""
+
+import numpy as np
+import pytest
+
+import mploader as ml
+from mploader.plan import lending
+from mploader.workers import streaming
+
+VALUES = np.random.default_rng(0).integers(0, 1000, (60, 5003), np.int32)
+OTHERS = VALUES[::-1].copy()
+
+
+def rows(values=VALUES, workers=2, names=("x", "n")):
+    data = dict(zip(names, (values, np.arange(len(values))), strict=True))
+    return ml.NumpySlicesDataset(data, shuffle=False, num_parallel_workers=workers)
+
+
+def spoil_and_keep_odd(x, n):
+    x[:] = -1
+    return n % 2 == 1
+
+
+def lends(dataset):
+    plans = dataset._plan(dataset._context()).walk()
+    return any(isinstance(s, lending._Lend) for p in plans for s in getattr(p, "stages", ()))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_filtered_rows_are_gathered_by_the_workers(workers, method):
+    ml.config.set_multiprocessing_start_method(method)
+    both = rows(workers=workers) + rows(OTHERS, workers)
+    dataset = both.filter(spoil_and_keep_odd).skip(1).repeat(2).batch(7)
+    expected = np.tile(np.concatenate([VALUES, OTHERS])[3::2], (2, 1))
+    assert lends(dataset)
+    batches = [x for x, _ in dataset]
+    assert [len(x) for x in batches] == [7] * 16 + [6]
+    np.testing.assert_array_equal(np.concatenate(batches), expected)
+    batches[0][:] = 0
+    assert VALUES.min() == 0 < VALUES[3].max()
+
+
+@pytest.mark.parametrize(
+    "batched",
+    [
+        lambda d: d.shuffle(9).batch(4),
+        lambda d: d.batch(4, per_batch_map=lambda x, n, _: (x[::-1], n[::-1])),
+        lambda d: d.bucket_batch_by_length(["n"], [30], [3, 4], int),
+        lambda d: d.rename("x", "y").padded_batch(5, pad_info={"y": ([5010], 7)}),
+        lambda d: ml.zip((d, rows(names=("y", "m")))).batch(lambda info: info.batch + 1),
+    ],
+)
+def test_each_row_stays_with_its_label(batched):
+    dataset = batched(rows().filter(lambda n: n % 3 > 0, "n"))
+    assert lends(dataset)
+    seen = []
+    for x, n, *_ in dataset:
+        np.testing.assert_array_equal(x[:, :5003], VALUES[n])
+        seen += n.tolist()
+    assert sorted(seen) == [n for n in range(60) if n % 3]
+
+
+@pytest.mark.parametrize("size", [128, 129, 191, 192, 5000])
+def test_a_bulk_copy_writes_its_bytes_and_no_others(size):
+    streaming.prepare()
+    source = np.random.default_rng(size).integers(1, 256, size + 64, np.uint8)
+    for shift in range(64):
+        target, part = np.zeros(size + 192, np.uint8), source[shift // 2 :][:size]
+        streaming.copy(target.ctypes.data + 64 + shift, part.ctypes.data, size)
+        np.testing.assert_array_equal(target, np.pad(part, (64 + shift, 128 - shift)))
