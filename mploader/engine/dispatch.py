@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Iterator
+from typing import Any
 
 from mploader.blocks.block import Block
+from mploader.blocks.freshness import Ahead, Stored
 from mploader.engine import tasks
 from mploader.engine.tasks import Task
 from mploader.plan.cursor import Cursor
@@ -48,7 +50,8 @@ class Dispatcher:
                 count = max(-(-length // self._size), self._executor.size)
                 stop = min(start - (-length // count), length)
                 self._next = (ahead, stop) if stop < length else (ahead + 1, 0)
-                self._submit((self._recipe, ahead, start, stop))
+                coming = self._recipe, ahead, start, stop
+                self._submit(coming if ahead == epoch else Ahead(coming))
             if ticket is not None:
                 yield from self._collect(task, ticket)
 
@@ -85,7 +88,7 @@ class Dispatcher:
 
     def _collect(self, task: Task, ticket: Ticket) -> Iterator[Block]:
         try:
-            *blocks, seconds, nbytes, moved = self._executor.result(ticket)
+            *blocks, seconds, nbytes, moved = self._result(task, ticket)
         except WorkerDied as death:
             if len(task) == 2:
                 death.report = death.report._replace(
@@ -103,6 +106,13 @@ class Dispatcher:
             return
         self._drop_pending()
         yield from self._before_failure(task, failure)
+
+    def _result(self, task: Task, ticket: Ticket) -> Any:
+        outcome = self._executor.result(ticket)
+        if type(outcome) is not Stored:
+            return outcome
+        # A file may have changed between the epochs.
+        return outcome.if_fresh() or self._executor.result(self._start(tuple(task)))
 
     def _adapt(self, size: int, seconds: float, nbytes: int) -> None:
         if size * 2 > self._size or seconds > tasks.TASK_S:  # a small task says little
