@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mploader.blocks import freshness
 from mploader.blocks.block import Block
 from mploader.plan.base import Node, Rows, Stage
 from mploader.plan.grouping import Batched
@@ -34,7 +35,7 @@ class Work:
         ]
 
     def __call__(self, worker: int) -> Callable[[Task], Result]:
-        return self.run
+        return freshness.watched(self.run)
 
     def run(self, task: Task) -> Result:
         began, moved = time.perf_counter(), streaming.copied()

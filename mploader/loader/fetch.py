@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate
 
 from mploader.loader import gather, tensors
 from mploader.loader.collate import collate
-from mploader.loader.fuse import Fused
+from mploader.loader.fuse import Fused, decoder_of
 from mploader.loader.placing import Placer
 from mploader.loader.resume_marks import Keeper
 from mploader.loader.sampling import unpacked
@@ -28,6 +28,10 @@ class Recipe:
     drop_last: bool
     fuse: bool = False
     batch_size: int | None = None
+    decode: Any = field(init=False)  # carries the index of JPEG files to workers that are spawned
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "decode", decoder_of(self.dataset) if self.fuse else None)
 
     @property
     def is_stream(self) -> bool:
@@ -54,7 +58,7 @@ class _Fetcher:
         self._recipe, self._pool = recipe, pool
         self._in_worker = words is not None
         self._words = words if self._in_worker else {}
-        self._fused = Fused.of(recipe.dataset) if recipe.fuse else None
+        self._fused = Fused.of(recipe.dataset, recipe.decode) if recipe.fuse else None
         self._is_default = recipe.is_default
         self._finish = tensors.Outgoing if self._in_worker else tensors.from_array
 

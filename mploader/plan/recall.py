@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mploader.blocks import columns
+from mploader.blocks import columns, freshness
 from mploader.blocks.block import Block
 from mploader.blocks.columns import Column
 from mploader.blocks.draws import mix
@@ -99,6 +99,7 @@ class Recall(Stage):
                 count = len(left) if self.shelf.is_full else self._piece
                 piece, left = left[:count], left[count:]
                 computed = self._compute(recipe, piece)
+                freshness.confirm()  # what is kept outlives this task
                 if len(computed) < len(piece):
                     dropped.append(np.setdiff1d(piece, computed.keys))
                     self.shelf.mark(dropped[-1], DROPPED)

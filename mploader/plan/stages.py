@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -97,8 +96,10 @@ class Measure(Stage):
     def __call__(self, block: Block) -> Block:
         # Settled here, so that the work is not done again for the rows that go on. The function
         # gets a copy, since nothing that it does to its arguments may reach them.
-        seen = {name: columns.settle(block.columns[name]) for name in self.map.inputs}
-        measured = self.map(Block(copy.deepcopy(seen), block.tags))
+        inputs = {name: block.columns[name] for name in self.map.inputs}
+        seen = {k: c if columns.is_heavy_pick(c) else columns.settle(c) for k, c in inputs.items()}
+        copies = {name: columns.copy_of(column) for name, column in seen.items()}
+        measured = self.map(Block(copies, block.tags))
         return Block(block.columns | seen | measured.columns, block.tags)
 
 
