@@ -157,3 +157,58 @@ def test_a_third_partys_source(tmp_path):
     )
     with pytest.raises(ValueError, match=r"asked for 1 rows of \['other'\] returned \{'data': 1\}"):
         list(ml.SourceDataset(source, "other"))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("in_workers", [False, True])
+def test_a_batch_sampler_lists_each_batch(workers, in_workers):
+    source = [(np.arange(n % 3), n) for n in range(7)]
+    options = {"num_parallel_workers": workers, "python_multiprocessing": in_workers}
+
+    def build(lists, collate_fn=None):
+        return ml.GeneratorDataset(
+            source, ["x", "n"], batch_sampler=lists, collate_fn=collate_fn, **options
+        )
+
+    stacked = build(iter([[1, 4], [5, 2, 2]]))
+    assert len(stacked) == 2
+    for _ in range(2):
+        assert [[x.tolist(), n.tolist()] for x, n in stacked] == [
+            [[[0], [0]], [1, 4]],
+            [[[0, 1]] * 3, [5, 2, 2]],
+        ]
+    joined = build([[0, 1, 2], [6]] * 50, lambda x, n: (np.concatenate(x), sum(n)))
+    assert [(x.tolist(), int(n)) for x, n in joined] == [([0, 0, 1], 3), ([], 6)] * 50
+
+
+def test_a_row_listed_twice_gets_new_draws_and_a_seed_repeats_them():
+    class Noise:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return np.random.rand()
+
+    def draws(workers):
+        ml.config.set_seed(3)
+        lists = [[0, 0, 1]] * 9
+        rows = ml.GeneratorDataset(Noise(), "x", num_parallel_workers=workers, batch_sampler=lists)
+        return [value for _ in range(2) for (x,) in rows for value in x.tolist()]
+
+    assert draws(0) == draws(3)
+    assert len(set(draws(0))) == 54
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_sampler": [[0]], "shuffle": False}, "decides the order"),
+        ({"collate_fn": max}, "needs a batch_sampler"),
+        ({"batch_sampler": [[0], [3]]}, "row number 3, but there are 3 rows"),
+        ({"batch_sampler": [[]]}, "empty batch"),
+        ({"batch_sampler": [0, 1]}, "must give integer row numbers"),
+    ],
+)
+def test_a_mistaken_batch_sampler_is_named(options, message):
+    with pytest.raises((ValueError, IndexError, TypeError), match=message):
+        list(ml.GeneratorDataset([1, 2, 3], "n", **options))

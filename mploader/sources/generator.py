@@ -16,11 +16,13 @@ from mploader.declared import name_of
 from mploader.pipeline import arguments
 from mploader.pipeline.sampling import labels_of, sampled
 from mploader.pipeline.source import RootDataset, choose_sampler
-from mploader.plan import build, nodes, stages
+from mploader.plan import build, listed, nodes, stages
 from mploader.plan.base import Context, Rows
+from mploader.plan.collation import Collate, PerBatchMap
 from mploader.plan.iterated import Iterated
 from mploader.plan.rereading import Replay, is_one_shot, understudy
 from mploader.plan.source import Read, Reader, Source
+from mploader.samplers import row_numbers
 from mploader.sources.files import PathLike
 from mploader.sources.schema import Schema
 from mploader.transforms.python import PythonFunctions
@@ -49,7 +51,8 @@ class _Indices(Source):
 class _Lookup(PythonFunctions):
     def __init__(self, source: Any, as_row: Callable[[Any], tuple[Any, ...]], width: int) -> None:
         def __getitem__(index: int) -> tuple[Any, ...]:
-            return as_row(source[index])
+            item = source[index]
+            return item if type(item) is tuple and as_row is _as_row else as_row(item)
 
         super().__init__(__getitem__)
         self.width = width
@@ -92,6 +95,9 @@ class GeneratorDataset(RootDataset):
     arguments of ``SourceDataset``. A generator function, a generator or any other iterable is
     read once an epoch, in order, in this process, and cannot be sampled or sharded here.
     ``column_types`` are checked, and nothing is cast. A ``schema`` can give both names and types.
+
+    ``batch_sampler`` lists each batch's row numbers, in place of every other choice of order.
+    ``collate_fn`` then gets a list of rows for each column, and returns a batch of each.
     """
 
     def __init__(
@@ -108,6 +114,8 @@ class GeneratorDataset(RootDataset):
         shard_id: int | None = None,
         python_multiprocessing: bool = True,
         max_rowsize: Any = None,
+        batch_sampler: Iterable[Sequence[int]] | None = None,
+        collate_fn: Callable[..., Any] | None = None,
     ) -> None:
         if schema is not None:
             fields = Schema.of(schema).select(column_names)
@@ -126,6 +134,15 @@ class GeneratorDataset(RootDataset):
         self._in_workers = checks.flag("python_multiprocessing", python_multiprocessing)
         arguments.unneeded_row_limit(max_rowsize)
         self.source, self._label = source, f"GeneratorDataset({name_of(source)})"
+        self._lists, self._collate_fn = batch_sampler, collate_fn
+        if batch_sampler is not None:
+            order = num_samples, shuffle, sampler, num_shards, shard_id
+            self._take_batch_sampler(batch_sampler, any(each is not None for each in order))
+            return
+        if collate_fn is not None:
+            raise ValueError(
+                "collate_fn needs a batch_sampler. Otherwise use batch(per_batch_map=)."
+            )
         if _is_indexable(source):
             self._sampler = choose_sampler(num_samples, shuffle, sampler, num_shards, shard_id)
             self._first_sampler = self._sampler
@@ -145,6 +162,20 @@ class GeneratorDataset(RootDataset):
         self._iterable = Replay(source) if is_one_shot(source) else source
         self._rewinds = _Rewinds()
 
+    def _take_batch_sampler(self, lists: Any, has_another_order: bool) -> None:
+        if has_another_order:
+            raise ValueError(
+                "batch_sampler decides the order, so leave out num_samples, shuffle, sampler, "
+                "num_shards and shard_id"
+            )
+        if not _is_indexable(self.source):
+            raise ValueError("a batch_sampler needs a source with __getitem__ and __len__")
+        if not isinstance(lists, Iterable):
+            raise TypeError(f"batch_sampler must be iterable, not {lists!r:.100}")
+        if self._collate_fn is not None:
+            checks.function("collate_fn", self._collate_fn)
+        self._lists, self._batch_size = Replay(lists) if is_one_shot(lists) else lists, -1
+
     def set_dataset_size(self, size: int) -> None:
         """State how many rows an iterable gives, so that they need not be counted."""
         if _is_indexable(self.source):
@@ -153,14 +184,38 @@ class GeneratorDataset(RootDataset):
         config.change()
 
     def _plan(self, context: Context) -> Rows:
+        if self._lists is not None:
+            return sampled(context, self._sampler, self._listed)
         if _is_indexable(self.source):
             return self._indexed(context)
         return sampled(context, self._sampler, self._iterated)
 
-    def _indexed(self, context: Context) -> Rows:
+    def _lookup(self, context: Context) -> tuple[Read, stages.Map]:
+        """The row numbers, and the stage that turns them into rows."""
         read = Read(context, _Indices(len(self.source), self._label), _Indices.columns)
         steps = [_Lookup(self.source, self._as_row, len(self._columns))]
-        lookup = stages.Map(context, steps, [_INDEX], self._columns, self._columns, "source")
+        return read, stages.Map(context, steps, [_INDEX], self._columns, self._columns, "source")
+
+    def _listed(self, context: Context) -> Rows:
+        read, lookup = self._lookup(context)
+        names, collate = self._columns, Collate("batch_sampler", {})
+
+        def check(numbers: Any) -> np.ndarray:
+            if not len(rows := row_numbers("batch_sampler", numbers, read.length)):
+                raise ValueError("batch_sampler gave an empty batch")
+            return rows
+
+        assert self._lists is not None
+        lists = listed.Lists(context, self._lists, check)
+        rows = build.stage(context, lists, listed.FetchLists(read, lookup), self._in_workers)
+        if self._collate_fn is not None:
+            steps = [PerBatchMap(self._collate_fn, collate, names)]
+            mapped = stages.Map(context, steps, names, names, names, "collate_fn")
+            rows = build.stage(context, rows, mapped, self._in_workers)
+        return build.stage(context, rows, collate)
+
+    def _indexed(self, context: Context) -> Rows:
+        read, lookup = self._lookup(context)
         indices = sampled(
             context,
             self._sampler,
