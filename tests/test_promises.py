@@ -62,9 +62,13 @@ def test_a_batch_stays_valid_in_a_child_forked_later():
     kept = [x for x, _ in dataset][:5]
     go_read, go_write = os.pipe()
     if not (child := os.fork()):
-        os.read(go_read, 1)
-        own_epoch = [int(n[0]) for _, n in dataset] == list(range(0, 60, 2))
-        os._exit(0 if own_epoch and [x[0, 0] for x in kept] == [0, 2, 4, 6, 8] else 1)
+        try:
+            os.read(go_read, 1)
+            assert [int(n[0]) for _, n in dataset] == list(range(0, 60, 2))
+            assert [x[0, 0] for x in kept] == [0, 2, 4, 6, 8]
+            os._exit(0)
+        finally:
+            os._exit(1)
     del kept
     for _ in range(5):
         for x, _ in dataset:

@@ -7,14 +7,19 @@ import errno
 import os
 import socket
 import struct
+import time
 from collections import deque
+
+from mploader.workers import system
 
 _HEADER = struct.Struct("<Q")
 _READ_BYTES = 1 << 17
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(16 * 4)
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))
-_DONT_WAIT = int(socket.MSG_DONTWAIT)
+_WAIT = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))  # no program that we run gets our memory
+_DONT_WAIT = _WAIT | int(socket.MSG_DONTWAIT)
+_CROWDED_WAIT_S = 30.0
 
 
 class Channel:
@@ -40,8 +45,7 @@ class Channel:
                 if descriptor is None:
                     sent = self.socket.send(data, _NO_SIGPIPE)
                 else:
-                    rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor]))
-                    sent = self.socket.sendmsg([data], [rights], _NO_SIGPIPE)
+                    sent = self._send_with(data, descriptor)
             except BlockingIOError:
                 return
             except ConnectionError:  # the next read finds out, after what was sent to us
@@ -52,11 +56,27 @@ class Channel:
             if sent < len(data):
                 self.unsent.appendleft((data[sent:], None))
 
+    def _send_with(self, data: bytes, descriptor: int) -> int:
+        """All of a user's unread descriptors, in any socket, count against the sender's limit."""
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor]))
+        deadline = time.monotonic() + _CROWDED_WAIT_S
+        while True:
+            try:
+                return self.socket.sendmsg([data], [rights], _NO_SIGPIPE)
+            except OSError as error:
+                if error.errno != errno.ETOOMANYREFS:
+                    raise
+                if time.monotonic() > deadline:
+                    problem = "more shared memory is on its way than `ulimit -n` allows"
+                    raise OSError(errno.EMFILE, problem) from None
+            system.allow_more_descriptors()
+            time.sleep(0.01)
+
     def receive(self, wait: bool) -> list[bytes]:
         """Read once, and return the frames completed by it. Sets ``ended`` at the end."""
         try:
             data, controls, flags, _ = self.socket.recvmsg(
-                _READ_BYTES, _DESCRIPTOR_SPACE, 0 if wait else _DONT_WAIT
+                _READ_BYTES, _DESCRIPTOR_SPACE, _WAIT if wait else _DONT_WAIT
             )
         except BlockingIOError:
             return []

@@ -5,12 +5,13 @@ from __future__ import annotations
 import gc
 import signal
 import socket
+import traceback
 from collections import deque
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from mploader.workers import slots, status, system
+from mploader.workers import inheritance, slots, status, system
 from mploader.workers.errors import Failure
 from mploader.workers.link import Link, Parcel
 
@@ -22,35 +23,45 @@ def main(
     lifeline: Connection,
     coordinator: int,
     inherited: list[slots.Slot],
+    positions: list[inheritance.Position],
 ) -> None:
     """Answer each task, in order, until the coordinator hangs up."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the coordinator's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-    system.die_with(coordinator, lifeline.fileno())
     system.keep_freed_memory()
     gc.freeze()  # collecting inherited objects would copy their pages and run their finalizers
+    inheritance.separate(positions)
 
     connection.setblocking(True)
     link = Link(connection, slots.Mirror(), inherited)
     inherited.clear()
-    status.share(link.announce)
-    slots.use_pool(link.pool)
-    run = _start(open_job, number)
+    page = status.Page(link.announce)
+    try:
+        system.die_with(coordinator, lifeline.fileno())
+        slots.use_pool(link.pool)
+        _serve(link, page, _start(open_job, number), number)
+    except BaseException as error:
+        page.write(traceback.format_exc())  # the coordinator's error will show it
+        raise error if isinstance(error, SystemExit) else SystemExit(1) from None
 
+
+def _serve(link: Link, page: status.Page, run: Callable[[Any], Any], number: int) -> None:
     tasks: deque[Parcel] = deque()
+    words = status.words
     while True:
-        status.words[status.IDLE] = True
+        words[status.PHASE] = status.IDLE
         tasks += link.receive(wait=not tasks)  # even with work in hand, to learn of freed slots
         if link.channel.ended or link.channel.unheard:
             return
         if tasks:
-            status.words[status.IDLE] = False
-            status.words[status.ITEM], status.words[status.COUNT] = status.NO_ITEM, 0
+            page.begin_task()
             try:
                 link.send(run(link.unpack(tasks.popleft())))
             except Exception as error:
+                if link.channel.unsent:  # a second answer could follow the first
+                    raise
                 link.send(Failure(error, number))
             link.trim()
 
@@ -59,7 +70,7 @@ def _start(open_job: Callable[[], Any], number: int) -> Callable[[Any], Any]:
     """A job that fails to start fails each of its tasks, so that the error has a place to go."""
     try:
         job = open_job()
-        system.limit_native_threads()
+        inheritance.limit_native_threads()
         run: Callable[[Any], Any] = job(number)
     except Exception as error:
         failure = Failure(error, number)

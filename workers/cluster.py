@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import ray
 
-from mploader.workers import slots, system
+from mploader.workers import inheritance, slots
 from mploader.workers.errors import Failure
 from mploader.workers.executors import Executor, Job, Ticket
 
@@ -40,7 +40,7 @@ def _run(name: str, job: list[Any], task: Any) -> Any:
             for old in list(_started)[: 1 - _JOBS_KEPT]:
                 del _started[old]
             start = ray.get(job[0])
-            system.limit_native_threads()
+            inheritance.limit_native_threads()
             _started[name] = start(0)
         return _pack(_started[name](_unpack(task)))
     except Exception as error:

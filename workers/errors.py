@@ -17,28 +17,52 @@ class WorkerTraceback(Exception):
 
 
 class WorkerDied(RuntimeError):
-    """A worker process ended without being asked to. ``report`` says what it was doing."""
+    """A worker process died, or was killed after a timeout. ``report`` says what it was doing."""
 
     task: Any = None  # the one that it had in hand
+    repeated = False  # another worker had died on that task before
 
-    def __init__(self, worker: int, pid: int | None, exit_code: int | None, report: Report):
+    def __init__(
+        self,
+        worker: int,
+        pid: int | None,
+        exit_code: int | None,
+        report: Report,
+        timeout_s: float | None = None,
+    ) -> None:
         self.worker, self.pid, self.exit_code, self.report = worker, pid, exit_code, report
-        super().__init__(f"worker {worker} (pid {pid}) {_ending(exit_code)}")
+        ending = f"timed out after {timeout_s:g} seconds" if timeout_s else _ending(exit_code)
+        super().__init__(f"worker {worker} (pid {pid}) {ending}")
 
-    def elaborate(self, sentence: str) -> None:
-        """Add to the message what the caller knows of the task, and then the worker's stack."""
-        self.args = (f"{self}. {sentence}\n{self.report.stack}".rstrip(),)
+    def elaborate(self, doing: str) -> None:
+        """Add to the message what the worker was doing, and then its stack."""
+        text = f"{self}. It was {doing}."
+        if self.repeated:
+            text += " Another had died at this point before."
+        if self.exit_code == 1 and self.report == Report():
+            text += (
+                " Its own error is printed above. Unless workers are forked, a script must keep "
+                'its loop under `if __name__ == "__main__":`.'
+            )
+        self.args = (f"{text}\n{self.report.stack}".rstrip(),)
 
     def __reduce__(self) -> Any:
         return RuntimeError, self.args
 
 
+_HINTS = {
+    "SIGKILL": ", as happens when memory runs out",
+    "SIGBUS": ", as happens when shared memory cannot be filled or a mapped file is cut short",
+}
+
+
 def _ending(exit_code: int | None) -> str:
-    if exit_code is None or exit_code >= 0:
+    if exit_code is None:
+        return "has ended"  # somebody else took its status
+    if exit_code >= 0:
         return f"exited with status {exit_code}"
-    name = {known.value: known.name for known in signal.Signals}.get(-exit_code, -exit_code)
-    hint = ", as happens when memory runs out" if name == "SIGKILL" else ""
-    return f"was killed by signal {name}{hint}"
+    name = {known.value: known.name for known in signal.Signals}.get(-exit_code, str(-exit_code))
+    return f"was killed by signal {name}{_HINTS.get(name, '')}"
 
 
 class Failure:

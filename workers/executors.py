@@ -3,16 +3,47 @@
 from __future__ import annotations
 
 import itertools
+import logging
+import os
+import sys
 import threading
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from concurrent import futures
+from dataclasses import dataclass
 from typing import Any
 
 from mploader.workers import slots
+from mploader.workers.status import Report
 
 # Called once in each worker with its number. It returns the function that does a task.
 Job = Callable[[int], Callable[[Any], Any]]
+
+_THREAD_GRACE_S = 1.0
+
+log = logging.getLogger("mploader")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What to do about a worker that is silent for long, and how to say what it is doing.
+
+    ``describe`` gets the task and the worker's report. It must not keep the executor's owner alive.
+    """
+
+    describe: Callable[[Any, Report], str] = lambda task, report: "doing a task"
+    warning_s: float = 60
+    timeout_s: float | None = None
+
+    def activity(self, task: Any, report: Report) -> str:
+        """The words after "it was"."""
+        return report.activity(lambda busy: self.describe(task, busy))
+
+
+def log_stall(worker: str, seconds: float, doing: str, stack: str) -> None:
+    text = f"{worker} has given nothing for {seconds:.0f} seconds. It is {doing}.\n{stack}"
+    log.warning("mploader: %s", text.rstrip())
 
 
 class Ticket:
@@ -79,26 +110,45 @@ class InlineExecutor(Executor):
 class ThreadExecutor(Executor):
     """Runs tasks on threads, which helps as far as they release the GIL."""
 
-    def __init__(self, job: Job, size: int) -> None:
-        self.size = size
+    def __init__(self, job: Job, size: int, policy: Policy | None = None) -> None:
+        self.size, self._owner, self._policy = size, os.getpid(), policy or Policy()
         local, numbers = threading.local(), itertools.count()
+        busy: dict[int, Ticket] = {}  # by thread
 
-        def run(task: Any) -> Any:
-            if not hasattr(local, "run"):
-                local.run = job(next(numbers))
-            return local.run(task)
+        def run(ticket: Ticket) -> Any:
+            busy[thread := threading.get_ident()] = ticket
+            try:
+                if not hasattr(local, "run"):
+                    local.run = job(next(numbers))
+                return local.run(ticket.task)
+            finally:
+                del busy[thread]
 
-        self._run = run
+        self._run, self._busy = run, busy
         self._threads = futures.ThreadPoolExecutor(size, "mploader")
 
     def submit(self, task: Any) -> Ticket:
         ticket = Ticket(task)
-        ticket.outcome = self._threads.submit(self._run, task)
+        ticket.outcome = self._threads.submit(self._run, ticket)
         return ticket
 
     def result(self, ticket: Ticket) -> Any:
+        if not ticket.outcome.done():
+            self._wait(ticket)
         future, ticket.outcome = ticket.outcome, None
         return future.result()
+
+    def _wait(self, ticket: Ticket) -> None:
+        if os.getpid() != self._owner:
+            raise forked_away(self._owner)
+        waited_s, due_s = 0.0, self._policy.warning_s
+        while futures.wait([ticket.outcome], due_s - waited_s).not_done:
+            waited_s, due_s = due_s, 2 * due_s
+            frames = sys._current_frames()
+            for thread, running in self._busy.copy().items():
+                if running is ticket or not ticket.outcome.running():
+                    stack = "".join(traceback.format_stack(frames[thread]))
+                    log_stall(f"worker thread {thread}", waited_s, "at this point", stack)
 
     def ready(self, ticket: Ticket) -> bool:
         return bool(ticket.outcome.done())
@@ -108,7 +158,20 @@ class ThreadExecutor(Executor):
             ticket.outcome.cancel()
 
     def close(self) -> None:
-        # The collector may close us from one of our own threads, which cannot join itself.
-        ours = threading.current_thread().name.startswith("mploader_")
-        self._threads.shutdown(wait=not ours, cancel_futures=True)
+        """A thread cannot be killed, so one that is stuck is left to itself."""
+        if os.getpid() != self._owner:
+            return
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        # The collector may close us from one of our own threads, which cannot wait for itself.
+        if not threading.current_thread().name.startswith("mploader_"):
+            running = [future for t in self._busy.copy().values() if (future := t.outcome)]
+            futures.wait(running, _THREAD_GRACE_S)
         super().close()
+
+
+def forked_away(owner: int) -> RuntimeError:
+    """The error for a forked child that goes on with its parent's iterator."""
+    return RuntimeError(
+        f"this iterator's workers belong to process {owner}, from which this one was forked. "
+        "Begin a new loop here."
+    )

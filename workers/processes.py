@@ -1,38 +1,35 @@
 """The executor whose workers are processes.
 
-It has no thread and no signal handler: all its work happens inside ``submit`` and ``wait``.
+It has no thread and no signal handler: all its work happens inside ``submit`` and ``wait``. If
+either is interrupted, a reply may be lost and the next taken for it, so it fails for good.
 """
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import logging
+import errno
+import functools
 import multiprocessing
-import multiprocessing.util  # its exit handler must be registered first, to run after ours
+import multiprocessing.util
 import os
 import select
-import signal
-import socket
+import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NoReturn
 
-from mploader.workers import child, status, system
+from mploader.workers import interrupts, status, system
 from mploader.workers.errors import Failure, WorkerDied
-from mploader.workers.executors import Executor, Job, Ticket
-from mploader.workers.link import Link
+from mploader.workers.executors import Executor, Job, Policy, Ticket, forked_away, log, log_stall
+from mploader.workers.handle import Worker
 from mploader.workers.slots import HOARD, LARGE_BYTES, Mirror
 
 _QUEUED_PER_WORKER = 2  # one to work on, and one so that it never waits for us
-_LIVENESS_INTERVAL_MS = 250
+_PATROL_INTERVAL_S = 0.25
+_LONGEST_COUNTED_S = 1.0  # a longer gap between two patrols may be a suspension of the whole job
 _EXIT_GRACE_S = 1.0
-_INTERRUPT_INTERVAL_S = 0.05
 _DEATHS_PER_TASK = 2
-
-_log = logging.getLogger("mploader")
 
 
 class Depot:
@@ -56,70 +53,15 @@ class Depot:
         return Depot, ()
 
 
-class _Worker:
-    """The coordinator's handle on one process."""
-
-    def __init__(self, number: int, mirror: Mirror) -> None:
-        self.number = number
-        self.tickets: deque[Ticket] = deque()  # sent and not yet answered
-        self.process: Any = None
-        ours, self._their_socket = socket.socketpair()
-        ours.setblocking(False)
-        self.link = Link(ours, mirror)
-        self._their_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
-        _workers.add(self)
-
-    def start(self, context: Any, open_job: Callable[[], Job]) -> None:
-        inherited = self.link.mirror.bequeath()
-        ends = self._their_socket, self._their_lifeline
-        arguments = (self.number, open_job, *ends, os.getpid(), inherited)
-        process = context.Process(
-            target=child.main, args=arguments, name=f"mploader-{self.number}", daemon=True
-        )
-        # Ctrl-C must not reach the child before it ignores it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        try:
-            process.start()
-            self.process = process
-        finally:
-            for end in ends:
-                end.close()
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    def hang_up(self) -> None:
-        with contextlib.suppress(OSError):
-            self.link.channel.socket.shutdown(socket.SHUT_RDWR)
-
-    def stop(self, grace_s: float, interrupts: Collection[int] = ()) -> int | None:
-        """Wait a little for the process to end, or until an interrupt, and then kill it."""
-        exit_code = None
-        if (process := self.process) is not None:
-            try:
-                deadline = time.monotonic() + grace_s
-                while not interrupts and process.is_alive() and time.monotonic() < deadline:
-                    process.join(_INTERRUPT_INTERVAL_S)
-            finally:
-                process.kill()
-                process.join()
-            exit_code, self.process = process.exitcode, None
-            with contextlib.suppress(ValueError):  # someone else reaped it
-                process.close()
-        self.disconnect()
-        return exit_code
-
-    def disconnect(self) -> None:
-        self.link.channel.close()
-        self._lifeline.close()
-
-
 class ProcessExecutor(Executor):
-    """Runs tasks in ``size`` processes.
+    """Runs tasks in ``size`` processes. Any thread may close it.
 
     With ``restart``, a worker that dies is replaced and its tasks are done again, and only a
     task that kills two workers fails. Without it, any death makes ``wait`` raise ``WorkerDied``.
     ``context`` is a start method's name, a multiprocessing context, or None for Python's default.
     Unless ``eager``, the first worker can be given work while the others have yet to be started,
-    by their first task or by ``start_all``.
+    by their first task or by ``start_all``. Unless ``share_positions``, each forked worker has a
+    position of its own in every file that is open for reading.
     """
 
     in_process = False
@@ -131,37 +73,47 @@ class ProcessExecutor(Executor):
         context: Any = None,
         *,
         restart: bool = True,
+        policy: Policy | None = None,
         depot: Depot | None = None,
         eager: bool = True,
+        share_positions: bool = False,
     ) -> None:
-        self.size = size
-        self.owner = os.getpid()
-        self._restart = restart
-        self._depot = depot or Depot()
+        self.size, self.owner = size, os.getpid()
+        self.grace_s = _EXIT_GRACE_S  # for a worker to finish its task, which may hold a lock
+        self._restart, self._policy, self._depot = restart, policy or Policy(), depot or Depot()
         if context is None or isinstance(context, str):
             context = multiprocessing.get_context(system.start_method(context))
         self._context = context
         self._forks = self._context.get_start_method() == "fork"
-        self._workers: dict[int, _Worker] = {}
-        self._by_descriptor: dict[int, _Worker] = {}
+        self._own_positions = self._forks and not share_positions
+        self._workers: dict[int, Worker] = {}
+        self._by_descriptor: dict[int, Worker] = {}
+        self._changing = threading.RLock()  # held while workers come or go
         self._backlog: deque[Ticket] = deque()
         self._poller = select.poll()
-        self._death: WorkerDied | None = None
-        self._started = 0
+        self._failure: BaseException | None = None
+        self._started, self._patrolled = 0, time.monotonic()
         self._winding_down = self._lends_large = False
         self._shipment = None
         self._open_job: Callable[[], Job] = lambda: job
-        _executors.add(self)
+        self.closed = False
         try:
+            _close_at_exit(self.owner)
+            _executors.add(self)
             if not self._forks:
                 from mploader.workers.shipping import Shipment  # cloudpickle is slow to import
 
                 self._shipment = Shipment(job)
                 self._open_job = self._shipment.open
             self._start_up_to(size if eager else 1)
-        except BaseException:
+        except BaseException as error:
             self.close(0)
+            self._explain(error)
             raise
+
+    def __del__(self) -> None:
+        if vars(self).get("closed") is False:  # Ctrl-C came before its maker could store it
+            self.close(0)
 
     @property
     def inherited(self) -> bool:
@@ -174,46 +126,59 @@ class ProcessExecutor(Executor):
 
     @property
     def leased(self) -> int:
-        return sum(len(worker.link.mirror.leases) for worker in self._workers.values())
+        return sum(len(worker.link.mirror.leases) for worker in list(self._workers.values()))
 
     def submit(self, task: Any, worker: int | None = None) -> Ticket:
         """Queue a task for the first worker with room, or for the one given."""
         ticket = Ticket(task)
-        if worker is None:
-            self._backlog.append(ticket)
-            self._assign()
-        elif self._death is None:
-            if worker >= self._started:
-                self._start_up_to(worker + 1)
-            self._send(self._workers[worker], ticket)
+        ticket.worker = worker
+        self.take_on(ticket)
         return ticket
+
+    def take_on(self, ticket: Ticket) -> None:
+        """Queue a ticket that is new, or that a closed executor gave, for ``ticket.worker``."""
+        ticket.outcome, number = None, ticket.worker
+        try:
+            if number is None:
+                self._backlog.append(ticket)
+                self._assign()
+            elif self._failure is None:
+                if number >= self._started:
+                    self._start_up_to(number + 1)
+                self._send(self._workers[number], ticket)
+        except BaseException as error:
+            self._failure = self._failure or error
+            self._reraise(error)
 
     def wait(self, tickets: Collection[Ticket], timeout: float | None = None) -> Ticket | None:
         """The first of ``tickets`` that is finished, or None if none is within ``timeout``."""
         deadline = None if timeout is None else time.monotonic() + timeout
-        wait_ms: float = 0 if self._backlog else -1  # keep workers fed, even with results in hand
-        while True:
-            if wait_ms >= 0:
-                self._pump(wait_ms)
+        wait_s: float = 0 if self._backlog else -1  # keep workers fed, even with results in hand
+        while not self.closed:
+            if wait_s >= 0 and self._failure is None:
+                try:
+                    self._pump(wait_s)
+                except BaseException as error:
+                    self._failure = self._failure or error
+                    self._reraise(error)
             for ticket in tickets:
                 if ticket.outcome is not None:
                     return ticket
-            if self._death:
-                raise self._death
-            if not self._workers and not self._backlog:
-                raise RuntimeError("the workers have been stopped")
+            if self._failure:
+                raise self._failure
             if deadline is None:
-                wait_ms = _LIVENESS_INTERVAL_MS
-            elif (left := deadline - time.monotonic()) > 0 or wait_ms < 0:
-                wait_ms = min(_LIVENESS_INTERVAL_MS, max(left, 0) * 1000)
+                wait_s = _PATROL_INTERVAL_S
+            elif (left := deadline - time.monotonic()) > 0 or wait_s < 0:
+                wait_s = min(_PATROL_INTERVAL_S, max(left, 0))
             else:
                 return None
+        raise self._refusal()
 
     def ready(self, ticket: Ticket) -> bool:
         return self.wait((ticket,), 0) is not None
 
     def result(self, ticket: Ticket) -> Any:
-        if ticket.outcome is None or self._backlog:
+        if ticket.outcome is None or self._backlog or self.closed:  # its slots may be another's
             self.wait((ticket,))
         outcome, ticket.outcome = ticket.outcome, None
         if isinstance(outcome, WorkerDied):
@@ -227,12 +192,16 @@ class ProcessExecutor(Executor):
     def discard(self, tickets: Collection[Ticket]) -> None:
         for ticket in tickets:
             outcome, ticket.outcome, ticket.discarded = ticket.outcome, None, True
-            if isinstance(outcome, tuple):
+            if isinstance(outcome, tuple) and not self.closed:
                 outcome[0].discard(outcome[1])
         self._backlog = deque(ticket for ticket in self._backlog if not ticket.discarded)
 
     def start_all(self) -> None:
-        self._start_up_to(self.size)
+        try:
+            self._start_up_to(self.size)
+        except BaseException as error:
+            self._failure = self._failure or error
+            self._reraise(error)
 
     def wind_down(self) -> None:
         """No more tasks will come, so each worker may exit as soon as it has answered its last."""
@@ -240,50 +209,67 @@ class ProcessExecutor(Executor):
 
     def inspect(self, number: int) -> status.Report:
         """What a live worker is doing, with its stack."""
-        worker = self._workers[number]
-        return status.read_live(worker.link.status, worker.process.pid)
+        return self._workers[number].inspect()
 
-    def close(self, grace_s: float = _EXIT_GRACE_S) -> None:
-        """Workers get ``grace_s`` to finish a task, in case it holds a lock of the user's."""
+    def close(self, grace_s: float | None = None) -> None:
+        """Kill the workers that have not left within ``grace_s``, by default the attribute."""
         if self.inherited:
             return
-        with system.ctrl_c_deferred() as interrupts:
-            self._close(grace_s, interrupts)
+        with interrupts.deferred() as presses, self._changing:
+            self.closed, self._failure = True, None
+            for worker in self._workers.values():
+                worker.hang_up()
+            deadline = time.monotonic() + (self.grace_s if grace_s is None else grace_s)
+            while self._workers:
+                worker = self._workers.pop(max(self._workers))
+                worker.stop(deadline - time.monotonic(), presses)
+                mirror = worker.link.mirror
+                if len(mirror.leases) > HOARD:
+                    mirror.retire_leased()
+                if self._forks and worker.gone:
+                    self._depot.mirrors.append(mirror)
+            self._by_descriptor, self._backlog = {}, deque()
+            shipment, self._shipment = self._shipment, None
+            if shipment:
+                shipment.close()
+            super().close()
 
-    def _close(self, grace_s: float, interrupts: Collection[int]) -> None:
-        self._backlog.clear()
-        for worker in self._workers.values():
-            worker.hang_up()
-        deadline = time.monotonic() + grace_s
-        for number in sorted(self._workers, reverse=True):
-            self._workers[number].stop(deadline - time.monotonic(), interrupts)
-            mirror = self._workers.pop(number).link.mirror
-            if len(mirror.leases) > HOARD:
-                mirror.retire_leased()
-            if self._forks:
-                self._depot.mirrors.append(mirror)
-        self._by_descriptor.clear()
-        shipment, self._shipment = self._shipment, None
-        if shipment:
-            shipment.close()
-        super().close()
+    def _refusal(self) -> BaseException:
+        if self.inherited:
+            return forked_away(self.owner)
+        return SystemExit() if _is_abandoned() else RuntimeError("the workers have been stopped")
+
+    def _reraise(self, error: BaseException) -> NoReturn:
+        if self.closed and isinstance(error, Exception):  # by another thread, under our feet
+            raise self._refusal() from None
+        self._explain(error)
+        raise error
+
+    def _explain(self, error: BaseException) -> None:
+        if isinstance(error, OSError) and error.errno == errno.EMFILE:
+            error.add_note(
+                f"mploader: {self.size} worker(s) need about {4 * self.size + 8} free descriptors, "
+                f"and the limit for all is {os.sysconf('SC_OPEN_MAX')}. Raise `ulimit -n`."
+            )
 
     def _start_up_to(self, count: int) -> None:
         while self._started < count:
             self._started += 1
             self._start(self._started - 1)
 
-    def _start(self, number: int) -> _Worker:
-        with system.ctrl_c_deferred():  # the hooks that run around a fork would swallow it
+    def _start(self, number: int) -> None:
+        # The hooks that run around a fork would swallow a Ctrl-C.
+        with interrupts.deferred(), self._changing:
+            if self.closed or _is_abandoned():
+                raise self._refusal()
             mirror = self._depot.take() if self._forks else Mirror()
-            worker = self._workers[number] = _Worker(number, mirror)
-            worker.start(self._context, self._open_job)
+            worker = self._workers[number] = Worker(number, mirror)
+            worker.start(self._context, self._open_job, self._own_positions)
             self._by_descriptor[worker.link.channel.socket.fileno()] = worker
             self._poller.register(worker.link.channel.socket, select.POLLIN)
-        return worker
 
     def _assign(self) -> None:
-        while self._backlog and self._death is None:
+        while self._backlog and self._failure is None:
             if len(self._workers) < self.size:
                 self._start(min(set(range(self.size)) - set(self._workers)))
             worker = min(self._workers.values(), key=_load)
@@ -291,48 +277,45 @@ class ProcessExecutor(Executor):
                 return
             self._send(worker, self._backlog.popleft())
 
-    def _send(self, worker: _Worker, ticket: Ticket) -> None:
+    def _send(self, worker: Worker, ticket: Ticket) -> None:
         worker.link.send(ticket.task)
         ticket.worker = worker.number
         worker.tickets.append(ticket)
-        self._watch_unsent(worker)
-
-    def _watch_unsent(self, worker: _Worker) -> None:
         if worker.link.channel.unsent:
-            self._poller.modify(worker.link.channel.socket, select.POLLIN | select.POLLOUT)
+            self._watch_unsent(worker)
 
-    def _pump(self, wait_ms: float) -> None:
-        if wait_ms and self._lends_large:  # or a worker may fill a new slot beside a free one
+    def _watch_unsent(self, worker: Worker) -> None:
+        self._poller.modify(worker.link.channel.socket, select.POLLIN | select.POLLOUT)
+
+    def _pump(self, wait_s: float) -> None:
+        if wait_s and self._lends_large:  # or a worker may fill a new slot beside a free one
             for worker in self._by_descriptor.values():
                 if len(worker.tickets) > 1:
                     worker.link.hand_back()
-                    self._watch_unsent(worker)
-        events = self._poller.poll(wait_ms)
-        for descriptor, event in events:
+                    if worker.link.channel.unsent:
+                        self._watch_unsent(worker)
+        for descriptor, event in self._poller.poll(wait_s * 1000):
             worker = self._by_descriptor[descriptor]
-            channel = worker.link.channel
+            channel, worker.silent_s = worker.link.channel, None
             if event & select.POLLOUT:
                 channel.flush()
                 if not channel.unsent:
                     self._poller.modify(descriptor, select.POLLIN)
             self._receive(worker)
-            if channel.ended:
-                self._bury(worker)
-            elif self._winding_down and not worker.tickets:
-                self._poller.unregister(descriptor)
-                del self._by_descriptor[descriptor]
+            if self._winding_down and not worker.tickets:
+                self._stop_listening(worker)
                 worker.hang_up()
-        if wait_ms and not events:  # a process that the worker forked can keep its socket open
-            for worker in list(self._by_descriptor.values()):
-                if not worker.process.is_alive() and not self._poller.poll(0):
-                    self._bury(worker)
+            elif channel.ended:
+                self._bury(worker)
+        if time.monotonic() - self._patrolled >= _PATROL_INTERVAL_S:
+            self._patrol()
         if self._backlog:
             self._assign()
 
-    def _receive(self, worker: _Worker) -> None:
+    def _receive(self, worker: Worker) -> None:
         link = worker.link
         for parcel in link.receive(wait=False):
-            ticket = worker.tickets.popleft()
+            ticket, worker.answered = worker.tickets.popleft(), True
             if ticket.discarded:
                 link.discard(parcel)
             else:
@@ -340,47 +323,90 @@ class ProcessExecutor(Executor):
         if link.mirror.largest >= LARGE_BYTES:
             self._lends_large = True
 
-    def _bury(self, worker: _Worker) -> None:
-        descriptor, pid = worker.link.channel.socket.fileno(), worker.process.pid
+    def _stop_listening(self, worker: Worker) -> None:
+        descriptor = worker.link.channel.socket.fileno()
         self._poller.unregister(descriptor)
-        exit_code = worker.stop(_EXIT_GRACE_S)
-        del self._by_descriptor[descriptor], self._workers[worker.number]
-        death = WorkerDied(worker.number, pid, exit_code, status.read(worker.link.status))
-        if worker.tickets and not death.report.idle:
-            death.task = worker.tickets[0].task
+        del self._by_descriptor[descriptor]
+
+    def _patrol(self) -> None:
+        """Look for what no socket tells: workers that are dead, stopped or stalled."""
+        last, self._patrolled = self._patrolled, time.monotonic()
+        for worker in list(self._by_descriptor.values()):
+            if not worker.process.is_alive():  # a process that it forked keeps its socket open
+                worker.hang_up()  # what it had sent is still read first
+            elif worker.silent_s is None or not worker.tickets:
+                worker.silent_s, worker.warned_at_s = 0.0 if worker.tickets else None, 0.0
+            else:
+                worker.silent_s += min(self._patrolled - last, _LONGEST_COUNTED_S)
+                self._look_into(worker, worker.silent_s)
+
+    def _look_into(self, worker: Worker, silent_s: float) -> None:
+        policy, name = self._policy, f"worker {worker.number} (pid {worker.process.pid})"
+        if system.is_stopped(worker.process.pid):
+            log.warning("mploader: %s had been stopped by a signal, and is continued", name)
+            worker.wake()
+        if policy.timeout_s is not None and silent_s >= policy.timeout_s:
+            self._bury(worker, stalled=worker.inspect())
+        elif silent_s >= max(policy.warning_s, 2 * worker.warned_at_s):
+            worker.warned_at_s, report = silent_s, worker.inspect()
+            doing = policy.activity(worker.tickets[0].task, report)
+            log_stall(name, silent_s, doing, report.stack)
+
+    def _bury(self, worker: Worker, stalled: status.Report | None = None) -> None:
+        """Deal with a worker that has died, or kill one that has ``stalled`` for too long."""
+        with self._changing:
+            pid, tickets = worker.process.pid, worker.tickets
+            self._stop_listening(worker)
+            exit_code = worker.stop(0 if stalled else _EXIT_GRACE_S)
+            del self._workers[worker.number]
+        report = stalled or status.read(worker.link.status)
+        timeout_s = self._policy.timeout_s if stalled else None
+        death = WorkerDied(worker.number, pid, exit_code, report, timeout_s)
+        death.task = tickets[0].task if tickets else None
         if not self._restart:
-            self._death = self._death or death
+            self._failure = self._failure or death
             return
-        if worker.tickets and not death.report.idle:
-            running = worker.tickets[0]
-            running.deaths += 1
-            if running.deaths >= _DEATHS_PER_TASK:
-                worker.tickets.popleft().outcome = death
-        _log.warning("mploader: %s; another takes its place", death)
-        self._backlog.extendleft(t for t in reversed(worker.tickets) if not t.discarded)
+        # Workers that die before their first answer would otherwise be replaced for ever.
+        if tickets and (stalled or report.phase != status.IDLE or not worker.answered):
+            tickets[0].deaths += 1
+            death.repeated = tickets[0].deaths >= _DEATHS_PER_TASK
+            if stalled or death.repeated:
+                tickets.popleft().outcome = death
+        if not stalled and not death.repeated:
+            doing = self._policy.activity(death.task, report)
+            log.warning("mploader: %s. It was %s. Another takes its place.", death, doing)
+        self._backlog.extendleft(t for t in reversed(tickets) if not t.discarded)
 
 
-def _load(worker: _Worker) -> int:
+def _load(worker: Worker) -> int:
     return len(worker.tickets)
 
 
-_workers: weakref.WeakSet[_Worker] = weakref.WeakSet()
 _executors: weakref.WeakSet[ProcessExecutor] = weakref.WeakSet()
+_exiting = False
 
 
-def _disown_workers() -> None:
-    """A forked child must not keep its parent's workers alive, nor talk to them."""
-    for worker in list(_workers):
-        worker.disconnect()
-        # A child that exits normally would terminate every daemon that it finds listed there.
-        multiprocessing.process._children.discard(worker.process)  # type: ignore[attr-defined]
-    _workers.clear()
+def _is_abandoned() -> bool:
+    """Whether this is a thread that the exiting interpreter does not wait for."""
+    return _exiting and threading.current_thread().daemon
 
 
-@atexit.register
+@functools.cache
+def _close_at_exit(pid: int) -> None:
+    """Unlike ``atexit``, this also runs in a process that multiprocessing has forked."""
+    multiprocessing.util.Finalize(None, _close_all, exitpriority=20)
+
+
 def _close_all() -> None:
+    global _exiting
+    _exiting = True
     for executor in list(_executors):
         executor.close()
 
 
-os.register_at_fork(after_in_child=_disown_workers)
+def _in_child() -> None:
+    for executor in list(_executors):
+        executor.closed = True
+
+
+os.register_at_fork(after_in_child=_in_child)

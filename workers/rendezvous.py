@@ -14,6 +14,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +28,7 @@ _servers: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 def agree(name: object, owner: object, make: Callable[[], Offer]) -> Offer | None:
     """Another process's offer, or None after calling ``make``, whose offer then stands while
     ``owner`` lives. Where no other can be reached, each process makes its own."""
-    address = "\0mploader-" + hashlib.sha256(repr((os.getuid(), name)).encode()).hexdigest()
+    address = "\0mploader-" + hashlib.sha256(repr((os.geteuid(), name)).encode()).hexdigest()
     for _ in range(_ATTEMPTS if sys.platform == "linux" else 0):
         server = socket.socket(socket.AF_UNIX)
         try:
@@ -37,18 +38,26 @@ def agree(name: object, owner: object, make: Callable[[], Offer]) -> Offer | Non
             with contextlib.suppress(OSError, ValueError):  # it has just gone, or is not ours
                 return _ask(address)
         else:
-            server.listen(socket.SOMAXCONN)
-            _servers.add(server)
-            weakref.finalize(owner, _stop, server, os.getpid())
-            threading.Thread(None, _serve, "mploader-offer", (server, make()), daemon=True).start()
+            _offer(server, owner, make)
             return None
     make()
     return None
 
 
+def _offer(server: socket.socket, owner: object, make: Callable[[], Offer]) -> None:
+    server.listen(socket.SOMAXCONN)
+    _servers.add(server)
+    stop = weakref.finalize(owner, _stop, server, os.getpid())
+    try:
+        threading.Thread(None, _serve, "mploader-offer", (server, make()), daemon=True).start()
+    except BaseException:
+        stop()  # or the others would wait for an answer
+        raise
+
+
 def _is_ours(connection: socket.socket) -> bool:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return bool(struct.unpack("3I", credentials)[1] == os.getuid())
+    return bool(struct.unpack("3I", credentials)[1] == os.geteuid())
 
 
 def _ask(address: str) -> Offer:
@@ -57,7 +66,7 @@ def _ask(address: str) -> Offer:
         try:
             connection.connect(address)
         except ConnectionRefusedError:  # bound, and about to listen
-            threading.Event().wait(0.1)
+            time.sleep(0.1)
             raise
         if not _is_ours(connection):
             raise PermissionError(address)

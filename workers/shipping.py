@@ -92,10 +92,15 @@ class Shipment:
             self._spans.append((self._size, self._size + part.nbytes))
             self._size += part.nbytes + -part.nbytes % 64
         self._descriptor: Any = system.memory_file(self._size)
-        with open(self._descriptor, "wb", closefd=False) as out:
-            for part, (start, _) in zip(parts, self._spans, strict=True):
-                out.seek(start)
-                out.write(part)
+        try:
+            with open(self._descriptor, "wb", closefd=False) as out:
+                for part, (start, _) in zip(parts, self._spans, strict=True):
+                    out.seek(start)
+                    out.write(part)
+        except BaseException as error:
+            self.close()
+            error.add_note(f"mploader: while copying {self._size:,} bytes for the workers")
+            raise
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_descriptor": reduction.DupFd(self._descriptor)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import os
 import signal
@@ -13,13 +14,14 @@ from mploader.workers import system
 from mploader.workers.link import STATUS_SLOT
 from mploader.workers.slots import Slot
 
-IDLE, ITEM, COUNT, FIRST_ITEMS = range(4)
+PHASE, ITEM, COUNT, FIRST_ITEMS = range(4)
+STARTING, IDLE, BUSY = range(3)
 NO_ITEM = -1
 _LISTED_ITEMS = 8
 _WORDS_BYTES = 8 * (FIRST_ITEMS + _LISTED_ITEMS)
 _PAGE_BYTES = 1 << 16
 _STACK_SIGNAL = signal.SIGUSR2
-_STACK_WAIT_S = 0.5
+_STACK_WAIT_S = 1.0
 
 # A job sets ``status.words[status.ITEM]`` at each item. Outside a worker nobody reads it.
 words = memoryview(bytearray(_WORDS_BYTES)).cast("q")
@@ -32,48 +34,69 @@ def note_items(items: Sequence[int], count: int) -> None:
         words[index] = item
 
 
-def share(announce: Callable[[int, int, int], None]) -> None:
-    """Move this worker's page to shared memory. Stack dumps go behind the words."""
-    global words
-    descriptor = system.memory_file(_PAGE_BYTES)
-    words = memoryview(system.map_file(descriptor, _PAGE_BYTES))[:_WORDS_BYTES].cast("q")
-    words[ITEM] = NO_ITEM
-    os.lseek(descriptor, _WORDS_BYTES, os.SEEK_SET)
-    faulthandler.enable(descriptor, all_threads=False)
-    faulthandler.register(_STACK_SIGNAL, descriptor, all_threads=False)
-    announce(STATUS_SLOT, _PAGE_BYTES, os.dup(descriptor))
+class Page:
+    """The worker's side. It moves ``words`` to shared memory, and stack dumps go behind them."""
+
+    def __init__(self, announce: Callable[[int, int, int], None]) -> None:
+        global words
+        self._descriptor = descriptor = system.memory_file(_PAGE_BYTES)
+        memory = system.map_file(descriptor, _PAGE_BYTES)
+        system.commit(memory, _PAGE_BYTES)  # the coordinator reads all of it
+        words = memoryview(memory)[:_WORDS_BYTES].cast("q")
+        words[ITEM] = NO_ITEM
+        self._text = memoryview(memory)[_WORDS_BYTES:]
+        os.lseek(descriptor, _WORDS_BYTES, os.SEEK_SET)
+        faulthandler.enable(descriptor, all_threads=False)
+        faulthandler.register(_STACK_SIGNAL, descriptor, all_threads=False)
+        announce(STATUS_SLOT, _PAGE_BYTES, os.dup(descriptor))
+
+    def begin_task(self) -> None:
+        words[ITEM], words[COUNT], words[PHASE] = NO_ITEM, 0, BUSY
+        if self._text[0]:  # the stack of an earlier stall
+            self._text[:] = bytes(len(self._text))
+            os.lseek(self._descriptor, _WORDS_BYTES, os.SEEK_SET)
+
+    def write(self, text: str) -> None:
+        os.write(self._descriptor, text.encode(errors="replace")[-len(self._text) // 2 :])
 
 
 class Report(NamedTuple):
     """What the page said."""
 
-    idle: bool = False
+    phase: int = STARTING
     item: int | None = None
     items: tuple[int, ...] = ()
     total: int = 0  # of which ``items`` are the first
     stack: str = ""
 
+    def activity(self, at_work: Callable[[Report], str]) -> str:
+        """The words after "it was", which are those of ``at_work`` if it had a task in hand."""
+        if self.phase == BUSY:
+            return at_work(self)
+        return "starting" if self.phase == STARTING else "between two tasks"
+
 
 def read(page: Slot | None) -> Report:
     if page is None:
         return Report()
-    idle, item, count, *items = memoryview(page.memory)[:_WORDS_BYTES].cast("q")
+    phase, item, count, *items = memoryview(page.memory)[:_WORDS_BYTES].cast("q")
     text = bytes(page.memory[_WORDS_BYTES:]).rstrip(b"\0").decode(errors="replace")
     stack = text.partition("\nExtension modules:")[0].strip()
-    return Report(bool(idle), None if item == NO_ITEM else item, tuple(items[:count]), count, stack)
+    return Report(phase, None if item == NO_ITEM else item, tuple(items[:count]), count, stack)
 
 
 def read_live(page: Slot | None, pid: int) -> Report:
     """The report of a running worker, with its stack if it can still take a signal."""
     if page is None:
         return Report()
-    earlier = last = read(page).stack
-    os.kill(pid, _STACK_SIGNAL)
+    before = read(page)  # it may move on while its stack is waited for
+    last = before.stack
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, _STACK_SIGNAL)
     deadline = time.monotonic() + _STACK_WAIT_S
     while time.monotonic() < deadline:
         time.sleep(0.02)
         previous, last = last, read(page).stack
-        if earlier != last == previous:
+        if before.stack != last == previous:
             break
-    report = read(page)
-    return report._replace(stack=report.stack.removeprefix(earlier).strip())
+    return before._replace(stack=last.removeprefix(before.stack).strip())

@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import math
 import mmap
 import multiprocessing
 import os
+import resource
 import signal
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mploader.workers import memory as free_memory
+
 _LINUX = sys.platform == "linux"
-_MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
-_MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25
+_MAP_FIXED, _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 0x10, 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 22, 23, 25
 _HUGE_PAGE = 2 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _WATCH_INTERVAL_S = 0.5
@@ -40,16 +44,37 @@ _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 
 
 def memory_file(size: int) -> int:
-    """Return the descriptor of a sparse file with no name, so that nothing can outlive us."""
+    """Return the descriptor of a sparse file with no name, so that nothing can outlive us.
+
+    Only this user may open it, and nobody can shorten it under a mapping.
+    """
     if _LINUX:
         # Conda builds its Pythons for an old glibc, so they lack os.memfd_create.
-        if (descriptor := _libc.memfd_create(b"mploader", _MFD_CLOEXEC)) < 0:
+        if (descriptor := _libc.memfd_create(b"mploader", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) < 0:
             raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        with contextlib.suppress(OSError):  # sandboxes that imitate Linux
+            os.fchmod(descriptor, 0o600)
+            fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, size)
+    try:
+        os.ftruncate(descriptor, size)
+    except OSError as error:
+        os.close(descriptor)
+        raise _refused(error.errno, size) from None
     return descriptor
+
+
+def _refused(code: Any, size: int) -> OSError:
+    """The error for memory that was not to be had, with the figures that explain it."""
+    text = (
+        f"{os.strerror(code)}: {size:,} bytes were needed and {free_memory.available():,} are free"
+    )
+    for limit, flag in ((resource.RLIMIT_AS, "v"), (resource.RLIMIT_FSIZE, "f")):
+        if (allowed := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+            text += f", but `ulimit -{flag}` allows {allowed:,} in all"
+    return OSError(code, text)
 
 
 def map_file(
@@ -60,7 +85,10 @@ def map_file(
 ) -> mmap.mmap:
     """Map a file. The mapping holds no descriptor."""
     # mmap.mmap(descriptor) keeps a duplicate open, so lay the file over an anonymous mapping.
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE, access)
+    try:
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE, access)
+    except OSError as error:
+        raise _refused(error.errno, size) from None
     start = np.frombuffer(memory, np.uint8).ctypes.data
     if _libc.mmap(start, size, access, flags | _MAP_FIXED, descriptor, 0) != start:
         code = ctypes.get_errno()
@@ -83,12 +111,23 @@ def populate(memory: mmap.mmap, size: int) -> None:
             memory.madvise(_MADV_POPULATE_READ, 0, size)
 
 
+def commit(memory: mmap.mmap, size: int) -> None:
+    """Take the pages of the first ``size`` bytes now, or raise where a store would be SIGBUS."""
+    try:
+        if _LINUX:
+            memory.madvise(_MADV_POPULATE_WRITE, 0, size)
+    except OSError as error:
+        if error.errno in (errno.EFAULT, errno.ENOMEM):  # otherwise, a kernel before 5.14
+            raise _refused(errno.ENOMEM, size) from None
+
+
 def use_huge_pages(memory: mmap.mmap, size: int) -> None:
     """Ask for the start of a fresh mapping in pages that cost little to map again."""
     whole = size - size % _HUGE_PAGE
     if _LINUX and whole:
-        np.frombuffer(memory, np.uint8)[:whole:_HUGE_PAGE] = 0  # an empty range is refused
         with contextlib.suppress(OSError):  # kernels before 6.1, or no huge page to be had
+            for start in range(0, whole, _HUGE_PAGE):  # an empty range is refused
+                memory.madvise(_MADV_POPULATE_WRITE, start, 1)
             memory.madvise(_MADV_COLLAPSE, 0, whole)
 
 
@@ -105,41 +144,30 @@ def start_method(chosen: str | None = None) -> str:
     return method or multiprocessing.get_all_start_methods()[0]
 
 
-def limit_native_threads() -> None:
-    """Thread pools inherited through fork have no threads, and waiting on them hangs."""
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)
-    if cv2 := sys.modules.get("cv2"):
-        cv2.setNumThreads(0)  # 1 would join the missing threads
+def pipeline_start_method(chosen: str | None) -> str:
+    """As ``start_method``, but on Linux fork takes the place of Python's default, as in MindSpore.
 
-
-@contextlib.contextmanager
-def ctrl_c_deferred() -> Iterator[list[int]]:
-    """Deliver a Ctrl-C only after the block, which can see in the list that one has come.
-
-    A signal mask would not do: any other thread may take the signal on the main thread's behalf.
+    From 3.14 that is a fork server, whose workers import everything again for each epoch.
     """
-    came: list[int] = []
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield came
-        return
-    signal.signal(signal.SIGINT, lambda number, _: came.append(number))
-    try:
-        yield came
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if came:
-            signal.raise_signal(signal.SIGINT)
+    method, default = start_method(chosen), multiprocessing.get_all_start_methods()[0]
+    return "fork" if _LINUX and chosen is None and method == default else method
+
+
+def kill_on_close(lifeline: int, pid: int) -> None:
+    """Have the kernel kill ``pid`` once nobody can write to the pipe that ``lifeline`` reads.
+
+    That works while it is starting or stopped, and while native code holds its GIL.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(ProcessLookupError):
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, pid)
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def die_with(coordinator: int, lifeline: int) -> None:
     """End this process when ``coordinator`` does. It alone can write to the ``lifeline`` pipe."""
-    if sys.platform == "linux":
-        # The kernel kills us when the pipe closes, even while native code holds the GIL.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    kill_on_close(lifeline, os.getpid())
 
     def watch() -> None:
         # A fork made by native code keeps the pipe open.
@@ -150,6 +178,23 @@ def die_with(coordinator: int, lifeline: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, name="mploader-watch", daemon=True).start()
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether a signal has stopped the process. A debugger's stop does not count."""
+    import psutil  # few runs come here
+
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    except (psutil.Error, OSError):
+        return False
+
+
+def allow_more_descriptors() -> None:
+    """Raise this process's limit as far as it may."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):  # macOS states a limit that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def local_ranks() -> int:

@@ -16,10 +16,11 @@ from mploader.engine.dispatch import Dispatcher
 from mploader.engine.tasks import Work, least_size
 from mploader.plan.base import Node, Origins, Rows, Stream
 from mploader.plan.streams import Parallel, as_stream
-from mploader.workers import system
+from mploader.workers import interrupts, system
 from mploader.workers.errors import WorkerDied
-from mploader.workers.executors import Executor, InlineExecutor, ThreadExecutor
+from mploader.workers.executors import Executor, InlineExecutor, Policy, ThreadExecutor
 from mploader.workers.processes import Depot, ProcessExecutor
+from mploader.workers.status import Report
 
 # An epoch shorter than this runs inline. Workers that must be forked for each need longer to pay.
 _TINY_S, _TINY_UNLESS_KEPT_S = 0.005, 0.05
@@ -43,13 +44,17 @@ class Session:
         # Nothing of the user's can change under it, so it may work ahead and serve later loops.
         self.reusable = not any(plan.runs_user_code or plan.reads_user_state for plan in plans)
         parallels = [plan for plan in plans if isinstance(plan, Parallel)]
+        self.closed = False
+        self._policy = Policy(
+            partial(_describe, origins), settings.stall_warning_s, settings.worker_timeout_s
+        )
         self.executor = self._start(
             parallels, settings.workers if workers is None else workers, depot
         )
-        close = self.executor.close
+        self._finalizer = weakref.finalize(self, interrupts.finalizing, self.executor.close)
+        self._finalizer.atexit = False  # the executor sees to that, and to threads that still loop
         if isinstance(self.executor, ProcessExecutor) and not self.root.has_user_code():
-            close = partial(self.executor.close, grace_s=0)  # no lock of the user's can be held
-        self._stop = weakref.finalize(self, close)
+            self.executor.grace_s = 0  # no lock of the user's can be held
         self._dispatchers = {
             parallel: Dispatcher(
                 self.executor, recipe, settings.prefetch, least_size(parallel.feed)
@@ -70,20 +75,23 @@ class Session:
             return RayExecutor(work, workers)
         size = workers or min(system.usable_cpus(), _MOST_DEFAULT_WORKERS)
         if kind == "threads":
-            return ThreadExecutor(work, size)
+            return ThreadExecutor(work, size, self._policy)
         if multiprocessing.current_process().daemon:  # another loader's worker may not have any
             return InlineExecutor(work)
         tiny = warmup.warm(self.root) < (_TINY_S if self.reusable else _TINY_UNLESS_KEPT_S)
         if tiny and kind == "auto" and workers is None:
             return InlineExecutor(work)
-        return ProcessExecutor(work, size, self.settings.start_method, depot=depot)
-
-    @property
-    def closed(self) -> bool:
-        return not self._stop.alive
+        method = system.pipeline_start_method(self.settings.start_method)
+        restart = self.settings.restart_workers is not False
+        return ProcessExecutor(
+            work, size, method, restart=restart, policy=self._policy, depot=depot
+        )
 
     def close(self) -> None:
-        self._stop()
+        self.closed = True
+        if self._finalizer.alive:
+            self.executor.close()
+            self._finalizer.detach()
 
     def dispatch(self, parallel: Parallel, epoch: int) -> Iterator[Block]:
         dispatcher, feed = self._dispatchers[parallel], parallel.feed
@@ -98,30 +106,25 @@ class Session:
         except GeneratorExit:
             raise
         except BaseException as error:
+            self.closed = True  # at once, in case a second Ctrl-C follows
             self.close()
             self._explain(error)
             raise
 
     def _explain(self, error: BaseException) -> None:
-        describe = self._origins.describe
-        if isinstance(error, WorkerDied) and error.report.item is not None:
-            error.elaborate(
-                f"It was the second to die on one block, at {describe(error.report.item)}."
-            )
-        elif isinstance(error, WorkerDied):
-            report = error.report
-            rows = ", ".join(map(describe, report.items)) + ", ..." * (
-                report.total > len(report.items)
-            )
-            block = (
-                f"on one block, of {report.total} row(s): {rows}"
-                if rows
-                else "before reading a row"
-            )
-            error.elaborate(f"It was the second to die {block}.")
+        if isinstance(error, WorkerDied):
+            error.elaborate(self._policy.activity(error.task, error.report))
         blame = pop_blame(error)
         where = [blame[key] for key in ("step", "within") if key in blame]
         if "origin" in blame:
-            where.append(describe(blame["origin"]))
+            where.append(self._origins.describe(blame["origin"]))
         if where:
             error.add_note("mploader: in " + ", ".join(where))
+
+
+def _describe(origins: Origins, task: object, report: Report) -> str:
+    """What a worker is doing, from the rows on its status page."""
+    if report.item is not None:
+        return f"at {origins.describe(report.item)}"
+    rows = [*map(origins.describe, report.items), *["..."] * (report.total > len(report.items))]
+    return f"on a block of {report.total} row(s): {', '.join(rows)}" if rows else "on a block"

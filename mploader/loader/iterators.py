@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import threading
 import time
 import warnings
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils.data import DataLoader
@@ -60,9 +61,15 @@ class Memory:
 
 
 class LoaderIterator(private.BaseIterator):
-    """One pass over a loader. ``delivered`` counts the batches that it has given."""
+    """One pass over a loader. ``delivered`` counts the batches that it has given.
+
+    Threads may share it, and then each batch goes to one of them.
+    """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
+        # A persistent iterator is made anew in place, maybe while another thread waits its turn.
+        self._turn: threading.RLock = vars(self).get("_turn") or threading.RLock()
+        self._failure: str | None = None
         self._memory = memory = Memory.of(loader)
         self._waits = tracing.Waits()
         self._ledger, loaded = Ledger(loader), memory.loaded
@@ -161,22 +168,39 @@ class LoaderIterator(private.BaseIterator):
     def _next_batch(self) -> Any:
         raise NotImplementedError
 
+    def _fail(self, error: BaseException) -> NoReturn:
+        """Stop for good. An interruption may have lost a batch, and so shifted the rest."""
+        self._failure = f"{type(error).__name__}: {error}".removesuffix(": ")
+        self.close()
+        raise error
+
     def stats(self) -> dict[str, Any]:
         """How long it has kept its loop waiting, and inside ``profiling.record()``, why."""
         return self._waits.stats(self)
 
     def __next__(self) -> Any:
-        asked, starts = time.perf_counter(), not self.delivered or bool(self._loaded)
-        if self._loaded:
-            batch = self._first_after_loading(self._loaded, self._loader)
-        elif private.profiling():
-            with torch.autograd.profiler.record_function(self.label):
-                batch = self._next_batch()
-        else:
-            batch = self._next_batch()
-        self._waits.note(asked, time.perf_counter(), starts)
-        self.delivered += 1
-        if (length := self.stated_length) is not None and self.delivered > length:
+        with self._turn:
+            try:
+                if self._failure:
+                    raise RuntimeError(
+                        f"this iterator's batches were stopped by {self._failure}\n"
+                        "Begin a new loop over the loader."
+                    )
+                asked, starts = time.perf_counter(), not self.delivered or bool(self._loaded)
+                if self._loaded:
+                    batch = self._first_after_loading(self._loaded, self._loader)
+                elif private.profiling():
+                    with torch.autograd.profiler.record_function(self.label):
+                        batch = self._next_batch()
+                else:
+                    batch = self._next_batch()
+                self._waits.note(asked, time.perf_counter(), starts)
+                self.delivered, length = self.delivered + 1, self.stated_length
+            except Exception:
+                raise  # as in torch, the next batch may be asked for
+            except BaseException as error:
+                self._fail(error)
+        if length is not None and self.delivered > length:
             warnings.warn(
                 f"Length of IterableDataset {self.dataset} was reported to be {length}, but it "
                 "has given more. With workers, each must yield only its own part of the stream.",

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 import reprlib
+import threading
 import weakref
 from collections import deque
 from collections.abc import Collection
@@ -12,15 +15,17 @@ from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader
 
+from mploader import config
 from mploader.loader import private, resume_marks, sampling, tensors
 from mploader.loader.iterators import LoaderIterator
 from mploader.loader.job import Inspected, Job, Marked, Raised, Rewind, StreamEnded
 from mploader.loader.pinning import Pinner
 from mploader.loader.resume_marks import Bookmark, Mark
-from mploader.workers import streaming, system
+from mploader.workers import interrupts, streaming, system
 from mploader.workers.errors import WorkerDied
-from mploader.workers.executors import Ticket
+from mploader.workers.executors import Policy, Ticket, log
 from mploader.workers.processes import ProcessExecutor
+from mploader.workers.status import Report
 
 _GRACE_S = 5.0  # as torch gives a worker to finish its batch, in case it holds a lock
 _GRACE_AFTER_ERROR_S = 0.05
@@ -41,13 +46,12 @@ class WorkerIterator(LoaderIterator):
         self._taken: dict[Ticket, Any] = {}  # results that are being pinned ahead of their turn
         self._moved: dict[Ticket, Mark] = {}  # came with a result, and counts when that is given
         self._numbers: dict[Ticket, int] = {}  # in the sampler's order, if they may leave it
-        self._failure: str | None = None
-        self._executor = self._start_workers(loader)
-        self._pinner = Pinner(self.pin_device) if self.pins else None
-        self._grace_s = [_GRACE_S]  # in a list, which the finalizer shares
-        self._stop = weakref.finalize(self, _stop, self._executor, self._pinner, self._grace_s)
+        self._restarts, self._restarted_at = config.current().restart_workers is True, -1
+        self._finalizer: Any = None
         loaded = self._loaded if self._resumes else None
         try:
+            self._plan_workers(loader)
+            self._start_workers(self._bookmarks(self._ledger.under_way) if self._resumes else [])
             if loaded is None:
                 self._ledger.open()
                 self.restart_sampler(loader)
@@ -64,25 +68,26 @@ class WorkerIterator(LoaderIterator):
             self._fail(error)
         self._ready()
 
-    def _bookmarks(self) -> list[Bookmark]:
+    def _bookmarks(self, under_way: bool) -> list[Bookmark]:
+        """Where each worker was after the last of its batches that has been delivered."""
         ledger = self._ledger
-        if not self._resumes:
-            return []
-        if not ledger.under_way:
+        if not under_way:
             return [Bookmark({}, mark | {"spent": True}, 0) for mark in ledger.latest]
         openings, keys = ledger.openings or [{}] * self._size, self._recipe.stream_keys
         places = zip(openings, ledger.latest, ledger.counts, strict=True)
         return [Bookmark(*place, keys) for place in places]
 
-    def _start_workers(self, loader: DataLoader[Any]) -> ProcessExecutor:
-        context, depot = loader.multiprocessing_context, self._memory.reserve.depot
+    def _plan_workers(self, loader: DataLoader[Any]) -> None:
+        self._context = context = loader.multiprocessing_context
         if system.start_method(context and context.get_start_method()) != "fork":
             tensors.prepare_shipping()
-        elif self._recipe.is_default and depot.largest >= streaming.COLUMN_BYTES:
+        elif (
+            self._recipe.is_default and self._memory.reserve.depot.largest >= streaming.COLUMN_BYTES
+        ):
             streaming.prepare()
         resume_marks.prepare()
         checks = self._memory.watch.checks(self._recipe.is_stream, self._size, self._persistent)
-        job = Job(
+        self._job = Job(
             self._recipe,
             self._size,
             self.base_seed,
@@ -90,47 +95,88 @@ class WorkerIterator(LoaderIterator):
             self.rank_of_world,
             loader.worker_init_fn,
             checks,
-            self._bookmarks(),
+            [],
         )
-        # Torch starts every worker before it asks the sampler, which they might otherwise notice.
-        eager = not sampling.is_self_contained(self.index_sampler)
-        return ProcessExecutor(job, self._size, context, restart=False, depot=depot, eager=eager)
+        describe = functools.partial(_describe, self._recipe.is_stream, self.batched)
+        self._policy = Policy(describe, config.current().stall_warning_s)
+
+    def _start_workers(self, bookmarks: list[Bookmark]) -> None:
+        self._executor = ProcessExecutor(
+            dataclasses.replace(self._job, bookmarks=bookmarks, shared_seed=self.shared_seed),
+            self._size,
+            self._context,
+            restart=False,
+            policy=self._policy,
+            depot=self._memory.reserve.depot,
+            # Torch starts every worker before it asks the sampler, which they might notice.
+            eager=not sampling.is_self_contained(self.index_sampler),
+            share_positions=self._recipe.is_stream,  # its workers may take turns at one file
+        )
+        self._executor.grace_s = _GRACE_S
+        self._pinner = Pinner(self.pin_device) if self.pins else None
+        stop = functools.partial(_stop, self._executor, self._pinner)
+        self._finalizer = weakref.finalize(self, interrupts.finalizing, stop)
+        self._finalizer.atexit = False  # the executor sees to that, and to threads that still loop
+
+    def _stop_workers(self, grace_s: float | None = None) -> None:
+        if self._finalizer and self._finalizer.alive:
+            _stop(self._executor, self._pinner, grace_s)
+            self._finalizer.detach()
+
+    def _replace_workers(self) -> None:
+        """Start all of them again as a resumed loader would, and ask again for what is pending."""
+        self._stop_workers()
+        self._restarted_at = self._waits.batches
+        self._taken.clear()
+        self._moved.clear()
+        self._start_workers(self._bookmarks(type(self._pending[0].task) is not Rewind))
+        self._executor.start_all()
+        for ticket in self._pending:
+            self._executor.take_on(ticket)
 
     def rewind(self, loader: DataLoader[Any]) -> None:
-        if self._memory.loaded:  # only new workers can take it
-            self.close()
-        if not self._stop.alive or self._executor.inherited:
-            WorkerIterator.__init__(self, loader)  # also after an error, or in a forked child
-            return
-        self._memory.move_on(self._ledger)
-        self._begin_again(loader)
+        if self._executor.inherited:  # another thread may have been at it when we were forked
+            self._turn = threading.RLock()
+        with self._turn:
+            try:
+                if self._memory.loaded or self._failure or self._executor.closed:
+                    self.close()  # only new workers can take a loaded state
+                    WorkerIterator.__init__(self, loader)
+                else:
+                    self._memory.move_on(self._ledger)
+                    self._begin_again(loader)
+            except BaseException as error:
+                self._fail(error)
 
     def _begin_again(self, loader: DataLoader[Any]) -> None:
+        self._drain()
         self._ledger.open()
         self.restart_sampler(loader)
         self._ledger.seeds = [self.base_seed, self.shared_seed]
-        abandoned = list(self._pending)
-        stale = [ticket for ticket in abandoned if ticket not in self._taken]
-        self._numbers.clear()
-        self._pending.clear()
-        self._taken.clear()
         if self._recipe.is_stream:
-            stale += [self._submit(Rewind(self.shared_seed), w) for w in range(self._size)]
-        try:
-            while stale:
-                stale.remove(ticket := self._wait(stale))
-                with contextlib.suppress(Exception):
-                    self._unmarked(ticket)
-        finally:
-            self._executor.discard(stale)
-        for ticket in abandoned:  # making them has moved the workers' generators
-            self._absorb(ticket)
+            self._pending += [self._submit(Rewind(self.shared_seed), w) for w in range(self._size)]
+            self._drain()
         self._fill()
 
+    def _drain(self) -> None:
+        """Let the pending tasks finish, and keep only how they moved the workers' generators."""
+        pending, taken = self._pending, self._taken
+        while unfinished := [t for t in pending if t.outcome is None and t not in taken]:
+            self._wait(unfinished)
+        for ticket in pending:
+            if ticket not in taken:
+                with contextlib.suppress(Exception):
+                    self._unmarked(ticket)
+            self._absorb(ticket)
+        self._numbers.clear()
+        pending.clear()
+        taken.clear()
+
     def close(self) -> None:
-        self._pending.clear()
-        self._taken.clear()
-        self._stop()
+        self._stop_workers(_GRACE_AFTER_ERROR_S if self._failure else None)
+        with self._turn:  # a thread that was waiting for them has been woken by now
+            self._pending.clear()
+            self._taken.clear()
 
     def _fill(self) -> None:
         ledger, fresh = self._ledger, not self._resumes
@@ -184,8 +230,6 @@ class WorkerIterator(LoaderIterator):
             worker = ticket.worker
             try:
                 answer = self._taken.pop(ticket) if self._taken else self._take(ticket)
-            except KeyboardInterrupt as error:
-                self._fail(error)
             except Exception:  # the batch would not pickle
                 self._count_off(ticket)
                 raise
@@ -202,8 +246,6 @@ class WorkerIterator(LoaderIterator):
                 self._pin_ahead()
                 return answer.result()
             return answer
-        if self._failure:
-            raise RuntimeError(f"this iterator's workers were stopped by {self._failure}")
         self._end_epoch()
         if not self._persistent:
             self.close()
@@ -235,23 +277,34 @@ class WorkerIterator(LoaderIterator):
 
     def _wait(self, tickets: Collection[Ticket]) -> Ticket:
         try:
-            ticket = self._executor.wait(tickets, self._timeout_s)
-        except WorkerDied as death:
-            death.args = (f"DataLoader {death}",)
-            doing = self._describe(death.task, death.report.item)
-            death.elaborate("It had no batch in hand." if death.report.idle else f"It was {doing}.")
-            self._fail(death)
+            while True:
+                try:
+                    ticket = self._executor.wait(tickets, self._timeout_s)
+                    break
+                except WorkerDied as death:
+                    self._survive(death)
         except BaseException as error:
             self._fail(error)
         if ticket is None:
-            self._grace_s[0] = _GRACE_AFTER_ERROR_S
+            self._executor.grace_s = _GRACE_AFTER_ERROR_S
             stuck: Any = next(iter(tickets))
             report = self._executor.inspect(stuck.worker)
             raise RuntimeError(
                 f"DataLoader timed out after {self._timeout_s} seconds. Worker {stuck.worker} is "
-                f"{self._describe(stuck.task, report.item)}.\n{report.stack}".rstrip()
+                f"{self._policy.activity(stuck.task, report)}.\n{report.stack}".rstrip()
             )
         return ticket
+
+    def _survive(self, death: WorkerDied) -> None:
+        """Replace the workers if that is wanted, unless the last ones gave nothing either."""
+        death.args = (f"DataLoader {death}",)
+        doing = self._policy.activity(death.task, death.report)
+        if not self._restarts or self._restarted_at == self._waits.batches:
+            death.repeated = self._restarts
+            death.elaborate(doing)
+            raise death
+        log.warning("mploader: %s. It was %s. The workers are started again.", death, doing)
+        self._replace_workers()
 
     def _unmarked(self, ticket: Ticket) -> Any:
         answer = self._executor.result(ticket)
@@ -278,8 +331,9 @@ class WorkerIterator(LoaderIterator):
                     if self._in_order:
                         return
                     continue
-            except WorkerDied:
-                return  # raised again at the first batch that it withholds
+            except WorkerDied as death:  # raised again at the first batch that it withholds
+                death.__traceback__ = None  # or the executor, which keeps it, would keep us
+                return
             except BaseException as error:
                 self._fail(error)
             try:
@@ -287,35 +341,30 @@ class WorkerIterator(LoaderIterator):
             except Exception as error:
                 self._taken[ticket] = Pinner.failed(error)
 
-    def _fail(self, error: BaseException) -> NoReturn:
-        """Stop for good. An interrupted read may have lost a batch, and so shifted the rest."""
-        self._failure = f"{type(error).__name__}: {error}".removesuffix(": ")
-        self._grace_s[0] = _GRACE_AFTER_ERROR_S
-        self.close()
-        raise error
-
     def _raise(self, answer: Raised, ticket: Ticket) -> NoReturn:
         original = answer.failure.rebuild()
         original.__cause__ = None  # the message will hold the traceback
         text = answer.trace
         if answer.place is not None:
-            text += f"The worker was {self._describe(ticket.task, answer.place)}."
+            doing = self._policy.describe(ticket.task, Report(item=answer.place))
+            text += f"The worker was {doing}."
         try:
             private.raise_as_torch(original, f"in DataLoader worker process {ticket.worker}", text)
         except BaseException as error:
             raise error from original
 
-    def _describe(self, task: Any, place: int | None) -> str:
-        if self._recipe.is_stream:
-            return "reading or collating its stream"
-        keys = sampling.unpacked(task) if self.batched else task
-        if place is None:
-            return f"making the batch of indices {reprlib.repr(keys)}"
-        key = next(itertools.islice(keys, place, None), None) if self.batched else keys
-        return f"reading the sample at index {reprlib.repr(key)}"
+
+def _describe(is_stream: bool, batched: bool, task: Any, report: Report) -> str:
+    if is_stream:
+        return "reading or collating its stream"
+    keys = sampling.unpacked(task) if batched else task
+    if report.item is None:
+        return f"making the batch of indices {reprlib.repr(keys)}"
+    key = next(itertools.islice(keys, report.item, None), None) if batched else keys
+    return f"reading the sample at index {reprlib.repr(key)}"
 
 
-def _stop(executor: ProcessExecutor, pinner: Pinner | None, grace_s: list[float]) -> None:
-    executor.close(grace_s[0])
+def _stop(executor: ProcessExecutor, pinner: Pinner | None, grace_s: float | None = None) -> None:
     if pinner:
         pinner.close()
+    executor.close(grace_s)

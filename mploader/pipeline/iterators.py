@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, Self
@@ -14,10 +15,18 @@ from mploader.blocks import columns
 from mploader.blocks.block import Block
 from mploader.pipeline.loops import Delivery, Loops
 from mploader.pipeline.state import Position
+from mploader.workers import interrupts
+
+_NO_ROWS: Iterator[Any] = iter(())
 
 
 class _Iterator:
-    """A ``for`` loop over it is one epoch. After ``break``, the next loop goes on from there."""
+    """A ``for`` loop over it is one epoch. After ``break``, the next loop goes on from there.
+
+    Threads may share it, and then each row goes to one of them.
+    """
+
+    _blocks: Generator[Delivery, None, None] | None = None
 
     def __init__(
         self,
@@ -30,8 +39,8 @@ class _Iterator:
         self._loops, self._names = loops, names
         self._epochs, self._epochs_left = num_epochs, num_epochs or 1
         self._to_tensor = None if output_numpy else tensor_maker()
-        self._blocks: Generator[Delivery, None, None] | None = None
-        self._rows: Iterator[Any] = iter(())
+        self._rows, self._turn = _NO_ROWS, threading.RLock()
+        self._interruption: type[BaseException] | None = None
         self._stopped = False
         self._waits, self._block_end = tracing.Waits(), 0
 
@@ -42,40 +51,62 @@ class _Iterator:
         return list(self._names)
 
     def __iter__(self) -> Self:
-        if self._epochs is not None and self._blocks is None and not self._epochs_left:
+        if self._interruption and self._epochs_left:
+            self._leave_epoch()
+            self._interruption = None
+        elif self._epochs and not (self._epochs_left or self._blocks or self._interruption):
             reason = "was stopped" if self._stopped else f"has given its {self._epochs} epoch(s)"
             raise RuntimeError(f"this iterator {reason}. Create another, or raise num_epochs.")
         return self
 
     def __next__(self) -> Any:
-        row = next(self._rows, None)
-        while row is None:
-            self._rows = iter(())  # frees the last block before the next is asked for
-            asked, starts_epoch = time.perf_counter(), self._blocks is None
-            if self._blocks is None:
-                if not self._epochs_left:
-                    raise StopIteration
-                self._block_end = 0
-                self._blocks, self._epochs_left = self._loops.begin(), self._epochs_left - 1
+        with self._turn:
             try:
-                block, crowded = next(self._blocks)
-                self._rows, count = self._rows_of(block, crowded), len(block)
-                del block
-            except BaseException as error:
+                row = next(self._rows, None) or self._first_of_next_block()
+                self._loops.position.delivered += 1  # type: ignore[union-attr]
+                return row
+            except Exception:
                 self._leave_epoch()
-                if isinstance(error, StopIteration):
-                    self._loops.finish()
                 raise
-            row = next(self._rows)
-            self._waits.note(asked, time.perf_counter(), starts_epoch, count)
-            self._block_end = self._loops.position.delivered + count  # type: ignore[union-attr]
-        self._loops.position.delivered += 1  # type: ignore[union-attr]
+            except BaseException as error:
+                # The rest of the epoch is lost, which must not pass for its end.
+                self._rows, self._interruption = _NO_ROWS, error.__class__
+                self._leave_epoch()
+                raise
+
+    def _first_of_next_block(self) -> Any:
+        self._rows = _NO_ROWS  # frees the last block before the next is asked for
+        if self._interruption:
+            raise RuntimeError(
+                f"this iterator's epoch was stopped by {self._interruption.__name__}. Begin a new "
+                "loop over the dataset, or go on after load_state_dict(state_dict())."
+            )
+        asked, starts_epoch = time.perf_counter(), self._blocks is None
+        if self._blocks is None:
+            if not self._epochs_left:
+                raise StopIteration
+            self._block_end = 0
+            self._blocks, self._epochs_left = self._loops.begin(), self._epochs_left - 1
+        try:
+            block, crowded = next(self._blocks)
+        except StopIteration:
+            self._loops.finish()
+            raise
+        self._rows, count = self._rows_of(block, crowded), len(block)
+        del block
+        row = next(self._rows)
+        self._waits.note(asked, time.perf_counter(), starts_epoch, count)
+        self._block_end = self._loops.position.delivered + count  # type: ignore[union-attr]
         return row
 
     def _leave_epoch(self) -> None:
-        blocks, self._blocks, self._rows = self._blocks, None, iter(())
+        blocks, self._blocks, self._rows = self._blocks, None, _NO_ROWS
         if blocks is not None:
             blocks.close()
+
+    def __del__(self) -> None:
+        if self._blocks is not None:  # after a ``break``, the workers may take a while to leave
+            interrupts.finalizing(self._leave_epoch)
 
     @property
     def epoch(self) -> int:
@@ -101,14 +132,16 @@ class _Iterator:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next loop the rest of the epoch in which ``state`` was saved."""
-        unread = self._unread()
-        self._loops.load_state_dict(state)
-        self._waits.batches, self._block_end = self._waits.batches - unread, 0
-        if self._epochs is None:
-            self._epochs_left = 1
-        elif self._blocks is not None and self._epochs > 0:  # the loop under way does not count
-            self._epochs_left += 1
-        self._leave_epoch()
+        with self._turn:
+            unread = self._unread()
+            self._loops.load_state_dict(state)
+            self._waits.batches, self._block_end = self._waits.batches - unread, 0
+            if self._epochs is None:
+                self._epochs_left = 1
+            elif self._epochs > 0 and (self._blocks is not None or self._interruption):
+                self._epochs_left += 1  # the loop under way does not count
+            self._interruption = None
+            self._leave_epoch()
 
     def _rows_of(self, block: Block, crowded: bool) -> Iterator[Any]:
         values = [columns.each_row(block.columns[name]) for name in self._names]
@@ -120,9 +153,10 @@ class _Iterator:
 
     def stop(self) -> None:
         """End the iteration, and stop the dataset's workers. Batches already given stay valid."""
-        self._epochs_left, self._stopped = 0, True
-        self._leave_epoch()
-        self._loops.release()
+        with self._turn:
+            self._epochs_left, self._stopped, self._interruption = 0, True, None
+            self._leave_epoch()
+            self._loops.release()
 
     release = stop
 

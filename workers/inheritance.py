@@ -1,0 +1,70 @@
+"""What a forked worker inherits and cannot use as it is: thread pools, and positions in files."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import re
+import stat
+import sys
+from pathlib import Path
+
+Position = tuple[int, os.stat_result, int]  # a descriptor, its file, and its offset
+
+_OPENMP = re.compile(rb"/lib(?:gomp|omp|iomp5)\b[^/\n]*$", re.MULTILINE)
+
+
+def limit_native_threads() -> None:
+    """Thread pools inherited through fork have no threads, and waiting on them hangs."""
+    for name in ("OMP_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"):  # for libraries yet to be loaded
+        os.environ.setdefault(name, "1")
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+    if cv2 := sys.modules.get("cv2"):
+        cv2.setNumThreads(0)  # 1 would join the missing threads
+    for path in _openmp_runtimes():  # each wheel brings its own
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(path, os.RTLD_NOLOAD).omp_set_num_threads(1)
+
+
+def _openmp_runtimes() -> set[str]:
+    try:
+        maps = Path("/proc/self/maps").read_bytes()
+    except OSError:  # only Linux tells
+        return set()
+    lines = (maps[maps.rfind(b"\n", 0, m.start()) + 1 : m.end()] for m in _OPENMP.finditer(maps))
+    return {os.fsdecode(line[line.index(b"/") :]) for line in lines}
+
+
+def file_positions() -> list[Position]:
+    """Where this process is in each file that it has open for reading alone."""
+    positions = []
+    with contextlib.suppress(OSError):  # only Linux tells
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            try:
+                file = os.fstat(descriptor)
+                if stat.S_ISREG(file.st_mode) and not _flags(descriptor) & os.O_ACCMODE:
+                    positions.append((descriptor, file, os.lseek(descriptor, 0, os.SEEK_CUR)))
+            except OSError:  # closed since it was listed
+                continue
+    return positions
+
+
+def separate(positions: list[Position]) -> None:
+    """Open those files again under the same descriptors.
+
+    A fork shares each offset, so one process's seek would move another's read to the wrong record.
+    """
+    for descriptor, file, offset in positions:
+        with contextlib.suppress(OSError):
+            if os.path.samestat(file, os.fstat(descriptor)):
+                own = os.open(f"/proc/self/fd/{descriptor}", _flags(descriptor) & ~os.O_NOFOLLOW)
+                os.lseek(own, offset, os.SEEK_SET)
+                os.dup2(own, descriptor, os.get_inheritable(descriptor))
+                os.close(own)
+
+
+def _flags(descriptor: int) -> int:
+    return fcntl.fcntl(descriptor, fcntl.F_GETFL)
