@@ -216,6 +216,6 @@ def test_kernels_run_without_avx2_and_with_nowhere_to_cache(tmp_path, run_script
         actual = transforms.Compose([*steps, transforms.TypeCast("float16")])(image)
         expected = (image[:, ::-1] - np.float32([1, 2, 3])) / np.float32([7, 9, 11])
         assert np.array_equal(actual, expected.astype("float16").transpose(2, 0, 1))
-        print(mploader.kernels.jit.__file__)
+        print(mploader.kernels.native.__file__)
     """
     assert run_script(source, env=environment).startswith(str(package))

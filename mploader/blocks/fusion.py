@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mploader.blocks.columns import Picked
-from mploader.workers import slots
+from mploader.workers import slots, system
 
 if TYPE_CHECKING:
     from mploader.blocks.pixels import Pixels
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 MAX_CHANNELS = 4
 _LINE_BYTES = 64
 _STAGING_BYTES = 192 << 10  # stays in the second-level cache
-_ONE_ROW = np.zeros(1, np.int64)
+_IMAGE_BYTES = 5 * 8  # of a row in the kernel's table
 
 
 def by_kernel(pixels: Pixels) -> np.ndarray | None:
@@ -42,69 +42,88 @@ def by_kernel(pixels: Pixels) -> np.ndarray | None:
     for column, value in enumerate((ys.start, ys.step, xs.start, xs.step), 1):
         images[:, column] = value
     out = slots.aligned((count, area, channels), pixels.dtype)
+    table, target = _address(images), _address(out)
     if stored:
         images[:, 0] = source.table.addresses(source.indices)
-        _converter(pixels, actions, row, pixel, plane, count)(images, out.ctypes.data)
+        _Converter(pixels, actions, row, pixel, plane, count).run(table, count, target)
         return out
 
     # Decode and resize a few images at a time, and finish them while they are in the cache.
     source_bytes = row * source.row_shape[0]
     step = min(max(_STAGING_BYTES // source_bytes, 1), count)
     staging = slots.aligned((step * source_bytes // size,), source.dtype)
-    images[:, 0] = staging.ctypes.data + np.arange(count) % step * source_bytes
-    render, convert = source.renderer(), _converter(pixels, actions, row, pixel, plane, step)
-    target, image_bytes = out.ctypes.data, out.strides[0]
+    images[:, 0] = _address(staging) + np.arange(count) % step * source_bytes
+    render, converter = source.renderer(), _Converter(pixels, actions, row, pixel, plane, step)
     for first in range(0, count, step):
-        render(first, min(first + step, count), staging)
-        convert(images[first : first + step], target + first * image_bytes)
+        render(first, stop := min(first + step, count), staging)
+        converter.run(table + first * _IMAGE_BYTES, stop - first, target + first * out.strides[0])
     return out
 
 
-def _converter(
-    pixels: Pixels, actions: tuple[Any, ...], row: int, pixel: int, plane: int, most: int
-) -> Callable[[np.ndarray, int], None]:
-    """A function of up to ``most`` rows of the kernel's table, and the address to fill."""
-    ys, xs, channels, dtype = pixels.ys, pixels.xs, pixels.channels, pixels.source.dtype
-    area, size, target_size = ys.size * xs.size, dtype.itemsize, pixels.dtype.itemsize
-    planar_source, planar = pixel == size, pixels.planar or channels == 1
-    operands = _operands(tuple(o for _, o in pixels.steps if o is not None), channels)
-    runs = np.empty((2 * xs.size, 4), np.int64)
-    whole_lines = area * target_size % _LINE_BYTES == 0
-    streams = not xs.padded and xs.size * target_size % _LINE_BYTES == 0
-    recipe = dtype, channels, planar_source, actions, planar
-    geometry = row, plane, ys.table, xs.table, ys.size, xs.size
+class _Converter:
+    """Chooses the kernels for some images, and holds the arrays that they are given addresses of.
 
-    def as_one_row(images: np.ndarray, target: int) -> None:
-        flat = _ONE_ROW, _counting(area), 1, area
-        _kernel(*recipe, whole_lines)(images, 0, plane, *flat, operands[1], 0, runs, target)
+    ``run`` takes the address of up to ``most`` rows of the kernel's table, their number, and the
+    address to fill.
+    """
 
-    if ys.untouched and xs.untouched and row == pixel * xs.size:
-        return as_one_row
-    if streams or not (actions and whole_lines) or pixels.colour_after:
-        convert, colour = _kernel(*recipe, streams), pixels.final_colour()
-        return lambda images, target: convert(
-            images, *geometry, operands[1], colour.ctypes.data, runs, target
-        )
+    def __init__(
+        self, pixels: Pixels, actions: tuple[Any, ...], row: int, pixel: int, plane: int, most: int
+    ) -> None:
+        ys, xs, channels, dtype = pixels.ys, pixels.xs, pixels.channels, pixels.source.dtype
+        area, size, target_size = ys.size * xs.size, dtype.itemsize, pixels.dtype.itemsize
+        planar_source, planar = pixel == size, pixels.planar or channels == 1
+        recipe = dtype, channels, planar_source, actions, planar
+        whole_lines = area * target_size % _LINE_BYTES == 0
+        streams = not xs.padded and xs.size * target_size % _LINE_BYTES == 0
+        self._held: list[np.ndarray] = []
+        self._frame: Callable[..., None] | None = None
+        held = self._hold
+        given = tuple(operand for _, operand in pixels.steps if operand is not None)
+        operands = held(_operands(given, channels)) if given else 0
 
-    # Runs of odd lengths cannot be streamed. So frame a few images in the cache, while they are
-    # still small, and convert them from there in whole lines.
-    frame = _kernel(dtype, channels, planar_source, (), planar_source, False)
-    step = min(max(_STAGING_BYTES // (area * channels * size), 1), most)
-    staging = slots.aligned((step, area, channels), dtype)
-    staged = np.array([[staging.ctypes.data, 0, 1, 0, 1]] * step)
-    staged[:, 0] += np.arange(step) * staging.strides[0]
-    colour = np.zeros(channels, dtype) if pixels.colour is None else pixels.colour
+        def as_one_row(plane: int) -> tuple[int, ...]:
+            return 0, plane, 0, 0, 1, area, operands, 0, 0
 
-    def in_two_steps(images: np.ndarray, target: int) -> None:
-        values = 0, colour.ctypes.data, runs, staging.ctypes.data
-        convert = _kernel(*recipe, True)
-        flat = 0, area * size, _ONE_ROW, _counting(area), 1, area, operands[1], 0, runs
-        for first in range(0, len(images), step):
-            frame(images[first : first + step], *geometry, *values)
-            at = target + first * area * channels * target_size
-            convert(staged[: len(images) - first], *flat, at)
+        def by_tables(colour: np.ndarray) -> tuple[int, ...]:
+            tables, runs = (held(ys.table), held(xs.table)), np.empty((2 * xs.size, 4), np.int64)
+            return row, plane, *tables, ys.size, xs.size, operands, held(colour), held(runs)
 
-    return in_two_steps
+        if ys.untouched and xs.untouched and row == pixel * xs.size:
+            self._convert, self._arguments = _kernel(*recipe, whole_lines, True), as_one_row(plane)
+        elif streams or not (actions and whole_lines) or pixels.colour_after:
+            self._convert = _kernel(*recipe, streams)
+            self._arguments = by_tables(pixels.final_colour())
+        else:
+            # Runs of odd lengths cannot be streamed. So frame a few images in the cache, while
+            # they are still small, and convert them from there in whole lines.
+            self._frame = _kernel(dtype, channels, planar_source, (), planar_source, False)
+            colour = np.zeros(channels, dtype) if pixels.colour is None else pixels.colour
+            self._framing = by_tables(colour)
+            self._convert, self._arguments = _kernel(*recipe, True, True), as_one_row(area * size)
+            self._step = step = min(max(_STAGING_BYTES // (area * channels * size), 1), most)
+            self._staging = held(slots.aligned((step, area, channels), dtype))
+            staged = np.empty((step, 5), np.int64)
+            staged[:] = self._staging, 0, 1, 0, 1
+            staged[:, 0] += np.arange(step) * (area * channels * size)
+            self._staged, self._target_bytes = held(staged), area * channels * target_size
+
+    def _hold(self, array: np.ndarray) -> int:
+        self._held.append(array := np.ascontiguousarray(array))
+        return _address(array)
+
+    def run(self, images: int, count: int, target: int) -> None:
+        if self._frame is None:
+            self._convert(images, count, target, *self._arguments)
+            return
+        for first in range(0, count, self._step):
+            few = min(self._step, count - first)
+            self._frame(images + first * _IMAGE_BYTES, few, self._staging, *self._framing)
+            self._convert(self._staged, few, target + first * self._target_bytes, *self._arguments)
+
+
+def _address(array: np.ndarray) -> int:
+    return system.address(array) or array.ctypes.data
 
 
 @functools.cache
@@ -127,21 +146,20 @@ def _kernel(
     actions: tuple[Any, ...],
     planar_target: bool,
     streaming: bool,
+    whole: bool = False,
 ) -> Any:
     from mploader.kernels.pixels import Recipe, specialise
 
     steps = tuple(map(str, actions))
-    return specialise(Recipe(source.name, channels, planar_source, steps, planar_target, streaming))
+    layouts = planar_source, steps, planar_target
+    return specialise(Recipe(source.name, channels, *layouts, streaming, whole))
 
 
 @functools.lru_cache(256)
-def _operands(given: tuple[Any, ...], channels: int) -> tuple[np.ndarray, int]:
-    """The kernel's table of operands, and its address."""
+def _operands(given: tuple[Any, ...], channels: int) -> np.ndarray:
+    """The kernel's table of operands."""
     table = np.ones((len(given), 2, channels), np.float32)
     for (values, reciprocals), operand in zip(table, given, strict=True):
         values[:] = operand
         np.divide(1, values, reciprocals, where=values != 0)
-    return table, table.ctypes.data
-
-
-_counting = functools.lru_cache(16)(np.arange)
+    return table
