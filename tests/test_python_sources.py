@@ -212,3 +212,27 @@ def test_a_row_listed_twice_gets_new_draws_and_a_seed_repeats_them():
 def test_a_mistaken_batch_sampler_is_named(options, message):
     with pytest.raises((ValueError, IndexError, TypeError), match=message):
         list(ml.GeneratorDataset([1, 2, 3], "n", **options))
+
+
+def plain(value):
+    return {k: plain(v) for k, v in value.items()} if isinstance(value, dict) else value.tolist()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_dicts_keep_their_values_whatever_their_neighbours_are(workers):
+    def record(n):
+        inner = {"name": "é" * (n % 3), "big": 2**63 if n == 150 else n}
+        return {"v": [n] * (n % 4 + 1), "inner": inner} | ({"more": 1.5} if n % 97 == 50 else {})
+
+    def source():
+        return ((record(n), n) for n in range(300))
+
+    rows = ml.GeneratorDataset(source, ["d", "n"], num_parallel_workers=workers)
+    rows = rows.map(lambda d: d, "d").shuffle(40)
+    assert {int(n): plain(d) for d, n in rows} == {n: record(n) for n in range(300)}
+    for d, n in rows.filter(lambda n: n % 97 != 50 and n != 150, "n").padded_batch(7):
+        records, width = [record(k) for k in n.tolist()], max(n % 4) + 1
+        assert plain(d) == {
+            "v": [r["v"] + [0] * (width - len(r["v"])) for r in records],
+            "inner": {key: [r["inner"][key] for r in records] for key in ("name", "big")},
+        }

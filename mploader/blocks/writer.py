@@ -9,6 +9,7 @@ import numpy as np
 
 from mploader.blocks import bulk
 from mploader.blocks.columns import Column, rows
+from mploader.blocks.fields import Fields
 from mploader.workers import slots, streaming
 
 _MAX_GUESS_BYTES = 1 << 30
@@ -39,13 +40,19 @@ def as_array(value: Any) -> np.ndarray:
 
 
 class ColumnWriter:
-    """Takes up to ``capacity`` rows, and keeps them in one array while they are alike."""
+    """Takes up to ``capacity`` rows, in the most compact form that suits them all.
+
+    That is one array while they are alike, a writer for each key while they are dicts with the
+    same keys, and otherwise a list.
+    """
 
     __slots__ = (
         "_array",
         "_capacity",
         "_count",
         "_dtype",
+        "_fields",
+        "_keys",
         "_scalar",
         "_shape",
         "_start",
@@ -55,59 +62,74 @@ class ColumnWriter:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._count = 0
-        self._start = 0  # of the array, if its rows are copied in bulk
         self._array: Any = None
-        self._values: list[Any] | None = None
+        self._start = 0  # of the array, if its rows are copied in bulk
         self._shape: tuple[int, ...] | None = None
         self._dtype: np.dtype[Any] | None = None
         self._scalar: type | None = None  # a type whose every value has that shape and dtype
+        self._keys: list[Any] | None = None
+        self._fields: list[ColumnWriter] = []
+        self._values: list[Any] | None = None
 
     def add(self, value: Any) -> None:
         kind = type(value)
-        try:
-            if kind is self._scalar or (
-                kind is np.ndarray and value.dtype is self._dtype and value.shape == self._shape
-            ):
-                if self._start and value.flags.c_contiguous:
-                    size = value.nbytes
-                    streaming.copy(self._start + self._count * size, bulk.address(value), size)
-                else:
+        if kind is self._scalar or (
+            kind is np.ndarray and value.shape == self._shape and value.dtype is self._dtype
+        ):
+            if self._start and value.flags.c_contiguous:
+                size = value.nbytes
+                streaming.copy(self._start + self._count * size, bulk.address(value), size)
+            else:
+                try:
                     self._array[self._count] = value
-                self._count += 1
-                return
-        except OverflowError:  # a Python integer that is no int64
-            pass
-        self._add_other(value)
+                except OverflowError:  # a Python integer that is no int64
+                    return self._add_to_list(value)
+            self._count += 1
+        elif (values := self._values) is not None:
+            plain = kind is np.ndarray and not value.dtype.hasobject
+            values.append(value.copy() if plain else value if kind is str else as_value(value))
+        elif kind is dict and list(value) == self._keys:
+            for writer, item in zip(self._fields, value.values()):  # noqa: B905
+                writer.add(item)
+            self._count += 1
+        else:
+            self._add_other(value)
+        return None
 
     def _add_other(self, value: Any) -> None:
-        if type(value) is str and self._values is not None:
-            self._values.append(value)
-            return
-        if self._values is None and not isinstance(value, str | Mapping):
-            array = as_array(value)
-            if self._array is None and array.nbytes * (self._capacity - 1) <= _MAX_GUESS_BYTES:
-                self._shape, self._dtype = array.shape, array.dtype
-                self._array = slots.empty((self._capacity, *array.shape), array.dtype)
-                if bulk.suits(self._array[0, ...]):
-                    self._start = bulk.address(self._array)
-                if isinstance(value, int | float | np.number) and array.dtype == np.dtype(
-                    type(value)
-                ):
-                    self._scalar = type(value)
-            if array.shape == self._shape and array.dtype == self._dtype:
-                bulk.copy_rows([array], self._array[self._count : self._count + 1])
-                self._count += 1
-                return
+        if type(value) is dict and value and not self._count:
+            self._keys, self._fields = list(value), [ColumnWriter(self._capacity) for _ in value]
+            return self.add(value)
+        if self._keys or (type(value) is not list and isinstance(value, (str, Mapping))):
+            return self._add_to_list(value)
+        array = as_array(value)
+        if not self._count and array.nbytes * (self._capacity - 1) <= _MAX_GUESS_BYTES:
+            self._begin_array(value, array)
+        if array.shape != self._shape or array.dtype != self._dtype:
+            return self._add_to_list(array)
+        self._dtype = array.dtype  # equal, and now the same object, which is quicker to check
+        return self.add(array)
+
+    def _begin_array(self, value: Any, array: np.ndarray) -> None:
+        self._shape, self._dtype = array.shape, array.dtype
+        self._array = slots.empty((self._capacity, *array.shape), array.dtype)
+        if bulk.suits(self._array[0, ...]):
+            self._start = bulk.address(self._array)
+        if isinstance(value, int | float | np.number) and array.dtype == np.dtype(type(value)):
+            self._scalar = type(value)
+
+    def _add_to_list(self, value: Any) -> None:
         value = as_value(value)
-        if self._values is None:
-            self._values = rows(self._array[: self._count]) if self._count else []
-            self._shape = self._scalar = None
-        self._values.append(value)
+        self._values = [*rows(self.finish(self._count)), value]
+        self._shape = self._scalar = self._keys = None
 
     def finish(self, count: int) -> Column:
         """The first ``count`` rows."""
         if self._values is not None:
             return self._values[:count]
+        if self._keys:
+            parts = (writer.finish(count) for writer in self._fields)
+            return Fields(dict(zip(self._keys, parts, strict=True)))
         return [] if self._array is None else self._array[:count]
 
 
@@ -133,8 +155,8 @@ class RowWriter:
         if len(row) == 1:
             writers[0].add(row[0])
         else:
-            for index, writer in enumerate(writers):
-                writer.add(row[index])
+            for writer, value in zip(writers, row):  # noqa: B905  (the keyword is slow)
+                writer.add(value)
         self.count += 1
 
     def finish(self) -> list[Column]:

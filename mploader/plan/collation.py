@@ -12,6 +12,7 @@ import numpy as np
 from mploader.blocks import bulk, columns, padding, strings
 from mploader.blocks.block import ROW_MASK, Block, blame
 from mploader.blocks.columns import Column, Ragged, Virtual
+from mploader.blocks.fields import Fields
 from mploader.blocks.strings import Strings
 from mploader.blocks.writer import as_array, as_value
 from mploader.plan.base import Stage
@@ -43,6 +44,9 @@ class Collate(Stage):
         return Block(collated, block.tags)
 
     def _column(self, name: str, groups: Groups) -> Column:
+        if isinstance(groups.members, Fields):
+            parts = groups.members.parts
+            return Fields({k: self._column(name, groups.of(part)) for k, part in parts.items()})
         pad = self.paddings.get(name)
         members = columns.readable(groups.members) if pad else columns.settle(groups.members)
         if _is_text(members):  # so that a batch's dtype follows from its strings alone

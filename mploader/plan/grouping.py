@@ -67,7 +67,11 @@ class Groups(Virtual):
         return Groups(columns.take(self.members, part), sizes, self.origins[part], widths)
 
     def settle(self) -> Groups:
-        return Groups(columns.packed(self.members), self.sizes, self.origins, self.widths)
+        return self.of(columns.packed(self.members))
+
+    def of(self, members: Column) -> Groups:
+        """The same runs of other members."""
+        return Groups(members, self.sizes, self.origins, self.widths)
 
     def rows(self) -> list[list[Any]]:
         values, bounds = columns.rows(self.members), columns.bounds_of(self.sizes).tolist()

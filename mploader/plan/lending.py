@@ -85,9 +85,7 @@ class _Redeem(Stage):
         return Block({name: self._groups(c) for name, c in block.columns.items()}, block.tags)
 
     def _groups(self, column: Column) -> Column:
-        if not isinstance(column, Groups):
-            return column
-        return Groups(self._rows(column.members), column.sizes, column.origins, column.widths)
+        return column.of(self._rows(column.members)) if isinstance(column, Groups) else column
 
     def _rows(self, members: Column) -> Column:
         if isinstance(members, list):  # where a concat mixed them with other rows

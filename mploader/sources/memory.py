@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import Column, Picked, Table
+from mploader.blocks.columns import Column, Picked, Table, Virtual
 from mploader.blocks.writer import ColumnWriter, as_value
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader, Source
@@ -75,7 +75,8 @@ def _column(name: str, value: Any) -> Any:
     writer = ColumnWriter(len(value))
     for row in value:
         writer.add(row)
-    return writer.finish(len(value))
+    column = writer.finish(len(value))
+    return column.rows() if isinstance(column, Virtual) else column
 
 
 class NumpySlicesDataset(SourceDataset):
