@@ -14,6 +14,8 @@ from mploader.kernels.jit import kernel
 
 u64 = np.uint64
 LF, CR, SPACE, TAB = b"\n\r \t"
+QUOTE, BACKSLASH, COLON, OPEN_BRACE, CLOSE_BRACE = b'"\\:{}'
+_SPREAD = u64(0x9E3779B97F4A7C15)
 UNCLOSED_QUOTE, TEXT_AFTER_QUOTE, FIELD_COUNT = 1, 2, 3
 _WORTH_READING_PAST = 256  # bytes between two records
 _intp = types.intp
@@ -141,3 +143,47 @@ def fetch(descriptor, chosen, spans, places, out):
         for at in range(places[i, 1], places[i + 1, 0] if i + 1 < len(places) else len(out)):
             out[at] = LF
     return True
+
+
+@kernel
+def json_extent(data, paths, seen):
+    """The depth of JSON text, its number of objects, and its number of distinct paths of keys.
+
+    It stops at a depth of ``len(paths) - 1``, or when ``seen`` is half full. That is a hash table
+    of zeros, whose length is a power of two.
+    """
+    origin, size = np.intp(data.ctypes.data), len(data)
+    at = depth = deepest = objects = keys = 0
+    path = paths[0] = u64(1)
+    while at < size and deepest < len(paths) - 1 and 2 * keys < len(seen):
+        byte = data[u64(at)]
+        at += 1
+        if byte == QUOTE:
+            start, escaped = at, True
+            while escaped:
+                found = _memchr(origin + at, QUOTE, size - at)
+                if not found:
+                    return deepest, objects, keys
+                before = at = found - origin
+                while before > start and data[before - 1] == BACKSLASH:
+                    before -= 1
+                escaped, at = (at - before) % 2 == 1, at + 1
+            stop = at
+            while at < size and data[u64(at)] <= SPACE:
+                at += 1
+            if at < size and data[u64(at)] == COLON:
+                path = paths[depth]
+                for index in range(start, stop):
+                    path = (path ^ u64(data[u64(index)])) * _SPREAD
+                slot = np.int64(path >> u64(40)) & len(seen) - 1
+                while seen[slot] and seen[slot] != path:
+                    slot = slot + 1 & len(seen) - 1
+                keys += seen[slot] == 0
+                seen[slot] = path
+        elif byte | 0x20 == OPEN_BRACE:  # or a bracket
+            depth, objects = depth + 1, objects + (byte == OPEN_BRACE)
+            paths[depth], deepest = path, max(deepest, depth)
+        elif byte | 0x20 == CLOSE_BRACE and depth:
+            path = paths[depth]
+            depth -= 1
+    return deepest, objects, keys

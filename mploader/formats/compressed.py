@@ -98,8 +98,8 @@ def _blocks(path: str) -> Iterator[tuple[bytes, int | None]]:
                 plain += _PIECE - stream.avail_out
                 if plain > FREE_BYTES + MOST_GAIN * offset:
                     raise ValueError(
-                        f"{path} inflates to over {MOST_GAIN} times its size, which is the limit. "
-                        "If it is sound, decompress it yourself"
+                        f"{path} inflates to over {MOST_GAIN} times its size, which is the limit "
+                        "(if it is sound, decompress it first)"
                     )
                 resumable = not ended and stream.data_type == _BETWEEN_BLOCKS_ON_A_BYTE
                 yield (

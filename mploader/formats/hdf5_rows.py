@@ -38,9 +38,9 @@ class Slabs:
             if slab is None:
                 try:
                     slab = load(slice(number * step, min((number + 1) * step, stored.rows)))
-                except OSError as error:
-                    cause = f"its chunk of {stored.name!r} is damaged: {error}"
-                    raise BadRow(where[0], cause) from None
+                except OSError:
+                    _chunk_by_chunk(stored, numbers, where, load, out)
+                    continue
                 self._bytes += slab.nbytes
             while self._bytes > self._budget and len(self._kept) > _ALWAYS_KEPT:
                 self._bytes -= self._kept.pop(next(iter(self._kept))).nbytes
@@ -51,6 +51,25 @@ class Slabs:
             else:
                 out[where] = slab[inside[where]]
         return out
+
+
+def _chunk_by_chunk(
+    stored: Stored,
+    numbers: np.ndarray,
+    places: np.ndarray,
+    load: Callable[[slice], np.ndarray],
+    out: np.ndarray,
+) -> None:
+    """Fill ``places`` from a slab that is damaged somewhere, so that only its own rows fail."""
+    chunks, inside = np.divmod(numbers[places], step := stored.chunk_rows or 1)
+    for chunk in np.unique(chunks).tolist():
+        ours = chunks == chunk
+        try:
+            rows = load(slice(chunk * step, min((chunk + 1) * step, stored.rows)))
+        except OSError as error:
+            cause = f"its chunk of {stored.name!r} is damaged: {error}"
+            raise BadRow(places[ours][0], cause) from None
+        out[places[ours]] = rows[inside[ours]]
 
 
 def read_slab(dataset: Any, rows: slice) -> np.ndarray:

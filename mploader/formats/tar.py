@@ -9,7 +9,7 @@ from collections.abc import Iterator
 BLOCK = 512
 _REGULAR, _HARD_LINK = (b"0", b"\0", b"7"), b"1"
 _LONG_FIELDS = {b"L": b"path", b"K": b"linkpath"}  # GNU's; "x" is POSIX's header for any field
-_MOST_EXTENSION_BYTES = 1 << 20
+_MOST_EXTENSION_BYTES, _LONGEST_NAME = 1 << 20, 4096
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 
 
@@ -33,6 +33,10 @@ def members(path: str) -> Iterator[tuple[bytes, int, int]]:
                     extended |= _pax(body) if kind == b"x" else {_LONG_FIELDS[kind]: _text(body)}
                 else:
                     name = extended.get(b"path") or _name(header)
+                    if len(name) > _LONGEST_NAME:
+                        raise ValueError(
+                            f"a name has {len(name):,} bytes; the limit is {_LONGEST_NAME:,}"
+                        )
                     if kind == b"S" or b"GNU.sparse.major" in extended:
                         raise ValueError(f"{name!r} is a sparse file")
                     if kind == _HARD_LINK:

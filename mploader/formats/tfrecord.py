@@ -10,6 +10,7 @@ import numpy as np
 from mploader.formats.channels import Decoder
 
 INDEX_KIND = "tfrecord-1"
+_FREE_RECORDS = 1 << 22  # a compressed file may hold so many, and one more for each of its bytes
 _SCAN_RECORDS = 1 << 14
 _LISTS = {1: "bytes", 2: "floats", 3: "integers"}
 
@@ -17,8 +18,8 @@ _LISTS = {1: "bytes", 2: "floats", 3: "integers"}
 class Scanner:
     """Is fed a file's content in pieces of any size, and finds where its records start."""
 
-    def __init__(self, path: str) -> None:
-        self.path, self.count = path, 0
+    def __init__(self, path: str, stored_bytes: int) -> None:
+        self.path, self.count, self._most = path, 0, _FREE_RECORDS + stored_bytes
         self._bounds = [np.zeros(1, np.int64)]
         self._size = self._next = 0
         self._partial = b""  # the start of a header
@@ -37,6 +38,9 @@ class Scanner:
                 self.count, self._next = self.count + count, int(self._bounds[-1][-1])
         if status:
             cause = "its length does not match its checksum, so the file is damaged"
+            raise self._error(self.count, self._next, cause)
+        if self.count > self._most:
+            cause = "that is more records than the file has bytes, which is the limit"
             raise self._error(self.count, self._next, cause)
         self._partial = data[self._next - base :].tobytes()
 

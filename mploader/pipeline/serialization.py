@@ -12,14 +12,13 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mploader import checks, declared
 from mploader.declared import REGISTRY, Declared
-from mploader.jsonfile import read_json
+from mploader.jsonfile import read_json, write_json
 from mploader.pipeline import dialects
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.operator import OPERATORS
@@ -28,6 +27,7 @@ from mploader.transforms.base import Transform
 
 FORMAT_VERSION = 1
 MAX_DEPTH = 200
+_FREE_CHARACTERS, _MOST_PADDING = 1 << 26, 1000
 _VERSION_KEY = "mploader_format"
 _TAGS = ("tensor_op_name", "sampler_name", "object_name", "python_object", "$type")
 _SCALARS = (np.generic, bool, int, float, str, bytes)
@@ -251,19 +251,26 @@ class _Reader:
             return _call(kind, self.arguments(kind, saved))
 
 
+def _array(dtype: str, shape: list[int], values: list[Any]) -> np.ndarray:
+    """Text takes its width from the values, so that a file cannot claim gigabytes for each."""
+    kind = checks.choice("an array's kind of dtype", np.dtype(dtype).kind, "biufSU")
+    if kind in "SU":
+        lengths = [len(value) for value in values if isinstance(value, str | bytes)]
+        if len(lengths) != len(values):
+            raise ValueError("an array of text holds other values")
+        if len(values) * max(lengths, default=0) > _FREE_CHARACTERS + _MOST_PADDING * sum(lengths):
+            raise ValueError(
+                f"text padded to its longest would grow over {_MOST_PADDING} times, the limit"
+            )
+    return np.array(values, kind if kind in "SU" else dtype).reshape(shape)
+
+
 _REVIVERS: dict[str, Callable[[Any], Any]] = {
     "dict": dict,
-    "array": lambda parts: np.array(parts[2], _plain_dtype(parts[0])).reshape(parts[1]),
+    "array": lambda parts: _array(*parts),
     "bytes": base64.b64decode,
     "slice": lambda parts: slice(*parts),
 }
-
-
-def _plain_dtype(name: str) -> np.dtype[Any]:
-    """Text takes its width from the values, so that a file cannot claim gigabytes for each."""
-    dtype = np.dtype(name)
-    checks.choice("an array's kind of dtype", dtype.kind, "biufSU")
-    return np.dtype(dtype.kind) if dtype.kind in "SU" else dtype
 
 
 def _registered(name: Any, base: type, also: Mapping[str, Any] = {}) -> Any:
@@ -282,7 +289,7 @@ def serialize(dataset: Pipeline, json_filepath: str | os.PathLike[str] = "") -> 
     """
     saved = {_VERSION_KEY: FORMAT_VERSION, **_Writer().dataset(_checked(dataset))}
     if json_filepath:
-        Path(json_filepath).write_text(json.dumps(saved, indent=2) + "\n", encoding="utf-8")
+        write_json(json_filepath, saved)
     return saved
 
 

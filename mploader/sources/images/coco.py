@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +17,7 @@ from mploader.sources.images.fields import Arrays, Field, Texts, TextTables
 
 Note = dict[str, Any]
 _TASKS = ("Detection", "Stuff", "Panoptic", "Keypoint", "Captioning")
+_FREE_CELLS, _MOST_PADDING = 1 << 24, 100  # a padded table: so many cells, and so many a number
 _TASK_OF_KEY = {"segments_info": "Panoptic", "caption": "Captioning", "keypoints": "Keypoint"}
 
 
@@ -58,12 +58,18 @@ def _numbers(values: Any, width: int) -> np.ndarray:
     return table
 
 
-def _padded(segmentations: list[Any]) -> np.ndarray:
-    outlines = [outline for each in segmentations for outline in _outlines(each)]
-    table = np.full((len(outlines), max(map(len, outlines), default=0)), -1, np.float32)
-    for row, outline in zip(table, outlines, strict=True):
-        row[: len(outline)] = outline
-    return _numbers(table, table.shape[1])
+def _padded(rows: list[Any], fill: float) -> np.ndarray:
+    width = max(map(len, rows), default=0)
+    if len(rows) * width > _FREE_CELLS + _MOST_PADDING * sum(map(len, rows)):
+        raise ValueError(f"{len(rows):,} lists padded to {width:,} numbers pass the limit")
+    table = np.full((len(rows), width), fill, np.float32)
+    for row, values in zip(table, rows, strict=True):
+        row[: len(values)] = values
+    return _numbers(table, width)
+
+
+def _segmentations(segmentations: list[Any]) -> np.ndarray:
+    return _padded([outline for each in segmentations for outline in _outlines(each)], -1)
 
 
 def _whole(values: Any, truncate: bool = False) -> np.ndarray:
@@ -84,7 +90,7 @@ class Annotations:
 
     def __init__(self, path: Path, task: str, encoding: str | None) -> None:
         self.path, self.task = path, task
-        content = read_json(path) if encoding is None else self._decoded(encoding)
+        content = read_json(path, encoding)
         images, notes, self.categories = (
             self._section(content, key) for key in ("images", "annotations", "categories")
         )
@@ -106,12 +112,6 @@ class Annotations:
         self.groups = list(groups.values())
         self.counts = [len(group) for group in self.groups]
         self.notes = [note for group in self.groups for note in group]
-
-    def _decoded(self, encoding: str) -> Any:
-        try:
-            return json.loads(self.path.read_text(encoding).lstrip("\ufeff"))
-        except ValueError as error:
-            raise ValueError(f"{self.path} is not valid JSON in {encoding}: {error}") from None
 
     def _section(self, content: Any, key: str, needed: bool = False) -> list[Note]:
         if not isinstance(content, dict):
@@ -141,10 +141,12 @@ class Annotations:
         values = [note.get(key) or 0 if optional else self._get(note, key) for note in notes]
         try:
             return convert(values)
-        except (ValueError, TypeError, LookupError, OverflowError):
+        except (ValueError, TypeError, LookupError, OverflowError) as error:
             if len(notes) > 1:
                 for note in notes:
                     self._converted([note], key, convert, wanted)
+                first = f"from annotation {notes[0].get('id')} on"
+                raise ValueError(f"{self.path}: in {key!r}, {first}, {error}") from None
         raise ValueError(
             f"{self.path}: {key!r} must be {wanted}, but in annotation {notes[0].get('id')} it is "
             f"{values[0]!r:.80}"
@@ -165,7 +167,9 @@ class Annotations:
             return {"captions": TextTables(texts)}
         if self.task == "Stuff":
             wanted = "polygons or run lengths"
-            tables = [self._converted(g, "segmentation", _padded, wanted) for g in self.groups]
+            tables = [
+                self._converted(g, "segmentation", _segmentations, wanted) for g in self.groups
+            ]
             return {"segmentation": Arrays.of(tables), "iscrowd": self.integers("iscrowd")}
         if self.task == "Keypoint":
             return self._keypoints()
@@ -174,12 +178,8 @@ class Annotations:
 
     def _keypoints(self) -> dict[str, Field]:
         """Categories may differ in their number of points, so rows are padded as unlabelled."""
-        points = self._converted(
-            self.notes, "keypoints", lambda v: [_numbers([p], len(p))[0] for p in v], "numbers"
-        )
-        table = np.zeros((len(points), max(map(len, points), default=0)), np.float32)
-        for row, values, note in zip(table, points, self.notes, strict=True):
-            row[: len(values)] = values
+        table = self._converted(self.notes, "keypoints", lambda v: _padded(v, 0), "numbers")
+        for values, note in zip(table, self.notes, strict=True):
             if "num_keypoints" not in note:
                 note["num_keypoints"] = np.count_nonzero(values[2::3])
         keypoints = Arrays.tables(table, self.counts, table.shape[1], np.float32)

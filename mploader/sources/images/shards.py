@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -35,8 +36,9 @@ def _unbraced(pattern: Any) -> list[Any]:
     match = _RANGE.search(pattern) if isinstance(pattern, str) else None
     if match is None or os.path.exists(pattern):
         return [pattern]
+    count = math.prod(max(int(last) - int(first) + 1, 0) for first, last in _RANGE.findall(pattern))
+    checks.integer(f"the number of files in {pattern}", count, 1, _MOST_SHARDS)
     numbers = range(int(match[1]), int(match[2]) + 1)
-    checks.integer(f"the number of files in {pattern}", len(numbers), 1, _MOST_SHARDS)
     before, after = pattern[: match.start()], _unbraced(pattern[match.end() :])
     return [f"{before}{number:0{len(match[1])}}{rest}" for number in numbers for rest in after]
 

@@ -55,7 +55,7 @@ class TFRecordSource(RecordSource):
     def _index(self, part: int) -> tuple[np.ndarray, np.ndarray | None]:
         """The bounds of a file's records, and its access points if it is compressed."""
         file, points = self.files[part], None
-        scanner = tfrecord.Scanner(file.path)
+        scanner = tfrecord.Scanner(file.path, file.size)
         if self.compressed[part]:
             points = cached_index(file, compressed.INDEX_KIND, lambda: _points(file, scanner), True)
 

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from mploader.sources.tables.fields import folded
 from mploader.sources.tables.textfiles import FaultyRecord, Scan, TextFile
 
+MAX_COLUMNS = 100_000
 _SAMPLE_RECORDS = 20
 _USUAL_DELIMITERS = ",;\t|"
-NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,10 @@ class Opening:
         except FaultyRecord as fault:
             raise self.explain(fault, 0) from None
         self.records = [file.read(*span).decode() for span in self.spans]
+        for record in self.records[:1]:
+            unquoted = record.split(dialect.quote)[::2] if dialect.quote else [record]
+            if sum(part.count(dialect.delimiter) for part in unquoted) >= MAX_COLUMNS:
+                raise ValueError(f"{self.where} has over {MAX_COLUMNS:,} columns, the limit")
         self.rows = [dialect.split(record) for record in self.records]
 
     def _lines(self, start: int, count: int) -> list[bytes]:

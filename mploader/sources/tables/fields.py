@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from mploader.formats.arrow import TEXT, Field, leaves, natural_dtype
 _PANDAS_INDEX = "__index_level_"
 
 
+@functools.lru_cache(1 << 14)
 def folded(name: str) -> str:
     """Equal for names that differ only in letter case, spacing or how accents are encoded."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import re
@@ -15,13 +14,34 @@ import numpy as np
 from mploader import checks
 from mploader.blocks.columns import Column
 from mploader.blocks.strings import Strings
-from mploader.formats.arrow import Field, arrow, is_list
+from mploader.formats.arrow import Field, arrow, is_list, leaves
 from mploader.samplers import Shuffle
 from mploader.sources.derived import cached_index
 from mploader.sources.filesets import Patterns, expand
 from mploader.sources.tables.base import FileDataset, ParsedSource
 from mploader.sources.tables.fields import Choice, find, folded
 from mploader.sources.tables.textfiles import Scan, TextFile, check_encoding, line_scan
+
+MAX_DEPTH, MAX_KEYS = 64, 10_000
+_MOST_CELLS = 1 << 24  # pyarrow gives every object room for every key
+
+
+class _PastLimit(ValueError):
+    """Lines have more than pyarrow may be given."""
+
+
+def _cells(data: bytes) -> int:
+    """Objects times keys. Raises if the lines are too deep or have too many keys."""
+    from mploader.kernels.lines import json_extent
+
+    paths = np.empty(MAX_DEPTH + 2, np.uint64)
+    seen = np.zeros(2 << min(MAX_KEYS, len(data)).bit_length(), np.uint64)
+    depth, objects, keys = json_extent(np.frombuffer(data, np.uint8), paths, seen)
+    if depth > MAX_DEPTH:
+        raise _PastLimit(f"it is nested more than {MAX_DEPTH} deep")
+    if keys > MAX_KEYS:
+        raise _PastLimit(f"there are over {MAX_KEYS:,} different keys")
+    return int(objects * keys)
 
 
 def _table(data: Any, count: int, schema: Any = None) -> Any:
@@ -86,13 +106,29 @@ class _Survey:
             except ValueError:
                 lines = {a: data[a - spans[0, 0] : b - spans[0, 0]] for a, b in spans.tolist()}
                 schema = self._line_by_line(schema, lines)
+            if sum(1 for field in schema for _ in leaves(field.type, ())) > MAX_KEYS:
+                raise self._refusal(spans[0, 0], f"there are over {MAX_KEYS:,} different keys")
         return np.frombuffer(schema.serialize().to_pybytes(), np.uint8)
+
+    def _refusal(self, offset: int, cause: object) -> ValueError:
+        return ValueError(
+            f"{self.file.where(offset)}, or a line soon after it: {cause}, which is the limit. "
+            "Name the keys to read in columns_list."
+        )
 
     def _wanted(self, key: str) -> bool:
         start = folded(key) + "."
         return self.names is None or any(f"{name}.".startswith(start) for name in self.names)
 
     def _types(self, data: bytes, count: int) -> Any:
+        if _cells(data) > _MOST_CELLS:
+            if count == 1:
+                raise _PastLimit(f"its objects times their different keys are over {_MOST_CELLS:,}")
+            lines = [line.strip() for line in data.splitlines() if line.strip()]
+            halves = lines[: count // 2], lines[count // 2 :]
+            if len(lines) != count or not halves[1][0].startswith(b"{"):
+                raise ValueError("each line must be one JSON object")
+            return _unified(*(self._types(b"\n".join(half), len(half)) for half in halves))
         pa, table, types = arrow(), _table(data, count), []
         for name in filter(self._wanted, table.column_names):
             kind = _dates_as_text((column := table.column(name)).type)
@@ -115,17 +151,23 @@ class _Survey:
                     f"JSON object ({getattr(error, 'msg', error)}). Each line must be a whole one."
                 ) from None
             kept[offset] = json.dumps({key: row[key] for key in row if wanted(key)}).encode()
-        with contextlib.suppress(ValueError):
-            return _unified(schema, self._types(b"\n".join(kept.values()), len(kept)))
-        for offset, line in kept.items():
-            try:
-                schema = _unified(schema, self._types(line, 1))
-            except ValueError as error:
+        return self._with(schema, list(kept.items())) if kept else schema
+
+    def _with(self, schema: Any, lines: Sequence[tuple[int, bytes]]) -> Any:
+        """``schema`` and the types of these lines, which are halved to find one that is wrong."""
+        try:
+            return _unified(schema, self._types(b"\n".join(line for _, line in lines), len(lines)))
+        except _PastLimit as error:
+            raise self._refusal(lines[0][0], error) from None
+        except ValueError as error:
+            if len(lines) == 1:
                 raise ValueError(
-                    f"{self.file.where(offset)}: {error}. A key must be once in a line and hold "
-                    "one type of value throughout. Correct it, or leave it out of columns_list."
+                    f"{self.file.where(lines[0][0])}: {error}. A key must be once in a line and "
+                    "hold one type of value throughout. Correct it, or leave it out of "
+                    "columns_list."
                 ) from None
-        return schema
+        middle = len(lines) // 2
+        return self._with(self._with(schema, lines[:middle]), lines[middle:])
 
 
 def _loads(line: bytes, **options: Any) -> dict[str, Any]:
@@ -156,8 +198,9 @@ class JsonSource(ParsedSource):
         whole, spellings = pa.schema([]), []
         for file, scan in zip(files, scans, strict=True):
             own = _Survey(file, scan, asked or None).schema()
-            others = [key for key in whole.names if key not in own.names]
-            common = [k if k in whole.names else find(k, others, file.path) or k for k in own.names]
+            known, here = dict.fromkeys(whole.names), set(own.names)
+            others = [key for key in known if key not in here]
+            common = [k if k in known else find(k, others, file.path) or k for k in own.names]
             spellings.append(dict(zip(common, own.names, strict=True)))
             try:
                 whole = _unified(whole, pa.schema(zip(common, own.types, strict=True)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import os
 import threading
@@ -18,6 +19,7 @@ from mploader.blocks import columns
 from mploader.blocks.columns import Column, bounds_of
 from mploader.formats import rowwise
 from mploader.formats.arrow import arrow, from_numpy
+from mploader.formats.compressed import FREE_BYTES, MOST_GAIN
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle
 from mploader.sources.derived import NoRoom, cached_copy
@@ -30,6 +32,9 @@ from mploader.workers import system
 
 _PIECE_BYTES = 4 << 20  # decoded at a time, however large the row group
 _PIECE_ROWS = 1 << 16
+_FIRST_PIECE_ROWS = 64
+_FREE_ROWS, _MOST_ROWS_A_BYTE = 1 << 24, 10_000
+_FREE_FAILURES = 200
 _MOST_THREADS = 8
 _SPAN_BYTES = 16
 _STEPS_BACK = 8  # in one request, beyond which its order is taken for a shuffle
@@ -68,6 +73,16 @@ class ParquetSource(SpanSource):
             with _open(file) as opened:
                 schemas[file.path], about = opened.schema_arrow, opened.metadata
                 sizes.append([about.row_group(n).num_rows for n in range(about.num_row_groups)])
+            if (
+                not 0
+                <= min(sizes[-1], default=0)
+                <= sum(sizes[-1])
+                <= _FREE_ROWS + _MOST_ROWS_A_BYTE * file.size
+            ):
+                raise ValueError(
+                    f"{file.path} claims {sum(sizes[-1]):,} rows, and the limit is "
+                    f"{_MOST_ROWS_A_BYTE:,} for each of its bytes"
+                )
         by_path = dict(zip(schemas, choice.fields(schemas), strict=True))
         self.fields = [by_path[file.path] for file in files]
         self.columns = tuple(field.name for field in self.fields[0])
@@ -89,7 +104,7 @@ class ParquetSource(SpanSource):
                     return unpacked.read(rows)
                 except NoRoom as error:
                     has_room = False
-                    warnings.warn(f"{error} Until then shuffled rows come slowly.", stacklevel=1)
+                    warnings.warn(f"{error} Shuffled rows will come slowly.", stacklevel=1)
             return in_order.read(rows)
 
         return lambda rows: dict(zip(self.columns, self.verified(read, rows), strict=True))
@@ -97,27 +112,34 @@ class ParquetSource(SpanSource):
     def pieces(self, opened: Any, number: int, group: int) -> Iterator[tuple[int, Any]]:
         """A row group of file ``number`` as record batches, each with its first row."""
         local, first = int(group - self.first_groups[number]), int(self.group_bounds[group])
-        about = opened.metadata.row_group(local)
-        size = _PIECE_BYTES * about.num_rows // max(about.total_byte_size, 1)
         names = list(dict.fromkeys(field.path[0] for field in self.fields[number]))
+        stop, about = int(self.group_bounds[group + 1]), opened.metadata.row_group(local)
+        fitting = _PIECE_BYTES * about.num_rows // max(about.total_byte_size, 1)
+        most = max(min(fitting, about.num_rows, _PIECE_ROWS), 1)
+        # Only decoding tells the size of a row, which may be a long entry of a dictionary.
+        size = least = most if most <= 16 * _FIRST_PIECE_ROWS else _FIRST_PIECE_ROWS
         with _blaming(f"{self.files[number].path}, row group {local},"):
-            for piece in opened.iter_batches(
-                min(max(size, 1), _PIECE_ROWS), [local], names, use_threads=False
-            ):
+            for piece in opened.iter_batches(size, [local], names, use_threads=False):
+                if first + piece.num_rows > stop:
+                    break
+                if size < most:
+                    decoded = (
+                        getattr(c, "indices", c).get_total_buffer_size() for c in piece.columns
+                    )
+                    fitting = 4 * _PIECE_BYTES * piece.num_rows // max(sum(decoded), 1)
+                    opened.reader.set_batch_size(size := max(min(fitting, most), least))
                 yield first, piece
                 first += piece.num_rows
+            if first != stop:
+                raise ValueError("it does not hold the number of rows that the footer claims")
 
     def convert(self, number: int, first: int, piece: Any, rows: np.ndarray) -> list[Column]:
         """Those ``rows``, in ascending order, of one of the ``pieces``."""
-
-        def attempt(some: np.ndarray) -> list[Column]:
-            if (np.diff(some) == 1).all():
-                part = piece.slice(some[0] - first, len(some))
-            else:
-                part = piece.take(from_numpy(some - first))
-            return [field.column(part) for field in self.fields[number]]
-
-        return naming_the_row(rows, attempt, lambda row, error: f"{self.locate(row)}: {error}")
+        if (np.diff(rows) == 1).all():
+            part = piece.slice(rows[0] - first, len(rows))
+        else:
+            part = piece.take(from_numpy(rows - first))
+        return [field.column(part) for field in self.fields[number]]
 
 
 class _InOrder:
@@ -143,9 +165,13 @@ class _InOrder:
         while len(rows):
             number = self._seek(int(rows[0]))
             count = rows.searchsorted(self._stop)
-            parts.append(self.source.convert(number, self._first, self._piece, rows[:count]))
+            convert = functools.partial(self.source.convert, number, self._first, self._piece)
+            parts.append(naming_the_row(rows[:count], convert, self._message))
             rows = rows[count:]
         return [columns.concat(column) for column in zip(*parts, strict=True)]
+
+    def _message(self, row: int, error: ValueError) -> str:
+        return f"{self.source.locate(row)}: {error}"
 
     def _seek(self, row: int) -> int:
         """Decode the piece that holds ``row``, and return its file's number."""
@@ -169,7 +195,7 @@ class _Unpacked:
     """Reads from a copy of each file's columns: ``rowwise`` records, then the span of each."""
 
     def __init__(self, source: ParquetSource) -> None:
-        self.source = source
+        self.source, self._in_order = source, _InOrder(source)
         self._copies: dict[int, tuple[DataFile, np.ndarray]] = {}
         self._formats: list[rowwise.RowFormat] = []
         self._format_of = np.full(len(source.files), -1)
@@ -188,6 +214,8 @@ class _Unpacked:
             finally:
                 for number in np.unique(numbers[chosen]).tolist():
                     self._copies[number][0].check()
+            if (records.spans[:, 0] == records.spans[:, 1]).any():
+                return self._in_order.read(rows[chosen])  # which says what is wrong
             return self._formats[formats[chosen[0]]].unpack(records.data, records.spans[:, 0])
 
         return in_groups([chosen for _, chosen in groups_of(formats)], unpack)
@@ -209,18 +237,32 @@ class _Unpacked:
     def _write(self, number: int, metadata: Any, form: rowwise.RowFormat, out: BinaryIO) -> None:
         """Row groups are decoded on threads, which have ended before anything can fork."""
         source, lock, stopped = self.source, threading.Lock(), threading.Event()
-        index = np.empty((source.counts[number], 2), np.int64)
+        file, failures = source.files[number], 0
+        index = np.zeros((source.counts[number], 2), np.int64)  # a row that is wrong stays empty
+
+        def pack(first: int, piece: Any, rows: np.ndarray) -> None:
+            nonlocal failures
+            try:
+                data, spans = form.pack(source.convert(number, first, piece, rows))
+            except ValueError:
+                if (failures := failures + 1) > _FREE_FAILURES + len(index) // 100:
+                    stopped.set()  # so many are wrong that finding each would take too long
+                for half in np.array_split(rows, 2) if len(rows) > 1 else ():
+                    if not stopped.is_set():
+                        pack(first, piece, half)
+                return
+            with lock:
+                if out.tell() > FREE_BYTES + MOST_GAIN * file.size:
+                    raise NoRoom(f"{file.path} unpacks to over {MOST_GAIN} times its size.")
+                index[rows - source.bounds[number]] = spans + out.tell()
+                out.write(data.data)
 
         def unpack(group: int) -> None:
-            with _open(source.files[number], metadata) as opened:
+            with _open(file, metadata) as opened, contextlib.suppress(ValueError):
                 for first, piece in source.pieces(opened, number, group):
                     if stopped.is_set():
                         return
-                    rows = np.arange(first, first + piece.num_rows)
-                    data, spans = form.pack(source.convert(number, first, piece, rows))
-                    with lock:
-                        index[rows - source.bounds[number]] = spans + out.tell()
-                        out.write(data.data)
+                    pack(first, piece, np.arange(first, first + piece.num_rows))
 
         with ThreadPoolExecutor(min(system.usable_cpus(), _MOST_THREADS), "mploader") as pool:
             try:
