@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,51 @@ _CHUNK_BYTES = 64 << 10
 _SPARE = "\x01"  # the name of a dataset that is being replaced
 
 
+class _Unfailing(io.FileIO):
+    """A file that holds in memory what the disk refuses, until ``check`` raises the error.
+
+    HDF5 cannot close a file after a write has failed, and then crashes the process.
+    """
+
+    def __init__(self, path: Path, mode: str) -> None:
+        super().__init__(path, mode)
+        self._error: OSError | None = None
+        self._unwritten: list[tuple[int, bytes]] = []
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error
+
+    def write(self, data: Any) -> int:
+        start, whole = self.tell(), memoryview(data).cast("B")
+        rest = whole
+        try:
+            while rest and not self._error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._error = error.with_traceback(None)
+        if self._error:
+            self._unwritten.append((start, bytes(whole)))
+        return len(whole)
+
+    def readinto(self, buffer: Any) -> int:
+        start, out = self.tell(), memoryview(buffer).cast("B")
+        count = super().readinto(out) or 0
+        out[count:] = bytes(len(out) - count)
+        for at, data in self._unwritten:
+            first, last = max(at, start), min(at + len(data), start + len(out))
+            if first < last:
+                out[first - start : last - start] = data[first - at : last - at]
+        return len(out)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._error = self._error or error
+            return 0
+
+
 class HDF5Writer(Writer):
     """A column of vectors becomes one of variable length when its second length comes."""
 
@@ -27,10 +74,14 @@ class HDF5Writer(Writer):
         super().__init__(paths, compression)
         self._shapes: dict[str, tuple[int, ...] | None] = {}  # None where the length varies
 
-    def _open(self, path: Path, mode: str = "r+") -> Any:
+    @contextlib.contextmanager
+    def _open(self, path: Path, mode: str = "r+") -> Iterator[Any]:
         import h5py
 
-        return h5py.File(path, mode, locking=False, track_order=mode == "w" or None)
+        with _Unfailing(path, "w+" if mode == "w" else mode) as self._raw:
+            with h5py.File(self._raw, mode, track_order=mode == "w" or None) as file:
+                yield file
+            self._raw.check()
 
     def _create(self, file: Any, name: str, dtype: Any, shape: tuple[int, ...]) -> Any:
         rows = max(_CHUNK_BYTES // max(math.prod(shape) * np.dtype(dtype).itemsize, 1), 1)
@@ -96,6 +147,7 @@ class HDF5Writer(Writer):
                 step = 16 * fixed.chunks[0]
                 for start in range(0, len(fixed), step):
                     _append(varied, _objects(list(fixed[start : start + step])))
+                    self._raw.check()
                 del file[_SPARE]
 
     def finish(self) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import re
 import sqlite3
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -97,10 +98,15 @@ class MindRecordWriter(Writer):
                     f"CREATE TABLE INDEXES({', '.join(fields)}, PRIMARY KEY({', '.join(keys)}))"
                 )
 
-    def _index(self, path: Path) -> contextlib.closing[sqlite3.Connection]:
-        index = sqlite3.connect(f"{path}.db", isolation_level=None)
-        index.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
-        return contextlib.closing(index)
+    @contextlib.contextmanager
+    def _index(self, path: Path) -> Iterator[sqlite3.Connection]:
+        try:
+            with contextlib.closing(sqlite3.connect(f"{path}.db", isolation_level=None)) as index:
+                index.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+                yield index
+        except sqlite3.OperationalError as error:
+            code = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
+            raise OSError(code, str(error)) from error
 
     def write(self, file: int, columns: Mapping[str, Values]) -> None:
         if not self._schema:

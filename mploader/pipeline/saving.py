@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -62,11 +63,12 @@ class Saving(Pipeline):
             raise IsADirectoryError(f"file_name {target} is a folder; name a file in it")
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=target.parent) as folder:
-            self._write(kind([Path(folder, name) for name in names], compression))
-            _publish([Path(folder, name) for name in every], target.parent, overwrite)
+            self._write(kind([Path(folder, name) for name in names], compression), target)
+            with _naming(target):
+                _publish([Path(folder, name) for name in every], target.parent, overwrite)
         return [str(target.parent / name) for name in names]
 
-    def _write(self, writer: Writer) -> None:
+    def _write(self, writer: Writer, target: Path) -> None:
         context = self._context()
         plan = self._plan(context)
         if (total := plan.length) == ENDLESS:
@@ -83,7 +85,9 @@ class Saving(Pipeline):
                     chosen = np.flatnonzero(files == file)
                     rows = block if len(chosen) == len(block) else block.take(chosen)
                     try:
-                        writer.write(file, {n: _values(n, rows, first) for n in self._columns})
+                        values = {name: _values(name, rows, first) for name in self._columns}
+                        with _naming(target):
+                            writer.write(file, values)
                     except BadRow as error:
                         origin = context.origins.describe(int(rows.origins[error.position]))
                         raise ValueError(
@@ -92,7 +96,20 @@ class Saving(Pipeline):
                 done += len(block)
         if not done:
             raise ValueError("the dataset is empty, so it has no types to save")
-        writer.finish()
+        with _naming(target):
+            writer.finish()
+
+
+@contextmanager
+def _naming(target: Path) -> Iterator[None]:
+    """A write that fails does not say of which file."""
+    try:
+        yield
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise OSError(
+            error.errno, f"{target} was not saved, and nothing was changed: {cause}"
+        ) from error
 
 
 def _format(
@@ -140,21 +157,28 @@ def _check_free(paths: Sequence[Path], overwrite: bool) -> None:
 
 
 def _publish(files: Sequence[Path], folder: Path, overwrite: bool) -> None:
-    """Give finished files their names. If that fails part way, none keeps its name."""
+    """Give finished files their names. If that fails part way, all is as it was before."""
     targets = [folder / file.name for file in files]
-    for file in files:
+    for file, target in zip(files, targets, strict=True):
         with open(file, "rb") as opened:
             os.fsync(opened.fileno())
+        if overwrite and target.is_file():
+            shutil.copymode(target, file)
     _check_free(targets, overwrite)
-    for old in targets[1:] if overwrite else ():  # so that old and new files never make one set
-        old.unlink(missing_ok=True)
+    if len(files) == 1:
+        return _rename(files[0], targets[0], overwrite)
+    aside = Path(tempfile.mkdtemp(prefix="replaced-", dir=files[0].parent))
     try:
+        for old in filter(os.path.lexists, reversed(targets)) if overwrite else ():
+            old.rename(aside / old.name)  # first, so that old and new files never make one set
         for file, target in zip(files, targets, strict=True):
             _rename(file, target, overwrite)
     except BaseException:
         for file, target in zip(files, targets, strict=True):
-            if len(files) > 1 and not file.exists():
+            if not file.exists():
                 target.unlink()
+        for old in aside.iterdir():
+            old.rename(folder / old.name)
         raise
 
 

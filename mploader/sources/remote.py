@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from mploader.kernels.cachedir import NO_ROOM
 from mploader.sources.remote_cache import LIMIT_VARIABLE, DiskCache, Entry, limit_bytes
 from mploader.sources.remote_store import (
     FOLDER,
@@ -208,8 +209,11 @@ class RemotePath:
                 f"{self} has {info.size:,} bytes, and the cache may hold {cache.limit:,}. "
                 f"Raise {LIMIT_VARIABLE}."
             )
+
+        def write(descriptor: int) -> None:
+            self.store.download(self.key, info, functools.partial(os.pwrite, descriptor))
+
         try:
-            write = functools.partial(self.store.download, self.key, info)
             return cache.get(self.identity(), info.size, write)
         except OSError as error:
             if error.errno is not None:
@@ -281,16 +285,32 @@ class Objects:
         ]
 
 
+def _put(data: np.ndarray, piece: memoryview, start: int) -> int:
+    data.data[start : start + len(piece)] = piece
+    return len(piece)
+
+
 def read_all(paths: Sequence[RemotePath]) -> list[np.ndarray]:
     """Each object's bytes. Those that are not in the cache are fetched at once."""
 
     def read(entry: Entry | None) -> np.ndarray | None:
         return np.fromfile(entry.path, np.uint8) if entry else None
 
+    def fetch(place: int) -> np.ndarray | None:
+        path = paths[place]
+        try:
+            return read(path.fetch(cache))
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+        data = np.empty(path.file_info().size, np.uint8)  # it need not be kept to be read
+        path.store.download(path.key, path.file_info(), functools.partial(_put, data))
+        return data
+
     cache = DiskCache()
     found: list[Any] = [read(path.cached(cache)) for path in paths]
     missing = [place for place, data in enumerate(found) if data is None]
-    fetched = concurrently(lambda place: read(paths[place].fetch(cache)), missing, OBJECTS_AT_ONCE)
+    fetched = concurrently(fetch, missing, OBJECTS_AT_ONCE)
     for place, data in zip(missing, fetched, strict=True):
         found[place] = data
     for path, data in zip(paths, found, strict=True):

@@ -14,7 +14,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from mploader.kernels.cachedir import cache_folder
+from mploader.kernels.cachedir import NO_ROOM, cache_folder
 
 LIMIT_VARIABLE = "MPLOADER_REMOTE_CACHE_GB"
 _DEFAULT_GB = "50"
@@ -36,7 +36,7 @@ class Entry:
     descriptor = -1
 
     def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
-        self.path, self.descriptor = path, os.open(path, flags, 0o600)
+        self.path, self.descriptor = path, os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.descriptor >= 0:
@@ -66,13 +66,27 @@ class DiskCache:
             entry = Entry(self._path(name))
         except FileNotFoundError:
             return None
-        if not entry.lock(fcntl.LOCK_SH) or os.fstat(entry.descriptor).st_size != size:
+        found = os.fstat(entry.descriptor)
+        if (found.st_size, found.st_uid) != (size, os.geteuid()) or not entry.lock(fcntl.LOCK_SH):
             return None
         os.utime(entry.descriptor)  # the least recently used go first
         return entry
 
     def get(self, name: str, size: int, write: Callable[[int], None]) -> Entry:
-        """The entry, which ``write(descriptor)`` fills unless another process is doing so."""
+        """The entry, which ``write(descriptor)`` fills unless another process is doing so.
+
+        If the disk is full before the cache is, older downloads give way.
+        """
+        try:
+            return self._get(name, size, write)
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+        used = sum(size for _, size, _ in self._files())
+        self._evict(int(used * _KEPT_SHARE) - _on_disk(size))
+        return self._get(name, size, write)
+
+    def _get(self, name: str, size: int, write: Callable[[int], None]) -> Entry:
         path = self._path(name)
         while (entry := self.find(name, size)) is None:
             Path(path).parent.mkdir(0o700, exist_ok=True)

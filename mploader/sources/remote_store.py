@@ -157,8 +157,8 @@ class Store:
             self.listings[key] = found
         return self.listings[key]
 
-    def download(self, key: str, info: Info, descriptor: int) -> None:
-        """Write exactly this version of the object, or raise."""
+    def download(self, key: str, info: Info, put: Callable[[memoryview, int], int]) -> None:
+        """Write exactly this version of the object, or raise. ``put`` acts as ``os.pwrite``."""
 
         def receive(start: int, stop: int, system: Any) -> bytes:
             data: bytes = system.cat_file(key, start=start, end=stop)
@@ -171,7 +171,7 @@ class Store:
             send = functools.partial(receive, start, min(start + length, info.size))
             rest = data = memoryview(self._request(key, send))
             while rest:
-                rest = rest[os.pwrite(descriptor, rest, start + len(data) - len(rest)) :]
+                rest = rest[put(rest, start + len(data) - len(rest)) :]
             return data
 
         if not info.size:
