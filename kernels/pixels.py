@@ -18,7 +18,6 @@ FILL = -1  # in a table of coordinates: not a pixel of the source
 LINE_BYTES = 64
 ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
 ARGUMENT_COUNT = 12
-_SOURCES = "pixels.py", "pixel_loops.py", "pixel_vectors.py", "assembly.py"
 
 
 class Recipe(NamedTuple):
@@ -65,4 +64,4 @@ def specialise(recipe: Recipe) -> Callable[..., None]:
 
         return Pass(name, recipe).text()
 
-    return native.load(name, ARGUMENT_COUNT, write, _SOURCES)
+    return native.load(name, ARGUMENT_COUNT, write, "pixel_loops")

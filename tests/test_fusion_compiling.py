@@ -31,6 +31,6 @@ def test_of_ranks_that_start_together_one_compiles_and_none_loads_numba(tmp_path
 
 def test_damaged_machine_code_is_made_again(tmp_path):
     at_once(FLIP, 1, tmp_path)
-    (path,) = tmp_path.iterdir()
+    (path,) = tmp_path.rglob("*.kernel")
     path.write_bytes(path.read_bytes()[:-100] + bytes(100))
     assert at_once(FLIP, 2, tmp_path) == ["compiled", "loaded"]
