@@ -1,19 +1,27 @@
-"""Process-wide settings for pipelines. A change takes effect at the start of the next epoch."""
+"""Process-wide settings, mostly for pipelines. A change takes effect from the next epoch."""
 
 from __future__ import annotations
 
 import dataclasses
 import multiprocessing
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from mploader import checks
+from mploader.declared import Option
 from mploader.workers import system
 
 EXECUTORS = ("auto", "processes", "threads", "inline", "ray")
 _UNSET_SEED = 5489
+
+
+class ErrorSamplesMode(Option):
+    """What becomes of a sample that cannot be read, decoded or transformed."""
+
+    RETURN, REPLACE, SKIP = range(3)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,6 +38,17 @@ class Settings:
     stall_warning_s: float = 60
     worker_timeout_s: float | None = None
     restart_workers: bool | None = None
+    error_mode: ErrorSamplesMode = ErrorSamplesMode.RETURN
+    bad_share: float = 0.1
+    bad_in_a_row: int = 100
+    auto_workers: bool = False
+    debug: bool = False
+
+    def workers_for(self, asked: int | None) -> int | None:
+        """The workers of a pipeline that ``asked`` for a number. None leaves it to the machine."""
+        if self.debug or asked == 0:
+            return 0
+        return None if self.auto_workers else self.workers if asked is None else asked
 
 
 _settings = Settings()
@@ -68,6 +87,26 @@ def set_num_parallel_workers(num: int | None) -> None:
 
 def get_num_parallel_workers() -> int:
     return system.usable_cpus() if _settings.workers is None else _settings.workers
+
+
+def set_auto_num_workers(enable: bool) -> None:
+    """Let the usable CPUs decide each pipeline's workers, whatever number was asked for."""
+    change(auto_workers=checks.flag("enable", enable))
+
+
+def get_auto_num_workers() -> bool:
+    return _settings.auto_workers
+
+
+def set_debug_mode(debug_mode_flag: bool) -> None:
+    """Run pipelines in this process, where a debugger can stop them, with seed 1 if none is set."""
+    if checks.flag("debug_mode_flag", debug_mode_flag) and _settings.seed is None:
+        set_seed(1)
+    change(debug=bool(debug_mode_flag))
+
+
+def get_debug_mode() -> bool:
+    return _settings.debug
 
 
 def set_prefetch_size(size: int) -> None:
@@ -132,3 +171,57 @@ def set_callback_timeout(timeout: int) -> None:
 
 def get_callback_timeout() -> int:
     return _settings.callback_timeout
+
+
+def set_error_samples_mode(error_samples_mode: ErrorSamplesMode | str) -> None:
+    """Raise a bad sample's error (``RETURN``), or log it and ``REPLACE`` or ``SKIP`` the sample.
+
+    It holds for pipelines, and for each ``DataLoader`` that is not given ``on_error``.
+    """
+    change(error_mode=ErrorSamplesMode(error_samples_mode))
+
+
+def get_error_samples_mode() -> ErrorSamplesMode:
+    return _settings.error_mode
+
+
+def set_error_samples_limit(share: float | None = None, in_a_row: int | None = None) -> None:
+    """Raise after all, past this ``share`` of an epoch's samples or at this many ``in_a_row``."""
+    share = _settings.bad_share if share is None else checks.number("share", share, 0, 1)
+    in_a_row = checks.optional_integer("in_a_row", in_a_row, 1) or _settings.bad_in_a_row
+    change(bad_share=share, bad_in_a_row=in_a_row)
+
+
+def get_error_samples_limit() -> tuple[float, int]:
+    return _settings.bad_share, _settings.bad_in_a_row
+
+
+def _fixed(name: str, value: bool, why: str) -> tuple[Callable[[bool], None], Callable[[], bool]]:
+    """The two calls of a MindSpore setting that has one value here."""
+
+    def setter(enable: bool) -> None:
+        if checks.flag("enable", enable) != value:
+            raise ValueError(f"set_{name}({enable}) cannot apply: {why}. Remove the call.")
+
+    def getter() -> bool:
+        return value
+
+    setter.__doc__ = getter.__doc__ = f"Always {value}: {why}."
+    return setter, getter
+
+
+set_enable_shared_mem, get_enable_shared_mem = _fixed(
+    "enable_shared_mem", True, "shared memory is sized to fit, and does not use /dev/shm"
+)
+set_enable_watchdog, get_enable_watchdog = _fixed(
+    "enable_watchdog", True, "workers are always watched, with no thread for it"
+)
+set_enable_autotune, get_enable_autotune = _fixed(
+    "enable_autotune", False, "blocks size themselves, and `mploader profile` tunes the rest"
+)
+set_auto_offload, get_auto_offload = _fixed(
+    "auto_offload", False, "a map is offloaded by its own offload=True"
+)
+set_numa_enable, get_numa_enable = _fixed(
+    "numa_enable", False, "workers follow the CPUs that the process is bound to, as by numactl"
+)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,9 @@ from mploader.blocks import freshness
 from mploader.blocks.block import Block
 from mploader.plan.base import Node, Rows, Stage
 from mploader.plan.grouping import Batched
+from mploader.plan.nodes import through
+from mploader.plan.refilling import Positions
+from mploader.plan.repairs import Damaged, Sifting, or_salvaged
 from mploader.plan.source import Read
 from mploader.plan.streams import Parallel
 from mploader.workers import streaming
@@ -33,40 +37,54 @@ class Work:
         self.recipes: list[tuple[Node | None, Sequence[Stage]]] = [
             (each.feed if isinstance(each.feed, Node) else None, each.stages) for each in parallels
         ]
+        self.levels = [each.level if isinstance(each, Sifting) else None for each in parallels]
 
     def __call__(self, worker: int) -> Callable[[Task], Result]:
         return freshness.watched(self.run)
 
     def run(self, task: Task) -> Result:
         began, moved = time.perf_counter(), streaming.copied()
+        count, level = size_of(task), self.levels[task[0]]
+        if level is None:
+            block = self._compute(task)
+        else:
+            block = or_salvaged(lambda *span: self._compute(_own(part(task, *span))), count, level)
+        # A filter's input took memory too.
+        nbytes = block.nbytes * (1 if type(block) is Damaged else count) // max(len(block), 1)
+        return block, time.perf_counter() - began, nbytes, streaming.copied() - moved
+
+    def _compute(self, task: Task) -> Block:
         node, stages = self.recipes[task[0]]
         block = task[1] if node is None else node.get(np.arange(task[2], task[3]), task[1])
-        count = len(block)
-        for stage in stages:
-            if len(block):
-                block = stage(block)
-        block = block.packed()
-        # A filter's input took memory too.
-        nbytes = block.nbytes * count // max(len(block), 1)
-        return block, time.perf_counter() - began, nbytes, streaming.copied() - moved
+        return through(stages, block, Block.packed)
+
+
+def _own(task: Task) -> Task:
+    """Stages may change a block in place, and it may be needed again."""
+    return copy.deepcopy(task) if len(task) == 2 else task
 
 
 def size_of(task: Task) -> int:
     return len(task[1]) if len(task) == 2 else int(task[3] - task[2])
 
 
-def halves(task: Task) -> tuple[Task, Task]:
-    middle = size_of(task) // 2
+def part(task: Task, start: int, stop: int) -> Task:
     if len(task) == 2:
-        return (task[0], task[1].take(slice(middle))), (task[0], task[1].take(slice(middle, None)))
-    recipe, epoch, start, stop = task
-    return (recipe, epoch, start, start + middle), (recipe, epoch, start + middle, stop)
+        return task[0], task[1].take(slice(start, stop))
+    return task[0], task[1], task[2] + start, task[2] + stop
+
+
+def halves(task: Task) -> tuple[Task, Task]:
+    size = size_of(task)
+    return part(task, 0, size // 2), part(task, size // 2, size)
 
 
 def least_size(feed: Rows) -> int:
     """The fewest positions for a task, so that a source can wait for several rows at once."""
     if isinstance(feed, Read):
         return getattr(feed.source, "rows_at_once", 1)
+    if isinstance(feed, Positions):
+        return least_size(feed.node)
     if not isinstance(feed, Node):
         return 1
     rows = max((least_size(c) for c in feed.children if isinstance(c, Node)), default=1)

@@ -11,13 +11,14 @@ from torch.utils.data import IterableDataset
 
 from mploader import checks
 from mploader.device import Uploader
-from mploader.loader import gather, private, resume, resume_marks
+from mploader.loader import gather, private, resume, resume_marks, tolerant
 from mploader.loader.iterators import InlineIterator, LoaderIterator, Memory
 from mploader.loader.parallel import WorkerIterator
 from mploader.loader.pipelines import PipelineBatches, unchanged
 from mploader.loader.resume_ledger import Ledger
 from mploader.loader.uploading import DeviceBatches
 from mploader.pipeline.dataset import Dataset
+from mploader.plan.bad_samples import BadSamples
 from mploader.workers import system
 
 T_co = TypeVar("T_co", covariant=True)
@@ -31,7 +32,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     ``num_workers`` may also be ``"auto"``, and ``dataset`` may also be a pipeline.
     ``fuse=True`` runs torchvision's datasets and transforms on our kernels, with our random draws.
-    With ``device``, each batch's tensors arrive there.
+    With ``device``, each batch's tensors arrive there. ``on_error`` says whether to "raise" a bad
+    sample's error, or to "replace" or "skip" the sample. By default ``config`` says, and raises.
     """
 
     def __init__(
@@ -56,8 +58,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         in_order: bool = True,
         fuse: bool = False,
         device: Any = None,
+        on_error: Literal["raise", "replace", "skip"] | None = None,
     ) -> None:
-        self._device = device
+        self._device, self.on_error = device, on_error
+        error_mode = tolerant.mode_of(on_error)
         if device is not None:  # for Lightning to copy; a subclass may have its own `device`
             self.device = torch.device(device)
         pin_memory = pin_memory and device is None  # the copy locks the batch's own pages
@@ -79,7 +83,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             _refuse_for_pipeline(of_order | of_workers | {"timeout": timeout or None})
             workers = None if num_workers == "auto" else num_workers
             dataset = PipelineBatches(
-                dataset, batch_size, shuffle, drop_last, workers, collate_fn, device
+                dataset, batch_size, shuffle, drop_last, workers, collate_fn, device, error_mode
             )
             batch_size, shuffle, drop_last, collate_fn = None, None, False, unchanged
             num_workers, persistent_workers = 0, False
@@ -103,6 +107,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         )
 
     def __iter__(self) -> Any:
+        if self._iterator is not None and getattr(
+            self._iterator, "policy", None
+        ) != tolerant.policy_of(self):
+            private.drop_iterator(self)
         if self._device is None or (
             isinstance(self.dataset, PipelineBatches) and self.dataset.on_device is not None
         ):
@@ -110,6 +118,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         memory = Memory.of(self)
         memory.uploader = memory.uploader or Uploader(self._device)
         return DeviceBatches(super().__iter__(), memory.uploader, memory, self.num_workers > 0)
+
+    def bad_samples(self) -> BadSamples:
+        """The samples that it has replaced or skipped, in all of its epochs."""
+        if isinstance(self.dataset, PipelineBatches):
+            return self.dataset.pipeline.bad_samples()
+        return tolerant.log_of(self).samples()
 
     def state_dict(self) -> dict[str, Any]:
         """The batches delivered so far, and the random generators. Asking changes nothing."""
@@ -150,10 +164,11 @@ def _auto_workers(dataset: Any, needs_none: bool) -> int:
 def _start(loader: torch.utils.data.DataLoader[Any]) -> LoaderIterator:
     if Memory.of(loader).ledger is None:
         resume.take_from_lightning(loader)
+    policy = tolerant.policy_of(loader)
     if loader.num_workers == 0:
-        return InlineIterator(loader)
+        return tolerant.TolerantInlineIterator(loader, policy) if policy else InlineIterator(loader)
     loader.check_worker_number_rationality()
-    return WorkerIterator(loader)
+    return tolerant.TolerantWorkerIterator(loader, policy) if policy else WorkerIterator(loader)
 
 
 def install() -> None:

@@ -48,9 +48,12 @@ class Recipe:
 
     def open(self, pool: slots.Pool, keeper: Keeper, words: Any = None) -> Callable[[Any], Any]:
         """The function from keys to batch. A worker passes its status ``words``."""
+        return self.fetcher(pool, keeper, words).fetch
+
+    def fetcher(self, pool: slots.Pool, keeper: Keeper, words: Any) -> Any:
         if self.is_stream:
-            return _StreamFetcher(self, pool, keeper, words).fetch
-        return _KeyFetcher(self, pool, words).fetch
+            return StreamFetcher(self, pool, keeper, words)
+        return KeyFetcher(self, pool, words)
 
 
 class _Fetcher:
@@ -69,7 +72,7 @@ class _Fetcher:
         return self._recipe.collate_fn(samples)
 
 
-class _KeyFetcher(_Fetcher):
+class KeyFetcher(_Fetcher):
     def __init__(self, recipe: Recipe, pool: slots.Pool, words: Any) -> None:
         super().__init__(recipe, pool, words)
         self._gathers = self._is_default and gather.can_gather(recipe.dataset)
@@ -98,9 +101,11 @@ class _KeyFetcher(_Fetcher):
             keys = [indices[key] for key in keys]
         if getattr(dataset, "__getitems__", None):
             return self._collate(dataset.__getitems__(keys))
+        return self._one_by_one(dataset, keys)
 
+    def _one_by_one(self, dataset: Any, keys: Any) -> Any:
         samples: list[Any] = []
-        placer = None
+        placer, words = None, self._words
         unread = iter(keys)
         if self._placing and type(keys) is list:
             placer = Placer(len(keys), self._pool)
@@ -117,7 +122,7 @@ class _KeyFetcher(_Fetcher):
         return self._collate(samples, placer)
 
 
-class _StreamFetcher(_Fetcher):
+class StreamFetcher(_Fetcher):
     """Raises ``StopIteration`` at the end of the stream."""
 
     def __init__(self, recipe: Recipe, pool: slots.Pool, keeper: Keeper, words: Any) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from mploader.config import ErrorSamplesMode
 from mploader.loader import resume
 from mploader.pipeline.dataset import Dataset
 from mploader.pipeline.loops import Loops
@@ -33,6 +34,7 @@ class PipelineBatches(IterableDataset[Any]):
         workers: int | None = None,
         collate_fn: Callable[[Any], Any] | None = None,
         device: Any = None,
+        error_mode: ErrorSamplesMode | None = None,
     ) -> None:
         is_batched = any(step._batch_size for step in pipeline._lineage())
         if is_batched and batch_size == 1:  # the default
@@ -47,16 +49,14 @@ class PipelineBatches(IterableDataset[Any]):
             pipeline = pipeline.shuffle(_SHUFFLE_BUFFER)
         if batch_size is not None and collate_fn is None:
             pipeline, batch_size = pipeline.batch(batch_size, drop_last), None
-        if workers:
-            step = pipeline._step
-            pipeline = pipeline._derive(pipeline.get_col_names(), pipeline._plan, workers)
-            pipeline._step = step
-        self.pipeline = pipeline
+        self.pipeline = pipeline = _run_with(pipeline, workers, error_mode)
         self._group, self._drop_last, self._collate_fn = batch_size, drop_last, collate_fn
         # What a collate_fn makes is moved afterwards, by the loader.
         self.on_device = (
             pipeline.to_device(device) if device is not None and not collate_fn else None
         )
+        if self.on_device is not None:
+            self.on_device._host = _run_with(self.on_device._host, workers, error_mode)
         self._loaded: dict[str, Any] | None = None
         self._position: Position | None = None  # of the latest pass, until that ends
 
@@ -112,6 +112,16 @@ class PipelineBatches(IterableDataset[Any]):
         while group := list(itertools.islice(rows, size)):
             if len(group) == size or not self._drop_last:
                 yield group
+
+
+def _run_with(pipeline: Any, workers: int | None, error_mode: ErrorSamplesMode | None) -> Any:
+    """The same pipeline, with the same epochs and states, but run as the loader was told to."""
+    if not workers and error_mode is None:
+        return pipeline
+    twin = object.__new__(type(pipeline))  # ``copy`` would build it again, and lose a cache
+    vars(twin).update(vars(pipeline), _token=object(), _identified=None, _counted=None)
+    twin._workers, twin._error_mode = workers or pipeline._workers, error_mode
+    return twin
 
 
 def unchanged(batch: Any) -> Any:

@@ -50,6 +50,7 @@ class Ledger:
         self.latest: list[Mark] = [{} for _ in range(self.size)]  # each is replaced, never changed
         self.openings: list[Mark] = []
         self.under_way = False
+        self.offers_spares = False
         self._clear()
 
     def _clear(self) -> None:
@@ -115,7 +116,18 @@ class Ledger:
         outer = self.samplers[0]
         keys = sampling.quickened(outer, iterator) if batched else iterator
         own = iterator if iterator is not outer and marks.is_stateful(iterator) else None
-        return self._noting_places(keys, own) if own or self._stateful else keys
+        if own or self._stateful:
+            keys = self._noting_places(keys, own)
+        return self._noting_spares(keys, batched) if self.offers_spares else keys
+
+    def _noting_spares(self, keys: Iterator[Any], batched: bool) -> Iterator[Any]:
+        """A sampler with a state is not drawn again on resuming, so its spares are in its place."""
+        known = self._places.get(self._given_before, {}).get("spares", ())
+        spared = sampling.with_spares(keys, batched, known)
+        for given, (task, known) in enumerate(spared, self._given_before + 1):
+            if given in self._places:
+                self._places[given]["spares"] = known
+            yield task
 
     def _noting_places(self, keys: Iterator[Any], own: Any) -> Iterator[Any]:
         """A sampler runs ahead of the batches, so its state is kept until each is delivered."""

@@ -207,6 +207,7 @@ class Keeper:
         self._holders = {"own state": dataset} if is_stateful(dataset) else {}
         self._sent: Mark = {}
         self._glimpse: Any = None
+        self.lags = False  # behind its stream, whose own state would then lose samples
         self.spent = False  # its stream has ended, and may have rewound itself since
 
     @functools.cached_property
@@ -227,7 +228,7 @@ class Keeper:
         mark["spent"] = self.spent
         if self._holders or self.generators:
             mark |= {name: state_of(rng) for name, rng in self.generators.items()}
-            mark |= {name: freeze(holder) for name, holder in self._holders.items()}
+            mark |= {name: None if self.lags else freeze(h) for name, h in self._holders.items()}
         return mark
 
     def start(self) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+import itertools
+from collections.abc import Iterator, Sequence, Sized
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +13,49 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
 # The keys of a batch as 64-bit integers. A class of our own would be slow to pickle.
 PackedKeys = bytearray
+_SPARE_FIRST, _SPARE_RECENT = 8, 4
+
+
+class Spared(NamedTuple):
+    """A batch's keys, with others of the same sampler to stand in if all of them are bad."""
+
+    keys: Any
+    spares: tuple[Any, ...]
+
+    def __repr__(self) -> str:
+        return repr(self.keys)
+
+
+def with_spares(
+    batches: Iterator[Any], batched: bool, known: Sequence[Sequence[Any]] = ()
+) -> Iterator[tuple[Spared, list[Any]]]:
+    """Each batch with a key of each of the last few, and the epoch's first keys.
+
+    Beside it is what must be ``known`` to go on from the next without going through the earlier.
+    """
+
+    def heads(keys: Any, count: int) -> list[Any]:
+        found = itertools.islice(unpacked(keys), count) if batched else [keys]
+        return [key.item() if isinstance(key, np.integer) else key for key in found]
+
+    if batched:
+        batches = (keys if isinstance(keys, Sized) else list(keys) for keys in batches)
+    recent, first = map(tuple, known or ((), ()))
+    ahead: list[Any] = []
+    for keys in () if first else batches:
+        ahead.append(keys)
+        if len(first := (*first, *heads(keys, _SPARE_FIRST - len(first)))) == _SPARE_FIRST:
+            break
+    for keys in itertools.chain(ahead, batches):
+        task = Spared(keys, recent + first)
+        recent = (*heads(keys, 1), *recent)[:_SPARE_RECENT]
+        yield task, [recent, first]
 
 
 def unpacked(keys: Any) -> Any:
     """The keys as the sampler would have given them."""
+    if type(keys) is Spared:
+        keys = keys.keys
     return memoryview(keys).cast("q").tolist() if type(keys) is PackedKeys else keys
 
 

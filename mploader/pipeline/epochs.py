@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from mploader import config
 from mploader.engine.session import Session
+from mploader.plan.bad_samples import Log
 from mploader.workers.processes import Depot
 
 _MOST_IDLE = 8  # datasets whose workers wait for another loop
@@ -23,7 +24,7 @@ class Epochs:
         self._next, self._times_seeded = 0, config.current().times_seeded
         self._adopted: tuple[int, int] | None = None
         self._parked: list[tuple[object, Session]] = []
-        self.depot = Depot()
+        self.depot, self.bad_samples = Depot(), Log()
 
     @property
     def seed(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 from mploader.declared import Declared
 from mploader.pipeline.base import Pipeline
+from mploader.pipeline.guarding import policy_of
 from mploader.pipeline.serialization import declaration, encoded
 from mploader.pipeline.state import Identity, step_text
 from mploader.plan.source import Read
@@ -33,7 +34,8 @@ def identity(pipeline: Pipeline) -> Identity:
     plans = pipeline._plan(pipeline._context(probing=True)).walk()
     steps += [f"a source of {plan.length:,} rows" for plan in plans if isinstance(plan, Read)]
     rank, world = max(pipeline._places(), key=lambda place: place.world, default=(0, 1))
-    return Identity(steps, [d._batch_size for d in datasets if d._batch_size], rank, world)
+    sizes, policy = [d._batch_size for d in datasets if d._batch_size], policy_of(pipeline)
+    return Identity(steps, sizes, rank, world, policy is not None and not policy.replaces)
 
 
 def _arguments(dataset: Pipeline) -> dict[str, Any]:

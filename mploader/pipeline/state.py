@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import hashlib
 import itertools
@@ -10,11 +11,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from mploader import checks
+from mploader.plan.base import Stream
 from mploader.plan.progress import Progress
+from mploader.plan.refilling import Anchor, Tracked, Trail
 
 STATE_VERSION = 1
 _VERSION_KEY = "mploader_state"
 _LONGEST_STEP = 200
+_POSITION = ("epoch", "seed", "delivered", "base")
+_IDENTITY = ("steps", "batch_sizes", "rank", "world")
 
 
 @dataclasses.dataclass
@@ -25,6 +30,21 @@ class Position:
     seed: int
     delivered: int = 0
     base: Progress | None = None
+    trail: Trail = dataclasses.field(default_factory=Trail, compare=False)
+
+    @property
+    def anchor(self) -> Anchor | None:
+        """Where that is among the positions, if rows have been skipped."""
+        return self.trail.at(self.delivered)
+
+    def has_reached(self, length: int) -> bool:
+        """Whether an epoch that would have ``length`` rows without bad samples is over."""
+        return self.delivered >= min(length, anchor.end if (anchor := self.anchor) else length)
+
+    def follow(self, root: Stream) -> None:
+        """Be told of the rows that ``root`` skips in its next epoch."""
+        if isinstance(root, Tracked):
+            root.trail = self.trail
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +55,7 @@ class Identity:
     batch_sizes: list[int]
     rank: int
     world: int
+    skips: bool = False  # bad samples
 
 
 def step_text(name: str, arguments: Mapping[str, Any]) -> str:
@@ -45,8 +66,11 @@ def step_text(name: str, arguments: Mapping[str, Any]) -> str:
 
 
 def save(position: Position, identity: Identity, progress: Progress | None) -> dict[str, Any]:
-    parts = dataclasses.asdict(position) | dataclasses.asdict(identity)
-    return {_VERSION_KEY: STATE_VERSION, **parts, "progress": progress}
+    anchor = position.anchor
+    parts = {name: copy.copy(getattr(position, name)) for name in _POSITION}
+    parts |= {name: copy.copy(getattr(identity, name)) for name in _IDENTITY}
+    parts |= {"progress": None, "skipped": list(anchor)} if anchor else {"progress": progress}
+    return {_VERSION_KEY: STATE_VERSION, **parts}
 
 
 def load(state: Any, here: Identity, own_seed: int | None, elastic: bool) -> Position:
@@ -58,7 +82,7 @@ def load(state: Any, here: Identity, own_seed: int | None, elastic: bool) -> Pos
             f"the state has version {state[_VERSION_KEY]!r}, and we read version {STATE_VERSION}"
         )
     try:
-        saved = Identity(*(state[field.name] for field in dataclasses.fields(Identity)))
+        saved = Identity(*(state[name] for name in _IDENTITY))
         epoch, seed, delivered = (
             checks.integer(f"the state's {key}", state[key])
             for key in ("epoch", "seed", "delivered")
@@ -75,12 +99,18 @@ def load(state: Any, here: Identity, own_seed: int | None, elastic: bool) -> Pos
         seed = own_seed  # ranks may each have their own
     if not delivered and base is None:
         return Position(epoch, seed)
+    anchor = Anchor(*state["skipped"]) if state.get("skipped") else None
+    if anchor and not (here.skips and (saved.rank, saved.world) == (here.rank, here.world)):
+        raise ValueError(
+            "the state is from the middle of an epoch in which bad samples were skipped. Load it "
+            "on the rank that saved it, in the mode SKIP and with as many ranks."
+        )
     if saved.world == here.world:
         if saved.batch_sizes != here.batch_sizes:
             raise ValueError(
                 f"the state counts batches of {saved.batch_sizes}, but these are {here.batch_sizes}"
             )
-        return Position(epoch, seed, delivered, base)
+        return Position(epoch, seed, delivered, base, Trail(anchor))
     if progress is None or not elastic:
         raise ValueError(
             f"the state is from the middle of an epoch on {saved.world} rank(s), and there are now "

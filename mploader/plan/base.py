@@ -13,6 +13,7 @@ from mploader.blocks.block import ROW_BITS, ROW_MASK, Block
 from mploader.blocks.draws import mix
 
 ENDLESS = 1 << 62  # the length of what repeats for ever
+STAND_IN = 1 << 62  # added to the origin of a row that only holds a bad sample's place
 
 
 class Plan:
@@ -111,14 +112,22 @@ class Origins:
 
     def __init__(self) -> None:
         self._locators: list[Callable[[int], str]] = []
+        self._files: list[Callable[[int], str | None] | None] = []
 
-    def register(self, locate: Callable[[int], str]) -> int:
+    def register(
+        self, locate: Callable[[int], str], file_at: Callable[[int], str | None] | None = None
+    ) -> int:
         """Returns the origin of the source's row 0."""
         self._locators.append(locate)
+        self._files.append(file_at)
         return (len(self._locators) - 1) << ROW_BITS
 
     def describe(self, origin: int) -> str:
-        return self._locators[origin >> ROW_BITS](origin & ROW_MASK)
+        return self._locators[origin % STAND_IN >> ROW_BITS](origin & ROW_MASK)
+
+    def file_of(self, origin: int) -> str | None:
+        file_at = self._files[origin % STAND_IN >> ROW_BITS]
+        return None if file_at is None else file_at(origin & ROW_MASK)
 
 
 @dataclass(frozen=True)

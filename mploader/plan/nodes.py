@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from mploader.blocks import columns
-from mploader.blocks.block import Block
+from mploader.blocks.block import Block, blame
 from mploader.blocks.draws import mix, scramble
 from mploader.plan.base import ENDLESS, Node, Stage
 from mploader.plan.orders import Order
+from mploader.plan.tolerance import care, final
 
 _PASS_BITS = 32
 
@@ -43,7 +44,22 @@ class Mapped(Node):
         self.stage.preload()
 
     def get(self, positions: np.ndarray, epoch: int) -> Block:
-        return self.stage(self.child.get(positions, epoch))
+        return through((self.stage,), self.child.get(positions, epoch))
+
+
+def through(
+    stages: Sequence[Stage], block: Block, finish: Callable[[Block], Block] | None = None
+) -> Block:
+    """``block`` after ``stages`` and ``finish``. A lone row that fails under care is to blame."""
+    try:
+        for stage in stages:
+            if len(block):
+                block = stage(block)
+        return finish(block) if finish else block
+    except Exception as error:
+        if care.findings is not None and len(block) == 1:
+            blame(error, origin=block.origins[0])
+        raise
 
 
 def epoch_of_pass(epoch: int, count: int | None, number: int) -> int:
@@ -81,10 +97,11 @@ class Seam:
             kind = {"U": "str", "T": "str", "S": "bytes"}.get(dtype.kind, dtype.name)
             other, known = self._dtypes.setdefault(name, (part, kind))
             if known != kind and other != part:
-                raise ValueError(
+                problem = (
                     f"concat cannot join column {name!r}: it is {known} in dataset {other} but "
                     f"{kind} in dataset {part}. Map a TypeCast over one of them."
                 )
+                raise final(ValueError(problem))
         keys = scramble(block.keys, mix(part)).view(np.int64)
         return Block.tagged(block.columns, keys, block.origins)
 

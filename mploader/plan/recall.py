@@ -13,7 +13,7 @@ from mploader.blocks.block import Block
 from mploader.blocks.columns import Column
 from mploader.blocks.draws import mix
 from mploader.blocks.shelf import ABSENT, DROPPED, Columns, Shelf
-from mploader.plan.base import Node, Rows, Run, Stage
+from mploader.plan.base import STAND_IN, Node, Rows, Run, Stage
 from mploader.plan.source import Read
 from mploader.plan.streams import After
 from mploader.vision.decoding import PillowImages
@@ -149,6 +149,7 @@ class Tape:
     shelf: Shelf | None = None
     blocks: list[Block] = field(default_factory=list)  # of each row's place
     too_long: bool = False
+    has_gaps: bool = False  # stand-ins for bad samples, which only a guarded plan knows about
 
     @property
     def length(self) -> int | None:
@@ -176,6 +177,8 @@ class Recording(After):
     ``Playback`` follows.
     """
 
+    guarded = False
+
     def __init__(
         self, child: Rows, tape: Tape, arena: Arena | None, base: int, as_places: bool
     ) -> None:
@@ -194,6 +197,11 @@ class Recording(After):
             if self.arena and not self.tape.too_long:
                 blocks = self._recorded(blocks, self.arena)
             return (_in_epoch(block, epoch, 0) for block in blocks)
+        if self.tape.has_gaps and not self.guarded:
+            raise ValueError(
+                "this cache was filled while bad samples were passed over, and now they are "
+                "errors. Build the dataset again."
+            )
         places = (_in_epoch(block, epoch, self.base) for block in self.tape.blocks)
         playback = Playback(self.tape.shelf)
         return places if self.as_places else (playback(block).packed() for block in places)
@@ -202,7 +210,9 @@ class Recording(After):
         # An arena of its own, so that a loop which is left early takes its memory with it.
         shelf = Shelf(Arena(arena.size - arena.used), 0)
         taken: list[Block] = []
+        has_gaps = False
         for block in blocks:
+            has_gaps = has_gaps or bool(block.origins.max() >= STAND_IN)
             places = shelf.store(block.columns, len(block))
             shelf.arena.claim(places.nbytes + block.tags.nbytes)  # only to count them
             if len(places) < len(block):
@@ -220,4 +230,4 @@ class Recording(After):
             yield block
         if self.tape.shelf is None:
             arena.claim(shelf.arena.used)
-            self.tape.blocks, self.tape.shelf = taken, shelf
+            self.tape.blocks, self.tape.shelf, self.tape.has_gaps = taken, shelf, has_gaps

@@ -43,6 +43,10 @@ class Source(ABC):
         """How an error names a row: by file and record, where there are such."""
         return f"row {row} of {type(self).__name__}"
 
+    def file_at(self, row: int) -> str | None:
+        """The path of the file that holds a row, for the list of bad samples."""
+        return None
+
     def labels(self, column: str) -> np.ndarray | None:
         """Every row's class, for ``PKSampler``, if that is quicker than reading the rows."""
         return None
@@ -59,7 +63,7 @@ class Read(Node):
         self.runs_user_code = not is_builtin(type(source))
         self.reads_user_state = getattr(source, "changes_between_epochs", False)
         locate = getattr(source, "locate", lambda row: Source.locate(source, row))
-        self.first_origin = context.origins.register(locate)
+        self.first_origin = context.origins.register(locate, getattr(source, "file_at", None))
         self._readers: dict[tuple[int, int], Reader] = {}
 
     def __getstate__(self) -> dict[str, Any]:

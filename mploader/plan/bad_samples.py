@@ -1,0 +1,77 @@
+"""The record of the samples that were passed over."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any, NamedTuple
+
+MOST_LISTED = 100_000
+_MOST_LOGGED, _LOGGED_EVERY = 100, 1000
+_log = logging.getLogger("mploader")
+
+
+class BadSample(NamedTuple):
+    """A sample that was "replaced" or "skipped", this many ``times``, and the last ``cause``.
+
+    ``record`` names it as an error would. ``index`` is its row in the source, its key in a torch
+    dataset, or its place in a stream. ``file`` and ``step`` are None where they are not known.
+    """
+
+    file: str | None
+    record: str
+    index: Any  # type: ignore[assignment]
+    step: str | None
+    cause: str
+    action: str
+    times: int = 1
+
+    def __str__(self) -> str:
+        step = f" in {self.step}" if self.step else ""
+        again = f" {self.times:,} times" if self.times > 1 else ""
+        return f"{self.action} {self.record}{again}, which failed{step} with {self.cause}"
+
+
+class BadSamples(tuple[BadSample, ...]):
+    """Each bad sample once, in the order met. ``total`` counts every time that one was met."""
+
+    total = 0
+
+
+class Log:
+    """The bad samples of one dataset or loader. They are also added to the process's log."""
+
+    def __init__(self) -> None:
+        self._listed: dict[str, BadSample] = {}
+        self._total = 0
+
+    def samples(self) -> BadSamples:
+        samples = BadSamples(list(self._listed.values()))
+        samples.total = self._total
+        return samples
+
+    def add(self, sample: BadSample) -> None:
+        is_new = self._enter(sample)
+        _everything._enter(sample)
+        if is_new and len(self._listed) <= _MOST_LOGGED:
+            _log.warning("mploader: %s", sample)
+        elif self._total % _LOGGED_EVERY == 0 or (is_new and len(self._listed) == _MOST_LOGGED + 1):
+            _log.warning(
+                "mploader: has passed over bad samples %d times, and lists them in bad_samples()",
+                self._total,
+            )
+
+    def _enter(self, sample: BadSample) -> bool:
+        self._total += 1
+        if known := self._listed.get(sample.record):
+            self._listed[sample.record] = sample._replace(times=known.times + 1)
+        elif len(self._listed) < MOST_LISTED:
+            self._listed[sample.record] = sample
+        return known is None
+
+
+_everything = Log()
+
+
+def bad_samples() -> BadSamples:
+    """What every pipeline and ``DataLoader`` in this process has replaced or skipped so far."""
+    return _everything.samples()
