@@ -37,6 +37,7 @@ from mploader.sources.cifar import Cifar10Dataset as Cifar10Dataset
 from mploader.sources.generator import GeneratorDataset as GeneratorDataset
 from mploader.sources.images.celeba import CelebADataset as CelebADataset
 from mploader.sources.images.coco import CocoDataset as CocoDataset
+from mploader.sources.images.fake import FakeImageDataset as FakeImageDataset
 from mploader.sources.images.folder import ImageFolderDataset as ImageFolderDataset
 from mploader.sources.images.manifest import ManifestDataset as ManifestDataset
 from mploader.sources.images.mnist import FashionMnistDataset as FashionMnistDataset

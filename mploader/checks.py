@@ -56,7 +56,9 @@ def function(name: str, value: Any) -> Any:
 
 
 def dtype(name: str, value: Any) -> np.dtype[Any]:
-    """Anything that ``numpy.dtype`` takes, and MindSpore's name for text."""
+    """Anything that ``numpy.dtype`` takes, MindSpore's dtypes, and its name for text."""
+    if type(value).__module__.startswith("mindspore."):
+        value = str(value).lower()  # such as Int32
     try:
         if value is None:
             raise TypeError

@@ -106,7 +106,7 @@ def export(package: str, namespace: dict[str, Any]) -> list[str]:
 
     Those are a module's ``__all__`` if it has one, or else its registered classes and options.
     """
-    found = {}
+    found: dict[str, Any] = {}
     for entry in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
         members = vars(importlib.import_module(entry.name))
         own = [

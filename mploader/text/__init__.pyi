@@ -9,6 +9,8 @@ from mploader.text.cleaning import NormalizeForm as NormalizeForm
 from mploader.text.cleaning import NormalizeUTF8 as NormalizeUTF8
 from mploader.text.cleaning import RegexReplace as RegexReplace
 from mploader.text.cleaning import ToNumber as ToNumber
+from mploader.text.encodings import to_bytes as to_bytes
+from mploader.text.encodings import to_str as to_str
 from mploader.text.sentencepieces import SPieceTokenizerOutType as SPieceTokenizerOutType
 from mploader.text.sentencepieces import SentencePieceModel as SentencePieceModel
 from mploader.text.sentencepieces import SentencePieceTokenizer as SentencePieceTokenizer
@@ -18,6 +20,7 @@ from mploader.text.sequences import Ngram as Ngram
 from mploader.text.sequences import SlidingWindow as SlidingWindow
 from mploader.text.sequences import Truncate as Truncate
 from mploader.text.sequences import TruncateSequencePair as TruncateSequencePair
+from mploader.text.tokenizers import PythonTokenizer as PythonTokenizer
 from mploader.text.tokenizers import RegexTokenizer as RegexTokenizer
 from mploader.text.tokenizers import UnicodeCharTokenizer as UnicodeCharTokenizer
 from mploader.text.tokenizers import WhitespaceTokenizer as WhitespaceTokenizer

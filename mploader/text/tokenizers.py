@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ from mploader.blocks.columns import Column, Ragged
 from mploader.blocks.strings import Strings
 from mploader.text.base import PackedTransform
 from mploader.text.cleaning import compiled
+from mploader.text.encodings import to_str
 from mploader.text.words import split_words
+from mploader.transforms.python import PythonFunctions
 
 Token = tuple[str, int, int]  # with the offsets of its first byte and of the one after its last
 
@@ -102,3 +104,16 @@ class RegexTokenizer(Tokenizer):
         for number, token in enumerate(placed([*pieces, text[start:]])):
             if token[0] and (number % 2 == 0 or self.kept.fullmatch(token[0])):
                 yield token
+
+
+class PythonTokenizer(PythonFunctions):
+    """Split with ``tokenizer``, your function from a ``str`` to a list of them."""
+
+    def __init__(self, tokenizer: Callable[[str], Iterable[str]]) -> None:
+        self.tokenizer = checks.function("tokenizer", tokenizer)
+        super().__init__(self.tokenize)
+
+    def tokenize(self, text: np.ndarray) -> np.ndarray:
+        lines = to_str(np.asarray(text))
+        rows = [list(self.tokenizer(line)) for line in lines.ravel().tolist()]
+        return np.array(rows, str).reshape(*lines.shape, len(rows[0]))

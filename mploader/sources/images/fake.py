@@ -1,0 +1,62 @@
+"""Images of noise, for trying a model without data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mploader import checks
+from mploader.pipeline.source import SourceDataset
+from mploader.plan.source import Reader
+from mploader.sources.schema import Field
+from mploader.sources.synthetic import RandomSource
+
+
+class _FakeImages(RandomSource):
+    def __init__(self, shape: tuple[int, ...], classes: int, length: int, seed: int) -> None:
+        fields = Field("image", np.dtype(np.uint8), shape), Field("label", np.dtype(np.uint32), ())
+        super().__init__(fields, length, seed)
+        self.classes = classes
+
+    def open(self) -> Reader:
+        read_noise = super().open()
+
+        def read(rows: np.ndarray) -> dict[str, Any]:
+            noise: Any = read_noise(rows)
+            return noise | {"label": noise["label"] % np.uint32(self.classes)}
+
+        return read
+
+
+class FakeImageDataset(SourceDataset):
+    """Columns ``image`` (uint8 noise of ``image_size``) and ``label`` (uint32).
+
+    The rows follow ``base_seed`` alone. For the other arguments see ``SourceDataset``.
+    """
+
+    def __init__(
+        self,
+        num_images: int = 1000,
+        image_size: Sequence[int] = (224, 224, 3),
+        num_classes: int = 10,
+        base_seed: int = 0,
+        num_samples: int | None = None,
+        num_parallel_workers: int | None = None,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+    ) -> None:
+        if not isinstance(image_size, list | tuple) or len(image_size) != 3:
+            raise TypeError(f"image_size must be (height, width, channels), not {image_size!r}")
+        shape = tuple(checks.integer("each of image_size", size, 1) for size in image_size)
+        self._classes = checks.integer("num_classes", num_classes, 1, 2**32 - 1)
+        length = checks.integer("num_images", num_images, 1)
+        source = _FakeImages(shape, self._classes, length, checks.integer("base_seed", base_seed))
+        order = shuffle, sampler, num_shards, shard_id
+        super().__init__(source, None, num_samples, num_parallel_workers, *order)
+
+    def num_classes(self) -> int:
+        return self._classes
