@@ -69,3 +69,28 @@ def test_a_bulk_copy_writes_its_bytes_and_no_others(size):
         target, part = np.zeros(size + 192, np.uint8), source[shift // 2 :][:size]
         streaming.copy(target.ctypes.data + 64 + shift, part.ctypes.data, size)
         np.testing.assert_array_equal(target, np.pad(part, (64 + shift, 128 - shift)))
+
+
+@pytest.mark.parametrize(
+    "batched",
+    [
+        lambda d: d.shuffle(9).batch(4),
+        lambda d: d.map(np.copy, "x").shuffle(9).batch(4),
+        lambda d: d.bucket_batch_by_length(["x"], [9], [3, 4]),
+        lambda d: d.padded_batch(5, pad_info={"x": ([5010], 7)}),
+        lambda d: d.split([60])[0].batch(7),
+    ],
+)
+def test_a_generator_may_fill_one_buffer_again_and_again(batched):
+    def generate():
+        buffer = np.empty_like(VALUES[0])
+        for n, row in enumerate(VALUES):
+            buffer[:] = row
+            yield buffer, n
+
+    x, n = map(
+        np.concatenate, zip(*batched(ml.GeneratorDataset(generate, ["x", "n"])), strict=True)
+    )
+    np.testing.assert_array_equal(x[:, :5003], VALUES[n])
+    assert sorted(n) == list(range(60))
+    assert (x[:, 5003:] == 7).all()

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from mploader.workers import system
+from mploader.workers import streaming, system
 from mploader.workers.channel import Channel
 from mploader.workers.slots import MAX_LEASES, SMALL_BYTES, Mirror, SharedPool, Slot
 
@@ -27,6 +27,7 @@ from mploader.workers.slots import MAX_LEASES, SMALL_BYTES, Mirror, SharedPool, 
 Parcel = tuple[bytes | None, list[tuple[Slot, int, int]]]
 STATUS_SLOT = 0
 _TRIM_INTERVAL_S = 1.0
+_UNCACHED_BYTES = 512 << 10  # another core reads it, and it would only empty our cache
 _LARGE_PICKLE_BYTES = 64 << 10  # two of these fit a socket's buffer
 
 
@@ -146,8 +147,12 @@ class Link:
             # A small view must not keep a large slot from being reused.
             if slot is None or slot.away or size * 4 < slot.size:
                 copies.append(copy := self.pool.take(size))
-                copy[:size] = np.frombuffer(buffer, np.uint8)
-                slot = self.pool.find(address := system.address(copy), size)
+                source, address = address, system.address(copy)
+                if source and size >= _UNCACHED_BYTES:
+                    streaming.copy(address, source, size)
+                else:
+                    copy[:size] = np.frombuffer(buffer, np.uint8)
+                slot = self.pool.find(address, size)
                 assert slot is not None
             used.add(slot)
             places.append((slot.number, address - slot.address, address - slot.address + size))

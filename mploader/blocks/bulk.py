@@ -22,9 +22,18 @@ def address(row: np.ndarray) -> int:
 
 def copy_from(sources: np.ndarray, out: np.ndarray) -> np.ndarray:
     """Fill each row of ``out``, which must suit, from one of these addresses. Returns ``out``."""
-    step, size, target = out.strides[0], out[0].nbytes, address(out[0])
+    step, size, start = out.strides[0], out[0].nbytes, address(out[0])
     for number, source in enumerate(sources.tolist()):
-        streaming.copy(target + number * step, source, size)
+        streaming.copy(start + number * step, source, size)
+    return out
+
+
+def copy_end_to_end(rows: Sequence[np.ndarray], out: np.ndarray) -> np.ndarray:
+    """Fill ``out`` with ``rows``, which suit and have its dtype. Returns ``out``."""
+    target = address(out)
+    for row in rows:
+        streaming.copy(target, address(row), row.nbytes)
+        target += row.nbytes
     return out
 
 

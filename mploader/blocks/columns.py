@@ -97,6 +97,8 @@ class Ragged(Virtual):
             return None
         shapes = np.array([value.shape for value in values], np.int64)
         out = slots.empty((int(shapes.prod(axis=1).sum()),), dtype)
+        if all(map(bulk.suits, values)):
+            return cls(bulk.copy_end_to_end(values, out), shapes)
         return cls(np.concatenate(values, axis=None if rank > 1 else 0, out=out), shapes)
 
     def __len__(self) -> int:
@@ -366,4 +368,9 @@ def detached(column: Column) -> Column:
     """With its own memory, so that a few rows that wait do not keep whole blocks."""
     if not isinstance(column, list):
         return column
-    return [value if getattr(value, "base", None) is None else value.copy() for value in column]
+    return [value.copy() if _is_part_of_more(value) else value for value in column]
+
+
+def _is_part_of_more(value: Any) -> bool:
+    base = getattr(value, "base", None)
+    return base is not None and getattr(base, "nbytes", math.inf) >= 2 * value.nbytes

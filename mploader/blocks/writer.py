@@ -43,10 +43,11 @@ class ColumnWriter:
     """Takes up to ``capacity`` rows, in the most compact form that suits them all.
 
     That is one array while they are alike, a writer for each key while they are dicts with the
-    same keys, and otherwise a list.
+    same keys, and otherwise a list. Given a pool ``apart``, each heavy row gets a slot of it.
     """
 
     __slots__ = (
+        "_apart",
         "_array",
         "_capacity",
         "_count",
@@ -59,8 +60,8 @@ class ColumnWriter:
         "_values",
     )
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int, apart: slots.Pool | None = None) -> None:
+        self._capacity, self._apart = capacity, apart
         self._count = 0
         self._array: Any = None
         self._start = 0  # of the array, if its rows are copied in bulk
@@ -87,7 +88,7 @@ class ColumnWriter:
             self._count += 1
         elif (values := self._values) is not None:
             plain = kind is np.ndarray and not value.dtype.hasobject
-            values.append(value.copy() if plain else value if kind is str else as_value(value))
+            values.append(self._copy(value) if plain else value if kind is str else as_value(value))
         elif kind is dict and list(value) == self._keys:
             for writer, item in zip(self._fields, value.values()):  # noqa: B905
                 writer.add(item)
@@ -96,6 +97,11 @@ class ColumnWriter:
             self._add_other(value)
         return None
 
+    def _copy(self, array: np.ndarray) -> np.ndarray:
+        if self._apart is None or not bulk.suits(array):
+            return array.copy()
+        return bulk.copy_end_to_end([array], slots.empty(array.shape, array.dtype, self._apart))
+
     def _add_other(self, value: Any) -> None:
         if type(value) is dict and value and not self._count:
             self._keys, self._fields = list(value), [ColumnWriter(self._capacity) for _ in value]
@@ -103,7 +109,8 @@ class ColumnWriter:
         if self._keys or (type(value) is not list and isinstance(value, (str, Mapping))):
             return self._add_to_list(value)
         array = as_array(value)
-        if not self._count and array.nbytes * (self._capacity - 1) <= _MAX_GUESS_BYTES:
+        apart = self._apart is not None and array.nbytes >= bulk.ROW_BYTES
+        if not (self._count or apart) and array.nbytes * (self._capacity - 1) <= _MAX_GUESS_BYTES:
             self._begin_array(value, array)
         if array.shape != self._shape or array.dtype != self._dtype:
             return self._add_to_list(array)
@@ -138,9 +145,9 @@ class RowWriter:
 
     __slots__ = ("_capacity", "_writers", "count")
 
-    def __init__(self, capacity: int, width: int = 0) -> None:
+    def __init__(self, capacity: int, width: int = 0, apart: slots.Pool | None = None) -> None:
         self._capacity = capacity
-        self._writers = [ColumnWriter(capacity) for _ in range(width)]
+        self._writers = [ColumnWriter(capacity, apart) for _ in range(width)]
         self.count = 0
 
     def add(self, row: Sequence[Any]) -> None:

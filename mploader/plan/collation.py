@@ -89,6 +89,8 @@ class Collate(Stage):
             return strings.stacked_text(arrays) if text else columns.stacked(arrays, dtype)
         largest = np.max([shape for shape, _ in forms], axis=0).tolist()
         shape = _padded_shape(pad, largest, width)
+        if forms == {(shape, dtype)} and dtype.kind in "biufc" and pad.value is None:
+            return columns.stacked(arrays, dtype)
         return padding.padded_rows(arrays, shape, dtype, pad.value)
 
     def _unequal(
@@ -167,7 +169,7 @@ def _pad_all(members: Column, groups: Groups, pad: Padding) -> Column | None:
     sizes = groups.sizes
     if isinstance(members, np.ndarray) and (members.ndim == 1 or pad.shape is None):
         return _stack_all(members, sizes)
-    if isinstance(members, np.ndarray) and groups.widths is None:
+    if isinstance(members, np.ndarray) and groups.widths is None and not columns.is_heavy(members):
         shape = _padded_shape(pad, list(members.shape[1:]), None)
         return _stack_all(padding.padded(members, (len(members), *shape), pad.value), sizes)
     if not isinstance(members, Ragged | Strings) or members.shapes.shape[1] > 1:

@@ -18,6 +18,7 @@ from mploader.blocks.seeding import PrivateRandomness
 from mploader.blocks.strings import Strings
 from mploader.plan.base import ENDLESS, Node, Rows, Run, Stage, Stream
 from mploader.plan.cursor import Cursor
+from mploader.plan.iterated import expect_rows_to_wait
 from mploader.plan.stages import Fetch
 from mploader.plan.streams import After
 
@@ -233,6 +234,7 @@ class Buckets(After):
         drop_remainder: bool,
     ) -> None:
         super().__init__(child)
+        expect_rows_to_wait(self.child)
         self.boundaries, self.sizes = np.array(boundaries), sizes
         self.pad_to_boundary, self.drop_remainder = pad_to_boundary, drop_remainder
 

@@ -14,15 +14,18 @@ from mploader.blocks.draws import mix
 from mploader.blocks.seeding import PrivateRandomness
 from mploader.blocks.writer import RowWriter
 from mploader.plan.base import Context, Run, Stream
+from mploader.plan.streams import Local
+from mploader.workers import slots
 
 _BLOCK_S = 0.005
-_BLOCK_BYTES = 4 << 20
+_BLOCK_BYTES = 8 << 20
 
 
 class Iterated(Stream):
     """The rows of ``start()``, each a sequence with a value for every name."""
 
     runs_user_code = True
+    apart: slots.Pool | None = None  # gives each heavy row memory of its own
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class Iterated(Stream):
         while True:
             # Whole batches, so that regrouping them copies nothing.
             wanted, failure = batches * self.batch_rows, None
-            writer, began = RowWriter(wanted, len(self.names)), time.perf_counter()
+            writer, began = RowWriter(wanted, len(self.names), self.apart), time.perf_counter()
             try:
                 with randomness:
                     rows = self.start() if rows is None else rows
@@ -65,3 +68,11 @@ class Iterated(Stream):
                 raise failure
             if writer.count < wanted:
                 return
+
+
+def expect_rows_to_wait(stream: Stream) -> None:
+    """Rows that wait are copied out of their blocks, unless they were never in one."""
+    while isinstance(stream, Local) and stream.stage.trivial:
+        stream = stream.child
+    if isinstance(stream, Iterated):
+        stream.apart = slots.Pool()

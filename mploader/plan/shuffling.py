@@ -9,6 +9,7 @@ import numpy as np
 from mploader.blocks.block import Block
 from mploader.blocks.draws import scramble, unit_floats
 from mploader.plan.base import OrderSeed, Rows, Run
+from mploader.plan.iterated import expect_rows_to_wait
 from mploader.plan.streams import After
 
 _HANDOUT_BYTES = 8 << 20
@@ -20,6 +21,7 @@ class ShuffleBuffer(After):
     def __init__(self, child: Rows, size: int, seed: OrderSeed) -> None:
         super().__init__(child)
         self.size, self.seed = size, seed
+        expect_rows_to_wait(self.child)
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
         seed = self.seed.at(epoch)

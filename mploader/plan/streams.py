@@ -131,7 +131,7 @@ class Part(After):
             if (
                 ours := np.flatnonzero((ranks >= self.ranks.start) & (ranks < self.ranks.stop))
             ).size:
-                yield block.take(ours)
+                yield block.movable().take(ours)
         if seen != self.order.length:
             raise ValueError(
                 f"split divided {self.order.length} rows, but the dataset now has another number. "
