@@ -11,64 +11,80 @@ import ctypes
 import mmap
 import signal
 import sys
-from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
-from numba import carray, types
-from numba.extending import intrinsic
+from llvmlite import binding
 
-from mploader.kernels.jit import kernel
+from mploader.kernels import native
 
 MOST_MAPPINGS = 1 << 15  # half of what Linux allows a process
 START, STOP, FAILED = range(3)
 _LINUX = sys.platform == "linux"
 _SIGBUS, _SA_SIGINFO = int(signal.SIGBUS), 4 if _LINUX else 0x40
 _ZEROS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x10  # MAP_FIXED
-_READ = mmap.PROT_READ
-# In words of 64 bits: siginfo_t's si_code and si_addr, and room for a struct sigaction.
-_CODE, _ADDRESS, _ACTION = 1, 2 if _LINUX else 3, 32
-_FAULT_CODES = 16  # those from 1 to here come from the hardware, and others from a sender
-_ANY_FAILED, _ROWS = _ACTION, _ACTION + 1
-_WORDS = _ROWS + 3 * MOST_MAPPINGS
-_SYMBOL = "mploader_bus_errors"
+_CODE, _ADDRESS = 8, 16 if _LINUX else 24  # where siginfo_t has si_code and si_addr
+_FAULT_CODES = 15  # those from 1 to here come from the hardware, and others from a sender
 
-_state = np.zeros(_WORDS, np.int64)  # the action before ours, a flag, and the table
-TABLE = _state[_ROWS:].reshape(-1, 3)
-_flag = _state[_ANY_FAILED:_ROWS].data
-binding.add_symbol(_SYMBOL, _state.ctypes.data)  # by name, so that the handler can be cached
-
-_word, _int = types.int64, types.intc
-_mmap = types.ExternalFunction("mmap", _word(_word, _word, _int, _int, _int, _word))
-_sigaction = types.ExternalFunction("sigaction", _int(_int, types.CPointer(_word), _word))
-_raise = types.ExternalFunction("raise", _int(_int))
+_previous = np.zeros(256, np.uint8)  # the struct sigaction that was there before ours
+_any_failed = np.zeros(1, np.int64)
+TABLE = np.zeros((MOST_MAPPINGS, 3), np.int64)
+for _name, _array in {"previous": _previous, "failed": _any_failed, "table": TABLE}.items():
+    binding.add_symbol(f"mploader_{_name}", _array.ctypes.data)  # so that the code can be kept
 _libc = ctypes.CDLL(None)
 
+_ROWS = f"[{MOST_MAPPINGS} x [3 x i64]]"
+_HANDLE = f"""
+@mploader_previous = external global [256 x i8]
+@mploader_failed = external global i64
+@mploader_table = external global {_ROWS}
+declare i64 @mmap(i64, i64, i32, i32, i32, i64)
+declare i32 @sigaction(i32, [256 x i8]*, i64)
+declare i32 @raise(i32)
 
-@intrinsic
-def _state_pointer(_: Any) -> Any:
-    def emit(context: Any, builder: Any, *_: Any) -> Any:
-        module = builder.module
-        return module.globals.get(_SYMBOL) or ir.GlobalVariable(module, ir.IntType(64), _SYMBOL)
-
-    return types.CPointer(_word)(), emit
-
-
-@kernel
-def _handle(number: int, details: Any, context: int) -> None:
-    state = carray(_state_pointer(), _WORDS)
-    faulted = 0 < np.int32(details[_CODE]) < _FAULT_CODES
-    for row in range(_ROWS, _WORDS if faulted else 0, 3):
-        start, stop = state[row + START], state[row + STOP]
-        if start <= details[_ADDRESS] < stop:
-            state[row + FAILED] = state[_ANY_FAILED] = 1  # before any thread can see a zero
-            if _mmap(start, stop - start, _READ, _ZEROS, -1, 0) == start:
-                return
-    _sigaction(number, _state_pointer(), 0)
-    for word in range(_ACTION):  # if that handler passes it back to us, the default comes next
-        state[word] = 0
-    if not faulted:  # a fault happens again by itself
-        _raise(number)
+define void @mploader_bus_error(i32 %signal, i64 %details, i64 %context) {{
+entry:
+  %code.at = add i64 %details, {_CODE}
+  %code.pointer = inttoptr i64 %code.at to i32*
+  %code = load i32, i32* %code.pointer
+  %address.at = add i64 %details, {_ADDRESS}
+  %address.pointer = inttoptr i64 %address.at to i64*
+  %address = load i64, i64* %address.pointer
+  %rank = sub i32 %code, 1
+  %faulted = icmp ult i32 %rank, {_FAULT_CODES}
+  br i1 %faulted, label %search, label %pass_on
+search:
+  %row = phi i64 [0, %entry], [%next, %go_on]
+  %start.pointer = getelementptr {_ROWS}, {_ROWS}* @mploader_table, i64 0, i64 %row, i64 {START}
+  %stop.pointer = getelementptr {_ROWS}, {_ROWS}* @mploader_table, i64 0, i64 %row, i64 {STOP}
+  %stop = load volatile i64, i64* %stop.pointer
+  %start = load volatile i64, i64* %start.pointer
+  %after = icmp uge i64 %address, %start
+  %before = icmp ult i64 %address, %stop
+  %inside = and i1 %after, %before
+  br i1 %inside, label %lay_zeros, label %go_on
+go_on:
+  %next = add i64 %row, 1
+  %more = icmp ult i64 %next, {MOST_MAPPINGS}
+  br i1 %more, label %search, label %pass_on
+lay_zeros:  ; marked first, before any thread can see a zero
+  %mark = getelementptr {_ROWS}, {_ROWS}* @mploader_table, i64 0, i64 %row, i64 {FAILED}
+  store volatile i64 1, i64* %mark
+  store volatile i64 1, i64* @mploader_failed
+  %size = sub i64 %stop, %start
+  %laid = call i64 @mmap(i64 %start, i64 %size, i32 {mmap.PROT_READ}, i32 {_ZEROS}, i32 -1, i64 0)
+  %worked = icmp eq i64 %laid, %start
+  br i1 %worked, label %done, label %pass_on
+pass_on:  ; if that handler passes it back to us, the default comes next
+  call i32 @sigaction(i32 %signal, [256 x i8]* @mploader_previous, i64 0)
+  store [256 x i8] zeroinitializer, [256 x i8]* @mploader_previous
+  br i1 %faulted, label %done, label %send_again  ; a fault happens again by itself
+send_again:
+  call i32 @raise(i32 %signal)
+  br label %done
+done:
+  ret void
+}}
+"""
 
 
 class _Action(ctypes.Structure):
@@ -80,9 +96,9 @@ class _Action(ctypes.Structure):
     )
 
 
-_ARGUMENTS = _int, types.CPointer(_word), _word
-_handle.compile(_ARGUMENTS)
-_HANDLER = types.CompileResultWAP(_handle.overloads[_ARGUMENTS]).address
+_handle = native.load("mploader_bus_error", 3, lambda: _HANDLE, "buserrors")
+_HANDLER = ctypes.cast(_handle, ctypes.c_void_p).value  # type: ignore[arg-type]
+_flag = _any_failed.data
 _OURS = ctypes.byref(_Action(_HANDLER, flags=_SA_SIGINFO))
 
 
@@ -91,7 +107,7 @@ def install() -> None:
     before = _Action()
     _libc.sigaction(_SIGBUS, _OURS, ctypes.byref(before))
     if before.handler != _HANDLER:
-        ctypes.memmove(_state.ctypes.data, ctypes.byref(before), ctypes.sizeof(before))
+        ctypes.memmove(_previous.ctypes.data, ctypes.byref(before), ctypes.sizeof(before))
 
 
 def failed_rows() -> list[int]:

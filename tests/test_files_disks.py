@@ -202,18 +202,16 @@ def test_a_missing_home_is_not_made(places, monkeypatch):
 
 
 def test_a_kept_kernel_is_run_only_if_it_is_whole_current_and_trusted(tmp_path, monkeypatch):
-    import numba
+    from mploader.kernels import jit, store
 
-    from mploader.kernels import jit
-
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "numba"))
-    monkeypatch.setattr(jit, "_HERE", tmp_path)
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "numba"))
+    monkeypatch.setattr(store, "_HERE", tmp_path)
     (tmp_path / "inner.py").write_text("")
     text = "'''\nfrom mploader.kernels.inner import x\n'''\ndef twice(x):\n    return 2 * x\n"
     (source := tmp_path / "outer.py").write_text(text)
 
     def compiles():
-        jit._stamp.cache_clear()
+        store._stamp.cache_clear()
         exec(compile(text, str(source), "exec"), space := {"__name__": __name__})
         twice = jit.kernel(space["twice"])
         assert twice(4) == 8

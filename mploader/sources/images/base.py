@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,16 @@ def endings(extensions: str | Iterable[str]) -> tuple[str, ...]:
     return tuple("." + item.lower().lstrip("*.") for item in listed)
 
 
+def composed(name: str) -> str:
+    """A class's name with its accents encoded in the usual way, which macOS does not use."""
+    return unicodedata.normalize("NFC", name.strip())
+
+
+def loosely(name: object) -> str:
+    """Equal for names that differ only as one name does when it is typed again."""
+    return unicodedata.normalize("NFKC", str(name)).strip(" \t.,;").casefold()
+
+
 def number_classes(
     found: Collection[str], class_indexing: Mapping[str, int] | None, where: object
 ) -> dict[str, int]:
@@ -60,10 +71,10 @@ def number_classes(
     if not isinstance(class_indexing, Mapping):
         raise TypeError(f"class_indexing must be a dict, but it is {class_indexing!r:.100}")
     # One split may lack a class, so a name that is absent is an error only if it is a near miss.
-    unused = {name.strip().casefold(): name for name in found if name not in class_indexing}
+    unused = {loosely(name): name for name in found if name not in class_indexing}
     for name in class_indexing:
-        if name not in found and (meant := unused.get(str(name).strip().casefold())):
-            raise ValueError(f"class_indexing names {name!r}, which is {meant!r} in {where}")
+        if name not in found and (meant := unused.get(loosely(name))):
+            raise ValueError(f"class_indexing names {name!a}, which is {meant!a} in {where}")
     if not any(name in found for name in class_indexing):
         raise ValueError(
             f"class_indexing names none of the classes in {where}, such as {sorted(found)[:8]}"

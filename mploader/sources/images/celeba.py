@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -24,8 +26,8 @@ from mploader.sources.images.base import (
 )
 
 _ATTRIBUTES, _PARTITIONS = "list_attr_celeba", "list_eval_partition"
-_USAGES = {"0": "train", "1": "valid", "2": "test"}
-_TRUTHS = {"1": 1, "+1": 1, "1.0": 1, "-1": 0, "-1.0": 0, "0": 0, "0.0": 0}
+_USAGES: dict[float | None, str] = {0: "train", 1: "valid", 2: "test"}
+_TRUTHS: dict[float | None, int] = {1: 1, -1: 0, 0: 0}
 _IMAGE_COLUMN = re.compile("image|img|file|name|path|id$", re.IGNORECASE)
 _IMAGE_FOLDERS = ("", "img_align_celeba", "img_align_celeba/img_align_celeba", "img_celeba")
 
@@ -45,6 +47,13 @@ def _rows(path: Path, encoding: str) -> Iterator[tuple[int, list[str]]]:
             yield number, cells
 
 
+@functools.lru_cache(64)
+def _number(cell: str) -> float | None:
+    with contextlib.suppress(ValueError):
+        return float(cell.replace("\N{MINUS SIGN}", "-"))
+    return None
+
+
 def _attributes(path: Path, encoding: str) -> tuple[list[str], np.ndarray, list[str]]:
     """The images, their attributes, and the names of those."""
     images: list[str] = []
@@ -57,7 +66,7 @@ def _attributes(path: Path, encoding: str) -> tuple[list[str], np.ndarray, list[
             if not words:
                 if len(cells) == 1 and cells[0].isdecimal():
                     stated = int(cells[0])
-                else:
+                elif len(set(cells)) == len(cells):  # and not a row of units
                     header = cells  # or a title, and the header is still to come
                 continue
             width = len(cells) - words
@@ -67,7 +76,7 @@ def _attributes(path: Path, encoding: str) -> tuple[list[str], np.ndarray, list[
         try:
             if not words or not width or len(cells) != words + width:
                 raise KeyError
-            values += bytes(map(_TRUTHS.__getitem__, cells[words:]))
+            values += bytes(map(_TRUTHS.__getitem__, map(_number, cells[words:])))
         except KeyError:
             raise ValueError(
                 f"{path}, line {number}: expected an image's file name and {width} attributes, "
@@ -90,9 +99,9 @@ def _attributes(path: Path, encoding: str) -> tuple[list[str], np.ndarray, list[
 def _usages(path: Path, images: list[str], encoding: str) -> list[str]:
     usages: dict[str, str] = {}
     for number, cells in _rows(path, encoding):
-        if len(cells) > 1 and cells[-1] in _USAGES:
-            usages[_stem(" ".join(cells[:-1]))] = _USAGES[cells[-1]]
-        elif usages:  # what precedes the first row is a header
+        if len(cells) > 1 and (usage := _USAGES.get(_number(cells[-1]))):
+            usages[_stem(" ".join(cells[:-1]))] = usage
+        elif usages or any(cell.lower().endswith(IMAGE_EXTENSIONS) for cell in cells):  # no header
             raise ValueError(
                 f"{path}, line {number}: expected a file name and 0, 1 or 2, but found "
                 f"{' '.join(cells)!r:.80}"

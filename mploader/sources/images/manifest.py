@@ -17,6 +17,8 @@ from mploader.sources.images.base import (
     Files,
     ImageDataset,
     ImageFiles,
+    composed,
+    loosely,
     number_classes,
     text_lines,
 )
@@ -77,8 +79,8 @@ def _record(value: Any) -> tuple[str, str, list[str]]:
     names = [_keyed(note).get("name") for note in (notes if isinstance(notes, list) else [notes])]
     if not all(isinstance(name, str | int) and str(name).strip() for name in names):
         raise ValueError(f"each annotation needs the 'name' of a class, but they are {names!r:.80}")
-    usage = str(fields.get("usage") or "train").strip().lower()
-    return source.strip().removeprefix("file://"), usage, [str(name).strip() for name in names]
+    usage = loosely(fields.get("usage") or "train")
+    return source.strip().removeprefix("file://"), usage, [composed(str(name)) for name in names]
 
 
 def _root(manifest: Path, sources: list[str]) -> Path:
@@ -125,7 +127,7 @@ class ManifestDataset(ImageDataset):
         *,
         encoding: str = "utf-8",
     ) -> None:
-        path, wanted = resolve(dataset_file), str(usage).lower()
+        path, wanted = resolve(dataset_file), loosely(usage)
         file = DataFile.at(path)
         sources, counts, ours, names, usages = [], [], [], set(), set()
         for line, value in _objects(path, encoding):

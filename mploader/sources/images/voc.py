@@ -22,6 +22,7 @@ from mploader.sources.images.base import (
     ImageDataset,
     ImageFiles,
     child,
+    composed,
     is_stray,
     number_classes,
     text_lines,
@@ -64,7 +65,7 @@ def _object(element: ElementTree.Element) -> Object:
         _FLAGS[checks.choice(f"<{tag}>", fields.get(tag, "").lower(), _FLAGS)]
         for tag in ("difficult", "truncated")
     ]
-    return Object(fields["name"], (left, top, right - left, bottom - top), *flags)
+    return Object(composed(fields["name"]), (left, top, right - left, bottom - top), *flags)
 
 
 def _objects(path: Path, encoding: str | None) -> list[Object]:

@@ -31,18 +31,22 @@ class CsvSource(ParsedSource):
         scans: Sequence[Scan],
         layouts: Sequence[Layout],
         reading: Reading,
+        skip_footer: int | None,
     ) -> None:
         self.reading, self.columns = reading, tuple(field.name for field in reading.fields)
-        self._openings = openings
+        self._openings, self._skip_footer = openings, skip_footer
         super().__init__([opening.file for opening in openings], scans, layouts)
         self._openings = ()
 
     def scan(self, number: int, file: TextFile) -> np.ndarray:
         try:
-            return super().scan(number, file)
+            index = super().scan(number, file)
         except FaultyRecord as fault:
             fields = self._scans[self._scan_of[number]].options[2]
             raise self._openings[number].explain(fault, fields) from None
+        if self._skip_footer is None and len(index) > 2 and self._openings:
+            self._openings[number].refuse_totals(*index[-1].tolist())
+        return index[: max(len(index) - (self._skip_footer or 0), 0)]
 
     def parse(self, records: Strings, layout: Layout) -> list[Column]:
         return self.reading.plain(records, layout) or self.reading.parse(records.data, layout)
@@ -70,8 +74,10 @@ class CSVDataset(FileDataset):
     NumPy scalar for its own dtype.
 
     ``columns_list`` chooses and orders columns, whatever the header's letter case and spacing.
-    ``skip_rows`` lines come before the header. ``header`` says whether there is one, where that is
-    in doubt. A number cell that is empty, or one of ``missing_values``, is an error unless
+    ``skip_rows`` lines come before the header, and ``skip_footer`` rows after the data. ``header``
+    says whether there is one, where that is in doubt.
+
+    A number cell that is empty, or one of ``missing_values``, is an error unless
     ``fill_empty`` puts the default there. Rows whose cells are all empty are kept if
     ``keep_empty_rows``, which by default is so only for files of text without a header.
     """
@@ -94,6 +100,7 @@ class CSVDataset(FileDataset):
         columns_list: checks.Names | None = None,
         encoding: str = "utf-8",
         skip_rows: int = 0,
+        skip_footer: int | None = None,
         header: bool | None = None,
         quote_char: str | None = '"',
         decimal_point: str = ".",
@@ -142,7 +149,8 @@ class CSVDataset(FileDataset):
         missing = checks.names("missing_values", missing_values) if missing_values else ()
         point = _character("decimal_point", decimal_point)
         reading = Reading(dialect, fields, point, (*_EMPTY_CELLS, *missing))
-        source = CsvSource(openings, scans, layouts, reading)
+        footer = checks.optional_integer("skip_footer", skip_footer)
+        source = CsvSource(openings, scans, layouts, reading, footer)
         super().__init__(source, num_samples, num_parallel_workers, shuffle, num_shards, shard_id)
 
     def arguments(self) -> dict[str, Any]:

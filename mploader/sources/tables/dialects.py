@@ -14,6 +14,7 @@ from mploader.sources.tables.textfiles import FaultyRecord, Scan, TextFile
 MAX_COLUMNS = 100_000
 _SAMPLE_RECORDS = 20
 _USUAL_DELIMITERS = ",;\t|"
+_TOTAL, _AMOUNT = re.compile(r"(?i)((grand )?totals?|sum):?"), re.compile(r"[-+\d., ]+")
 NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
@@ -129,6 +130,16 @@ class Opening:
                 "Give column_names; or, if it is the header, header=True."
             )
         return names
+
+    def refuse_totals(self, start: int, stop: int) -> None:
+        """For the file's last record, which a spreadsheet may have added."""
+        cells = self.dialect.split(self.file.read(start, stop).decode(errors="replace"))
+        label, *others = [cell for cell in cells if cell] or [""]
+        if _TOTAL.fullmatch(label) and others and all(map(_AMOUNT.fullmatch, others)):
+            raise ValueError(
+                f"{self.file.where(start)} looks like a row of totals. Give skip_footer=1 to leave "
+                "it out; or, if it is data, skip_footer=0."
+            )
 
     @staticmethod
     def _looks_like_data(names: list[str]) -> bool:
