@@ -17,11 +17,13 @@ from mploader.blocks import columns as block_columns
 from mploader.blocks.block import Block
 from mploader.engine.session import Session
 from mploader.pipeline.epochs import Epochs
+from mploader.pipeline.guarding import guarded
 from mploader.pipeline.iterators import DictIterator, TupleIterator
 from mploader.pipeline.loops import Loops
 from mploader.pipeline.sampling import sampled
-from mploader.pipeline.state import Identity
+from mploader.pipeline.state import Identity, Position
 from mploader.plan import build
+from mploader.plan.bad_samples import BadSamples
 from mploader.plan.base import ENDLESS, Context, OrderSeed, Rows, Stream
 from mploader.ranks import Place
 from mploader.samplers import Sampler, as_sampler
@@ -53,6 +55,7 @@ class Pipeline:
     _shard: tuple[Callable[[], Place], str] | None = None  # with its ``remainder``
     _dynamic_columns: Mapping[str, Sequence[int | None]] = {}
     _no_workers = False
+    _error_mode: config.ErrorSamplesMode | None = None  # a loader's, in place of the config's
 
     def __init__(
         self,
@@ -147,11 +150,18 @@ class Pipeline:
     def _context(self, **options: Any) -> Context:
         return Context(self._epochs.seed, OrderSeed(self._epochs.seed), **options)
 
-    def _session(self, context: Context, plan: Rows | None = None) -> Session:
+    def _session(
+        self, context: Context, plan: Rows | None = None, start: Position | None = None
+    ) -> Session:
+        """With ``start``, it gives the rest of that epoch."""
         asked = [d._workers for d in self._lineage() if d._workers is not None]
-        plan = self._plan(context) if plan is None else plan
+        plan = guarded(self, context, self._plan(context) if plan is None else plan, start)
         workers = 0 if self._no_workers else max(asked, default=None)
         return Session(plan, context.origins, config.current(), workers, self._epochs.depot)
+
+    def bad_samples(self) -> BadSamples:
+        """The samples that loops over this dataset have replaced or skipped so far."""
+        return self._epochs.bad_samples.samples()
 
     @contextmanager
     def _inline(self, wanted: bool) -> Iterator[None]:

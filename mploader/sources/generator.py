@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
@@ -22,6 +23,7 @@ from mploader.plan.collation import Collate, PerBatchMap
 from mploader.plan.iterated import Iterated
 from mploader.plan.rereading import Replay, is_one_shot, understudy
 from mploader.plan.source import Read, Reader, Source
+from mploader.plan.tolerance import final
 from mploader.samplers import row_numbers
 from mploader.sources.files import PathLike
 from mploader.sources.schema import Schema
@@ -246,9 +248,17 @@ class _Rewinds:
         self._had_rows = False
 
     def checked(self, source: Iterable[Any]) -> Iterator[Any]:
+        """Not a generator, which could not go on after a bad row."""
         empty = True
-        for item in source:
+
+        def seen(item: Any) -> Any:
+            nonlocal empty
             empty, self._had_rows = False, True
-            yield item
-        if empty and self._had_rows:
-            raise RuntimeError("the source is used up after one epoch. Rewind it in its __iter__.")
+            return item
+
+        def end() -> None:
+            if empty and self._had_rows:
+                problem = "the source is used up after one epoch. Rewind it in its __iter__."
+                raise final(RuntimeError(problem))
+
+        return itertools.chain(map(seen, source), iter(end, None))
