@@ -31,6 +31,11 @@ _UNCACHED_BYTES = 512 << 10  # another core reads it, and it would only empty ou
 _LARGE_PICKLE_BYTES = 64 << 10  # two of these fit a socket's buffer
 
 
+def buffer_of(array: Any) -> pickle.PickleBuffer:
+    """Not of a memoryview: Python before 3.13 crashes when it collects the two in a cycle."""
+    return pickle.PickleBuffer(array)
+
+
 def _reduce_array(array: np.ndarray) -> Any:
     """Quicker to load than NumPy's own form, and always writable."""
     if array.dtype.kind not in "biufcSU" or not array.size or not array.itemsize:
@@ -38,7 +43,7 @@ def _reduce_array(array: np.ndarray) -> Any:
     if not array.flags.writeable or not array.flags.forc:
         array = array.copy()
     layout = () if array.flags.c_contiguous else (0, array.strides)
-    return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array.data), *layout)
+    return np.ndarray, (array.shape, array.dtype.str, buffer_of(array), *layout)
 
 
 # Exact types with a better way to travel. A reducer hands over its bytes as a PickleBuffer.
