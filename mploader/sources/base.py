@@ -46,6 +46,9 @@ class FileSource(Source):
         part = int(self.file_of(row))
         return f"row {row} (record {row - self.bounds[part]} of {self.files[part].path})"
 
+    def file_at(self, row: int) -> str:
+        return str(self.files[int(self.file_of(row))].path)
+
     def verified(self, read: Callable[..., T], rows: np.ndarray, *more: Any) -> T:
         """``read(rows, *more)``, unless a file of those rows changed before it was over."""
         mappings.guard()

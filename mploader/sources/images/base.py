@@ -194,6 +194,9 @@ class ImageFiles(Source):
         paths = [field.path(row) for field in self.fields.values() if isinstance(field, Files)]
         return f"row {row} ({' and '.join(paths)})"
 
+    def file_at(self, row: int) -> str:
+        return self.image.path(row)
+
     def labels(self, column: str) -> np.ndarray | None:
         field = self.fields[checks.columns("class_column", column, self.columns)[0]]
         if isinstance(field, Labels) and field.shapes.all():

@@ -166,6 +166,9 @@ class Parts(Source):
     def locate(self, row: int) -> str:
         return self.inputs.locate(row)
 
+    def file_at(self, row: int) -> str:
+        return self.inputs.file_at(row)
+
     def batches(
         self, size: int, shuffle_rows: bool, shuffle_parts: bool, ranks: int = 1, rank: int = 0
     ) -> Dataset:
