@@ -21,6 +21,11 @@ CORPUS = ROOT.parent / "shared" / "corpus"
 # A shell starts background jobs with Ctrl-C ignored, which programs under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Datasets in tests are closures, which torch's loader cannot pickle. From Python 3.14 it would have
+# to. Tests of other start methods name them, and the programs that tests start follow Python.
+if sys.platform == "linux":
+    multiprocessing.set_start_method("fork", force=True)
+
 
 def workers_alive():
     """Our descendants, less multiprocessing's own helpers, which live as long as we do."""

@@ -10,6 +10,7 @@ import marshal
 import mmap
 import os
 import pickle
+import pkgutil
 import sys
 from collections.abc import Callable
 from multiprocessing import reduction
@@ -31,6 +32,11 @@ REDUCERS: dict[type, Callable[[Any], Any]] = {
     # cloudpickle drops the file name, which tracebacks and stack dumps need.
     CodeType: lambda code: (marshal.loads, (marshal.dumps(code),)),
 }
+# `from random import random` gives a method of one of these. A copy would never be seeded.
+_GLOBAL_GENERATORS = {
+    id(pkgutil.resolve_name(name)): name
+    for name in ("random:random.__self__", "numpy.random:rand.__self__")
+}
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None), tuple, list, dict, set, type})
 
 
@@ -48,6 +54,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) not in _PLAIN and any(test(value) for test in SHARED_TESTS):
             self.shared.append(value)
             return _shared_object, (len(self.shared) - 1,)
+        if id(value) in _GLOBAL_GENERATORS:
+            return pkgutil.resolve_name, (_GLOBAL_GENERATORS[id(value)],)
         if reduce := REDUCERS.get(type(value)):
             return reduce(value)
         name = getattr(value, "__qualname__", None) if callable(value) else None
