@@ -61,7 +61,8 @@ def run_piece(mode: str, front: str, method: str, count: int, seed: int) -> Any:
         while tally.total() < count:
             faulthandler.dump_traceback_later(_TRIAL_LIMIT_S, exit=True)
             try:
-                with soak_cases.nothing_left(helpers):
+                # A Ctrl-C can come just as the kernel hands over a descriptor.
+                with soak_cases.nothing_left(helpers, spare_slots=mode == "ctrl-c"):
                     outcome = trials.fault(rng) if mode == "faults" else trials.ctrl_c(rng)
             except BaseException as error:
                 error.add_note(f"after {tally.total()} trials, in {trials.doing}")

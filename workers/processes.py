@@ -17,7 +17,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection
-from typing import Any, NoReturn
+from typing import Any
 
 from mploader.workers import interrupts, status, system
 from mploader.workers.errors import Failure, WorkerDied
@@ -147,8 +147,8 @@ class ProcessExecutor(Executor):
                     self._start_up_to(number + 1)
                 self._send(self._workers[number], ticket)
         except BaseException as error:
-            self._failure = self._failure or error
-            self._reraise(error)
+            self._break(error)
+            raise
 
     def wait(self, tickets: Collection[Ticket], timeout: float | None = None) -> Ticket | None:
         """The first of ``tickets`` that is finished, or None if none is within ``timeout``."""
@@ -159,8 +159,8 @@ class ProcessExecutor(Executor):
                 try:
                     self._pump(wait_s)
                 except BaseException as error:
-                    self._failure = self._failure or error
-                    self._reraise(error)
+                    self._break(error)
+                    raise
             for ticket in tickets:
                 if ticket.outcome is not None:
                     return ticket
@@ -200,8 +200,8 @@ class ProcessExecutor(Executor):
         try:
             self._start_up_to(self.size)
         except BaseException as error:
-            self._failure = self._failure or error
-            self._reraise(error)
+            self._break(error)
+            raise
 
     def wind_down(self) -> None:
         """No more tasks will come, so each worker may exit as soon as it has answered its last."""
@@ -239,11 +239,12 @@ class ProcessExecutor(Executor):
             return forked_away(self.owner)
         return SystemExit() if _is_abandoned() else RuntimeError("the workers have been stopped")
 
-    def _reraise(self, error: BaseException) -> NoReturn:
-        if self.closed and isinstance(error, Exception):  # by another thread, under our feet
+    def _break(self, error: BaseException) -> None:
+        if not self.closed:
+            self._failure = self._failure or error
+            self._explain(error)
+        elif isinstance(error, Exception):  # another thread has closed us, under our feet
             raise self._refusal() from None
-        self._explain(error)
-        raise error
 
     def _explain(self, error: BaseException) -> None:
         if isinstance(error, OSError) and error.errno == errno.EMFILE:

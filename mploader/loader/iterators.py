@@ -8,7 +8,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -168,19 +168,18 @@ class LoaderIterator(private.BaseIterator):
     def _next_batch(self) -> Any:
         raise NotImplementedError
 
-    def _fail(self, error: BaseException) -> NoReturn:
+    def _stop_for(self, error: BaseException) -> None:
         """Stop for good. An interruption may have lost a batch, and so shifted the rest."""
         self._failure = f"{type(error).__name__}: {error}".removesuffix(": ")
         self.close()
-        raise error
 
     def stats(self) -> dict[str, Any]:
         """How long it has kept its loop waiting, and inside ``profiling.record()``, why."""
         return self._waits.stats(self)
 
     def __next__(self) -> Any:
-        with self._turn:
-            try:
+        try:
+            with self._turn:
                 if self._failure:
                     raise RuntimeError(
                         f"this iterator's batches were stopped by {self._failure}\n"
@@ -195,18 +194,19 @@ class LoaderIterator(private.BaseIterator):
                 else:
                     batch = self._next_batch()
                 self._waits.note(asked, time.perf_counter(), starts)
-                self.delivered, length = self.delivered + 1, self.stated_length
-            except Exception:
-                raise  # as in torch, the next batch may be asked for
-            except BaseException as error:
-                self._fail(error)
-        if length is not None and self.delivered > length:
-            warnings.warn(
-                f"Length of IterableDataset {self.dataset} was reported to be {length}, but it "
-                "has given more. With workers, each must yield only its own part of the stream.",
-                stacklevel=2,
-            )
-        return batch
+                self.delivered += 1
+            if (length := self.stated_length) is not None and self.delivered > length:
+                warnings.warn(
+                    f"Length of IterableDataset {self.dataset} was reported to be {length}, but "
+                    "it has given more. With workers, each must yield only its part of the stream.",
+                    stacklevel=2,
+                )
+            return batch
+        except Exception:
+            raise  # as in torch, the next batch may be asked for
+        except BaseException as error:
+            self._stop_for(error)
+            raise
 
 
 class InlineIterator(LoaderIterator):

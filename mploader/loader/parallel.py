@@ -65,7 +65,8 @@ class WorkerIterator(LoaderIterator):
                     self._resumes = False
                     self._begin_again(loader)
         except BaseException as error:
-            self._fail(error)
+            self._stop_for(error)
+            raise
         self._ready()
 
     def _bookmarks(self, under_way: bool) -> list[Bookmark]:
@@ -146,7 +147,8 @@ class WorkerIterator(LoaderIterator):
                     self._memory.move_on(self._ledger)
                     self._begin_again(loader)
             except BaseException as error:
-                self._fail(error)
+                self._stop_for(error)
+                raise
 
     def _begin_again(self, loader: DataLoader[Any]) -> None:
         self._drain()
@@ -221,7 +223,8 @@ class WorkerIterator(LoaderIterator):
         try:
             return self._executor.submit(task, worker)
         except BaseException as error:
-            self._fail(error)
+            self._stop_for(error)
+            raise
 
     def _next_batch(self) -> Any:
         while self._pending:
@@ -284,7 +287,8 @@ class WorkerIterator(LoaderIterator):
                 except WorkerDied as death:
                     self._survive(death)
         except BaseException as error:
-            self._fail(error)
+            self._stop_for(error)
+            raise
         if ticket is None:
             self._executor.grace_s = _GRACE_AFTER_ERROR_S
             stuck: Any = next(iter(tickets))
@@ -335,7 +339,8 @@ class WorkerIterator(LoaderIterator):
                 death.__traceback__ = None  # or the executor, which keeps it, would keep us
                 return
             except BaseException as error:
-                self._fail(error)
+                self._stop_for(error)
+                raise
             try:
                 self._taken[ticket] = self._take(ticket)
             except Exception as error:

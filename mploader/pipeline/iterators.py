@@ -60,19 +60,26 @@ class _Iterator:
         return self
 
     def __next__(self) -> Any:
-        with self._turn:
-            try:
-                row = next(self._rows, None) or self._first_of_next_block()
+        row = None
+        try:
+            with self._turn:
+                try:
+                    row = next(self._rows, None) or self._first_of_next_block()
+                except Exception:
+                    self._leave_epoch()
+                    raise
                 self._loops.position.delivered += 1  # type: ignore[union-attr]
-                return row
-            except Exception:
+            return row
+        except Exception:
+            raise
+        except BaseException as error:
+            # The rest of the epoch is lost, which must not pass for its end.
+            self._rows, self._interruption = _NO_ROWS, error.__class__
+            with self._turn:
+                if row is not None and (position := self._loops.position):
+                    position.delivered -= 1
                 self._leave_epoch()
-                raise
-            except BaseException as error:
-                # The rest of the epoch is lost, which must not pass for its end.
-                self._rows, self._interruption = _NO_ROWS, error.__class__
-                self._leave_epoch()
-                raise
+            raise
 
     def _first_of_next_block(self) -> Any:
         self._rows = _NO_ROWS  # frees the last block before the next is asked for
