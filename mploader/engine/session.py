@@ -48,9 +48,7 @@ class Session:
         self._policy = Policy(
             partial(_describe, origins), settings.stall_warning_s, settings.worker_timeout_s
         )
-        self.executor = self._start(
-            parallels, settings.workers if workers is None else workers, depot
-        )
+        self.executor = self._start(parallels, settings.workers_for(workers), depot)
         self._finalizer = weakref.finalize(self, interrupts.finalizing, self.executor.close)
         self._finalizer.atexit = False  # the executor sees to that, and to threads that still loop
         if isinstance(self.executor, ProcessExecutor) and not self.root.has_user_code():

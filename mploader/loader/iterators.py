@@ -94,7 +94,7 @@ class LoaderIterator(private.BaseIterator):
         fuses = getattr(loader, "fuse", False) is True
         if fuses and (remark := fuse.prepare(self.dataset, loader.num_workers > 0)):
             self._memory.watch.say("{}", remark)
-        self._recipe = Recipe(
+        recipe = Recipe(
             self.dataset,
             loader.collate_fn,
             self.batched,
@@ -102,7 +102,11 @@ class LoaderIterator(private.BaseIterator):
             fuses,
             loader.batch_size,
         )
-        self.delivered = 0
+        self._recipe, self.delivered = self._adapted(recipe), 0
+
+    def _adapted(self, recipe: Recipe) -> Recipe:
+        """A subclass that passes over bad samples makes its batches another way."""
+        return recipe
 
     def _begin_epoch(self) -> Iterator[Any]:
         """The keys of each batch."""
