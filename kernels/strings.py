@@ -24,6 +24,14 @@ def copy_spans(source, starts, lengths, target, places):
 
 
 @kernel
+def _is_ascii(data, start, stop):
+    seen = np.uint8(0)
+    for at in range(start, stop):
+        seen = np.uint8(seen | data[at])
+    return seen < 0x80
+
+
+@kernel
 def measure(data, spans, bounds, out):
     """For each run of strings, fill a row of ``out`` with three numbers.
 
@@ -32,9 +40,10 @@ def measure(data, spans, bounds, out):
     for row in range(len(bounds) - 1):
         longest = total = nulls = 0
         for i in range(bounds[row], bounds[row + 1]):
-            count = 0
-            for at in range(u64(spans[i, 0]), u64(spans[i, 1])):
-                count += (data[at] & 0xC0) != 0x80
+            start, stop = u64(spans[i, 0]), u64(spans[i, 1])
+            count = spans[i, 1] - spans[i, 0]
+            for at in range(start, start if _is_ascii(data, start, stop) else stop):
+                count -= (data[at] & 0xC0) == 0x80
             longest, total = max(longest, count), total + count
             nulls += count > 0 and data[spans[i, 1] - 1] == 0
         out[row, 0], out[row, 1], out[row, 2] = longest, total, nulls

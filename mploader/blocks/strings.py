@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from mploader.blocks import columns
 from mploader.blocks.columns import Column, Selection, Virtual, bounds_of
+from mploader.blocks.runs import copy_runs
 from mploader.workers import slots
 
 # Dtype U pads every string to the longest. An array gets StringDType instead when that padding
@@ -18,6 +19,7 @@ from mploader.workers import slots
 _HARMLESS_CHARACTERS = 1 << 20
 _MOST_PADDING = 8
 _WORTH_A_KERNEL = 64  # strings
+_WIDENED_AT_ONCE = 1 << 17  # characters, which are then still in cache when they are used
 _SHORT_ROW_BYTES = 16 << 10  # a longer array travels as cheaply as it is
 
 
@@ -50,13 +52,8 @@ def frozen(data: np.ndarray) -> np.ndarray:
 
 def gather_bytes(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """``data[start : start + length]`` for each pair, end to end."""
-    from mploader.kernels.strings import copy_spans
-
     places = bounds_of(lengths)
-    out = slots.empty((int(places[-1]),), np.uint8)
-    starts, lengths = (np.ascontiguousarray(array, np.int64) for array in (starts, lengths))
-    copy_spans(frozen(data), starts, lengths, out, places)
-    return out
+    return copy_runs(data, starts, slots.empty((int(places[-1]),), np.uint8), places[:-1], lengths)
 
 
 class Strings(Virtual):
@@ -154,12 +151,16 @@ class Strings(Virtual):
                 for text in self.tolist()
             ]
         if len(self.spans) >= _WORTH_A_KERNEL:
-            return self._widened()
+            return list(self._widened())
         texts, runs = self.tolist(), itertools.pairwise(self.bounds().tolist())
         shapes = self.shapes.tolist()
         return [text_array(texts[a:b]).reshape(s) for (a, b), s in zip(runs, shapes, strict=True)]
 
-    def _widened(self) -> list[np.ndarray]:
+    def each(self) -> Iterator[Any]:
+        many = self.rank and len(self.spans) >= _WORTH_A_KERNEL
+        return self._widened() if many else iter(self.rows())
+
+    def _widened(self) -> Iterator[np.ndarray]:
         """What ``text_array`` gives for each row, with no Python object for each string."""
         from mploader.kernels import strings as kernels
 
@@ -170,15 +171,18 @@ class Strings(Virtual):
         widths = np.maximum(longest, 1)
         widths[_is_wasteful(counts, longest, total) | (nulls > 0)] = 0
         places = bounds_of(widths * counts)
-        out = slots.empty((int(places[-1]),), np.uint32)
-        kernels.widen(data, spans, bounds, widths, out)
-        layouts = zip(self.shapes.tolist(), widths.tolist(), (4 * places).tolist(), strict=False)
-        return [
-            np.ndarray(shape, f"U{width}", out, offset)
-            if width
-            else text_array(self.pick(slice(*bounds[row : row + 2])).tolist()).reshape(shape)
-            for row, (shape, width, offset) in enumerate(layouts)
-        ]
+        cuts = np.flatnonzero(np.diff(places[:-1] // _WIDENED_AT_ONCE)) + 1
+        shapes, offsets, sizes = self.shapes.tolist(), places.tolist(), widths.tolist()
+        for first, stop in itertools.pairwise([0, *cuts.tolist(), len(self)]):
+            out = slots.empty((offsets[stop] - offsets[first],), np.uint32)
+            kernels.widen(data, spans, bounds[first : stop + 1], widths[first:stop], out)
+            for row in range(first, stop):
+                if sizes[row]:
+                    offset = 4 * (offsets[row] - offsets[first])
+                    yield np.ndarray(shapes[row], f"U{sizes[row]}", out, offset)
+                else:
+                    texts = self.pick(slice(*bounds[row : row + 2])).tolist()
+                    yield text_array(texts).reshape(shapes[row])
 
     @classmethod
     def join(cls, parts: Sequence[Any]) -> Column | None:

@@ -1,7 +1,8 @@
-"""Runs a little of a plan before the workers are forked, so that they inherit compiled kernels.
+"""Learns what a plan's work is like before an executor is chosen for it.
 
-Only built-in work is run here. The user's code could open files or start threads that do not
-survive a fork, or crash the training process.
+That runs a little of it, so forked workers also inherit its compiled kernels. Only built-in work
+is run here. The user's code could open files or start threads that do not survive a fork, or
+crash the training process.
 """
 
 from __future__ import annotations
@@ -13,10 +14,48 @@ import time
 import numpy as np
 
 from mploader.plan.base import Node, Plan
+from mploader.plan.collation import Collate
 from mploader.plan.grouping import Batched
+from mploader.plan.nodes import Concatenated, Mapped, Reordered, Repeated, Zipped
+from mploader.plan.source import Read
+from mploader.plan.stages import Select
 from mploader.plan.streams import Parallel
 
-_TRIAL_S = 0.002
+_TRIAL_S = 0.001
+_GROWTH = 16
+
+
+def shows_only_arrays(root: Plan) -> bool:
+    """Whether arrays that are read in place are all that the user could change under the plan."""
+    return not any(
+        plan.runs_user_code or (plan.reads_user_state and not isinstance(plan, Read))
+        for plan in root.walk()
+    )
+
+
+def bytes_to_gather(root: Plan) -> int | None:
+    """The mean size of a column, if the plan does nothing but copy rows out of arrays."""
+    sizes = []
+    for plan in root.walk():
+        if isinstance(plan, Read):
+            tables = getattr(plan.source, "tables", {})
+            if not tables.keys() >= set(plan.names):
+                return None
+            arrays = [part for name in plan.names for part in tables[name].parts]
+            if any(array.dtype.kind in "UT" for array in arrays):
+                return None
+            sizes += [array.nbytes for array in arrays]
+        elif not _only_moves_rows(plan):
+            return None
+    return sum(sizes) // len(sizes)
+
+
+def _only_moves_rows(plan: Plan) -> bool:
+    if isinstance(plan, Parallel):
+        return isinstance(plan.feed, Node) and not plan.stages
+    if isinstance(plan, Mapped):
+        return isinstance(plan.stage, Collate | Select)
+    return isinstance(plan, Batched | Concatenated | Reordered | Repeated | Zipped)
 
 
 def warm(root: Plan) -> float:
@@ -41,24 +80,29 @@ def _warm_node(node: Node) -> float:
         for child in children:
             _warm_node(child)
         return math.inf
-    # A whole batch may be slow, so start from one of its rows.
+    # A whole batch may be slow, so start from its rows.
     for batched in (plan for plan in node.walk() if isinstance(plan, Batched)):
-        row_s = _seconds_per_position(batched.child)
+        row_s = _seconds_per_position(batched.child, batched.size)
         if row_s * batched.size > _TRIAL_S:
             return row_s * batched.child.length
-    return _seconds_per_position(node) * node.length
+    return _seconds_per_position(node, node.length) * node.length
 
 
-def _seconds_per_position(node: Node) -> float:
+def _seconds_per_position(node: Node, most: int) -> float:
+    """From ever more positions, up to ``most``, until the cost of a call is a small part."""
+
     def seconds(count: int) -> float:
         began = time.perf_counter()
         node.get(np.arange(count), 0).packed()
         return time.perf_counter() - began
 
+    most = min(most, node.length)
     with contextlib.suppress(Exception):  # it is raised again when that row's turn comes
-        if node.length:
+        if most:
             seconds(1)
-            one = seconds(1)
-            count = min(node.length, int(_TRIAL_S / one))
-            return seconds(count) / count if count > 1 else one
+            count, took = 1, seconds(1)
+            while count < most and took < _TRIAL_S:
+                count = min(count * min(math.ceil(2 * _TRIAL_S / took), _GROWTH), most)
+                took = seconds(count)
+            return took / count
     return 0.0
