@@ -70,7 +70,7 @@ class Outgoing:
     def __reduce__(self) -> Any:
         array = self.array
         number = _DTYPE_NUMBERS[TORCH_DTYPES[array.dtype]]
-        return _rebuild_tensor, (pickle.PickleBuffer(array.data), number, array.shape, None)
+        return _rebuild_tensor, (link.buffer_of(array), number, array.shape, None)
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
@@ -87,7 +87,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         else:
             strides = array.strides
             array = np.lib.stride_tricks.as_strided(array, (span,), (array.itemsize,))
-    return _rebuild_tensor, (pickle.PickleBuffer(array.data), _DTYPE_NUMBERS[dtype], shape, strides)
+    return _rebuild_tensor, (link.buffer_of(array), _DTYPE_NUMBERS[dtype], shape, strides)
 
 
 def _rebuild_tensor(buffer: Any, number: int, shape: Any, strides: Any) -> torch.Tensor:
