@@ -10,8 +10,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import platform
-from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 COLUMN_BYTES = 16 << 20  # a smaller batch may still be in cache when it is used
 _PAYS_AFTER_BYTES = 1 << 30  # of ordinary copying, which loses about what loading LLVM costs
@@ -26,6 +27,18 @@ def copy(target: int, source: int, nbytes: int) -> None:
     _copied += nbytes
     stream = _compiled() if _copied >= _PAYS_AFTER_BYTES else None
     (stream or ctypes.memmove)(target, source, nbytes)
+
+
+def gather(target: int, step: int, sources: np.ndarray, nbytes: int) -> None:
+    """``copy`` from each of these addresses to rows ``step`` apart, if it can without the GIL."""
+    global _copied
+    if _copied + len(sources) * nbytes >= _PAYS_AFTER_BYTES and (stream := _compiled()):
+        _copied += len(sources) * nbytes
+        table = np.ascontiguousarray(sources, np.int64)
+        stream.each(target, step, table.ctypes.data, len(table), nbytes)
+        return
+    for number, source in enumerate(sources.tolist()):
+        copy(target + number * step, source, nbytes)
 
 
 def copied() -> int:
@@ -47,7 +60,7 @@ def prepare() -> None:
 
 
 @functools.cache
-def _compiled() -> Callable[[int, int, int], None] | None:
+def _compiled() -> Any:
     if platform.machine() != "x86_64":  # ARM cores notice such a run of stores by themselves
         return None
     from llvmlite import binding
@@ -59,6 +72,9 @@ def _compiled() -> Callable[[int, int, int], None] | None:
     engine.finalize_object()
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 3)
     stream: Any = signature(engine.get_function_address("stream"))
+    stream.each = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 5)(
+        engine.get_function_address("each")
+    )
     stream.engine = engine  # which owns the code
     return stream
 
@@ -104,4 +120,24 @@ def _module() -> Any:
     builder.position_at_end(done)
     builder.fence("seq_cst")  # such stores are otherwise not ordered before the announcement
     builder.ret_void()
+    _add_each(module, function)
     return module
+
+
+def _add_each(module: Any, stream: Any) -> None:
+    """``each(target, step, sources, count, nbytes)``, for a count of one or more."""
+    from llvmlite import ir
+
+    word = ir.IntType(64)
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [word] * 5), "each")
+    target, step, sources, count, nbytes = function.args
+    entry, loop, done = (function.append_basic_block() for _ in range(3))
+    ir.IRBuilder(entry).branch(loop)
+    builder = ir.IRBuilder(loop)
+    row = builder.phi(word)
+    source = builder.load(builder.gep(builder.inttoptr(sources, word.as_pointer()), [row]))
+    builder.call(stream, [builder.add(target, builder.mul(row, step)), source, nbytes])
+    row.add_incoming(word(0), entry)
+    row.add_incoming(following := builder.add(row, word(1)), loop)
+    builder.cbranch(builder.icmp_unsigned("<", following, count), loop, done)
+    ir.IRBuilder(done).ret_void()

@@ -22,9 +22,7 @@ def address(row: np.ndarray) -> int:
 
 def copy_from(sources: np.ndarray, out: np.ndarray) -> np.ndarray:
     """Fill each row of ``out``, which must suit, from one of these addresses. Returns ``out``."""
-    step, size, start = out.strides[0], out[0].nbytes, address(out[0])
-    for number, source in enumerate(sources.tolist()):
-        streaming.copy(start + number * step, source, size)
+    streaming.gather(address(out[0]), out.strides[0], sources, out[0].nbytes)
     return out
 
 

@@ -20,6 +20,8 @@ from typing import Any, TypeAlias, TypeGuard
 import numpy as np
 
 from mploader.blocks import bulk
+from mploader.blocks.runs import copy_runs
+from mploader.blocks.runs import spans as spans
 from mploader.workers import slots
 
 Column: TypeAlias = "np.ndarray | list[Any] | Virtual"
@@ -47,6 +49,10 @@ class Virtual(ABC):
         """Each row's value. A class whose ``settle`` returns itself overrides this."""
         return rows(self.settle())
 
+    def each(self) -> Iterator[Any]:
+        """``rows``, for a settled column that can make them as they are asked for."""
+        return iter(self.rows())
+
     def arguments(self) -> Iterator[Any]:
         """Each row as the user's functions are given it."""
         return each_row(self)
@@ -63,12 +69,6 @@ class Virtual(ABC):
     def stack(self, bounds: np.ndarray) -> Column | None:
         """A row for each run ``bounds[i]:bounds[i + 1]``, if there is a quicker way."""
         return None
-
-
-def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """``arange(start, start + length)`` for each pair, end to end."""
-    ends = np.cumsum(lengths)
-    return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1] if len(ends) else 0)
 
 
 def bounds_of(lengths: np.ndarray) -> np.ndarray:
@@ -116,11 +116,16 @@ class Ragged(Virtual):
         if isinstance(selection, slice):
             start, stop, _ = selection.indices(len(self))
             return Ragged(self.values[bounds[start] : bounds[stop]], self.shapes[selection])
-        starts, stops = bounds[selection], bounds[selection + 1]
-        if len(self.values) < 256 * len(self) or not len(selection):  # an index an element
-            return Ragged(self.values[spans(starts, stops - starts)], self.shapes[selection])
-        parts = [self.values[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
-        return Ragged(_concatenate(parts), self.shapes[selection])
+        return self.pick(selection, bounds)
+
+    def pick(self, chosen: np.ndarray, bounds: np.ndarray) -> Ragged:
+        """Rows by number, for a caller that has kept ``bounds()``."""
+        starts = bounds[chosen]
+        places = bounds_of(lengths := bounds[chosen + 1] - starts)
+        out = slots.empty((int(places[-1]),), self.dtype)
+        return Ragged(
+            copy_runs(self.values, starts, out, places[:-1], lengths), self.shapes[chosen]
+        )
 
     def settle(self) -> Column:
         return self
@@ -174,6 +179,13 @@ class Table:
         return starts - self.bounds[:-1] * self.parts[0].strides[0]
 
     @functools.cached_property
+    def plain(self) -> np.ndarray | None:
+        """Its one array, if ``take`` is the best way to gather from that."""
+        array = self.parts[0]
+        simple = len(self.parts) == 1 and array.flags.c_contiguous and array.flags.aligned
+        return array if simple and len(array) and not is_heavy(array) else None
+
+    @functools.cached_property
     def alike(self) -> bool:
         return len({part.strides for part in self.parts}) == 1
 
@@ -200,6 +212,8 @@ class Picked(Virtual):
         return [table.parts[part][row, ...] for part, row in places]
 
     def settle(self) -> np.ndarray:
+        if (array := self.table.plain) is not None:
+            return _taken(array, self.indices)
         if is_heavy(self):
             if self.table.alike and bulk.suits(self.table.parts[0][0]):
                 out = slots.empty((len(self), *self.row_shape), self.dtype)
@@ -265,8 +279,12 @@ def gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
         return stacked([array[index] for index in indices.tolist()], array.dtype)
     if not array.flags.c_contiguous or not array.flags.aligned or not len(indices):
         return np.ascontiguousarray(array[indices])  # ``take`` would copy the whole array first
+    return _taken(array, indices)
+
+
+def _taken(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
     out = slots.empty((len(indices), *array.shape[1:]), array.dtype)
-    return array.take(indices, axis=0, out=out, mode="clip")  # "raise" copies twice
+    return array.take(indices, 0, out, "clip")  # "raise" copies twice
 
 
 def _concatenate(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -302,12 +320,12 @@ def rows(column: Column) -> list[Any]:
 
 def each_row(column: Column) -> Iterator[Any]:
     """``rows``, made as they are asked for."""
-    if is_heavy_pick(column):  # so each is still in cache when it is used
-        return map(np.ndarray.copy, column.views())
-    if isinstance(column, Virtual):
-        column = column.settle()
     if not isinstance(column, np.ndarray):
-        return iter(rows(column))
+        if is_heavy_pick(column):  # so each is still in cache when it is used
+            return map(np.ndarray.copy, column.views())
+        column = settle(column)
+        if not isinstance(column, np.ndarray):
+            return column.each() if isinstance(column, Virtual) else iter(rows(column))
     if column.ndim > 1:
         return iter(column)
     return map(column.__getitem__, zip(range(len(column)), itertools.repeat(...), strict=False))
@@ -350,6 +368,8 @@ def _value_bytes(value: Any) -> int:
 
 def packed(column: Column) -> Column:
     """Settled, and in few buffers, to cross to another process."""
+    if type(column) is np.ndarray:
+        return column
     column = settle(column)
     if isinstance(column, list) and 1 < len(column) > nbytes(column) // _OWN_BUFFER_BYTES:
         return Ragged.of(column) or column

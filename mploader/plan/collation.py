@@ -11,8 +11,9 @@ import numpy as np
 
 from mploader.blocks import bulk, columns, padding, strings
 from mploader.blocks.block import ROW_MASK, Block, blame
-from mploader.blocks.columns import Column, Ragged, Virtual
+from mploader.blocks.columns import Column, Picked, Ragged, Virtual
 from mploader.blocks.fields import Fields
+from mploader.blocks.runs import copy_runs
 from mploader.blocks.strings import Strings
 from mploader.blocks.writer import as_array, as_value
 from mploader.plan.base import Stage
@@ -44,6 +45,9 @@ class Collate(Stage):
         return Block(collated, block.tags)
 
     def _column(self, name: str, groups: Groups) -> Column:
+        picked = groups.members
+        if type(picked) is Picked and picked.dtype.kind not in "UT" and name not in self.paddings:
+            return _stack_array(picked.settle(), groups.sizes)
         if isinstance(groups.members, Fields):
             parts = groups.members.parts
             return Fields({k: self._column(name, groups.of(part)) for k, part in parts.items()})
@@ -150,14 +154,22 @@ def _padded_shape(pad: Padding, largest: list[int], width: int | None) -> tuple[
     return padding.target_shape(wanted, largest)
 
 
+def _all_equal(sizes: np.ndarray) -> bool:
+    """Far quicker than NumPy on a short vector, which counts when there are hundreds of columns."""
+    raw = sizes.tobytes()
+    return raw[sizes.itemsize :] == raw[: -sizes.itemsize]
+
+
 def _stack_all(members: Column, sizes: np.ndarray) -> Column | None:
     """Every batch as a view of ``members``, if their form allows it."""
     if isinstance(members, Virtual):
         return members.stack(columns.bounds_of(sizes))
-    if isinstance(members, list):
-        return None
+    return None if isinstance(members, list) else _stack_array(members, sizes)
+
+
+def _stack_array(members: np.ndarray, sizes: np.ndarray) -> Column:
     shape = members.shape[1:]
-    if (sizes == sizes[0]).all():
+    if _all_equal(sizes):
         return members.reshape(len(sizes), sizes[0], *shape)
     shapes = np.empty((len(sizes), members.ndim), np.int64)
     shapes[:, 0], shapes[:, 1:] = sizes, shape
@@ -177,20 +189,19 @@ def _pad_all(members: Column, groups: Groups, pad: Padding) -> Column | None:
     if not members.shapes.shape[1]:
         return _stack_all(members, sizes)
     if isinstance(members, Ragged) and (
-        len(members.values) > 256 * len(members) or members.dtype.kind == "S"
+        members.nbytes > bulk.ROW_BYTES * len(members) or members.dtype.kind == "S"
     ):
         return None
     lengths, starts = members.shapes[:, 0], members.bounds()[:-1]
     largest = np.maximum.reduceat(lengths, sizes.cumsum() - sizes).tolist()
     limits = [None] * len(sizes) if groups.widths is None else groups.widths.tolist()
-    widths = np.array([_padded_shape(pad, [n], w)[0] for n, w in zip(largest, limits, strict=True)])
+    if pad.shape is not None:
+        largest = [_padded_shape(pad, [n], w)[0] for n, w in zip(largest, limits, strict=True)]
+    widths = np.array(largest)
     row_widths = np.repeat(widths, sizes)
     if isinstance(members, Strings):
         return _stack_all(members.padded(row_widths, pad.value), sizes)
     kept, bounds = np.minimum(lengths, row_widths), columns.bounds_of(row_widths)
-    values = (
-        members.values if (kept == lengths).all() else members.values[columns.spans(starts, kept)]
-    )
     out = padding.filled((int(bounds[-1]),), members.dtype, pad.value)
-    out[columns.spans(bounds[:-1], kept)] = values
+    copy_runs(members.values, starts, out, bounds[:-1], kept)
     return Ragged(out, np.column_stack([sizes, widths]))

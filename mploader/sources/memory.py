@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import Column, Picked, Table, Virtual
+from mploader.blocks import bulk
+from mploader.blocks.columns import Column, Picked, Ragged, Table, Virtual, nbytes
+from mploader.blocks.strings import Strings
 from mploader.blocks.writer import ColumnWriter, as_value
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader, Source
 
 
 class MemorySource(Source):
-    """Columns that are arrays, or lists of rows that differ in shape."""
+    """Columns that are arrays, or rows that differ in shape. Short ones are packed."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = {name: _column(name, value) for name, value in values.items()}
@@ -35,14 +38,18 @@ class MemorySource(Source):
         return len(self.values[self.columns[0]])
 
     def open(self) -> Reader:
-        values, tables = self.values, self.tables
+        readers = {name: self._reader(name) for name in self.values}
+        return lambda rows: {name: read(rows) for name, read in readers.items()}
 
-        def column(name: str, rows: np.ndarray) -> Column:
-            if name in tables:
-                return Picked(tables[name], rows)
-            return [as_value(values[name][row]) for row in rows.tolist()]
-
-        return lambda rows: {name: column(name, rows) for name in values}
+    def _reader(self, name: str) -> Callable[[np.ndarray], Column]:
+        column = self.values[name]
+        if name in self.tables:
+            return functools.partial(Picked, self.tables[name])
+        if isinstance(column, Ragged):
+            return functools.partial(column.pick, bounds=column.bounds())
+        if isinstance(column, Strings):
+            return column.pick
+        return lambda rows: [as_value(column[row]) for row in rows.tolist()]
 
     def locate(self, row: int) -> str:
         return f"row {row} of the data in memory"
@@ -76,6 +83,17 @@ def _column(name: str, value: Any) -> Any:
     for row in value:
         writer.add(row)
     column = writer.finish(len(value))
+    if not isinstance(column, list):
+        return column.rows() if isinstance(column, Virtual) else column
+    # Packed, short rows are gathered without a Python object each, and forked workers copy none.
+    if column and all(type(row) is str for row in column):
+        return Strings.of(column)
+    return (nbytes(column) < bulk.ROW_BYTES * len(column) and Ragged.of(column)) or column
+
+
+def _unpacked(column: Column) -> Any:
+    if isinstance(column, Strings):
+        return column.tolist()
     return column.rows() if isinstance(column, Virtual) else column
 
 
@@ -114,7 +132,8 @@ class NumpySlicesDataset(SourceDataset):
         self._values = source.values
 
     def arguments(self) -> dict[str, Any]:
-        return super().arguments() | {"data": self._values, "column_names": None}
+        data = {name: _unpacked(column) for name, column in self._values.items()}
+        return super().arguments() | {"data": data, "column_names": None}
 
 
 class PaddedDataset(SourceDataset):
