@@ -20,6 +20,7 @@ from mploader.tracing import Waits
 
 _TICK_S = 0.25
 _MEMORY_SHARE = 0.005  # of the run's time, which reading memory figures may take
+_WARM_UP_SHARE = 0.5
 _KEPT_WAITS = 1 << 18
 
 Progress = Callable[[float, str], None]  # the fraction that is done, and some words
@@ -35,6 +36,7 @@ class Loop:
     device: str | None = None
     # Workers that share CPUs finish together, so a short trial counts whole rounds of batches.
     stride: int = 1
+    warm_up_s: float = 0.0  # after the first batch, and left out of the rates
 
 
 @dataclass
@@ -116,7 +118,9 @@ def profile(loader: Any, loop: Loop, progress: Progress | None = None) -> Measur
 
 def trial(loader: Any, loop: Loop, workers: int) -> float:
     """Samples a second, in one of several short runs that are to be compared."""
-    figures = measure(loader, replace(loop, stride=max(workers, 1)), with_memory=False).figures
+    # New workers must first fault in their memory, which would count against having many.
+    loop = replace(loop, stride=max(workers, 1), warm_up_s=_WARM_UP_SHARE * (loop.seconds or 0))
+    figures = measure(loader, loop, with_memory=False).figures
     variants.release(loader)
     if figures["interrupted"]:
         raise KeyboardInterrupt
@@ -142,7 +146,7 @@ def measure(
     curve = _MemoryCurve()
     samples = nbytes = epoch = first_samples = first_bytes = 0
     next_tick = since = 0.0
-    over = interrupted = False
+    warm = over = interrupted = False
     try:
         while not over and epoch != loop.epochs:
             asked, starts = clock(), True
@@ -151,9 +155,11 @@ def measure(
                 starts, values = False, leaves(batch)
                 samples += rows_in(values) if batched else 1
                 nbytes += sum(getattr(value, "nbytes", 0) for value in values)
-                if waits.batches in (1, loop.stride):
+                ends_round = not waits.batches % loop.stride
+                if not warm:
                     since, first_samples, first_bytes = now, samples, nbytes
-                over = now - since >= (loop.seconds or math.inf) and not waits.batches % loop.stride
+                    warm = ends_round and now - waits.started >= loop.warm_up_s
+                over = ends_round and now - since >= (loop.seconds or math.inf)
                 if ticks := now >= next_tick:
                     next_tick = now + _TICK_S
                 if with_memory and (ticks or over):

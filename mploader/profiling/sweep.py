@@ -1,8 +1,12 @@
-"""Looks for the quickest setting one knob at a time, and then runs the best few again."""
+"""Looks for the quickest setting: first the workers and the executor, and then the prefetch.
+
+One short run may be slow by a third for no reason, so no step builds on a single run.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import statistics
 from typing import Any
 
@@ -14,8 +18,10 @@ from mploader.workers import system
 _MOST_WORKERS = 64
 _REAL_GAIN = 1.1  # past one worker a CPU, more are tried for as long as they bring this
 _AS_GOOD = 0.97  # within this of the best, the setting that takes less memory wins
-_FINALISTS = 3
-_USUAL_TRIALS = 14
+# A setting runs for a second and a third time if it has ever reached this share of the best.
+_STILL_IN = 0.5, 0.85
+_RIVALS = 4
+_USUAL_TRIALS = 20
 
 
 class _Sweep:
@@ -35,41 +41,53 @@ class _Sweep:
     def rate(self, setting: Setting) -> float:
         if setting not in self.rates:
             self.trial(setting)
-        return statistics.mean(self.rates[setting])
+        return statistics.median(self.rates[setting])
 
     def ranked(self) -> list[Setting]:
         return sorted(self.rates, key=self.rate, reverse=True)
 
     def search(self) -> None:
+        cpus = min(system.usable_cpus(), _MOST_WORKERS)
         if self.pipeline is None:
-            start, other, depths = Setting(0, 2, "persistent"), "processes", (4, 8)
+            usual, other, depths = Setting(cpus, 2, "persistent"), "processes", (4, 8)
         else:
-            start, other, depths = Setting(0, 4), "threads", (2, 8)
+            usual, other, depths = Setting(cpus, 4), "threads", (2, 8)
         if self.pipeline is None and variants.is_stream(self.loader):
             # Another count could repeat the stream's samples, and would only look quicker.
-            self.rate(dataclasses.replace(start, workers=self.loader.num_workers))
+            self.rate(usual := dataclasses.replace(usual, workers=self.loader.num_workers))
         else:
-            self._climb(start)
+            self._climb(usual)
         if best := next((setting for setting in self.ranked() if setting.workers), None):
-            self.rate(dataclasses.replace(best, executor=other))
-            best = next(setting for setting in self.ranked() if setting.workers)
-            for depth in depths:
-                self.rate(dataclasses.replace(best, prefetch=depth))
-        for setting in self.ranked()[:_FINALISTS]:
-            self.trial(setting)
+            for setting in (best, usual):
+                self.rate(dataclasses.replace(setting, executor=other))
+        self._contest([usual, *self.ranked()[:_RIVALS]])
+        if (best := self.choice()).workers:
+            self._contest([best, *(dataclasses.replace(best, prefetch=n) for n in depths)])
 
-    def _climb(self, start: Setting) -> None:
+    def _climb(self, usual: Setting) -> None:
         def rate(workers: int) -> float:
-            return self.rate(dataclasses.replace(start, workers=workers))
+            return self.rate(dataclasses.replace(usual, workers=workers))
 
-        cpus = min(system.usable_cpus(), _MOST_WORKERS)
-        for workers in sorted({0, cpus, *(1 << power for power in range(cpus.bit_length()))}):
+        count = usual.workers
+        for workers in sorted({0, count, *(1 << power for power in range(count.bit_length()))}):
             rate(workers)
-        while cpus < _MOST_WORKERS and rate(min(2 * cpus, _MOST_WORKERS)) > _REAL_GAIN * rate(cpus):
-            cpus = min(2 * cpus, _MOST_WORKERS)
+        while count < (more := min(2 * count, _MOST_WORKERS)):
+            if rate(more) < _REAL_GAIN * rate(count):
+                break
+            count = more
+
+    def _contest(self, rivals: list[Setting]) -> None:
+        """They take turns, so that a change in the machine's speed falls on all."""
+        rivals = list(dict.fromkeys(rivals))
+        for share in _STILL_IN:
+            least = share * max(map(self.rate, rivals))
+            rivals = [setting for setting in rivals if max(self.rates[setting]) >= least]
+            for setting in rivals:
+                self.trial(setting)
 
     def choice(self) -> Setting:
-        finalists = [s for s in self.ranked() if len(self.rates[s]) > 1] or self.ranked()
+        finalists = [s for s in self.ranked() if len(self.rates[s]) > len(_STILL_IN)]
+        finalists = finalists or self.ranked()
         good = [s for s in finalists if self.rate(s) >= _AS_GOOD * self.rate(finalists[0])]
         return min(good, key=lambda setting: (setting.workers, setting.prefetch))
 
@@ -83,9 +101,11 @@ def sweep(loader: Any, loop: Loop, progress: Progress | None = None) -> dict[str
     """Each trial is one ``loop``. After Ctrl-C, the best of those that were finished."""
     check(loader)
     state, interrupted = _Sweep(loader, loop, progress), False
-    present = trial(loader, loop, getattr(loader, "num_workers", 1))
+    as_it_is = functools.partial(trial, loader, loop, getattr(loader, "num_workers", 1))
+    present = [as_it_is()]
     try:
         state.search()
+        present.append(as_it_is())
     except KeyboardInterrupt:
         if not state.rates:
             raise
@@ -99,7 +119,7 @@ def sweep(loader: Any, loop: Loop, progress: Progress | None = None) -> dict[str
     return {
         "trials": [described(setting) for setting in state.rates],
         "best": described(best),
-        "speedup": state.rate(best) / present,
+        "speedup": state.rate(best) / max(present),
         "arguments": best.arguments(loader if state.pipeline is None else state.pipeline),
         "interrupted": interrupted,
     }
