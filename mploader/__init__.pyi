@@ -20,6 +20,9 @@ from mploader.pipeline.serialization import deserialize as deserialize
 from mploader.pipeline.serialization import serialize as serialize
 from mploader.pipeline.serialization import show as show
 from mploader.pipeline.source import SourceDataset as SourceDataset
+from mploader.plan.bad_samples import BadSample as BadSample
+from mploader.plan.bad_samples import BadSamples as BadSamples
+from mploader.plan.bad_samples import bad_samples as bad_samples
 from mploader.plan.grouping import BatchInfo as BatchInfo
 from mploader.plan.source import Source as Source
 from mploader.samplers import DistributedSampler as DistributedSampler

@@ -7,6 +7,7 @@ from mploader.pipeline.dataset import Dataset, zip
 from mploader.pipeline.helper import DatasetHelper, connect_network_with_dataset
 from mploader.pipeline.serialization import compare, deserialize, serialize, show
 from mploader.pipeline.source import SourceDataset
+from mploader.plan.bad_samples import BadSample, BadSamples, bad_samples
 from mploader.plan.grouping import BatchInfo
 from mploader.plan.source import Source
 from mploader.samplers import (

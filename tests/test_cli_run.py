@@ -1,10 +1,15 @@
+import json
 import os
 import signal
 import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 from conftest import ROOT
+
+from mploader.cli import main
+from mploader.plan import bad_samples
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
 TRAINING = """
@@ -110,3 +115,35 @@ def test_help_has_examples_and_loads_nothing_slow(command):
     done = subprocess.run(arguments, env=ENVIRONMENT, text=True, capture_output=True, check=True)
     assert "Examples:" in done.stdout
     assert "numpy" not in done.stderr
+
+
+DAMAGED = """
+import torch
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        if index == 7:
+            raise OSError("cut\\x1b short")
+        return index
+
+if __name__ == "__main__":
+    print(sum(map(len, torch.utils.data.DataLoader(Rows(), 4))))
+"""
+
+
+def test_bad_samples_are_passed_over_on_request_and_listed(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    status, out, err = finish(start(tmp_path, DAMAGED, "--on-error", "replace"))
+    assert (status, out) == (0, "40\n"), err
+    report = err.partition("Bad samples: 1, met 1 time(s)")[2]
+    assert "replaced index 7 of Rows" in report and r"cut\x1b short" in report
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(bad_samples, "_everything", bad_samples.Log())
+    arguments = f"profile {tmp_path}/train.py:Rows --workers 0 --epochs 2 --on-error skip --json"
+    found = json.loads(CliRunner().invoke(main, arguments).stdout)["bad_samples"]
+    assert (found["total"], [s["index"] for s in found["samples"]]) == (2, ["7"])
+    del sys.modules["train"]

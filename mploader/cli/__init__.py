@@ -50,6 +50,20 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
+on_error_option = click.option(
+    "--on-error",
+    type=click.Choice(["raise", "replace", "skip"]),
+    help="What to do with a sample that fails. [default: raise]",
+)
+
+
+def set_on_error(choice: str | None) -> None:
+    if choice:
+        from mploader import config
+
+        config.set_error_samples_mode("return" if choice == "raise" else choice)
+
+
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="mploader")
 def main() -> None:

@@ -42,7 +42,7 @@ def _flattened(item: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
 def samples(data: Any, row: Row) -> list[Row]:
     """The members of a batch, or the row itself."""
     if isinstance(data, Dataset):
-        batched = any(step._batch_size for step in data._first_branch())
+        batched = data.is_batched()
     else:
         batched = getattr(data, "batch_sampler", True) is not None
     sizes = {len(value) if value.ndim else None for value in row.values()}

@@ -17,6 +17,7 @@ from mploader.cli import contents, printable, targets
 from mploader.cli.contact_sheet import Row, contact_sheet, is_encoded
 from mploader.formats.pictures import Picture
 from mploader.pipeline.dataset import Dataset
+from mploader.profiling.watching import describe_pipeline
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 64, 256 << 20
 _LISTED_CLASSES = 20
@@ -57,7 +58,7 @@ def inspect(
         rows = _sample(data, images if sheet else 1)
         names = contents.class_names(data)
         report = {
-            "format": _format(data),
+            "format": describe_pipeline(data) if isinstance(data, Dataset) else type(data).__name__,
             "rows": len(data) if isinstance(data, Sized) else None,
             "columns": _columns(data, rows),
             "sampled_rows": len(rows),
@@ -70,12 +71,6 @@ def inspect(
             raise ValueError(f"{target} has no rows to draw")
         contact_sheet(samples, names).save(sheet, "PNG")
         click.echo(printable(f"Drew {len(samples)} rows in {sheet}"), err=True)
-
-
-def _format(data: Any) -> str:
-    if not isinstance(data, Dataset):
-        return type(data).__name__
-    return " > ".join(reversed([step._step.name for step in data._first_branch()]))
 
 
 def _sample(data: Any, least: int) -> list[Row]:

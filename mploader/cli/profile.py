@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from mploader.cli import on_error_option
+
 _SECONDS = click.FloatRange(0, 1e9, min_open=True)
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 
@@ -42,6 +44,7 @@ def _in_a_folder(context: click.Context, option: click.Parameter, path: Path | N
     help="For a pipeline.",
 )
 @click.option("--start-method", type=click.Choice(["fork", "forkserver", "spawn"]))
+@on_error_option
 @click.option("--sweep", is_flag=True, help="Try worker counts, prefetch depths and executors.")
 @click.option("--against", type=click.Choice(["torch"]), help="Compare batches and speed.")
 @click.option(

@@ -15,14 +15,13 @@ from typing import Any
 import click
 
 from mploader import config
-from mploader.cli import printable, report, targets
+from mploader.cli import printable, report, set_on_error, targets
 from mploader.pipeline.dataset import Dataset
-from mploader.profiling import exports, measure, ranks, sweep, variants
+from mploader.profiling import diagnosis, exports, measure, ranks, sweep, variants
 from mploader.profiling.measure import Loop, Measurement
 
 _DEFAULT_SECONDS, _TRIAL_SECONDS = 5.0, 1.0
 _DEFAULT_BATCH = 256
-_WORTH_SAYING = 1.1
 _GENERATED = "generated CIFAR-format data (50,000 images of random noise)"
 
 
@@ -40,6 +39,7 @@ class Request:
     workers: int | None
     executor: str
     start_method: str | None
+    on_error: str | None
     sweep: bool
     against: str | None
     trial_seconds: float | None
@@ -53,6 +53,7 @@ class Request:
         config.set_num_parallel_workers(self.workers)
         config.set_executor(self.executor)
         config.set_multiprocessing_start_method(self.start_method)
+        set_on_error(self.on_error)
         seconds = self.seconds or (None if self.epochs else _DEFAULT_SECONDS)
         loop = Loop(seconds, self.epochs, self.step_ms, self.device)
         # What the user's code prints must not mix with the JSON.
@@ -112,6 +113,8 @@ class Request:
             return loader
         if self.executor != "auto":
             raise click.UsageError("--executor is for pipelines")
+        if self.on_error and not hasattr(loader, "bad_samples"):
+            raise click.UsageError("--on-error needs a pipeline or mploader's DataLoader")
         if self.workers is None and self.start_method is None:
             return loader
         if not variants.is_torch_loader(loader):
@@ -157,7 +160,7 @@ class Request:
 
 
 def _advise(figures: dict[str, Any], change: str, speedup: float) -> None:
-    if speedup >= _WORTH_SAYING:
+    if speedup >= diagnosis.WORTH_SAYING:
         figures["advice"].insert(0, {"change": change, "speedup": speedup, "measured": True})
 
 

@@ -13,7 +13,7 @@ from mploader.cli import printable
 
 Figures = dict[str, Any]
 _BAR = 20
-_LISTED = 5
+_LISTED, _LISTED_BAD = 5, 10
 
 
 def echo(lines: Sequence[str], err: bool = False) -> None:
@@ -37,7 +37,15 @@ def profile_lines(figures: Figures) -> list[str]:
     for key, section in (("ranks", _ranks), ("against", _against), ("sweep", _sweep)):
         if key in figures:
             lines += ["", *section(figures)]
-    return [*lines, "", *verdict_lines(figures)]
+    return [*lines, *bad_sample_lines(figures["bad_samples"]), "", *verdict_lines(figures)]
+
+
+def bad_sample_lines(found: Figures) -> list[str]:
+    if not (samples := found["samples"]):
+        return []
+    lines = ["", f"Bad samples: {len(samples):,}, met {found['total']:,} time(s)"]
+    lines += [f"  {sample['text']}" for sample in samples[:_LISTED_BAD]]
+    return lines + ["  ..."] * (len(samples) > _LISTED_BAD)
 
 
 def _summary(f: Figures) -> list[str]:

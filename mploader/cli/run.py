@@ -19,17 +19,20 @@ from typing import Any
 import click
 
 from mploader import ranks
-from mploader.cli import report
-from mploader.profiling import Recording
+from mploader.cli import on_error_option, report, set_on_error
+from mploader.profiling import Recording, analysis
 from mploader.profiling.watching import Watcher
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--observe", is_flag=True, help="Leave torch's engine in place, and only measure.")
 @click.option("--stages", is_flag=True, help="Also split the time by stage, and give advice.")
+@on_error_option
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def run(observe: bool, stages: bool, script: str, arguments: tuple[str, ...]) -> None:
+def run(
+    observe: bool, stages: bool, on_error: str | None, script: str, arguments: tuple[str, ...]
+) -> None:
     """Run SCRIPT with its torch loaders on our engine, and say how long they kept it waiting.
 
     Everything after SCRIPT goes to the script. The report goes to standard error.
@@ -40,13 +43,15 @@ def run(observe: bool, stages: bool, script: str, arguments: tuple[str, ...]) ->
       mploader run --observe --stages train.py
       torchrun --nproc-per-node 8 -m mploader run train.py
     """
+    if observe and on_error:
+        raise click.UsageError("--on-error needs our engine, so leave out --observe")
     path = os.path.abspath(script)
     sys.argv = [script, *arguments]
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(path))
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__file__, main.__loader__ = path, importlib.machinery.SourceFileLoader("__main__", path)
-    _Supervision(observe, stages).begin()
+    _Supervision(observe, stages, on_error).begin()
     try:
         with open(path, "rb") as file:
             code = compile(file.read(), path, "exec", dont_inherit=True)
@@ -61,8 +66,10 @@ def run(observe: bool, stages: bool, script: str, arguments: tuple[str, ...]) ->
 class _Supervision:
     observe: bool
     stages: bool
+    on_error: str | None
 
     def begin(self) -> None:
+        set_on_error(self.on_error)
         self._pid, self._installed = os.getpid(), self.observe
         self._watcher = Watcher(self._install)
         self._recording = Recording(self._watcher) if self.stages else None
@@ -73,7 +80,7 @@ class _Supervision:
         multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {"mploader": self}
 
     def __reduce__(self) -> Any:
-        return _supervise_child, (self.observe,)
+        return _supervise_child, (self.observe, self.on_error)
 
     def _install(self) -> None:
         """Not before the script's first loader, so that torch is imported on its terms."""
@@ -97,9 +104,11 @@ class _Supervision:
             lines += [f" {figures['loader']}", report.waited_line(figures)]
             if self.stages:
                 lines += [*report.stage_lines(figures), "", *report.verdict_lines(figures), ""]
-        if loaders or not child:
-            report.echo(lines if loaders else [*lines, "  This process used no loader."], err=True)
+        if loaders:
+            report.echo(lines + report.bad_sample_lines(analysis.passed_over()), err=True)
+        elif not child:
+            report.echo([*lines, "  This process used no loader."], err=True)
 
 
-def _supervise_child(observe: bool) -> None:
-    _Supervision(observe, False).begin()
+def _supervise_child(observe: bool, on_error: str | None) -> None:
+    _Supervision(observe, False, on_error).begin()

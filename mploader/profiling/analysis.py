@@ -83,3 +83,12 @@ def _slowest(records: list[Record], locate: Callable[[int], str]) -> list[dict[s
         }
         for sample, stage in worst
     ]
+
+
+def passed_over() -> dict[str, Any]:
+    """The bad samples that this process has replaced or skipped, in types that JSON holds."""
+    from mploader.plan.bad_samples import bad_samples
+
+    found = bad_samples()
+    listed = [s._replace(index=str(s.index))._asdict() | {"text": str(s)} for s in found]
+    return {"total": found.total, "samples": listed}

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-import sys
 from typing import Any
 
 from mploader import tracing
 from mploader.profiling.recorder import COLLATE, ENGINE, READ, TRANSFORM
+from mploader.profiling.watching import is_stream
 
 _SATURATED = 0.6  # of their time, above which workers are what limits the loader
 _DOMINANT = 0.5
-_WORTH_SAYING = 1.1
+WORTH_SAYING = 1.1
 _STRAGGLER_TIMES, _STRAGGLER_SHARE = 20, 0.25
 _STRAGGLER_MS, _REPEATED_STRAGGLER_MS = 100, 10  # once, it may be the machine's doing
 _MOST_WORKERS = 64
@@ -125,7 +125,7 @@ class _Case:
         return [
             {"change": change, "speedup": gain, "measured": False}
             for change, gain in sorted(bounded, key=lambda piece: -piece[1])
-            if gain >= _WORTH_SAYING
+            if gain >= WORTH_SAYING
         ]
 
     def _share(self, *kinds: str) -> float:
@@ -135,7 +135,8 @@ class _Case:
         have = max(self.workers, 1)
         top = self.stages[0]
         streamed = self.is_pipeline and top["where"] == "consumer" and top["kind"] == READ
-        if self.busy < _SATURATED or streamed or _is_stream(self.loader):
+        # More workers would repeat a stream that does not divide itself among them.
+        if self.busy < _SATURATED or streamed or is_stream(self.loader):
             return None
         # A worker that mostly waits leaves its CPU to others.
         room = int(self.cpus / (max(1 - self.figures["asleep_share"], 0.25) if self.blocked else 1))
@@ -179,9 +180,3 @@ def _batch_size(loader: Any) -> int:
     if hasattr(loader, "_lineage"):
         return max(loader.get_batch_size(), 1)
     return getattr(getattr(loader, "batch_sampler", None), "batch_size", None) or 1
-
-
-def _is_stream(loader: Any) -> bool:
-    """More workers would repeat a stream that does not divide itself among them."""
-    data = sys.modules.get("torch.utils.data")
-    return data is not None and isinstance(getattr(loader, "dataset", None), data.IterableDataset)

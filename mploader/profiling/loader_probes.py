@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import os
-import reprlib
 import weakref
 from collections.abc import Iterator
 from multiprocessing.reduction import ForkingPickler
@@ -14,13 +12,12 @@ from typing import Any
 import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset, default_collate, default_convert
 
-from mploader.loader import fetch, fuse, private
+from mploader.loader import fetch, fuse, private, tolerant
 from mploader.loader.pipelines import PipelineBatches
 from mploader.profiling import probes, recorder
 from mploader.profiling.patches import Function
 from mploader.profiling.recorder import COLLATE, TRANSFORM, Stage, clock, local, timing
 
-_PATH_LISTS = ("samples", "imgs", "images", "files", "paths", "filenames", "image_paths", "items")
 _DEEPEST = 8
 _sampled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -130,21 +127,9 @@ def _sampling(get: Function) -> Function:
         finally:
             watch.in_sample = False
             if (seconds := clock() - began) > watch.floor and id(dataset) in _sampled:
-                watch.note_sample(seconds, _locate(dataset, key), "")
+                watch.note_sample(seconds, tolerant.locate(dataset, key)[1], "")
 
     return __getitem__
-
-
-def _locate(dataset: Any, key: Any) -> str:
-    """A sample's path, if the dataset lists them under a usual name."""
-    shown = int(key) if hasattr(key, "__index__") and not getattr(key, "ndim", 0) else key
-    where = f"index {reprlib.repr(shown)} of {type(dataset).__name__}"
-    for name in _PATH_LISTS:
-        with contextlib.suppress(LookupError, TypeError):
-            if isinstance(listed := vars(dataset)[name], list | tuple):
-                item = listed[key][0] if isinstance(listed[key], list | tuple) else listed[key]
-                return f"{os.fsdecode(item)[:500]} ({where})"
-    return where
 
 
 def _steps_of_dataset(dataset: Any, seen: set[int], depth: int) -> Iterator[tuple[Any, Any]]:

@@ -13,7 +13,7 @@ import psutil
 
 from mploader.device import Ahead, Uploader
 from mploader.pipeline.dataset import Dataset
-from mploader.profiling import variants
+from mploader.profiling import analysis, variants
 from mploader.profiling.recorder import Record, clock
 from mploader.profiling.recording import Recording
 from mploader.tracing import Waits
@@ -112,6 +112,7 @@ def profile(loader: Any, loop: Loop, progress: Progress | None = None) -> Measur
     with Recording() as recording:
         result = measure(loader, loop, progress)
     result.figures |= recording.explain(result.waits, result.figures, loader)
+    result.figures["bad_samples"] = analysis.passed_over()
     result.records = [r for r in recording.records() if r.start < result.waits.ended]
     return result
 

@@ -52,6 +52,10 @@ def profile_ranks(open_loader: Opener, loop: Loop, world: int) -> Measurement:
         "rank": rates.index(min(rates)),
         "balance": min(rates) / max(rates),
         "total_samples_per_s": sum(rates),
+        "bad_samples": {
+            "total": sum(r.figures["bad_samples"]["total"] for r in results),
+            "samples": [s for r in results for s in r.figures["bad_samples"]["samples"]],
+        },
     }
     return slowest
 

@@ -13,6 +13,7 @@ from typing import Any
 from mploader.profiling import variants
 from mploader.profiling.measure import Loop, Progress, trial
 from mploader.profiling.variants import Setting
+from mploader.profiling.watching import is_stream
 from mploader.workers import system
 
 _MOST_WORKERS = 64
@@ -52,7 +53,7 @@ class _Sweep:
             usual, other, depths = Setting(cpus, 2, "persistent"), "processes", (4, 8)
         else:
             usual, other, depths = Setting(cpus, 4), "threads", (2, 8)
-        if self.pipeline is None and variants.is_stream(self.loader):
+        if self.pipeline is None and is_stream(self.loader):
             # Another count could repeat the stream's samples, and would only look quicker.
             self.rate(usual := dataclasses.replace(usual, workers=self.loader.num_workers))
         else:

@@ -43,10 +43,6 @@ def is_torch_loader(loader: Any) -> bool:
     return _torch_data() is not None and isinstance(loader, _torch_data().DataLoader)
 
 
-def is_stream(loader: Any) -> bool:
-    return is_torch_loader(loader) and isinstance(loader.dataset, _torch_data().IterableDataset)
-
-
 def pipeline_of(loader: Any) -> Dataset | None:
     """The loader itself, or the pipeline that it hands out as tensors."""
     inner = getattr(getattr(loader, "dataset", None), "pipeline", loader)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -88,7 +89,7 @@ class Watcher:
 
         def __next__(iterator: Any) -> Any:
             if iterator._blocks is None and not local.watch.loader:
-                entry = self._entry(iterator._loops._pipeline, _describe_pipeline)
+                entry = self._entry(iterator._loops._pipeline, describe_pipeline)
                 entry.setup_s = 0.0
                 setattr(iterator, _MARK, entry)
             return watched(iterator)
@@ -118,10 +119,15 @@ def _stepping(step: Function) -> Function:
     return __next__
 
 
+def is_stream(loader: Any) -> bool:
+    """Whether it is a torch loader of an ``IterableDataset``."""
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and isinstance(getattr(loader, "dataset", None), data.IterableDataset)
+
+
 def describe_loader(loader: Any) -> str:
     dataset, details = loader.dataset, []
-    streams = any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)
-    if not streams and hasattr(dataset, "__len__"):  # asking a stream may be slow
+    if not is_stream(loader) and hasattr(dataset, "__len__"):  # asking a stream may be slow
         with contextlib.suppress(TypeError, NotImplementedError):
             details.append(f"{len(dataset):,} samples")
     if size := loader.batch_size or getattr(loader.batch_sampler, "batch_size", None):
@@ -130,5 +136,5 @@ def describe_loader(loader: Any) -> str:
     return f"{type(loader).__name__} of {type(dataset).__name__} ({', '.join(details)})"
 
 
-def _describe_pipeline(pipeline: Any) -> str:
+def describe_pipeline(pipeline: Any) -> str:
     return " > ".join(reversed([step._step.name for step in pipeline._first_branch()]))
