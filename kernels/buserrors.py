@@ -28,8 +28,9 @@ _FAULT_CODES = 15  # those from 1 to here come from the hardware, and others fro
 _previous = np.zeros(256, np.uint8)  # the struct sigaction that was there before ours
 _any_failed = np.zeros(1, np.int64)
 TABLE = np.zeros((MOST_MAPPINGS, 3), np.int64)
-for _name, _array in {"previous": _previous, "failed": _any_failed, "table": TABLE}.items():
-    binding.add_symbol(f"mploader_{_name}", _array.ctypes.data)  # so that the code can be kept
+binding.add_symbol("mploader_previous", _previous.ctypes.data)  # by name, so the code can be kept
+binding.add_symbol("mploader_failed", _any_failed.ctypes.data)
+binding.add_symbol("mploader_table", TABLE.ctypes.data)
 _libc = ctypes.CDLL(None)
 
 _ROWS = f"[{MOST_MAPPINGS} x [3 x i64]]"

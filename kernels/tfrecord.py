@@ -286,3 +286,13 @@ def pack_varints(values: np.ndarray, bounds: np.ndarray, out: np.ndarray, ends: 
             out[to] = value
             to += 1
         ends[row] = to
+
+
+@kernel
+def find_header(address: int, size: int, at: int) -> int:
+    """The first offset from ``at`` that holds a sound length, or -1."""
+    data = view(address, size)
+    for start in range(at, size - HEADER + 1):
+        if 0 <= load(data, start, np.int64) < 1 << 60 and _length_is_sound(data, start):
+            return start
+    return -1

@@ -72,7 +72,8 @@ def watched(run: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """``run``, a function of a task, with its files checked."""
 
     def run_watched(task: Any) -> Any:
-        outer, files = (_task.checks, _task.files), {} if type(task) is Ahead else None
+        outer = _task.checks, _task.files
+        files = dict[str, State]() if type(task) is Ahead else None
         _task.checks, _task.files = [], files
         try:
             try:

@@ -138,8 +138,12 @@ def _scalar(name: str, number: int, kind: Any) -> Feature:
     return Feature(name, number, "floats", _FLOAT64, dtype, ())
 
 
-def scan(path: str, header: Header, data: np.ndarray) -> np.ndarray:
-    """The index: for each row, the span of its ``BLOB`` part and of its ``RAW`` part."""
+def scan(path: str, header: Header, data: np.ndarray, tolerant: bool = False) -> np.ndarray:
+    """The index: for each row, the span of its ``BLOB`` part and of its ``RAW`` part.
+
+    With no checksums, a page whose lengths do not add up casts doubt on all its rows. If
+    ``tolerant``, their spans are empty.
+    """
     from mploader.kernels import mindrecord
 
     index, first = np.zeros((header.rows, 4), np.int64), 0
@@ -148,6 +152,9 @@ def scan(path: str, header: Header, data: np.ndarray) -> np.ndarray:
         for at, (start, stop) in ((BLOB, group.blob), (RAW, group.raw)):
             found = mindrecord.scan(data.ctypes.data, start, min(stop, len(data)), spans)
             if found < group.rows or (at == BLOB and spans[-1, 1] != stop):
+                if tolerant:
+                    index[first : first + group.rows] = 0
+                    break
                 raise ValueError(
                     f"{path}, record {first + min(found, group.rows - 1)}: the rows' lengths do "
                     f"not add up to their page at byte {start:,}, so the file is damaged"

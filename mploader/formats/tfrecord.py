@@ -16,13 +16,18 @@ _LISTS = {1: "bytes", 2: "floats", 3: "integers"}
 
 
 class Scanner:
-    """Is fed a file's content in pieces of any size, and finds where its records start."""
+    """Is fed a file's content in pieces of any size, and finds where its records start.
 
-    def __init__(self, path: str, stored_bytes: int) -> None:
+    If it is ``tolerant``, all from a damaged length to the next sound one counts as one record,
+    and so does a last one that is cut short.
+    """
+
+    def __init__(self, path: str, stored_bytes: int, tolerant: bool) -> None:
         self.path, self.count, self._most = path, 0, _FREE_RECORDS + stored_bytes
         self._bounds = [np.zeros(1, np.int64)]
         self._size = self._next = 0
         self._partial = b""  # the start of a header
+        self._tolerant, self._lost = tolerant, False
 
     def feed(self, piece: bytes | np.ndarray) -> None:
         from mploader.kernels import channels, tfrecord
@@ -31,24 +36,38 @@ class Scanner:
         self._size += len(piece)
         base, status = self._size - len(data), channels.FULL
         ends = np.empty(_SCAN_RECORDS, np.int64)
-        while status == channels.FULL:
+        while status:
+            if self._lost:
+                found = tfrecord.find_header(data.ctypes.data, len(data), self._next - base)
+                if found < 0:
+                    self._next = max(self._next, self._size - int(tfrecord.HEADER) + 1)
+                    break
+                self._add(np.array([found + base]))
+                self._lost = False
             status, count = tfrecord.scan(data.ctypes.data, len(data), self._next - base, ends)
             if count:
-                self._bounds.append(ends[:count] + base)
-                self.count, self._next = self.count + count, int(self._bounds[-1][-1])
-        if status:
-            cause = "its length does not match its checksum, so the file is damaged"
-            raise self._error(self.count, self._next, cause)
+                self._add(ends[:count] + base)
+            if status == channels.BAD_LENGTH:
+                if not self._tolerant:
+                    cause = "its length does not match its checksum, so the file is damaged"
+                    raise self._error(self.count, self._next, cause)
+                self._lost, self._next = True, self._next + 1
+        self._partial = data[self._next - base :].tobytes()
+
+    def _add(self, ends: np.ndarray) -> None:
+        self._bounds.append(ends)
+        self.count, self._next = self.count + len(ends), int(ends[-1])
         if self.count > self._most:
             cause = "that is more records than the file has bytes, which is the limit"
             raise self._error(self.count, self._next, cause)
-        self._partial = data[self._next - base :].tobytes()
 
     def bounds(self) -> np.ndarray:
         """Each record's start, and then the end of the last."""
         bounds = np.concatenate(self._bounds)
-        if self._next != self._size:
+        if self._next != self._size or self._lost:
             record = self.count - (self._next > self._size)
+            if self._tolerant and self.count:
+                return np.append(bounds[: record + 1], self._size)
             cause = f"the data ends inside it, at byte {self._size:,}, so the file is cut short"
             raise self._error(record, bounds[record], cause)
         return bounds

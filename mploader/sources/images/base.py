@@ -21,6 +21,7 @@ from mploader.plan.base import Context, Rows
 from mploader.plan.source import Read, Reader, Source
 from mploader.plan.stages import Map
 from mploader.sources.base import shared
+from mploader.sources.damage import Damage
 from mploader.sources.files import DataFile, without_waiting
 from mploader.sources.images.fields import Field, Labels, Texts
 from mploader.sources.remote import Objects, RemotePath, fetch_ahead, read_all
@@ -118,8 +119,8 @@ def read_file(path: str) -> np.ndarray:
             size = f"has {state[0]:,} bytes, and a sample's file may have {LARGEST_FILE:,}"
             raise ValueError(f"{path} {size if state[0] else 'is empty'}")
         data = np.empty(state[0], np.uint8)
-        filled = os.readv(descriptor, [data])
-        while filled < len(data) and (count := os.readv(descriptor, [data[filled:]])):
+        filled = os.readv(descriptor, [data.data])
+        while filled < len(data) and (count := os.readv(descriptor, [data.data[filled:]])):
             filled += count
         now = state_of(os.fstat(descriptor))
     except OSError as error:
@@ -173,7 +174,7 @@ class ImageFiles(Source):
         notes: Sequence[DataFile] = (),
     ) -> None:
         self.image, self.fields = image, {"image": image, **fields}
-        self.lists, self.notes = lists, shared(notes)
+        self.lists, self.notes, self.damage = lists, shared(notes), Damage()
         self.columns = tuple(self.fields)
         self.rows_at_once = OBJECTS_AT_ONCE if image.remote else 1
 
@@ -188,6 +189,7 @@ class ImageFiles(Source):
             file.check()
         for row in rows.tolist() if self.notes else ():
             self.notes[row].check()
+        self.damage.refuse(rows, self.locate)
         return {name: field[rows] for name, field in self.fields.items()}
 
     def locate(self, row: int) -> str:

@@ -17,6 +17,7 @@ from mploader import checks
 from mploader.blocks.columns import Column
 from mploader.formats import tar
 from mploader.plan.source import Reader
+from mploader.sources import damage
 from mploader.sources.base import FileSource
 from mploader.sources.derived import cached_index
 from mploader.sources.files import DataFile, without_waiting
@@ -95,25 +96,33 @@ class TarShards(FileSource):
         present = {os.fsdecode(e) for index in indexes for e in np.unique(index["ending"])}
         self.endings = wanted or _default_columns(list(present))
         self.columns = tuple(self.endings)
+        causes: dict[int, str] = {}
         self.extents: dict[str, np.ndarray] = {}  # each sample's offset and size
         for name, endings in self.endings.items():
             if endings != [KEY]:
                 if present.isdisjoint(endings):
                     raise ValueError(f"no member ends in {endings}; they end in {sorted(present)}")
-                self.extents[name] = self._extents(indexes, endings)
+                self.extents[name] = self._extents(indexes, endings, causes)
+        self.damage = damage.Damage(causes)
+        if not damage.is_tolerated():
+            with damage.could_be_tolerated():
+                self.damage.refuse(np.array(list(causes), np.int64), self.locate)
 
-    def _extents(self, indexes: list[np.ndarray], endings: list[str]) -> np.ndarray:
+    def _extents(
+        self, indexes: list[np.ndarray], endings: list[str], causes: dict[int, str]
+    ) -> np.ndarray:
         extents = np.zeros((len(self), 2), np.int64)
         counts = np.zeros(len(self), np.int64)
         for index, first in zip(indexes, self.bounds, strict=False):
             ours = index[np.isin(index["ending"], list(map(os.fsencode, endings)))]
             extents[first + ours["sample"]] = np.column_stack([ours["offset"], ours["size"]])
             np.add.at(counts, first + ours["sample"], 1)
-        for row in np.flatnonzero(counts != 1)[:1].tolist():
-            raise ValueError(
-                f"{self.locate(row)} has {counts[row]} members that end in {' or '.join(endings)}. "
-                "A sample's members must be neighbours (tar --sort=name packs them so); "
-                "columns_list chooses the endings to read."
+        for count in set(np.unique(counts).tolist()) - {1}:
+            causes |= dict.fromkeys(
+                np.flatnonzero(counts == count).tolist(),
+                f"it has {count} members that end in {' or '.join(endings)}. A sample's members "
+                "must be neighbours (tar --sort=name packs them so); columns_list chooses the "
+                "endings to read.",
             )
         return extents
 
@@ -125,6 +134,7 @@ class TarShards(FileSource):
         return lambda rows: self.verified(self._read, rows, self.columns)
 
     def _read(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Column]:
+        self.damage.refuse(rows, self.locate)
         values: dict[str, list[Any]] = {name: [None] * len(rows) for name in names}
         stored = [(n, _parser(_kind(self.endings[n]))) for n in names if n in self.extents]
         in_file_order = sorted(zip(self.file_of(rows).tolist(), rows.tolist(), itertools.count()))

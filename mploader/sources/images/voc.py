@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from mploader import checks
+from mploader.sources import damage
 from mploader.sources.files import DataFile, PathLike, entries, folder
 from mploader.sources.images.base import (
     FILE_NAME,
@@ -103,6 +104,8 @@ class _Folder:
             return self.names[stem]
         if (self.path / (name := stem + self.suffixes[0])).is_file():  # in a folder below
             return name
+        if damage.is_tolerated() and self.suffixes != (".xml",):  # it fails when it is read
+            return name
         raise FileNotFoundError(f"{where} lists {stem!r}, but there is no {self.path / name}")
 
 
@@ -167,9 +170,10 @@ class VOCDataset(ImageDataset):
         lists, read = [DataFile.at(listing)], list[DataFile]()
         stems = _listed(listing, images, encoding or "utf-8")
         fields: dict[str, Field]
+        causes: dict[DataFile, str] = {}
         if task == "Detection":
             notes = _Folder(child(root, "Annotations"), (".xml",))
-            stems, read, fields = self._boxes(notes, stems, class_indexing, encoding)
+            stems, read, fields = self._boxes(notes, stems, class_indexing, encoding, causes)
             self._reads(decode, decrypt, "image")
         elif class_indexing:
             raise ValueError("class_indexing is for task='Detection'; a mask has no class names")
@@ -181,6 +185,7 @@ class VOCDataset(ImageDataset):
             fields[FILE_NAME] = Texts(stem for stem, _ in stems)
         files = Files(images.path, (images.find(*stem) for stem in stems), decrypt)
         source = ImageFiles(files, fields, lists, read)
+        source.damage = damage.Damage({n: causes[f] for n, f in enumerate(read) if f in causes})
         order = shuffle, sampler, num_shards, shard_id
         super().__init__(source, None, num_samples, num_parallel_workers, *order)
 
@@ -190,14 +195,27 @@ class VOCDataset(ImageDataset):
         stems: list[tuple[str, str]],
         class_indexing: Mapping[str, int] | None,
         encoding: str | None,
+        causes: dict[DataFile, str],
     ) -> tuple[list[tuple[str, str]], list[DataFile], dict[str, Field]]:
-        """The images that stay, their annotation files, and their columns."""
+        """The images that stay, their annotation files, and their columns.
+
+        ``causes`` receives what is wrong with each damaged file.
+        """
         files = [notes.find(*stem) for stem in stems]
         fetch_ahead(
             notes.path / name for name in (files if class_indexing else notes.names.values())
         )
         read = [DataFile.at(notes.path / name) for name in files]
-        each = [_objects(notes.path / name, encoding) for name in files]
+        each: list[list[Object]] = []
+        for file, name in zip(read, files, strict=True):
+            try:
+                with damage.could_be_tolerated():
+                    each.append(_objects(notes.path / name, encoding))
+            except ValueError as error:
+                if not damage.is_tolerated():
+                    raise
+                each.append([])
+                causes[file] = str(error)
         names = {thing.name for things in each for thing in things}
         for name in () if class_indexing else set(notes.names.values()) - set(files):
             with contextlib.suppress(ValueError):  # an error for the usage that lists it

@@ -19,6 +19,7 @@ from mploader.formats.channels import Feature
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle
+from mploader.sources import damage
 from mploader.sources.derived import cached_index
 from mploader.sources.files import DataFile, resolve
 from mploader.sources.filesets import FileSampler, Patterns, expand
@@ -52,8 +53,10 @@ class MindSource(RecordSource):
         names = checks.columns("columns_list", columns_list or sorted(fields), sorted(fields))
         super().__init__(files, [h.rows for h in headers], {n: fields[n].dtype for n in names})
         self.indexes, self.padding = Indexes(self._index), padding
-        for part in range(len(files)):
-            self.indexes[part]
+        self.tolerant = damage.is_tolerated()
+        with damage.could_be_tolerated():
+            for part in range(len(files)):
+                self.indexes[part]
         self.sample = {} if sample is None else {n: _padding(fields[n], sample) for n in names}
 
     def __len__(self) -> int:
@@ -62,7 +65,9 @@ class MindSource(RecordSource):
     def _index(self, part: int) -> np.ndarray:
         file, header = self.files[part], self.headers[part]
         return cached_index(
-            file, mindrecord.INDEX_KIND, lambda: mindrecord.scan(file.path, header, file.map())
+            file,
+            mindrecord.INDEX_KIND + " tolerant" * self.tolerant,
+            lambda: mindrecord.scan(file.path, header, file.map(), self.tolerant),
         )
 
     def decoder(self) -> Decode:

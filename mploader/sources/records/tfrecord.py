@@ -19,6 +19,7 @@ from mploader.blocks.undecoded import Decode, Dtypes
 from mploader.formats import compressed, tfrecord
 from mploader.formats.channels import Feature
 from mploader.samplers import Shuffle
+from mploader.sources import damage
 from mploader.sources.derived import cached_index
 from mploader.sources.files import DataFile, PathLike
 from mploader.sources.filesets import FileSampler, Patterns, by_part, expand
@@ -39,12 +40,12 @@ class TFRecordSource(RecordSource):
         compression: str | None = None,
         checksums: bool = True,
     ) -> None:
-        self.files, self.checksums = files, checksums
+        self.files, self.checksums, self.tolerant = files, checksums, damage.is_tolerated()
         self.compressed = [_is_compressed(file, compression) for file in files]
         self.indexes = Indexes(self._index)
-        ends = [
-            (len(b) - 1, int(b[-1])) for b, _ in map(self.indexes.__getitem__, range(len(files)))
-        ]
+        with damage.could_be_tolerated():
+            indexes = map(self.indexes.__getitem__, range(len(files)))
+            ends = [(len(bounds) - 1, int(bounds[-1])) for bounds, _ in indexes]
         super().__init__(files, [count for count, _ in ends], {})
         self.content_bytes = sum(size for _, size in ends)
         self.streamed = any(self.compressed) and self.content_bytes > HELD_BYTES
@@ -55,7 +56,7 @@ class TFRecordSource(RecordSource):
     def _index(self, part: int) -> tuple[np.ndarray, np.ndarray | None]:
         """The bounds of a file's records, and its access points if it is compressed."""
         file, points = self.files[part], None
-        scanner = tfrecord.Scanner(file.path, file.size)
+        scanner = tfrecord.Scanner(file.path, file.size, self.tolerant)
         if self.compressed[part]:
             points = cached_index(file, compressed.INDEX_KIND, lambda: _points(file, scanner), True)
 
@@ -67,7 +68,8 @@ class TFRecordSource(RecordSource):
                     scanner.feed(piece)
             return scanner.bounds()
 
-        return cached_index(file, tfrecord.INDEX_KIND, scan, points is not None), points
+        kind = tfrecord.INDEX_KIND + " tolerant" * self.tolerant
+        return cached_index(file, kind, scan, points is not None), points
 
     def _features(
         self, fields: Sequence[Field] | None, columns_list: checks.Names | None
@@ -123,6 +125,8 @@ class TFRecordSource(RecordSource):
         for row in range(min(len(self), _DESCRIBED_RECORDS)):
             record = self.verified(copied, np.array([row]))
             if verify_record(record, self.checksums):
+                if self.tolerant:
+                    continue
                 raise ValueError(
                     f"{self.locate(row)}: its data does not match its checksum, so it is damaged"
                 )

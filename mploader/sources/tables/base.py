@@ -16,6 +16,7 @@ from mploader.blocks.strings import Strings
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle
+from mploader.sources import damage
 from mploader.sources.base import FileSource
 from mploader.sources.files import DataFile, without_waiting
 from mploader.sources.filesets import FileSampler
@@ -69,21 +70,28 @@ class SpanSource(FileSource):
 class RecordSource(SpanSource):
     """Text files, each with the scan that finds its records."""
 
+    faulty = "it is not UTF-8 text"  # what an empty span means
+
     def __init__(self, files: Sequence[TextFile], scans: Sequence[Scan]) -> None:
         numbers = {scan: number for number, scan in enumerate(dict.fromkeys(scans))}
         self._scans, self._scan_of = list(numbers), np.array([numbers[scan] for scan in scans])
         self._mapped: dict[int, np.ndarray] = {}  # indexes in the cache
         held, sizes = bytearray(), np.zeros(len(files), np.int64)  # the others, end to end
-        counts = []
+        counts, first, causes = [], 0, dict[int, str]()
         for number, file in enumerate(files):
-            index = self.scan(number, file)
+            with damage.could_be_tolerated():
+                index = self.scan(number, file)
+            if scans[number].tolerant:
+                causes |= {first + row: cause for row, cause in self.faults(number, index)}
             counts.append(len(index))
+            first += len(index)
             if index.flags.writeable and index.dtype == np.uint32:
                 held += index.data.cast("B") if len(index) else b""
                 sizes[number] = len(index)
             else:
                 self._mapped[number] = index
         self._held = np.frombuffer(held, np.uint32).reshape(-1, 2)
+        self.damage = damage.Damage(causes)
         self._held_bounds = bounds_of(sizes)
         super().__init__([file.plain for file in files], counts)
 
@@ -93,6 +101,11 @@ class RecordSource(SpanSource):
 
     def scan(self, number: int, file: TextFile) -> np.ndarray:
         return self._scans[self._scan_of[number]].index(file)
+
+    def faults(self, number: int, index: np.ndarray) -> Iterator[tuple[int, str]]:
+        """Each record of a file that a tolerant scan found to be damaged, and how."""
+        rows = np.flatnonzero(index[:, 0] == index[:, 1]).tolist()
+        return zip(rows, itertools.repeat(self.faulty), strict=False)
 
     def index(self, number: int) -> np.ndarray:
         """The span of each record of a file."""
@@ -145,6 +158,7 @@ class ParsedSource(RecordSource):
         return self._read
 
     def _read(self, rows: np.ndarray) -> dict[str, Column]:
+        self.damage.refuse(rows, self.where)
         if len(self.layouts) == 1:
             values = self._parsed(rows)
         else:

@@ -25,6 +25,8 @@ _EMPTY_CELLS = tuple(" " * count for count in range(9))
 
 
 class CsvSource(ParsedSource):
+    faulty = "it has the wrong number of fields or a stray quote, or is not UTF-8 text"
+
     def __init__(
         self,
         openings: Sequence[Opening],

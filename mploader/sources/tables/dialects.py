@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mploader.sources import damage
 from mploader.sources.tables.fields import folded
 from mploader.sources.tables.textfiles import FaultyRecord, Scan, TextFile
 
@@ -71,6 +72,9 @@ class Opening:
                     break
         except FaultyRecord as fault:
             raise self.explain(fault, 0) from None
+        if self.spans and self.spans[0][0] == self.spans[0][1] and not named:
+            raise ValueError(f"{self.where}, the header, has a stray quote or is not UTF-8 text")
+        self.spans = [span for span in self.spans if span[0] < span[1]]  # the others are damaged
         self.records = [file.read(*span).decode() for span in self.spans]
         for record in self.records[:1]:
             unquoted = record.split(dialect.quote)[::2] if dialect.quote else [record]
@@ -108,8 +112,9 @@ class Opening:
                 f"{self.dialect.delimiter!r}. Give field_delim={other!r}; or, if they are not, "
                 "header=True and column_names."
             )
+        most_fit = 2 * sum(len(row) == len(names) for row in self.rows) > len(self.rows)
         for (start, _), record, row in zip(self.spans, self.records, self.rows, strict=True):
-            if len(row) != len(names):
+            if len(row) != len(names) and not (most_fit and damage.is_tolerated()):
                 raise self._miscounted(start, record, len(names))
         if not names[0] and all(names[1:]):
             names[0] = "index"  # as pandas writes it

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from mploader.blocks.columns import Column
 from mploader.blocks.strings import Strings
 from mploader.formats.arrow import Field, arrow, is_list, leaves
 from mploader.samplers import Shuffle
+from mploader.sources import damage
 from mploader.sources.derived import cached_index
 from mploader.sources.filesets import Patterns, expand
 from mploader.sources.tables.base import FileDataset, ParsedSource
@@ -88,27 +89,38 @@ class _Survey:
     def __init__(self, file: TextFile, scan: Scan, names: Sequence[str] | None) -> None:
         self.file, self.scan = file, scan
         self.names = None if names is None else sorted(map(folded, names))
+        self._faults: list[tuple[int, str]] = []
 
     def schema(self) -> Any:
+        """Its metadata has the offset and the fault of each line that a tolerant scan left out."""
         pa = arrow()
-        kind = f"json-types-1 {self.scan} {self.names}"
+        kind = f"json-types-2 {self.scan} {self.names}"
         found = cached_index(self.file.plain, kind, self._serialized)
         return pa.ipc.read_schema(pa.py_buffer(found.tobytes()))
 
     def _serialized(self) -> np.ndarray:
         schema = arrow().schema([])
         for spans in filter(len, self.scan.pieces(self.file)):
-            data = self.file.read(spans[0, 0], spans[-1, 1])
+            data, sound = self.file.read(spans[0, 0], spans[-1, 1]), spans[:, 0] < spans[:, 1]
             try:
-                if not data.startswith(b"{"):  # pyarrow may crash on a first line such as null
+                # pyarrow may crash on a first line such as null.
+                if not data.startswith(b"{") or not sound.all():
                     raise ValueError
                 schema = _unified(schema, self._types(data, len(spans)))
             except ValueError:
-                lines = {a: data[a - spans[0, 0] : b - spans[0, 0]] for a, b in spans.tolist()}
+                lines = {
+                    a: data[a - spans[0, 0] : b - spans[0, 0]] for a, b in spans[sound].tolist()
+                }
                 schema = self._line_by_line(schema, lines)
             if sum(1 for field in schema for _ in leaves(field.type, ())) > MAX_KEYS:
                 raise self._refusal(spans[0, 0], f"there are over {MAX_KEYS:,} different keys")
+        schema = schema.with_metadata({"faults": json.dumps(self._faults)})
         return np.frombuffer(schema.serialize().to_pybytes(), np.uint8)
+
+    def _fault(self, offset: int, cause: str) -> None:
+        if not self.scan.tolerant:
+            raise ValueError(f"{self.file.where(offset)}: {cause}") from None
+        self._faults.append((offset, cause))
 
     def _refusal(self, offset: int, cause: object) -> ValueError:
         return ValueError(
@@ -146,10 +158,12 @@ class _Survey:
             try:
                 row = _loads(line, parse_constant=lambda _: 0.5)  # NaN is a float like any other
             except (ValueError, RecursionError) as error:
-                raise ValueError(
-                    f"{self.file.where(offset)}: {line[:80].decode(errors='replace')!r} is not a "
-                    f"JSON object ({getattr(error, 'msg', error)}). Each line must be a whole one."
-                ) from None
+                self._fault(
+                    offset,
+                    f"{line[:80].decode(errors='replace')!r} is not a JSON object "
+                    f"({getattr(error, 'msg', error)}). Each line must be a whole one.",
+                )
+                continue
             kept[offset] = json.dumps({key: row[key] for key in row if wanted(key)}).encode()
         return self._with(schema, list(kept.items())) if kept else schema
 
@@ -161,11 +175,12 @@ class _Survey:
             raise self._refusal(lines[0][0], error) from None
         except ValueError as error:
             if len(lines) == 1:
-                raise ValueError(
-                    f"{self.file.where(lines[0][0])}: {error}. A key must be once in a line and "
-                    "hold one type of value throughout. Correct it, or leave it out of "
-                    "columns_list."
-                ) from None
+                self._fault(
+                    lines[0][0],
+                    f"{error}. A key must be once in a line and hold one type of value "
+                    "throughout. Correct it, or leave it out of columns_list.",
+                )
+                return schema
         middle = len(lines) // 2
         return self._with(self._with(schema, lines[:middle]), lines[middle:])
 
@@ -195,9 +210,12 @@ class JsonSource(ParsedSource):
         files = [TextFile.of(file, encoding) for file in expand("dataset_files", patterns)]
         scans = [line_scan(file, True) for file in files]
         asked = choice.columns_list and checks.names("columns_list", choice.columns_list)
+        self._faults: list[list[tuple[int, str]]] = []
         whole, spellings = pa.schema([]), []
         for file, scan in zip(files, scans, strict=True):
-            own = _Survey(file, scan, asked or None).schema()
+            with damage.could_be_tolerated():
+                own = _Survey(file, scan, asked or None).schema()
+            self._faults.append(json.loads(own.metadata[b"faults"]))
             known, here = dict.fromkeys(whole.names), set(own.names)
             others = [key for key in known if key not in here]
             common = [k if k in known else find(k, others, file.path) or k for k in own.names]
@@ -222,6 +240,13 @@ class JsonSource(ParsedSource):
         ]
         self.columns = tuple(names or (field.name for field in fields))
         super().__init__(files, scans, layouts)
+        del self._faults
+
+    def faults(self, number: int, index: np.ndarray) -> Iterator[tuple[int, str]]:
+        yield from super().faults(number, index)
+        if causes := dict(self._faults[number]):
+            rows = index[:, 0].searchsorted(list(causes))
+            yield from zip(rows.tolist(), causes.values(), strict=True)
 
     def parse(self, records: Strings, layout: Layout) -> list[Column]:
         schema = arrow().schema(layout.keys)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import numpy as np
+
+from mploader.blocks.columns import Column
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle
 from mploader.sources.filesets import Patterns, expand
@@ -13,7 +16,11 @@ class LineSource(RecordSource):
     columns = ("text",)
 
     def open(self) -> Reader:
-        return lambda rows: {"text": self.records(rows)}
+        def read(rows: np.ndarray) -> dict[str, Column]:
+            self.damage.refuse(rows, self.where)
+            return {"text": self.records(rows)}
+
+        return read
 
 
 class TextFileDataset(FileDataset):

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from mploader.formats import compressed
+from mploader.sources import damage
 from mploader.sources.derived import cached_copy, cached_index
 from mploader.sources.files import DataFile
 
 MAX_RECORD_BYTES = 256 << 20
 _CHUNK = 1 << 20
+_LINE_END = re.compile(rb"[\r\n]")
 _GZIP = b"\x1f\x8b\x08"
 _OTHER_CONTAINERS = {
     b"PK\x03\x04": "a ZIP archive or an Excel workbook",
@@ -82,6 +85,9 @@ class TextFile:
         def write(out: BinaryIO) -> None:
             decode, zipped = Decoding(file.path, encoding), magic.startswith(_GZIP)
             pieces = compressed.content(file.path) if zipped else _pieces(file, file.size)
+            if encoding == "utf-8":  # which each scan checks
+                out.writelines(pieces)
+                return
             out.writelines(decode(piece).encode() for piece in pieces)
             out.write(decode(b"").encode())
 
@@ -126,30 +132,31 @@ def _pieces(file: DataFile, stop: int) -> Iterator[bytes]:
 
 @dataclass(frozen=True)
 class Scan:
-    """Finds records from byte ``start`` on, with the named kernel of ``kernels.lines``."""
+    """Finds records from byte ``start`` on, with the named kernel of ``kernels.lines``.
+
+    If it is ``tolerant``, a faulty line, or a record that is not UTF-8, is given an empty span.
+    """
 
     kernel: str
     options: tuple[Any, ...]
     start: int
+    tolerant: bool = field(default_factory=damage.is_tolerated)
 
     def pieces(self, file: TextFile, size: int = _CHUNK) -> Iterator[np.ndarray]:
         """The (start, stop) of every record, some at a time. May raise ``FaultyRecord``."""
-        from mploader.kernels import lines
-
-        scan, decode = getattr(lines, self.kernel), Decoding(file.path, "utf-8")
+        decode = Decoding(file.path, "utf-8")
         offset, data, out = self.start, b"", np.empty((0, 2), np.int64)
         with open(file.plain.path, "rb") as stream:
             if offset:
                 decode(stream.read(offset))
             while True:
                 piece = stream.read(max(size, min(len(data), MAX_RECORD_BYTES + 2 - len(data))))
-                decode(piece)
+                if not self.tolerant:
+                    decode(piece)
                 data += piece
                 if len(out) <= len(data) // 2:
-                    out = np.empty((len(data), 2), np.int64)  # untouched pages cost nothing
-                count, used, fault = scan(
-                    np.frombuffer(data, np.uint8), not piece, out, *self.options
-                )
+                    out = np.empty((len(data) + 1, 2), np.int64)  # untouched pages cost nothing
+                count, used, fault = self._scanned(data, not piece, out)
                 yield out[:count] + offset
                 offset, data = offset + used, data[used:]
                 if fault:
@@ -163,6 +170,24 @@ class Scan:
                 if not piece:
                     return
 
+    def _scanned(self, data: bytes, last: bool, out: np.ndarray) -> tuple[int, int, int]:
+        """As the kernel, but going on after each fault if that is tolerated."""
+        from mploader.kernels import lines
+
+        scan, array = getattr(lines, self.kernel), np.frombuffer(data, np.uint8)
+        count, used, fault = scan(array, last, out, *self.options)
+        if not self.tolerant:
+            return count, used, fault
+        while fault and ((end := _LINE_END.search(data, used)) or last):
+            out[count], count, start = used, count + 1, end.end() if end else len(data)
+            more, used, fault = scan(array[start:], last, out[count:], *self.options)
+            out[count : count + more] += start
+            count, used = count + more, used + start
+        if not _is_utf8(data[:used]):
+            for span in out[:count]:
+                span[1] = span[1] if _is_utf8(data[span[0] : span[1]]) else span[0]
+        return count, used, 0
+
     def index(self, file: TextFile) -> np.ndarray:
         """All of ``pieces``, from the cache if it is there."""
         dtype = np.uint32 if file.plain.size < 1 << 32 else np.int64
@@ -174,6 +199,14 @@ class Scan:
             return np.frombuffer(found, dtype).reshape(-1, 2)
 
         return cached_index(file.plain, f"text-records-1 {self}", scan)
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 class FaultyRecord(Exception):
