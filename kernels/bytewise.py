@@ -6,9 +6,7 @@ Each takes an array and a byte offset, and checks it exactly when numba checks i
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from numba import config, types
@@ -22,14 +20,10 @@ ir = cgutils.ir
 LINE = 64
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 _BYTES, _WORDS, _LANES = ir.VectorType(_I8, 16), ir.VectorType(_I16, 8), ir.VectorType(_I32, 4)
-_SHARED = [Path(__file__).with_stem(name) for name in ("bytewise", "channels", "checksums")]
-_STAMP = zlib.crc32(b"".join(map(Path.read_bytes, _SHARED)) + b"checked" * bool(config.BOUNDSCHECK))
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """``jit.kernel``. Numba's cache knows a kernel by its name and its own file alone, so the name
-    gets a stamp of the files that the parsers share, and of whether bounds are checked."""
-    function.__qualname__ += f"_{_STAMP:x}"
+    """``jit.kernel`` for a parser."""
     compiled = jit.kernel(function)
     # Counting references would cost more than parsing a small record.
     compiled.targetoptions.update(_nrt=False, no_cfunc_wrapper=True)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from mploader.kernels import jpeg_huffman, jpeg_pixels, vectors
+from mploader.kernels import jpeg_huffman
+from mploader.kernels.jit import kernel
 from mploader.kernels.jpeg_huffman import COMPONENT, LEFT, TOP, UNIT, read_units, seek
 from mploader.kernels.jpeg_pixels import blend_rows, copy_run, to_rgb, two_blocks
 
 _UNITS_AT_ONCE = 8
-_MOST_BLOCKS = 12  # in a unit
+_MOST_BLOCKS = 8  # in a unit
 _HELD_ROWS = 32  # of each plane: two rows of units
 
 
@@ -31,7 +32,7 @@ def _pitch(width):  # type: ignore[no-untyped-def]
     return (width + 64) // 64 * 64 + 96
 
 
-@vectors.built_from(jpeg_huffman, jpeg_pixels, vectors)
+@kernel
 def decode_window(  # type: ignore[no-untyped-def]
     stream, tables, steps, blocks, image, window, marks, every, marked, out, out_pitch, space
 ):

@@ -4,8 +4,9 @@ A *unit* is the standard's MCU: the few blocks, of all components, that cover 8 
 way. A *mark* is one word with all that is needed to start reading at a unit: the position in bits,
 and each component's last DC value.
 
-Most lookups give two whole coefficients, signs and runs included, and nothing branches on them
-until the block ends. Whatever a sound scan would not hold stops the reading.
+Most lookups give two coefficients, and nothing branches on them until the block ends. Only the
+last one's code and sign need lie in the bits that are looked up: its value is all the bits taken,
+plus a bias from the table. Whatever a sound scan would not hold stops the reading.
 """
 
 from __future__ import annotations
@@ -17,26 +18,29 @@ from numba import types
 from numba.extending import intrinsic, register_jitable
 
 from mploader.kernels.jit import kernel
-from mploader.kernels.vectors import BYTES, I32, I64, Emitter, built_from, ir
+from mploader.kernels.vectors import BYTES, I32, I64, Emitter, ir
 
-# A table is bytes. These five parts have an entry for each value of the next few bits: how many of
-# them it takes, the steps to its first and to its last coefficient, and the two values.
-MOST_BITS = 12
-_TAKEN, _FIRST_STEP, _STEP, _FIRST, _SECOND, _ALONE = (n * (4096 + 64) for n in range(6))
-_ENDS, _UNLISTED = 64, 128  # added to a step: the block ends, or the entry says nothing
-# The rest finds one symbol: a short code's by its bits, and another's among the table's own lists.
-_SHORT_BITS = 9
-_LENGTH, _SYMBOL, _LISTS = (_ALONE + 4096 + (n << _SHORT_BITS) for n in range(3))
-TABLE_BYTES = _LISTS + 16 + 256
+# A table has a word for each value of the next few bits. These are the shifts of its bytes: the
+# bits taken, the steps to the last coefficient and to the first, the first's value, the bits that
+# it takes alone, and those that decide the entry. The bias has the last two.
+_TAKEN, _STEP, _FIRST_STEP, _FIRST, _ALONE, _DECIDING, _BIAS = range(0, 56, 8)
+_MOST_TAKEN = 18  # so three lookups need no more than 56 bits
+_ENDS, _UNLISTED = 128, 255  # as steps: the block ends, or the entry says nothing
+# After those comes each code: the first 16-bit value past it, its length and its symbol. Last is
+# where to start in that list, for codes that begin with seven ones.
+MOST_BITS, DC_LOOKUP_BITS = 11, 8
+_CODES, _STARTS = 1 << MOST_BITS, (1 << MOST_BITS) + 257
+_SEVEN_ONES = 0xFE00
+TABLE_WORDS = _STARTS + 512
 
 SLACK_BYTES = 4096  # after a stream: more than any one unit can take
 POSITION, UNIT, PREDICTIONS = range(3)  # of a reader's state, which has three of the last
 COMPONENT, DC_TABLE, AC_TABLE, AC_BITS, LEFT, TOP = range(6)  # columns for each block of a unit
 _DC_BITS = 11
 _DC_BIAS = 1 << _DC_BITS - 1
-ZIGZAG = np.array(
-    sorted(range(64), key=lambda i: (s := i // 8 + i % 8, i if s % 2 else -i)), np.uint8
-)
+ZIGZAG = sorted(range(64), key=lambda i: (s := i // 8 + i % 8, i if s % 2 else -i))
+# A step past a block's end writes where its DC value is about to go, which spares a test.
+_PLACES = np.array(ZIGZAG + [0] * _UNLISTED, np.uint8)
 
 _u = np.uint64  # an index of this type is not tested for being negative
 inlined = register_jitable(_nrt=False, forceinline=True)
@@ -67,7 +71,7 @@ def _copy_to_escape(_, source, at, target, to):  # type: ignore[no-untyped-def]
     return types.int64(source, types.int64, target, types.int64), generate
 
 
-@built_from(Emitter)
+@kernel
 def unescape(scan, stream, restarts):  # type: ignore[no-untyped-def]
     """Copy ``scan`` to ``stream``, which is no shorter, without the zero after each 0xFF.
 
@@ -95,56 +99,73 @@ def unescape(scan, stream, restarts):  # type: ignore[no-untyped-def]
 
 
 @inlined
-def _fill(table, start, count, value):  # type: ignore[no-untyped-def]
-    for at in range(count):
-        table[_u(start + at)] = value
+def _fill(table, start, stop, value):  # type: ignore[no-untyped-def]
+    for at in range(start, stop):
+        table[_u(at)] = value
 
 
 @kernel
-def build_table(lists, bits, table):  # type: ignore[no-untyped-def]
+def build_table(lists, is_ac, bits, table, spare):  # type: ignore[no-untyped-def]
     """Fill ``table`` from a DHT segment's 16 counts and its symbols. False if they are no code.
 
-    ``bits`` are looked up at a time in an AC table. It is 0 for a DC table.
+    ``spare`` is scratch space of the same size.
     """
-    for at in range(len(lists)):
-        table[_LISTS + at] = lists[at]
-    _fill(table, _LENGTH, 1 << _SHORT_BITS, 0)
-    _fill(table, _ALONE, 1 << bits, 0)
-    code, listed = 0, 16
+    _fill(table, 0, 1 << bits, _UNLISTED << _STEP | _UNLISTED << _FIRST_STEP | 99 << _DECIDING)
+    start = listed = 0  # the code, in the highest of 16 bits
     for length in range(1, 17):
         for _ in range(lists[length - 1]):
-            if listed == len(lists) or code + 1 >= 1 << length:
+            stop = start + (1 << 16 - length)
+            if 16 + listed == len(lists) or stop > 0xFFFF or not (is_ac or lists[16 + listed] < 16):
                 return False
-            symbol = np.int64(lists[listed])
+            symbol = np.int64(lists[16 + listed])
             run, size = symbol >> 4, symbol & 15
-            if run and not bits:
-                return False
-            if length <= _SHORT_BITS:
-                span = 1 << _SHORT_BITS - length
-                _fill(table, _LENGTH + code * span, span, length)
-                _fill(table, _SYMBOL + code * span, span, symbol)
-            if length + size <= bits and size < 8:
-                span = 1 << bits - length - size
-                for raw in range(1 << size):
-                    first = (code << size | raw) * span
-                    value = raw if 2 * raw >> size else raw + 1 - (1 << size)
-                    for at in range(first, first + span):
-                        table[_u(_ALONE + at)] = length + size
-                        table[_u(_FIRST_STEP + at)] = run + 1 if size or run == 15 else 0
-                        table[_u(_FIRST + at)] = value
-            code, listed = code + 1, listed + 1
-        code *= 2
-
-    for at in range(1 << bits):
-        taken, step = np.int64(table[_u(_ALONE + at)]), np.int64(table[_u(_FIRST_STEP + at)])
-        after = at << taken & (1 << bits) - 1
-        more, further = np.int64(table[_u(_ALONE + after)]), table[_u(_FIRST_STEP + after)]
-        pair = (step > 0) & (more > 0) & (taken + more <= bits)
-        last = step + (further if further else _ENDS) if pair else step if step else _ENDS
-        table[_u(_TAKEN + at)] = taken + more if pair else taken
-        table[_u(_STEP + at)] = last if taken else _UNLISTED
-        table[_u(_SECOND + at)] = table[_u(_FIRST + (after if pair else at))]
+            table[_CODES + listed] = described = stop << 16 | length << 8 | symbol
+            _fill(
+                table,
+                _STARTS + max(start - _SEVEN_ONES, 0),
+                _STARTS + stop - _SEVEN_ONES,
+                described,
+            )
+            taken, deciding = length + size, length + min(size, 1)
+            if deciding <= bits and taken <= _MOST_TAKEN:
+                step = run + 1 if size or run == 15 else _ENDS
+                entry = taken | taken << _ALONE | deciding << _DECIDING
+                entry |= step << _STEP | step << _FIRST_STEP
+                bias, low, high = (
+                    -(start >> 16 - length << size),
+                    start >> 16 - bits,
+                    stop >> 16 - bits,
+                )
+                _fill(table, low, low + high >> 1, entry | bias + 1 - (1 << size) << _BIAS)
+                _fill(table, low + high >> 1, high, entry | bias << _BIAS)
+            start, listed = stop, listed + 1
+    table[_CODES + listed] = 1 << 32
+    _fill(table, _STARTS + max(start - _SEVEN_ONES, 0), TABLE_WORDS, 0)
+    if is_ac:
+        _pair_up(table, bits, spare)
     return True
+
+
+@inlined
+def _pair_up(table, bits, singles):  # type: ignore[no-untyped-def]
+    for at in range(1 << bits):
+        singles[_u(at)] = table[_u(at)]
+    for at in range(1 << bits):
+        one = singles[_u(at)]
+        taken, step = one & 255, one >> _STEP & 255
+        other = singles[_u(at << taken & (1 << bits) - 1)]
+        more = other & 255
+        if (
+            step < _ENDS
+            and taken + (other >> _DECIDING & 255) <= bits
+            and taken + more <= _MOST_TAKEN
+        ):
+            known = at >> bits - taken
+            value = np.int16(known + (one >> _BIAS))
+            if -128 <= value < 128:
+                entry = taken + more | step + (other >> _STEP & 255) << _STEP | step << _FIRST_STEP
+                entry |= (value & 255) << _FIRST | taken << _ALONE
+                table[_u(at)] = entry | (other >> _BIAS) - (known << more) << _BIAS
 
 
 @inlined
@@ -154,57 +175,57 @@ def _filled(stream, ahead, at, count):  # type: ignore[no-untyped-def]
 
 
 @inlined
-def _next_symbol(table, ahead):  # type: ignore[no-untyped-def]
-    """Its run, its value and its bits. The run is -1 if there is no such code."""
-    short = np.int64(ahead >> _u(64 - _SHORT_BITS))
-    length, symbol = np.int64(table[_u(_LENGTH + short)]), np.int64(table[_u(_SYMBOL + short)])
-    if not length:
-        first, listed = 0, _LISTS + 16
-        while True:
-            if length == 16:
-                return -1, 0, 0
-            count = np.int64(table[_u(_LISTS + length)])
-            length += 1
-            place = np.int64(ahead >> _u(64 - length)) - first
-            if place < count:
-                symbol = np.int64(table[_u(listed + place)])
-                break
-            first, listed = 2 * (first + count), listed + count
-    size, rest = symbol & 15, ahead << _u(length)
-    raw = np.int64(rest >> _u(1) >> _u(63 - size))
-    return symbol >> 4, raw + (~np.int64(rest) >> 63 & 1 - (1 << size)), length + size
+def _value(ahead, entry):  # type: ignore[no-untyped-def]
+    return np.int16(np.int64(ahead >> _u(-entry & 63)) + (entry >> _BIAS))
 
 
 @inlined
-def _read_ac(stream, ahead, at, count, table, shift, block):  # type: ignore[no-untyped-def]
-    """Write a block's other 63 coefficients where they are not zero. ``at`` is -1 if it fails."""
+def _long_symbol(table, ahead):  # type: ignore[no-untyped-def]
+    """Its run, its value and its bits. The run is -1 if there is no such code."""
+    front, listed = np.int64(ahead >> _u(48)), _CODES
+    if front >= _SEVEN_ONES:
+        listed = _STARTS + front - _SEVEN_ONES
+    else:
+        while table[_u(listed)] >> 16 <= front:
+            listed += 1
+    code = table[_u(listed)]
+    length, size = code >> 8 & 255, code & 15
+    rest = ahead << _u(length)
+    value = np.int64(rest >> _u(1) >> _u(63 - size)) + (~np.int64(rest) >> 63 & 1 - (1 << size))
+    return code >> 4 & 15 if length else -1, value, length + size
+
+
+@inlined
+def _read_ac(stream, ahead, at, count, table, shift, block, wanted):  # type: ignore[no-untyped-def]
+    """Write a block's AC coefficients, and anything as its DC. ``at`` is -1 if it fails."""
     k = 0
     while k < 63:
         ahead, at, count = _filled(stream, ahead, at, count)
-        for _ in range(4):
-            entry = np.int64(ahead >> shift)
-            step, taken = np.int64(table[_u(_STEP + entry)]), np.int64(table[_u(_TAKEN + entry)])
-            first = k + np.int64(table[_u(_FIRST_STEP + entry)])
-            if k + step >= 63:
+        for _ in range(3):
+            entry = table[ahead >> shift]
+            if wanted:
+                block[_PLACES[_u(k + (entry >> _FIRST_STEP & 255))]] = np.int8(entry >> _FIRST)
+                block[_PLACES[_u(k + (entry >> _STEP & 255))]] = _value(ahead, entry)
+            k += entry >> _STEP & 255
+            if k >= 63:
                 break
-            k += step
-            block[ZIGZAG[_u(first)]] = np.int8(table[_u(_FIRST + entry)])
-            block[ZIGZAG[_u(k)]] = np.int8(table[_u(_SECOND + entry)])
-            ahead, count = ahead << _u(taken), count - taken
+            ahead, count = ahead << _u(entry & 63), count - (entry & 63)
         else:
             continue
-        if step & _ENDS and first < 63:
-            block[ZIGZAG[_u(max(first, k + 1))]] = np.int8(table[_u(_FIRST + entry)])
-            return ahead << _u(taken), at, count - taken
+        before = k - (entry >> _STEP & 255)
+        if entry & 63:  # a second symbol is the next block's if the first has filled this one
+            first = before + (entry >> _FIRST_STEP & 255)
+            alone = 62 - first >> 63
+            taken, k = entry >> (alone & _ALONE) & 63, k + (alone & first - k)
+            return ahead << _u(taken), -1 if 63 < k < _ENDS else at, count - taken
         ahead, at, count = _filled(stream, ahead, at, count)
-        run, value, taken = _next_symbol(table, ahead)
-        ahead, count = ahead << _u(taken), count - taken
+        run, value, taken = _long_symbol(table, ahead)
+        ahead, count, k = ahead << _u(taken), count - taken, before + run + 1
         if not value and 0 <= run < 15:
             break
-        k += run + 1
         if run < 0 or k > 63:
             return ahead, -1, count
-        block[ZIGZAG[_u(k)]] = value
+        block[_PLACES[_u(k)]] = value
     return ahead, at, count
 
 
@@ -245,18 +266,22 @@ def read_units(stream, tables, blocks, interval, marks, every, state, stop, out,
         ahead, count = ahead << _u(position & 7), count - (position & 7)
         for b in range(len(blocks)):
             ahead, at, count = _filled(stream, ahead, at, count)
-            run, value, taken = _next_symbol(tables[_u(blocks[b, DC_TABLE])], ahead)
+            table = tables[_u(blocks[b, DC_TABLE])]
+            entry = table[ahead >> _u(64 - DC_LOOKUP_BITS)]
+            run, value, taken = 0, np.int64(_value(ahead, entry)), entry & 63
+            if not taken:
+                run, value, taken = _long_symbol(table, ahead)
             value += state[_u(PREDICTIONS + blocks[b, COMPONENT])]
             if run or not -_DC_BIAS <= value < _DC_BIAS:
                 return False
             block = out[_u(to)]
-            state[_u(PREDICTIONS + blocks[b, COMPONENT])] = block[0] = value
+            state[_u(PREDICTIONS + blocks[b, COMPONENT])] = value
             table, shift = tables[_u(blocks[b, AC_TABLE])], _u(64 - blocks[b, AC_BITS])
             ahead, count = ahead << _u(taken), count - taken
-            ahead, at, count = _read_ac(stream, ahead, at, count, table, shift, block)
+            ahead, at, count = _read_ac(stream, ahead, at, count, table, shift, block, stride)
             if at < 0:
                 return False
-            to += stride
+            block[0], to = value, to + stride
         position, unit = 8 * at - count, unit + 1
     state[POSITION], state[UNIT] = position, unit
     return position <= end

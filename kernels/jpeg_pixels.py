@@ -11,9 +11,19 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mploader.kernels.vectors import BYTES, I8, I16, I32, I64, SUMS, WORDS, Emitter, ir
+from mploader.kernels.vectors import (
+    BYTES,
+    HALF_BYTES,
+    HALF_WORDS,
+    I8,
+    I32,
+    I64,
+    SUMS,
+    WORDS,
+    Emitter,
+    ir,
+)
 
-_HALF_WORDS, _HALF_BYTES = ir.VectorType(I16, 8), ir.VectorType(I8, 16)
 # The Loeffler-Ligtenberg-Moschytz transform with 13-bit constants, multiplied out: the weights of
 # a pair of frequencies in each of the terms that use them.
 _OF_0_AND_4 = (8192, 8192), (8192, -8192)
@@ -67,7 +77,7 @@ def two_blocks(_, blocks, one, other, steps, table, planes, at, apart, pitch):  
         scales, rows = e.address(steps, values[3], b.mul(values[4], I64(64)), 64), []
         for y in range(8):
             first, second, scale = (
-                e.load(_HALF_WORDS, e.offset(start, y, 16)) for start in (*sources, scales)
+                e.load(HALF_WORDS, e.offset(start, y, 16)) for start in (*sources, scales)
             )
             rows.append(
                 b.mul(e.shuffle(first, range(16), second), e.shuffle(scale, [*range(8)] * 2))
@@ -99,7 +109,7 @@ def blend_rows(_, planes, near, far, groups, sums, to):  # type: ignore[no-untyp
         target = e.address(sums, *values[4:], count)
         with cgutils.for_range(b, values[3]) as loop:
             near, far = (
-                b.zext(e.load(_HALF_BYTES, e.offset(source, loop.index, 16)), WORDS)
+                b.zext(e.load(HALF_BYTES, e.offset(source, loop.index, 16)), WORDS)
                 for source in sources
             )
             e.store(b.add(b.mul(near, WORDS(3)), far), e.offset(target, loop.index, 32))

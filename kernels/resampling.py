@@ -17,7 +17,18 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from mploader.kernels.jit import kernel
-from mploader.kernels.vectors import I8, I32, I64, SUMS, WORDS, Emitter, built_from, copy_bytes, ir
+from mploader.kernels.vectors import (
+    BYTES,
+    HALF_BYTES,
+    I8,
+    I32,
+    I64,
+    SUMS,
+    WORDS,
+    Emitter,
+    copy_bytes,
+    ir,
+)
 
 # The filters, numbered as in ``blocks.resampling.METHODS``.
 NEAREST, LANCZOS, LINEAR, CUBIC, AREA, PILCUBIC, PILLINEAR, PILNEAREST = range(8)
@@ -26,15 +37,15 @@ _WEIGHT_BITS = 14
 
 
 class _Emitter(Emitter):
-    def weigh(self, pairs: Any, shift: Any, count: int, terms: Callable[[Any], Any]) -> list[Any]:
+    def weigh(self, pairs: Any, shift: int, count: int, terms: Callable[[Any], Any]) -> list[Any]:
         """``count`` sums of ``terms(pair)``, rounded to ``shift`` fewer bits."""
         b = self.builder
-        half = self.splat(b.lshr(b.shl(I64(1), shift), I64(1)), SUMS)
+        half = SUMS(1 << shift - 1)
         sums = [cgutils.alloca_once_value(b, half) for _ in range(count)]
         with cgutils.for_range(b, pairs) as loop:
             for total, term in zip(sums, terms(loop.index), strict=True):
                 b.store(b.add(b.load(total), term), total)
-        return [b.ashr(b.load(total), self.splat(shift, SUMS)) for total in sums]
+        return [b.ashr(b.load(total), SUMS(shift)) for total in sums]
 
     def unrolled(self, pairs: Any, emit: Callable[[Any], None], small: int = 1) -> None:
         """Emit a version for each of the commonest numbers of pairs, and one for any."""
@@ -50,15 +61,14 @@ class _Emitter(Emitter):
 
 @intrinsic(prefer_literal=True)
 def _across(  # type: ignore[no-untyped-def]
-    _, channels, line, ahead, starts, weights, pairs, groups, shift, low, high, target
+    _, channels, extra, line, ahead, starts, weights, pairs, groups, target
 ):
     """Resize one row to int16, in groups of four pixels. It reads and writes a little too far."""
-    depth = channels.literal_value
+    depth, shift = channels.literal_value, _WEIGHT_BITS - extra.literal_value
 
     def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
-        line, ahead, starts, weights, pairs, groups, shift, low, high, target = values[1:]
+        line, ahead, starts, weights, pairs, groups, target = values[2:]
         e = _Emitter(context, b)
-        low, high = e.splat(low, WORDS), e.splat(high, WORDS)
 
         def row(pairs: Any) -> None:
             with cgutils.for_range(b, groups) as loop:
@@ -68,39 +78,34 @@ def _across(  # type: ignore[no-untyped-def]
                 e.call("llvm.prefetch.p0", ir.VoidType(), soon, *map(I32, (0, 3, 1)))
 
                 def terms(pair: Any) -> Any:
-                    loaded = ir.VectorType(I64, 4)(None)
-                    for i, origin in enumerate(origins):
-                        two = e.load(I64, e.offset(origin, pair, 2 * depth))
-                        loaded = b.insert_element(loaded, two, I32(i))
-                    loaded = b.bitcast(loaded, ir.VectorType(I8, 32))
+                    pixels = [e.load(HALF_BYTES, e.offset(at, pair, 2 * depth)) for at in origins]
                     table = e.offset(weights, b.add(b.mul(loop.index, pairs), pair), 64)
+                    taps = [tap * depth + min(c, depth - 1) for c in range(4) for tap in (0, 1)]
                     for odd in (0, 1):
-                        picks = [
-                            8 * pixel + tap * depth + min(channel, depth - 1)
-                            for pixel in (odd, odd + 2)
-                            for channel in range(4)
-                            for tap in (0, 1)
-                        ]
-                        words = b.zext(e.shuffle(loaded, picks), WORDS)
+                        both = e.shuffle(pixels[odd], range(32), pixels[odd + 2])
+                        words = b.bitcast(e.pick(both, [p for t in taps for p in (t, -1)]), WORDS)
                         yield e.dot_pairs(words, e.load(WORDS, e.offset(table, odd, 32)))
 
-                words = e.clamp(e.narrow(*e.weigh(pairs, shift, 2, terms)), low, high)
-                kept = [*range(depth), *range(4, 4 + depth), *[0] * (8 - 2 * depth)]
+                words = e.narrow(*e.weigh(pairs, shift, 2, terms))
+                if not extra.literal_value:
+                    words = e.clamp(words, WORDS(0), WORDS(255))
+                kept = [*range(2 * depth), *range(8, 8 + 2 * depth), *[-1] * (16 - 4 * depth)]
+                packed = e.pick(b.bitcast(words, BYTES), kept)
                 for half in (0, 1):
                     to = e.offset(e.offset(target, loop.index, 8 * depth), half, 4 * depth)
-                    e.store(e.shuffle(words, [8 * half + i for i in kept]), to)
+                    e.store(e.shuffle(packed, range(16 * half, 16 * half + 16)), to)
 
         e.unrolled(pairs, row)
 
-    return types.void(channels, *[types.int64] * 10), generate
+    return types.void(channels, extra, *[types.int64] * 7), generate
 
 
-@intrinsic
-def _down(_, rows, weights, pairs, groups, shift, target):  # type: ignore[no-untyped-def]
+@intrinsic(prefer_literal=True)
+def _down(_, extra, rows, weights, pairs, groups, target):  # type: ignore[no-untyped-def]
     """Blend the int16 rows whose addresses are at ``rows`` to uint8, in groups of 32 values."""
 
     def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
-        rows, weights, pairs, groups, shift, target = values
+        rows, weights, pairs, groups, target = values[1:]
         e = _Emitter(context, b)
 
         def operands(pair: Any) -> list[Any]:
@@ -122,14 +127,14 @@ def _down(_, rows, weights, pairs, groups, shift, target):  # type: ignore[no-un
                         for words in e.interleave(upper, lower):
                             yield e.dot_pairs(words, both)
 
-                sums = e.weigh(pairs, shift, 4, terms)
+                sums = e.weigh(pairs, _WEIGHT_BITS + extra.literal_value, 4, terms)
                 words = e.shuffle(e.narrow(*sums[:2]), range(32), e.narrow(*sums[2:]))
                 words = e.clamp(words, words.type([0] * 32), words.type([255] * 32))
                 e.store(b.trunc(words, ir.VectorType(I8, 32)), e.offset(target, loop.index, 32))
 
         e.unrolled(pairs, row)
 
-    return types.void(*[types.int64] * 6), generate
+    return types.void(extra, *[types.int64] * 5), generate
 
 
 @kernel
@@ -193,8 +198,10 @@ def _weigh(method, size, scaled, skipped, count, starts, weights, exact):  # typ
 
 
 @functools.cache
-def specialise(channels: int) -> Any:
+def specialise(channels: int, pillow: bool) -> Any:
     """The kernel for images of 1 to 4 channels. See ``resample`` below for its arguments."""
+    # Pillow rounds and clips between the passes. For OpenCV's filters six more bits are kept.
+    extra = 0 if pillow else 6
 
     def resample(  # type: ignore[no-untyped-def]
         table, first, stop, method, starts, weights, spread, exact, rows, spare, held_rows, out
@@ -209,9 +216,6 @@ def specialise(channels: int) -> Any:
         the taps and 64 more. ``held_rows`` has those of 2 * taps output rows of int16, with 128
         more for each, and 64.
         """
-        # Pillow rounds and clips between the passes. For OpenCV's filters six more bits are kept.
-        pillow = method == LANCZOS or method >= PILCUBIC
-        extra, low, high = (0, 0, 255) if pillow else (6, -32768, 32767)
         xs, x_weights, ys, y_weights = starts[0], weights[0], starts[1], weights[1]
         line, ring = np.int64(spare.ctypes.data), np.int64(held_rows.ctypes.data) + 63 & -64
         x_pairs = x_taps = y_taps = 0
@@ -266,22 +270,18 @@ def specialise(channels: int) -> Any:
                                 at = source + x * pixel_bytes + c * plane_bytes
                                 copy_bytes(line + x * channels + c, at, 1)
                         source = line
-                    elif (height - done) * row_bytes < 2 * x_pairs * channels + 8:
-                        copy_bytes(
-                            line, source, width * channels
-                        )  # or it could read past the image
+                    elif (height - done) * row_bytes < 2 * x_pairs * channels + 16:
+                        copy_bytes(line, source, width * channels)  # or it could read too far
                         source = line
                     _across(
                         channels,
+                        extra,
                         source,
                         3 * row_bytes,
                         xs.ctypes.data,
                         spread.ctypes.data,
                         x_pairs,
                         groups,
-                        _WEIGHT_BITS - extra,
-                        low,
-                        high,
                         ring + (row & held - 1) * pitch,
                     )
                 for tap in range(2 * y_pairs):
@@ -289,10 +289,10 @@ def specialise(channels: int) -> Any:
                 at = np.int64(y_weights.ctypes.data) + 4 * y * y_pairs
                 spills = (out_height - 1 - y) * values < 32
                 to = line if spills else out
-                _down(rows.ctypes.data, at, y_pairs, (values + 31) // 32, _WEIGHT_BITS + extra, to)
+                _down(extra, rows.ctypes.data, at, y_pairs, (values + 31) // 32, to)
                 if spills:
                     copy_bytes(out, line, values)
                 out += values
 
-    resample.__qualname__ = f"resample_{channels}"  # a cache file and a symbol of its own
-    return built_from(Emitter)(resample)
+    resample.__qualname__ = f"resample_{channels}_{extra}"  # a cache file and a symbol of its own
+    return kernel(resample)

@@ -2,35 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
-import zlib
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mploader.kernels.jit import kernel
-
 ir = cgutils.ir
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 BYTES, WORDS, SUMS = ir.VectorType(I8, 32), ir.VectorType(I16, 16), ir.VectorType(I32, 8)
-
-
-def built_from(*parts: Any) -> Callable[[Callable[..., Any]], Any]:
-    """``kernel``, for one that takes code from the files where ``parts`` are defined.
-
-    Numba's cache watches only the kernel's own file, so a digest of the others joins its name.
-    """
-
-    def named(function: Callable[..., Any]) -> Any:
-        sources = b"".join(Path(inspect.getfile(part)).read_bytes() for part in parts)
-        function.__qualname__ += f"_{zlib.crc32(sources):08x}"
-        return kernel(function)
-
-    return named
+HALF_BYTES, HALF_WORDS = ir.VectorType(I8, 16), ir.VectorType(I16, 8)
 
 
 class Emitter:
@@ -61,6 +43,14 @@ class Emitter:
     def shuffle(self, vector: Any, picks: Sequence[int], other: Any = None) -> Any:
         mask = ir.Constant(ir.VectorType(I32, len(picks)), list(picks))
         return self.builder.shuffle_vector(vector, vector if other is None else other, mask)
+
+    def pick(self, vector: Any, picks: Sequence[int]) -> Any:
+        """The same 16 bytes from each half, with a zero for -1."""
+        if self.has_avx2:
+            return self.call("llvm.x86.avx2.pshuf.b", BYTES, vector, BYTES([*picks] * 2))
+        return self.shuffle(
+            vector, [32 if p < 0 else h + p for h in (0, 16) for p in picks], BYTES(None)
+        )
 
     def splat(self, value: Any, kind: Any) -> Any:
         value = self.builder.trunc(value, kind.element)

@@ -53,7 +53,7 @@ def by_kernel(table: np.ndarray, channels: int, method: str) -> Callable[[int, i
     """
     from mploader.kernels.resampling import specialise
 
-    resample, cuts = specialise(channels), table[:, 4:]
+    resample, cuts = specialise(channels, method in _PILLOW), table[:, 4:]
     shrink = (
         (cuts[:, 2:4] / cuts[:, SCALED]).max(axis=0).tolist() if method in _WIDENING else (1, 1)
     )

@@ -12,10 +12,12 @@ from mploader.extras import require
 from mploader.formats import jpeg_baseline
 from mploader.formats.jpeg_baseline import Baseline
 
+SMALL_BYTES = 3000  # a shorter file is decoded before our tables could be set up
 MOST_SCANS = 500  # each is a pass over the image, and may take only a few bytes
-_SEQUENTIAL, _PROGRESSIVE = (0xC0, 0xC1), 0xC2  # frames, all with Huffman coding
+_FRAMES, _PROGRESSIVE = (0xC0, 0xC1, 0xC2), 0xC2  # those with Huffman coding
 _HUFFMAN, _SCAN, _QUANTISERS, _RESTARTS, _ADOBE, _COMMENT = 0xC4, 0xDA, 0xDB, 0xDD, 0xEE, 0xFE
 _START = memoryview(b"\xff\xd8")
+_LEAST_SCAN_BYTES, _LONGEST_KEPT_HEADER = 10, 2048
 _PIXELS_PER_BYTE = 1024  # a block of 64 pixels takes a bit at the very least
 _SEGMENT = re.compile(b"\xff([\xc0-\xcf\xd9-\xfe])")
 _LOST_PIXELS = re.compile("premature end|bad Huffman code|instead of RST", re.IGNORECASE)
@@ -28,28 +30,47 @@ class Frame(NamedTuple):
     baseline: Baseline | None  # if it may be one that our kernels decode
 
 
+_latest: tuple[bytes, bool, Frame] = b"\0", False, Frame(0, 0, 0, None)
+
+
 def read_frame(data: memoryview) -> Frame | None:
     """The header of an 8-bit, Huffman-coded JPEG file. None for anything else."""
+    global _latest  # the files of a dataset of one size often have one header
+    header, was_small, frame = _latest
+    small = len(data) < SMALL_BYTES
+    if small != was_small or bytes(data[: len(header)]) != header:
+        if not (parsed := _parse(data, not small)):
+            return None
+        frame, length = parsed
+        if length <= min(_LONGEST_KEPT_HEADER, len(data)):
+            _latest = bytes(data[:length]), small, frame
+    if frame.height * frame.width > _PIXELS_PER_BYTE * len(data):
+        raise ValueError(f"{len(data)} bytes cannot hold {frame.height} x {frame.width} pixels")
+    return frame
+
+
+def _parse(data: memoryview, usual: bool) -> tuple[Frame, int] | None:
+    """The frame, and where its scan starts. It is given a ``baseline`` only if ``usual``."""
     if data[:2] != _START:
         return None
-    at, last, usual, interval = 2, len(data) - 10, True, 0
+    at, last, interval = 2, len(data) - 10, 0
     frame, codes, quantisers = b"", [], []
     while at < last and data[at] == 0xFF != (marker := data[at + 1]):
         start, at = at + 4, at + 2 + (data[at + 2] << 8 | data[at + 3])
-        if marker == _HUFFMAN:
+        if marker == _SCAN:
+            break
+        if marker in _FRAMES:
+            usual, frame = usual and not frame and marker != _PROGRESSIVE, bytes(data[start:at])
+        elif not usual:
+            continue
+        elif marker == _HUFFMAN:
             codes.append(data[start:at])
         elif marker == _QUANTISERS:
             quantisers.append(data[start:at])
-        elif marker in _SEQUENTIAL or marker == _PROGRESSIVE:
-            usual, frame = usual and not frame and marker != _PROGRESSIVE, bytes(data[start:at])
         elif marker == _RESTARTS:
             interval = int.from_bytes(data[start:at][:2])
         elif marker == _ADOBE:  # which may say that the components are not YCbCr
-            usual = usual and (
-                data[start : start + 5] != b"Adobe" or data[start:at][11:12] == b"\1"
-            )
-        elif marker == _SCAN:
-            break
+            usual = data[start : start + 5] != b"Adobe" or data[start:at][11:12] == b"\1"
         elif not 0xE0 <= marker <= _COMMENT:
             usual = False
     else:
@@ -57,13 +78,11 @@ def read_frame(data: memoryview) -> Frame | None:
     if len(frame) < 6 or frame[0] != 8:
         return None
     height, width = frame[1] << 8 | frame[2], frame[3] << 8 | frame[4]
-    if height * width > _PIXELS_PER_BYTE * len(data):
-        raise ValueError(f"{len(data)} bytes cannot hold {height} x {width} pixels")
-    if not usual or frame[5] not in (1, 3):
-        return Frame(height, width, frame[5], None)
-    tables = b"".join(codes), b"".join(quantisers)
-    baseline = Baseline(frame[5:], bytes(data[start:at]), *tables, interval, at)
-    return Frame(height, width, frame[5], baseline)
+    baseline = None
+    if usual and frame[5] in (1, 3):
+        tables = b"".join(codes), b"".join(quantisers)
+        baseline = Baseline(frame[5:], bytes(data[start:at]), *tables, interval, at)
+    return Frame(height, width, frame[5], baseline), at
 
 
 def decode(data: memoryview, frame: Frame, out: np.ndarray) -> bool:
@@ -71,9 +90,10 @@ def decode(data: memoryview, frame: Frame, out: np.ndarray) -> bool:
 
     False if it is left to Pillow: CMYK, or something that a more lenient decoder may accept.
     """
-    _check_scans(data)
+    if len(data) > _LEAST_SCAN_BYTES * MOST_SCANS:
+        _check_scans(data)
     try:
-        require("simplejpeg", "vision").decode_jpeg(data, buffer=out)
+        _simplejpeg().decode_jpeg(data, buffer=out)
     except ValueError as error:
         if _LOST_PIXELS.search(str(error)):
             raise
@@ -82,15 +102,17 @@ def decode(data: memoryview, frame: Frame, out: np.ndarray) -> bool:
 
 
 @functools.cache
+def _simplejpeg() -> Any:
+    return require("simplejpeg", "vision")
+
+
+@functools.cache
 def preload() -> None:
     """Load both decoders."""
-    require("xxhash", "vision")
-    out = np.zeros((128, 128, 3), np.uint8)
-    data = memoryview(
-        require("simplejpeg", "vision").encode_jpeg(out + np.arange(3, dtype=np.uint8), 100)
-    )
+    noise = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
+    data = memoryview(_simplejpeg().encode_jpeg(noise, 100))
     frame: Any = read_frame(data)
-    jpeg_baseline.decode(data, frame.baseline, frame[:2], (0, 0, 1, 1), out.ravel(), 3, None)
+    jpeg_baseline.decode(data, frame.baseline, frame[:2], (0, 0, 1, 1), noise.ravel(), 3, None)
 
 
 def _check_scans(data: memoryview) -> None:

@@ -16,7 +16,7 @@ from mploader.formats.jpeg_index import ScanIndex
 Window = tuple[int, int, int, int]  # top, left, bottom and right
 MARK_BYTES = 512  # of the scan for each mark, on average
 LEAST_INDEXED_BYTES = 8 << 10
-_LEAST_BYTES, _MOST_BYTES = 0, 255 << 20
+_MOST_BYTES = 255 << 20  # a mark has 31 bits for a position
 _KEPT_STREAM_BYTES = 16 << 20
 _WHOLE_SCAN = b"\0\x3f\0"  # every frequency, and every bit of each
 
@@ -35,7 +35,9 @@ class Baseline(NamedTuple):
 class _Layout(NamedTuple):
     blocks: np.ndarray
     sizes: tuple[int, int, int, int]  # the height and width of a unit, and of a colour sample
-    codes: tuple[tuple[int, int], ...]  # each table's name in the file, and its lookup's bits
+    codes: tuple[
+        tuple[int, int], ...
+    ]  # each table's name in the file, and the bits of an AC lookup
     quantisers: bytes  # each component's
 
 
@@ -58,9 +60,10 @@ def decode(
     if not inside or not 3 * (right - left) <= min(pitch, len(out) - (bottom - top - 1) * pitch):
         raise IndexError(f"the window {window} must lie in {shape}, and fit {len(out)} bytes")
     size = len(data) - header.scan_at
-    if not _LEAST_BYTES <= size <= _MOST_BYTES or width <= 4:  # libjpeg has another rule there
+    if not 0 < size <= _MOST_BYTES or width <= 4:  # libjpeg has another rule there
         return False
-    layout = _layout(header.components, header.scan_header, min(max(size.bit_length() - 5, 8), 12))
+    bits = min(max(size.bit_length() - 5, 9), _kernels().jpeg_huffman.MOST_BITS)  # as will pay
+    layout = _layout(header.components, header.scan_header, bits)
     tables = layout and _tables(header.codes, layout.codes)
     steps = layout and _steps(header.quantisers, layout.quantisers)
     if layout is None or tables is None or steps is None:
@@ -143,8 +146,10 @@ def _layout(components: bytes, scan: bytes, bits: int) -> _Layout | None:
     blocks = []
     for number, (chosen, (down, across)) in enumerate(zip(scan[2:-3:2], shapes, strict=True)):
         dc, ac = chosen >> 4, 16 | chosen & 15
+        if dc > 3:
+            return None
         codes.setdefault(dc, 0)
-        codes.setdefault(ac, bits - 2 * bool(number))  # colour has far fewer coefficients
+        codes.setdefault(ac, bits - bool(number))  # colour has far fewer coefficients
         tables = [*codes].index(dc), [*codes].index(ac), codes[ac]
         blocks += [(number, *tables, 8 * x, 8 * y) for y in range(down) for x in range(across)]
     return _Layout(np.array(blocks, np.int64), sizes, tuple(codes.items()), components[3::3])
@@ -160,9 +165,10 @@ def _tables(segments: bytes, wanted: tuple[tuple[int, int], ...]) -> np.ndarray 
         if symbols > 256 or at > len(segments) or segments[start] & 0xEC:
             return None
         lists[segments[start]] = np.frombuffer(segments, np.uint8, 16 + symbols, start + 1)
-    tables = np.empty((len(wanted), huffman.TABLE_BYTES), np.uint8)
-    for table, (name, bits) in zip(tables, wanted, strict=True):
-        if name not in lists or not huffman.build_table(lists[name], bits, table):
+    tables = np.empty((len(wanted) + 1, huffman.TABLE_WORDS), np.int64)
+    for table, (name, bits) in zip(tables[:-1], wanted, strict=True):
+        form = bits > 0, bits or huffman.DC_LOOKUP_BITS
+        if name not in lists or not huffman.build_table(lists[name], *form, table, tables[-1]):
             return None
     return tables
 

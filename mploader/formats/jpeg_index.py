@@ -9,6 +9,7 @@ make heads at once, one entry is lost, and is made again when its file is next r
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import struct
 from multiprocessing.context import get_spawning_popen
@@ -71,7 +72,7 @@ class ScanIndex:
 
     def find(self, data: memoryview, count: int) -> tuple[bytes, np.ndarray | None]:
         """A file's key, and a copy of its ``count`` marks if they are known."""
-        key = require("xxhash", "vision").xxh3_128_digest(data)
+        key = _hash()(data)
         arena: Any = self._arena
         at = int(arena.words[self._head(key)])
         while at:
@@ -91,6 +92,11 @@ class ScanIndex:
 
     def _head(self, key: bytes) -> int:
         return self._start + int.from_bytes(key[:8]) % self._heads
+
+
+@functools.cache
+def _hash() -> Any:
+    return require("xxhash", "vision").xxh3_128_digest
 
 
 shipping.SHARED_TESTS.append(lambda value: type(value) is ScanIndex)

@@ -16,6 +16,7 @@ from mploader.workers import slots
 MAX_PIXELS = 175_000_000  # just under Pillow's own limit
 MODES = ("RGB", "L", "stored")
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
+_UNCOMPRESSED = ("raw", "ppm", "ppm_plain")  # among Pillow's decoders
 _ORIENTATION = 0x0112
 # For each EXIF orientation: the step through rows and through columns, then whether to transpose.
 _UPRIGHT = {
@@ -66,6 +67,9 @@ class Picture:
             if not self._frame:
                 width, height = image.size
                 _check_size(height, width)
+                is_raw = image.tile and all(tile[0] in _UNCOMPRESSED for tile in image.tile)
+                if is_raw and height * width > 8 * data.size:
+                    raise ValueError(f"{data.size} bytes cannot hold {height} x {width} pixels")
             if apply_exif and image.format != "TIFF":  # which Pillow always turns upright
                 self._turn = _UPRIGHT.get(_guarded(image.getexif).get(_ORIENTATION))
         if self._turn and self._turn[2]:
