@@ -1,6 +1,8 @@
 """Image transforms. An image is (height, width, channels) or (height, width)."""
 
 # Written by scripts/stubs.py.
+from mploader.vision.autoaugment import AutoAugment as AutoAugment
+from mploader.vision.autoaugment import AutoAugmentPolicy as AutoAugmentPolicy
 from mploader.vision.base import Inter as Inter
 from mploader.vision.boxes import BoundingBoxAugment as BoundingBoxAugment
 from mploader.vision.boxes import RandomCropWithBBox as RandomCropWithBBox
@@ -29,6 +31,7 @@ from mploader.vision.colours import RandomColorAdjust as RandomColorAdjust
 from mploader.vision.colours import RandomEqualize as RandomEqualize
 from mploader.vision.colours import RandomGrayscale as RandomGrayscale
 from mploader.vision.colours import RandomInvert as RandomInvert
+from mploader.vision.colours import RandomLighting as RandomLighting
 from mploader.vision.colours import RandomPosterize as RandomPosterize
 from mploader.vision.colours import RandomSharpness as RandomSharpness
 from mploader.vision.colours import RandomSolarize as RandomSolarize
@@ -37,6 +40,7 @@ from mploader.vision.decoding import Decode as Decode
 from mploader.vision.decoding import ToNumpy as ToNumpy
 from mploader.vision.decoding import ToPIL as ToPIL
 from mploader.vision.erasing import CutOut as CutOut
+from mploader.vision.erasing import Erase as Erase
 from mploader.vision.erasing import RandomErasing as RandomErasing
 from mploader.vision.framing import Border as Border
 from mploader.vision.framing import CenterCrop as CenterCrop
@@ -44,9 +48,11 @@ from mploader.vision.framing import Crop as Crop
 from mploader.vision.framing import FiveCrop as FiveCrop
 from mploader.vision.framing import HorizontalFlip as HorizontalFlip
 from mploader.vision.framing import Pad as Pad
+from mploader.vision.framing import PadToSize as PadToSize
 from mploader.vision.framing import RandomCrop as RandomCrop
 from mploader.vision.framing import RandomHorizontalFlip as RandomHorizontalFlip
 from mploader.vision.framing import RandomVerticalFlip as RandomVerticalFlip
+from mploader.vision.framing import TenCrop as TenCrop
 from mploader.vision.framing import VerticalFlip as VerticalFlip
 from mploader.vision.masks import WithMask as WithMask
 from mploader.vision.mixing import CutMixBatch as CutMixBatch
@@ -63,10 +69,14 @@ from mploader.vision.resizing import Resize as Resize
 from mploader.vision.resizing import ResizedCrop as ResizedCrop
 from mploader.vision.scaling import HWC2CHW as HWC2CHW
 from mploader.vision.scaling import Normalize as Normalize
+from mploader.vision.scaling import NormalizePad as NormalizePad
 from mploader.vision.scaling import Rescale as Rescale
 from mploader.vision.scaling import ToTensor as ToTensor
+from mploader.vision.scaling import ToType as ToType
 from mploader.vision.warping import Affine as Affine
 from mploader.vision.warping import GaussianBlur as GaussianBlur
+from mploader.vision.warping import Perspective as Perspective
 from mploader.vision.warping import RandomAffine as RandomAffine
+from mploader.vision.warping import RandomPerspective as RandomPerspective
 from mploader.vision.warping import RandomRotation as RandomRotation
 from mploader.vision.warping import Rotate as Rotate

@@ -302,3 +302,21 @@ class RandomColorAdjust(_Recolouring):
         for row, (image, order) in enumerate(zip(images, orders, strict=True)):
             for number in order:
                 self.changes[number][0](image, amounts[number][row])
+
+
+class RandomLighting(_Tone):
+    """AlexNet's noise: a shift along each of ImageNet's principal colours, ``alpha`` in spread."""
+
+    random = True
+    change = tones.shift
+    _COMPONENTS = np.array(
+        [[-0.5675, 0.7192, 0.4009], [-0.5808, -0.0045, -0.8140], [-0.5836, -0.6948, 0.4203]]
+    ) * (55.46, 4.794, 1.148)
+
+    def __init__(self, alpha: float = 0.05) -> None:
+        self.alpha = checks.number("alpha", alpha, 0)
+
+    def amounts(self, draws: Draws) -> Iterable[Any]:
+        radii, turns = uniforms(draws, 6).reshape(2, 3, -1)
+        normals = np.sqrt(-2 * np.log1p(-radii)) * np.cos(2 * np.pi * turns)  # Box and Muller
+        return (self._COMPONENTS @ normals * self.alpha).T.tolist()

@@ -1,4 +1,4 @@
-"""Transforms that blot out random rectangles."""
+"""Transforms that blot out rectangles."""
 
 from __future__ import annotations
 
@@ -100,12 +100,15 @@ class RandomErasing(_Blotting):
     def channels_first(self, shape: tuple[int, ...]) -> bool:
         return not _looks_planar(shape[::-1])
 
+    def _value_for(self, images: np.ndarray) -> np.ndarray | None:
+        if (value := self.value) is None:
+            return None
+        if len(value) not in (1, images.shape[-1]):
+            raise ValueError(f"value has {len(value)} numbers for {images.shape[-1]} channels")
+        return value.astype(images.dtype).squeeze()
+
     def blot(self, draws: Draws, images: np.ndarray) -> None:
-        value: Any = self.value
-        if value is not None:
-            if len(value) not in (1, images.shape[-1]):
-                raise ValueError(f"value has {len(value)} numbers for {images.shape[-1]} channels")
-            value = value.astype(images.dtype).squeeze()
+        value = self._value_for(images)
         rows = np.flatnonzero(draws.chance(self.prob))
         draws, sizes = draws.take(rows), np.broadcast_to(images.shape[-3:-1], (len(rows), 2))
         units = uniforms(draws, 2 + 2 * self.max_attempts)
@@ -115,6 +118,32 @@ class RandomErasing(_Blotting):
         for seed, row, top, left, bottom, right in zip(draws.bits().tolist(), *edges, strict=True):
             patch = images[row, ..., top:bottom, left:right, :]
             patch[...] = _noise(seed, patch) if value is None else value
+
+
+class Erase(RandomErasing):
+    """Sets one rectangle to ``value``: a number, or one for each channel, which come last."""
+
+    random = False
+
+    def __init__(
+        self,
+        top: int,
+        left: int,
+        height: int,
+        width: int,
+        value: float | Sequence[float] = 0.0,
+        inplace: bool = False,
+    ) -> None:
+        super().__init__(value=np.ravel(value).tolist(), inplace=inplace)
+        top, left = checks.integer("top", top), checks.integer("left", left)
+        self.rows = slice(top, top + checks.integer("height", height, 1))
+        self.across = slice(left, left + checks.integer("width", width, 1))
+
+    def channels_first(self, shape: tuple[int, ...]) -> bool:
+        return False
+
+    def blot(self, draws: Draws, images: np.ndarray) -> None:
+        images[..., self.rows, self.across, :] = self._value_for(images)
 
 
 def _noise(seed: int, like: np.ndarray) -> np.ndarray:

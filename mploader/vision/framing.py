@@ -45,6 +45,31 @@ class Pad(_Framing):
         return images.pad(self.margins, self.mode, self.fill)
 
 
+class PadToSize(Pad):
+    """Pads to ``size``, with the image in the middle or at the ``offset`` (top, left)."""
+
+    def __init__(
+        self,
+        size: Size,
+        offset: Size | None = None,
+        fill_value: Size = 0,
+        padding_mode: Border = Border.CONSTANT,
+    ) -> None:
+        super().__init__(0, fill_value, padding_mode)
+        self.size = integers("size", size, (1, 2), 1)
+        self.offset = None if offset is None else integers("offset", offset, (1, 2))
+
+    def edit(self, draws: Draws, images: Pixels) -> Pixels:
+        down, across = self.size[0] - images.height, self.size[1] - images.width
+        top, left = self.offset or (down // 2, across // 2)
+        if top > down or left > across or min(down, across) < 0:
+            raise ValueError(
+                f"an image of {images.height} x {images.width} does not fit in the size {self.size}"
+                + (f" at the offset {self.offset}" if self.offset else "")
+            )
+        return images.pad((left, top, across - left, down - top), self.mode, self.fill)
+
+
 class _Cropping(_Framing):
     """Keeps ``height`` by ``width`` pixels, from ``corner`` of the ``padded`` image."""
 
@@ -173,6 +198,25 @@ class FiveCrop(Transform):
     @classmethod
     def from_mindspore(cls, saved: dict[str, Any], dialect: str) -> dict[str, Any]:
         return {"size": saved["size"]}
+
+
+class TenCrop(FiveCrop):
+    """Gives ``FiveCrop``'s columns, and then those of the flipped image."""
+
+    outputs = 10
+
+    def __init__(self, size: Size, use_vertical_flip: bool = False) -> None:
+        super().__init__(size)
+        vertical = checks.flag("use_vertical_flip", use_vertical_flip)
+        self.flip = VerticalFlip() if vertical else HorizontalFlip()
+
+    def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
+        images = [columns.settle(values[0])]
+        return super().apply(draws, images) + super().apply(draws, self.flip.apply(draws, images))
+
+    @classmethod
+    def from_mindspore(cls, saved: dict[str, Any], dialect: str) -> dict[str, Any]:
+        return {key: saved[key] for key in ("size", "use_vertical_flip")}
 
 
 class HorizontalFlip(_Framing):

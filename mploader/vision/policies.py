@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,8 +63,12 @@ class _Limits(NamedTuple):
     bits_lost: int
 
 
-_STEPS = 14  # the five warps, then these, then none at all
-_WARPS = 5
+STEPS = (
+    *("shear_x", "shear_y", "shift_x", "shift_y", "rotate"),
+    *("brightness", "colour", "contrast", "sharpness"),
+    *("posterize", "solarize", "stretch", "equalize", "invert", "none"),
+)
+_WARPS, _EQUALIZE, _INVERT, _NONE = map(STEPS.index, ("brightness", "equalize", "invert", "none"))
 _BLENDS = (tones.brightness, tones.saturation, tones.contrast, tones.sharpness)
 _TONES: tuple[tones.Change, ...] = (
     *_BLENDS,
@@ -72,14 +76,14 @@ _TONES: tuple[tones.Change, ...] = (
     tones.solarize,
     tones.stretch,
     tones.equalize,
+    tones.invert,
 )
 
 
-class _Policy(Warping):
-    """Each step is one of fourteen, at a strength from 0 to 1, in either direction."""
+class Policy(Warping, abstract=True):
+    """Each step is one of ``STEPS``, at a strength from 0 to 1, in either direction."""
 
     random = True
-    num_ops = 1
     changes_tone = True
     tone_changes = _TONES
 
@@ -87,11 +91,12 @@ class _Policy(Warping):
         super().__init__(interpolation, fill_value)
         self.bins = checks.integer("num_magnitude_bins", num_magnitude_bins, 2)
 
-    @abstractmethod
-    def limits(self, height: int, width: int) -> _Limits: ...
+    def limits(self, height: int, width: int) -> _Limits:
+        return _Limits(0.3, (150 / 331 * width, 150 / 331 * height), 30, 0.9, 4)
 
     @abstractmethod
-    def magnitudes(self, draws: Draws) -> np.ndarray: ...
+    def choices(self, draws: Draws) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each step in turn: which it is for each image, and its magnitude."""
 
     def for_mask(self, fill: int) -> Any:
         return super().for_mask(fill).but(changes_tone=False)
@@ -104,21 +109,22 @@ class _Policy(Warping):
     def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:
         images = tones.editable(images) if self.changes_tone else images.copy()
         height, width = images.shape[1:3]
-        plans = [self._plan(draws, height, width) for _ in range(self.num_ops)]
+        plans = [self._plan(draws, *choice, height, width) for choice in self.choices(draws)]
         spare = np.empty_like(images[0])
         for row, image in enumerate(images):
             for steps, inverses, amounts in plans:
                 if (step := steps[row]) < _WARPS:
                     self.warp(image, inverses[row], spare)
                     image[...] = spare
-                elif step < _STEPS - 1 and self.changes_tone:
+                elif step != _NONE and self.changes_tone:
                     self.tone_changes[step - _WARPS](image, amounts[row])
         return images
 
-    def _plan(self, draws: Draws, height: int, width: int) -> tuple[Any, Any, Any]:
+    def _plan(
+        self, draws: Draws, steps: np.ndarray, magnitudes: np.ndarray, height: int, width: int
+    ) -> tuple[Any, Any, Any]:
         """For each image: the step, its matrix if it is a warp, and otherwise its amount."""
-        limits, steps = self.limits(height, width), draws.below(_STEPS)
-        strengths = self.magnitudes(draws) / (self.bins - 1)
+        limits, strengths = self.limits(height, width), magnitudes / (self.bins - 1)
         signed = np.where(draws.chance(0.5), -strengths, strengths)
         shear_x, shear_y, x, y, turn = (steps == np.arange(_WARPS)[:, None]) * signed
         shear = np.degrees(np.arctan([shear_x * limits.shear, shear_y * limits.shear]))
@@ -127,7 +133,7 @@ class _Policy(Warping):
         inverses = inverse_maps(centre, turn * limits.degrees, shift, 1.0, shear)
 
         amounts: list[Any] = (1 + signed * limits.blend).tolist()
-        for row in np.flatnonzero((steps >= _WARPS + len(_BLENDS)) & (steps < _STEPS - 2)).tolist():
+        for row in np.flatnonzero((steps >= _WARPS + len(_BLENDS)) & (steps < _EQUALIZE)).tolist():
             strength, change = float(strengths[row]), _TONES[steps[row] - _WARPS]
             if change is tones.posterize:
                 amounts[row] = 8 - round(strength * limits.bits_lost)
@@ -138,7 +144,13 @@ class _Policy(Warping):
         return steps.tolist(), inverses, amounts
 
 
-class RandAugment(_Policy):
+def _any_step(draws: Draws) -> np.ndarray:
+    """All but inversion are equally likely."""
+    steps = draws.below(_NONE)
+    return np.where(steps == _INVERT, _NONE, steps)
+
+
+class RandAugment(Policy):
     """Runs ``num_ops`` random steps on each image, all at one ``magnitude``."""
 
     def __init__(
@@ -153,14 +165,12 @@ class RandAugment(_Policy):
         self.num_ops = checks.integer("num_ops", num_ops)
         self.magnitude = checks.integer("magnitude", magnitude, 0, self.bins - 1)
 
-    def limits(self, height: int, width: int) -> _Limits:
-        return _Limits(0.3, (150 / 331 * width, 150 / 331 * height), 30, 0.9, 4)
-
-    def magnitudes(self, draws: Draws) -> np.ndarray:
-        return np.full(len(draws), self.magnitude)
+    def choices(self, draws: Draws) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for _ in range(self.num_ops):
+            yield _any_step(draws), np.full(len(draws), self.magnitude)
 
 
-class TrivialAugmentWide(_Policy):
+class TrivialAugmentWide(Policy):
     """Runs one random step on each image, at a random magnitude."""
 
     def __init__(
@@ -174,5 +184,5 @@ class TrivialAugmentWide(_Policy):
     def limits(self, height: int, width: int) -> _Limits:
         return _Limits(0.99, (32, 32), 135, 0.99, 6)
 
-    def magnitudes(self, draws: Draws) -> np.ndarray:
-        return draws.below(self.bins)
+    def choices(self, draws: Draws) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        yield _any_step(draws), draws.below(self.bins)

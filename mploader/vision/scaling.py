@@ -13,6 +13,7 @@ from mploader.blocks import columns
 from mploader.blocks.columns import Column
 from mploader.blocks.draws import Draws
 from mploader.blocks.pixels import Pixels, is_image
+from mploader.transforms.arrays import TypeCast
 from mploader.vision.fused import PixelTransform
 from mploader.workers import slots
 
@@ -65,6 +66,31 @@ class Normalize(_Finishing):
                 f"has {images.channels} channels. For channels first, give is_hwc=False."
             )
         return images.compute("subtract", self.mean).compute("multiply", self.scale)
+
+
+class NormalizePad(Normalize):
+    """``Normalize`` to "float32" or "float16", with one more channel of zeros."""
+
+    def __init__(
+        self,
+        mean: Sequence[float],
+        std: Sequence[float],
+        dtype: str = "float32",
+        is_hwc: bool = True,
+    ) -> None:
+        super().__init__(mean, std, is_hwc)
+        self.dtype = checks.choice("dtype", dtype, ("float32", "float16"))
+
+    def uniform(self, draws: Draws, *values: Any) -> Column:
+        images: Any = columns.settle(super().uniform(draws, *values))
+        axis = -3 if self.planar_input else -1
+        images = np.expand_dims(images, axis) if images.ndim == 3 else images
+        zeros = np.zeros_like(images.take([0], axis))
+        return np.concatenate([images, zeros], axis, dtype=self.dtype)
+
+
+class ToType(TypeCast):
+    """Another name for ``transforms.TypeCast``."""
 
 
 class HWC2CHW(_Finishing):

@@ -36,6 +36,12 @@ def brightness(image: np.ndarray, factor: float) -> None:
     opencv().convertScaleAbs(flat, flat, factor)
 
 
+def shift(image: np.ndarray, levels: list[float]) -> None:
+    if _is_grey(image):
+        raise ValueError("it takes RGB images, but this one is grey")
+    opencv().add(image, (*levels, 0), image)
+
+
 def contrast(image: np.ndarray, factor: float) -> None:
     cv2, flat = opencv(), _flat(image)
     grey = image if _is_grey(image) else cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)

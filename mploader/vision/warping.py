@@ -1,4 +1,4 @@
-"""Rotations, other affine maps and blurring, of images of any dtype and depth."""
+"""Rotations, affine and perspective maps, and blurring, of images of any dtype and depth."""
 
 from __future__ import annotations
 
@@ -13,7 +13,16 @@ from mploader import checks
 from mploader.blocks.columns import Column
 from mploader.blocks.draws import Draws
 from mploader.blocks.resampling import for_opencv, opencv, rounded
-from mploader.vision.base import BlockTransform, Inter, Range, Size, colour, integers, interval
+from mploader.vision.base import (
+    BlockTransform,
+    Inter,
+    Range,
+    Size,
+    colour,
+    integers,
+    interval,
+    uniforms,
+)
 from mploader.workers import slots
 
 _NEAREST, _LINEAR, _CUBIC, _INVERSE_MAP = 0, 1, 2, 16  # OpenCV's flags
@@ -254,6 +263,70 @@ class Affine(RandomAffine):
         across, down = _pair("shear", shear if isinstance(shear, list | tuple) else (shear, 0))
         ranges = (degrees, degrees), (x, x, y, y), (scale, scale), (across, across, down, down)
         super().__init__(*ranges, resample, fill_value)
+
+
+class _Projecting(Warping):
+    @abstractmethod
+    def corners(self, draws: Draws, height: int, width: int) -> np.ndarray:
+        """(images, 2, 4, 2): four points (x, y) of the source, and where they go."""
+
+    def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:
+        cv2, (height, width) = opencv(), images.shape[1:3]
+        options = self.filter | _INVERSE_MAP, 0, (*self.fill, self.fill[0])
+
+        def project(source: np.ndarray, to: Any) -> np.ndarray:
+            return cv2.warpPerspective(source, inverse, (width, height), to, *options)
+
+        out = slots.empty(images.shape, images.dtype)
+        # A pixel's middle lies half a step from its corner.
+        points = self.corners(draws, height, width).astype(np.float32) - 0.5
+        for image, (starts, ends), target in zip(images, points, out, strict=True):
+            if (starts == ends).all():
+                target[...] = image
+            else:
+                inverse = cv2.getPerspectiveTransform(ends, starts)
+                _on_any_image(project, image, target)
+        return out
+
+
+class Perspective(_Projecting):
+    """Moves four ``start_points`` (x, y) to the ``end_points``. What comes into view is black."""
+
+    def __init__(
+        self,
+        start_points: Sequence[Sequence[int]],
+        end_points: Sequence[Sequence[int]],
+        interpolation: Inter = Inter.BILINEAR,
+    ) -> None:
+        super().__init__(interpolation, 0)
+        given = {"start_points": start_points, "end_points": end_points}
+        for name, points in given.items():
+            if not isinstance(points, list | tuple) or len(points) != 4:
+                raise TypeError(f"{name} must be four points (x, y), but it is {points!r}")
+        self.points = np.array([[_pair(name, point) for point in given[name]] for name in given])
+
+    def corners(self, draws: Draws, height: int, width: int) -> np.ndarray:
+        return np.broadcast_to(self.points, (len(draws), 2, 4, 2))
+
+
+class RandomPerspective(_Projecting):
+    """With probability ``prob``, draws each corner in by up to ``distortion_scale`` of the way to
+    the middle."""
+
+    random = True
+
+    def __init__(
+        self, distortion_scale: float = 0.5, prob: float = 0.5, interpolation: Inter = Inter.BICUBIC
+    ) -> None:
+        super().__init__(interpolation, 0)
+        self.scale = checks.number("distortion_scale", distortion_scale, 0, 1)
+        self.prob = checks.number("prob", prob, 0, 1)
+
+    def corners(self, draws: Draws, height: int, width: int) -> np.ndarray:
+        sides, size = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]), np.array([width, height])
+        shares = uniforms(draws, 8).T.reshape(-1, 4, 2) * draws.chance(self.prob)[:, None, None]
+        ends = (sides + (0.5 - sides) * shares * self.scale) * size
+        return np.stack(np.broadcast_arrays(sides * size, ends), axis=1)
 
 
 class GaussianBlur(BlockTransform):
