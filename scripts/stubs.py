@@ -9,14 +9,14 @@ from pathlib import Path
 
 PACKAGES = ("mploader", "mploader.text", "mploader.transforms", "mploader.vision")
 # These are slow to load or need torch, so `from mploader import *` leaves them out.
-_ON_REQUEST = ("DataLoader", "criteo", "install", "profiling", "uninstall")
+ON_REQUEST = ("DataLoader", "criteo", "install", "profiling", "uninstall")
 
 
 def stub(package: str) -> str:
     module = importlib.import_module(package)
     names, lines = list(module.__all__), []
     if package == "mploader":
-        names += _ON_REQUEST
+        names += ON_REQUEST
         lines.append("from mploader.version import __version__ as __version__")
     for name in names:
         value = getattr(module, name)

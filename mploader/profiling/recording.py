@@ -20,6 +20,7 @@ class Recording:
         self._origins: dict[int, Any] = {}
 
     def start(self) -> Self:
+        """Put the probes in place. Epochs that begin from now on are timed."""
         from mploader import config
         from mploader.profiling import probes
 
@@ -37,6 +38,7 @@ class Recording:
         return self
 
     def stop(self) -> None:
+        """Take the probes out again. The figures remain."""
         from mploader import config
         from mploader.profiling import probes
 
@@ -62,6 +64,7 @@ class Recording:
         return [self._stats_of(entry) for entry in watched if entry.waits.began]
 
     def records(self, loader: int = 0) -> list[Record]:
+        """Each task of the loader of that number, with its time in each stage."""
         return [r for r in self._log.records() if r.loader == loader] if self._log else []
 
     def explain(

@@ -18,7 +18,8 @@ class PackedTransform(Transform, abstract=True):
     """Written for whole columns of ``Strings``."""
 
     @abstractmethod
-    def packed(self, *values: Any) -> list[Column]: ...
+    def packed(self, *values: Any) -> list[Column]:
+        """Transform a block. Each of ``values`` is what ``pack`` made of a column."""
 
     def pack(self, column: Column) -> Any:
         """The form that ``packed`` takes, or None if the rows are too unlike for one."""
@@ -34,6 +35,7 @@ class PackedTransform(Transform, abstract=True):
         return self.packed(*packed)
 
     def need_rank(self, value: Strings | Ragged, *ranks: int) -> None:
+        """Refuse rows that have none of these numbers of axes."""
         if value.shapes.shape[1] not in ranks:
             wanted = " or ".join(("one string", "a vector")[rank] for rank in ranks)
             raise ValueError(

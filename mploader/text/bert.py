@@ -108,9 +108,11 @@ class _WordByWord(Tokenizer):
         self._expansions = None if with_offsets or needs_whole_lines else Expansions()
 
     @abstractmethod
-    def tokens(self, text: str) -> list[Token]: ...
+    def tokens(self, text: str) -> list[Token]:
+        """Those of one word, or of a whole line."""
 
     def words(self, lines: Strings) -> Strings:
+        """The parts of each line whose tokens do not depend on their neighbours."""
         return split_words(lines, ideographs=True)
 
     def preload(self) -> None:

@@ -58,7 +58,8 @@ def compiled(name: str, pattern: str) -> Any:
 
 class _Rewriting(PackedTransform):
     @abstractmethod
-    def rewrite(self, text: str) -> str: ...
+    def rewrite(self, text: str) -> str:
+        """The result for one string."""
 
     def packed(self, strings: Strings) -> list[Column]:
         return [Strings.of(list(map(self.rewrite, strings.tolist())), strings.shapes)]

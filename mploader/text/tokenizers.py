@@ -114,6 +114,7 @@ class PythonTokenizer(PythonFunctions):
         super().__init__(self.tokenize)
 
     def tokenize(self, text: np.ndarray) -> np.ndarray:
+        """One row's tokens, on a new last axis."""
         lines = to_str(np.asarray(text))
         rows = [list(self.tokenizer(line)) for line in lines.ravel().tolist()]
         return np.array(rows, str).reshape(*lines.shape, len(rows[0]))
