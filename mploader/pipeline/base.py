@@ -94,9 +94,11 @@ class Pipeline:
         return self._sampler is not None and self._sampler.is_shuffled()
 
     def is_sharded(self) -> bool:
+        """Whether any step keeps only one rank's share."""
         return any(dataset._is_sharded() for dataset in self._lineage())
 
     def is_shuffled(self) -> bool:
+        """Whether any step gives a random order."""
         return any(dataset._is_shuffled() for dataset in self._lineage())
 
     def use_sampler(self, new_sampler: Any) -> None:
@@ -221,6 +223,7 @@ class Pipeline:
     # Getters. None of them changes what a later loop gives.
 
     def get_col_names(self) -> list[str]:
+        """The names of the columns, in order."""
         return list(self._columns)
 
     def get_dataset_size(self) -> int:
@@ -316,6 +319,7 @@ class Pipeline:
         return next((d._batch_size for d in self._first_branch() if d._batch_size), 1)
 
     def is_batched(self) -> bool:
+        """Whether its rows are batches."""
         return any(dataset._batch_size for dataset in self._first_branch())
 
     def get_repeat_count(self) -> int:

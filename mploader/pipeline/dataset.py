@@ -134,6 +134,7 @@ class Dataset(Batching, Caching, Flattening, Saving, Sharding, Sinking, Vocabula
 
     @operator("Rename")
     def rename(self, input_columns: checks.Names, output_columns: checks.Names) -> Dataset:
+        """Give ``input_columns`` the names ``output_columns``. They keep their places."""
         old = checks.columns("input_columns", input_columns, self._columns)
         new = checks.names("output_columns", output_columns)
         if len(old) != len(new):

@@ -87,6 +87,7 @@ class DatasetHelper:
         return [value.dtype for value in row], [list(value.shape) for value in row]
 
     def dynamic_min_max_shapes(self) -> tuple[list[list[int]], list[list[int]]]:
+        """Those of the dataset."""
         return self.dataset.dynamic_min_max_shapes()
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
@@ -123,6 +124,7 @@ class DatasetHelper:
         self._sending = False
 
     def continue_send(self) -> None:
+        """Undo ``stop_send``."""
         self._sending = True
 
     def reset(self, step: int) -> None:

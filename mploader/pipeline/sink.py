@@ -44,12 +44,15 @@ class DeviceDataset:
         return self._iterator(self._host._iterator_for_one_loop(output_numpy=False))
 
     def set_epoch(self, epoch: int) -> None:
+        """Make the next loop the epoch of this number."""
         self.dataset.set_epoch(epoch)
 
     def create_tuple_iterator(self, columns: Any = None, num_epochs: int = -1) -> DeviceIterator:
+        """As the dataset's, with tensors on the device."""
         return self._iterator(self._host.create_tuple_iterator(columns, num_epochs, False))
 
     def create_dict_iterator(self, num_epochs: int = -1) -> DeviceIterator:
+        """As the dataset's, with tensors on the device."""
         return self._iterator(self._host.create_dict_iterator(num_epochs, False))
 
     def _iterator(self, rows: Any) -> DeviceIterator:

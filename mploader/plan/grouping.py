@@ -36,6 +36,7 @@ class BatchInfo:
     batch: int
 
     def get_epoch_num(self) -> int:
+        """The epoch's number, from 0."""
         return self.epoch
 
     def get_batch_num(self) -> int:
