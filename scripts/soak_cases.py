@@ -18,6 +18,7 @@ import numpy as np
 import psutil
 
 import mploader as ml
+from mploader.workers import handle
 
 FRONTS = ("pipeline", "loader")
 METHODS = ("fork", "forkserver", "spawn")
@@ -151,11 +152,7 @@ def start_helpers(front: str, method: str) -> set[int]:
     if method == "forkserver":
         loaded = ["mploader.loader"] * (front == "loader")
         multiprocessing.set_forkserver_preload(["mploader.public", "psutil", *loaded])
-    if method != "fork":
-        process = multiprocessing.get_context(method).Process(target=int)  # type: ignore[attr-defined]
-        process.start()
-        process.join()
-        process.close()
+    handle.start_helpers(method)
     return {child.pid for child in psutil.Process().children(recursive=True)}
 
 

@@ -12,7 +12,8 @@ import numpy as np
 import psutil
 import pytest
 from cifar_files import write_cifar
-from conftest import ROOT, eventually, workers_alive
+from conftest import ROOT, workers_alive
+from fault_cases import ended
 
 import mploader as ml
 from mploader import vision
@@ -30,16 +31,6 @@ def numbered(count=60, workers=2, width=WIDTH):
 
 def pids():
     return {process.pid for process in workers_alive()}
-
-
-def ended(processes):
-    def gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return eventually(lambda: all(map(gone, processes)))
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ class WorkerDied(RuntimeError):
     """A worker process died, or was killed after a timeout. ``report`` says what it was doing."""
 
     task: Any = None  # the one that it had in hand
+    forked = True  # otherwise it had to import the main script
     repeated = False  # another worker had died on that task before
 
     def __init__(
@@ -40,10 +41,9 @@ class WorkerDied(RuntimeError):
         if self.repeated:
             text += " Another had died at this point before."
         if self.exit_code == 1 and self.report == Report():
-            text += (
-                " Its own error is printed above. Unless workers are forked, a script must keep "
-                'its loop under `if __name__ == "__main__":`.'
-            )
+            text += " Its own error is printed above."
+            if not self.forked:
+                text += ' A script must keep its loop under `if __name__ == "__main__":`.'
         self.args = (f"{text}\n{self.report.stack}".rstrip(),)
 
     def __reduce__(self) -> Any:

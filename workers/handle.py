@@ -77,7 +77,7 @@ class Worker:
         process = context.Process(
             target=child.main, args=arguments, name=f"mploader-{self.number}", daemon=True
         )
-        _start_helpers(context.get_start_method())
+        start_helpers(context.get_start_method())
         # Ctrl-C must not reach the child before it ignores it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
@@ -85,6 +85,12 @@ class Worker:
             self.process, self.gone = process, False
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def has_begun(self) -> bool:
+        """Whether it has got as far as our own code, which first of all sends its status page."""
+        return bool(
+            self.link.status or multiprocessing.connection.wait([self.link.channel.socket], 0)
+        )
 
     def inspect(self) -> status.Report:
         """What it is doing, with its stack."""
@@ -135,8 +141,11 @@ class Worker:
             end.close()
 
 
-def _start_helpers(method: str) -> None:
-    """Starting the tracker would unblock Ctrl-C, and the server would keep it blocked for all."""
+def start_helpers(method: str) -> None:
+    """Start multiprocessing's own processes, which must be done while Ctrl-C is not blocked.
+
+    Starting the tracker would unblock it, and the server would keep it blocked for all its forks.
+    """
     if method == "spawn":
         from multiprocessing import resource_tracker
 

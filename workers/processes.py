@@ -218,6 +218,8 @@ class ProcessExecutor(Executor):
         with interrupts.deferred() as presses, self._changing:
             self.closed, self._failure = True, None
             for worker in self._workers.values():
+                if not self._forks and worker.process and not worker.has_begun():
+                    worker.process.kill()  # it would take seconds to import, and holds no lock
                 worker.hang_up()
             deadline = time.monotonic() + (self.grace_s if grace_s is None else grace_s)
             while self._workers:
@@ -363,7 +365,7 @@ class ProcessExecutor(Executor):
         report = stalled or status.read(worker.link.status)
         timeout_s = self._policy.timeout_s if stalled else None
         death = WorkerDied(worker.number, pid, exit_code, report, timeout_s)
-        death.task = tickets[0].task if tickets else None
+        death.task, death.forked = tickets[0].task if tickets else None, self._forks
         if not self._restart:
             self._failure = self._failure or death
             return
@@ -388,8 +390,10 @@ _exiting = False
 
 
 def _is_abandoned() -> bool:
-    """Whether this is a thread that the exiting interpreter does not wait for."""
-    return _exiting and threading.current_thread().daemon
+    """Whether the program is ending, and will not wait for this thread."""
+    return threading.current_thread().daemon and (
+        _exiting or not threading.main_thread().is_alive()
+    )
 
 
 @functools.cache
@@ -406,6 +410,8 @@ def _close_all() -> None:
 
 
 def _in_child() -> None:
+    global _exiting
+    _exiting = False
     for executor in list(_executors):
         executor.closed = True
 

@@ -28,7 +28,7 @@ _servers: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 def agree(name: object, owner: object, make: Callable[[], Offer]) -> Offer | None:
     """Another process's offer, or None after calling ``make``, whose offer then stands while
     ``owner`` lives. Where no other can be reached, each process makes its own."""
-    address = "\0mploader-" + hashlib.sha256(repr((os.geteuid(), name)).encode()).hexdigest()
+    address = address_of(name)
     for _ in range(_ATTEMPTS if sys.platform == "linux" else 0):
         server = socket.socket(socket.AF_UNIX)
         try:
@@ -42,6 +42,11 @@ def agree(name: object, owner: object, make: Callable[[], Offer]) -> Offer | Non
             return None
     make()
     return None
+
+
+def address_of(name: object) -> str:
+    """Anybody can connect to it or take it, so both ends check who the other is."""
+    return "\0mploader-" + hashlib.sha256(repr((os.geteuid(), name)).encode()).hexdigest()
 
 
 def _offer(server: socket.socket, owner: object, make: Callable[[], Offer]) -> None:

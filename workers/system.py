@@ -111,7 +111,7 @@ def populate(memory: mmap.mmap, size: int) -> None:
             memory.madvise(_MADV_POPULATE_READ, 0, size)
 
 
-def commit(memory: mmap.mmap, size: int) -> None:
+def commit(memory: Any, size: int) -> None:
     """Take the pages of the first ``size`` bytes now, or raise where a store would be SIGBUS."""
     try:
         if _LINUX:

@@ -44,13 +44,12 @@ class Session:
         # Nothing of the user's can change under it, so it may work ahead and serve later loops.
         self.reusable = not any(plan.runs_user_code or plan.reads_user_state for plan in plans)
         parallels = [plan for plan in plans if isinstance(plan, Parallel)]
-        self.closed = False
+        self._ended = False
         self._policy = Policy(
             partial(_describe, origins), settings.stall_warning_s, settings.worker_timeout_s
         )
         self.executor = self._start(parallels, settings.workers_for(workers), depot)
         self._finalizer = weakref.finalize(self, interrupts.finalizing, self.executor.close)
-        self._finalizer.atexit = False  # the executor sees to that, and to threads that still loop
         if isinstance(self.executor, ProcessExecutor) and not self.root.has_user_code():
             self.executor.grace_s = 0  # no lock of the user's can be held
         self._dispatchers = {
@@ -85,8 +84,12 @@ class Session:
             work, size, method, restart=restart, policy=self._policy, depot=depot
         )
 
+    @property
+    def closed(self) -> bool:
+        return self._ended or not self._finalizer.alive
+
     def close(self) -> None:
-        self.closed = True
+        self._ended = True
         if self._finalizer.alive:
             self.executor.close()
             self._finalizer.detach()
@@ -104,7 +107,7 @@ class Session:
         except GeneratorExit:
             raise
         except BaseException as error:
-            self.closed = True  # at once, in case a second Ctrl-C follows
+            self._ended = True  # at once, in case a second Ctrl-C follows
             self.close()
             self._explain(error)
             raise

@@ -117,7 +117,6 @@ class WorkerIterator(LoaderIterator):
         self._pinner = Pinner(self.pin_device) if self.pins else None
         stop = functools.partial(_stop, self._executor, self._pinner)
         self._finalizer = weakref.finalize(self, interrupts.finalizing, stop)
-        self._finalizer.atexit = False  # the executor sees to that, and to threads that still loop
 
     def _stop_workers(self, grace_s: float | None = None) -> None:
         if self._finalizer and self._finalizer.alive:
@@ -307,7 +306,8 @@ class WorkerIterator(LoaderIterator):
             death.repeated = self._restarts
             death.elaborate(doing)
             raise death
-        log.warning("mploader: %s. It was %s. The workers are started again.", death, doing)
+        # As text: a handler may keep the record, and the traceback would keep us.
+        log.warning("mploader: %s. It was %s. The workers are started again.", str(death), doing)
         self._replace_workers()
 
     def _unmarked(self, ticket: Ticket) -> Any:
@@ -356,7 +356,8 @@ class WorkerIterator(LoaderIterator):
         try:
             private.raise_as_torch(original, f"in DataLoader worker process {ticket.worker}", text)
         except BaseException as error:
-            raise error from original
+            # Torch's frame holds the error, and that cycle would keep our workers.
+            raise error.with_traceback(None) from original
 
 
 def _describe(is_stream: bool, batched: bool, task: Any, report: Report) -> str:

@@ -111,9 +111,10 @@ class _Iterator:
         if blocks is not None:
             blocks.close()
 
-    def __del__(self) -> None:
-        if self._blocks is not None:  # after a ``break``, the workers may take a while to leave
-            interrupts.finalizing(self._leave_epoch)
+    def __del__(self, finalizing: Callable[..., None] = interrupts.finalizing) -> None:
+        # After a ``break``, the workers may take a while to leave. At exit, globals may be gone.
+        if self._blocks is not None:
+            finalizing(self._leave_epoch)
 
     @property
     def epoch(self) -> int:
