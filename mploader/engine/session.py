@@ -25,6 +25,9 @@ from mploader.workers.status import Report
 # An epoch shorter than this runs inline. Workers that must be forked for each need longer to pay.
 _TINY_S, _TINY_UNLESS_KEPT_S = 0.005, 0.05
 _MOST_DEFAULT_WORKERS = 32
+# Plain copies from the user's arrays need neither the GIL nor a fork for each epoch. Columns of
+# this size are shared among a few threads, which is enough to fill the memory bus.
+_THREAD_BYTES, _MOST_COPYING_THREADS = 4 << 20, 4
 
 
 class Session:
@@ -42,13 +45,17 @@ class Session:
         self.owner = os.getpid()
         plans = list(self.root.walk())
         # Nothing of the user's can change under it, so it may work ahead and serve later loops.
-        self.reusable = not any(plan.runs_user_code or plan.reads_user_state for plan in plans)
+        self._sealed = not any(plan.runs_user_code or plan.reads_user_state for plan in plans)
         parallels = [plan for plan in plans if isinstance(plan, Parallel)]
         self._ended = False
         self._policy = Policy(
             partial(_describe, origins), settings.stall_warning_s, settings.worker_timeout_s
         )
         self.executor = self._start(parallels, settings.workers_for(workers), depot)
+        # Forked workers have a copy of the user's arrays, but this process sees them change.
+        self.reusable = self._sealed or (
+            self.executor.in_process and warmup.shows_only_arrays(self.root)
+        )
         self._finalizer = weakref.finalize(self, interrupts.finalizing, self.executor.close)
         if isinstance(self.executor, ProcessExecutor) and not self.root.has_user_code():
             self.executor.grace_s = 0  # no lock of the user's can be held
@@ -75,8 +82,17 @@ class Session:
             return ThreadExecutor(work, size, self._policy)
         if multiprocessing.current_process().daemon:  # another loader's worker may not have any
             return InlineExecutor(work)
-        tiny = warmup.warm(self.root) < (_TINY_S if self.reusable else _TINY_UNLESS_KEPT_S)
-        if tiny and kind == "auto" and workers is None:
+        chooses = kind == "auto" and workers is None
+        if (
+            chooses
+            and not self._sealed
+            and (nbytes := warmup.bytes_to_gather(self.root)) is not None
+        ):
+            if nbytes < _THREAD_BYTES or size == 1:
+                return InlineExecutor(work)
+            return ThreadExecutor(work, min(size, _MOST_COPYING_THREADS), self._policy)
+        tiny = warmup.warm(self.root) < (_TINY_S if self._sealed else _TINY_UNLESS_KEPT_S)
+        if tiny and chooses:
             return InlineExecutor(work)
         method = system.pipeline_start_method(self.settings.start_method)
         restart = self.settings.restart_workers is not False
@@ -97,7 +113,7 @@ class Session:
     def dispatch(self, parallel: Parallel, epoch: int) -> Iterator[Block]:
         dispatcher, feed = self._dispatchers[parallel], parallel.feed
         if isinstance(feed, Node):
-            return dispatcher.positions(feed.length, epoch, self.reusable)
+            return dispatcher.positions(feed.length, epoch, self.reusable and self._sealed)
         return dispatcher.blocks(feed.blocks(self, epoch))
 
     def blocks(self, epoch: int, stream: Stream | None = None) -> Generator[Block, None, None]:
