@@ -34,7 +34,7 @@ class Word:
         return self._value
 
     __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
-    __and__, __or__ = _operator("and_"), _operator("or_")
+    __and__, __or__, __rshift__ = _operator("and_"), _operator("or_"), _operator("lshr")
     __lt__, __gt__ = _operator("icmp_signed", "<"), _operator("icmp_signed", ">")
     equals, differs = _operator("icmp_signed", "=="), _operator("icmp_signed", "!=")
 
@@ -56,7 +56,11 @@ class Word:
         self.builder.store(raw(item), self._pointer(index))
 
     def _pointer(self, index: Word | int) -> Any:
-        return self.builder.inttoptr((self + index * 8).value, WORD.as_pointer())
+        return (self + index * 8).pointer(WORD)
+
+    def pointer(self, kind: Any) -> Any:
+        """This address as an LLVM pointer."""
+        return self.builder.inttoptr(self.value, kind.as_pointer())
 
 
 class Variable(Word):

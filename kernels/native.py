@@ -35,9 +35,9 @@ def cpu() -> tuple[str, str]:
 
 
 def load(
-    name: str, argument_count: int, write: Callable[[], str], source: str
+    name: str, argument_count: int, write: Callable[[], str], source: str, releases_gil: bool = True
 ) -> Callable[..., None]:
-    """The function ``name`` of the LLVM module that ``write`` gives. It runs without the GIL.
+    """The function ``name`` of the LLVM module that ``write`` gives.
 
     Its arguments are int64. ``source`` is the module of this folder that generates it.
     """
@@ -54,7 +54,8 @@ def load(
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * argument_count)
+    prototype = ctypes.CFUNCTYPE if releases_gil else ctypes.PYFUNCTYPE
+    signature = prototype(None, *[ctypes.c_int64] * argument_count)
     function: Any = signature(engine.get_function_address(name))
     function.engine = engine  # which owns the code
     return function

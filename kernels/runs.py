@@ -28,7 +28,7 @@ def _text() -> str:
     source, starts, target, places, lengths, count, itemsize = code.arguments
     with code.each(0, count) as run:
         ends = target + places[run] * itemsize, source + starts[run] * itemsize
-        to, at = (code.builder.inttoptr(end.value, ir.IntType(8).as_pointer()) for end in ends)
+        to, at = (end.pointer(ir.IntType(8)) for end in ends)
         size, volatile = (lengths[run] * itemsize).value, ir.IntType(1)(0)
         code.call("llvm.memmove.p0.p0.i64", ir.VoidType(), to, at, size, volatile)
     return code.finish()

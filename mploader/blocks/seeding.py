@@ -1,54 +1,51 @@
 """Seeds the global generators of ``random``, NumPy and torch around user code.
 
-Seeding the first two through their own functions takes 10 µs, several times what a light
-function costs. Both are Mersenne Twisters, so each row's state is written into them directly.
+Seeding them through their own functions takes ten times what a light function costs, so each
+row's state is written into them directly.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import random
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-_WORDS = 624  # of a Mersenne Twister's state, which also has a position among them
-_POOL_BITS = 16
+from mploader.blocks import twisters
+from mploader.workers import system
+
 _numpy: Any = np.random  # its type stubs lack the bit generator's accessors
-
-
-def _generators() -> list[tuple[Any, Any]]:
-    """(get state, set state) of each global generator."""
-
-    def get_numpy() -> Any:
-        return _numpy.get_bit_generator(), np.random.get_state(legacy=False)
-
-    def set_numpy(state: Any) -> None:
-        _numpy.set_bit_generator(state[0])
-        np.random.set_state(state[1])
-
-    found = [(random.getstate, random.setstate), (get_numpy, set_numpy)]
-    if generator := _torch_generator():
-        found.append((generator.get_state, generator.set_state))
-    return found
+_ROW_BITS = np.random.MT19937(0)  # what NumPy's global generator draws from during a row
+_WHOLE = slice(None)
+Saved = list[tuple[Any, ...]]  # functions, each with its arguments
 
 
 def _torch_generator() -> Any:
     return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
-def _save() -> list[tuple[Any, Any]]:
-    return [(restore, get()) for get, restore in _generators()]
+def _save() -> Saved:
+    """The calls that put the global generators back as they are now."""
+    saved: Saved = [(_numpy.set_bit_generator, _numpy.get_bit_generator())]
+    if views := twisters.global_views():
+        saved += [(v.__setitem__, _WHOLE, bytes(v)) for v in (*views, twisters.words_of(_ROW_BITS))]
+        saved.append((setattr, twisters.python, "gauss_next", twisters.python.gauss_next))
+    else:
+        saved.append((random.setstate, random.getstate()))
+        saved.append((np.random.set_state, np.random.get_state(legacy=False)))
+    if generator := _torch_generator():
+        saved.append((generator.set_state, generator.get_state()))
+    return saved
 
 
-def _restore(saved: list[tuple[Any, Any]]) -> None:
-    for restore, state in saved:
-        restore(state)
+def _restore(saved: Saved) -> None:
+    for function, *arguments in saved:
+        function(*arguments)
 
 
 def _shares_generators() -> bool:
@@ -61,7 +58,7 @@ class PrivateRandomness:
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self._inside: list[tuple[Any, Any]] = []
+        self._inside: Saved = []
 
     def __enter__(self) -> None:
         self._outside = _save()
@@ -78,30 +75,18 @@ class PrivateRandomness:
         _restore(self._outside)
 
 
-def _words_at(address: int, count: int) -> np.ndarray:
-    return np.ctypeslib.as_array((ctypes.c_uint32 * count).from_address(address)).view(np.uint32)
+@functools.cache
+def _kernel() -> tuple[Callable[[int], None], np.ndarray]:
+    """With its two pools of random bytes."""
+    from mploader.kernels.twisters import POOL_BYTES, seed_twisters
+
+    return seed_twisters(), np.random.default_rng(0).integers(256, size=(2, POOL_BYTES), dtype="u1")
 
 
-class _Twisters:
-    """Writable views of the two generators' states."""
-
-    def __init__(self) -> None:
-        size = (2, (1 << _POOL_BITS) + _WORDS)
-        self.first, self.second = np.random.default_rng(0).integers(0, 1 << 32, size, np.uint32)
-        self.python: Any = random.random.__self__  # type: ignore[attr-defined]
-        self.numpy = np.random.MT19937(0)
-        numpy_state = _words_at(self.numpy.ctypes.state_address, _WORDS + 1)
-        python_state = _words_at(id(self.python) + object.__basicsize__, _WORDS + 1)
-        self.numpy_words, self.numpy_position = numpy_state[:-1], numpy_state[-1:].data
-        self.python_words, self.python_position = python_state[1:], python_state[:1].data
-        # Write there only if both hold their state where we think.
-        known = self.numpy.state["state"]
-        self.usable = numpy_state.tolist() == [*known["key"], known["pos"]] and (
-            tuple(np.roll(python_state, -1).tolist()) == random.getstate()[1]
-        )
-
-
-_twisters = functools.cache(_Twisters)
+def preload() -> None:
+    """Load what ``seeded_rows`` needs, so that forked workers inherit it."""
+    with seeded_rows(np.zeros(1, np.uint64)) as rows:
+        next(rows)
 
 
 @contextlib.contextmanager
@@ -115,28 +100,38 @@ def seeded_rows(seeds: np.ndarray) -> Iterator[Iterator[Any]]:
         return
     saved = _save()
     try:
-        yield _seed_each(seeds)
+        _numpy.set_bit_generator(_ROW_BITS)
+        views, generator = twisters.global_views(), _torch_generator()
+        # Without torch, the kernel is given somewhere else to write.
+        torch = twisters.torch_view(generator) if generator else memoryview(bytearray(4096))
+        yield _written(seeds, *views, torch, generator) if views and torch else _seeded(seeds)
     finally:
         _restore(saved)
 
 
-def _seed_each(seeds: np.ndarray) -> Iterator[None]:
-    twisters, torch_generator = _twisters(), _torch_generator()
-    first, second, xor = twisters.first, twisters.second, np.bitwise_xor
-    _numpy.set_bit_generator(twisters.numpy)
-    offsets = seeds.view(np.uint16).reshape(-1, 4).tolist()
-    for seed, (a, b, c, d) in zip(seeds.tolist(), offsets, strict=True):
-        if twisters.usable:
-            # Each state is two windows on fixed random words, placed by the row's seed.
-            xor(first[a : a + _WORDS], second[b : b + _WORDS], twisters.numpy_words)
-            xor(first[c : c + _WORDS], second[d : d + _WORDS], twisters.python_words)
-            if twisters.numpy_position[0]:  # it was used, and may hold a spare normal deviate
-                _numpy.set_bit_generator(twisters.numpy)
-            twisters.numpy_position[0] = twisters.python_position[0] = 0
-            twisters.python.gauss_next = None
-        else:
-            random.seed(seed)
-            np.random.seed([a, b, c, d])
-        if torch_generator:
-            torch_generator.manual_seed(seed)
+def _written(
+    seeds: np.ndarray, python: memoryview, spare: memoryview, torch: memoryview, generator: Any
+) -> Iterator[None]:
+    (seed_row, pools), head = _kernel(), twisters.TORCH_HEAD.size
+    words = *pools, twisters.words_of(_ROW_BITS), python[4:], torch[head:]
+    table = np.empty((len(seeds), 6), np.uint64)
+    table[:, 0], table[:, 1:] = seeds, list(map(system.address, words))
+    rng, torch_position = twisters.python, torch[head - 4 : head].cast("I")
+    if generator:
+        generator.manual_seed(0)
+    for row in range(start := table.ctypes.data, start + table.nbytes, table.strides[0]):
+        rng.gauss_next, spare[0] = None, 0  # each may hold a normal deviate from the last row
+        if torch_position[0]:
+            generator.manual_seed(0)
+        seed_row(row)
+        yield None
+
+
+def _seeded(seeds: np.ndarray) -> Iterator[None]:
+    generator = _torch_generator()
+    for seed in seeds.tolist():
+        random.seed(seed)
+        np.random.seed([seed & 0xFFFF_FFFF, seed >> 32, 1])  # without the 1 it equals Python's
+        if generator:
+            generator.manual_seed(seed)
         yield None

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from mploader.blocks import columns
+from mploader.blocks import columns, seeding
 from mploader.blocks.block import blame
 from mploader.blocks.columns import Column, Virtual
 from mploader.blocks.draws import Draws
-from mploader.blocks.seeding import seeded_rows
 from mploader.blocks.writer import RowWriter
 from mploader.declared import name_of
 from mploader.transforms.base import Transform
@@ -29,6 +28,9 @@ class PythonFunctions(Transform, abstract=True):
     def label(self) -> str:
         return ", ".join(map(name_of, self.functions))
 
+    def preload(self) -> None:
+        seeding.preload()
+
     def arguments_by_row(self, values: list[Column]) -> Iterable[Sequence[Any]]:
         rows = (c.arguments() if isinstance(c, Virtual) else columns.each_row(c) for c in values)
         return zip(*rows, strict=True)
@@ -41,7 +43,7 @@ class PythonFunctions(Transform, abstract=True):
         functions, words = self.functions, status.words
         origin, function = None, functions[0]
         try:
-            with seeded_rows(draws.bits()) as seeds:
+            with seeding.seeded_rows(draws.bits()) as seeds:
                 rows = zip(
                     draws.origins.tolist(), self.arguments_by_row(values), seeds, strict=False
                 )

@@ -1,0 +1,73 @@
+"""Writable views of the states of the global random generators, which are Mersenne Twisters.
+
+Their own accessors take 10 to 90 µs. None of the layouts is published, so each is first checked
+on a generator of ours, and callers have a slow way for when it is not as we think.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import random
+import struct
+from typing import Any
+
+import numpy as np
+
+TWISTER = struct.Struct("625I")  # its words, and a position: first in Python's, last in NumPy's
+SPARE = struct.Struct("i4xd")  # whether NumPy holds a second normal deviate, and that deviate
+# Before its words, torch has its seed, the words left, a flag and a position; after, its deviates.
+TORCH_HEAD, _TORCH_TAIL_BYTES = struct.Struct("QiiI"), 28
+_SEARCHED_BYTES = 256
+
+python: Any = random.random.__self__  # type: ignore[attr-defined]
+numpy: Any = np.random.random.__self__  # type: ignore[attr-defined]
+
+
+def _view(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+
+@functools.lru_cache(2)  # which also keeps the generator alive
+def words_of(bits: np.random.MT19937) -> memoryview:
+    """A ``TWISTER``. It may be used if ``global_views`` gives any."""
+    return _view(bits.ctypes.state_address, TWISTER.size)
+
+
+@functools.cache
+def global_views() -> tuple[memoryview, memoryview] | None:
+    """Python's ``TWISTER``, and NumPy's ``SPARE``."""
+    probe = np.random.RandomState(bits := np.random.MT19937(0))
+    probe.standard_normal()
+    known: Any = probe.get_state()
+    place = bytes(_view(id(probe), type(probe).__basicsize__)).find(SPARE.pack(*known[3:]))
+    *words, position = python.getstate()[1]
+    ours = _view(id(python) + object.__basicsize__, TWISTER.size)
+    if (
+        place < 0
+        or words_of(bits) != TWISTER.pack(*known[1].tolist(), known[2])
+        or ours != TWISTER.pack(position, *words)
+    ):
+        return None
+    return ours, _view(id(numpy) + place, SPARE.size)
+
+
+def torch_view(generator: Any) -> memoryview | None:
+    """A CPU generator's ``TORCH_HEAD``, its words, and its spare deviates."""
+    kind: Any = type(generator)
+    offset = _torch_offset(kind)
+    size = TORCH_HEAD.size + TWISTER.size - 4 + _TORCH_TAIL_BYTES
+    return None if offset is None else _view(generator._cdata + offset, size)
+
+
+@functools.cache
+def _torch_offset(kind: Any) -> int | None:
+    probe, seed = kind(), 0x1234_5678
+    if not hasattr(probe, "_cdata"):
+        return None
+    address = probe.manual_seed(seed)._cdata
+    offset = bytes(_view(address, _SEARCHED_BYTES)).find(struct.pack("Qi", seed, 1))
+    known: Any = np.random.RandomState(seed).get_state()  # both fill their words in one way
+    expected = bytes(4) + known[1].tobytes()
+    found = offset >= 0 and _view(address + offset + TORCH_HEAD.size - 4, len(expected)) == expected
+    return offset if found else None
