@@ -95,6 +95,7 @@ class BaseIterator(_BaseDataLoaderIter):
 
     @property
     def dataset(self) -> Any:
+        """The loader's dataset."""
         return self._dataset
 
     @property
@@ -103,6 +104,7 @@ class BaseIterator(_BaseDataLoaderIter):
         return self._shared_seed
 
     def set_seeds(self, base_seed: int, shared_seed: int | None) -> None:
+        """Replace the seeds that were drawn for this epoch."""
         self.base_seed, self._shared_seed = base_seed, shared_seed
         if shared_seed is not None:
             seed_datapipe(self._dataset, shared_seed)
@@ -114,9 +116,11 @@ class BaseIterator(_BaseDataLoaderIter):
 
     @property
     def sampler_iterator(self) -> Iterator[Any]:
+        """The keys that have not been drawn yet."""
         return self._sampler_iter
 
     def restart_sampler(self, loader: DataLoader[Any]) -> None:
+        """Begin the sampler's next pass, as torch does at the start of an epoch."""
         super()._reset(loader)
 
     def rewind(self, loader: DataLoader[Any]) -> None:

@@ -42,6 +42,7 @@ class Transform(Declared, ABC, abstract=True):
 
     @property
     def label(self) -> str:
+        """Its name in errors and profiles."""
         return type(self).__name__
 
     def columns_after(self, count: int | None) -> int | None:

@@ -32,10 +32,12 @@ class PythonFunctions(Transform, abstract=True):
         seeding.preload()
 
     def arguments_by_row(self, values: list[Column]) -> Iterable[Sequence[Any]]:
+        """What the first function is given for each row."""
         rows = (c.arguments() if isinstance(c, Virtual) else columns.each_row(c) for c in values)
         return zip(*rows, strict=True)
 
     def writer(self, capacity: int) -> RowWriter:
+        """What gathers the results of that many rows into columns."""
         return RowWriter(capacity)
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:

@@ -1,0 +1,46 @@
+"""Data in memory comes out the same by every route, and its owner's changes are always seen."""
+
+import numpy as np
+import psutil
+import pytest
+
+import mploader as ml
+from mploader.workers import streaming
+
+
+@pytest.mark.parametrize("width", [4, 3000, 20_000])  # inline, on threads, and copied in bulk
+def test_plain_gathers_fork_nothing_and_see_every_change(width):
+    streaming.prepare()
+    rows, before = np.zeros((400, width), np.float32), psutil.Process().children()
+    iterator = ml.NumpySlicesDataset((rows, np.arange(400))).batch(32).create_tuple_iterator()
+    for epoch in range(4):
+        rows[:] = np.random.default_rng(epoch).random(rows.shape, np.float32)
+        batches = list(iterator)
+        assert psutil.Process().children() == before
+        values, numbers = map(np.concatenate, zip(*batches, strict=True))
+        assert sorted(numbers) == list(range(400))
+        np.testing.assert_array_equal(values, rows[numbers])
+
+
+def test_a_class_sampler_sees_changed_labels():
+    labels = np.arange(12) % 2
+    dataset = ml.NumpySlicesDataset({"label": labels}, sampler=ml.PKSampler(2))
+    assert sorted(int(label) for (label,) in dataset) == [0, 0, 1, 1]
+    labels[:] = np.arange(12) // 4
+    assert sorted(int(label) for (label,) in dataset) == [0, 0, 1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_shuffled_text_and_ragged_rows_stay_with_their_numbers(workers):
+    rng = np.random.default_rng(0)
+    ids = [rng.integers(1, 99, size, np.int16) for size in rng.integers(0, 300, 3000)]
+    texts = ["añ€😀b"[: n % 6] * (n % 90) + "x" * (n % 7) for n in range(3000)]
+    data = {"ids": ids, "text": texts, "n": range(3000)}
+    dataset = ml.NumpySlicesDataset(data, num_parallel_workers=workers)
+    seen = []
+    for padded, words, numbers in list(dataset.padded_batch(64, pad_info={"ids": (None, -1)})):
+        assert words.tolist() == [texts[n] for n in numbers]
+        width = max(len(ids[n]) for n in numbers)
+        assert padded.tolist() == [[*ids[n], *[-1] * (width - len(ids[n]))] for n in numbers]
+        seen += numbers.tolist()
+    assert sorted(seen) == list(range(3000))
