@@ -11,6 +11,7 @@ import contextlib
 import copy
 import functools
 import os
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -131,18 +132,33 @@ class Ahead:
         self._batches, self._uploader, self._mark = batches, uploader, mark
         self._waiting: Transfer | Exception | None = None
         self.marked: Any = None
+        self.interruption: type[BaseException] | None = None
+        self._turn = threading.RLock()  # threads may share an iterator
 
     def __iter__(self) -> Ahead:
         return self
 
     def __next__(self) -> Any:
-        if self._waiting is None:
-            self._pull()
-        current, self._waiting, self.marked = self._waiting, None, None
-        if not isinstance(current, Transfer):
-            raise current or StopIteration  # an epoch's end or an error, each in its turn
-        self._pull()
-        return current.finish()
+        before = self.marked
+        try:
+            with self._turn:
+                if self.interruption:
+                    raise RuntimeError(
+                        f"this iterator's batches were stopped by {self.interruption.__name__}. "
+                        "Begin a new loop."
+                    )
+                if self._waiting is None:
+                    self._pull()
+                current, self._waiting, before, self.marked = self._waiting, None, self.marked, None
+                if not isinstance(current, Transfer):
+                    raise current or StopIteration  # an epoch's end or an error, each in its turn
+                self._pull()
+                return current.finish()
+        except Exception:
+            raise
+        except BaseException as error:  # the batches in hand are lost
+            self.interruption, self.marked = error.__class__, before or self.marked
+            raise
 
     def _pull(self) -> None:
         self.marked = self._mark()
@@ -153,4 +169,4 @@ class Ahead:
 
     def drop(self) -> None:
         """Forget the batch that is waiting."""
-        self._waiting = self.marked = None
+        self._waiting = self.marked = self.interruption = None

@@ -6,6 +6,7 @@ from conftest import workers_alive
 
 import mploader as ml
 from mploader import transforms, vision
+from mploader.device import Uploader
 
 torch = pytest.importorskip("torch")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -159,3 +160,20 @@ def test_a_server_gets_one_batch_of_zeros_and_no_workers(monkeypatch, role):
     monkeypatch.setattr("os.fork", None)
     ((x, n),) = ml.DatasetHelper(numbers().map(lambda x: x + 1, num_parallel_workers=2))
     assert (x.tolist(), n.tolist()) == ([[0, 0], [0, 0]], [0, 0])
+
+
+def test_ctrl_c_during_the_copy_ahead_loses_no_batch(monkeypatch):
+    start, calls = Uploader.start, iter(range(99))
+
+    def interrupted_once(uploader, batch):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        return start(uploader, batch)
+
+    monkeypatch.setattr(Uploader, "start", interrupted_once)
+    rows, seen = iter(ml.NumpySlicesDataset(range(8), shuffle=False).to_device("cpu")), []
+    with pytest.raises(KeyboardInterrupt):
+        seen.extend(rows)
+    with pytest.raises(RuntimeError, match="stopped by KeyboardInterrupt"):
+        next(rows)
+    assert [int(n) for (n,) in [*seen, *rows]] == list(range(8))

@@ -36,6 +36,7 @@ class Slot:
         "__weakref__",
         "address",
         "away",
+        "backed",
         "filled",
         "holds",
         "idle_since",
@@ -50,6 +51,7 @@ class Slot:
         self.memory = memory
         self.size = len(memory)
         self.address: int = np.frombuffer(memory, np.uint8).ctypes.data
+        self.backed = self.size  # the bytes that can be stored to without a bus error
         self.filled = 0  # the most bytes that the reader has been sent in it
         self.holds = 0
         self.away = False
@@ -89,9 +91,8 @@ class Leases:
         lent = [
             (key, slot) for key, (watch, slot) in self._live.copy().items() if watch() is not None
         ]
-        for key, _ in lent:
-            self._live.pop(key, None)
-        return [slot for _, slot in lent]
+        # A fork calls this from any thread, so another may just have handed one back.
+        return [slot for key, slot in lent if self._live.pop(key, None)]
 
 
 class Pool:
@@ -120,7 +121,11 @@ class Pool:
             system.populate(slot.memory, nbytes)
             slot.stale = False
         slot.holds = 1
-        return self._leases.lend(slot)
+        lease = self._leases.lend(slot)
+        if nbytes > slot.backed:
+            system.commit(slot.memory, nbytes)
+            slot.backed = nbytes
+        return lease
 
     def trim(self, idle_s: float = _IDLE_S) -> list[Slot]:
         """Let go of the slots that have been free for ``idle_s``, and return them."""
@@ -213,6 +218,7 @@ class SharedPool(Pool):
         return slot
 
     def _add(self, slot: Slot) -> None:
+        slot.backed = slot.filled
         self._slots[slot.number] = slot
         bisect.insort(self._by_address, slot, key=_address)
 

@@ -68,7 +68,9 @@ class DeviceIterator:
         self._rows, self._ahead = rows, Ahead(rows, uploader, rows.bookmark)
 
     def __iter__(self) -> Self:
-        if self._ahead.marked is None:
+        if self._ahead.interruption:
+            self.load_state_dict(self.state_dict())
+        elif self._ahead.marked is None:
             iter(self._rows)
         return self
 
