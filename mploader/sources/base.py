@@ -10,19 +10,13 @@ import numpy as np
 from mploader.blocks import freshness
 from mploader.blocks.columns import bounds_of
 from mploader.blocks.freshness import FileChanged
-from mploader.packed import PackedList
 from mploader.plan.source import Source
 from mploader.sources import mappings
 from mploader.sources.files import DataFile
 from mploader.sources.filesets import parts_of
+from mploader.sources.perfile import shared
 
 T = TypeVar("T")
-_MOST_OBJECTS = 4096
-
-
-def shared(items: Sequence[T]) -> Sequence[T]:
-    """Packed if they are many, since a worker copies each page on which it touches an object."""
-    return PackedList(items) if isinstance(items, list) and len(items) > _MOST_OBJECTS else items
 
 
 class FileSource(Source):

@@ -20,10 +20,10 @@ from mploader.plan import build
 from mploader.plan.base import Context, Rows
 from mploader.plan.source import Read, Reader, Source
 from mploader.plan.stages import Map
-from mploader.sources.base import shared
 from mploader.sources.damage import Damage
 from mploader.sources.files import DataFile, without_waiting
 from mploader.sources.images.fields import Field, Labels, Texts
+from mploader.sources.perfile import shared
 from mploader.sources.remote import Objects, RemotePath, fetch_ahead, read_all
 from mploader.sources.remote_store import OBJECTS_AT_ONCE
 

@@ -21,6 +21,10 @@ _FREE_CELLS, _MOST_PADDING = 1 << 24, 100  # a padded table: so many cells, and 
 _TASK_OF_KEY = {"segments_info": "Panoptic", "caption": "Captioning", "keypoints": "Keypoint"}
 
 
+class _TooWide(ValueError):
+    """A table would be nearly all padding."""
+
+
 def run_lengths(text: str) -> list[int]:
     """Compressed counts: five bits a character, lowest first, with a bit for "more follow".
 
@@ -61,7 +65,7 @@ def _numbers(values: Any, width: int) -> np.ndarray:
 def _padded(rows: list[Any], fill: float) -> np.ndarray:
     width = max(map(len, rows), default=0)
     if len(rows) * width > _FREE_CELLS + _MOST_PADDING * sum(map(len, rows)):
-        raise ValueError(f"{len(rows):,} lists padded to {width:,} numbers pass the limit")
+        raise _TooWide(f"{len(rows):,} lists padded to {width:,} numbers pass the limit")
     table = np.full((len(rows), width), fill, np.float32)
     for row, values in zip(table, rows, strict=True):
         row[: len(values)] = values
@@ -142,8 +146,8 @@ class Annotations:
         try:
             return convert(values)
         except (ValueError, TypeError, LookupError, OverflowError) as error:
-            if len(notes) > 1:
-                for note in notes:
+            if len(notes) > 1 or isinstance(error, _TooWide):
+                for note in notes if len(notes) > 1 else ():
                     self._converted([note], key, convert, wanted)
                 first = f"from annotation {notes[0].get('id')} on"
                 raise ValueError(f"{self.path}: in {key!r}, {first}, {error}") from None

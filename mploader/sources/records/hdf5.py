@@ -24,7 +24,8 @@ from mploader.samplers import Sampler, Shuffle
 from mploader.sources.derived import cached_index
 from mploader.sources.files import DataFile
 from mploader.sources.filesets import FileSampler, Patterns, by_part, expand
-from mploader.sources.records.indexed import Indexes, RecordSource
+from mploader.sources.perfile import shared
+from mploader.sources.records.indexed import RecordSource
 from mploader.sources.records.packed import HELD_BYTES, PackedDataset, Packing
 from mploader.workers import slots
 
@@ -42,21 +43,22 @@ class HDF5Source(RecordSource):
     def __init__(
         self, files: Sequence[DataFile], choose: Callable[[Catalog], dict[str, Layout]]
     ) -> None:
-        self.layouts: list[dict[str, Layout]] = []
+        layouts: list[dict[str, Layout]] = []
         self.linked: dict[int, list[DataFile]] = {}
         counts = []
         for file in files:
             catalog = file.verified(functools.partial(hdf5.read_catalog, file.path))
             try:
-                self.layouts.append(choose(catalog))
-                counts.append(_count(self.layouts[-1]))
-                if linked := _linked(file, self.layouts[-1]):
+                layouts.append(choose(catalog))
+                counts.append(_count(layouts[-1]))
+                if linked := _linked(file, layouts[-1]):
                     self.linked[len(counts) - 1] = linked
-                _check_size(self.layouts[-1], sum(each.size for each in (file, *linked)))
-                _check_alike(self.layouts[-1], self.layouts[0], files[0].path)
+                _check_size(layouts[-1], sum(each.size for each in (file, *linked)))
+                _check_alike(layouts[-1], layouts[0], files[0].path)
             except ValueError as error:
                 raise ValueError(f"in {file.path}, {error}") from None
-        super().__init__(files, counts, {name: c.dtype for name, c in self.layouts[0].items()})
+        self.layouts = shared(layouts)
+        super().__init__(files, counts, {name: c.dtype for name, c in layouts[0].items()})
 
     def place(self, part: int, record: int) -> str:
         return f"{self.files[part].path}, row {record}"
@@ -138,22 +140,23 @@ def _check_alike(layouts: Mapping[str, Layout], first: Mapping[str, Layout], pat
             raise ValueError(f"{name!r} is {here}, but in {path} it is {there}")
 
 
+def _map(source: HDF5Source, part: int) -> tuple[np.ndarray, dict[Stored, np.ndarray]]:
+    """A file's bytes, and where the chunks that we read ourselves are."""
+    file, chunks = source.files[part], {}
+    for stored in _datasets(source.layouts[part]):
+        if stored.chunk and (stored.mapped or stored.deflated):
+            scan = functools.partial(hdf5.chunk_spans, file.path, stored)
+            chunks[stored] = cached_index(file, f"{hdf5.INDEX_KIND} {stored.name}", scan)
+        if stored.chunk and stored.mapped:
+            chunks[stored] = chunks[stored].reshape(-1, 2)[:, 0]
+            hdf5_rows.check_chunks(file.path, stored, chunks[stored], file.size)
+    return file.map(), chunks
+
+
 class _Reader:
     def __init__(self, source: HDF5Source) -> None:
         self._source, self._slabs = source, hdf5_rows.Slabs(HELD_BYTES)
-        self._mapped = Indexes(self._map, source.most_mapped)
-
-    def _map(self, part: int) -> tuple[np.ndarray, dict[Stored, np.ndarray]]:
-        """A file's bytes, and where the chunks that we read ourselves are."""
-        file, chunks = self._source.files[part], {}
-        for stored in _datasets(self._source.layouts[part]):
-            if stored.chunk and (stored.mapped or stored.deflated):
-                scan = functools.partial(hdf5.chunk_spans, file.path, stored)
-                chunks[stored] = cached_index(file, f"{hdf5.INDEX_KIND} {stored.name}", scan)
-            if stored.chunk and stored.mapped:
-                chunks[stored] = chunks[stored].reshape(-1, 2)[:, 0]
-                hdf5_rows.check_chunks(file.path, stored, chunks[stored], file.size)
-        return file.map(), chunks
+        self._mapped = functools.lru_cache(source.most_mapped)(functools.partial(_map, source))
 
     def __call__(self, rows: np.ndarray, dtypes: Dtypes) -> Mapping[str, Column]:
         source, count = self._source, len(rows)
@@ -224,13 +227,13 @@ class _Reader:
     def _slab(self, part: int, stored: Stored, file: Callable[[], Any], rows: slice) -> np.ndarray:
         slab = None
         if stored.deflated:
-            data, chunks = self._mapped[part]
+            data, chunks = self._mapped(part)
             slab = hdf5_rows.inflate_slab(stored, rows, data, chunks[stored])
         return hdf5_rows.read_slab(file()[stored.name], rows) if slab is None else slab
 
     def _addresses(self, part: int, stored: Stored, numbers: np.ndarray) -> tuple[Any, np.ndarray]:
         """The mapping, which must be held, and where these rows are in it."""
-        data, chunks = self._mapped[part]
+        data, chunks = self._mapped(part)
         if not stored.chunk_rows:
             return data, numbers * stored.row_bytes + (data.ctypes.data + stored.offset)
         chunk = numbers // stored.chunk_rows

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,9 @@ MOST_OPEN_FILES = 4096  # each costs a mapping or two, of which a process may ha
 class RecordSource(FileSource):
     """Rows that lie in ``files``, and are decoded when they are needed."""
 
-    def __init__(self, files: Sequence[DataFile], counts: Sequence[int], dtypes: Dtypes) -> None:
+    def __init__(
+        self, files: Sequence[DataFile], counts: Sequence[int] | np.ndarray, dtypes: Dtypes
+    ) -> None:
         super().__init__(files, counts)
         self.dtypes, self.columns = dtypes, tuple(dtypes)
         self.most_mapped = most_mapped((file.path for file in files), MOST_OPEN_FILES)
@@ -49,25 +50,6 @@ class RecordSource(FileSource):
 
     def place(self, part: int, record: int) -> str:
         return f"{self.files[part].path}, record {record}"
-
-
-class Indexes:
-    """Each file's index, made when it is first asked for. Forked workers share those."""
-
-    def __init__(self, build: Callable[[int], Any], most: int = MOST_OPEN_FILES) -> None:
-        self._build, self._most = build, most
-        self._built: dict[int, Any] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_built": {}}
-
-    def __getitem__(self, part: int) -> Any:
-        index = self._built.get(part)
-        if index is None:
-            index = self._build(part)
-            if len(self._built) < self._most:
-                self._built[part] = index
-        return index
 
 
 class Locator:

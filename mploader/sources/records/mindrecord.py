@@ -23,7 +23,8 @@ from mploader.sources import damage
 from mploader.sources.derived import cached_index
 from mploader.sources.files import DataFile, resolve
 from mploader.sources.filesets import FileSampler, Patterns, expand
-from mploader.sources.records.indexed import Indexes, Locator, RecordSource
+from mploader.sources.perfile import Indexes, shared
+from mploader.sources.records.indexed import Locator, RecordSource
 from mploader.sources.remote import fetch_ahead
 
 _LABEL_ROWS = 1 << 16
@@ -39,7 +40,7 @@ class MindSource(RecordSource):
         sample: Mapping[str, Any] | None = None,
         padding: int = 0,
     ) -> None:
-        self.headers = headers = [
+        headers = [
             file.verified(functools.partial(mindrecord.read_header, file.path)) for file in files
         ]
         schemas = [{field.name: field for field in h.blobs + h.scalars} for h in headers]
@@ -52,11 +53,9 @@ class MindSource(RecordSource):
                 )
         names = checks.columns("columns_list", columns_list or sorted(fields), sorted(fields))
         super().__init__(files, [h.rows for h in headers], {n: fields[n].dtype for n in names})
-        self.indexes, self.padding = Indexes(self._index), padding
-        self.tolerant = damage.is_tolerated()
+        self.headers, self.padding, self.tolerant = shared(headers), padding, damage.is_tolerated()
         with damage.could_be_tolerated():
-            for part in range(len(files)):
-                self.indexes[part]
+            self.indexes = Indexes(self._index, len(files))
         self.sample = {} if sample is None else {n: _padding(fields[n], sample) for n in names}
 
     def __len__(self) -> int:

@@ -23,7 +23,8 @@ from mploader.sources import damage
 from mploader.sources.derived import cached_index
 from mploader.sources.files import DataFile, PathLike
 from mploader.sources.filesets import FileSampler, Patterns, by_part, expand
-from mploader.sources.records.indexed import Indexes, Locator, RecordSource
+from mploader.sources.perfile import Indexes, shared
+from mploader.sources.records.indexed import Locator, RecordSource
 from mploader.sources.records.packed import HELD_BYTES, PackedDataset, Packing
 from mploader.sources.schema import Field, Schema
 
@@ -40,36 +41,59 @@ class TFRecordSource(RecordSource):
         compression: str | None = None,
         checksums: bool = True,
     ) -> None:
-        self.files, self.checksums, self.tolerant = files, checksums, damage.is_tolerated()
-        self.compressed = [_is_compressed(file, compression) for file in files]
-        self.indexes = Indexes(self._index)
+        self.files, self.checksums, self.tolerant = shared(files), checksums, damage.is_tolerated()
+        self.compressed = np.array([_is_compressed(file, compression) for file in files])
+        # One pass over a compressed file finds both its access points and its records.
+        self._scanned: dict[int, np.ndarray] = {}
         with damage.could_be_tolerated():
-            indexes = map(self.indexes.__getitem__, range(len(files)))
-            ends = [(len(bounds) - 1, int(bounds[-1])) for bounds, _ in indexes]
-        super().__init__(files, [count for count, _ in ends], {})
-        self.content_bytes = sum(size for _, size in ends)
-        self.streamed = any(self.compressed) and self.content_bytes > HELD_BYTES
+            self.points = Indexes(self._points, len(files))
+            self.indexes = Indexes(self._index, len(files))
+        super().__init__(self.files, np.array(self.indexes.lengths()) - 1, {})
+        self.content_bytes = sum(int(self.indexes[part][-1]) for part in range(len(files)))
+        self.streamed = bool(self.compressed.any()) and self.content_bytes > HELD_BYTES
         self.features = self._features(fields, columns_list)
         self.dtypes = {name: feature.dtype for name, feature in self.features.items()}
         self.columns = tuple(self.features)
 
-    def _index(self, part: int) -> tuple[np.ndarray, np.ndarray | None]:
-        """The bounds of a file's records, and its access points if it is compressed."""
-        file, points = self.files[part], None
-        scanner = tfrecord.Scanner(file.path, file.size, self.tolerant)
-        if self.compressed[part]:
-            points = cached_index(file, compressed.INDEX_KIND, lambda: _points(file, scanner), True)
+    def _points(self, part: int) -> np.ndarray:
+        """The access points of a compressed file, and none for another."""
+        if not self.compressed[part]:
+            return np.zeros(0)
+        file = self.files[part]
 
         def scan() -> np.ndarray:
-            if points is None:
-                scanner.feed(file.map())
-            elif not scanner.count:  # the points were known
-                for piece in compressed.Inflated(file.path, points).pieces():
+            scanner = tfrecord.Scanner(file.path, file.size, self.tolerant)
+            try:
+                points = compressed.access_points(file.path, scanner.feed)
+            except ValueError as error:
+                if ", record " in str(error):
+                    raise
+                raise ValueError(
+                    f"{error}, in or after record {max(scanner.count - 1, 0)}"
+                ) from None
+            self._scanned[part] = self._kept(part, scanner.bounds)
+            return points
+
+        return cached_index(file, compressed.INDEX_KIND, scan, True)
+
+    def _index(self, part: int) -> np.ndarray:
+        """The bounds of a file's records."""
+
+        def scan() -> np.ndarray:
+            file = self.files[part]
+            scanner = tfrecord.Scanner(file.path, file.size, self.tolerant)
+            if self.compressed[part]:
+                for piece in compressed.Inflated(file.path, self.points[part]).pieces():
                     scanner.feed(piece)
+            else:
+                scanner.feed(file.map())
             return scanner.bounds()
 
+        return self._scanned.pop(part) if part in self._scanned else self._kept(part, scan)
+
+    def _kept(self, part: int, scan: Callable[[], np.ndarray]) -> np.ndarray:
         kind = tfrecord.INDEX_KIND + " tolerant" * self.tolerant
-        return cached_index(file, kind, scan, points is not None), points
+        return cached_index(self.files[part], kind, scan, bool(self.compressed[part]))
 
     def _features(
         self, fields: Sequence[Field] | None, columns_list: checks.Names | None
@@ -147,33 +171,25 @@ class TFRecordSource(RecordSource):
         return decode_rows
 
     def _load(self, part: int) -> tuple[np.ndarray, np.ndarray]:
-        file, (bounds, points) = self.files[part], self.indexes[part]
-        if points is None:
+        file, bounds = self.files[part], self.indexes[part]
+        if not self.compressed[part]:
             return file.map(), bounds
-        content = compressed.Inflated(file.path, points).read(0, int(bounds[-1]))
+        content = compressed.Inflated(file.path, self.points[part]).read(0, int(bounds[-1]))
         return np.frombuffer(content, np.uint8), bounds
 
     def place(self, part: int, record: int) -> str:
-        return f"{super().place(part, record)} at byte {self.indexes[part][0][record]:,}"
+        return f"{super().place(part, record)} at byte {self.indexes[part][record]:,}"
 
     def packing(self) -> Packing | None:
         if not self.streamed:
             return None
         runs = []
-        for bounds, points in map(self.indexes.__getitem__, range(len(self.files))):
+        for part in range(len(self.files)):
+            bounds, points = self.indexes[part], self.points[part]
             spaced = np.arange(0, bounds[-1], compressed.SPACING)
-            starts = bounds.searchsorted(spaced if points is None else points["plain"])
+            starts = bounds.searchsorted(points["plain"] if len(points) else spaced)
             runs.append(np.diff(np.union1d(starts, [0, len(bounds) - 1])))
         return Packing(runs, self.content_bytes // len(self))
-
-
-def _points(file: DataFile, scanner: tfrecord.Scanner) -> np.ndarray:
-    try:
-        return compressed.access_points(file.path, scanner.feed)
-    except ValueError as error:
-        if ", record " in str(error):
-            raise
-        raise ValueError(f"{error}, in or after record {max(scanner.count - 1, 0)}") from None
 
 
 def _is_compressed(file: DataFile, stated: str | None) -> bool:
@@ -200,9 +216,9 @@ class _Inflater:
         source, records = self._source, np.empty((1, len(rows), 2), np.int64)
         self._held = []
         for part, positions, numbers in by_part(source.bounds, rows):
-            file, (bounds, points) = source.files[part], source.indexes[part]
+            file, bounds, points = source.files[part], source.indexes[part], source.points[part]
             starts, lengths = bounds[numbers], bounds[numbers + 1] - bounds[numbers]
-            if points is None:
+            if not len(points):
                 data = file.map()
             else:
                 data, starts = self._inflate(file, bounds, points, numbers)

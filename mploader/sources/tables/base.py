@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mploader.blocks.columns import Column, bounds_of
+from mploader.blocks.columns import Column
 from mploader.blocks.strings import Strings
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
@@ -20,6 +20,7 @@ from mploader.sources import damage
 from mploader.sources.base import FileSource
 from mploader.sources.files import DataFile, without_waiting
 from mploader.sources.filesets import FileSampler
+from mploader.sources.perfile import Indexes, shared
 from mploader.sources.tables.textfiles import Scan, TextFile
 from mploader.transforms.base import in_groups
 from mploader.workers import slots
@@ -75,56 +76,38 @@ class RecordSource(SpanSource):
     def __init__(self, files: Sequence[TextFile], scans: Sequence[Scan]) -> None:
         numbers = {scan: number for number, scan in enumerate(dict.fromkeys(scans))}
         self._scans, self._scan_of = list(numbers), np.array([numbers[scan] for scan in scans])
-        self._mapped: dict[int, np.ndarray] = {}  # indexes in the cache
-        held, sizes = bytearray(), np.zeros(len(files), np.int64)  # the others, end to end
-        counts, first, causes = [], 0, dict[int, str]()
-        for number, file in enumerate(files):
-            with damage.could_be_tolerated():
-                index = self.scan(number, file)
-            if scans[number].tolerant:
-                causes |= {first + row: cause for row, cause in self.faults(number, index)}
-            counts.append(len(index))
-            first += len(index)
-            if index.flags.writeable and index.dtype == np.uint32:
-                held += index.data.cast("B") if len(index) else b""
-                sizes[number] = len(index)
-            else:
-                self._mapped[number] = index
-        self._held = np.frombuffer(held, np.uint32).reshape(-1, 2)
-        self.damage = damage.Damage(causes)
-        self._held_bounds = bounds_of(sizes)
-        super().__init__([file.plain for file in files], counts)
+        self.files = plain = shared([file.plain for file in files])
+        with damage.could_be_tolerated():
+            self.indexes = Indexes(self.scan, len(files))
+        super().__init__(plain, self.indexes.lengths())
+        self.damage = damage.Damage(
+            {
+                int(self.bounds[number]) + row: cause
+                for number, scan in enumerate(scans)
+                for row, cause in (
+                    self.faults(number, self.indexes[number]) if scan.tolerant else ()
+                )
+            }
+        )
 
-    def __getstate__(self) -> dict[str, Any]:
-        """An index that is mapped from the cache is found there again."""
-        return vars(self) | {"_mapped": {}}
-
-    def scan(self, number: int, file: TextFile) -> np.ndarray:
-        return self._scans[self._scan_of[number]].index(file)
+    def scan(self, number: int) -> np.ndarray:
+        """The span of each record of a file."""
+        return self._scans[self._scan_of[number]].index(TextFile(self.files[number]))
 
     def faults(self, number: int, index: np.ndarray) -> Iterator[tuple[int, str]]:
         """Each record of a file that a tolerant scan found to be damaged, and how."""
         rows = np.flatnonzero(index[:, 0] == index[:, 1]).tolist()
         return zip(rows, itertools.repeat(self.faulty), strict=False)
 
-    def index(self, number: int) -> np.ndarray:
-        """The span of each record of a file."""
-        start, stop = self._held_bounds[number : number + 2].tolist()
-        if start < stop:
-            return self._held[start:stop]
-        if number not in self._mapped:
-            self._mapped[number] = self.scan(number, TextFile(self.files[number]))
-        return self._mapped[number]
-
     def records(self, rows: np.ndarray) -> Strings:
-        return self.verified(self.fetch, rows, lambda n: (self.files[n], self.index(n)))
+        return self.verified(self.fetch, rows, lambda n: (self.files[n], self.indexes[n]))
 
     def where(self, row: int) -> str:
         number = int(self.file_of(row))
         file = TextFile(self.files[number])
         try:
             file.plain.check()
-            return file.where(int(self.index(number)[row - self.bounds[number], 0]))
+            return file.where(int(self.indexes[number][row - self.bounds[number], 0]))
         except OSError:  # its lines have moved
             return f"{file.path}, record {row - self.bounds[number]}"
 

@@ -40,9 +40,9 @@ class CsvSource(ParsedSource):
         super().__init__([opening.file for opening in openings], scans, layouts)
         self._openings = ()
 
-    def scan(self, number: int, file: TextFile) -> np.ndarray:
+    def scan(self, number: int) -> np.ndarray:
         try:
-            index = super().scan(number, file)
+            index = super().scan(number)
         except FaultyRecord as fault:
             fields = self._scans[self._scan_of[number]].options[2]
             raise self._openings[number].explain(fault, fields) from None

@@ -84,7 +84,8 @@ class ParquetSource(SpanSource):
                     f"{_MOST_ROWS_A_BYTE:,} for each of its bytes"
                 )
         by_path = dict(zip(schemas, choice.fields(schemas), strict=True))
-        self.fields = [by_path[file.path] for file in files]
+        alike: dict[Any, Any] = {}  # one object for all the files that agree
+        self.fields = [alike.setdefault(by_path[f.path], by_path[f.path]) for f in files]
         self.columns = tuple(field.name for field in self.fields[0])
         # Row groups are numbered through all files.
         self.first_groups = bounds_of(np.array(list(map(len, sizes))))
