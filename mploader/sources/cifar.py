@@ -155,6 +155,7 @@ class _CifarDataset(SourceDataset):
 
     @classmethod
     def examples(cls, usage: str) -> list[str]:
+        """How the names of the files for this ``usage`` begin."""
         return [stem for kind, stem in cls.stems.items() if usage in (kind, "all")]
 
     @classmethod

@@ -42,6 +42,7 @@ class Schema(Declared):
 
     @classmethod
     def of(cls, given: Any) -> Schema:
+        """``given`` if it is a schema, or else the schema that it describes."""
         return given if isinstance(given, Schema) else cls(given)
 
     def arguments(self) -> dict[str, Any]:
@@ -73,12 +74,14 @@ class Schema(Declared):
             self.add_column(name, str(entry["type"]).lower(), entry.get("shape", scalar))
 
     def from_json(self, json_obj: Mapping[str, Any]) -> None:
+        """Take the columns and the number of rows from a parsed schema file."""
         if not isinstance(json_obj, Mapping) or "columns" not in json_obj:
             raise ValueError("a schema must be an object with the key 'columns'")
         self.parse_columns(json_obj["columns"])
         self.num_rows = checks.optional_integer("numRows", json_obj.get("numRows")) or None
 
     def to_json(self) -> str:
+        """The text of a schema file."""
         columns = [
             {
                 "name": field.name,
