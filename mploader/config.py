@@ -41,6 +41,7 @@ class Settings:
     error_mode: ErrorSamplesMode = ErrorSamplesMode.RETURN
     bad_share: float = 0.1
     bad_in_a_row: int = 100
+    prefetch_epochs: bool = False
     auto_workers: bool = False
     debug: bool = False
 
@@ -118,6 +119,15 @@ def get_prefetch_size() -> int:
     return _settings.prefetch
 
 
+def set_prefetch_epochs(enable: bool) -> None:
+    """Let pipelines with your code in them keep their workers, and begin the next epoch early."""
+    change(prefetch_epochs=checks.flag("enable", enable))
+
+
+def get_prefetch_epochs() -> bool:
+    return _settings.prefetch_epochs
+
+
 def set_executor(executor: str) -> None:
     """Run on "processes", "threads", "inline" or "ray". "auto" is processes unless tiny."""
     change(executor=checks.choice("executor", executor, EXECUTORS))
@@ -178,7 +188,7 @@ def set_error_samples_mode(error_samples_mode: ErrorSamplesMode | str) -> None:
 
     It holds for pipelines, and for each ``DataLoader`` that is not given ``on_error``.
     """
-    change(error_mode=ErrorSamplesMode(error_samples_mode))
+    change(error_mode=ErrorSamplesMode(error_samples_mode))  # type: ignore[arg-type]
 
 
 def get_error_samples_mode() -> ErrorSamplesMode:

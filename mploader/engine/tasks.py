@@ -28,6 +28,7 @@ TASK_S = 0.008  # long enough that scheduling it costs a few percent
 TASK_BYTES = 16 << 20
 _MOST_POSITIONS = 1 << 16
 _GROWTH = 16
+_USUAL_COLUMNS = 16
 
 
 class Work:
@@ -51,7 +52,9 @@ class Work:
             block = or_salvaged(lambda *span: self._compute(_own(part(task, *span))), count, level)
         # A filter's input took memory too.
         nbytes = block.nbytes * (1 if type(block) is Damaged else count) // max(len(block), 1)
-        return block, time.perf_counter() - began, nbytes, streaming.copied() - moved
+        # Each column adds to a task's fixed cost, so wide blocks are allowed longer.
+        seconds = (time.perf_counter() - began) / max(len(block.columns) / _USUAL_COLUMNS, 1)
+        return block, seconds, nbytes, streaming.copied() - moved
 
     def _compute(self, task: Task) -> Block:
         node, stages = self.recipes[task[0]]

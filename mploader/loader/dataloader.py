@@ -10,12 +10,14 @@ import torch.utils.data
 from torch.utils.data import IterableDataset
 
 from mploader import checks
+from mploader.blocks.owned import fingerprint
 from mploader.device import Uploader
-from mploader.loader import gather, private, resume, resume_marks, tolerant
+from mploader.loader import gather, mistakes, private, resume, resume_marks, tolerant
 from mploader.loader.iterators import InlineIterator, LoaderIterator, Memory
 from mploader.loader.parallel import WorkerIterator
 from mploader.loader.pipelines import PipelineBatches, unchanged
-from mploader.loader.resume_ledger import Ledger
+from mploader.loader.resume_ledger import Ledger, is_seeded, samplers_of
+from mploader.loader.seeded import SeededIterator, SeededWorkerIterator
 from mploader.loader.uploading import DeviceBatches
 from mploader.pipeline.dataset import Dataset
 from mploader.plan.bad_samples import BadSamples
@@ -34,6 +36,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     ``fuse=True`` runs torchvision's datasets and transforms on our kernels, with our random draws.
     With ``device``, each batch's tensors arrive there. ``on_error`` says whether to "raise" a bad
     sample's error, or to "replace" or "skip" the sample. By default ``config`` says, and raises.
+    With ``seed_batches``, random draws follow the batch's number and not the worker that makes it.
+    ``prefetch_epochs`` adds to that persistent workers which begin the next epoch early.
     """
 
     def __init__(
@@ -59,8 +63,25 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         fuse: bool = False,
         device: Any = None,
         on_error: Literal["raise", "replace", "skip"] | None = None,
+        seed_batches: bool = False,
+        prefetch_epochs: bool = False,
     ) -> None:
         self._device, self.on_error = device, on_error
+        self.seed_batches = checks.flag("seed_batches", seed_batches)
+        self.prefetch_epochs = checks.flag("prefetch_epochs", prefetch_epochs)
+        self._told_dataset: dict[str, int] = {}  # shared with the iterator
+        self._dataset_was: Any = None  # when the persistent workers were last given an epoch
+        is_stream = isinstance(dataset, IterableDataset) and not isinstance(
+            dataset, PipelineBatches
+        )
+        if (seed_batches or prefetch_epochs) and is_stream:
+            raise ValueError(
+                "seed_batches and prefetch_epochs need batches that any worker can make, and "
+                "each worker has its own part of an IterableDataset. Use a pipeline."
+            )
+        persistent_workers = persistent_workers or prefetch_epochs
+        if prefetch_epochs and num_workers == 0 and not isinstance(dataset, Dataset):
+            raise ValueError("prefetch_epochs needs num_workers > 0")
         error_mode = tolerant.mode_of(on_error)
         if device is not None:  # for Lightning to copy; a subclass may have its own `device`
             self.device = torch.device(device)
@@ -81,6 +102,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         }
         if isinstance(dataset, Dataset):
             _refuse_for_pipeline(of_order | of_workers | {"timeout": timeout or None})
+            _refuse_for_pipeline({"prefetch_epochs": prefetch_epochs or None})
             workers = None if num_workers == "auto" else num_workers
             dataset = PipelineBatches(
                 dataset, batch_size, shuffle, drop_last, workers, collate_fn, device, error_mode
@@ -106,11 +128,31 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             **of_workers,
         )
 
-    def __iter__(self) -> Any:
-        if self._iterator is not None and getattr(
-            self._iterator, "policy", None
-        ) != tolerant.policy_of(self):
+    def set_epoch(self, epoch: int) -> None:
+        """Call ``set_epoch`` on the samplers and the dataset, and on persistent workers' copies."""
+        epoch = checks.integer("epoch", epoch)
+        for holder in (*samplers_of(self), self.dataset):
+            if hasattr(holder, "set_epoch"):
+                holder.set_epoch(epoch)
+        if hasattr(self.dataset, "set_epoch"):
+            self._told_dataset["epoch"] = epoch
+
+    def _review_workers(self) -> None:
+        """Persistent workers have the dataset and the mode for bad samples that they began with."""
+        was, epoch = self._dataset_was, getattr(self.dataset, "__dict__", {}).get("epoch")
+        epoch = epoch if type(epoch) is int else None
+        now = self._dataset_was = fingerprint(self.dataset) if self.prefetch_epochs else epoch
+        if self._iterator is None:
+            return
+        stale = self.prefetch_epochs and now != was
+        if stale or getattr(self._iterator, "policy", None) != tolerant.policy_of(self):
             private.drop_iterator(self)
+        elif now != was and now != self._told_dataset.get("epoch"):
+            Memory.of(self).watch.say(mistakes.MISSED_EPOCH)
+
+    def __iter__(self) -> Any:
+        if self.persistent_workers:
+            self._review_workers()
         if self._device is None or (
             isinstance(self.dataset, PipelineBatches) and self.dataset.on_device is not None
         ):
@@ -161,14 +203,22 @@ def _auto_workers(dataset: Any, needs_none: bool) -> int:
     return min(system.usable_cpus(), _MOST_AUTO_WORKERS)
 
 
+class _InlineWithOptions(SeededIterator, tolerant.TolerantIterator, InlineIterator):
+    """A class apart, so that a loader without these options pays nothing for them."""
+
+
+class _WorkersWithOptions(tolerant.TolerantIterator, SeededWorkerIterator):
+    """The same with workers."""
+
+
 def _start(loader: torch.utils.data.DataLoader[Any]) -> LoaderIterator:
     if Memory.of(loader).ledger is None:
         resume.take_from_lightning(loader)
-    policy = tolerant.policy_of(loader)
+    plain = not (tolerant.policy_of(loader) or is_seeded(loader))
     if loader.num_workers == 0:
-        return tolerant.TolerantInlineIterator(loader, policy) if policy else InlineIterator(loader)
+        return InlineIterator(loader) if plain else _InlineWithOptions(loader)
     loader.check_worker_number_rationality()
-    return tolerant.TolerantWorkerIterator(loader, policy) if policy else WorkerIterator(loader)
+    return WorkerIterator(loader) if plain else _WorkersWithOptions(loader)
 
 
 def install() -> None:

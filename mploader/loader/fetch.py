@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
+from mploader.blocks.owned import generators_in, seeded_with
 from mploader.loader import gather, tensors
 from mploader.loader.collate import collate
 from mploader.loader.fuse import Fused, decoder_of
 from mploader.loader.placing import Placer
 from mploader.loader.resume_marks import Keeper
-from mploader.loader.sampling import unpacked
+from mploader.loader.sampling import Request, unpacked
 from mploader.workers import slots
 from mploader.workers.status import ITEM, NO_ITEM
 
@@ -28,6 +30,7 @@ class Recipe:
     drop_last: bool
     fuse: bool = False
     batch_size: int | None = None
+    seeded: bool = False  # each task is a ``Request`` with a seed
     decode: Any = field(init=False)  # carries the index of JPEG files to workers that are spawned
 
     def __post_init__(self) -> None:
@@ -48,7 +51,18 @@ class Recipe:
 
     def open(self, pool: slots.Pool, keeper: Keeper, words: Any = None) -> Callable[[Any], Any]:
         """The function from keys to batch. A worker passes its status ``words``."""
-        return self.fetcher(pool, keeper, words).fetch
+        fetch = self.fetcher(pool, keeper, words).fetch
+        if not self.seeded:
+            return fetch
+        generators = list(keeper.generators.values())
+        generators += [rng for _, rng in generators_in(self.collate_fn, "collate_fn")]
+
+        def fetch_seeded(request: Request) -> Any:
+            with seeded_with(np.array([request.seed], np.uint64), generators) as seeds:
+                next(seeds)
+                return fetch(request if request.spares else request.keys)
+
+        return fetch_seeded
 
     def fetcher(self, pool: slots.Pool, keeper: Keeper, words: Any) -> Any:
         if self.is_stream:

@@ -20,9 +20,10 @@ from mploader.workers.errors import Failure
 
 
 class Rewind(NamedTuple):
-    """The task that starts a persistent worker's next pass over a stream."""
+    """The task that starts a persistent worker's next pass over a stream, or in a new epoch."""
 
     shared_seed: int | None
+    epoch: int | None = None  # for the dataset's ``set_epoch``
 
 
 class StreamEnded:
@@ -93,7 +94,8 @@ class _Worker:
         private.redirect_shared_storage(tensors.slot_storage)
         self._keeper = Keeper(dataset)
         self._draws_nothing = job.recipe.is_default and gather.can_gather(dataset)
-        self._inspector = job.checks.inspector(number, job.workers, dataset)
+        watched = not job.recipe.seeded  # which reseeds every generator
+        self._inspector = job.checks.inspector(number, job.workers, dataset) if watched else None
         try:
             if private.is_datapipe(dataset):
                 private.shard_datapipe(dataset, *job.rank_of_world, number)
@@ -118,7 +120,7 @@ class _Worker:
 
     def run(self, task: Any) -> Any:
         if type(task) is Rewind:
-            return self._rewind(task.shared_seed)
+            return self._rewind(*task)
         if self._refusal is not None:
             return self._refusal
         answer = self._answer(task)
@@ -139,11 +141,13 @@ class _Worker:
             return Inspected(batch, inspector.findings(batch))
         return batch
 
-    def _rewind(self, shared_seed: int | None) -> None:
+    def _rewind(self, shared_seed: int | None, epoch: int | None) -> None:
         if type(self._refusal) is Raised:
             return
         self._refusal = None
         try:
+            if epoch is not None:
+                self._recipe.dataset.set_epoch(epoch)
             if shared_seed is not None:
                 private.seed_datapipe(self._recipe.dataset, shared_seed)
             self._fetch = self._open()

@@ -6,14 +6,10 @@ import contextlib
 import copyreg
 import hashlib
 import io
-import itertools
 import os
 import pickle
-import random
 import sys
-import types
 import warnings
-from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,12 +17,11 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
+from mploader.blocks import owned
 from mploader.loader import private
 from mploader.workers import link
 
-_MOST_OBJECTS, _MOST_ITEMS = 500, 32  # searched for generators, in all and in one container
 _COMPARED_BYTES = 1 << 14  # of each array, when two workers' batches are compared
-_ATOMS = frozenset({str, bytes, int, float, bool, type(None), np.ndarray, torch.Tensor})
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 
 _SAME_ORDER = (
@@ -35,8 +30,13 @@ _SAME_ORDER = (
 )
 _CLONED = (
     "Each DataLoader worker starts with the same copy of the random generator at {}, so its "
-    "draws repeat from worker to worker or from epoch to epoch. Reseed it in worker_init_fn from "
-    "get_worker_info().seed, or draw from the global torch, numpy.random or random."
+    "draws repeat from worker to worker or from epoch to epoch. Pass seed_batches=True, reseed it "
+    "in worker_init_fn from get_worker_info().seed, or draw from the global torch, numpy.random "
+    "or random."
+)
+MISSED_EPOCH = (
+    "The dataset's epoch has changed, but this DataLoader's persistent workers have their own "
+    "copies of the dataset. Call loader.set_epoch(epoch), which calls set_epoch on each."
 )
 _REPEATED = (
     "Two DataLoader workers began with the same batch. Every worker iterates its own copy of an "
@@ -136,27 +136,8 @@ class Inspector:
 
 
 def generators_in(dataset: Any) -> Iterator[tuple[str, Any]]:
-    """The generators near the top of a dataset, less the global ones, which are reseeded."""
-    reseeded = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
-    seen = set(map(id, reseeded))
-    queue = deque([("dataset", dataset)])
-    while queue and len(seen) < _MOST_OBJECTS:
-        path, value = queue.popleft()
-        kind = type(value)
-        if kind in _ATOMS or id(value) in seen:
-            continue
-        if issubclass(kind, private.DATAPIPES):  # they share one seed on purpose
-            continue
-        seen.add(id(value))
-        if kind in (random.Random, np.random.Generator, np.random.RandomState, torch.Generator):
-            if kind is not torch.Generator or value.device.type == "cpu":
-                yield path, value
-        elif kind in (list, tuple, dict):
-            items = value.items() if kind is dict else enumerate(value)
-            queue += ((f"{path}[{k!r}]", v) for k, v in itertools.islice(items, _MOST_ITEMS))
-        elif kind.__dictoffset__ and not issubclass(kind, type | types.ModuleType):
-            attributes = object.__getattribute__(value, "__dict__")
-            queue += ((f"{path}.{name}", item) for name, item in attributes.items())
+    """Datapipes are left out, since they share one seed on purpose."""
+    return owned.generators_in(dataset, "dataset", private.DATAPIPES)
 
 
 def _state(rng: Any) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ import torch.distributed
 from torch.utils.data import DataLoader
 
 from mploader.loader import resume_marks as marks
-from mploader.loader.resume_ledger import Ledger
+from mploader.loader.resume_ledger import Ledger, is_seeded
 from mploader.loader.resume_marks import Mark
 
 STATE_VERSION = 1
@@ -147,6 +147,10 @@ class Loaded:
             self.keeps_seeds &= loader.persistent_workers
         elif self.lowered or not self.keeps_seeds:
             self._keep_only_the_count(ledger)
+        if is_seeded(loader) and "seeds" in self.where:  # no batch depends on its worker
+            self.keeps_seeds = self.under_way or loader.persistent_workers
+            if not self.same_workers:
+                self.where["latest"] = [{} for _ in range(ledger.size)]
         # Accelerate's own copy of the global generators is a training step newer than ours.
         self.by_accelerate = any(_callers("accelerate.checkpointing"))
         self.sets_globals = self.same_rank and not self.by_accelerate

@@ -16,9 +16,24 @@ from mploader.loader.resume_marks import Keeper, Mark
 _MOST_SAMPLERS = 8
 
 
+def option(loader: DataLoader[Any], name: str) -> Any:
+    """One of our own arguments. After ``install``, another class may mean something else by it."""
+    return vars(loader).get(name) if "_device" in vars(loader) else None
+
+
+def is_seeded(loader: DataLoader[Any]) -> bool:
+    """Whether each batch gets a seed of its own. A pipeline's rows have theirs already."""
+    asked = option(loader, "seed_batches") or option(loader, "prefetch_epochs")
+    return bool(asked) and not isinstance(loader.dataset, IterableDataset)
+
+
 def samplers_of(loader: DataLoader[Any]) -> list[Any]:
+    return samplers_within(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+
+
+def samplers_within(outer: Any) -> list[Any]:
     """The one that gives each batch's keys, and then those inside it."""
-    found = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
+    found = [outer]
     while len(found) < _MOST_SAMPLERS:
         held = getattr(found[-1], "__dict__", {})
         inner = held.get("batch_sampler", held.get("sampler"))
@@ -38,6 +53,7 @@ class Ledger:
         self.keeper = None if self.size else Keeper(loader.dataset)
         self.identity: dict[str, Any] | None = None  # found when a state is first asked for
         self._loader_generator = loader.generator
+        self._told: dict[str, int] = vars(loader).get("_told_dataset", {})
         self._dated = list(self.samplers)
         if hasattr(type(loader.dataset), "set_epoch"):
             self._dated.append(loader.dataset)
@@ -51,6 +67,7 @@ class Ledger:
         self.openings: list[Mark] = []
         self.under_way = False
         self.offers_spares = False
+        self.order_seed: int | None = None  # in place of the global generators, for the sampler
         self._clear()
 
     def _clear(self) -> None:
@@ -77,6 +94,10 @@ class Ledger:
         """What ``set_epoch`` has set, on each sampler and on the dataset."""
         epochs = (getattr(holder, "epoch", None) for holder in self._dated)
         return [epoch if type(epoch) is int else None for epoch in epochs]
+
+    def dataset_epoch(self) -> int | None:
+        """What the loader's ``set_epoch`` has told the dataset."""
+        return self._told.get("epoch")
 
     def set_epochs(self, epochs: list[int | None]) -> None:
         for holder, now, epoch in zip(self._dated, self.epochs(), epochs, strict=False):
@@ -116,6 +137,8 @@ class Ledger:
         outer = self.samplers[0]
         keys = sampling.quickened(outer, iterator) if batched else iterator
         own = iterator if iterator is not outer and marks.is_stateful(iterator) else None
+        if self.order_seed is not None:
+            keys = sampling.begun_with(self.order_seed, keys)
         if own or self._stateful:
             keys = self._noting_places(keys, own)
         return self._noting_spares(keys, batched) if self.offers_spares else keys

@@ -13,7 +13,7 @@ from torch.utils.data import get_worker_info
 from mploader.loader import fetch
 from mploader.loader.placing import Placer
 from mploader.loader.resume_marks import Keeper
-from mploader.loader.sampling import Spared, unpacked
+from mploader.loader.sampling import Request, unpacked
 from mploader.plan.tolerance import Fault, Persevering, Policy, is_samples_fault, sift
 from mploader.workers import slots
 from mploader.workers.status import ITEM
@@ -48,7 +48,7 @@ class _KeySalvager(fetch.KeyFetcher):
         self._collating = False
 
     def fetch(self, task: Any) -> Any:
-        keys, spares = task if type(task) is Spared else (task, ())
+        keys, spares = task[:2] if type(task) is Request else (task, ())
         if self._recipe.batched and not hasattr(keys, "__len__"):
             keys = list(keys)
         self._collating = False

@@ -11,16 +11,20 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
+from mploader.blocks.draws import mix
+from mploader.blocks.seeding import seeded_rows
+
 # The keys of a batch as 64-bit integers. A class of our own would be slow to pickle.
 PackedKeys = bytearray
 _SPARE_FIRST, _SPARE_RECENT = 8, 4
 
 
-class Spared(NamedTuple):
-    """A batch's keys, with others of the same sampler to stand in if all of them are bad."""
+class Request(NamedTuple):
+    """A batch's keys, others of its sampler to stand in if all of them are bad, and its seed."""
 
     keys: Any
-    spares: tuple[Any, ...]
+    spares: tuple[Any, ...] = ()
+    seed: int = 0
 
     def __repr__(self) -> str:
         return repr(self.keys)
@@ -28,7 +32,7 @@ class Spared(NamedTuple):
 
 def with_spares(
     batches: Iterator[Any], batched: bool, known: Sequence[Sequence[Any]] = ()
-) -> Iterator[tuple[Spared, list[Any]]]:
+) -> Iterator[tuple[Request, list[Any]]]:
     """Each batch with a key of each of the last few, and the epoch's first keys.
 
     Beside it is what must be ``known`` to go on from the next without going through the earlier.
@@ -38,6 +42,7 @@ def with_spares(
         found = itertools.islice(unpacked(keys), count) if batched else [keys]
         return [key.item() if isinstance(key, np.integer) else key for key in found]
 
+    batches = map(next, itertools.repeat(batches))
     if batched:
         batches = (keys if isinstance(keys, Sized) else list(keys) for keys in batches)
     recent, first = map(tuple, known or ((), ()))
@@ -47,14 +52,24 @@ def with_spares(
         if len(first := (*first, *heads(keys, _SPARE_FIRST - len(first)))) == _SPARE_FIRST:
             break
     for keys in itertools.chain(ahead, batches):
-        task = Spared(keys, recent + first)
+        task = Request(keys, recent + first)
         recent = (*heads(keys, 1), *recent)[:_SPARE_RECENT]
         yield task, [recent, first]
 
 
+def begun_with(seed: int, batches: Iterator[Any]) -> Iterator[Any]:
+    """A sampler draws its order when it is first asked. Make that follow ``seed`` alone."""
+    batches = map(next, itertools.repeat(batches))  # ``iter`` might rewind the user's own
+    with seeded_rows(np.array([mix(seed)], np.uint64)) as seeds:
+        next(seeds)
+        first = list(itertools.islice(batches, 1))
+    yield from first
+    yield from batches
+
+
 def unpacked(keys: Any) -> Any:
     """The keys as the sampler would have given them."""
-    if type(keys) is Spared:
+    if type(keys) is Request:
         keys = keys.keys
     return memoryview(keys).cast("q").tolist() if type(keys) is PackedKeys else keys
 

@@ -1,4 +1,4 @@
-"""A loader's iterators for ``on_error="replace"`` and ``"skip"``, which keep the count."""
+"""A loader's iterator for ``on_error="replace"`` and ``"skip"``, which keeps the count."""
 
 from __future__ import annotations
 
@@ -14,10 +14,9 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 from mploader import checks, ranks
 from mploader.config import ErrorSamplesMode
 from mploader.loader.fetch import Recipe
-from mploader.loader.iterators import InlineIterator, LoaderIterator
-from mploader.loader.parallel import WorkerIterator
+from mploader.loader.iterators import LoaderIterator
 from mploader.loader.pipelines import PipelineBatches
-from mploader.loader.resume_ledger import samplers_of
+from mploader.loader.resume_ledger import option, samplers_of
 from mploader.loader.salvage import Salvaged, TolerantRecipe
 from mploader.plan.bad_samples import BadSample, Log
 from mploader.plan.tolerance import Fault, Policy, Tally
@@ -47,8 +46,7 @@ def policy_of(loader: DataLoader[Any]) -> Policy | None:
 
     if isinstance(loader.dataset, PipelineBatches):  # which sees to its own
         return None
-    ours = "_device" in vars(loader)  # another class may have an ``on_error`` of its own
-    return Policy.of(mode_of(vars(loader).get("on_error") if ours else None), keeps_count)
+    return Policy.of(mode_of(option(loader, "on_error")), keeps_count)
 
 
 def log_of(loader: DataLoader[Any]) -> Log:
@@ -78,14 +76,20 @@ def _beneath(dataset: Any, key: Any) -> tuple[Any, Any]:
     return next((part, key - start) for part, start in parts if key - start < len(part))
 
 
-class _Tolerant(LoaderIterator):
-    def __init__(self, loader: DataLoader[Any], policy: Policy) -> None:
-        self.policy, self._log = policy, log_of(loader)
+class TolerantIterator(LoaderIterator):
+    """Counts and unwraps what the workers salvage. Without a policy it does nothing."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.policy: Any = policy_of(loader)
+        self._log = log_of(loader)
         self._samples = loader.sampler if loader.batch_size or not loader.batch_sampler else None
         self._tally: Tally | None = None  # from the epoch's first fault on
         super().__init__(loader)
 
     def _adapted(self, recipe: Recipe) -> Recipe:
+        recipe = super()._adapted(recipe)
+        if self.policy is None:
+            return recipe
         self._ledger.offers_spares = self.policy.replaces and not recipe.is_stream
         given = {f.name: getattr(recipe, f.name) for f in dataclasses.fields(recipe) if f.init}
         return TolerantRecipe(**given, policy=self.policy)
@@ -140,11 +144,3 @@ class _Reporter:
     def report(self, fault: Fault) -> None:
         file, record = (None, fault.record) if fault.record else locate(self.dataset, fault.at)
         self.log.add(BadSample(file, record, fault.at, fault.step, fault.cause, self.policy.action))
-
-
-class TolerantInlineIterator(_Tolerant, InlineIterator):
-    pass
-
-
-class TolerantWorkerIterator(_Tolerant, WorkerIterator):
-    pass

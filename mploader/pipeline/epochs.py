@@ -8,10 +8,13 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from mploader import config
+from mploader.blocks.owned import fingerprint
 from mploader.engine.session import Session
 from mploader.plan.bad_samples import Log
+from mploader.plan.source import Read
 from mploader.workers.processes import Depot
 
 _MOST_IDLE = 8  # datasets whose workers wait for another loop
@@ -49,6 +52,8 @@ class Epochs:
     def session(self, key: object, start: Callable[[], Session]) -> Iterator[Session]:
         """The parked session if it was made under an equal ``key``, or a new one."""
         session = self._unpark(key) or start()
+        if session.settings.prefetch_epochs:
+            session.reusable, key = True, (key, _users_state(session))
         try:
             yield session
         finally:
@@ -67,6 +72,8 @@ class Epochs:
             parked_key, session = self._parked.pop()
         except IndexError:
             return None
+        if session.settings.prefetch_epochs and key is not None:
+            key = key, _users_state(session)
         if parked_key == key and session.owner == os.getpid():
             return session
         session.close()
@@ -78,3 +85,15 @@ class Epochs:
             _idle.append(weakref.ref(self))
             if len(_idle) > _MOST_IDLE and (oldest := _idle.popleft()()):
                 oldest.release()
+
+
+def _users_state(session: Session) -> list[Any]:
+    """It differs once the user has changed what the workers have copies of, as far as is seen."""
+    plans = list(session.root.walk())
+    sources = [
+        plan.source
+        for plan in plans
+        if isinstance(plan, Read) and (plan.runs_user_code or plan.reads_user_state)
+    ]
+    held = [each for plan in plans for stage in plan.own_stages() for each in stage.users_objects()]
+    return [fingerprint(each) for each in (*sources, *held)]

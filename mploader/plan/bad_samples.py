@@ -19,7 +19,7 @@ class BadSample(NamedTuple):
 
     file: str | None
     record: str
-    index: Any  # type: ignore[assignment]
+    index: Any
     step: str | None
     cause: str
     action: str

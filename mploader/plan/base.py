@@ -29,6 +29,10 @@ class Plan:
             yield from child.walk()
         yield self
 
+    def own_stages(self) -> list[Stage]:
+        """The stages that this plan runs, without its children's."""
+        return [self.stage] if hasattr(self, "stage") else list(getattr(self, "stages", ()))
+
     def has_user_code(self) -> bool:
         return any(plan.runs_user_code for plan in self.walk())
 
@@ -84,6 +88,13 @@ class Stage(ABC):
 
     def preload(self) -> None:  # noqa: B027
         """See ``Plan.preload``."""
+
+    def goes_to_workers(self) -> None:  # noqa: B027
+        """Called if each worker will have its own copy of what the user's functions hold."""
+
+    def users_objects(self) -> list[Any]:
+        """The user's functions and transforms in it."""
+        return []
 
 
 class Run(Protocol):

@@ -15,6 +15,7 @@ def stage(context: Context, child: Rows, stage: Stage, in_workers: bool = True) 
         return streams.Local(child, stage)
     if not in_workers and stage.runs_user_code:
         return streams.Local(child, stage, context.batch_rows)
+    stage.goes_to_workers()
     if isinstance(child, Node) and stage.exact:
         return nodes.Mapped(child, stage)
     if isinstance(child, streams.Parallel):

@@ -167,14 +167,10 @@ def _with_children(plan: Any, change: Callable[[Any], Any]) -> Any:
     return twin
 
 
-def _stages_of(plan: Any) -> list[Stage]:
-    return [plan.stage] if hasattr(plan, "stage") else list(getattr(plan, "stages", ()))
-
-
 def _are_batches(plan: Plan) -> bool:
     return any(
         isinstance(each, (Batched, *_GROUPERS))
-        or any(isinstance(stage, FetchGroups) for stage in _stages_of(each))
+        or any(isinstance(stage, FetchGroups) for stage in each.own_stages())
         for each in plan.walk()
     )
 
@@ -190,7 +186,7 @@ def _markers(plan: Plan) -> tuple[str, ...]:
     for each in plan.walk():
         if isinstance(each, Beyond | Dealt):
             names.add(each.name if isinstance(each, Beyond) else each.marker)
-        for select in (stage for stage in _stages_of(each) if isinstance(stage, Select)):
+        for select in (stage for stage in each.own_stages() if isinstance(stage, Select)):
             names |= {new for new, old in select.sources.items() if old in names}
     return tuple(filter(None, names))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -69,6 +70,10 @@ class Recall(Stage):
                 plan.preload()
             for stage in recipe.stages:
                 stage.preload()
+
+    def users_objects(self) -> list[Any]:
+        stages = [stage for recipe in self.recipes for stage in recipe.stages]
+        return [each for stage in stages for each in stage.users_objects()]
 
     def __call__(self, block: Block) -> Block:
         numbers, tags = np.asarray(block.columns[_NUMBER]), block.tags

@@ -167,7 +167,8 @@ class Spare(Node):
         def attempt(start: int, stop: int) -> Block:
             return through((), self.child.get(positions[start:stop], epoch), settled)
 
-        filler, parts, sound = Filler(self.level.markers, self.marks), [], True
+        filler, sound = Filler(self.level.markers, self.marks), True
+        parts: list[Block] = []
         for _, result in sift(attempt, 0, len(positions)):
             if isinstance(result, Exception):
                 found.faults += self.level.faults_of(result)
@@ -232,6 +233,9 @@ class Sifted(Stage):
     def __init__(self, stage: Stage, level: Level) -> None:
         self.stage, self.level = stage, level
         self.exact, self.runs_user_code = stage.exact, stage.runs_user_code
+
+    def users_objects(self) -> list[Any]:
+        return self.stage.users_objects()
 
     def __call__(self, block: Block) -> Block:
         def compute(start: int, stop: int) -> Block:

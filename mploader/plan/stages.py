@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,9 +52,20 @@ class Map(Stage):
         self.runs_user_code = any(step.runs_user_code for step in steps)
 
     def preload(self) -> None:
-        for step, _ in self.steps:
-            for part in step.parts():
-                part.preload()
+        for part in self._parts():
+            part.preload()
+
+    def goes_to_workers(self) -> None:
+        for part in self._parts():
+            if isinstance(part, PythonFunctions):
+                part.generators = None
+
+    def users_objects(self) -> list[Any]:
+        parts = (part for part in self._parts() if part.runs_user_code)
+        return [part.functions if isinstance(part, PythonFunctions) else part for part in parts]
+
+    def _parts(self) -> Iterator[Transform]:
+        return (part for step, _ in self.steps for part in step.parts())
 
     def __call__(self, block: Block) -> Block:
         values = [block.columns[name] for name in self.inputs]
@@ -92,6 +103,12 @@ class Measure(Stage):
 
         measure.__name__ = name_of(function)
         self.map = Map(context, [PythonFunctions(measure)], inputs, [name], [name], operator)
+
+    def goes_to_workers(self) -> None:
+        self.map.goes_to_workers()
+
+    def users_objects(self) -> list[Any]:
+        return self.map.users_objects()
 
     def __call__(self, block: Block) -> Block:
         # Settled here, so that the work is not done again for the rows that go on. The function
