@@ -56,6 +56,7 @@ _settings = Settings()
 
 
 def current() -> Settings:
+    """The settings in force."""
     return _settings
 
 
@@ -87,6 +88,7 @@ def set_num_parallel_workers(num: int | None) -> None:
 
 
 def get_num_parallel_workers() -> int:
+    """The number that was set, or else that of the usable CPUs."""
     return system.usable_cpus() if _settings.workers is None else _settings.workers
 
 
@@ -96,6 +98,7 @@ def set_auto_num_workers(enable: bool) -> None:
 
 
 def get_auto_num_workers() -> bool:
+    """See ``set_auto_num_workers``."""
     return _settings.auto_workers
 
 
@@ -107,6 +110,7 @@ def set_debug_mode(debug_mode_flag: bool) -> None:
 
 
 def get_debug_mode() -> bool:
+    """See ``set_debug_mode``."""
     return _settings.debug
 
 
@@ -116,6 +120,7 @@ def set_prefetch_size(size: int) -> None:
 
 
 def get_prefetch_size() -> int:
+    """See ``set_prefetch_size``."""
     return _settings.prefetch
 
 
@@ -125,6 +130,7 @@ def set_prefetch_epochs(enable: bool) -> None:
 
 
 def get_prefetch_epochs() -> bool:
+    """See ``set_prefetch_epochs``."""
     return _settings.prefetch_epochs
 
 
@@ -134,17 +140,22 @@ def set_executor(executor: str) -> None:
 
 
 def get_executor() -> str:
+    """See ``set_executor``."""
     return _settings.executor
 
 
 def set_multiprocessing_start_method(start_method: str | None = "fork") -> None:
-    """Start workers by "fork", "forkserver" or "spawn", or with None as Python does."""
+    """Start workers by "fork", "forkserver" or "spawn".
+
+    With None it is "fork" on Linux, unless the program has told ``multiprocessing`` to spawn.
+    """
     allowed = [*multiprocessing.get_all_start_methods(), None]
     change(start_method=checks.choice("start_method", start_method, allowed))
 
 
 def get_multiprocessing_start_method() -> str:
-    return system.start_method(_settings.start_method)
+    """The method that a pipeline would start its workers by."""
+    return system.pipeline_start_method(_settings.start_method)
 
 
 def set_multiprocessing_timeout_interval(interval: float) -> None:
@@ -153,6 +164,7 @@ def set_multiprocessing_timeout_interval(interval: float) -> None:
 
 
 def get_multiprocessing_timeout_interval() -> float:
+    """See ``set_multiprocessing_timeout_interval``."""
     return _settings.stall_warning_s
 
 
@@ -162,6 +174,7 @@ def set_worker_timeout(seconds: float | None) -> None:
 
 
 def get_worker_timeout() -> float | None:
+    """See ``set_worker_timeout``."""
     return _settings.worker_timeout_s
 
 
@@ -171,6 +184,7 @@ def set_restart_workers(restart: bool | None) -> None:
 
 
 def get_restart_workers() -> bool | None:
+    """See ``set_restart_workers``."""
     return _settings.restart_workers
 
 
@@ -180,6 +194,7 @@ def set_callback_timeout(timeout: int) -> None:
 
 
 def get_callback_timeout() -> int:
+    """See ``set_callback_timeout``."""
     return _settings.callback_timeout
 
 
@@ -192,6 +207,7 @@ def set_error_samples_mode(error_samples_mode: ErrorSamplesMode | str) -> None:
 
 
 def get_error_samples_mode() -> ErrorSamplesMode:
+    """See ``set_error_samples_mode``."""
     return _settings.error_mode
 
 
@@ -203,6 +219,7 @@ def set_error_samples_limit(share: float | None = None, in_a_row: int | None = N
 
 
 def get_error_samples_limit() -> tuple[float, int]:
+    """See ``set_error_samples_limit``."""
     return _settings.bad_share, _settings.bad_in_a_row
 
 

@@ -65,6 +65,7 @@ class Sampler(Declared, abstract=True):
         config.change()
 
     def get_child(self) -> Sampler | None:
+        """The sampler that chooses before this one, or None."""
         return self.child_sampler
 
     def get_num_samples(self) -> int | None:
@@ -72,9 +73,11 @@ class Sampler(Declared, abstract=True):
         return min((s.num_samples for s in self.chain() if s.num_samples), default=None)
 
     def is_shuffled(self) -> bool:
+        """Whether it or a child gives a random order."""
         return any(isinstance(s, BuiltinSampler) and s.shuffles for s in self.chain())
 
     def is_sharded(self) -> bool:
+        """Whether it or a child keeps only one rank's share."""
         return any(sampler.shared_seed is not None for sampler in self.chain())
 
     def chain(self) -> list[Sampler]:
@@ -100,7 +103,8 @@ class BuiltinSampler(Sampler, abstract=True):
     shuffles = False
 
     @abstractmethod
-    def order(self, population: Population) -> Order: ...
+    def order(self, population: Population) -> Order:
+        """The rows that it chooses in one epoch."""
 
     @classmethod
     def from_mindspore(cls, saved: dict[str, Any], dialect: str) -> dict[str, Any]:

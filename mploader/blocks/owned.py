@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from mploader.blocks import seeding
 from mploader.blocks.draws import mix
-from mploader.blocks.seeding import seeded_rows
 
 _MOST_OBJECTS, _MOST_ITEMS = 500, 32  # searched in all, and in one container
 _SAMPLED_VALUES = 256  # of an array
@@ -116,18 +116,26 @@ def _restorer(rng: Any) -> Callable[[], Any]:
 
 
 @contextlib.contextmanager
-def seeded_with(seeds: np.ndarray, generators: Sequence[Any]) -> Iterator[Iterator[Any]]:
-    """``seeded_rows``, for the user's own ``generators`` as well as the global ones."""
+def reseeding(generators: Sequence[Any]) -> Iterator[Callable[[int], None]]:
+    """Gives the function that seeds each of them differently. On leaving, they are as they were."""
+    seeders = [(mix(number), _seeder(rng)) for number, rng in enumerate(generators)]
 
-    def seed_each(steps: Iterator[Any]) -> Iterator[None]:
-        seeders = [(mix(number), _seeder(rng)) for number, rng in enumerate(generators)]
-        for seed, _ in zip(seeds.tolist(), steps, strict=True):
-            for salt, set_seed in seeders:
-                set_seed(seed ^ salt)
-            yield None
+    def reseed(seed: int) -> None:
+        for salt, set_seed in seeders:
+            set_seed(seed ^ salt)
 
     with contextlib.ExitStack() as stack:
-        steps = stack.enter_context(seeded_rows(seeds))
         for rng in generators:
             stack.callback(_restorer(rng))
-        yield seed_each(steps) if generators else steps
+        yield reseed
+
+
+def seeded_rows(seeds: np.ndarray, generators: Sequence[Any]) -> Any:
+    """``seeding.seeded_rows``, for the user's own ``generators`` as well as the global ones."""
+    return _seeded_rows(seeds, generators) if generators else seeding.seeded_rows(seeds)
+
+
+@contextlib.contextmanager
+def _seeded_rows(seeds: np.ndarray, generators: Sequence[Any]) -> Iterator[Iterator[Any]]:
+    with seeding.seeded_rows(seeds) as steps, reseeding(generators) as reseed:
+        yield zip(steps, map(reseed, seeds.tolist()), strict=False)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
-from mploader.blocks.owned import generators_in, seeded_with
+from mploader.blocks.owned import generators_in, reseeding
+from mploader.blocks.seeding import PrivateRandomness
 from mploader.loader import gather, tensors
 from mploader.loader.collate import collate
 from mploader.loader.fuse import Fused, decoder_of
@@ -58,8 +58,8 @@ class Recipe:
         generators += [rng for _, rng in generators_in(self.collate_fn, "collate_fn")]
 
         def fetch_seeded(request: Request) -> Any:
-            with seeded_with(np.array([request.seed], np.uint64), generators) as seeds:
-                next(seeds)
+            with PrivateRandomness(request.seed), reseeding(generators) as reseed:
+                reseed(request.seed)
                 return fetch(request if request.spares else request.keys)
 
         return fetch_seeded

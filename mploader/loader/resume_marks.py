@@ -8,39 +8,30 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import ctypes
 import functools
 import pickle
 import random
-import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from mploader.loader import mistakes, private
+from mploader.blocks import twisters
+from mploader.blocks.twisters import SPARE, TWISTER
+from mploader.loader import mistakes
 
 Mark = dict[str, Any]
 GLOBALS = ("random", "numpy", "torch")
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
-_TWISTER = struct.Struct("625I")  # its words, and a position among them
-_SPARE = struct.Struct("i4xd")  # whether NumPy holds a normal deviate, and that deviate
 _HEAD = 16  # bytes of a twister's first words, which change when it is seeded or runs out
-_TORCH_COUNTERS, _TORCH_SPARES = 20, 28  # bytes before and after the words of torch's twister
-_python: Any = random.random.__self__  # type: ignore[attr-defined]
-_numpy: Any = np.random.random.__self__  # type: ignore[attr-defined]
 _numpy_bits = np.random.get_bit_generator  # type: ignore[attr-defined]
-
-
-def _view(address: int, size: int) -> Any:
-    return (ctypes.c_char * size).from_address(address)
 
 
 def _python_state(rng: Any) -> tuple[bytes, float | None]:
     _, words, spare = rng.getstate()
-    return _TWISTER.pack(words[-1], *words[:-1]), spare
+    return TWISTER.pack(words[-1], *words[:-1]), spare
 
 
 def _plain(value: Any) -> Any:
@@ -60,75 +51,48 @@ def state_of(rng: Any) -> Any:
     state = _plain(rng.get_state(legacy=False))
     if state["bit_generator"] != "MT19937":
         return state
-    words = _TWISTER.pack(*state["state"]["key"], state["state"]["pos"])
-    return words, _SPARE.pack(state["has_gauss"], state["gauss"])
+    words = TWISTER.pack(*state["state"]["key"], state["state"]["pos"])
+    return words, SPARE.pack(state["has_gauss"], state["gauss"])
 
 
 def set_state(rng: Any, state: Any) -> None:
     if isinstance(rng, torch.Generator):
         rng.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(rng, random.Random):
-        position, *words = _TWISTER.unpack(state[0])
+        position, *words = TWISTER.unpack(state[0])
         rng.setstate((rng.VERSION, (*words, position), state[1]))
     elif isinstance(rng, np.random.Generator):
         rng.bit_generator.state = state
     elif isinstance(state, dict):
         rng.set_state(state)
     else:
-        *words, position = _TWISTER.unpack(state[0])
-        rng.set_state(("MT19937", words, position, *_SPARE.unpack(state[1])))
+        *words, position = TWISTER.unpack(state[0])
+        rng.set_state(("MT19937", words, position, *SPARE.unpack(state[1])))
 
 
 @functools.cache
-def _views() -> tuple[Any, Any] | None:
-    """Of Python's twister and NumPy's spare deviate, if all is laid out as we think."""
-    probe = np.random.RandomState(bits := np.random.MT19937(0))
-    probe.standard_normal()
-    words, spare = state_of(probe)
-    place = _view(id(probe), type(probe).__basicsize__).raw.find(spare)
-    python = _view(id(_python) + object.__basicsize__, _TWISTER.size)
-    if place < 0 or _words_of(bits).raw != words or python.raw != _python_state(_python)[0]:
-        return None
-    return python, _view(id(_numpy) + place, _SPARE.size)
-
-
-@functools.lru_cache(1)  # which also keeps the generator alive
-def _words_of(bits: Any) -> Any:
-    return _view(bits.ctypes.state_address, _TWISTER.size)
-
-
-@functools.cache
-def _torch_offset() -> int | None:
-    """Of the words in a generator of torch, if each kind of draw shows around them."""
-    probe = torch.Generator().manual_seed(1)
-    words = np.frombuffer(state_of(probe), np.uint64, 4, 24).astype(np.uint32).tobytes()
-    offset = _view(private.generator_address(probe), 256).raw.find(words)
-    if offset < _TORCH_COUNTERS:
-        return None
-    views, seen = _torch_views(probe, offset), set()
+def _torch_draws_show() -> bool:
+    """Whether each kind of draw changes the bytes around the words of torch's twister."""
+    probe, seen = torch.Generator().manual_seed(1), set()
     for dtype in (torch.float32, torch.float32, torch.float64, torch.float64):
         torch.randn(1, generator=probe, dtype=dtype, device="cpu")  # every other uses a spare
-        seen.add(b"".join(views))
-    return offset if len(seen) == 4 else None
+        seen.add(b"".join(_torch_ends(probe)))
+    return len(seen) == 4
 
 
-def _torch_views(generator: torch.Generator, offset: int) -> list[Any]:
-    words = private.generator_address(generator) + offset
-    end = words + _TWISTER.size - 4
-    return [_view(words - _TORCH_COUNTERS, _TORCH_COUNTERS + _HEAD), _view(end, _TORCH_SPARES)]
+def _torch_ends(generator: torch.Generator) -> list[memoryview]:
+    view, head = twisters.torch_view(generator), twisters.TORCH_HEAD.size
+    return [view[: head + _HEAD], view[head + TWISTER.size - 4 :]] if view else []
 
 
 @functools.lru_cache(1)
 def telltales(bits: Any) -> list[memoryview] | None:
     """The few bytes of which any use of a global generator changes some. ``bits`` is NumPy's."""
-    views, offset = _views(), _torch_offset()
-    if not views or offset is None or type(bits) is not np.random.MT19937:
+    views = twisters.global_views()
+    if not views or type(bits) is not np.random.MT19937 or not _torch_draws_show():
         return None
-    python, numpy = memoryview(views[0]), memoryview(_words_of(bits))
-    others = [
-        memoryview(view) for view in (views[1], *_torch_views(torch.default_generator, offset))
-    ]
-    return [python[:_HEAD], numpy[:_HEAD], numpy[-4:], *others]
+    (python, spare), numpy = views, twisters.words_of(bits)
+    return [python[:_HEAD], numpy[:_HEAD], numpy[-4:], spare, *_torch_ends(torch.default_generator)]
 
 
 def prepare() -> None:
@@ -137,19 +101,21 @@ def prepare() -> None:
 
 
 def global_mark() -> Mark:
-    views, bits = _views(), _numpy_bits()
+    views, bits = twisters.global_views(), _numpy_bits()
     if views and type(bits) is np.random.MT19937:
-        python = views[0].raw, _python.gauss_next
-        numpy = _words_of(bits).raw, views[1].raw
+        python = bytes(views[0]), twisters.python.gauss_next
+        numpy = bytes(twisters.words_of(bits)), bytes(views[1])
     else:
-        python, numpy = state_of(_python), state_of(_numpy)
+        python, numpy = state_of(twisters.python), state_of(twisters.numpy)
     theirs = torch.default_generator.get_state().numpy().tobytes()
     return {"random": python, "numpy": numpy, "torch": theirs}
 
 
 def set_generators(mark: Mark, own: dict[str, Any] | None = None) -> None:
     """Set those of the global generators, and of ``own``, that are in ``mark``."""
-    known = dict(zip(GLOBALS, (_python, _numpy, torch.default_generator), strict=True))
+    known = dict(
+        zip(GLOBALS, (twisters.python, twisters.numpy, torch.default_generator), strict=True)
+    )
     for name, rng in (known | (own or {})).items():
         if name in mark:
             set_state(rng, mark[name])
@@ -238,7 +204,7 @@ class Keeper:
     def moved(self) -> Mark | None:
         """The part of the mark that has changed since the last call."""
         if not (self._holders or self.generators) and (views := telltales(_numpy_bits())):
-            glimpse = b"".join(views), _python.gauss_next, self.spent
+            glimpse = b"".join(views), twisters.python.gauss_next, self.spent
             if glimpse == self._glimpse:
                 return None
             self._glimpse = glimpse

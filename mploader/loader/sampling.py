@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
 from mploader.blocks.draws import mix
-from mploader.blocks.seeding import seeded_rows
+from mploader.blocks.seeding import PrivateRandomness
 
 # The keys of a batch as 64-bit integers. A class of our own would be slow to pickle.
 PackedKeys = bytearray
@@ -60,8 +60,7 @@ def with_spares(
 def begun_with(seed: int, batches: Iterator[Any]) -> Iterator[Any]:
     """A sampler draws its order when it is first asked. Make that follow ``seed`` alone."""
     batches = map(next, itertools.repeat(batches))  # ``iter`` might rewind the user's own
-    with seeded_rows(np.array([mix(seed)], np.uint64)) as seeds:
-        next(seeds)
+    with PrivateRandomness(mix(seed)):
         first = list(itertools.islice(batches, 1))
     yield from first
     yield from batches

@@ -53,7 +53,7 @@ class Epochs:
         """The parked session if it was made under an equal ``key``, or a new one."""
         session = self._unpark(key) or start()
         if session.settings.prefetch_epochs:
-            session.reusable, key = True, (key, _users_state(session))
+            key = key, _users_state(session)
         try:
             yield session
         finally:

@@ -21,9 +21,7 @@ if TYPE_CHECKING:
 
 def policy_of(pipeline: Pipeline, probing: bool = False) -> Policy | None:
     """Getters count bad samples too, as they must where they read nothing."""
-    return Policy.of(
-        getattr(pipeline, "_error_mode", None), lambda: probing or _keeps_count(pipeline)
-    )
+    return Policy.of(pipeline._error_mode, lambda: probing or _keeps_count(pipeline))
 
 
 def _keeps_count(pipeline: Pipeline) -> bool:

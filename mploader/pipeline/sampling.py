@@ -58,7 +58,10 @@ def sampled(
         isinstance(s, PKSampler)
         for s in chain[1:]  # its classes would depend on the epoch
     ):
-        return nodes.Sampled(node, _compose(chain, node.length, seed, labels, 0))
+        rows = nodes.Sampled(node, _compose(chain, node.length, seed, labels, 0))
+        if isinstance(chain[0], PKSampler):  # it has read the labels, which their owner may change
+            rows.reads_user_state = any(plan.reads_user_state for plan in node.walk())
+        return rows
     if context.probing:
         chain = [understudy(link, 3) for link in chain]
     return Parallel(_Chosen(context, chain, node.length, seed, labels), [_Fetch(node)])
