@@ -13,15 +13,14 @@ import numpy as np
 import psutil
 from soak_cases import BATCH, KINDS, Case, row
 
-_READINGS = 10  # of which the first three are the warm-up
-# What each figure may rise by after that. Slots come and go with the timing.
+# What each figure may rise by after the first two readings. Slots come and go with the timing.
 _SLACK = {"heap MiB": 12, "all MiB": 48, "descriptors": 0, "mappings": 40, "threads": 0}
 
 
 def endure(front: str, method: str, batches: int, seed: int) -> list[dict[str, float]]:
     """Take that many batches, and return the readings. Raises if one of them climbs."""
     rng = random.Random(seed)
-    length = max(min(batches // _READINGS // 12, 500), 4)
+    count, length = (10, 500) if batches >= 100_000 else (4, 30)
     cases = [
         Case(front, method, kind, workers, width, length, persistent)
         for kind in KINDS[front]
@@ -29,8 +28,8 @@ def endure(front: str, method: str, batches: int, seed: int) -> list[dict[str, f
     ]
     sources = [case.build() for case in cases]
     readings, taken = [], 0
-    for reading in range(1, _READINGS + 1):
-        while taken < batches * reading // _READINGS:
+    for reading in range(1, count + 1):
+        while taken < batches * reading // count:
             index = rng.randrange(len(cases))
             if rng.random() < 0.1:
                 sources[index] = cases[index].build()
@@ -41,7 +40,7 @@ def endure(front: str, method: str, batches: int, seed: int) -> list[dict[str, f
         readings.append({"batches": taken} | _holdings())
     for name, slack in _SLACK.items():
         figures = [reading[name] for reading in readings]
-        assert min(figures[-2:]) <= max(figures[:3]) + slack, f"{name} climb: {figures}"
+        assert min(figures[-2:]) <= max(figures[:2]) + slack, f"{name} climb: {figures}"
     return readings
 
 

@@ -9,11 +9,12 @@ import os
 import re
 import stat
 import sys
-from pathlib import Path
+
+from mploader.workers import system
 
 Position = tuple[int, os.stat_result, int]  # a descriptor, its file, and its offset
 
-_OPENMP = re.compile(rb"/lib(?:gomp|omp|iomp5)\b[^/\n]*$", re.MULTILINE)
+_OPENMP = re.compile(rb"/lib(?:gomp|omp|iomp5)\b[^/]*$")
 
 
 def limit_native_threads() -> None:
@@ -29,13 +30,8 @@ def limit_native_threads() -> None:
             ctypes.CDLL(path, os.RTLD_NOLOAD).omp_set_num_threads(1)
 
 
-def _openmp_runtimes() -> set[str]:
-    try:
-        maps = Path("/proc/self/maps").read_bytes()
-    except OSError:  # only Linux tells
-        return set()
-    lines = (maps[maps.rfind(b"\n", 0, m.start()) + 1 : m.end()] for m in _OPENMP.finditer(maps))
-    return {os.fsdecode(line[line.index(b"/") :]) for line in lines}
+def _openmp_runtimes() -> list[str]:
+    return [os.fsdecode(path) for path in system.loaded_libraries() if _OPENMP.search(path)]
 
 
 def file_positions() -> list[Position]:

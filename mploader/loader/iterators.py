@@ -160,6 +160,7 @@ class LoaderIterator(private.BaseIterator):
         return self._memory.ledger is self._ledger
 
     def bookmark(self) -> dict[str, Any]:
+        """Its place in the epoch, for the loader's ``state_dict``."""
         return self._ledger.bookmark()
 
     def _ready(self) -> None:

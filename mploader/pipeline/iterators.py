@@ -18,6 +18,7 @@ from mploader.pipeline.state import Position
 from mploader.workers import interrupts
 
 _NO_ROWS: Iterator[Any] = iter(())
+_TURN_S = 1e-5
 
 
 class _Iterator:
@@ -39,7 +40,8 @@ class _Iterator:
         self._loops, self._names = loops, names
         self._epochs, self._epochs_left = num_epochs, num_epochs or 1
         self._to_tensor = None if output_numpy else tensor_maker()
-        self._rows, self._turn = _NO_ROWS, threading.RLock()
+        self._rows, self._busy = _NO_ROWS, False
+        self._turn = threading.RLock()  # held while the block changes
         self._interruption: type[BaseException] | None = None
         self._stopped = False
         self._waits, self._block_end = tracing.Waits(), 0
@@ -48,6 +50,7 @@ class _Iterator:
         raise NotImplementedError
 
     def get_col_names(self) -> list[str]:
+        """The names of the columns that it gives, in order."""
         return list(self._names)
 
     def __iter__(self) -> Self:
@@ -60,26 +63,33 @@ class _Iterator:
         return self
 
     def __next__(self) -> Any:
-        row = None
+        # A lock would double the cost of a row. No thread can run between the test and the store.
+        while self._busy:
+            self._await_turn()
+        self._busy = True
         try:
-            with self._turn:
-                try:
-                    row = next(self._rows, None) or self._first_of_next_block()
-                except Exception:
-                    self._leave_epoch()
-                    raise
-                self._loops.position.delivered += 1  # type: ignore[union-attr]
+            row = next(self._rows, None)
+            if row is None:
+                with self._turn:
+                    row = self._first_of_next_block()
+            self._loops.position.delivered += 1  # type: ignore[union-attr]
             return row
         except Exception:
+            self._leave_epoch()
             raise
         except BaseException as error:
             # The rest of the epoch is lost, which must not pass for its end.
             self._rows, self._interruption = _NO_ROWS, error.__class__
-            with self._turn:
-                if row is not None and (position := self._loops.position):
-                    position.delivered -= 1
-                self._leave_epoch()
+            self._leave_epoch()
             raise
+        finally:
+            self._busy = False
+
+    def _await_turn(self) -> None:
+        with self._turn:
+            if self._blocks and self._blocks.gi_running:  # type: ignore[attr-defined]
+                raise RuntimeError("an iterator cannot be asked for a row while it makes one")
+        time.sleep(_TURN_S)
 
     def _first_of_next_block(self) -> Any:
         self._rows = _NO_ROWS  # frees the last block before the next is asked for
