@@ -154,8 +154,9 @@ class WorkerIterator(LoaderIterator):
         self._ledger.open()
         self.restart_sampler(loader)
         self._ledger.seeds = [self.base_seed, self.shared_seed]
-        if self._recipe.is_stream:
-            self._pending += [self._submit(Rewind(self.shared_seed), w) for w in range(self._size)]
+        rewind = Rewind(self.shared_seed, self._ledger.dataset_epoch())
+        if self._recipe.is_stream or rewind.epoch is not None:
+            self._pending += [self._submit(rewind, worker) for worker in range(self._size)]
             self._drain()
         self._fill()
 

@@ -11,7 +11,6 @@ from mploader.blocks.block import Block
 from mploader.engine.session import Session
 from mploader.pipeline import state
 from mploader.pipeline.state import Position
-from mploader.plan import build
 from mploader.plan.base import Context, Rows
 from mploader.plan.progress import Progress, progress_of, rest_of
 
@@ -60,16 +59,17 @@ class Loops:
 
     def _rest(self, position: Position) -> Generator[Delivery, None, None]:
         context = self._pipeline._context()
-        plan = build.window(self._plan_from(context, position.base), position.delivered, None)
-        before = position.delivered
-        with closing(self._pipeline._session(context, plan)) as session:
+        plan, before = self._plan_from(context, position.base), position.delivered
+        with closing(self._pipeline._session(context, plan, position)) as session:
             session.reusable = False  # the next epoch is a whole one
             yield from self._deliveries(session, position.epoch)
-        if position.delivered == before and plan.length is None:  # saved after a stream's last row
+        if position.delivered == before and session.root.length is None:  # saved after the last row
             yield from self.begin()
 
     def _deliveries(self, session: Session, epoch: int) -> Generator[Delivery, None, None]:
         executor, many = session.executor, _HELD_BLOCKS * len(self._pipeline._columns)
+        assert self.position
+        self.position.follow(session.root)
         with closing(session.blocks(epoch)) as blocks:
             # A loop's variable would keep each block while the next is waited for.
             yield from map(lambda block: (block, executor.leased > many), blocks)  # noqa: C417
@@ -88,7 +88,7 @@ class Loops:
         position = at or self.position or self._upcoming()
         if (position.delivered or position.base) and not self._pipeline._has_unequal_shards():
             length = self._plan_to_measure(position.base).length
-            if length is not None and position.delivered >= length:
+            if length is not None and position.has_reached(length):
                 return Position(position.epoch + 1, position.seed)
         return position
 
