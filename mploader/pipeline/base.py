@@ -182,6 +182,9 @@ class Pipeline:
         """Make the next loop the epoch of this number. Epochs advance without this call."""
         self._epochs.set_upcoming(checks.integer("epoch", epoch))
 
+    def reset(self) -> None:
+        """Does nothing, as in MindSpore: each loop starts a new epoch by itself."""
+
     def __iter__(self) -> TupleIterator:
         caller = sys._getframe(1)
         self._iter_call = id(caller.f_code), caller.f_lasti
