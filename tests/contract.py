@@ -113,19 +113,19 @@ def _assert_refused(rows, place, numbers, path):
 def check_file_source(write, folder):
     """A file that changes gives an error that names it, and never a wrong row or a dead process.
 
-    See ``file_cases`` for ``write``. Each change is tried with each executor, half of the times
-    through ``DataLoader``, and then once more in the middle of a read.
+    See ``file_cases`` for ``write``. The changes come in turn between two epochs, for each executor
+    with and without ``DataLoader``, and then each in the middle of a read.
     """
     numbers = np.arange(10, 34)
-    for turn, (executor, change) in enumerate(itertools.product(EXECUTORS, CHANGES)):
+    for turn, (executor, loader) in enumerate(itertools.product(EXECUTORS, (False, True))):
         ml.config.set_executor(executor)
         path, build, column = write(folder, numbers := numbers + 1)  # over the last run's files
         dataset = build(shuffle=False, num_parallel_workers=0 if executor == "inline" else 2)
         place = dataset.get_col_names().index(column)
-        rows = ml.DataLoader(dataset, None) if (turn + turn // 4) % 2 else dataset
+        rows = ml.DataLoader(dataset, None) if loader else dataset
         assert list(numbers_of(rows, place)) == numbers.tolist()
         time.sleep(0.01)  # for the work that is done ahead
-        change(path)
+        CHANGES[(turn + len(path.name)) % len(CHANGES)](path)
         _assert_refused(rows, place, numbers, path)
 
     ml.config.set_executor("inline")

@@ -10,6 +10,7 @@ import json
 import pickle
 import struct
 import tarfile
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -39,7 +40,7 @@ def _filled(numbers, width):
 
 
 def _packed(data, how):
-    return gzip.compress(data, mtime=0) if how == "gzip" else data
+    return gzip.compress(data, mtime=0) if how in ("gzip", "streamed") else data
 
 
 def _images(folder, numbers):
@@ -77,25 +78,28 @@ def mnist(folder, numbers, how):
     return path, lambda **more: ml.MnistDataset(folder, **more), "image"
 
 
-@case("plain", "gzip")
+@case("plain", "gzip", "streamed")
 def tfrecord(folder, numbers, how):
     for part, half in enumerate(np.array_split(numbers, 2)):
         rows = [{"n": np.full(300, number)} for number in half]
         path = write_tfrecord(folder / f"{part}.tfrecord", rows, lambda data: _packed(data, how))
-    return path, lambda **more: ml.TFRecordDataset(folder / "*.tfrecord", **more), "n"
+
+    def build(**more):
+        held = 0 if how == "streamed" else 1 << 20
+        with mock.patch("mploader.sources.records.tfrecord.HELD_BYTES", held):
+            return ml.TFRecordDataset(folder / "*.tfrecord", **more)
+
+    return path, build, "n"
 
 
 @case()
 def mindrecord(folder, numbers):
-    from mploader.formats import mindrecord_writer as writer
-
-    rows = ml.NumpySlicesDataset({"n": _filled(numbers, 300)}, shuffle=False)
-    sizes = writer.HEADER_BYTES, writer.PAGE_BYTES
-    writer.HEADER_BYTES, writer.PAGE_BYTES = 4096, 16384
-    try:
+    rows = ml.NumpySlicesDataset(
+        {"n": _filled(numbers, 300)}, shuffle=False, num_parallel_workers=0
+    )
+    small = {"HEADER_BYTES": 4096, "PAGE_BYTES": 16384}
+    with mock.patch.multiple("mploader.formats.mindrecord_writer", **small):
         rows.save(path := folder / "data.mindrecord", overwrite=True)
-    finally:
-        writer.HEADER_BYTES, writer.PAGE_BYTES = sizes
     return path, lambda **more: ml.MindDataset(path, **more), "n"
 
 

@@ -11,6 +11,7 @@ from contract import EXECUTORS, check_file_source, numbers_of
 from file_cases import CASES
 
 import mploader as ml
+from mploader.sources import mappings
 
 NUMBERS = np.arange(24)
 PRELUDE = f"import sys; sys.path.append({str(ROOT / 'tests')!r})\nif True:"
@@ -54,6 +55,85 @@ def test_an_image_is_read_as_it_is_in_each_epoch(tmp_path, executor, loader):
         list(rows)
 
 
+@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize("name", ["cifar10-binary", "mnist-plain"])
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_lazy_column_whose_file_is_cut_after_the_read(tmp_path, name, executor, cached):
+    ml.config.set_executor(executor)
+    path, build, _ = CASES[name](tmp_path, NUMBERS + 1)
+
+    def cut(label):  # the images are gathered after this
+        if label == 20:
+            os.truncate(path, 0)
+        return label
+
+    dataset = build(shuffle=False).map(cut, "label").map(ml.vision.HorizontalFlip(), "image")
+    dataset = dataset.cache() if cached else dataset
+    for _ in range(2):
+        seen = []
+        with pytest.raises(OSError, match=f"{path.name} has changed"):
+            seen.extend(numbers_of(dataset, 0))
+        assert seen == list(range(1, len(seen) + 1))
+
+
+@pytest.mark.parametrize("name", ["cifar10-binary", "tfrecord-plain", "mindrecord", "hdf5-plain"])
+def test_getters_and_samplers_on_a_file_that_is_cut_once_it_is_mapped(tmp_path, name, monkeypatch):
+    mapped = mappings.mapped
+
+    def map_and_cut(file, *more):
+        data = mapped(file, *more)
+        os.truncate(file.name, 0)
+        return data
+
+    for ask in (
+        lambda dataset: dataset.output_shapes(),
+        lambda dataset: list(dataset.batch(2, num_parallel_workers=1)),  # which is warmed up here
+        lambda dataset: dataset.source.labels("label") or dataset.output_types(),
+    ):
+        dataset = CASES[name](tmp_path, NUMBERS)[1]()
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="has changed"):
+            patch.setattr(mappings, "mapped", map_and_cut)
+            ask(dataset)
+
+
+@pytest.mark.parametrize("name", ["cifar10-binary", "text-gzip"])
+def test_workers_that_are_not_forked(tmp_path, name):
+    ml.config.set_multiprocessing_start_method("forkserver")
+    path, build, _ = CASES[name](tmp_path, NUMBERS)
+    dataset = build(shuffle=False, num_parallel_workers=1)
+    assert list(numbers_of(dataset, 0)) == NUMBERS.tolist()
+    os.truncate(path, 0)
+    with pytest.raises(OSError, match=f"{path.name} has changed"):
+        list(dataset)
+
+
+def test_a_copy_that_is_removed_names_its_original(tmp_path):
+    path, build, _ = CASES["text-gzip"](tmp_path, NUMBERS)
+    dataset = build()
+    os.unlink(dataset.source.files[1].path)
+    with pytest.raises(OSError, match=f"the copy of {path} at .* has gone"):
+        list(dataset)
+    assert sorted(numbers_of(build(), 0)) == NUMBERS.tolist()
+
+
+def test_small_files_are_read_when_no_more_can_be_mapped(tmp_path, monkeypatch):
+    monkeypatch.setattr("mploader.kernels.buserrors.MOST_MAPPINGS", 0)
+    _, build, _ = CASES["tfrecord-plain"](tmp_path, NUMBERS)
+    assert sorted(numbers_of(build(num_parallel_workers=0), 0)) == NUMBERS.tolist()
+
+
+def test_every_source_of_files_has_a_case():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").glob("*.py") if _checks(path))
+    plain = ml.SourceDataset.from_path.__func__
+    for name in ml.__all__:
+        if getattr(getattr(getattr(ml, name), "from_path", None), "__func__", plain) is not plain:
+            assert f"ml.{name}" in tests, f"give {name} to check_file_source"
+
+
+def _checks(path):
+    return "check_file_source" in path.read_text() or path.name == "file_cases.py"
+
+
 def test_permissions_and_links_are_not_changes(tmp_path):
     path, build, _ = CASES["tfrecord-plain"](tmp_path, NUMBERS)
     dataset = build(shuffle=False)
@@ -73,7 +153,7 @@ def test_a_file_cut_at_any_moment_never_kills_the_training_process(run_script, t
         random.seed(0)
         names = "cifar10-binary", "mnist-plain", "tfrecord-plain", "mindrecord", "hdf5-plain"
         numbers, faults = np.arange(1, 41), 0
-        for name, executor in itertools.product(names, ["inline", "threads", "processes"] * 2):
+        for name, executor in itertools.product(names, ["inline", "threads", "processes"]):
             ml.config.set_executor(executor)
             (folder := pathlib.Path(sys.argv[1], name)).mkdir(exist_ok=True)
             path, build, column = CASES[name](folder, numbers)

@@ -274,6 +274,7 @@ def test_claims_past_the_limits_are_refused_in_little_memory_and_time(run_script
         import os, resource, signal, sys, psutil, pytest
         sys.path.append({str(ROOT / "tests")!r})
         import mploader as ml, test_files_limits
+        from mploader.formats import compressed
 
         ml.config.set_executor("inline")
         most = psutil.Process().memory_info().vms + (3 << 30)
@@ -288,6 +289,7 @@ def test_claims_past_the_limits_are_refused_in_little_memory_and_time(run_script
                 continue
             with pytest.raises(ValueError, match=cause):
                 list(build())
+            compressed.FREE_BYTES = 16 << 20  # the first has tried the real one
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
     """
     assert int(run_script(source, tmp_path)) < 1200

@@ -202,7 +202,8 @@ def _stored(dataset: Any, file_size: int) -> Stored:
     deflated = deflated and math.prod(chunk) * dataset.dtype.itemsize >= _SMALL_CHUNK_BYTES
     deflated = deflated and rows * row_bytes < _MOST_INFLATION * file_size
     if dataset.is_virtual:
-        others = {plist.get_virtual_filename(n) for n in range(plist.get_virtual_count())} - {"."}
+        names = map(plist.get_virtual_filename, range(plist.get_virtual_count()))
+        others = {name for name in names if name != "." and "%b" not in name}  # itself; a series
     else:
         others = {os.fsdecode(name) for name, *_ in dataset.external or ()}
     linked = tuple(sorted(others))

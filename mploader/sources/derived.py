@@ -119,7 +119,7 @@ class _Entry:
         folder.parent.mkdir(0o700, exist_ok=True)
         folder.mkdir(0o700, exist_ok=True)
         with open(f"{self.path}.note", "a", opener=_privately) as note:
-            fcntl.flock(note, fcntl.LOCK_EX)
+            _lock(note, fcntl.LOCK_EX)
             try:
                 if not os.fstat(note.fileno()).st_size:
                     os.write(
@@ -130,7 +130,7 @@ class _Entry:
             finally:
                 if not self.exists():
                     Path(note.name).unlink(missing_ok=True)
-                fcntl.flock(note, fcntl.LOCK_UN)  # a fork may have copied the descriptor
+                _lock(note, fcntl.LOCK_UN)  # a fork may have copied the descriptor
 
     def write(self, write: Write) -> None:
         unfinished = Path(f"{self.path}.{os.urandom(4).hex()}.part")
@@ -142,6 +142,12 @@ class _Entry:
             unfinished.rename(self.path)
         finally:
             unfinished.unlink(missing_ok=True)
+
+
+def _lock(file: Any, mode: int) -> None:
+    """It only saves work, so a file system that has no locks does without."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(file, mode)
 
 
 def _privately(path: str, flags: int) -> int:
