@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from mploader.blocks import columns, seeding
+from mploader.blocks import columns, owned, seeding
 from mploader.blocks.block import blame
 from mploader.blocks.columns import Column, Virtual
 from mploader.blocks.draws import Draws
@@ -20,6 +20,7 @@ class PythonFunctions(Transform, abstract=True):
 
     runs_user_code = True
     inputs = outputs = None
+    generators: Sequence[Any] | None = ()  # the functions' own, to seed. None until looked for.
 
     def __init__(self, *functions: Callable[..., Any]) -> None:
         self.functions = functions
@@ -41,11 +42,13 @@ class PythonFunctions(Transform, abstract=True):
         return RowWriter(capacity)
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
+        if self.generators is None:  # in the process that uses them
+            self.generators = [rng for _, rng in owned.generators_in(self.functions, "functions")]
         writer = self.writer(len(draws))
         functions, words = self.functions, status.words
         origin, function = None, functions[0]
         try:
-            with seeding.seeded_rows(draws.bits()) as seeds:
+            with owned.seeded_rows(draws.bits(), self.generators) as seeds:
                 rows = zip(
                     draws.origins.tolist(), self.arguments_by_row(values), seeds, strict=False
                 )
