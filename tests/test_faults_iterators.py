@@ -139,6 +139,26 @@ def test_an_interrupted_epoch_never_passes_for_a_whole_one(front, workers, tmp_p
     assert numbers(source) == ALL
 
 
+@both_fronts
+def test_ctrl_c_from_a_terminal_reaches_only_the_loop_which_can_then_run_again(front, capfd):
+    def notebook(tell):
+        source = batches_of(front, persistent_workers=True)
+        with pytest.raises(KeyboardInterrupt):
+            batches = iter(source)
+            next(batches)
+            tell("training")
+            for _ in range(6000):
+                time.sleep(0.01)
+        rest = numbers(batches)
+        return rest, numbers(source)
+
+    with child(notebook) as (process, hear):
+        assert hear() == "training"
+        os.killpg(process.pid, signal.SIGINT)
+        assert hear() == (ALL[2:], ALL)
+    assert capfd.readouterr().err == ""
+
+
 def test_an_iterator_of_many_epochs_begins_the_next_after_ctrl_c(tmp_path):
     def make(index):
         if index == 15 and once(tmp_path / "pressed"):

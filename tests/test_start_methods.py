@@ -67,3 +67,24 @@ def test_a_pipeline_needs_no_main_guard(run_script):
         print({int(parent) for (parent,) in rows} == {os.getpid()})
     """
     assert run_script(program) == "True\n"
+
+
+def test_a_job_for_ray_keeps_the_global_generators(run_script):
+    pytest.importorskip("ray")
+    program = """
+        from random import random, seed
+        import numpy as np
+        from numpy.random import rand
+        from ray import cloudpickle
+        from mploader.workers.cluster import Portable
+
+        def job(_):
+            return random() + rand() + table.sum()
+
+        table, draws = np.arange(9), set()
+        for each in (job, cloudpickle.loads(cloudpickle.dumps(Portable(job)))):
+            seed(5), np.random.seed(5)
+            draws.add(each(0))
+        print(len(draws))
+    """
+    assert run_script(program) == "1\n"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import uuid
 from collections.abc import Callable, Collection
@@ -10,9 +11,9 @@ from typing import Any
 import numpy as np
 import ray
 
-from mploader.workers import inheritance, slots
+from mploader.workers import inheritance, shipping, slots
 from mploader.workers.errors import Failure
-from mploader.workers.executors import Executor, Job, Ticket
+from mploader.workers.executors import Executor, Job, Policy, Ticket, log_stall
 
 _RETRIES = 3  # a lost node takes all its tasks with it, through no fault of theirs
 _JOBS_KEPT = 4
@@ -31,6 +32,27 @@ def _unpack(packed: tuple[bytes, list[np.ndarray]]) -> Any:
     for copy, buffer in zip(copies, packed[1], strict=True):
         copy[:] = buffer
     return pickle.loads(packed[0], buffers=[copy.data for copy in copies])
+
+
+class _Pickler(ray.cloudpickle.CloudPickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        return shipping.global_generator(value) or super().reducer_override(value)
+
+
+class Portable:
+    """Unpickles as ``job``. Ray's own pickle would copy the global random generators."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def __reduce__(self) -> Any:
+        buffers: list[pickle.PickleBuffer] = []
+        _Pickler(file := io.BytesIO(), 5, buffer_callback=buffers.append).dump(self._job)
+        return _load, (file.getvalue(), [np.frombuffer(b.raw(), np.uint8) for b in buffers])
+
+
+def _load(pickled: bytes, buffers: list[Any]) -> Any:
+    return pickle.loads(pickled, buffers=buffers)
 
 
 def _run(name: str, job: list[Any], task: Any) -> Any:
@@ -52,14 +74,14 @@ class RayExecutor(Executor):
 
     in_process = False
 
-    def __init__(self, job: Job, size: int | None) -> None:
+    def __init__(self, job: Job, size: int | None, policy: Policy) -> None:
         if not ray.is_initialized():
             raise RuntimeError("the ray executor needs a cluster: call ray.init() first")
         cpus = int(ray.cluster_resources().get("CPU", 0))
         if not cpus:
             raise RuntimeError("the Ray cluster has no CPUs to run on")
-        self.size = size or cpus
-        self._name, self._job = uuid.uuid4().hex, [ray.put(job)]
+        self.size, self._policy = size or cpus, policy
+        self._name, self._job = uuid.uuid4().hex, [ray.put(Portable(job))]
         self._remote = ray.remote(max_retries=_RETRIES, scheduling_strategy="SPREAD")(_run)
 
     def submit(self, task: Any) -> Ticket:
@@ -72,6 +94,10 @@ class RayExecutor(Executor):
 
     def result(self, ticket: Ticket) -> Any:
         reference, ticket.outcome = ticket.outcome, None
+        waited_s, due_s = 0.0, self._policy.warning_s
+        while not ray.wait([reference], timeout=due_s - waited_s)[0]:
+            waited_s, due_s = due_s, 2 * due_s
+            log_stall("the Ray cluster", waited_s, "on a block, or has no CPU free for it", "")
         value = _unpack(ray.get(reference))
         if type(value) is Failure:
             raise value.rebuild()

@@ -7,19 +7,16 @@ either is interrupted, a reply may be lost and the next taken for it, so it fail
 from __future__ import annotations
 
 import errno
-import functools
 import multiprocessing
-import multiprocessing.util
 import os
 import select
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any
 
-from mploader.workers import interrupts, status, system
+from mploader.workers import exits, interrupts, status, system
 from mploader.workers.errors import Failure, WorkerDied
 from mploader.workers.executors import Executor, Job, Policy, Ticket, forked_away, log, log_stall
 from mploader.workers.handle import Worker
@@ -98,8 +95,7 @@ class ProcessExecutor(Executor):
         self._open_job: Callable[[], Job] = lambda: job
         self.closed = False
         try:
-            _close_at_exit(self.owner)
-            _executors.add(self)
+            exits.watch(self)
             if not self._forks:
                 from mploader.workers.shipping import Shipment  # cloudpickle is slow to import
 
@@ -239,7 +235,9 @@ class ProcessExecutor(Executor):
     def _refusal(self) -> BaseException:
         if self.inherited:
             return forked_away(self.owner)
-        return SystemExit() if _is_abandoned() else RuntimeError("the workers have been stopped")
+        return (
+            SystemExit() if exits.is_abandoned() else RuntimeError("the workers have been stopped")
+        )
 
     def _break(self, error: BaseException) -> None:
         if not self.closed:
@@ -263,7 +261,7 @@ class ProcessExecutor(Executor):
     def _start(self, number: int) -> None:
         # The hooks that run around a fork would swallow a Ctrl-C.
         with interrupts.deferred(), self._changing:
-            if self.closed or _is_abandoned():
+            if self.closed or exits.is_abandoned():
                 raise self._refusal()
             mirror = self._depot.take() if self._forks else Mirror()
             worker = self._workers[number] = Worker(number, mirror)
@@ -383,37 +381,3 @@ class ProcessExecutor(Executor):
 
 def _load(worker: Worker) -> int:
     return len(worker.tickets)
-
-
-_executors: weakref.WeakSet[ProcessExecutor] = weakref.WeakSet()
-_exiting = False
-
-
-def _is_abandoned() -> bool:
-    """Whether the program is ending, and will not wait for this thread."""
-    return threading.current_thread().daemon and (
-        _exiting or not threading.main_thread().is_alive()
-    )
-
-
-@functools.cache
-def _close_at_exit(pid: int) -> None:
-    """Unlike ``atexit``, this also runs in a process that multiprocessing has forked."""
-    multiprocessing.util.Finalize(None, _close_all, exitpriority=20)
-
-
-def _close_all() -> None:
-    global _exiting
-    _exiting = True
-    for executor in list(_executors):
-        executor.close()
-
-
-def _in_child() -> None:
-    global _exiting
-    _exiting = False
-    for executor in list(_executors):
-        executor.closed = True
-
-
-os.register_at_fork(after_in_child=_in_child)

@@ -40,6 +40,12 @@ _GLOBAL_GENERATORS = {
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None), tuple, list, dict, set, type})
 
 
+def global_generator(value: object) -> Any:
+    """How to pickle ``value`` by name if it is the generator of ``random`` or of NumPy."""
+    name = _GLOBAL_GENERATORS.get(id(value))
+    return name and (pkgutil.resolve_name, (name,))
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, main_by_name: bool) -> None:
         self.buffers: list[pickle.PickleBuffer] = []
@@ -54,8 +60,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) not in _PLAIN and any(test(value) for test in SHARED_TESTS):
             self.shared.append(value)
             return _shared_object, (len(self.shared) - 1,)
-        if id(value) in _GLOBAL_GENERATORS:
-            return pkgutil.resolve_name, (_GLOBAL_GENERATORS[id(value)],)
+        if by_name := global_generator(value):
+            return by_name
         if reduce := REDUCERS.get(type(value)):
             return reduce(value)
         name = getattr(value, "__qualname__", None) if callable(value) else None

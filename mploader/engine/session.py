@@ -77,7 +77,7 @@ class Session:
             extras.require("ray", "ray")
             from mploader.workers.cluster import RayExecutor
 
-            return RayExecutor(work, workers)
+            return RayExecutor(work, workers, self._policy)
         size = workers or min(system.usable_cpus(), _MOST_DEFAULT_WORKERS)
         if kind == "threads":
             return ThreadExecutor(work, size, self._policy)
