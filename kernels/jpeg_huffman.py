@@ -26,12 +26,12 @@ from mploader.kernels.vectors import BYTES, I32, I64, Emitter, ir
 _TAKEN, _STEP, _FIRST_STEP, _FIRST, _ALONE, _DECIDING, _BIAS = range(0, 56, 8)
 _MOST_TAKEN = 18  # so three lookups need no more than 56 bits
 _ENDS, _UNLISTED = 128, 255  # as steps: the block ends, or the entry says nothing
-# After those comes each code: the first 16-bit value past it, its length and its symbol. Last is
-# where to start in that list, for codes that begin with seven ones.
+# After those comes each code: the first 16-bit value past it, its length and its symbol. Last
+# come those words again, by their next nine bits, for the codes that begin with seven ones.
 MOST_BITS, DC_LOOKUP_BITS = 11, 8
-_CODES, _STARTS = 1 << MOST_BITS, (1 << MOST_BITS) + 257
+_CODES, _LONG = 1 << MOST_BITS, (1 << MOST_BITS) + 257
 _SEVEN_ONES = 0xFE00
-TABLE_WORDS = _STARTS + 512
+TABLE_WORDS = _LONG + 512
 
 SLACK_BYTES = 4096  # after a stream: more than any one unit can take
 POSITION, UNIT, PREDICTIONS = range(3)  # of a reader's state, which has three of the last
@@ -52,7 +52,7 @@ def _word(_, stream, at):  # type: ignore[no-untyped-def]
 
     def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
         e = Emitter(context, b)
-        return b.bswap(e.load(I64, e.address(stream, *values, 8)))
+        return b.bswap(e.load(I64, e.address(stream, values[0], values[1], 8)))
 
     return types.uint64(stream, types.int64), generate
 
@@ -63,8 +63,8 @@ def _copy_to_escape(_, source, at, target, to):  # type: ignore[no-untyped-def]
 
     def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
         e = Emitter(context, b)
-        run = e.load(BYTES, e.address(source, *values[:2], 32))
-        e.store(run, e.address(target, *values[2:], 32))
+        run = e.load(BYTES, e.address(source, values[0], values[1], 32))
+        e.store(run, e.address(target, values[2], values[3], 32))
         found = b.bitcast(b.icmp_signed("==", run, BYTES(-1)), I32)
         return b.zext(b.cttz(found, ir.IntType(1)(0)), I64)
 
@@ -104,6 +104,11 @@ def _fill(table, start, stop, value):  # type: ignore[no-untyped-def]
         table[_u(at)] = value
 
 
+@inlined
+def _long_entry(code):  # type: ignore[no-untyped-def]
+    return _LONG + max(code - _SEVEN_ONES, 0)
+
+
 @kernel
 def build_table(lists, is_ac, bits, table, spare):  # type: ignore[no-untyped-def]
     """Fill ``table`` from a DHT segment's 16 counts and its symbols. False if they are no code.
@@ -120,12 +125,7 @@ def build_table(lists, is_ac, bits, table, spare):  # type: ignore[no-untyped-de
             symbol = np.int64(lists[16 + listed])
             run, size = symbol >> 4, symbol & 15
             table[_CODES + listed] = described = stop << 16 | length << 8 | symbol
-            _fill(
-                table,
-                _STARTS + max(start - _SEVEN_ONES, 0),
-                _STARTS + stop - _SEVEN_ONES,
-                described,
-            )
+            _fill(table, _long_entry(start), _long_entry(stop), described)
             taken, deciding = length + size, length + min(size, 1)
             if deciding <= bits and taken <= _MOST_TAKEN:
                 step = run + 1 if size or run == 15 else _ENDS
@@ -140,7 +140,7 @@ def build_table(lists, is_ac, bits, table, spare):  # type: ignore[no-untyped-de
                 _fill(table, low + high >> 1, high, entry | bias << _BIAS)
             start, listed = stop, listed + 1
     table[_CODES + listed] = 1 << 32
-    _fill(table, _STARTS + max(start - _SEVEN_ONES, 0), TABLE_WORDS, 0)
+    _fill(table, _long_entry(start), TABLE_WORDS, 0)
     if is_ac:
         _pair_up(table, bits, spare)
     return True
@@ -182,9 +182,9 @@ def _value(ahead, entry):  # type: ignore[no-untyped-def]
 @inlined
 def _long_symbol(table, ahead):  # type: ignore[no-untyped-def]
     """Its run, its value and its bits. The run is -1 if there is no such code."""
-    front, listed = np.int64(ahead >> _u(48)), _CODES
+    front, listed = np.int64(ahead >> _u(48)), np.int64(_CODES)
     if front >= _SEVEN_ONES:
-        listed = _STARTS + front - _SEVEN_ONES
+        listed = _LONG + front - _SEVEN_ONES
     else:
         while table[_u(listed)] >> 16 <= front:
             listed += 1

@@ -40,8 +40,8 @@ def _weighed(e: Emitter, pairs: Any, weights: tuple[tuple[int, int], ...]) -> li
 def _transform(e: Emitter, f: list[Any], shift: int) -> list[Any]:
     """Eight samples from eight frequencies, in every lane, rounded to ``shift`` fewer bits."""
     b, results = e.builder, []
-    paired = (f[0], f[4]), (f[2], f[6]), (f[7], f[1]), (f[5], f[3])
-    paired += ((b.add(f[7], f[3]), b.add(f[5], f[1])),)
+    paired = [(f[0], f[4]), (f[2], f[6]), (f[7], f[1]), (f[5], f[3])]
+    paired += [(b.add(f[7], f[3]), b.add(f[5], f[1]))]
     for flat, even, outer, inner, sums in zip(*(e.interleave(*two) for two in paired), strict=True):
         plus, minus = (b.add(v, SUMS(1 << shift - 1)) for v in _weighed(e, flat, _OF_0_AND_4))
         large, small = _weighed(e, even, _OF_2_AND_6)
@@ -86,7 +86,9 @@ def two_blocks(_, blocks, one, other, steps, table, planes, at, apart, pitch):  
             for part in range(4):
                 e.store(WORDS(None), e.offset(source, part, 32))
         columns = _transform(e, _transposed(e, _transform(e, rows, 11)), 18)
-        lines = [b.xor(e.to_bytes(*columns[x : x + 2], True), BYTES(-128)) for x in (0, 2, 4, 6)]
+        lines = [
+            b.xor(e.to_bytes(columns[x], columns[x + 1], True), BYTES(-128)) for x in (0, 2, 4, 6)
+        ]
         for _ in range(3):  # two columns in each become two rows in each
             lines = [line for i in (0, 1) for line in e.interleave(lines[i], lines[i + 2])]
         target = e.address(planes, values[5], at, e.offset(b.add(apart, I64(8)), pitch, 7))
@@ -106,7 +108,7 @@ def blend_rows(_, planes, near, far, groups, sums, to):  # type: ignore[no-untyp
     def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
         e, count = Emitter(context, b), b.mul(values[3], I64(16))
         sources = [e.address(planes, values[0], start, count) for start in values[1:3]]
-        target = e.address(sums, *values[4:], count)
+        target = e.address(sums, values[4], values[5], count)
         with cgutils.for_range(b, values[3]) as loop:
             near, far = (
                 b.zext(e.load(HALF_BYTES, e.offset(source, loop.index, 16)), WORDS)
@@ -160,7 +162,7 @@ def to_rgb(_, spread, planes, at, groups, sums, blue, red, even_bias, odd_bias, 
 
     def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
         e, groups = Emitter(context, b), values[3]
-        lumas = e.address(planes, *values[1:3], b.mul(groups, I64(32)))
+        lumas = e.address(planes, values[1], values[2], b.mul(groups, I64(32)))
         target = e.address(line, values[9], I64(0), b.mul(groups, I64(96)))
         reach = e.offset(I64(2), groups, 32 // (width or 32))
         sources = [e.address(sums, values[4], b.sub(n, I64(1)), reach) for n in values[5:7]]
@@ -200,7 +202,8 @@ def to_rgb(_, spread, planes, at, groups, sums, blue, red, even_bias, odd_bias, 
 def copy_run(_, source, at, target, to, count):  # type: ignore[no-untyped-def]
     def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
         e = Emitter(context, b)
-        ends = e.address(target, *values[2:]), e.address(source, *values[:2], values[4])
-        cgutils.raw_memcpy(b, *(b.inttoptr(end, I8.as_pointer()) for end in ends), values[4], 1)
+        count = values[4]
+        ends = e.address(target, *values[2:]), e.address(source, values[0], values[1], count)
+        cgutils.raw_memcpy(b, *(b.inttoptr(end, I8.as_pointer()) for end in ends), count, 1)
 
     return types.void(source, types.int64, target, types.int64, types.int64), generate

@@ -113,7 +113,7 @@ def test_unusual_files_take_the_plain_path(kind):
 @pytest.mark.parametrize("width", range(1, 7))
 def test_the_narrowest_images(width):
     data = with_comment(by_pillow(photo(20, width)))
-    np.testing.assert_array_equal(vision.Decode()(data), decoded(data))
+    np.testing.assert_array_equal(transforms.Compose([vision.Decode()])(data), decoded(data))
 
 
 @pytest.mark.parametrize("filter_", list(vision.Inter))
@@ -134,9 +134,10 @@ def test_the_portable_vector_code_gives_the_same_pixels(run_script, tmp_path):
         import numpy as np
         from PIL import Image
         from mploader import vision
+        (decode := vision.Decode()).preload()
         for path in pathlib.Path(sys.argv[1]).glob("*.jpg"):
             expected = Image.open(path).convert("RGB")
-            print(np.array_equal(vision.Decode()(path.read_bytes()), expected))
+            print(np.array_equal(decode(path.read_bytes()), expected))
     """
     generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
     assert run_script(source, tmp_path, env=generic).split() == ["True"] * 3
@@ -172,7 +173,7 @@ def outcome(data, window, index):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_damaged_file_has_one_outcome_whatever_the_crop_and_the_index(index):
-    rng, ours, refused = np.random.default_rng(1), 0, 0
+    rng, closed, ours, refused = np.random.default_rng(1), ScanIndex(), 0, 0
     files = [make(35, 52) for make in OURS.values()]
     for _ in range(ROUNDS):
         data = mutated(rng, files[rng.integers(len(files))])
@@ -180,8 +181,8 @@ def test_a_damaged_file_has_one_outcome_whatever_the_crop_and_the_index(index):
             height, width, _ = Picture(np.frombuffer(data, np.uint8)).shape
         except ValueError:
             continue
-        whole = outcome(data, (0, 0, height, width), None)
-        for known in (None, index, index):
+        whole = outcome(data, (0, 0, height, width), closed)
+        for known in (closed, index, index):
             window = random_window(rng, height, width)
             expected = None if whole is None else part(whole, window)
             assert np.array_equal(outcome(data, window, known), expected)
@@ -214,3 +215,13 @@ def test_too_many_scans_are_refused():
         with pytest.raises(ValueError, match="more than 500 scans"):
             vision.Decode()(data[:-2] + padding + data[last : last + 12] * 600 + b"\xff\xd9")
     np.testing.assert_array_equal(vision.Decode()(data + b"\xff\xda\0\2" * 600), decoded(data))
+
+
+def test_one_whole_image_does_not_load_the_compiler(run_script, tmp_path):
+    (tmp_path / "a.jpg").write_bytes(by_pillow(photo(200, 200)))
+    source = """
+        import sys
+        from mploader import vision
+        print(*vision.Decode()(open(sys.argv[1], "rb").read()).shape, "numba" in sys.modules)
+    """
+    assert run_script(source, tmp_path / "a.jpg").split() == ["200", "200", "3", "False"]

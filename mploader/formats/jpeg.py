@@ -70,8 +70,9 @@ def _parse(data: memoryview, usual: bool) -> tuple[Frame, int] | None:
         elif marker == _RESTARTS:
             interval = int.from_bytes(data[start:at][:2])
         elif marker == _ADOBE:  # which may say that the components are not YCbCr
-            usual = data[start : start + 5] != b"Adobe" or data[start:at][11:12] == b"\1"
-        elif not 0xE0 <= marker <= _COMMENT:
+            content = bytes(data[start:at])
+            usual = not content.startswith(b"Adobe") or content[11:12] == b"\1"
+        elif marker >> 4 != 0xE and marker != _COMMENT:  # the others hold an application's data
             usual = False
     else:
         return None

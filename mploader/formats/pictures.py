@@ -43,7 +43,10 @@ class _File(io.BytesIO):
 
 
 class Picture:
-    """An encoded image whose header has been read. Any fault in it is a ``ValueError``."""
+    """An encoded image whose header has been read. Any fault in it is a ``ValueError``.
+
+    Our JPEG kernels, which are slow to load, are used only with an ``index``, open or not.
+    """
 
     __slots__ = ("_data", "_frame", "_index", "_mode", "_turn", "shape")
     dtype = np.dtype(np.uint8)
@@ -99,7 +102,7 @@ class Picture:
         """As ``read``, for the image as it is stored. False if that takes Pillow."""
         data, frame, pitch = self._data, self._frame, 3 * out.shape[1]
         is_jpeg, size = type(frame) is jpeg.Frame, frame[:2]
-        if is_jpeg and frame.baseline:
+        if is_jpeg and frame.baseline and self._index is not None:
             part = out.reshape(-1)[(needed[0] - top) * pitch + 3 * (needed[1] - left) :]
             if jpeg_baseline.decode(data, frame.baseline, size, needed, part, pitch, self._index):
                 return True
@@ -135,7 +138,10 @@ class Picture:
             ) from None
         except Exception as error:
             raise ValueError(f"cannot read the image's header: {error}") from error
-        file.must_last = require("PIL.ImageFile", "vision").LOAD_TRUNCATED_IMAGES
+        if image.format != "JPEG2000":  # whose decoder reads on to the end of any file
+            file.must_last = require("PIL.ImageFile", "vision").LOAD_TRUNCATED_IMAGES
+        elif b"\xff\xd9" not in file.getvalue():
+            raise ValueError("cannot decode the image: the file is truncated")
         return image
 
     def _converted(self, image: Any) -> np.ndarray:

@@ -129,6 +129,7 @@ class ImageTransform(UniformTransform, abstract=True):
         return [self.column(Draws(draws.tags, seed), images) for images in values]
 
     def column(self, draws: Draws, images: Column) -> Column:
+        """Transform one column of images, which may differ in size."""
         return super().apply(draws, [images])[0]
 
     def for_mask(self, fill: int) -> Any:
@@ -140,6 +141,7 @@ class ImageTransform(UniformTransform, abstract=True):
         return self
 
     def but(self, **attributes: Any) -> Self:
+        """A copy with these attributes changed."""
         twin = copy.copy(self)
         vars(twin).update(attributes)
         return twin

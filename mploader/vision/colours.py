@@ -61,6 +61,7 @@ class _Tone(_Recolouring):
     prob = 1.0
 
     def amounts(self, draws: Draws) -> Iterable[Any]:
+        """What to give ``change`` for each image."""
         return itertools.repeat(self.amount)
 
     def edit(self, draws: Draws, images: Iterable[np.ndarray]) -> None:

@@ -92,12 +92,18 @@ class Decode(_Conversion):
         self.to_pil = checks.flag("to_pil", to_pil)
         self.apply_exif = checks.flag("apply_exif", apply_exif)
         self.mode = checks.choice("mode", mode, MODES)
-        self._index = ScanIndex()
+        self._index: ScanIndex | None = ScanIndex()
 
     def preload(self) -> None:
+        """Load the decoders, and share the index of JPEG files with workers that start later."""
         require("PIL.Image", "vision").init()
         jpeg.preload()
-        self._index.open()
+        if self._index is not None:
+            self._index.open()
+
+    def __call__(self, *values: Any) -> Any:
+        """One whole image is not worth loading the JPEG kernels for, unless after ``preload``."""
+        return Transform.__call__(self if self._index else self.but(_index=None), *values)
 
     def followed_by(self, steps: list[Transform]) -> list[Transform]:
         return _on_pillow(steps, held=True)[0] if self.to_pil else steps
@@ -109,7 +115,8 @@ class Decode(_Conversion):
         return [_file_bytes(value)]
 
     def column(self, draws: Draws, images: Column) -> Column:
-        self._index.expect(len(images))
+        if self._index is not None:
+            self._index.expect(len(images))
         options = self.mode, self.apply_exif, self._index
         pictures = [Picture(_file_bytes(row), *options) for row in columns.rows(images)]
         decoded: Any

@@ -22,7 +22,8 @@ class _Blotting(ImageTransform):
     random = True
 
     @abstractmethod
-    def channels_first(self, shape: tuple[int, ...]) -> bool: ...
+    def channels_first(self, shape: tuple[int, ...]) -> bool:
+        """Whether an image of this shape has its channels first."""
 
     @abstractmethod
     def blot(self, draws: Draws, images: np.ndarray) -> None:

@@ -83,6 +83,7 @@ class _Cropping(_Framing):
         """The top and left, in images of that size: numbers, or one for each."""
 
     def padded(self, images: Pixels) -> Pixels:
+        """The images as they are just before the crop."""
         return images
 
     def column(self, draws: Draws, images: Column) -> Column:

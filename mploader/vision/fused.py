@@ -19,7 +19,8 @@ class PixelTransform(ImageTransform, abstract=True):
     planar_input: bool | None = False  # see ``Pixels.of``
 
     @abstractmethod
-    def edit(self, draws: Draws, images: Pixels) -> Pixels: ...
+    def edit(self, draws: Draws, images: Pixels) -> Pixels:
+        """The description with this step added."""
 
     def uniform(self, draws: Draws, *values: Any) -> Column:
         return self.edit(draws, Pixels.of(values[0], self.planar_input))

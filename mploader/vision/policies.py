@@ -92,6 +92,7 @@ class Policy(Warping, abstract=True):
         self.bins = checks.integer("num_magnitude_bins", num_magnitude_bins, 2)
 
     def limits(self, height: int, width: int) -> _Limits:
+        """The strongest form of each step, for images of this size."""
         return _Limits(0.3, (150 / 331 * width, 150 / 331 * height), 30, 0.9, 4)
 
     @abstractmethod

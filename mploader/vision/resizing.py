@@ -38,7 +38,8 @@ class Resizing(BlockTransform, abstract=True):
         return self.but(method="nearest" if self.method == "nearest" else "pilnearest")
 
     @abstractmethod
-    def edit(self, draws: Draws, images: Regions) -> Column: ...
+    def edit(self, draws: Draws, images: Regions) -> Column:
+        """The images with the crop and the new size that this step asks for."""
 
     def column(self, draws: Draws, images: Column) -> Column:
         regions = Regions.of(images.images if isinstance(images, PillowImages) else images)

@@ -128,7 +128,8 @@ class _Rotation(Warping):
         self.centre = None if center is None else _pair("center", center)
 
     @abstractmethod
-    def angles(self, draws: Draws) -> np.ndarray: ...
+    def angles(self, draws: Draws) -> np.ndarray:
+        """Degrees anticlockwise: one for each image, or one for all."""
 
     def images(self, draws: Draws, images: np.ndarray) -> Column:
         degrees, (height, width) = self.angles(draws), images.shape[1:3]
