@@ -20,6 +20,7 @@ from mploader.blocks.columns import Column, bounds_of
 from mploader.formats import rowwise
 from mploader.formats.arrow import arrow, from_numpy
 from mploader.formats.compressed import FREE_BYTES, MOST_GAIN
+from mploader.kernels.cachedir import cache_folder
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle
 from mploader.sources.derived import NoRoom, cached_copy
@@ -91,6 +92,8 @@ class ParquetSource(SpanSource):
         self.first_groups = bounds_of(np.array(list(map(len, sizes))))
         self.group_bounds = bounds_of(np.array([n for file in sizes for n in file], np.int64))
         super().__init__(files, list(map(sum, sizes)))
+        with contextlib.suppress(OSError):
+            cache_folder()  # if it is one that ends with its process, the workers share ours
 
     def open(self) -> Reader:
         in_order, unpacked = _InOrder(self), _Unpacked(self)
