@@ -29,6 +29,8 @@ SAMPLES = {
     "mappings": lambda i: types.MappingProxyType(collections.OrderedDict(z=i, a=range(i, i + 2))),
     "int or float": lambda i: i if i % 2 else i / 4,
     "float or int": lambda i: (i / 4 if i % 3 else i, True if i % 4 else 7),
+    "flags": lambda i: {"all": i % 2 == 0, "some": True if i % 3 else i, "words": [str(i), b"x"]},
+    "lists": lambda i: [[i, np.float16(i)], [], {"only": [0.5 * i]}, {}],
     "mixed dtypes": lambda i: np.full(LARGE, i + 0.1, np.float32 if i % 2 else np.float64),
     "mixed kinds": lambda i: torch.rand(LARGE) if i % 2 else torch.rand(LARGE).numpy(),
     "ragged": lambda i: torch.arange(1 + i % 4),

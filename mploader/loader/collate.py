@@ -1,7 +1,7 @@
 """Torch's default collation, written straight into slots.
 
 Each rule here covers the usual case for one kind of value, and leaves every other, errors included,
-to torch's rule. Torch's own code also walks every container but the plain tuple and dict.
+to torch's rule. Torch's own code also walks every container but the plain tuple, list and dict.
 """
 
 from __future__ import annotations
@@ -36,18 +36,24 @@ def collate(
 
 
 def _walk(values: Sequence[Any], rules: _Rules, finish: Callable[[np.ndarray], Any]) -> Any:
-    kind = type(values[0])
-    if kind in _QUICK:
-        return _leaf(kind, values, collate_fn_map=rules, finish=finish)
+    first = values[0]
+    kind = type(first)
+    if rule := _RULE_OF_TYPE.get(kind):
+        return _leaf(rule, values, collate_fn_map=rules, finish=finish)
+    if kind is str or kind is bytes:
+        return values
+    if kind is dict and len(first) > 1:
+        columns = zip(first, zip(*map(operator.itemgetter(*first), values)))  # noqa: B905
+        return {key: _walk(list(column), rules, finish) for key, column in columns}
     if kind is dict:
-        return {key: _walk([value[key] for value in values], rules, finish) for key in values[0]}
-    if kind is tuple:
+        return {key: _walk([value[key] for value in values], rules, finish) for key in first}
+    if kind is tuple or kind is list:
         try:
-            columns = list(zip(*values, strict=True))
+            transposed = list(zip(*values, strict=True))
         except (TypeError, ValueError):
             pass
         else:
-            return [_walk(column, rules, finish) for column in columns]
+            return [_walk(column, rules, finish) for column in transposed]
     return private.collate_by_rules(values, collate_fn_map=rules)
 
 
@@ -76,7 +82,8 @@ class _Rules(private.Rules):
 
 
 def _alike(trait: Callable[[Any], Any], values: Sequence[Any]) -> bool:
-    return operator.countOf(map(trait, values), trait(values[0])) == len(values)
+    count = len(values)
+    return count == 1 or operator.countOf(map(trait, values), trait(values[0])) == count
 
 
 def _tensors(values: Sequence[Any], rules: _Rules) -> torch.Tensor | None:
@@ -97,10 +104,15 @@ def _arrays(values: Sequence[Any], rules: _Rules) -> np.ndarray | None:
     first = values[0]
     if type(first) not in _ARRAY_TYPES or first.dtype not in tensors.TORCH_DTYPES:
         return None
-    if not (first.size and _alike(type, values) and _alike(len, values)):  # NumPy checks the rest
+    if not (
+        first.ndim and first.size and _alike(type, values) and _alike(len, values)
+    ):  # NumPy checks the rest
         return None
-    out = slots.empty((len(values), *first.shape), first.dtype, rules.pool)
-    np.concatenate(values, out=out.reshape(-1, *first.shape[1:]), casting="no")
+    out = tensors.empty_array((len(values), *first.shape), first.dtype, rules.pool)
+    if len(values) == 1:
+        out[0] = first
+    else:
+        np.concatenate(values, out=out.reshape(-1, *first.shape[1:]), casting="no")
     return out
 
 
@@ -117,7 +129,7 @@ def _floats(values: Sequence[Any], _: _Rules) -> np.ndarray | None:
 
 def _integers(values: Sequence[Any], _: _Rules) -> np.ndarray | None:
     if type(values[0]) is bool:
-        return None
+        return np.array(values, bool) if _alike(type, values) else None
     return np.frombuffer(array.array("q", values), np.int64)
 
 
@@ -127,5 +139,11 @@ _QUICK: dict[Any, Callable[[Sequence[Any], _Rules], Any]] = {
     private.NUMPY_SCALARS: _numpy_scalars,
     float: _floats,
     int: _integers,
+}
+# For exact types, the rule that torch's search of its table would end at.
+_RULE_OF_TYPE: dict[type, Any] = {
+    **{kind: kind for kind in (torch.Tensor, np.ndarray, float, int)},
+    **{dtype.type: private.NUMPY_SCALARS for dtype in tensors.TORCH_DTYPES},
+    bool: int,
 }
 _RULES = private.STOCK_RULES | {kind: functools.partial(_leaf, kind) for kind in _QUICK}

@@ -85,7 +85,7 @@ def _take(table: Any, rows: np.ndarray, pool: slots.Pool) -> torch.Tensor:
         small = table.nbytes * len(rows) < slots.SMALL_BYTES * len(table)
         out = None if small else tensors.empty(shape, table.dtype, pool)
         return torch.index_select(table, 0, torch.from_numpy(rows), out=out).contiguous()
-    taken = slots.empty(shape, table.dtype, pool)
+    taken = tensors.empty_array(shape, table.dtype, pool)
     if table.flags.c_contiguous and table.flags.aligned and rows.view(np.uint64).max() < len(table):
         np.take(table, rows, 0, taken, "clip")  # "raise" would write through a temporary
     else:

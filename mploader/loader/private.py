@@ -46,10 +46,6 @@ def set_engine(kind: type, start: Callable[[Any], Any] | None) -> None:
     kind._get_iterator = start or _torch_get_iterator  # type: ignore[attr-defined]
 
 
-def generator_address(generator: torch.Generator) -> int:
-    return generator._cdata  # type: ignore[attr-defined]
-
-
 def drop_iterator(loader: DataLoader[Any]) -> None:
     """Stop the persistent workers, if there are any."""
     if (iterator := loader._iterator) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from mploader.loader import private
-from mploader.workers import link, slots
+from mploader.workers import link, slots, system
 
 _NATIVE = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
 NUMPY_DTYPES = {
@@ -26,6 +27,7 @@ _CARRIERS = {dtype: dtype for dtype in NUMPY_DTYPES} | {
 _DTYPES = tuple(_CARRIERS)
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
 _ALIGNMENT = 64  # as torch's allocator; BLAS may round differently at another
+_INT64 = np.dtype(np.int64)
 _WIDEST_SPAN = 4  # a view that uses less than this share of its memory is compacted
 
 
@@ -43,13 +45,23 @@ def is_plain(value: Any) -> bool:
 def from_array(array: np.ndarray) -> torch.Tensor:
     """A tensor for an array that nobody else will use."""
     tensor = torch.from_numpy(array)
-    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+    # Labels are spared the copy: no rounding depends on where they lie.
+    return tensor.clone() if array.dtype != _INT64 and tensor.data_ptr() % _ALIGNMENT else tensor
+
+
+def empty_array(shape: Sequence[int], dtype: np.dtype[Any], pool: slots.Pool) -> np.ndarray:
+    """``slots.empty``, placed so that ``from_array`` will not copy it."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes >= slots.SMALL_BYTES:
+        return np.ndarray(shape, dtype, pool.take(nbytes))
+    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -system.address(memory) % _ALIGNMENT)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, pool: slots.Pool) -> torch.Tensor:
     """``torch.empty`` in a slot, for the dtype of a plain tensor."""
     carrier = _CARRIERS[dtype]
-    tensor = from_array(slots.empty(shape, NUMPY_DTYPES[carrier], pool))
+    tensor = from_array(empty_array(shape, NUMPY_DTYPES[carrier], pool))
     return tensor if carrier is dtype else tensor.view(dtype)
 
 
