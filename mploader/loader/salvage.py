@@ -71,18 +71,27 @@ class _KeySalvager(fetch.KeyFetcher):
         """The usual case, in which no good sample need be read again."""
         samples: list[Any] = []
         placer = Placer(len(keys), self._pool) if self._placing and type(keys) is list else None
-        words, places, sound = self._words, placer is not None, True
-        for words[ITEM], key in enumerate(keys):
+        words, unread, sound = self._words, iter(keys), True
+        while True:
             try:
-                samples.append(dataset[key])
+                if placer and sound:
+                    for words[ITEM], key in enumerate(unread):
+                        samples.append(dataset[key])
+                        placer.place(samples, -1)
+                        if not placer.columns:
+                            self._placing = False
+                            break
+                if self._in_worker:
+                    for words[ITEM], key in enumerate(unread, len(samples)):
+                        samples.append(dataset[key])
+                for key in unread:
+                    samples.append(dataset[key])
+                break
             except Exception as error:
                 if not is_samples_fault(error):
                     raise
                 samples.append(_fault(error, dataset, key))
-                places = sound = False
-            if places and placer:
-                placer.place(samples, -1)
-                places = self._placing = bool(placer.columns)
+                sound = False
         if sound:
             return self._collate(samples, placer)
         self._results = samples
@@ -110,7 +119,7 @@ class _KeySalvager(fetch.KeyFetcher):
         return results
 
     def _salvage(self, keys: list[Any], results: list[Any], spares: Sequence[Any]) -> Salvaged:
-        good = [index for index, result in enumerate(results) if type(result) is not Fault]
+        good = [key for key, result in zip(keys, results, strict=True) if type(result) is not Fault]
         faults, pairs = [], []
         for index, (key, result) in enumerate(zip(keys, results, strict=True)):
             if type(result) is not Fault:
@@ -119,7 +128,7 @@ class _KeySalvager(fetch.KeyFetcher):
             result.at = key
             faults.append(result)
             if self._policy.replaces and (good or spares):
-                others = [keys[place] for place in good] or list(spares)
+                others = good or list(spares)
                 turn = (index - 1 if good else index) % len(others)  # so a run gets different ones
                 found = self._first_good(itertools.chain(others[turn:], others[:turn]))
                 pairs, spares = pairs + found, spares if found else ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,12 +39,14 @@ def with_spares(
     """
 
     def heads(keys: Any, count: int) -> list[Any]:
-        found = itertools.islice(unpacked(keys), count) if batched else [keys]
+        if batched and type(keys) is PackedKeys:
+            return unpacked(keys[: 8 * count])
+        found = itertools.islice(keys, count) if batched else [keys]
         return [key.item() if isinstance(key, np.integer) else key for key in found]
 
     batches = map(next, itertools.repeat(batches))
     if batched:
-        batches = (keys if isinstance(keys, Sized) else list(keys) for keys in batches)
+        batches = (keys if hasattr(keys, "__len__") else list(keys) for keys in batches)
     recent, first = map(tuple, known or ((), ()))
     ahead: list[Any] = []
     for keys in () if first else batches:

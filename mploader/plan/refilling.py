@@ -107,7 +107,8 @@ class Batches:
             node = node.child
         if has_batches(node.child):
             return None
-        if not repeated and limit < node.length:  # later rows may be another split's
+        repeats = repeated or any(isinstance(each, nodes.Repeated) for each in node.walk())
+        if not repeats and limit < node.length:  # later rows may be another split's
             rows: Any = build.window(node.child, 0, limit * node.size)
             node = Batched(rows, node.size, node.drop_remainder, node.numbered)
         return cls(node, stages, repeated, limit)
@@ -228,6 +229,7 @@ class Refilled(Tracked):
             except Exception as error:
                 if not is_samples_fault(error):
                     raise
+                error.__traceback__ = None  # a cycle, which would keep the workers for a while
         yield from self._regroup(run, epoch, at, note)
 
     def _regroup(

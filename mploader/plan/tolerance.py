@@ -95,7 +95,7 @@ class Fault:
         self.at, self.step = at, blamed(error).get("step")
         self.cause = f"{type(error).__name__}: {error}"[:_LONGEST_CAUSE]
         self._failure = Failure(error, 0)
-        self._failure.text = "".join(traceback.format_exception(error)).rstrip()
+        self._failure.text = self._failure.text.partition("\n")[2]  # it names a worker
 
     def raise_after_all(self, reason: str) -> NoReturn:
         error: Any = self._failure.rebuild()
