@@ -55,9 +55,15 @@ def function(name: str, value: Any) -> Any:
     return value
 
 
+def is_mindspore_dtype(value: Any) -> bool:
+    return any(
+        kind.__name__ == "Type" and "mindspore" in kind.__module__ for kind in type(value).__mro__
+    )
+
+
 def dtype(name: str, value: Any) -> np.dtype[Any]:
     """Anything that ``numpy.dtype`` takes, MindSpore's dtypes, and its name for text."""
-    if type(value).__module__.startswith("mindspore."):
+    if is_mindspore_dtype(value):
         value = str(value).lower()  # such as Int32
     try:
         if value is None:

@@ -6,6 +6,7 @@ import enum
 import importlib
 import inspect
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -118,4 +119,7 @@ def export(package: str, namespace: dict[str, Any]) -> list[str]:
         ]
         found |= {name: members[name] for name in members.get("__all__", own)}
     namespace |= found
+    if namespace is vars(module := sys.modules[package]):
+        for inner in ("transforms", "utils"):  # as in mindspore.dataset.vision.utils.Inter
+            namespace[inner] = sys.modules[f"{package}.{inner}"] = module
     return sorted(found)

@@ -37,3 +37,16 @@ def test_fake_images_follow_their_seed_alone():
     assert (images.shape, images.dtype, labels.dtype) == ((200, 4, 5, 3), np.uint8, np.uint32)
     assert set(labels.tolist()) == set(range(7))
     assert np.array_equal(images, rows(0, 2)[0]) and not np.array_equal(images, rows(1, 0)[0])
+
+
+def test_the_inner_modules_of_mindspore_can_be_named():
+    from mploader.vision.utils import Inter
+
+    assert Inter is ml.vision.Inter
+    assert ml.transforms.transforms.TypeCast is ml.transforms.TypeCast
+
+
+def test_a_mindspore_dtype_is_taken_by_its_name():
+    namespace = {"__module__": "mindspore._c_expression.typing", "__str__": lambda _: "Float16"}
+    float16 = type("Float", (type("Type", (), namespace),), {})()
+    assert ml.transforms.TypeCast(float16)(np.ones(2)).dtype == np.float16
