@@ -23,7 +23,7 @@ _BYTES, _WORDS, _LANES = ir.VectorType(_I8, 16), ir.VectorType(_I16, 8), ir.Vect
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """``jit.kernel`` for a parser."""
+    """``jit.kernel`` for what must allocate nothing, and is quicker for it."""
     compiled = jit.kernel(function)
     # Counting references would cost more than parsing a small record.
     compiled.targetoptions.update(_nrt=False, no_cfunc_wrapper=True)
@@ -38,7 +38,7 @@ def inlined(function: Callable[..., Any]) -> Any:
 
 
 def pointer(context: Any, builder: Any, array: Any, at: Any, size: Any, kind: Any = _I8) -> Any:
-    """To ``size`` bytes of ``array``, which is its numba type and its value."""
+    """To ``size`` items of ``array``, which is its numba type and its value."""
     fields = context.make_array(array[0])(context, builder, array[1])
     if config.BOUNDSCHECK:
         end = builder.add(at, _I64(size) if isinstance(size, int) else size)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mploader.kernels import jpeg_huffman
-from mploader.kernels.jit import kernel
+from mploader.kernels.bytewise import kernel
 from mploader.kernels.jpeg_huffman import COMPONENT, LEFT, TOP, UNIT, read_units, seek
 from mploader.kernels.jpeg_pixels import blend_rows, copy_run, to_rgb, two_blocks
 

@@ -17,7 +17,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
-from mploader.kernels.jit import kernel
+from mploader.kernels.bytewise import kernel
 from mploader.kernels.vectors import BYTES, I32, I64, Emitter, ir
 
 # A table has a word for each value of the next few bits. These are the shifts of its bytes: the
@@ -131,11 +131,9 @@ def build_table(lists, is_ac, bits, table, spare):  # type: ignore[no-untyped-de
                 step = run + 1 if size or run == 15 else _ENDS
                 entry = taken | taken << _ALONE | deciding << _DECIDING
                 entry |= step << _STEP | step << _FIRST_STEP
-                bias, low, high = (
-                    -(start >> 16 - length << size),
-                    start >> 16 - bits,
-                    stop >> 16 - bits,
-                )
+                # The first half of its entries have the sign of a negative value.
+                low, high = start >> 16 - bits, stop >> 16 - bits
+                bias = -(start >> 16 - length << size)
                 _fill(table, low, low + high >> 1, entry | bias + 1 - (1 << size) << _BIAS)
                 _fill(table, low + high >> 1, high, entry | bias << _BIAS)
             start, listed = stop, listed + 1
@@ -148,6 +146,7 @@ def build_table(lists, is_ac, bits, table, spare):  # type: ignore[no-untyped-de
 
 @inlined
 def _pair_up(table, bits, singles):  # type: ignore[no-untyped-def]
+    """Give each entry a second symbol, if its bits decide one."""
     for at in range(1 << bits):
         singles[_u(at)] = table[_u(at)]
     for at in range(1 << bits):
@@ -176,6 +175,7 @@ def _filled(stream, ahead, at, count):  # type: ignore[no-untyped-def]
 
 @inlined
 def _value(ahead, entry):  # type: ignore[no-untyped-def]
+    """That of an entry's last symbol."""
     return np.int16(np.int64(ahead >> _u(-entry & 63)) + (entry >> _BIAS))
 
 
@@ -236,9 +236,8 @@ def seek(state, marks, every, unit):  # type: ignore[no-untyped-def]
         mark = marks[unit // every]
         state[POSITION], state[UNIT] = mark >> 3 * _DC_BITS & (1 << 31) - 1, unit - unit % every
         for component in range(3):
-            state[PREDICTIONS + component] = (mark >> component * _DC_BITS) % (
-                2 * _DC_BIAS
-            ) - _DC_BIAS
+            biased = mark >> component * _DC_BITS & (1 << _DC_BITS) - 1
+            state[PREDICTIONS + component] = biased - _DC_BIAS
 
 
 @register_jitable(_nrt=False)
@@ -247,6 +246,7 @@ def read_units(stream, tables, blocks, interval, marks, every, state, stop, out,
 
     ``stream`` ends with ``SLACK_BYTES`` that are not the scan's. ``interval`` is that of restarts.
     Blocks go to rows of ``out``, which must hold zeros, from ``to`` on and ``stride`` apart.
+    With no stride they are only passed over, and that row is left holding anything.
     """
     position, unit, end = state[POSITION], state[UNIT], 8 * (len(stream) - SLACK_BYTES)
     marked, restart = (unit + every - 1) // every, max((unit + interval - 1) // interval, 1)

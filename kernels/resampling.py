@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mploader.kernels.jit import kernel
+from mploader.kernels.bytewise import kernel
 from mploader.kernels.vectors import (
     BYTES,
     HALF_BYTES,

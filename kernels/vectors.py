@@ -9,6 +9,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from mploader.kernels import bytewise
+
 ir = cgutils.ir
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 BYTES, WORDS, SUMS = ir.VectorType(I8, 32), ir.VectorType(I16, 16), ir.VectorType(I32, 8)
@@ -24,11 +26,8 @@ class Emitter:
 
     def address(self, kind: Any, array: Any, index: Any, count: Any) -> Any:
         """Where ``count`` items of a vector start. ``NUMBA_BOUNDSCHECK=1`` checks that they fit."""
-        b, array = self.builder, self.context.make_array(kind)(self.context, self.builder, array)
-        if self.context.enable_boundscheck:
-            for item in (index, b.sub(self.offset(index, count, 1), I64(1))):
-                cgutils.do_boundscheck(self.context, b, item, array.nitems)
-        return self.offset(b.ptrtoint(array.data, I64), index, kind.dtype.bitwidth // 8)
+        b, size = self.builder, I64(count) if isinstance(count, int) else count
+        return b.ptrtoint(bytewise.pointer(self.context, b, (kind, array), index, size), I64)
 
     def offset(self, address: Any, index: Any, stride: int) -> Any:
         index = I64(index) if isinstance(index, int) else index
@@ -58,9 +57,7 @@ class Emitter:
         return self.shuffle(single, [0] * kind.count)
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
-        signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
-        return self.builder.call(function, arguments)
+        return bytewise.call(self.builder, name, result, *arguments)
 
     def clamp(self, vector: Any, low: Any, high: Any) -> Any:
         suffix = f"v{vector.type.count}i{vector.type.element.width}"

@@ -106,7 +106,7 @@ def test_exif_orientation_is_applied_only_on_request(kind, orientation):
     ],
     ids=str,
 )
-def test_decoding_only_down_to_a_crop_changes_no_pixel(options):
+def test_decoding_only_a_crop_changes_no_pixel(options):
     data = encoded(picture(53, 37), **options)
     whole = by_pillow(data)
     for bottom in range(1, 54):
@@ -253,3 +253,12 @@ def test_opencv_threads_do_not_hang_a_forked_worker(run_script, before):
             print(sum(x.mean() for x, in rows.map(step, "image", num_parallel_workers=2)))
     """)
     assert printed.split() == ["6.0", "6.0"]
+
+
+@pytest.mark.parametrize("stored", ["RGB", "L", "CMYK"])
+def test_a_jpeg_in_each_mode_is_as_pillow_gives_it(stored):
+    data = encoded(picture(120, 130).convert(stored), quality=95)
+    image = Image.open(io.BytesIO(data))
+    for mode, expected in {"L": image.convert("L"), "stored": image}.items():
+        for decode in (vision.Decode(mode=mode), transforms.Compose([vision.Decode(mode=mode)])):
+            np.testing.assert_array_equal(decode(data), np.asarray(expected), strict=True)

@@ -147,23 +147,30 @@ class Regions(Virtual):
                 return lambda first, stop, out: resample(first, stop, out.ctypes.data)
         bounds, cuts = self._bounds().tolist(), self.cuts.tolist()
         sources = self.sources if isinstance(self.sources, list) else self.sources.views()
-        needed = [] if scratch is None else resampling.needed(self.cuts).tolist()
+        needed = [] if scratch is None else list(map(tuple, resampling.needed(self.cuts).tolist()))
 
         def render(first: int, stop: int, out: np.ndarray) -> None:
             for index in range(first, stop):
-                cut, source = cuts[index], sources[index]
-                target = out[bounds[index] - bounds[first] : bounds[index + 1] - bounds[first]]
+                cut, start = cuts[index], bounds[index] - bounds[first]
+                target = out[start : bounds[index + 1] - bounds[first]]
                 target = target.reshape(cut[8], cut[9], *self.depth)
                 if scratch is None:
-                    resampling.by_library(source, cut, self.method, target)
-                elif resample:
-                    window = np.ndarray((cut[2], cut[3], *self.depth), np.uint8, scratch)
-                    self._decode(index, window, cut, needed[index])
-                    resample(index, index + 1, system.address(target))
+                    resampling.by_library(sources[index], cut, self.method, target)
                 else:
                     self._decode(index, target, cut, needed[index])
 
-        return render
+        if resample is None:
+            return render
+        # Made beforehand: between two images, Python runs with cold caches.
+        windows = [np.ndarray((*cut[2:4], *self.depth), np.uint8, scratch) for cut in cuts]
+
+        def decode_and_resize(first: int, stop: int, out: np.ndarray) -> None:
+            origin = system.address(out) - bounds[first]
+            for index in range(first, stop):
+                self._decode(index, windows[index], cuts[index], needed[index])
+                resample(index, index + 1, origin + bounds[index])
+
+        return decode_and_resize
 
     def _table(self, scratch: np.ndarray | None) -> np.ndarray:
         """The cuts, after where each source lies in memory."""
@@ -189,9 +196,9 @@ class Regions(Virtual):
         area = int((self.cuts[:, 2] * self.cuts[:, 3]).max()) if self.method else 0
         return slots.empty((area * math.prod(self.depth),), np.uint8)
 
-    def _decode(self, index: int, out: np.ndarray, cut: list[int], needed: list[int]) -> None:
+    def _decode(self, index: int, out: np.ndarray, cut: list[int], needed: Any) -> None:
         try:
-            self.sources[index].read(out, cut[0], cut[1], tuple(needed))
+            self.sources[index].read(out, cut[0], cut[1], needed)
         except Exception as error:
             blame(error, "Decode", None if self.origins is None else self.origins[index])
             raise

@@ -76,30 +76,30 @@ def _parse(data: memoryview, usual: bool) -> tuple[Frame, int] | None:
             usual = False
     else:
         return None
-    if len(frame) < 6 or frame[0] != 8:
+    if len(frame) < 6 or frame[0] != 8 or frame[5] not in (1, 3, 4):
         return None
     height, width = frame[1] << 8 | frame[2], frame[3] << 8 | frame[4]
     baseline = None
-    if usual and frame[5] in (1, 3):
+    if usual and frame[5] != 4:
         tables = b"".join(codes), b"".join(quantisers)
         baseline = Baseline(frame[5:], bytes(data[start:at]), *tables, interval, at)
     return Frame(height, width, frame[5], baseline), at
 
 
-def decode(data: memoryview, frame: Frame, out: np.ndarray) -> bool:
-    """Write the RGB image to ``out``. An error if any of it is missing.
+def decode(data: memoryview, out: np.ndarray) -> bool:
+    """Write RGB to ``out``, or inverted CMYK if it has four channels. An error if any is missing.
 
-    False if it is left to Pillow: CMYK, or something that a more lenient decoder may accept.
+    False if libjpeg-turbo objects to something that a more lenient decoder may accept.
     """
     if len(data) > _LEAST_SCAN_BYTES * MOST_SCANS:
         _check_scans(data)
     try:
-        _simplejpeg().decode_jpeg(data, buffer=out)
+        _simplejpeg().decode_jpeg(data, "CMYK" if out.shape[2] == 4 else "RGB", buffer=out)
     except ValueError as error:
         if _LOST_PIXELS.search(str(error)):
             raise
         return False
-    return frame.components in (1, 3)
+    return True
 
 
 @functools.cache

@@ -14,7 +14,7 @@ import numpy as np
 from mploader.formats.jpeg_index import ScanIndex
 
 Window = tuple[int, int, int, int]  # top, left, bottom and right
-MARK_BYTES = 512  # of the scan for each mark, on average
+MARK_BYTES = 512  # of the scan for each mark, at the least
 LEAST_INDEXED_BYTES = 8 << 10
 _MOST_BYTES = 255 << 20  # a mark has 31 bits for a position
 _KEPT_STREAM_BYTES = 16 << 20
@@ -74,7 +74,7 @@ def decode(
     if stream is None:
         return False
 
-    every = min(max(units * MARK_BYTES // size, 1), units)
+    every = min(-(-units * MARK_BYTES // size), units)
     count, key, marks = -(-units // every), None, None
     if index and size >= LEAST_INDEXED_BYTES and window != (0, 0, height, width):
         key, marks = index.find(data, count)

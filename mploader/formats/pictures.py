@@ -81,25 +81,31 @@ class Picture:
 
     def read(self, out: np.ndarray, top: int, left: int, needed: Window) -> None:
         """Fill ``out``, which is contiguous, from that corner on: at least the part ``needed``."""
-        plain = self._frame and self._mode == "RGB" and not self._turn
-        if not (plain and _guarded(self._read_rgb, out, top, left, needed)):
-            pixels = self._finished(self._open()) if plain else self.pixels()
+        frame = self._frame
+        direct = frame and self._mode == "RGB" and not self._turn and not _is_cmyk(frame)
+        if not (direct and _guarded(self._read_stored, out, top, left, needed)):
+            pixels = self._finished(self._open()) if direct else self.pixels()
             out[...] = pixels[top : top + out.shape[0], left : left + out.shape[1]]
 
     def pixels(self) -> np.ndarray:
-        """All of them, read-only. The mode "stored" gives any dtype and depth."""
-        frame = self._frame
-        if isinstance(frame, jpeg.Frame):  # Pillow would fill in what is missing with grey
-            rgb = np.empty((frame.height, frame.width, 3), np.uint8)
-            if _guarded(self._read_rgb, rgb, 0, 0, (0, 0, frame.height, frame.width)):
-                kept = rgb[..., 0] if frame.components == 1 and self._mode != "RGB" else rgb
-                if self._mode != "L" or frame.components == 1:
-                    return self._turned(kept)
-                return self._finished(require("PIL.Image", "vision").fromarray(kept))
-        return self._finished(self._open())
+        """All of them, not to be written. The mode "stored" gives any dtype and depth."""
+        if not isinstance(frame := self._frame, jpeg.Frame):
+            return self._finished(self._open())
+        # Pillow would fill in what a JPEG lacks with grey, so it is only the last resort.
+        height, width, components, _ = frame
+        stored = np.empty((height, width, max(components, 3)), np.uint8)
+        if not _guarded(self._read_stored, stored, 0, 0, (0, 0, height, width)):
+            return self._finished(self._open())
+        if components == 1 and self._mode != "RGB":
+            return self._turned(stored[..., 0])
+        if components != 4 and self._mode != "L":
+            return self._turned(stored)
+        mode, layout = ("CMYK", "CMYK;I") if components == 4 else ("RGB", "RGB")
+        pillow = require("PIL.Image", "vision")
+        return self._finished(pillow.frombytes(mode, (width, height), stored.data, "raw", layout))
 
-    def _read_rgb(self, out: np.ndarray, top: int, left: int, needed: Window) -> bool:
-        """As ``read``, for the image as it is stored. False if that takes Pillow."""
+    def _read_stored(self, out: np.ndarray, top: int, left: int, needed: Window) -> bool:
+        """As ``read``, but neither turned nor converted. False if that takes Pillow."""
         data, frame, pitch = self._data, self._frame, 3 * out.shape[1]
         is_jpeg, size = type(frame) is jpeg.Frame, frame[:2]
         if is_jpeg and frame.baseline and self._index is not None:
@@ -107,11 +113,7 @@ class Picture:
             if jpeg_baseline.decode(data, frame.baseline, size, needed, part, pitch, self._index):
                 return True
         whole = out if out.shape[:2] == size else slots.empty((*size, 3), np.uint8)
-        read = (
-            jpeg.decode(data, frame, whole)
-            if is_jpeg
-            else png.decode(data, frame, needed[2], whole)
-        )
+        read = jpeg.decode(data, whole) if is_jpeg else png.decode(data, frame, needed[2], whole)
         if read and whole is not out:
             out[...] = whole[top : top + out.shape[0], left : left + out.shape[1]]
         return read
@@ -155,6 +157,10 @@ class Picture:
             image = require("PIL.Image", "vision").fromarray((grey >> 8).astype(np.uint8))
         image.info.pop("transparency", None)
         return np.asarray(image if image.mode == self._mode else image.convert(self._mode))
+
+
+def _is_cmyk(frame: jpeg.Frame | png.Frame) -> bool:
+    return frame.components == 4 and type(frame) is jpeg.Frame
 
 
 def _check_size(height: int, width: int) -> None:
