@@ -16,6 +16,12 @@ T = TypeVar("T")
 _PICKLE_MARK = pickle.PROTO[0]
 
 
+def _unpack(packed: memoryview) -> Any:
+    if packed and packed[0] == _PICKLE_MARK:
+        return pickle.loads(packed)
+    return str(packed, "utf-8", "surrogatepass")
+
+
 class PackedList(Sequence[T]):
     """A read-only list of picklable items, kept in two flat arrays.
 
@@ -57,9 +63,13 @@ class PackedList(Sequence[T]):
             packed = self._data[self._starts[index] : self._stops[index]]
         except IndexError:
             raise IndexError(f"index {index} is outside a list of {len(self)} items") from None
-        if packed and packed[0] == _PICKLE_MARK:
-            return pickle.loads(packed)
-        return str(packed, "utf-8", "surrogatepass")
+        return _unpack(packed)
+
+    def take(self, indices: np.ndarray) -> list[T]:
+        """The items at these indices, which must not be negative."""
+        offsets, data = self._arrays[1], self._data
+        spans = zip(offsets[indices].tolist(), offsets[indices + 1].tolist(), strict=True)
+        return [_unpack(data[start:stop]) for start, stop in spans]
 
     def __iter__(self) -> Iterator[T]:
         return map(self.__getitem__, range(len(self)))

@@ -42,7 +42,6 @@ class Result:
     rates: Sequence[float] = (0.0,)  # for a first batch, 1 / seconds
     amount: int = 0
     mib: float = 0.0
-    seconds: float = 0.0
     error: str = ""
 
     @property

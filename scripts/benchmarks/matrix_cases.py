@@ -30,6 +30,7 @@ class Case:
     persistent: bool = True
     start_method: str | None = None
     step_s: float = 0.0  # of Python in the consumer, for each batch
+    settle_s: float = 0.0  # before a rate is timed, if more than a run
     cold_files: bool = False
     memory_mib: int | None = None  # that each process may add to its private memory
     cold_kernels: bool = False
@@ -49,10 +50,11 @@ CASES = {
     "batch-4096": Case("Batches of 4,096", data.Vectors(32_768, 4096)),
     "batch-65536": Case("Batches of 65,536", data.Vectors(131_072, 65_536)),
     "sample-8B": Case("Samples of 8 bytes, in 1 column", data.Numbers(65_536, 256)),
-    "sample-48KB": Case("Samples of 48 KB", _IMAGES),
-    "sample-4MB": Case("Samples of 4 MB", data.Vectors(64, 8, 1_000_000)),
-    "sample-100MB": Case("Samples of 100 MB", data.Vectors(6, 1, 25_000_000)),
-    "columns-500": Case("500 columns", data.Wide(2048, 256)),
+    "sample-48KB": Case("Samples of 48 KB", _IMAGES, settle_s=0.8),
+    "sample-4MB": Case("Samples of 4 MB", data.Vectors(64, 8, 1_000_000), settle_s=0.8),
+    "sample-100MB": Case("Samples of 100 MB", data.Vectors(6, 1, 25_000_000), settle_s=0.8),
+    "columns-500": Case("500 columns, 1,024 rows", data.Wide(1024, 256)),
+    "columns-500-long": Case("500 columns, 32,768 rows", data.Wide(32_768, 256), drop_in=False),
     "strings": Case("Strings", data.Sentences(32_768, 256)),
     "ragged": Case("Ragged ids, padded", data.Tokens(16_384, 32)),
     "nested": Case("Nested dicts", data.Nested(8192, 64)),
@@ -75,7 +77,7 @@ CASES = {
         cold_files=True,
         memory_mib=256,
     ),
-    "busy": Case("A consumer with 1 ms of Python a batch", _IMAGES, step_s=0.001),
+    "busy": Case("A consumer with 1 ms of Python a batch", _IMAGES, step_s=0.001, settle_s=0.8),
     "crowded": Case("4 workers a core", _IMAGES, workers=min(4 * CPUS, 32)),
     **{
         method: Case(

@@ -29,7 +29,8 @@ from matrix_cases import CASES, Case
 from matrix_data import Indexed
 
 _DEADLINE_S = 120
-_HOPELESS = 0.6  # of the best rate so far; such a trial is not repeated
+_HOPELESS = 0.6  # of the best rate so far
+_SHARE = 6  # times the time asked for, where epochs are longer than that
 Epoch = Callable[[], Iterable[Any]]
 
 
@@ -148,13 +149,26 @@ def steady_rates(case: Case, trial: Trial, start: Callable[[], Epoch]) -> dict[s
         return epochs * case.work.rows / (time.perf_counter() - began)
 
     epoch = start()
-    delivered = sum(map(amount, epoch()))
-    if (settling := rate(trial.seconds / 2)) < _HOPELESS**2 * trial.best:
-        return {"rates": [settling], "amount": delivered}
+    began = time.perf_counter()
+    delivered = 0
+    for batch in epoch():
+        delivered += amount(batch)
+        if trial.best and time.perf_counter() - began > 1 + 10 * case.work.rows / trial.best:
+            return {"error": "far slower than another"}
+    if (left := max(trial.seconds, case.settle_s) - (time.perf_counter() - began)) > 0:
+        rate(left)
     rates = [rate(trial.seconds)]
-    if rates[0] > _HOPELESS * trial.best:
-        rates += [rate(trial.seconds) for _ in range(trial.repeats - 1)]
+    while _goes_on(trial, rates, time.perf_counter() - began):
+        rates.append(rate(trial.seconds))
     return {"rates": rates, "amount": delivered}
+
+
+def _goes_on(trial: Trial, rates: list[float], spent_s: float) -> bool:
+    """A trial is not repeated if it cannot be the fastest, or has had its share of the time."""
+    hopeful = max(rates) > _HOPELESS * trial.best
+    return (
+        len(rates) < trial.repeats and hopeful and spent_s < _SHARE * trial.seconds * trial.repeats
+    )
 
 
 def one_run(case: Case, start: Callable[[], Epoch]) -> dict[str, Any]:
@@ -237,20 +251,16 @@ def run(trial: Trial) -> dict[str, Any]:
             waits = [forked(functools.partial(rank, caches)) for _ in range(case.ranks)]
             return max((wait() for wait in waits), key=lambda r: r.get("seconds", np.inf))
 
-    answer = once()
-    if "seconds" in answer:
-        samples = 1 if case.measure == "first batch" else work.rows * case.epochs
-        runs, spent = [answer], answer["seconds"]
-        # Runs of seconds vary little, and there is no time for more.
-        while len(runs) < trial.repeats and spent < 8 * trial.seconds * trial.repeats:
-            if samples / min(run["seconds"] for run in runs) < _HOPELESS**2 * trial.best:
-                break
-            runs.append(answer := once())
-            if "error" in answer:
-                return answer
-            spent += answer["seconds"]
-        answer["rates"] = [samples / run["seconds"] for run in runs]
-    return answer
+    if case.measure == "rate":
+        return once()
+    samples = 1 if case.measure == "first batch" else work.rows * case.epochs
+    rates: list[float] = []
+    began = time.perf_counter()
+    while not rates or _goes_on(trial, rates, time.perf_counter() - began):
+        if "error" in (answer := once()):
+            return answer
+        rates.append(samples / answer.pop("seconds"))
+    return answer | {"rates": rates}
 
 
 def main() -> None:
