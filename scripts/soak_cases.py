@@ -87,7 +87,7 @@ class Case:
     def _pipeline(self, samples: Samples) -> Iterable[Any]:
         ml.config.set_multiprocessing_start_method(self.method)
         numbers, names = range(len(samples)), ["x", "n"]
-        options = {"shuffle": False, "num_parallel_workers": self.workers}
+        options: dict[str, Any] = {"shuffle": False, "num_parallel_workers": self.workers}
         if self.kind == "indexed":
             rows = ml.GeneratorDataset(samples, [*names, "draw"], **options).project(names)
         elif self.kind == "stream":  # its rows travel both ways
@@ -112,7 +112,7 @@ class Case:
                 ours = (n for n in range(len(self.samples)) if n // BATCH % workers == worker)
                 return map(self.samples.__getitem__, ours)
 
-        options = {
+        options: dict[str, Any] = {
             "worker_init_fn": _seed,
             "multiprocessing_context": self.method,
             "persistent_workers": self.persistent,

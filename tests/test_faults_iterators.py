@@ -23,6 +23,7 @@ from fault_cases import (
 )
 
 import mploader as ml
+from mploader.workers import system
 
 pytestmark = quiet_about_cpus
 ALL = list(range(24))
@@ -114,21 +115,21 @@ def test_ctrl_c_is_not_lost_while_an_abandoned_iterators_workers_leave(front, tm
 
 @both_fronts
 @pytest.mark.parametrize("workers", [0, 2])
-def test_an_interrupted_epoch_never_passes_for_a_whole_one(front, workers, tmp_path):
-    us = os.getpid()
+def test_an_interrupted_epoch_never_passes_for_a_whole_one(front, workers, tmp_path, monkeypatch):
+    def press(*_):
+        if (tmp_path / "stuck").exists() and once(tmp_path / "pressed"):
+            signal.raise_signal(signal.SIGINT)
 
     def make(index):
-        if index == 15 and once(tmp_path / "pressed"):
-            assert not workers or eventually((tmp_path / "begun").exists)
-            os.kill(us, signal.SIGINT)
-            time.sleep(600)
+        if index == 15 and not (tmp_path / "pressed").exists():
+            (tmp_path / "stuck").touch()
+            time.sleep(600) if workers else press()
         return index
 
+    monkeypatch.setattr(system, "is_stopped", press)  # asked only while the loop waits
     source, seen = batches_of(front, make, workers=workers), []
     batches = iter(source)
     with pytest.raises(KeyboardInterrupt):
-        seen.append(next(batches))
-        threading.Timer(0.1, (tmp_path / "begun").touch).start()
         seen.extend(batches)
     assert not workers_alive()
     with pytest.raises(RuntimeError, match="stopped by KeyboardInterrupt"):

@@ -305,15 +305,13 @@ def test_workers_go_on_past_a_slow_sample_in_order_and_within_a_bound(front, tmp
         return len(os.listdir(tmp_path))
 
     def make(index):
-        if index == 0:
-            assert eventually(lambda: done() >= 6, 60)
+        if index == 1:
+            assert eventually(lambda: done() >= 7, 60)
             time.sleep(0.2)
             assert done() <= 3 * 4
         time.sleep(0.01)  # so that a pipeline's blocks stay single batches
         (tmp_path / str(index)).touch()
         return index
 
-    if front == "pipeline":  # its window opens with the first result
-        make, slow = (lambda index: slow(index - 1) + 1 if index else 0), make
     batches = batches_of(front, make, 40, 1, 3, prefetch_factor=4)
     assert numbers(batches) == list(range(40))

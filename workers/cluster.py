@@ -34,7 +34,7 @@ def _unpack(packed: tuple[bytes, list[np.ndarray]]) -> Any:
     return pickle.loads(packed[0], buffers=[copy.data for copy in copies])
 
 
-class _Pickler(ray.cloudpickle.CloudPickler):  # type: ignore[misc]
+class _Pickler(ray.cloudpickle.CloudPickler):
     def reducer_override(self, value: Any) -> Any:
         return shipping.global_generator(value) or super().reducer_override(value)
 
