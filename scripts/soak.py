@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import faulthandler
+import gc
 import json
 import logging
 import os
@@ -48,10 +49,13 @@ Piece = tuple[str, str, int, int]  # a front, a start method, a count and a seed
 
 def run_piece(mode: str, front: str, method: str, count: int, seed: int) -> Any:
     """Returns how often each thing happened, or for endurance the readings."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the crashes are meant
+    faulthandler.disable()
     logging.getLogger("mploader").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "This DataLoader will create|.*use of fork")
     helpers = soak_cases.start_helpers(front, method)
+    soak_cases.Case(front, method, "indexed").build()
+    gc.freeze()  # what that has imported would make each collection slow
     if mode == "endurance":
         return soak_endurance.endure(front, method, count, seed)
     tally: Counter[str] = Counter()

@@ -59,7 +59,7 @@ class Fault:
         elif self.moment == "at any call":
             sys.setprofile(_at_event(int(self.fraction * 600), self.strike))
         elif self.moment == "mid-reply":
-            channel.Channel.flush = self._halting(channel.Channel.flush)  # type: ignore[method-assign]
+            channel.Channel.flush = self._halting(channel.Channel.flush)  # type: ignore[method-assign, assignment]
 
     def _halting(self, flush: Callable[[Any], None]) -> Callable[[Any], None]:
         def flush_in_two(link: Any) -> None:

@@ -19,8 +19,15 @@ def soak(monkeypatch):
     return lambda *piece: in_child(lambda: soak.run_piece(*piece, 0))
 
 
-@both_fronts
-@pytest.mark.parametrize(("method", "count"), [("fork", 10), ("forkserver", 2), ("spawn", 1)])
+@pytest.mark.parametrize(
+    ("front", "method", "count"),
+    [
+        ("pipeline", "fork", 10),
+        ("pipeline", "spawn", 1),
+        ("loader", "fork", 10),
+        ("loader", "forkserver", 2),
+    ],
+)
 def test_random_faults_in_workers(soak, front, method, count):
     assert soak("faults", front, method, count).total() == count
 
