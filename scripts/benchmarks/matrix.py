@@ -66,6 +66,7 @@ class Bench:
 
     def __init__(self, options: argparse.Namespace, root: str) -> None:
         self._options, self._root = options, root
+        self._begun: set[tuple[str, bool]] = set()
         self._servers: dict[tuple[str, ...], Any] = {}
 
     def _server(self, way: str) -> Any:
@@ -92,9 +93,9 @@ class Bench:
         """Of these ways and worker counts. A trial far slower than ``best`` is cut short."""
         results, options = [], self._options
         for way, workers in sides:
-            trial = Trial(
-                name, way, workers, self._root, options.seconds, options.repeats, best, tenth
-            )
+            trial = Trial(name, way, workers, self._root, options.seconds, options.repeats, best)
+            trial.tenth, trial.first = tenth, (name, tenth) not in self._begun
+            self._begun.add((name, tenth))
             server = self._server(way)
             print(json.dumps(vars(trial)), file=server.stdin, flush=True)
             results.append(Result(way, workers, **json.loads(server.stdout.readline())))

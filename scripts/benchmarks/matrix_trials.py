@@ -44,6 +44,7 @@ class Trial:
     repeats: int
     best: float = 0.0
     tenth: bool = False
+    first: bool = False  # on these files, which may have left the page cache
 
 
 class ShuffledBatches:
@@ -130,8 +131,13 @@ def private_mib() -> float:
 def evict(folder: Path) -> None:
     """Drop the files' contents from the page cache. Their names and inodes stay cached."""
     for path in folder.rglob("*.*"):
-        with path.open("rb", 0) as file:
+        with open(path, "rb", 0) as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_through(folder: Path) -> None:
+    for path in folder.rglob("*.*"):
+        path.read_bytes()
 
 
 def limit_memory(mib: int) -> None:
@@ -233,6 +239,8 @@ def run(trial: Trial) -> dict[str, Any]:
     if not folder.exists():
         folder.mkdir()
         forked(lambda: work.write(folder) or os.sync())()
+    elif trial.first and not case.cold_files:
+        forked(lambda: read_through(folder))()
     start = functools.partial(build, case, trial.way, trial.workers, folder)
 
     def rank(caches: str) -> dict[str, Any]:
