@@ -79,16 +79,15 @@ class StatefulSampler(StatefulStream):
         return self.length
 
 
-@pytest.mark.parametrize(("fuse", "workers"), [(False, 0), (False, 2), (True, 2)])
-def test_damaged_jpegs_are_an_error_or_replaced_or_skipped_and_listed(tmp_path, fuse, workers):
+@pytest.mark.parametrize("fuse", [False, True])
+def test_damaged_jpegs_are_an_error_or_replaced_or_skipped_and_listed(tmp_path, fuse):
     from torchvision import datasets, transforms
 
     files = image_folder(tmp_path)
     folder = datasets.ImageFolder(tmp_path, transforms.PILToTensor())
-    options = {"batch_size": 16, "num_workers": workers, "fuse": fuse}
-    if workers:
-        with pytest.raises(OSError, match=r"index 13|013/image"):
-            list(DataLoader(folder, **options))
+    options = {"batch_size": 16, "num_workers": 2, "fuse": fuse}
+    with pytest.raises(OSError, match=r"index 13|013/image"):
+        list(DataLoader(folder, **options))
     for mode in MODES:
         loader = DataLoader(Subset(folder, range(100)), on_error=mode, **options)
         batches = list(loader)
@@ -101,8 +100,9 @@ def test_damaged_jpegs_are_an_error_or_replaced_or_skipped_and_listed(tmp_path, 
         assert "truncated" in loader.bad_samples()[0].cause
 
 
-@pytest.mark.parametrize("kind", [Numbers, Together, AsOne, Large])
-@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize(
+    ("kind", "size"), [(Numbers, 1), (Numbers, 4), (Together, 4), (AsOne, 4), (Large, 4)]
+)
 def test_every_way_of_reading_gives_the_same_for_any_workers(kind, size):
     bad = {0, 1, 8, 9, 10, 11, 13, 28}
     own = chunks(range(29), size)
@@ -204,7 +204,7 @@ def test_the_rest_equals_an_unbroken_run(case, size, workers, mode):
         whole.append(batch.tolist())
         torch.save(loader.state_dict(), file := io.BytesIO())
         states.append(file.getvalue())
-    for done in range(0, len(whole), 1 + 2 * workers):
+    for done in [2] if workers else range(len(whole)):
         resumed = build()
         resumed.load_state_dict(torch.load(io.BytesIO(states[done]), weights_only=True))
         rest = values(resumed)

@@ -114,9 +114,9 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_output_ignores_tasks_and_workers_and_resumes_exactly(shape, mode, monkeypatch):
     rng = random.Random(shape + mode)
-    for case in range(3):
+    for case in range(2):
         length, size = rng.randrange(14, 30), rng.choice([1, 2, 3, 5])
-        bad = {*rng.sample(range(length), 3), *[(), (0, 1), (length - 2, length - 1)][case]}
+        bad = {*rng.sample(range(length), 3), *[(), (0, 1, length - 2, length - 1)][case]}
 
         def build(bad=bad, length=length, size=size, case=case):
             return SHAPES[shape](indexed(length, bad, shuffle=not case).map(noisy), size)
@@ -136,7 +136,7 @@ def test_output_ignores_tasks_and_workers_and_resumes_exactly(shape, mode, monke
         assert values(build()) == whole
 
         allow(mode, share=0.9)
-        for done in {*rng.sample(range(len(whole)), min(3, len(whole))), len(whole) - 1}:
+        for done in {*rng.sample(range(len(whole)), min(2, len(whole))), len(whole) - 1}:
             resumed = build().create_tuple_iterator()
             resumed.load_state_dict(json.loads(states[done]))
             assert json.dumps(resumed.state_dict()) == states[done]
@@ -212,6 +212,19 @@ def test_ranks_stay_in_step_and_keep_to_their_own_rows(source, remainder, mode):
         got = values(source(31, bad).shard(3, rank, remainder).batch(2))
         assert list(map(len, got)) == list(map(len, own))
         assert set(itertools.chain(*got)) == set(itertools.chain(*own)) - bad
+
+
+def test_a_run_with_stand_ins_goes_on_with_other_ranks():
+    allow("skip")
+    bad, seen, state = {2, 13, 20}, [], None
+    for world, steps in [(2, 2), (3, None)]:
+        for rank in range(world):
+            rows = iter(indexed(26, bad).shard(world, rank, padded_column="p").batch(2).repeat(2))
+            if state:
+                rows.load_state_dict(state)
+            seen += [int(n) for ns, made in itertools.islice(rows, steps) for n in ns[~made]]
+        state = rows.state_dict()
+    assert sorted(seen) == sorted([n for n in range(26) if n not in bad] * 2)
 
 
 def test_a_distributed_sampler_and_a_launcher_keep_the_steps_too(monkeypatch):

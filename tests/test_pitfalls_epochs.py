@@ -77,10 +77,9 @@ def test_a_pipelines_workers_see_the_datasets_epoch(front):
         assert flat(rows) == [100 * epoch + index for index in range(6)]
 
 
-@through_both
 @pytest.mark.parametrize("counts", [(10, 10, 3), (7,)])
 @pytest.mark.parametrize("kind", ["text", "tfrecord"])
-def test_ranks_with_uneven_files_take_equal_steps_or_are_refused(tmp_path, front, counts, kind):
+def test_ranks_with_uneven_files_take_equal_steps_or_are_refused(tmp_path, counts, kind):
     config.set_num_parallel_workers(4)
     files = [str(tmp_path / f"{number}.{kind}") for number in range(len(counts))]
     for file, count in zip(files, counts, strict=True):
@@ -96,7 +95,7 @@ def test_ranks_with_uneven_files_take_equal_steps_or_are_refused(tmp_path, front
     else:
         ways.append(lambda rank: source(files, num_shards=2, shard_id=rank))
     for divide in ways:
-        ranks = [front(divide(rank).batch(2)) for rank in range(2)]
+        ranks = [front(divide(rank).batch(2)) for rank, front in enumerate(FRONTS.values())]
         assert len({count for rank in ranks for count in (len(rank), len(list(rank)))}) == 1
 
 

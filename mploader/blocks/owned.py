@@ -21,6 +21,7 @@ _MOST_OBJECTS, _MOST_ITEMS = 500, 32  # searched in all, and in one container
 _SAMPLED_VALUES = 256  # of an array
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _CONTAINERS = (list, tuple, dict)
+_LIBRARIES = {"mploader", "numpy", "torch", "torchvision", "PIL"}  # keep no generator of their own
 _ENTRY_POINTS = ("__getitem__", "__call__")
 _PCG_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645  # spreads a seed over the 128 bits
 
@@ -49,7 +50,7 @@ def _held_by(path: str, value: Any) -> list[tuple[str, Any]]:
         code, scope = value.__code__, value.__globals__
         cells = (cell.cell_contents for cell in value.__closure__ or ())
         named = [*zip(code.co_freevars, cells, strict=True), (path, value.__defaults__)]
-        if not scope.get("__name__", "").startswith(("mploader.", "torch.", "numpy.")):
+        if scope.get("__name__", "").partition(".")[0] not in _LIBRARIES:
             named += [(name, scope[name]) for name in code.co_names if name in scope]
         return named
     if kind is functools.partial:
@@ -59,7 +60,8 @@ def _held_by(path: str, value: Any) -> list[tuple[str, Any]]:
     if not kind.__dictoffset__ or issubclass(kind, type | types.ModuleType):
         return []
     held = [(f"{path}.{k}", v) for k, v in object.__getattribute__(value, "__dict__").items()]
-    return held + [(path, getattr(kind, name)) for name in _ENTRY_POINTS if name in dir(kind)]
+    methods = (getattr(kind, name, None) for name in _ENTRY_POINTS)
+    return held + [(path, method) for method in methods if type(method) is types.FunctionType]
 
 
 def generators_in(root: Any, name: str, opaque: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:

@@ -123,17 +123,21 @@ class KeyFetcher(_Fetcher):
         unread = iter(keys)
         if self._placing and type(keys) is list:
             placer = Placer(len(keys), self._pool)
-            for words[ITEM], key in enumerate(unread):
-                samples.append(dataset[key])
-                placer.place(samples, -1)
-                if not placer.columns:
-                    self._placing = False
-                    break
+            self._read_placing(dataset, unread, samples, placer)
         if self._in_worker:
             samples += [dataset[key] for words[ITEM], key in enumerate(unread, len(samples))]
         else:
             samples += [dataset[key] for key in unread]
         return self._collate(samples, placer)
+
+    def _read_placing(self, dataset: Any, keys: Any, samples: list[Any], placer: Placer) -> None:
+        """Read all of ``keys``, or only the first if it has nothing large to place."""
+        for self._words[ITEM], key in enumerate(keys):
+            samples.append(dataset[key])
+            placer.place(samples, -1)
+            if not placer.columns:
+                self._placing = False
+                break
 
 
 class StreamFetcher(_Fetcher):

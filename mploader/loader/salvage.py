@@ -75,12 +75,7 @@ class _KeySalvager(fetch.KeyFetcher):
         while True:
             try:
                 if placer and sound:
-                    for words[ITEM], key in enumerate(unread):
-                        samples.append(dataset[key])
-                        placer.place(samples, -1)
-                        if not placer.columns:
-                            self._placing = False
-                            break
+                    self._read_placing(dataset, unread, samples, placer)
                 if self._in_worker:
                     for words[ITEM], key in enumerate(unread, len(samples)):
                         samples.append(dataset[key])
@@ -90,7 +85,7 @@ class _KeySalvager(fetch.KeyFetcher):
             except Exception as error:
                 if not is_samples_fault(error):
                     raise
-                samples.append(_fault(error, dataset, key))
+                samples.append(_fault(error, dataset, list(keys)[len(samples)]))
                 sound = False
         if sound:
             return self._collate(samples, placer)
