@@ -126,7 +126,7 @@ def build_table(lists, is_ac, bits, table, spare):  # type: ignore[no-untyped-de
             run, size = symbol >> 4, symbol & 15
             table[_CODES + listed] = described = stop << 16 | length << 8 | symbol
             _fill(table, _long_entry(start), _long_entry(stop), described)
-            taken, deciding = length + size, length + min(size, 1)
+            taken, deciding = length + size, length + (size > 0)
             if deciding <= bits and taken <= _MOST_TAKEN:
                 step = run + 1 if size or run == 15 else _ENDS
                 entry = taken | taken << _ALONE | deciding << _DECIDING

@@ -77,6 +77,20 @@ def test_workers_that_start_again_each_epoch_find_what_the_last_ones_noted(folde
     assert_each_is_indexed_once(source._decode)
 
 
+def test_workers_share_it_when_all_the_work_is_built_in(folder):
+    source = ml.ImageFolderDataset(folder, shuffle=False, decode=True, num_parallel_workers=2)
+    np.testing.assert_array_equal(images(source.map(crop(), "image")), CROPS)
+    assert set(keys_in(source._decode)) == set(map(xxhash.xxh3_128_digest, FILES))
+
+
+def test_a_preloaded_transform_shares_it_from_the_user_s_own_dataset():
+    (step := vision.RandomCropDecodeResize(8, (0.1, 0.5))).preload()
+    loader = ml.DataLoader(FILES, None, num_workers=2, collate_fn=step)
+    for _ in range(2):
+        assert [image.shape for image in loader] == [(8, 8, 3)] * len(FILES)
+    assert_each_is_indexed_once(step.decode)
+
+
 def test_any_source_of_bytes_shares_the_entries(folder, tmp_path):
     with tarfile.open(tmp_path / "shard.tar", "w") as shard:
         for number, data in enumerate(FILES):
