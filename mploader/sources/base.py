@@ -17,6 +17,7 @@ from mploader.sources.filesets import parts_of
 from mploader.sources.perfile import shared
 
 T = TypeVar("T")
+_FEW_FILES = 8
 
 
 class FileSource(Source):
@@ -75,9 +76,9 @@ class FileSource(Source):
 
     def _touched(self, rows: np.ndarray) -> Iterable[int]:
         """The files of these rows, and others too if it is quicker to check them than to tell."""
-        if len(self.files) == 1:
-            return (0,)
+        if len(self.counts) <= _FEW_FILES:
+            return range(len(self.counts))
         first, last = self.file_of([rows.min(), rows.max()]).tolist()
-        if last - first <= 4 + len(rows) // 16:
+        if last - first < _FEW_FILES + len(rows) // 16:
             return range(first, last + 1)
         return parts_of(self.bounds, rows)[1]
