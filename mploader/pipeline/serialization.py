@@ -125,6 +125,8 @@ class _Writer:
             if all(isinstance(key, str) and key not in _TAGS for key in value):
                 return self.fields(value)
             return {"$type": "dict", "value": self.value(list(value.items()))}
+        if checks.is_mindspore_dtype(value):
+            return self.value(checks.dtype("a dtype", value))
         if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, _SCALARS)):
             dtype = np.dtype(value)
             return dtype.str if dtype.kind in "SU" or not dtype.isnative else dtype.name
