@@ -53,6 +53,12 @@ def test_an_image_is_read_as_it_is_in_each_epoch(tmp_path, executor, loader):
     paths[3].unlink()
     with pytest.raises(FileNotFoundError, match=r"3\.jpg"):
         list(rows)
+    ml.config.set_error_samples_mode("skip")
+    ml.config.set_error_samples_limit(1.0)
+    assert len(list(rows)) == 5
+    time.sleep(0.05)
+    paths[3].write_bytes(b"\3")
+    assert list(numbers_of(rows, 0)) == [3] * 6
 
 
 @pytest.mark.parametrize("executor", EXECUTORS)

@@ -57,8 +57,10 @@ def note_read(path: str, state: State) -> None:
 
 
 def check_later(check: Callable[[], None]) -> None:
-    """Have ``check`` called once this thread's task has settled its lazy columns."""
-    if _task.checks is not None:
+    """Call ``check`` once this thread's task has settled its lazy columns. With no task, now."""
+    if _task.checks is None:
+        check()
+    else:
         _task.checks.append(check)
 
 

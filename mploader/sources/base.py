@@ -58,7 +58,6 @@ class FileSource(Source):
     def verify_lazily(self, rows: np.ndarray) -> None:
         """In place of ``verified``, for lazy columns that will read these rows from mappings."""
         mappings.guard()
-        self.verify(rows)
         freshness.check_later(lambda: self.verify(rows))
 
     def verify(self, rows: np.ndarray) -> None:

@@ -29,6 +29,7 @@ from mploader.sources.remote_store import OBJECTS_AT_ONCE
 
 FILE_NAME = "_meta-filename"  # the column that ``extra_metadata`` adds
 LARGEST_FILE = 4 << 30
+_ABSENT = -1, 0, 0
 Decrypt = Callable[[str], bytes]
 IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
@@ -112,9 +113,13 @@ def child(parent: Path, *names: str) -> Path:
 
 def read_file(path: str) -> np.ndarray:
     """The file as it is now, or an error if it is being written."""
-    descriptor = without_waiting(path)
     try:
-        state = state_of(os.fstat(descriptor))
+        descriptor = without_waiting(path)
+    except OSError:
+        freshness.note_read(path, _ABSENT)  # it may be back by the next epoch
+        raise
+    try:
+        freshness.note_read(path, state := state_of(os.fstat(descriptor)))
         if not 0 < state[0] <= LARGEST_FILE:
             size = f"has {state[0]:,} bytes, and a sample's file may have {LARGEST_FILE:,}"
             raise ValueError(f"{path} {size if state[0] else 'is empty'}")
@@ -129,7 +134,6 @@ def read_file(path: str) -> np.ndarray:
         os.close(descriptor)
     if filled != len(data) or now[:2] != state[:2]:  # the change time moves if it is only replaced
         raise OSError(f"{path} was being written while it was read")
-    freshness.note_read(path, state)
     return data
 
 
