@@ -11,16 +11,7 @@ from numba import types
 from mploader.kernels.jit import kernel
 
 u64 = np.uint64
-_memmove = types.ExternalFunction("memmove", types.intp(types.intp, types.intp, types.intp))
 _memset = types.ExternalFunction("memset", types.intp(types.intp, types.intc, types.intp))
-
-
-@kernel
-def copy_spans(source, starts, lengths, target, places):
-    """Copy ``lengths[i]`` bytes from ``source[starts[i]]`` to ``target[places[i]]``."""
-    origin, destination = np.intp(source.ctypes.data), np.intp(target.ctypes.data)
-    for i in range(len(starts)):
-        _memmove(destination + places[i], origin + starts[i], lengths[i])
 
 
 @kernel

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from mploader.blocks.columns import Column, Ragged, bounds_of
-from mploader.blocks.strings import Strings, frozen, gather_bytes, spans_of
+from mploader.blocks.runs import copy_runs
+from mploader.blocks.strings import Strings, gather_bytes, spans_of
 from mploader.workers import slots
 
 FORMAT_VERSION = 1
@@ -56,8 +57,6 @@ class RowFormat:
 
     def pack(self, columns: Sequence[Column]) -> tuple[np.ndarray, np.ndarray]:
         """The records end to end, and the span of each."""
-        from mploader.kernels.strings import copy_spans
-
         fixed, varying = self._split(columns)
         headers = np.empty(len(fixed[0]), self._header)
         for number, array in enumerate(fixed):
@@ -66,7 +65,7 @@ class RowFormat:
         bounds = bounds_of(np.sum([sizes for _, sizes in parts], axis=0))
         out, places = np.empty(bounds[-1], np.uint8), bounds[:-1].copy()
         for data, sizes in parts:
-            copy_spans(frozen(data), bounds_of(sizes)[:-1], sizes, out, places)
+            copy_runs(data, bounds_of(sizes)[:-1], out, places, sizes)
             places += sizes
         return out, spans_of(bounds)
 

@@ -24,6 +24,7 @@ from mploader.sources.damage import Damage
 from mploader.sources.files import DataFile, without_waiting
 from mploader.sources.images.fields import Field, Labels, Texts
 from mploader.sources.perfile import shared
+from mploader.sources.readahead import read_each
 from mploader.sources.remote import Objects, RemotePath, fetch_ahead, read_all
 from mploader.sources.remote_store import OBJECTS_AT_ONCE
 
@@ -153,12 +154,14 @@ class Files:
         return os.path.join(self.root, self.names.items[row])
 
     def __getitem__(self, rows: np.ndarray) -> Column:
-        names, remote = self.names[rows], self.remote
+        names, remote, root = self.names[rows], self.remote, os.path.join(self.root, "")
         paths: list[Any] = (
-            remote.paths(rows, names) if remote else [os.path.join(self.root, n) for n in names]
+            remote.paths(rows, names)
+            if remote
+            else [n if n[:1] == "/" else root + n for n in names]
         )
         if self.decrypt is None:
-            return read_all(paths) if self.remote else [read_file(path) for path in paths]
+            return read_all(paths) if self.remote else read_each(read_file, paths)
         fetch_ahead(paths)
         return [np.frombuffer(self.decrypt(os.fspath(path)), np.uint8).copy() for path in paths]
 

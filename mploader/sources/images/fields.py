@@ -29,7 +29,7 @@ class Texts:
         self.items = PackedList(texts)
 
     def __getitem__(self, rows: np.ndarray) -> list[str]:
-        return [self.items[row] for row in rows.tolist()]
+        return self.items.take(rows)
 
 
 class Arrays:
