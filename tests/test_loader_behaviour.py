@@ -151,6 +151,7 @@ def test_default_collate_in_a_custom_collate_makes_no_file_in_dev_shm():
         assert torch.equal(batch[0][:, 0, 0, 0].long(), batch[1])
 
 
+@pytest.mark.filterwarnings("ignore:The dataset's epoch has changed")
 @pytest.mark.parametrize(("persistent", "expected"), [(False, [0, 1]), (True, [0, 0])])
 def test_only_new_workers_see_changes_to_the_dataset(persistent, expected):
     dataset = Made(lambda _: dataset.epoch, 1)
