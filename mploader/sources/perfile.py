@@ -24,7 +24,7 @@ def shared(items: Sequence[T]) -> Sequence[T]:
     """Packed if they are many, which makes each a little slower to get."""
     if not isinstance(items, list) or len(items) <= MOST_OBJECTS:
         return items
-    return _Files(map(tuple, items)) if isinstance(items[0], DataFile) else PackedList(items)  # type: ignore[arg-type]
+    return _Files(map(tuple, items)) if isinstance(items[0], DataFile) else PackedList(items)
 
 
 class _Files(PackedList[Any]):
