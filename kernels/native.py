@@ -64,8 +64,10 @@ def load(
 def _compile(text: str, machine: Any) -> bytes:
     module = binding.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    options = binding.PipelineTuningOptions(speed_level=1)
-    options.loop_unrolling = options.loop_vectorization = False  # its vectors are written out
-    builder = binding.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    # The loops and vectors are written out, so the full pipeline would take long and gain nothing.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
     return machine.emit_object(module)

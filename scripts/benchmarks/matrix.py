@@ -2,8 +2,9 @@
 
 A way that runs the user's dataset (DataLoader, install(), mploader run, GeneratorDataset) is set
 beside torch's loader on that same dataset. A pipeline is set beside the fastest of that, torch's
-loader on NumPy code for a whole batch, and MindSpore. Pipelines have their default settings, and
-every other loader has the better of no workers and one a core, which persist.
+loader on NumPy code for a whole batch, and MindSpore. Each of those has the better of no workers
+and one a core, which persist. Pipelines have their default settings, but one that runs the user's
+Python is also tried with no workers. A number in brackets is the workers that were asked for.
 """
 
 from __future__ import annotations
@@ -115,7 +116,9 @@ class Bench:
                 yield (result := self.fastest(name, [(way, count) for count in counts]))
                 counts = [result.workers]  # they share an engine
             elif way == "pipeline" or (way == "GeneratorDataset" and case.work.names):
-                yield self.fastest(name, [(way, case.workers)])
+                runs_python = way == "GeneratorDataset" or case.work.pipeline_runs_python
+                tried = [None, 0] if runs_python and not case.workers else [case.workers]
+                yield self.fastest(name, [(way, count) for count in tried])
 
     def compared(self, name: str) -> Iterator[list[object]]:
         case, counts = CASES[name], _counts(CASES[name])
@@ -162,7 +165,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=f"prefixes of {', '.join(CASES)}; all by default")
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     parser.add_argument("--mindspore-python", help="a Python that has MindSpore")
-    parser.add_argument("--seconds", type=float, default=0.15, help="for each run of a rate")
+    parser.add_argument("--seconds", type=float, default=0.1, help="for each run of a rate")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--data", help="a folder on a disk in which to make the data, and keep it")
     options = parser.parse_args()

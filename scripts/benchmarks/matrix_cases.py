@@ -45,7 +45,6 @@ _FIRST = {"measure": "first batch", "mindspore": True}
 
 CASES = {
     "batch-1": Case("Batches of 1", data.Vectors(2048, 1), mindspore=True),
-    "batch-16": Case("Batches of 16", data.Vectors(8192, 16)),
     "batch-256": Case("Batches of 256", _SMALL),
     "batch-4096": Case("Batches of 4,096", data.Vectors(32_768, 4096)),
     "batch-65536": Case("Batches of 65,536", data.Vectors(131_072, 65_536)),
@@ -93,7 +92,7 @@ CASES = {
     },
     "function": Case(
         "A Python function amid fused transforms",
-        data.Cifar(10_000, 256, inverted=True),
+        data.Cifar(50_000, 256, inverted=True),
         drop_in=False,
     ),
     "short": Case("A whole job of 1,000 samples", data.Vectors(1000, 32), "job", mindspore=True),

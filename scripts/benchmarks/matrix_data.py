@@ -40,6 +40,7 @@ class Workload:
     # What else there is to time than ``sample`` and ``pipeline``.
     by_batch: ClassVar[Any] = None  # a method from an array of indices to a whole batch
     collate: ClassVar[Any] = None
+    pipeline_runs_python: ClassVar[bool] = False
     names: ClassVar[tuple[str, ...]] = ()  # of the columns, if GeneratorDataset can read ``sample``
 
     @property
@@ -194,6 +195,7 @@ class Nested(Vectors):
 
     names = ()
     by_batch = None
+    pipeline_runs_python = True
 
     def sample(self, index: Any) -> Any:
         x = self.x[index]

@@ -66,7 +66,7 @@ def build(case: Case, way: str, workers: int | None, folder: Path) -> Epoch:
     work = case.work
     if way in ("pipeline", "GeneratorDataset", "MindSpore"):
         ds = sys.modules["mindspore.dataset" if way == "MindSpore" else "mploader"]
-        options = {"num_parallel_workers": workers} if workers else {}
+        options = {} if workers is None else {"num_parallel_workers": workers}
         if case.start_method:
             ds.config.set_multiprocessing_start_method(case.start_method)
         if way == "GeneratorDataset":
