@@ -46,6 +46,7 @@ class Page:
         words[ITEM] = NO_ITEM
         self._text = memoryview(memory)[_WORDS_BYTES:]
         os.lseek(descriptor, _WORDS_BYTES, os.SEEK_SET)
+        faulthandler.disable()  # or it would not displace a handler that a library has put in since
         faulthandler.enable(descriptor, all_threads=False)
         faulthandler.register(_STACK_SIGNAL, descriptor, all_threads=False)
         announce(STATUS_SLOT, _PAGE_BYTES, os.dup(descriptor))

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from torch.utils.data import DataLoader
 
 from mploader import config
-from mploader.loader import private, resume_marks, sampling, tensors
+from mploader.loader import forkserver, private, resume_marks, sampling, tensors
 from mploader.loader.iterators import LoaderIterator
 from mploader.loader.job import Inspected, Job, Marked, Raised, Rewind, StreamEnded
 from mploader.loader.pinning import Pinner
@@ -80,7 +80,10 @@ class WorkerIterator(LoaderIterator):
 
     def _plan_workers(self, loader: DataLoader[Any]) -> None:
         self._context = context = loader.multiprocessing_context
-        if system.start_method(context and context.get_start_method()) != "fork":
+        method = system.start_method(context and context.get_start_method())
+        if method == "forkserver":
+            forkserver.preload()
+        if method != "fork":
             tensors.prepare_shipping()
         elif (
             self._recipe.is_default and self._memory.reserve.depot.largest >= streaming.COLUMN_BYTES
