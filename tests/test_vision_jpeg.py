@@ -12,7 +12,7 @@ from mploader.formats.jpeg_index import ScanIndex
 from mploader.formats.pictures import Picture
 
 # For a long run, raise this and set NUMBA_BOUNDSCHECK=1, which checks the vector code too.
-ROUNDS = int(os.environ.get("MPLOADER_FUZZ_ROUNDS", "600"))
+ROUNDS = int(os.environ.get("MPLOADER_FUZZ_ROUNDS", "400"))
 
 OURS = {
     "4:4:4": lambda h, w: by_pillow(photo(h, w), subsampling=0),

@@ -12,7 +12,6 @@ from mploader.extras import require
 from mploader.formats import jpeg_baseline
 from mploader.formats.jpeg_baseline import Baseline
 
-SMALL_BYTES = 3000  # a shorter file is decoded before our tables could be set up
 MOST_SCANS = 500  # each is a pass over the image, and may take only a few bytes
 _FRAMES, _PROGRESSIVE = (0xC0, 0xC1, 0xC2), 0xC2  # those with Huffman coding
 _HUFFMAN, _SCAN, _QUANTISERS, _RESTARTS, _ADOBE, _COMMENT = 0xC4, 0xDA, 0xDB, 0xDD, 0xEE, 0xFE
@@ -30,30 +29,29 @@ class Frame(NamedTuple):
     baseline: Baseline | None  # if it may be one that our kernels decode
 
 
-_latest: tuple[bytes, bool, Frame] = b"\0", False, Frame(0, 0, 0, None)
+_latest: tuple[bytes, Frame] = b"\0", Frame(0, 0, 0, None)
 
 
 def read_frame(data: memoryview) -> Frame | None:
     """The header of an 8-bit, Huffman-coded JPEG file. None for anything else."""
     global _latest  # the files of a dataset of one size often have one header
-    header, was_small, frame = _latest
-    small = len(data) < SMALL_BYTES
-    if small != was_small or bytes(data[: len(header)]) != header:
-        if not (parsed := _parse(data, not small)):
+    header, frame = _latest
+    if bytes(data[: len(header)]) != header:
+        if not (parsed := _parse(data)):
             return None
         frame, length = parsed
         if length <= min(_LONGEST_KEPT_HEADER, len(data)):
-            _latest = bytes(data[:length]), small, frame
+            _latest = bytes(data[:length]), frame
     if frame.height * frame.width > _PIXELS_PER_BYTE * len(data):
         raise ValueError(f"{len(data)} bytes cannot hold {frame.height} x {frame.width} pixels")
     return frame
 
 
-def _parse(data: memoryview, usual: bool) -> tuple[Frame, int] | None:
-    """The frame, and where its scan starts. It is given a ``baseline`` only if ``usual``."""
+def _parse(data: memoryview) -> tuple[Frame, int] | None:
+    """The frame, and where its scan starts."""
     if data[:2] != _START:
         return None
-    at, last, interval = 2, len(data) - 10, 0
+    at, last, usual, interval = 2, len(data) - 10, True, 0
     frame, codes, quantisers = b"", [], []
     while at < last and data[at] == 0xFF != (marker := data[at + 1]):
         start, at = at + 4, at + 2 + (data[at + 2] << 8 | data[at + 3])

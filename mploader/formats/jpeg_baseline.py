@@ -17,6 +17,7 @@ Window = tuple[int, int, int, int]  # top, left, bottom and right
 MARK_BYTES = 512  # of the scan for each mark, at the least
 LEAST_INDEXED_BYTES = 8 << 10
 _MOST_BYTES = 255 << 20  # a mark has 31 bits for a position
+_SMALL_BYTES, _STANDARD_CODES_BYTES = 3000, (208, 416)  # for grey, and for colour
 _KEPT_STREAM_BYTES = 16 << 20
 _WHOLE_SCAN = b"\0\x3f\0"  # every frequency, and every bit of each
 
@@ -62,6 +63,8 @@ def decode(
     size = len(data) - header.scan_at
     if not 0 < size <= _MOST_BYTES or width <= 4:  # libjpeg has another rule there
         return False
+    if len(data) < _SMALL_BYTES and len(header.codes) not in _STANDARD_CODES_BYTES:
+        return False  # libjpeg-turbo decodes it before tables for this one file could be built
     bits = min(max(size.bit_length() - 5, 9), _kernels().jpeg_huffman.MOST_BITS)  # as will pay
     layout = _layout(header.components, header.scan_header, bits)
     tables = layout and _tables(header.codes, layout.codes)
