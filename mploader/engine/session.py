@@ -78,20 +78,18 @@ class Session:
             from mploader.workers.cluster import RayExecutor
 
             return RayExecutor(work, workers, self._policy)
+        chooses = kind == "auto" and workers is None
+        nbytes = warmup.bytes_to_gather(self.root) if chooses and not self._sealed else None
+        if nbytes is not None and nbytes < _THREAD_BYTES:
+            return InlineExecutor(work)
         size = workers or min(system.usable_cpus(), _MOST_DEFAULT_WORKERS)
         if kind == "threads":
             return ThreadExecutor(work, size, self._policy)
         if multiprocessing.current_process().daemon:  # another loader's worker may not have any
             return InlineExecutor(work)
-        chooses = kind == "auto" and workers is None
-        if (
-            chooses
-            and not self._sealed
-            and (nbytes := warmup.bytes_to_gather(self.root)) is not None
-        ):
-            if nbytes < _THREAD_BYTES or size == 1:
-                return InlineExecutor(work)
-            return ThreadExecutor(work, min(size, _MOST_COPYING_THREADS), self._policy)
+        if nbytes is not None:
+            size = min(size, _MOST_COPYING_THREADS)
+            return ThreadExecutor(work, size, self._policy) if size > 1 else InlineExecutor(work)
         tiny = warmup.warm(self.root) < (_TINY_S if self._sealed else _TINY_UNLESS_KEPT_S)
         if tiny and chooses:
             return InlineExecutor(work)
