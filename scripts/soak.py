@@ -35,12 +35,12 @@ from mploader.workers import system
 _COUNTS = {"faults": 1000, "ctrl-c": 1000, "endurance": 1_000_000}
 # Of a hundred trials, and the most in one process. Spawned workers take seconds to import torch.
 _SHARES = {
-    ("loader", "spawn"): (1.2, 4),
-    ("pipeline", "spawn"): (5.8, 15),
-    ("loader", "forkserver"): (13, 65),
-    ("pipeline", "forkserver"): (14, 70),
-    ("loader", "fork"): (33, 110),
-    ("pipeline", "fork"): (33, 110),
+    ("loader", "spawn"): (0.6, 3),
+    ("pipeline", "spawn"): (3.4, 17),
+    ("loader", "forkserver"): (12, 60),
+    ("pipeline", "forkserver"): (12, 60),
+    ("loader", "fork"): (36, 120),
+    ("pipeline", "fork"): (36, 120),
 }
 _TRIAL_LIMIT_S = 150  # a hang ends the run, with every thread's stack
 

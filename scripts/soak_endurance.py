@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import random
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ def endure(front: str, method: str, batches: int, seed: int) -> list[dict[str, f
         for case, source in zip(cases, sources, strict=True):  # the same workers each time
             taken += _epoch(case, source, None)
         readings.append({"batches": taken} | _holdings())
+        print(readings[-1], file=sys.stderr)
     for name, slack in _SLACK.items():
         figures = [reading[name] for reading in readings]
         assert min(figures[-2:]) <= max(figures[:2]) + slack, f"{name} climb: {figures}"
