@@ -7,12 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from mploader import extras, transforms, vision
+from mploader import declared, extras, transforms, vision
+from mploader.pipeline.base import Pipeline
 from mploader.pipeline.iterators import tensor_maker
+from mploader.pipeline.serialization import declaration, rebuild
 from mploader.transforms.base import Transform
+from mploader.transforms.combinators import as_steps
 
 Steps = Sequence[tuple[str, Transform]]  # a column, and what is still to be done to it
-_OFFLOADABLE = (vision.Rescale, vision.Normalize, vision.HWC2CHW, transforms.TypeCast)
+_OFFLOADABLE = (
+    vision.Rescale,
+    vision.Normalize,
+    vision.HWC2CHW,
+    transforms.TypeCast,
+    vision.ToType,
+)
+# These move whole rows and look at no value, so an offloaded step may come after them.
+_TRANSPARENT = {"Batch", "Project", "Repeat", "Shard", "Shuffle", "Skip", "Take"}
 
 
 def split(steps: Sequence[Transform]) -> tuple[list[Transform], list[Transform]]:
@@ -59,3 +70,47 @@ def on_device(steps: Steps, names: Sequence[str], batch_axes: int) -> Callable[[
         return row
 
     return finish
+
+
+class _Offloaded(Transform):
+    """Stands where a step was, so that the steps after it get the draws that they had."""
+
+    def apply(self, draws: Any, values: list[Any]) -> list[Any]:
+        return values
+
+
+def taken_out(dataset: Pipeline, read_later: Sequence[str]) -> tuple[Pipeline, Steps]:
+    """The pipeline for the workers, and the steps taken out of it."""
+    if not any(_is_offloaded(step) for step in dataset._lineage()):
+        return dataset, []
+    name, (arguments, later) = dataset._step.name, declaration(dataset)
+    moved: list[tuple[str, Transform]] = []
+    if name == "Map":
+        inputs = arguments["input_columns"] or dataset._children[0]._columns[:1]
+        outputs = arguments["output_columns"] or inputs
+        if arguments["offload"]:
+            steps, tail = split(as_steps("operations", arguments["operations"]))
+            if len(outputs) != 1 or outputs[0] in read_later:
+                raise ValueError(
+                    f"{list(outputs)} cannot be offloaded: a later map needs the result"
+                )
+            moved = [(outputs[0], step) for step in tail]
+            arguments |= {"operations": steps + [_Offloaded() for _ in tail], "offload": False}
+        if not moved or steps or list(outputs) != list(inputs):
+            read_later = [*read_later, *inputs]
+    elif (
+        name not in _TRANSPARENT
+        or arguments.get("per_batch_map")
+        or arguments.get("pad_info") is not None
+    ):
+        raise ValueError(
+            f"a map with offload=True cannot come before {name}, which needs its result"
+        )
+    child, earlier = taken_out(dataset._children[0], read_later)
+    host = rebuild(name, [child], arguments, later)
+    return host, [*earlier, *moved]
+
+
+def _is_offloaded(dataset: Pipeline) -> bool:
+    step = dataset._step
+    return step.name == "Map" and bool(declared.bind(step.function, *step.given)["offload"])

@@ -2,19 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, Self
 
-from mploader import declared
 from mploader.device import Ahead, Uploader
 from mploader.pipeline import offload
 from mploader.pipeline.base import Pipeline
-from mploader.pipeline.serialization import declaration, rebuild
-from mploader.transforms.base import Transform
-from mploader.transforms.combinators import as_steps
-
-# These move whole rows and look at no value, so an offloaded step may come after them.
-_TRANSPARENT = {"Batch", "Project", "Repeat", "Shard", "Shuffle", "Skip", "Take"}
 
 
 class Sinking(Pipeline):
@@ -30,7 +22,7 @@ class DeviceDataset:
 
     def __init__(self, dataset: Pipeline, device: Any) -> None:
         self.dataset = dataset
-        self._host, self._steps = _without_offloaded(dataset, ())
+        self._host, self._steps = offload.taken_out(dataset, ())
         if self._host is not dataset:  # one count of epochs, and states that either can load
             self._host._epochs = dataset._epochs
             self._host._identity = dataset._identity  # type: ignore[method-assign]
@@ -79,6 +71,7 @@ class DeviceIterator:
 
     @property
     def epoch(self) -> int:
+        """The number of the epoch that the next batch belongs to."""
         return int(self.state_dict()["epoch"])
 
     def stats(self) -> dict[str, Any]:
@@ -86,13 +79,16 @@ class DeviceIterator:
         return self._rows.stats()
 
     def state_dict(self) -> dict[str, Any]:
+        """Where the next batch that you get comes from."""
         return self._rows.state_dict(self._ahead.marked)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a saved place. The batch that is on its way is dropped."""
         self._rows.load_state_dict(state)
         self._ahead.drop()
 
     def stop(self) -> None:
+        """Stop the workers. Batches already given stay valid."""
         self._ahead.drop()
         self._rows.stop()
 
@@ -103,49 +99,3 @@ class DeviceIterator:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
-
-
-class _Offloaded(Transform):
-    """Stands where a step was, so that the steps after it get the draws that they had."""
-
-    def apply(self, draws: Any, values: list[Any]) -> list[Any]:
-        return values
-
-
-def _without_offloaded(
-    dataset: Pipeline, read_later: Sequence[str]
-) -> tuple[Pipeline, offload.Steps]:
-    """The pipeline for the workers, and the steps taken out of it."""
-    if not any(_is_offloaded(step) for step in dataset._lineage()):
-        return dataset, []
-    name, (arguments, later) = dataset._step.name, declaration(dataset)
-    moved: list[tuple[str, Transform]] = []
-    if name == "Map":
-        inputs = arguments["input_columns"] or dataset._children[0]._columns[:1]
-        outputs = arguments["output_columns"] or inputs
-        if arguments["offload"]:
-            steps, tail = offload.split(as_steps("operations", arguments["operations"]))
-            if len(outputs) != 1 or outputs[0] in read_later:
-                raise ValueError(
-                    f"{list(outputs)} cannot be offloaded: a later map needs the result"
-                )
-            moved = [(outputs[0], step) for step in tail]
-            arguments |= {"operations": steps + [_Offloaded() for _ in tail], "offload": False}
-        if not moved or steps or list(outputs) != list(inputs):
-            read_later = [*read_later, *inputs]
-    elif (
-        name not in _TRANSPARENT
-        or arguments.get("per_batch_map")
-        or arguments.get("pad_info") is not None
-    ):
-        raise ValueError(
-            f"a map with offload=True cannot come before {name}, which needs its result"
-        )
-    child, earlier = _without_offloaded(dataset._children[0], read_later)
-    host = rebuild(name, [child], arguments, later)
-    return host, [*earlier, *moved]
-
-
-def _is_offloaded(dataset: Pipeline) -> bool:
-    step = dataset._step
-    return step.name == "Map" and bool(declared.bind(step.function, *step.given)["offload"])
