@@ -10,6 +10,7 @@ import contextlib
 import errno
 import functools
 import grp
+import hashlib
 import os
 import pwd
 import stat
@@ -69,6 +70,11 @@ def _last_resort() -> tempfile.TemporaryDirectory[str]:
     except OSError as error:
         error.add_note(f"mploader needs a folder that it can write to. Set {VARIABLE} to one.")
         raise
+
+
+def digest(*parts: object) -> str:
+    """A name in the cache for what these values describe."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 def private_folder(path: Path) -> Path:

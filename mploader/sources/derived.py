@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import functools
-import hashlib
 import json
 import os
 import platform
@@ -20,7 +19,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from mploader.blocks.freshness import state_of
-from mploader.kernels.cachedir import NO_ROOM, VARIABLE, cache_folder, cache_folders
+from mploader.kernels.cachedir import NO_ROOM, VARIABLE, cache_folder, cache_folders, digest
 from mploader.sources import mappings
 from mploader.sources.files import DataFile
 from mploader.sources.remote import is_url
@@ -102,7 +101,7 @@ class _Entry:
         remote = file.remote
         self.origin = remote.origin() if remote else os.path.realpath(file.path)
         self.state = remote.identity() if remote else list(file.state)
-        self.path = cache / "derived" / _digest(self.origin) / (_digest(self.state, kind) + suffix)
+        self.path = cache / "derived" / digest(self.origin) / (digest(self.state, kind) + suffix)
 
     def exists(self) -> bool:
         """A file of somebody else's was put there while the folder was open to them."""
@@ -185,7 +184,3 @@ def _state(path: str) -> list[int] | None:
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         return list(state_of(os.stat(path)))
     return None
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]

@@ -7,7 +7,6 @@ import copy
 import fnmatch
 import functools
 import glob
-import hashlib
 import os
 import re
 import threading
@@ -18,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from mploader.kernels.cachedir import NO_ROOM
+from mploader.kernels.cachedir import NO_ROOM, digest
 from mploader.sources.remote_cache import LIMIT_VARIABLE, DiskCache, Entry, limit_bytes
 from mploader.sources.remote_store import (
     FOLDER,
@@ -39,10 +38,6 @@ _pinned = threading.local()
 
 def is_url(path: object) -> bool:
     return isinstance(path, str) and _URL.match(path) is not None
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
 
 class RemotePath:
@@ -192,11 +187,11 @@ class RemotePath:
         unsigned = _SIGNATURE.sub("", self.url) if self.store.is_web else self.url
         # Two looks at an object with no version cannot be told to be of one thing.
         version = self.file_info().version
-        return f"{self}#{_digest(unsigned, version.startswith(UNVERSIONED) and version)}"
+        return f"{self}#{digest(unsigned, version.startswith(UNVERSIONED) and version)}"
 
     def identity(self) -> str:
         """Names this version of the object."""
-        return _digest(self.origin(), *self.file_info())
+        return digest(self.origin(), *self.file_info())
 
     def cached(self, cache: DiskCache) -> Entry | None:
         """Makes no request."""
