@@ -143,7 +143,7 @@ class Bench:
         case = CASES[name]
         for whole in self.ours(name):
             tenth = self.fastest(name, [(whole.way, whole.workers)], tenth=True)
-            if whole.amount != 10 * tenth.amount:
+            if whole.error or tenth.error or whole.amount != 10 * tenth.amount:
                 raise SystemExit(f"{name}: the data is not ten times as much: {whole}, {tenth}")
             more = (whole.mib - tenth.mib) * 2**20 / (0.9 * case.work.rows)
             figures = (f"{each.figure(case)}, {each.mib:.0f} MiB" for each in (whole, tenth))

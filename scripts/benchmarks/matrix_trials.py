@@ -120,11 +120,12 @@ def consume(epoch: Epoch, step_s: float) -> None:
 
 
 def private_mib() -> float:
-    """The memory of this process and its workers that is not a file's."""
+    """The memory that is not a file's, in this process, its workers and the one that forked it."""
     kib = 0
-    for process in (me := psutil.Process(), *me.children(recursive=True)):
+    for process in (me := psutil.Process(), me.parent(), *me.children(recursive=True)):
         for line in Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines():
-            kib += int(line.split()[1]) * line.startswith(("Pss_Anon:", "Pss_Shmem:"))
+            if line.startswith(("Pss_Anon:", "Pss_Shmem:")):
+                kib += int(line.split()[1])
     return kib / 1024
 
 
