@@ -8,7 +8,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
+from llvmlite import ir
+
 from mploader.kernels import native
+from mploader.kernels.assembly import Function
 
 WORDS = 624
 POOL_BYTES = (1 << 16) + 4 * WORDS
@@ -26,10 +29,6 @@ def seed_twisters() -> Callable[[int], None]:
 
 
 def _text() -> str:
-    from llvmlite import ir
-
-    from mploader.kernels.assembly import Function
-
     code, half = Function("seed_twisters", 1), ir.IntType(32)
     builder, vector = code.builder, ir.VectorType(half, _LANES)
     seed, first, second, numpy, python, torch = (code.arguments[0][n] for n in range(6))

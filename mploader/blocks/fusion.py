@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mploader.blocks import bulk
 from mploader.blocks.columns import Picked
-from mploader.workers import slots, system
+from mploader.workers import slots
 
 if TYPE_CHECKING:
     from mploader.blocks.pixels import Pixels
@@ -42,7 +43,7 @@ def by_kernel(pixels: Pixels) -> np.ndarray | None:
     for column, value in enumerate((ys.start, ys.step, xs.start, xs.step), 1):
         images[:, column] = value
     out = slots.aligned((count, area, channels), pixels.dtype)
-    table, target = _address(images), _address(out)
+    table, target = bulk.address(images), bulk.address(out)
     if stored:
         images[:, 0] = source.table.addresses(source.indices)
         _Converter(pixels, actions, row, pixel, plane, count).run(table, count, target)
@@ -52,7 +53,7 @@ def by_kernel(pixels: Pixels) -> np.ndarray | None:
     source_bytes = row * source.row_shape[0]
     step = min(max(_STAGING_BYTES // source_bytes, 1), count)
     staging = slots.aligned((step * source_bytes // size,), source.dtype)
-    images[:, 0] = _address(staging) + np.arange(count) % step * source_bytes
+    images[:, 0] = bulk.address(staging) + np.arange(count) % step * source_bytes
     render, converter = source.renderer(), _Converter(pixels, actions, row, pixel, plane, step)
     for first in range(0, count, step):
         render(first, stop := min(first + step, count), staging)
@@ -110,7 +111,7 @@ class _Converter:
 
     def _hold(self, array: np.ndarray) -> int:
         self._held.append(array := np.ascontiguousarray(array))
-        return _address(array)
+        return bulk.address(array)
 
     def run(self, images: int, count: int, target: int) -> None:
         if self._frame is None:
@@ -120,10 +121,6 @@ class _Converter:
             few = min(self._step, count - first)
             self._frame(images + first * _IMAGE_BYTES, few, self._staging, *self._framing)
             self._convert(self._staged, few, target + first * self._target_bytes, *self._arguments)
-
-
-def _address(array: np.ndarray) -> int:
-    return system.address(array) or array.ctypes.data
 
 
 @functools.cache
