@@ -1,3 +1,4 @@
+import collections
 import io
 import itertools
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from bad_cases import Numbers, chunks, fail_on, image_folder
+from loader_cases import assert_same
 from torch.utils.data import DistributedSampler, IterableDataset, Subset, SubsetRandomSampler
 
 import mploader as ml
@@ -91,10 +93,10 @@ def test_damaged_jpegs_are_an_error_or_replaced_or_skipped_and_listed(tmp_path, 
     for mode in MODES:
         loader = DataLoader(Subset(folder, range(100)), on_error=mode, **options)
         batches = list(loader)
-        for (images, labels), own in zip(batches, chunks(range(100), 16), strict=True):
-            good = [number for number in own if number not in (13, 57)]
-            assert sorted(set(labels.tolist())) == good
-            assert len(labels) == len(own if mode == "replace" else good)
+        kept = [number for number in range(100) if mode == "replace" or number not in (13, 57)]
+        for (images, labels), own in zip(batches, chunks(kept, 16), strict=True):
+            assert sorted(set(labels.tolist())) == [n for n in own if n not in (13, 57)]
+            assert len(labels) == len(own)
             assert torch.equal(images, torch.stack([folder[label][0] for label in labels]))
         assert [(s.index, s.file) for s in loader.bad_samples()] == [(13, files[0]), (57, files[1])]
         assert "truncated" in loader.bad_samples()[0].cause
@@ -115,12 +117,44 @@ def test_every_way_of_reading_gives_the_same_for_any_workers(kind, size):
         return batches
 
     good = [kept for keys in own if (kept := [key for key in keys if key not in bad])]
-    assert run("skip", 0) == run("skip", 2) == good
+    refilled = good if kind is AsOne else chunks(list(itertools.chain(*good)), size)
+    assert run("skip", 0) == run("skip", 2) == refilled
     batches = run("replace", 0)
     assert batches == run("replace", 2)
     assert list(map(len, batches)) == list(map(len, own))
     for place, number in enumerate(itertools.chain(*batches)):
         assert number not in bad and (number == place or place in bad)
+
+
+Pair = collections.namedtuple("Pair", "name number")
+
+
+class Nested(Numbers):
+    def __getitem__(self, index):
+        n = super().__getitem__(index)
+        return {"pair": Pair(str(n), n / 2), "words": ("a", str(n)), "x": np.full((2, 3), n)}, b"b"
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_skipping_gives_torchs_batches_of_the_good_samples_and_resumes_in_any_mode(workers):
+    bad = {2, 3, 9}
+    good = Subset(Nested(23), [n for n in range(23) if n not in bad])
+    expected = list(torch.utils.data.DataLoader(good, 4))
+    loader = DataLoader(Nested(23, bad), 4, num_workers=workers, on_error="skip")
+    batches, states = zip(*((batch, loader.state_dict()) for batch in loader), strict=True)
+    assert_same(list(batches), expected)
+    resumed = DataLoader(Nested(23, bad), 4, on_error="raise")
+    resumed.load_state_dict(states[2])
+    assert_same(list(resumed), expected[3:])
+
+
+def test_batches_whose_shapes_differ_are_not_joined():
+    class Growing(Numbers):
+        def __getitem__(self, index):
+            return np.full(index // 3 + 1, super().__getitem__(index))
+
+    batches = values(DataLoader(Growing(6, [1]), 3, on_error="skip"))
+    assert batches == [[[0], [2]], [[3, 3], [4, 4], [5, 5]]]
 
 
 def test_good_samples_are_read_once_and_unbatched_ones_are_covered():

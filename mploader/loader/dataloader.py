@@ -214,7 +214,9 @@ class _WorkersWithOptions(tolerant.TolerantIterator, SeededWorkerIterator):
 def _start(loader: torch.utils.data.DataLoader[Any]) -> LoaderIterator:
     if Memory.of(loader).ledger is None:
         resume.take_from_lightning(loader)
-    plain = not (tolerant.policy_of(loader) or is_seeded(loader))
+    loaded = Memory.of(loader).loaded
+    owes_samples = loaded and loaded.where.get("left over") is not None  # whatever the mode is now
+    plain = not (tolerant.policy_of(loader) or is_seeded(loader) or owes_samples)
     if loader.num_workers == 0:
         return InlineIterator(loader) if plain else _InlineWithOptions(loader)
     loader.check_worker_number_rationality()

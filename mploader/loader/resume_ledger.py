@@ -73,6 +73,7 @@ class Ledger:
     def _clear(self) -> None:
         self.taken = self.turn = self._given_before = 0
         self.extra: set[int] = set()
+        self.left_over: Any = None  # samples of a taken batch that are to begin the next
         self.counts = [0] * self.size
         self.opening: Mark = {}  # just before the sampler or the stream was opened
         self.first: Mark = {}  # just before it was first asked
@@ -192,6 +193,7 @@ class Ledger:
             where |= {"taken": self.taken, "extra": sorted(self.extra), "turn": self.turn}
             where |= {"opening": self.opening, "first": self.first, "counts": list(self.counts)}
             where["openings"] = self.openings if self.is_stream else []
+            where["left over"] = self.left_over
         return where
 
     def adopt(self, where: dict[str, Any]) -> None:
@@ -202,7 +204,7 @@ class Ledger:
             self.taken, self.extra, self.turn = where["taken"], set(where["extra"]), where["turn"]
             self.opening, self.first = where["opening"], where["first"]
             self.counts, self.openings = list(where["counts"]), where["openings"]
-            self._places = {self.taken: where["place"]}
+            self._places, self.left_over = {self.taken: where["place"]}, where["left over"]
 
     def remaining_keys(self, batched: bool) -> Iterator[Any]:
         """The sampler as it was after ``taken`` batches: by its own state, or drawn again."""

@@ -13,6 +13,7 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from mploader import checks, ranks
 from mploader.config import ErrorSamplesMode
+from mploader.loader import private, refilling
 from mploader.loader.fetch import Recipe
 from mploader.loader.iterators import LoaderIterator
 from mploader.loader.pipelines import PipelineBatches
@@ -84,6 +85,7 @@ class TolerantIterator(LoaderIterator):
         self._log = log_of(loader)
         self._samples = loader.sampler if loader.batch_size or not loader.batch_sampler else None
         self._tally: Tally | None = None  # from the epoch's first fault on
+        self._refills = False
         super().__init__(loader)
 
     def _adapted(self, recipe: Recipe) -> Recipe:
@@ -91,6 +93,9 @@ class TolerantIterator(LoaderIterator):
         if self.policy is None:
             return recipe
         self._ledger.offers_spares = self.policy.replaces and not recipe.is_stream
+        # Another collate's batches cannot be taken apart, and another sampler's belong together.
+        plain = recipe.is_default and recipe.batch_size and private.rules_are_stock()
+        self._refills = bool(plain) and not self.policy.replaces and not recipe.is_stream
         given = {f.name: getattr(recipe, f.name) for f in dataclasses.fields(recipe) if f.init}
         return TolerantRecipe(**given, policy=self.policy)
 
@@ -105,6 +110,28 @@ class TolerantIterator(LoaderIterator):
             tally.finish(self._ledger.taken * self._batch_size)
 
     def _next_batch(self) -> Any:
+        ledger, size = self._ledger, self._recipe.batch_size or 0
+        if ledger.left_over is None:
+            batch = self._next_salvaged()
+            if not (self._refills and self._tally and 0 < refilling.length(batch) < size):
+                return batch
+            ledger.left_over = batch
+        while refilling.length(ledger.left_over) < size:
+            try:
+                following = self._next_salvaged()
+            except StopIteration:
+                break
+            batch, rest = refilling.refilled(ledger.left_over, following, size)
+            if rest is not None:
+                return self._hand_out(batch, rest)
+            ledger.left_over = batch
+        return self._hand_out(ledger.left_over, None)
+
+    def _hand_out(self, batch: Any, rest: Any) -> Any:
+        self._ledger.left_over = rest
+        return private.pinned(batch, self.pin_device) if self.pins else batch
+
+    def _next_salvaged(self) -> Any:
         while type(batch := super()._next_batch()) is Salvaged:
             self._count(batch)
             if batch.made:
