@@ -94,3 +94,23 @@ def test_a_generator_may_fill_one_buffer_again_and_again(batched):
     np.testing.assert_array_equal(x[:, :5003], VALUES[n])
     assert sorted(n) == list(range(60))
     assert (x[:, 5003:] == 7).all()
+
+
+def odd_but_not_nine(n):
+    if n == 9:
+        raise OSError("damaged")
+    return n % 2 == 1
+
+
+@pytest.mark.parametrize("mode", ["SKIP", "REPLACE"])
+def test_rows_that_travel_as_numbers_survive_bad_samples(mode):
+    ml.config.set_error_samples_mode(ml.config.ErrorSamplesMode[mode])
+    x, n = map(np.concatenate, zip(*rows().filter(odd_but_not_nine, "n").batch(4), strict=True))
+    np.testing.assert_array_equal(x, VALUES[n])
+    assert set(n) == set(range(1, 60, 2)) - {9}
+
+
+def test_rows_that_travel_as_numbers_can_be_cached():
+    dataset = rows().filter(lambda n: n % 2 == 1, "n").batch(4).cache()
+    for _ in range(3):
+        np.testing.assert_array_equal(np.concatenate([x for x, _ in dataset]), VALUES[1::2])

@@ -10,7 +10,7 @@ from mploader.pipeline import arguments
 from mploader.pipeline.arguments import PadInfo
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.operator import operator
-from mploader.plan import build, grouping, lending, stages
+from mploader.plan import buckets, build, grouping, lending, stages
 from mploader.plan.base import Context, Rows, Stage
 from mploader.plan.collation import Collate, PerBatchMap
 from mploader.plan.grouping import BatchInfo
@@ -124,12 +124,12 @@ class Batching(Pipeline):
 
         def plan(context: Context) -> Rows:
             child = self._plan(context.but(batch_rows=1))
-            measure: Stage = grouping.Lengths(inputs[0])
+            measure: Stage = buckets.Lengths(inputs[0])
             if length_of is not None:
-                measure = stages.Measure(context, label, length_of, int, inputs, grouping.LENGTH)
+                measure = stages.Measure(context, label, length_of, int, inputs, buckets.LENGTH)
             child = build.stage(context, child, measure)
-            buckets = grouping.Buckets(child, boundaries, sizes, to_boundary, drop_remainder)
-            return build.stage(context, lending.gathered_by_workers(buckets), collate)
+            groups = buckets.Buckets(child, boundaries, sizes, to_boundary, drop_remainder)
+            return build.stage(context, lending.gathered_by_workers(groups), collate)
 
         dataset = self._derive(self._columns, plan)
         dataset._batch_size = -1

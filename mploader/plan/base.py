@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -32,6 +33,15 @@ class Plan:
     def own_stages(self) -> list[Stage]:
         """The stages that this plan runs, without its children's."""
         return [self.stage] if hasattr(self, "stage") else list(getattr(self, "stages", ()))
+
+    def with_children(self, children: Iterable[Any]) -> Any:
+        """A copy that reads these in place of its own."""
+        children = list(children)
+        changed = dict(zip(map(id, self.children), children, strict=True))
+        twin = copy.copy(self)
+        vars(twin).update({k: changed[id(v)] for k, v in vars(self).items() if id(v) in changed})
+        twin.children = children
+        return twin
 
     def has_user_code(self) -> bool:
         return any(plan.runs_user_code for plan in self.walk())

@@ -99,10 +99,10 @@ class Rewriter:
     def _over_cached(self, rows: Rows, steps: Sequence[_Step]) -> Any:
         children = [self.cached(child, steps) for child in rows.children]  # type: ignore[arg-type]
         if isinstance(rows, Stream):
-            return _with_children(rows, list(map(streams.as_stream, children)))
+            return rows.with_children(map(streams.as_stream, children))
         if not all(isinstance(child, Node) for child in children):
             raise _refusal(rows)
-        return _with_children(rows, children)
+        return rows.with_children(children)
 
     def _staged(self, rows: Rows, steps: Sequence[_Step]) -> Rows:
         for step in steps:
@@ -137,20 +137,12 @@ def _numbered(node: Node, steps: Sequence[_Step], recipes: list[Recipe]) -> Node
         return _numbered(node.child, [_Step(node.stage), *steps], recipes)
     if isinstance(node, _NODE_MOVERS):
         children = [_numbered(child, steps, recipes) for child in node.children]  # type: ignore[arg-type]
-        return _with_children(node, children) if all(children) else None
+        return node.with_children(children) if all(children) else None
     if not _is_steady(node):
         return None
     first = sum(recipe.node.length for recipe in recipes)
     recipes.append(Recipe(first, node, [step.stage for step in steps]))
     return Numbers(node, first)
-
-
-def _with_children(plan: Any, children: list[Any]) -> Any:
-    twin = copy.copy(plan)
-    twin.children = children
-    if hasattr(plan, "child"):
-        (twin.child,) = children
-    return twin
 
 
 def _is_steady(plan: Plan) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 
 from mploader.plan import build, grouping, nodes, streams
 from mploader.plan.base import ENDLESS, Node, Plan, Rows, Stage, Stream
+from mploader.plan.buckets import Buckets
 from mploader.plan.grouping import Batched, FetchGroups
 from mploader.plan.iterated import Iterated
 from mploader.plan.mending import Account, Closing, Mended, Paired, Persisting, Unfolded
@@ -24,7 +25,7 @@ from mploader.plan.stages import Select
 from mploader.plan.tolerance import Fault, Policy
 
 _COUNTERS = (streams.Window, streams.Part, streams.Abreast, Dealt, Recording)
-_GROUPERS = (grouping.Regrouped, grouping.Buckets)
+_GROUPERS = (grouping.Regrouped, Buckets)
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Guard:
             later.pairs or isinstance(node, nodes.Zipped),
             later.stacks or isinstance(node, Batched),
         )
-        return _with_children(node, lambda child: self._node(child, later))
+        return node.with_children(self._node(child, later) for child in node.children)
 
     def _spare(self, rows: Node, later: _Later, must_be_full: bool) -> Spare:
         trims = not (self.policy.replaces or must_be_full or later.stacks or later.pairs)
@@ -108,7 +109,7 @@ class Guard:
             later = _Later()
         if isinstance(plan, _COUNTERS):
             return self._counter(plan, later)
-        twin = _with_children(plan, lambda child: self._stream(child, later))
+        twin = plan.with_children(self._stream(child, later) for child in plan.children)
         if isinstance(plan, streams.Expanded) and not later.pairs:
             return Unfolded(plan, twin.child, self._level(plan.child), self._account(plan.child))
         if isinstance(plan, streams.Local) and _can_fail(plan):
@@ -124,7 +125,7 @@ class Guard:
         divides = isinstance(plan, streams.Part) or bool(getattr(plan, "start", 0))
         inner = replace(later, counts=True, pairs=later.pairs or pairs)
         inner = replace(inner, divides=later.divides or divides)
-        twin = _with_children(plan, lambda child: self._stream(child, inner))
+        twin = plan.with_children(self._stream(child, inner) for child in plan.children)
         if pairs:
             twin = Paired(twin.children)
         elif isinstance(twin, Recording):
@@ -157,14 +158,6 @@ class Guard:
             fetch.node = self._node(stage.node, replace(later, divides=True, stacks=groups))
         fetch.reads = (fetch.node,)
         return [fetch, Trim()] if getattr(fetch.node, "marks", False) else [fetch]
-
-
-def _with_children(plan: Any, change: Callable[[Any], Any]) -> Any:
-    changed = {id(child): change(child) for child in plan.children}
-    twin = copy.copy(plan)
-    vars(twin).update({k: changed[id(v)] for k, v in vars(plan).items() if id(v) in changed})
-    twin.children = [changed[id(child)] for child in plan.children]
-    return twin
 
 
 def _are_batches(plan: Plan) -> bool:

@@ -14,7 +14,8 @@ from mploader.blocks import columns
 from mploader.blocks.block import Block
 from mploader.blocks.columns import Column, Picked, Table
 from mploader.plan.base import Plan, Rows, Stage
-from mploader.plan.grouping import Buckets, Groups, Regrouped
+from mploader.plan.buckets import Buckets
+from mploader.plan.grouping import Groups, Regrouped
 from mploader.plan.shuffling import ShuffleBuffer
 from mploader.plan.source import Read
 from mploader.plan.streams import Abreast, Parallel, Part, Passes, Window
