@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import multiprocessing
 import os
@@ -29,6 +30,12 @@ _STRIDE = 7919
 
 def row(number: int, width: int) -> np.ndarray:
     return np.arange(width, dtype=np.int32) + np.int32(number * _STRIDE)
+
+
+@functools.cache
+def _table(count: int, width: int) -> tuple[np.ndarray, ...]:
+    """Not one array, which its owner might change: the workers would then not be kept."""
+    return tuple(row(number, width) for number in range(count))
 
 
 def _nothing(number: int) -> None:
@@ -95,7 +102,7 @@ class Case:
                 lambda: ((row(n, self.width), n) for n in numbers), names, **options
             ).map(samples.checked, names)
         else:  # no code of the user's, so the workers are kept and work ahead
-            table = [row(n, self.width) for n in numbers]
+            table = _table(len(numbers), self.width)
             rows = ml.NumpySlicesDataset({"x": table, "n": numbers}, **options)
         return rows.batch(BATCH)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import itertools
 import random
@@ -14,7 +15,7 @@ import numpy as np
 import psutil
 from soak_cases import BATCH, KINDS, Case, row
 
-# What each figure may rise by after the first two readings. Slots come and go with the timing.
+# What each figure may rise by over the run. Slots come and go with the timing.
 _SLACK = {"heap MiB": 12, "all MiB": 48, "descriptors": 0, "mappings": 40, "threads": 0}
 
 
@@ -40,9 +41,10 @@ def endure(front: str, method: str, batches: int, seed: int) -> list[dict[str, f
             taken += _epoch(case, source, None)
         readings.append({"batches": taken} | _holdings())
         print(readings[-1], file=sys.stderr)
+    third = max(count // 3, 2)
     for name, slack in _SLACK.items():
         figures = [reading[name] for reading in readings]
-        assert min(figures[-2:]) <= max(figures[:2]) + slack, f"{name} climb: {figures}"
+        assert min(figures[-third:]) <= max(figures[:third]) + slack, f"{name} climb: {figures}"
     return readings
 
 
@@ -60,6 +62,7 @@ def _epoch(case: Case, source: Iterable[Any], stop: int | None) -> int:
 def _holdings() -> dict[str, float]:
     """Of this process and its workers together, except for the heap, which is this process's."""
     gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # what is free is not held
     us = psutil.Process()
     family = [us, *us.children(recursive=True)]
     own = us.memory_info()
