@@ -31,6 +31,7 @@ def public_names():
         rows.to_device("cpu"),
         iter(ml.DataLoader([])),
     )
+    returned += (iter(rows.to_device("cpu")),)
     yield from ((type(value).__name__, type(value)) for value in returned)
 
 
