@@ -25,6 +25,7 @@ from mploader.sources.tables.textfiles import Scan, TextFile, check_encoding, li
 
 MAX_DEPTH, MAX_KEYS = 64, 10_000
 _MOST_CELLS = 1 << 24  # pyarrow gives every object room for every key
+_LEADING_NULL = re.compile(rb"\s*null")
 
 
 class _PastLimit(ValueError):
@@ -48,6 +49,8 @@ def _cells(data: bytes) -> int:
 def _table(data: Any, count: int, schema: Any = None) -> Any:
     """``count`` lines, with only the keys in ``schema`` if there is one."""
     pa, library = arrow(), arrow("json")
+    if _LEADING_NULL.match(data):  # it crashes pyarrow 25 and earlier
+        raise ValueError("it is not a JSON object")
     others = "infer" if schema is None else "ignore"
     table = library.read_json(
         pa.BufferReader(pa.py_buffer(data)),
