@@ -6,6 +6,7 @@ import ctypes
 import gc
 import itertools
 import random
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -68,8 +69,14 @@ def _holdings() -> dict[str, float]:
     own = us.memory_info()
     return {
         "heap MiB": (own.rss - own.shared) >> 20,
-        "all MiB": sum(process.memory_full_info().pss for process in family) >> 20,
+        "all MiB": sum(map(_own_kib, family)) >> 10,
         "descriptors": us.num_fds(),
         "mappings": len(Path("/proc/self/maps").read_text().splitlines()),
         "threads": sum(process.num_threads() for process in family),
     }
+
+
+def _own_kib(process: psutil.Process) -> int:
+    """Without files: our share of a library's pages depends on who else has loaded it."""
+    text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+    return sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text)))
