@@ -102,7 +102,8 @@ def test_signals_reach_the_script(tmp_path, number, status):
 signal.signal(signal.SIGUSR1, lambda *_: sys.exit(3))
 signal.signal(signal.SIGINT, signal.default_int_handler)
 print(flush=True)
-time.sleep(100)"""
+for _ in range(1000):  # a signal that comes just before a sleep does not end it
+    time.sleep(0.1)"""
     process = start(tmp_path, source)
     process.stdout.readline()
     process.send_signal(number)
