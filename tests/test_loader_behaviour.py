@@ -19,7 +19,8 @@ from torch.utils import data
 
 import mploader
 from mploader import DataLoader
-from mploader.workers import streaming, system
+from mploader.blocks import streaming
+from mploader.workers import system
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

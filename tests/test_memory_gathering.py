@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 import mploader as ml
-from mploader.workers import streaming
+from mploader.blocks import streaming
 
 
 @pytest.mark.parametrize("width", [4, 3000, 20_000])  # inline, on threads, and copied in bulk

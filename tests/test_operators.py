@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mploader as ml
-from mploader.workers import streaming
+from mploader.blocks import streaming
 
 
 def ints(count, name="x", start=0, **options):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import mploader as ml
+from mploader.blocks import streaming
 from mploader.plan import lending
-from mploader.workers import streaming
 
 VALUES = np.random.default_rng(0).integers(0, 1000, (60, 5003), np.int32)
 OTHERS = VALUES[::-1].copy()

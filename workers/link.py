@@ -7,6 +7,7 @@ names them in its next message, after which the sender fills them again.
 from __future__ import annotations
 
 import copyreg
+import ctypes
 import io
 import marshal
 import os
@@ -18,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from mploader.workers import streaming, system
+from mploader.workers import system
 from mploader.workers.channel import Channel
 from mploader.workers.slots import MAX_LEASES, SMALL_BYTES, Mirror, SharedPool, Slot
 
@@ -29,6 +30,7 @@ STATUS_SLOT = 0
 _TRIM_INTERVAL_S = 1.0
 _UNCACHED_BYTES = 512 << 10  # another core reads it, and it would only empty our cache
 _LARGE_PICKLE_BYTES = 64 << 10  # two of these fit a socket's buffer
+copy_large: Callable[[int, int, int], object] = ctypes.memmove  # a higher layer has a quicker one
 
 
 def buffer_of(array: Any) -> pickle.PickleBuffer:
@@ -154,7 +156,7 @@ class Link:
                 copies.append(copy := self.pool.take(size))
                 source, address = address, system.address(copy)
                 if source and size >= _UNCACHED_BYTES:
-                    streaming.copy(address, source, size)
+                    copy_large(address, source, size)
                 else:
                     copy[:size] = np.frombuffer(buffer, np.uint8)
                 slot = self.pool.find(address, size)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mploader.workers import streaming, system
+from mploader.blocks import streaming
+from mploader.workers import system
 
 ROW_BYTES = 16 << 10  # smaller rows are better left in the cache
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import bulk
+from mploader.blocks import bulk, streaming
 from mploader.blocks.columns import Column, rows
 from mploader.blocks.fields import Fields
-from mploader.workers import slots, streaming
+from mploader.workers import slots
 
 _MAX_GUESS_BYTES = 1 << 30
 

@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from mploader.blocks import streaming
 from mploader.blocks.block import Block
 from mploader.blocks.freshness import Ahead, Stored
 from mploader.engine import tasks
 from mploader.engine.tasks import Task
 from mploader.plan.cursor import Cursor
-from mploader.workers import streaming
 from mploader.workers.errors import WorkerDied
 from mploader.workers.executors import Executor, Ticket
 

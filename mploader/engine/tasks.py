@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import freshness
+from mploader.blocks import freshness, streaming
 from mploader.blocks.block import Block
 from mploader.plan.base import Node, Rows, Stage
 from mploader.plan.grouping import Batched
@@ -18,7 +18,6 @@ from mploader.plan.refilling import Positions
 from mploader.plan.repairs import Damaged, Sifting, or_salvaged
 from mploader.plan.source import Read
 from mploader.plan.streams import Parallel
-from mploader.workers import streaming
 
 # (recipe, epoch, start, stop) for rows that have positions, and (recipe, block) for a stream's.
 Task = tuple[Any, ...]

@@ -16,12 +16,13 @@ from typing import Any, NoReturn
 from torch.utils.data import DataLoader
 
 from mploader import config
+from mploader.blocks import streaming
 from mploader.loader import forkserver, private, resume_marks, sampling, tensors
 from mploader.loader.iterators import LoaderIterator
 from mploader.loader.job import Inspected, Job, Marked, Raised, Rewind, StreamEnded
 from mploader.loader.pinning import Pinner
 from mploader.loader.resume_marks import Bookmark, Mark
-from mploader.workers import interrupts, streaming, system
+from mploader.workers import interrupts, system
 from mploader.workers.errors import WorkerDied
 from mploader.workers.executors import Policy, Ticket, log
 from mploader.workers.processes import ProcessExecutor

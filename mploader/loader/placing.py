@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from mploader.blocks import streaming
 from mploader.loader import private, tensors
-from mploader.workers import slots, streaming, system
+from mploader.workers import slots, system
 
 _LARGE_BYTES = 48 << 10  # below this, the checks cost more than they save
 _MOST_BYTES = 2 << 30  # a stream's batch size may be far above what it will give

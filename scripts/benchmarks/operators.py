@@ -103,8 +103,7 @@ def cases(ds: Any, size: str, after: str, options: dict[str, Any]) -> dict[str, 
 
 def bare_copy(size: str, seconds: float) -> Rate:
     """The most that this machine can do: each CPU copies rows into one batch, with no loader."""
-    from mploader.blocks import bulk
-    from mploader.workers import streaming
+    from mploader.blocks import bulk, streaming
 
     count, width, batch = SIZES[size]
     values, cpus = random_rows(count, width), os.cpu_count() or 1

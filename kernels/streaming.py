@@ -1,0 +1,66 @@
+"""Copies large rows past the cache.
+
+An ordinary store fetches the line that it overwrites, which halves the rate to main memory, and
+the C library avoids that only for copies far larger than a row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from llvmlite import ir
+
+from mploader.kernels import native
+from mploader.kernels.assembly import WORD, Function, Word
+
+_LINE_BYTES, _READ_AHEAD_BYTES = 64, 512
+_LINE, _INT32 = ir.VectorType(WORD, _LINE_BYTES // 8), ir.IntType(32)
+
+
+def copy() -> Callable[..., None]:
+    """The kernel ``(target, source, nbytes)``, for two lines or more."""
+
+    def text() -> str:
+        code = Function("stream", 3)
+        _stream(code, *code.arguments)
+        return _finished(code)
+
+    return native.load("stream", 3, text, "streaming")
+
+
+def gather() -> Callable[..., None]:
+    """The kernel ``(target, step, sources, count, nbytes)``: a ``copy`` from each address."""
+
+    def text() -> str:
+        code = Function("stream_each", 5)
+        target, step, sources, count, nbytes = code.arguments
+        with code.each(0, count) as row:
+            _stream(code, target + row * step, sources[row], nbytes)
+        return _finished(code)
+
+    return native.load("stream_each", 5, text, "streaming")
+
+
+def _stream(code: Function, target: Word, source: Word, nbytes: Word) -> None:
+    builder = code.builder
+
+    def move(offset: Word | int, align: int) -> ir.StoreInstr:
+        line = builder.load((source + offset).pointer(_LINE), align=1)
+        return builder.store(line, (target + offset).pointer(_LINE), align=align)
+
+    # Ordinary stores do the two ends, which may overlap the target's whole lines.
+    move(0, 1)
+    move(last := nbytes - _LINE_BYTES, 1)
+    offset = code.variable(target * -1 & _LINE_BYTES - 1)
+    with code.loop() as only_while:
+        only_while(offset < last + 1)
+        # Read as used once, so that the source does not push the interpreter out of the cache.
+        ahead = (source + offset + _READ_AHEAD_BYTES).pointer(_LINE)
+        code.call("llvm.prefetch.p0", ir.VoidType(), ahead, *map(_INT32, (0, 0, 1)))
+        move(offset, _LINE_BYTES).set_metadata("nontemporal", code.module.add_metadata([_INT32(1)]))
+        offset.set(offset + _LINE_BYTES)
+
+
+def _finished(code: Function) -> str:
+    code.builder.fence("seq_cst")  # such stores are otherwise not ordered before the announcement
+    return code.finish()
