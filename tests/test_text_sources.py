@@ -249,7 +249,7 @@ def mixed_table(count):
         [
             *(np.int16(n), f"é{n}" * (n % 3), f"k{n % 2}", np.arange(n % 4)),
             *(np.array(["w", f"字{n}"][: n % 3], str), np.float32([n, 0.5])),
-            *(np.uint8([n % 256, 0]), "p", np.datetime64("2024-01-01") + n % 28, n % 2 == 0),
+            *(np.uint8([n % 256, 0]), "p", np.datetime64(f"2024-01-{1 + n % 28:02}"), n % 2 == 0),
         ]
         for n in numbers
     ]
