@@ -24,7 +24,6 @@ from fault_cases import (
     child,
     ended,
     filled,
-    in_child,
     numbers,
     once,
     quiet_about_cpus,
@@ -249,15 +248,19 @@ def test_spawned_workers_start_together_from_one_pickle_and_die_with_us_meanwhil
     assert pickled == 1
 
 
-@both_fronts
-def test_thread_pools_that_the_parent_has_used_do_not_hang_a_worker(front, tmp_path):
-    cv2 = pytest.importorskip("cv2")
+def test_thread_pools_that_the_parent_has_used_do_not_hang_a_worker(run_script, tmp_path):
+    pytest.importorskip("cv2")
     loaded = re.search(r"/\S*libgomp\S*", Path("/proc/self/maps").read_text())
     if not loaded:
         pytest.skip("torch has no GNU OpenMP here")
+    # A new process, since a fork of this one could not start pools of its own.
+    source = """
+        import ctypes, sys
+        sys.path.append(sys.argv[2])
+        import cv2, numpy as np, torch
+        from fault_cases import FRONTS, batches_of, numbers
 
-    def run():
-        openmp = ctypes.CDLL(shutil.copy(loaded[0], tmp_path / "libgomp-1a2b.so.1"))  # a wheel's
+        openmp = ctypes.CDLL(sys.argv[1])
         openmp.omp_set_num_threads(3), torch.set_num_threads(3), cv2.setNumThreads(3)
 
         def make(index):
@@ -266,9 +269,10 @@ def test_thread_pools_that_the_parent_has_used_do_not_hang_a_worker(front, tmp_p
             return int(torch.full((1 << 18,), float(index)).exp2().log2().mean().round())
 
         make(0)
-        return numbers(batches_of(front, make, 6))
-
-    assert in_child(run) == ALL[:6]
+        print([numbers(batches_of(front, make, 6)) for front in FRONTS])
+    """
+    a_wheels_copy = shutil.copy(loaded[0], tmp_path / "libgomp-1a2b.so.1")
+    assert run_script(source, a_wheels_copy, Path(__file__).parent) == f"{[ALL[:6]] * 2}\n"
 
 
 @both_fronts

@@ -290,7 +290,8 @@ def test_claims_past_the_limits_are_refused_in_little_memory_and_time(run_script
             with pytest.raises(ValueError, match=cause):
                 list(build())
             compressed.FREE_BYTES = 16 << 20  # the first has tried the real one
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+        # Not ru_maxrss, which starts at the size of the process that started this one.
+        print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10)
     """
     assert int(run_script(source, tmp_path)) < 1200
 
