@@ -17,31 +17,35 @@ _LINE_BYTES, _READ_AHEAD_BYTES = 64, 512
 _LINE, _INT32 = ir.VectorType(WORD, _LINE_BYTES // 8), ir.IntType(32)
 
 
-def copy() -> Callable[..., None]:
-    """The kernel ``(target, source, nbytes)``, for two lines or more."""
+def copy(cold: bool) -> Callable[..., None]:
+    """The kernel ``(target, source, nbytes)``, for two lines or more.
+
+    Reading ahead helps a ``cold`` source, and slows one that is still in cache by far more.
+    """
+    name = "stream_cold" if cold else "stream"
 
     def text() -> str:
-        code = Function("stream", 3)
-        _stream(code, *code.arguments)
+        code = Function(name, 3)
+        _stream(code, cold, *code.arguments)
         return _finished(code)
 
-    return native.load("stream", 3, text, "streaming")
+    return native.load(name, 3, text, "streaming")
 
 
 def gather() -> Callable[..., None]:
-    """The kernel ``(target, step, sources, count, nbytes)``: a ``copy`` from each address."""
+    """The kernel ``(target, step, sources, count, nbytes)``: a cold ``copy`` from each."""
 
     def text() -> str:
         code = Function("stream_each", 5)
         target, step, sources, count, nbytes = code.arguments
         with code.each(0, count) as row:
-            _stream(code, target + row * step, sources[row], nbytes)
+            _stream(code, True, target + row * step, sources[row], nbytes)
         return _finished(code)
 
     return native.load("stream_each", 5, text, "streaming")
 
 
-def _stream(code: Function, target: Word, source: Word, nbytes: Word) -> None:
+def _stream(code: Function, cold: bool, target: Word, source: Word, nbytes: Word) -> None:
     builder = code.builder
 
     def move(offset: Word | int, align: int) -> ir.StoreInstr:
@@ -54,9 +58,9 @@ def _stream(code: Function, target: Word, source: Word, nbytes: Word) -> None:
     offset = code.variable(target * -1 & _LINE_BYTES - 1)
     with code.loop() as only_while:
         only_while(offset < last + 1)
-        # Read as used once, so that the source does not push the interpreter out of the cache.
-        ahead = (source + offset + _READ_AHEAD_BYTES).pointer(_LINE)
-        code.call("llvm.prefetch.p0", ir.VoidType(), ahead, *map(_INT32, (0, 0, 1)))
+        if cold:  # as used once, so that it does not push the interpreter out of the cache
+            ahead = (source + offset + _READ_AHEAD_BYTES).pointer(_LINE)
+            code.call("llvm.prefetch.p0", ir.VoidType(), ahead, *map(_INT32, (0, 0, 1)))
         move(offset, _LINE_BYTES).set_metadata("nontemporal", code.module.add_metadata([_INT32(1)]))
         offset.set(offset + _LINE_BYTES)
 

@@ -61,13 +61,14 @@ def test_each_row_stays_with_its_label(batched):
     assert sorted(seen) == [n for n in range(60) if n % 3]
 
 
+@pytest.mark.parametrize("cold", [False, True])
 @pytest.mark.parametrize("size", [128, 129, 191, 192, 5000])
-def test_a_bulk_copy_writes_its_bytes_and_no_others(size):
+def test_a_bulk_copy_writes_its_bytes_and_no_others(size, cold):
     streaming.prepare()
     source = np.random.default_rng(size).integers(1, 256, size + 64, np.uint8)
     for shift in range(64):
         target, part = np.zeros(size + 192, np.uint8), source[shift // 2 :][:size]
-        streaming.copy(target.ctypes.data + 64 + shift, part.ctypes.data, size)
+        streaming.copy(target.ctypes.data + 64 + shift, part.ctypes.data, size, cold)
         np.testing.assert_array_equal(target, np.pad(part, (64 + shift, 128 - shift)))
 
 

@@ -21,6 +21,12 @@ def address(row: np.ndarray) -> int:
     return system.address(row) or row.ctypes.data
 
 
+def copy_row(target: int, row: np.ndarray) -> None:
+    """A row that suits. One that is part of a large array was not just made, so it is cold."""
+    cold = getattr(row.base, "nbytes", 0) >= streaming.COLUMN_BYTES
+    streaming.copy(target, address(row), row.nbytes, cold)
+
+
 def copy_from(sources: np.ndarray, out: np.ndarray) -> np.ndarray:
     """Fill each row of ``out``, which must suit, from one of these addresses. Returns ``out``."""
     streaming.gather(address(out[0]), out.strides[0], sources, out[0].nbytes)
@@ -31,7 +37,7 @@ def copy_end_to_end(rows: Sequence[np.ndarray], out: np.ndarray) -> np.ndarray:
     """Fill ``out`` with ``rows``, which suit and have its dtype. Returns ``out``."""
     target = address(out)
     for row in rows:
-        streaming.copy(target, address(row), row.nbytes)
+        copy_row(target, row)
         target += row.nbytes
     return out
 
@@ -42,7 +48,7 @@ def copy_rows(rows: Sequence[np.ndarray], out: np.ndarray) -> np.ndarray:
     start, form = suits(first) and address(first), (first.dtype, first.shape)
     for index, row in enumerate(rows):
         if start and row.flags.c_contiguous and (row.dtype, row.shape) == form:
-            streaming.copy(start + index * out.strides[0], address(row), row.nbytes)
+            copy_row(start + index * out.strides[0], row)
         else:
             out[index] = row
     return out

@@ -16,17 +16,17 @@ _PAYS_AFTER_BYTES = 1 << 30  # of ordinary copying, which loses about what loadi
 _copied = 0
 
 
-def copy(target: int, source: int, nbytes: int) -> None:
-    """``memcpy``, for 128 bytes or more."""
+def copy(target: int, source: int, nbytes: int, cold: bool = False) -> None:
+    """``memcpy``, for 128 bytes or more. A ``cold`` source is not likely to be in cache."""
     kernels = note(nbytes)
-    (kernels[0] if kernels else ctypes.memmove)(target, source, nbytes)
+    (kernels[cold] if kernels else ctypes.memmove)(target, source, nbytes)
 
 
 def gather(target: int, step: int, sources: np.ndarray, nbytes: int) -> None:
     """``copy`` from each of these addresses to rows ``step`` apart, if it can without the GIL."""
     if kernels := note(len(sources) * nbytes):
         table = np.ascontiguousarray(sources, np.int64)
-        kernels[1](target, step, table.ctypes.data, len(table), nbytes)
+        kernels[2](target, step, table.ctypes.data, len(table), nbytes)
         return
     for number, source in enumerate(sources.tolist()):
         ctypes.memmove(target + number * step, source, nbytes)
@@ -55,7 +55,7 @@ def _kernels() -> Any:
         return None
     from mploader.kernels import streaming
 
-    return streaming.copy(), streaming.gather()
+    return streaming.copy(False), streaming.copy(True), streaming.gather()
 
 
 link.copy_large = copy

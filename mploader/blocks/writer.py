@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import bulk, streaming
+from mploader.blocks import bulk
 from mploader.blocks.columns import Column, rows
 from mploader.blocks.fields import Fields
 from mploader.workers import slots
@@ -78,8 +78,7 @@ class ColumnWriter:
             kind is np.ndarray and value.shape == self._shape and value.dtype is self._dtype
         ):
             if self._start and value.flags.c_contiguous:
-                size = value.nbytes
-                streaming.copy(self._start + self._count * size, bulk.address(value), size)
+                bulk.copy_row(self._start + self._count * value.nbytes, value)
             else:
                 try:
                     self._array[self._count] = value
