@@ -96,7 +96,8 @@ def by_batch_size(folder: Path) -> Iterator[list[object]]:
 
 
 def by_workers(folder: Path) -> Iterator[list[object]]:
-    for size, workers in [(256, 1), (256, 2), (1, 2), (32, 2), (1024, 2), (4096, 2)]:
+    counts = [n for n in (1, 2, 4, 8, 12, 16) if n <= ml.config.get_num_parallel_workers()]
+    for size, workers in [*((256, n) for n in counts), (1, 2), (32, 2), (1024, 2), (4096, 2)]:
         dataset = ours(folder, size, workers)
         speed = rate(dataset.__iter__, seconds=1)
         began = time.process_time()
