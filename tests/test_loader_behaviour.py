@@ -343,6 +343,9 @@ def test_pinning_without_an_accelerator_only_warns():
 def warnings_of(loader, before_epoch=lambda epoch: None):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings(
+            "ignore", "This process .* is multi-threaded"
+        )  # Python's, at a fork
         next(iter(loader))  # a look at the data is not an epoch
         for epoch in range(3):
             before_epoch(epoch)
