@@ -109,7 +109,8 @@ def uneven_ranks():
 
 def with_markup():
     def step(image):
-        return blur(image)
+        time.sleep(0.15)  # one short epoch must outlast its workers' start on a busy machine
+        return image
 
     step.__name__ = "step" + MARKUP
     files = Files(24, transform=transforms.Compose([step, torch.clone]))
