@@ -9,6 +9,7 @@ from typing import Any
 from llvmlite import ir
 
 WORD = ir.IntType(64)
+_NOTHING = ir.VoidType()
 
 
 def _operator(name: str, *first: str) -> Callable[[Word, Word | int], Word]:
@@ -84,17 +85,21 @@ class Variable(Word):
 
 
 class Function:
-    """The one function of a module. Its ``arguments`` are words, and it returns nothing."""
+    """The one function of a module. Its ``arguments`` are words."""
 
-    def __init__(self, name: str, argument_count: int) -> None:
+    def __init__(self, name: str, argument_count: int, result: Any = _NOTHING) -> None:
         self.module = ir.Module()
-        signature = ir.FunctionType(ir.VoidType(), [WORD] * argument_count)
+        signature = ir.FunctionType(result, [WORD] * argument_count)
         function = ir.Function(self.module, signature, name)
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.arguments = [Word(self.builder, argument) for argument in function.args]
 
     def variable(self, first: Word | int) -> Variable:
         return Variable(self.builder, first)
+
+    def scratch(self, words: int) -> Word:
+        """The address of that many words on the stack."""
+        return Word(self.builder, self.builder.ptrtoint(self.builder.alloca(WORD, words), WORD))
 
     def when(self, condition: Word) -> Any:
         return self.builder.if_then(condition.value)
@@ -128,13 +133,18 @@ class Function:
             yield index.get()
             index.set(index + 1)
 
+    def move(self, target: Word, source: Word, nbytes: Word) -> None:
+        ends = (end.pointer(ir.IntType(8)) for end in (target, source))
+        self.call("llvm.memmove.p0.p0.i64", _NOTHING, *ends, nbytes.value, ir.IntType(1)(0))
+
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
-        """One of LLVM's intrinsics, on LLVM values."""
+        """One of LLVM's intrinsics or a library's functions, on LLVM values."""
         if name not in self.module.globals:
             ir.Function(self.module, ir.FunctionType(result, [a.type for a in arguments]), name)
         return self.builder.call(self.module.globals[name], arguments)
 
     def finish(self) -> str:
         """The module's text."""
-        self.builder.ret_void()
+        if not self.builder.block.is_terminated:
+            self.builder.ret_void()
         return str(self.module)

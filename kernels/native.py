@@ -11,6 +11,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ def cpu() -> tuple[str, str]:
 
 
 def load(
-    name: str, argument_count: int, write: Callable[[], str], source: str, releases_gil: bool = True
+    name: str, argument_count: int, write: Callable[[], str], source: str
 ) -> Callable[..., None]:
     """The function ``name`` of the LLVM module that ``write`` gives.
 
@@ -44,7 +45,7 @@ def load(
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     machine = binding.Target.from_default_triple().create_target_machine(*cpu(), jit=True)
-    facts = repr((FORMAT_VERSION, llvmlite.__version__, machine.triple, cpu(), name))
+    facts = repr((FORMAT_VERSION, sys.version, llvmlite.__version__, machine.triple, cpu(), name))
     digest = hashlib.sha256(facts.encode()).hexdigest()[:24]
     entry = Entry(f"{source}-{digest}.kernel", Path(__file__).with_name(f"{source}.py"))
     if not (code := entry.read()):
@@ -54,8 +55,7 @@ def load(
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    prototype = ctypes.CFUNCTYPE if releases_gil else ctypes.PYFUNCTYPE
-    signature = prototype(None, *[ctypes.c_int64] * argument_count)
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * argument_count)
     function: Any = signature(engine.get_function_address(name))
     function.engine = engine  # which owns the code
     return function

@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from llvmlite import ir
-
 from mploader.kernels import native
 from mploader.kernels.assembly import Function
 
@@ -28,7 +26,5 @@ def _text() -> str:
     source, starts, target, places, lengths, count, itemsize = code.arguments
     with code.each(0, count) as run:
         ends = target + places[run] * itemsize, source + starts[run] * itemsize
-        to, at = (end.pointer(ir.IntType(8)) for end in ends)
-        size, volatile = (lengths[run] * itemsize).value, ir.IntType(1)(0)
-        code.call("llvm.memmove.p0.p0.i64", ir.VoidType(), to, at, size, volatile)
+        code.move(*ends, lengths[run] * itemsize)
     return code.finish()

@@ -1,45 +1,48 @@
-"""Writes the states of three Mersenne Twisters from one seed.
-
-Each state is two windows on fixed random bytes, placed by the seed, and combined.
-"""
+"""Writes the states of three Mersenne Twisters from one seed, as ``blocks.seeding`` describes."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 from llvmlite import ir
 
-from mploader.kernels import native
-from mploader.kernels.assembly import Function
+from mploader.kernels import objects
 
-WORDS = 624
-POOL_BYTES = (1 << 16) + 4 * WORDS
-_LANES = 16
+_WORDS, _LANES = 624, 16
 
 
 @functools.cache
-def seed_twisters() -> Callable[[int], None]:
-    """The kernel. Its one argument is the address of these int64, for one row:
+def seed_twisters() -> Callable[[Any], Callable[[int], Any]]:
+    """What binds the kernel to a tuple. Its argument is the seed.
 
-    the seed; two pools of ``POOL_BYTES``; NumPy's words, which its position follows; Python's,
-    which follow its position; and torch's, which follow its seed and counters.
+    The tuple starts with a function to call first if any of them has been drawn from. Then come
+    the addresses of the two pools, of torch's seed, and of each one's words and its position.
     """
-    return native.load("seed_twisters", 1, _text, "twisters", releases_gil=False)
+    return objects.load("seed_twisters", _text, "twisters")
 
 
 def _text() -> str:
-    code, half = Function("seed_twisters", 1), ir.IntType(32)
+    code, half = objects.Method("seed_twisters"), ir.IntType(32)
     builder, vector = code.builder, ir.VectorType(half, _LANES)
-    seed, first, second, numpy, python, torch = (code.arguments[0][n] for n in range(6))
-    a, b, c, d = ((seed >> shift) & 0xFFFF for shift in (0, 16, 32, 48))
-    for state, one, other in ((numpy, a, b), (python, c, d), (torch, b, c)):
-        with code.each(0, WORDS // _LANES) as index:
+    forget, table = (code.python("PyTuple_GetItem", code.arguments[0], n) for n in range(2))
+    table = code.python("PyLong_AsUnsignedLongLong", table)
+    seed = code.python("PyLong_AsUnsignedLongLong", code.arguments[1])
+    first, second, torch_seed, *places = (table[n] for n in range(9))
+    states, positions = places[:3], [place.pointer(half) for place in places[3:]]
+
+    drawn = functools.reduce(builder.or_, map(builder.load, positions))
+    with builder.if_then(builder.icmp_signed("!=", drawn, half(0))):
+        code.fail_if((result := code.python("PyObject_CallNoArgs", forget)).equals(0))
+        code.python("Py_DecRef", result)
+    for number, state in enumerate(states):
+        one, other = (seed >> 16 * part & 0xFFFF for part in (number, number + 1))
+        with code.each(0, _WORDS // _LANES) as index:
             offset = index * (4 * _LANES)
             windows = (start + offset for start in (first + one, second + other))
             words = builder.xor(*(builder.load(at.pointer(vector), align=1) for at in windows))
             builder.store(words, (state + offset).pointer(vector), align=4)
-    for position in (numpy + 4 * WORDS, python - 4):
-        builder.store(half(0), position.pointer(half))
-    (torch - 20)[0] = seed
+    torch_seed[0] = seed
+    code.succeed()
     return code.finish()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from mploader.blocks import seeding, twisters
+from mploader.blocks import payback, seeding, twisters
 from mploader.blocks.draws import scramble
 
 SEEDS = scramble(np.arange(3000), 7)
@@ -24,11 +24,12 @@ def draws(seeds):
         return np.array([draw() for _ in rows])
 
 
-@pytest.fixture(params=["written", "through their functions"])
+@pytest.fixture(params=["by the kernel", "by NumPy", "through their functions"])
 def either_way(request, monkeypatch):
     assert twisters.global_views()
     assert twisters.torch_view(torch.default_generator)
-    if request.param != "written":
+    monkeypatch.setattr(payback, "is_due", lambda rows: request.param == "by the kernel")
+    if request.param == "through their functions":
         monkeypatch.setattr(twisters, "global_views", lambda: None)
 
 
@@ -39,6 +40,27 @@ def test_draws_follow_the_row_and_are_independent(either_way):
     assert np.abs(np.corrcoef(both.T) - np.eye(12)).max() < 0.08
     np.testing.assert_allclose(values.mean(axis=0), [0] * 3 + [0.5] * 3, atol=0.07)
     np.testing.assert_allclose(values.std(axis=0), [1] * 3 + [12**-0.5] * 3, rtol=0.06)
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_the_kernel_changes_no_draw(monkeypatch, every):
+    def long_draws(due):
+        monkeypatch.setattr(payback, "is_due", lambda rows: due)
+        with seeding.seeded_rows(SEEDS[:50]) as rows:
+            return [
+                (draw(), random.randbytes(3000), np.random.bytes(3000), torch.rand(700).tolist())
+                for number, _ in enumerate(rows)
+                if number % every == 0
+            ]
+
+    assert long_draws(True) == long_draws(False)
+
+
+@pytest.mark.parametrize("normal", [random.gauss, np.random.normal, lambda: torch.randn(1).item()])
+def test_a_spare_deviate_of_one_generator_never_reaches_the_next_row(either_way, normal):
+    with seeding.seeded_rows(SEEDS[[0, 1, 1, 0]]) as rows:
+        first, second, second_again, first_again = (normal() for _ in rows)
+    assert first == first_again != second == second_again
 
 
 def test_torch_reports_the_seed_of_the_row(either_way):

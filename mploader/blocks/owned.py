@@ -55,7 +55,7 @@ def _held_by(path: str, value: Any) -> list[tuple[str, Any]]:
         return named
     if kind is functools.partial:
         return [(path, value.func), (f"{path}.args", value.args), (path, value.keywords)]
-    if kind in (types.MethodType, types.BuiltinMethodType):
+    if kind in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
         return [(path, value.__self__), (path, getattr(value, "__func__", None))]
     if not kind.__dictoffset__ or issubclass(kind, type | types.ModuleType):
         return []

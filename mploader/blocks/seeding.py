@@ -1,7 +1,8 @@
 """Seeds the global generators of ``random``, NumPy and torch around user code.
 
 Seeding them through their own functions takes ten times what a light function costs, so each
-row's state is written into them directly.
+row's state is written into them directly. The nth state is two windows on fixed random bytes,
+combined. They start at the seed's nth 16 bits and at the next.
 """
 
 from __future__ import annotations
@@ -16,12 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import twisters
+from mploader.blocks import payback, twisters
 from mploader.workers import system
 
 _numpy: Any = np.random  # its type stubs lack the bit generator's accessors
 _ROW_BITS = np.random.MT19937(0)  # what NumPy's global generator draws from during a row
 _WHOLE = slice(None)
+_STATE_BYTES, _ROWS_AT_ONCE = twisters.TWISTER.size - 4, 16
 Saved = list[tuple[Any, ...]]  # functions, each with its arguments
 
 
@@ -76,17 +78,9 @@ class PrivateRandomness:
 
 
 @functools.cache
-def _kernel() -> tuple[Callable[[int], None], np.ndarray]:
-    """With its two pools of random bytes."""
-    from mploader.kernels.twisters import POOL_BYTES, seed_twisters
-
-    return seed_twisters(), np.random.default_rng(0).integers(256, size=(2, POOL_BYTES), dtype="u1")
-
-
-def preload() -> None:
-    """Load what ``seeded_rows`` needs, so that forked workers inherit it."""
-    with seeded_rows(np.zeros(1, np.uint64)) as rows:
-        next(rows)
+def _pools() -> np.ndarray:
+    noise = np.random.PCG64(0).random_raw(((1 << 16) + _STATE_BYTES) // 4)
+    return noise.view(np.uint8).reshape(2, -1)
 
 
 @contextlib.contextmanager
@@ -112,19 +106,46 @@ def seeded_rows(seeds: np.ndarray) -> Iterator[Iterator[Any]]:
 def _written(
     seeds: np.ndarray, python: memoryview, spare: memoryview, torch: memoryview, generator: Any
 ) -> Iterator[None]:
-    (seed_row, pools), head = _kernel(), twisters.TORCH_HEAD.size
-    words = *pools, twisters.words_of(_ROW_BITS), python[4:], torch[head:]
-    table = np.empty((len(seeds), 6), np.uint64)
-    table[:, 0], table[:, 1:] = seeds, list(map(system.address, words))
-    rng, torch_position = twisters.python, torch[head - 4 : head].cast("I")
-    if generator:
-        generator.manual_seed(0)
-    for row in range(start := table.ctypes.data, start + table.nbytes, table.strides[0]):
-        rng.gauss_next, spare[0] = None, 0  # each may hold a normal deviate from the last row
-        if torch_position[0]:
+    numpy, head = twisters.words_of(_ROW_BITS), twisters.TORCH_HEAD.size
+    states = [state[:_STATE_BYTES] for state in (numpy, python[4:], torch[head:])]
+    positions = [p.cast("I") for p in (numpy[-4:], python[:4], torch[head - 4 : head])]
+
+    def forget(always: bool = False) -> None:
+        """Each may hold a normal deviate from the last row."""
+        twisters.python.gauss_next, spare[0] = None, 0
+        positions[0][0] = positions[1][0] = 0
+        if generator and (always or positions[2][0]):
             generator.manual_seed(0)
-        seed_row(row)
-        yield None
+
+    forget(always=True)
+    if not payback.is_due(len(seeds)):
+        return _written_by_numpy(seeds, states, torch[:8].cast("Q"), forget)
+    from mploader.kernels.twisters import seed_twisters
+
+    table = np.array([*map(system.address, (*_pools(), torch, *states, *positions))])
+    return map(seed_twisters()((forget, system.address(table), table)), seeds.tolist())
+
+
+def _written_by_numpy(
+    seeds: np.ndarray, states: list[memoryview], torch_seed: memoryview, forget: Callable[[], None]
+) -> Iterator[None]:
+    numpy, python, torch = states
+    first, second = np.ndarray(
+        (2, 1 << 16, _STATE_BYTES), "u1", _pools(), 0, (_pools().strides[0], 1, 1)
+    )
+    for start in range(0, len(seeds), _ROWS_AT_ONCE):
+        some = seeds[start : start + _ROWS_AT_ONCE]
+        parts = some.astype("<u8").view("<u2").reshape(-1, 4)
+        words = iter((first[parts[:, :3]] ^ second[parts[:, 1:]]).reshape(-1, _STATE_BYTES))
+        for seed in some.tolist():
+            forget()
+            numpy[:], python[:], torch[:], torch_seed[0] = (
+                next(words),
+                next(words),
+                next(words),
+                seed,
+            )
+            yield None
 
 
 def _seeded(seeds: np.ndarray) -> Iterator[None]:

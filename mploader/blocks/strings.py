@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -34,6 +35,11 @@ def text_array(texts: Sequence[str]) -> np.ndarray:
     if wasteful or any(text[-1:] == "\0" for text in texts):
         return np.array(texts, np.dtypes.StringDType())
     return np.array(texts, str)
+
+
+def are_all_str(values: Sequence[Any]) -> bool:
+    first = type(values[0]) if len(values) else str
+    return first is str and operator.countOf(map(type, values), str) == len(values)
 
 
 def spans_of(bounds: np.ndarray) -> np.ndarray:
@@ -219,7 +225,7 @@ def as_strings(column: Column) -> Strings | None:
     if isinstance(column, np.ndarray):
         shapes = np.tile(np.array(column.shape[1:], np.int64), (len(column), 1))
         return Strings.of(_texts(column), shapes)
-    if isinstance(column, list) and all(type(value) is str for value in column):
+    if isinstance(column, list) and are_all_str(column):
         return Strings.of(column)
     arrays = [np.asarray(row) for row in columns.rows(column)]
     if len({array.ndim for array in arrays}) > 1:
@@ -238,7 +244,7 @@ def packed_text(column: Column) -> Column:
     """A list of strings or of short arrays of them, packed if its rows would come back the same."""
     if not isinstance(column, list) or len(column) < _WORTH_A_KERNEL:
         return column
-    if all(type(value) is str for value in column):
+    if are_all_str(column):
         return Strings.of(column)
     texts, rank = [], getattr(column[0], "ndim", 0)
     for value in column:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from mploader.blocks import bulk
+from mploader.blocks import bulk, payback
 from mploader.blocks.columns import Column, rows
 from mploader.blocks.fields import Fields
 from mploader.workers import slots
 
 _MAX_GUESS_BYTES = 1 << 30
+_NUMBERS = {bool, int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")}
 
 
 def as_value(value: Any) -> Any:
@@ -39,38 +40,36 @@ def as_array(value: Any) -> np.ndarray:
     return array
 
 
-class ColumnWriter:
+class _Writer:
+    """What ``kernels.writing`` reads. It is given only values of the type ``_usual``."""
+
+    __slots__ = ("_array", "_count", "_dtype", "_fields", "_keys", "_usual", "_values")
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._array: Any = None
+        self._dtype: np.dtype[Any] | None = None
+        self._fields: list[ColumnWriter] = []
+        self._keys: list[Any] | None = None
+        self._usual: type | None = None
+        self._values: list[Any] | None = None
+
+
+class ColumnWriter(_Writer):
     """Takes up to ``capacity`` rows, in the most compact form that suits them all.
 
     That is one array while they are alike, a writer for each key while they are dicts with the
     same keys, and otherwise a list. Given a pool ``apart``, each heavy row gets a slot of it.
     """
 
-    __slots__ = (
-        "_apart",
-        "_array",
-        "_capacity",
-        "_count",
-        "_dtype",
-        "_fields",
-        "_keys",
-        "_scalar",
-        "_shape",
-        "_start",
-        "_values",
-    )
+    __slots__ = ("_apart", "_capacity", "_scalar", "_shape", "_start")
 
     def __init__(self, capacity: int, apart: slots.Pool | None = None) -> None:
+        super().__init__()
         self._capacity, self._apart = capacity, apart
-        self._count = 0
-        self._array: Any = None
         self._start = 0  # of the array, if its rows are copied in bulk
         self._shape: tuple[int, ...] | None = None
-        self._dtype: np.dtype[Any] | None = None
         self._scalar: type | None = None  # a type whose every value has that shape and dtype
-        self._keys: list[Any] | None = None
-        self._fields: list[ColumnWriter] = []
-        self._values: list[Any] | None = None
 
     def add(self, value: Any) -> None:
         kind = type(value)
@@ -104,6 +103,7 @@ class ColumnWriter:
     def _add_other(self, value: Any) -> None:
         if type(value) is dict and value and not self._count:
             self._keys, self._fields = list(value), [ColumnWriter(self._capacity) for _ in value]
+            self._usual = dict
             return self.add(value)
         if self._keys or (type(value) is not list and isinstance(value, (str, Mapping))):
             return self._add_to_list(value)
@@ -121,13 +121,16 @@ class ColumnWriter:
         self._array = slots.empty((self._capacity, *array.shape), array.dtype)
         if bulk.suits(self._array[0, ...]):
             self._start = bulk.address(self._array)
-        if isinstance(value, int | float | np.number) and array.dtype == np.dtype(type(value)):
-            self._scalar = type(value)
+        elif type(value) in _NUMBERS and array.dtype == np.dtype(type(value)):
+            self._usual = self._scalar = type(value)
+        elif type(value) is np.ndarray and array.nbytes and not array.dtype.hasobject:
+            self._usual = np.ndarray
 
     def _add_to_list(self, value: Any) -> None:
         value = as_value(value)
         self._values = [*rows(self.finish(self._count)), value]
         self._shape = self._scalar = self._keys = None
+        self._usual = str
 
     def finish(self, count: int) -> Column:
         """The first ``count`` rows."""
@@ -139,31 +142,55 @@ class ColumnWriter:
         return [] if self._array is None else self._array[:count]
 
 
-class RowWriter:
-    """A ``ColumnWriter`` for each value of a row. ``width`` is their number, if it is known."""
+class RowWriter(_Writer):
+    """A ``ColumnWriter`` for each value of a row. ``width`` is their number, if it is known.
 
-    __slots__ = ("_capacity", "_writers", "count")
+    A row of one of the types ``several`` is a value for each column. Any other is a single value.
+    """
 
-    def __init__(self, capacity: int, width: int = 0, apart: slots.Pool | None = None) -> None:
-        self._capacity = capacity
-        self._writers = [ColumnWriter(capacity, apart) for _ in range(width)]
-        self.count = 0
+    __slots__ = ("_capacity", "_several")
 
-    def add(self, row: Sequence[Any]) -> None:
-        writers = self._writers
-        if len(row) != len(writers):
+    def __init__(
+        self,
+        capacity: int,
+        width: int = 0,
+        several: tuple[type, ...] = (tuple,),
+        apart: slots.Pool | None = None,
+    ) -> None:
+        super().__init__()
+        self._capacity, self._several = capacity, several
+        self._fields = [ColumnWriter(capacity, apart) for _ in range(width)]
+
+    @property
+    def count(self) -> int:
+        return self._count
+
+    def adder(self) -> Callable[[Any], Any]:
+        """``add``, or a kernel that does the same."""
+        bind = _kernel() if payback.is_due(self._capacity) else None
+        return bind(self) if bind else self.add
+
+    def add(self, row: Any) -> None:
+        writers, kind = self._fields, type(row)
+        values = row if isinstance(row, self._several) else (row,)
+        if len(values) != len(writers):
             if writers:
                 raise ValueError(
-                    f"a row has {len(row)} values for {len(writers)} column(s). A tuple is one "
+                    f"a row has {len(values)} values for {len(writers)} column(s). A tuple is one "
                     "value for each column; give a NumPy array for one column of several numbers."
                 )
-            writers += [ColumnWriter(self._capacity) for _ in row]
-        if len(row) == 1:
-            writers[0].add(row[0])
-        else:
-            for writer, value in zip(writers, row):  # noqa: B905  (the keyword is slow)
-                writer.add(value)
-        self.count += 1
+            writers += [ColumnWriter(self._capacity) for _ in values]
+        for writer, value in zip(writers, values):  # noqa: B905  (the keyword is slow)
+            writer.add(value)
+        self._count += 1
+        if (values is row) == (kind is tuple or kind is list):  # as the kernel would take it
+            self._usual = kind
 
     def finish(self) -> list[Column]:
-        return [writer.finish(self.count) for writer in self._writers]
+        return [writer.finish(self._count) for writer in self._fields]
+
+
+def _kernel() -> Callable[[_Writer], Callable[[Any], Any]] | None:
+    from mploader.kernels import writing
+
+    return writing.add(_Writer)

@@ -72,7 +72,7 @@ class Collate(Stage):
         self, name: str, values: Sequence[Any], width: int | None = None, origins: Any = None
     ) -> Any:
         """One batch of one column."""
-        if all(type(value) is str for value in values):
+        if strings.are_all_str(values):
             return strings.text_array(values)
         if isinstance(values[0], Mapping):
             for index, value in enumerate(values):
@@ -126,7 +126,11 @@ class _BatchWriter:
         self.collate = collate
         self.batches: dict[str, list[Any]] = {name: [] for name in names}
 
-    def add(self, results: Sequence[Any]) -> None:
+    def adder(self) -> Callable[[Any], None]:
+        return self._add
+
+    def _add(self, result: Any) -> None:
+        results = result if isinstance(result, tuple) else (result,)
         if len(results) != len(self.batches):
             raise ValueError(
                 f"per_batch_map gave {len(results)} value(s) for the columns {list(self.batches)}. "
@@ -143,7 +147,8 @@ class _BatchWriter:
 def _is_text(column: Column) -> bool:
     if not isinstance(column, list):
         return column.dtype.kind in "UT"
-    return all(type(v) is str or (type(v) is np.ndarray and v.dtype.kind in "UT") for v in column)
+    texts = (type(v) is str or (type(v) is np.ndarray and v.dtype.kind in "UT") for v in column)
+    return strings.are_all_str(column) or all(texts)
 
 
 def _padded_shape(pad: Padding, largest: list[int], width: int | None) -> tuple[int, ...]:

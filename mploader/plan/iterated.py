@@ -17,12 +17,13 @@ from mploader.plan.base import Context, Run, Stream
 from mploader.plan.streams import Local
 from mploader.workers import slots
 
+SEVERAL = (tuple, list)  # the types of a source's row that hold a value for each column
 _BLOCK_S = 0.005
 _BLOCK_BYTES = 8 << 20
 
 
 class Iterated(Stream):
-    """The rows of ``start()``, each a sequence with a value for every name."""
+    """The rows of ``start()``, each with a value for every name."""
 
     runs_user_code = True
     apart: slots.Pool | None = None  # gives each heavy row memory of its own
@@ -31,7 +32,7 @@ class Iterated(Stream):
         self,
         context: Context,
         label: str,
-        start: Callable[[], Iterator[Sequence[Any]]],
+        start: Callable[[], Iterator[Any]],
         names: Sequence[str],
         length: int | None,
     ) -> None:
@@ -48,12 +49,13 @@ class Iterated(Stream):
         while True:
             # Whole batches, so that regrouping them copies nothing.
             wanted, failure = batches * self.batch_rows, None
-            writer, began = RowWriter(wanted, len(self.names), self.apart), time.perf_counter()
+            writer = RowWriter(wanted, len(self.names), SEVERAL, self.apart)
+            add, began = writer.adder(), time.perf_counter()
             try:
                 with randomness:
                     rows = self.start() if rows is None else rows
                     for row in itertools.islice(rows, wanted):
-                        writer.add(row)
+                        add(row)
             except Exception as error:
                 blame(error, origin=self.first_origin + seen + writer.count)
                 failure = error

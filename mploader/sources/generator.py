@@ -20,7 +20,7 @@ from mploader.pipeline.source import RootDataset, choose_sampler
 from mploader.plan import build, listed, nodes, stages
 from mploader.plan.base import Context, Rows
 from mploader.plan.collation import Collate, PerBatchMap
-from mploader.plan.iterated import Iterated
+from mploader.plan.iterated import SEVERAL, Iterated
 from mploader.plan.rereading import Replay, is_one_shot, understudy
 from mploader.plan.source import Read, Reader, Source
 from mploader.plan.tolerance import final
@@ -29,6 +29,7 @@ from mploader.sources.files import PathLike
 from mploader.sources.schema import Schema
 from mploader.transforms.python import PythonFunctions
 
+RowCheck = Callable[[Any], Any]  # which returns the row
 _INDEX = "index"
 
 
@@ -51,37 +52,30 @@ class _Indices(Source):
 
 
 class _Lookup(PythonFunctions):
-    def __init__(self, source: Any, as_row: Callable[[Any], tuple[Any, ...]], width: int) -> None:
-        def __getitem__(index: int) -> tuple[Any, ...]:
-            item = source[index]
-            return item if type(item) is tuple and as_row is _as_row else as_row(item)
+    def __init__(self, source: Any, check: RowCheck | None, width: int) -> None:
+        def __getitem__(index: int) -> Any:
+            return check and check(source[index])
 
-        super().__init__(__getitem__)
+        super().__init__(__getitem__ if check else source.__getitem__)
         self.width = width
 
     def writer(self, capacity: int) -> RowWriter:
-        return RowWriter(capacity, self.width)
+        return RowWriter(capacity, self.width, SEVERAL)
 
-    def arguments_by_row(self, values: list[Column]) -> Iterable[Sequence[Any]]:
-        return zip(np.asarray(values[0]).tolist())
-
-
-def _as_row(item: Any) -> tuple[Any, ...]:
-    return (
-        item if type(item) is tuple else tuple(item) if isinstance(item, tuple | list) else (item,)
-    )
+    def arguments_in(self, column: Column) -> Iterable[Any]:
+        return np.asarray(column).tolist()
 
 
-def _type_checker(names: Sequence[str], dtypes: Sequence[np.dtype[Any]]) -> Callable[[Any], Any]:
-    def as_checked_row(item: Any) -> tuple[Any, ...]:
-        row = _as_row(item)
-        for name, dtype, value in zip(names, dtypes, row, strict=False):
+def _type_checker(names: Sequence[str], dtypes: Sequence[np.dtype[Any]]) -> RowCheck:
+    def checked(row: Any) -> Any:
+        values = row if isinstance(row, SEVERAL) else (row,)
+        for name, dtype, value in zip(names, dtypes, values, strict=False):
             found = as_array(value).dtype
             if found != dtype and not found.kind == dtype.kind in "SU":
                 raise TypeError(f"column {name!r} is declared {dtype.name}, but is {found.name}")
         return row
 
-    return as_checked_row
+    return checked
 
 
 def _is_indexable(source: Any) -> bool:
@@ -126,11 +120,11 @@ class GeneratorDataset(RootDataset):
             raise ValueError("give column_names, or a schema")
         names = checks.names("column_names", column_names)
         super().__init__(names, num_parallel_workers=num_parallel_workers)
-        self._as_row: Callable[[Any], tuple[Any, ...]] = _as_row
+        self._check: RowCheck | None = None
         if column_types is not None:
             if len(column_types) != len(names):
                 raise ValueError(f"there are {len(column_types)} column_types for {list(names)}")
-            self._as_row = _type_checker(
+            self._check = _type_checker(
                 names, [checks.dtype("each column type", t) for t in column_types]
             )
         self._in_workers = checks.flag("python_multiprocessing", python_multiprocessing)
@@ -195,7 +189,7 @@ class GeneratorDataset(RootDataset):
     def _lookup(self, context: Context) -> tuple[Read, stages.Map]:
         """The row numbers, and the stage that turns them into rows."""
         read = Read(context, _Indices(len(self.source), self._label), _Indices.columns)
-        steps = [_Lookup(self.source, self._as_row, len(self._columns))]
+        steps = [_Lookup(self.source, self._check, len(self._columns))]
         return read, stages.Map(context, steps, [_INDEX], self._columns, self._columns, "source")
 
     def _listed(self, context: Context) -> Rows:
@@ -228,12 +222,13 @@ class GeneratorDataset(RootDataset):
 
     def _iterated(self, context: Context) -> Rows:
         source = understudy(self._iterable) if context.probing else self._iterable
-        as_row, length = self._as_row, self._stated_size
+        check, length = self._check, self._stated_size
         rewinds = self._rewinds if source is self._iterable else _Rewinds()
 
-        def start() -> Iterator[Sequence[Any]]:
+        def start() -> Iterator[Any]:
             items = source if isinstance(source, Iterable) else source()
-            return map(as_row, rewinds.checked(items) if isinstance(source, Iterator) else items)
+            rows = rewinds.checked(items) if isinstance(source, Iterator) else iter(items)
+            return map(check, rows) if check else rows
 
         if length is None and isinstance(source, Sized):
             length = len(source)

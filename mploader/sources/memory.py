@@ -11,7 +11,7 @@ import numpy as np
 from mploader import checks
 from mploader.blocks import bulk
 from mploader.blocks.columns import Column, Picked, Ragged, Table, Virtual, nbytes
-from mploader.blocks.strings import Strings
+from mploader.blocks.strings import Strings, are_all_str
 from mploader.blocks.writer import ColumnWriter, as_value
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader, Source
@@ -86,7 +86,7 @@ def _column(name: str, value: Any) -> Any:
     if not isinstance(column, list):
         return column.rows() if isinstance(column, Virtual) else column
     # Packed, short rows are gathered without a Python object each, and forked workers copy none.
-    if column and all(type(row) is str for row in column):
+    if column and are_all_str(column):
         return Strings.of(column)
     return (nbytes(column) < bulk.ROW_BYTES * len(column) and Ragged.of(column)) or column
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from mploader.blocks import columns, owned, seeding
+import numpy as np
+
+from mploader.blocks import columns, owned, payback, seeding
 from mploader.blocks.block import blame
 from mploader.blocks.columns import Column, Virtual
 from mploader.blocks.draws import Draws
@@ -13,6 +15,7 @@ from mploader.blocks.writer import RowWriter
 from mploader.declared import name_of
 from mploader.transforms.base import Transform
 from mploader.workers import status
+from mploader.workers.status import ITEM, NO_ITEM
 
 
 class PythonFunctions(Transform, abstract=True):
@@ -30,12 +33,14 @@ class PythonFunctions(Transform, abstract=True):
         return ", ".join(map(name_of, self.functions))
 
     def preload(self) -> None:
-        seeding.preload()
+        payback.is_due(payback.PAYS_AFTER_ROWS)
+        RowWriter(0).adder()
+        with seeding.seeded_rows(np.zeros(0, np.uint64)):
+            pass
 
-    def arguments_by_row(self, values: list[Column]) -> Iterable[Sequence[Any]]:
-        """What the first function is given for each row."""
-        rows = (c.arguments() if isinstance(c, Virtual) else columns.each_row(c) for c in values)
-        return zip(*rows, strict=True)
+    def arguments_in(self, column: Column) -> Iterable[Any]:
+        """What the first function is given of this column, for each row."""
+        return column.arguments() if isinstance(column, Virtual) else columns.each_row(column)
 
     def writer(self, capacity: int) -> RowWriter:
         """What gathers the results of that many rows into columns."""
@@ -45,22 +50,22 @@ class PythonFunctions(Transform, abstract=True):
         if self.generators is None:  # in the process that uses them
             self.generators = [rng for _, rng in owned.generators_in(self.functions, "functions")]
         writer = self.writer(len(draws))
-        functions, words = self.functions, status.words
-        origin, function = None, functions[0]
+        (first, *others), add, words = self.functions, writer.adder(), status.words
+        origin, function = None, first
         try:
             with owned.seeded_rows(draws.bits(), self.generators) as seeds:
-                rows = zip(
-                    draws.origins.tolist(), self.arguments_by_row(values), seeds, strict=False
-                )
-                for origin, row, _ in rows:
-                    words[status.ITEM] = origin
-                    for function in functions:
-                        row = function(*row)
-                        if not isinstance(row, tuple):
-                            row = (row,)
-                    writer.add(row)
+                given = [*map(self.arguments_in, values)]
+                lone = len(given) == 1  # a call with a star takes twice as long
+                rows = given[0] if lone else zip(*given, strict=True)
+                for origin, row, _ in zip(draws.origins.tolist(), rows, seeds, strict=False):
+                    words[ITEM], function = origin, first
+                    row = first(row) if lone else first(*row)
+                    if others:
+                        for function in others:
+                            row = function(*row) if isinstance(row, tuple) else function(row)
+                    add(row)
         except Exception as error:
             blame(error, name_of(function), origin)
             raise
-        words[status.ITEM] = status.NO_ITEM
+        words[ITEM] = NO_ITEM
         return writer.finish()

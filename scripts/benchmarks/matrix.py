@@ -4,7 +4,8 @@ A way that runs the user's dataset (DataLoader, install(), mploader run, Generat
 beside torch's loader on that same dataset. A pipeline is set beside the fastest of that, torch's
 loader on NumPy code for a whole batch, and MindSpore. Each of those has the better of no workers
 and one a core, which persist. Pipelines have their default settings, but one that runs the user's
-Python is also tried with no workers. A number in brackets is the workers that were asked for.
+Python is also tried with no workers. "kept" is GeneratorDataset with ``prefetch_epochs`` set,
+so that its workers persist too. A number in brackets is the workers that were asked for.
 """
 
 from __future__ import annotations
@@ -22,11 +23,11 @@ from pathlib import Path
 from typing import Any
 
 from matrix_cases import CASES, CPUS, Case
-from matrix_trials import Trial
+from matrix_trials import KEPT, Trial
 from timing import Rate, table
 
 DROP_INS = ("DataLoader", "install()", "mploader run")
-WAYS = ("pipeline", "GeneratorDataset", *DROP_INS)
+WAYS = ("pipeline", "GeneratorDataset", KEPT, *DROP_INS)
 _MOST_WORKERS = 16
 _IMPORTS = ("torchvision.transforms.v2", "mploader.public", "mploader.loader", "cifar")
 _LIMITS = """
@@ -119,6 +120,8 @@ class Bench:
                 runs_python = way == "GeneratorDataset" or case.work.pipeline_runs_python
                 tried = [None, 0] if runs_python and not case.workers else [case.workers]
                 yield self.fastest(name, [(way, count) for count in tried])
+            elif way == KEPT and case.work.names and case.persistent and case.measure == "rate":
+                yield self.fastest(name, [(way, case.workers)])
 
     def compared(self, name: str) -> Iterator[list[object]]:
         case, counts = CASES[name], _counts(CASES[name])

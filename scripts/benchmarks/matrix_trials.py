@@ -28,6 +28,7 @@ import psutil
 from matrix_cases import CASES, Case
 from matrix_data import Indexed
 
+KEPT = "kept"
 _DEADLINE_S = 120
 _HOPELESS = 0.6  # of the best rate so far
 _SHARE = 6  # times the time asked for, where epochs are longer than that
@@ -64,6 +65,9 @@ def unchanged(batch: Any) -> Any:
 
 def build(case: Case, way: str, workers: int | None, folder: Path) -> Epoch:
     work = case.work
+    if way == KEPT:
+        sys.modules["mploader"].config.set_prefetch_epochs(True)
+        way = "GeneratorDataset"
     if way in ("pipeline", "GeneratorDataset", "MindSpore"):
         ds = sys.modules["mindspore.dataset" if way == "MindSpore" else "mploader"]
         options = {} if workers is None else {"num_parallel_workers": workers}
