@@ -18,7 +18,7 @@ def __getattr__(name: str) -> Any:
         importlib.import_module("mploader.extras").require("torch", "torch")
         return getattr(importlib.import_module("mploader.loader"), name)
     if name == "__all__" or (name.isidentifier() and not name.startswith("_")):
-        if importlib.util.find_spec(f"mploader.{name}"):
+        if name.islower() and importlib.util.find_spec(f"mploader.{name}"):
             return importlib.import_module(f"mploader.{name}")
         public = importlib.import_module("mploader.public")
         if name == "__all__" or name in public.__all__:

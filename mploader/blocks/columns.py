@@ -13,7 +13,7 @@ import copy
 import functools
 import itertools
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
@@ -29,8 +29,8 @@ Selection: TypeAlias = "np.ndarray | slice"  # row numbers, or a slice without a
 _OWN_BUFFER_BYTES = 1 << 20  # rows this large travel as they are, which spares a copy
 
 
-class Virtual(ABC):
-    """A column that is neither an array nor a list."""
+class Virtual:
+    """A column that is neither an array nor a list. As an ``ABC``, ``isinstance`` would be slow."""
 
     dtype: np.dtype[Any]
     row_shape: tuple[int, ...] | None = None  # if every row has the same
@@ -154,7 +154,7 @@ class Table:
     """Arrays with one row shape and dtype, read as if they were one. They are never written."""
 
     def __init__(self, parts: Sequence[np.ndarray]) -> None:
-        self.parts = parts
+        self.parts, self.dtype, self.row_shape = parts, parts[0].dtype, parts[0].shape[1:]
         lengths = [len(part) for part in parts]
         self.bounds = np.array([0, *itertools.accumulate(lengths)])
         self._equal_parts = len(set(lengths)) == 1
@@ -197,7 +197,7 @@ class Picked(Virtual):
 
     def __init__(self, table: Table, indices: np.ndarray) -> None:
         self.table, self.indices = table, indices
-        self.dtype, self.row_shape = table.parts[0].dtype, table.parts[0].shape[1:]
+        self.dtype, self.row_shape = table.dtype, table.row_shape
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -283,7 +283,8 @@ def gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 
 def _taken(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    out = slots.empty((len(indices), *array.shape[1:]), array.dtype)
+    small = array.strides[0] * len(indices) < slots.SMALL_BYTES
+    out = None if small else slots.empty((len(indices), *array.shape[1:]), array.dtype)
     return array.take(indices, 0, out, "clip")  # "raise" copies twice
 
 

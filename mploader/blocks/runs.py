@@ -7,10 +7,19 @@ import numpy as np
 _WORTH_A_KERNEL = 1 << 14  # items
 
 
+def are_equal(numbers: np.ndarray) -> bool:
+    """Far quicker than NumPy on a short vector, which counts when there are hundreds of columns."""
+    raw = numbers.tobytes()
+    return raw[numbers.itemsize :] == raw[: -numbers.itemsize]
+
+
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """``arange(start, start + length)`` for each pair, end to end."""
     ends = lengths.cumsum()
-    return (starts - ends + lengths).repeat(lengths) + np.arange(ends[-1] if len(ends) else 0)
+    shifts, total = starts - ends + lengths, ends[-1] if len(ends) else 0
+    if total and are_equal(shifts):  # each starts where the last one ended
+        return np.arange(shifts[0], shifts[0] + total)
+    return shifts.repeat(lengths) + np.arange(total)
 
 
 def copy_runs(

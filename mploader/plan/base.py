@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -50,7 +50,7 @@ class Plan:
         """Load what is slow to load, so that forked workers inherit it."""
 
 
-class Node(Plan, ABC):
+class Node(Plan):
     """Rows by position. It never changes, and runs in the workers."""
 
     length: int
@@ -60,7 +60,7 @@ class Node(Plan, ABC):
         """One row for each of ``positions``: int64, in range, not empty, and in any order."""
 
 
-class Stream(Plan, ABC):
+class Stream(Plan):
     """Rows in order. Where one block ends and the next begins must never affect the rows."""
 
     counted: int | None = None  # set by whoever has read it to the end
@@ -85,7 +85,7 @@ class Stream(Plan, ABC):
 Rows = Node | Stream
 
 
-class Stage(ABC):
+class Stage:
     """A function of a block that treats each row on its own."""
 
     exact = True  # one row out for each row in
@@ -96,10 +96,10 @@ class Stage(ABC):
     @abstractmethod
     def __call__(self, block: Block) -> Block: ...
 
-    def preload(self) -> None:  # noqa: B027
+    def preload(self) -> None:
         """See ``Plan.preload``."""
 
-    def goes_to_workers(self) -> None:  # noqa: B027
+    def goes_to_workers(self) -> None:
         """Called if each worker will have its own copy of what the user's functions hold."""
 
     def users_objects(self) -> list[Any]:

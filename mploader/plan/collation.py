@@ -13,7 +13,7 @@ from mploader.blocks import bulk, columns, padding, strings
 from mploader.blocks.block import ROW_MASK, Block, blame
 from mploader.blocks.columns import Column, Picked, Ragged, Virtual
 from mploader.blocks.fields import Fields
-from mploader.blocks.runs import copy_runs
+from mploader.blocks.runs import are_equal, copy_runs
 from mploader.blocks.strings import Strings
 from mploader.blocks.writer import as_array, as_value
 from mploader.plan.base import Stage
@@ -159,12 +159,6 @@ def _padded_shape(pad: Padding, largest: list[int], width: int | None) -> tuple[
     return padding.target_shape(wanted, largest)
 
 
-def _all_equal(sizes: np.ndarray) -> bool:
-    """Far quicker than NumPy on a short vector, which counts when there are hundreds of columns."""
-    raw = sizes.tobytes()
-    return raw[sizes.itemsize :] == raw[: -sizes.itemsize]
-
-
 def _stack_all(members: Column, sizes: np.ndarray) -> Column | None:
     """Every batch as a view of ``members``, if their form allows it."""
     if isinstance(members, Virtual):
@@ -174,7 +168,7 @@ def _stack_all(members: Column, sizes: np.ndarray) -> Column | None:
 
 def _stack_array(members: np.ndarray, sizes: np.ndarray) -> Column:
     shape = members.shape[1:]
-    if _all_equal(sizes):
+    if are_equal(sizes):
         return members.reshape(len(sizes), sizes[0], *shape)
     shapes = np.empty((len(sizes), members.ndim), np.int64)
     shapes[:, 0], shapes[:, 1:] = sizes, shape

@@ -31,7 +31,7 @@ class Sampled(Reordered):
 
     def get(self, positions: np.ndarray, epoch: int) -> Block:
         block = super().get(positions, epoch)
-        block.tags[:, 0] = self.order.unsharded(positions) + mix(epoch)
+        np.add(self.order.unsharded(positions), mix(epoch), block.keys)
         return block
 
 

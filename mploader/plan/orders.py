@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -17,7 +17,7 @@ _LARGEST_ARRAY = 1 << 16  # up to here, shuffling a whole array is quicker than 
 _ROUNDS = 4
 
 
-class Order(ABC):
+class Order:
     length: int
 
     @abstractmethod

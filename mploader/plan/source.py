@@ -70,7 +70,9 @@ class Read(Node):
         return vars(self) | {"_readers": {}}
 
     def get(self, positions: np.ndarray, epoch: int) -> Block:
-        origins = positions + self.first_origin
+        tags = np.empty((len(positions), 2), np.int64)
+        np.add(positions, mix(epoch), tags[:, 0])
+        origins = np.add(positions, self.first_origin, tags[:, 1])
         status.note_items(origins[:8].tolist(), len(origins))
         try:
             user = os.getpid(), threading.get_ident()
@@ -80,7 +82,7 @@ class Read(Node):
         except Exception as error:
             blame(error, type(self.source).__name__, origins[0] if len(origins) == 1 else None)
             raise
-        return Block.tagged(columns, positions + mix(epoch), origins)
+        return Block(columns, tags)
 
     def _checked(self, columns: Mapping[str, Column], count: int) -> dict[str, Column]:
         if self.runs_user_code:
