@@ -1,39 +1,123 @@
-"""Decodes a window of a baseline JPEG, a row of units at a time, so that it stays in the cache."""
+"""Decodes windows of baseline JPEGs, a row of units at a time, so that it stays in the cache."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from mploader.kernels import jpeg_huffman
-from mploader.kernels.bytewise import kernel
-from mploader.kernels.jpeg_huffman import COMPONENT, LEFT, TOP, UNIT, read_units, seek
+from mploader.kernels import jpeg_header, jpeg_huffman
+from mploader.kernels.bytewise import kernel, view
+from mploader.kernels.jpeg_header import BLOCKS, CODES, INTERVAL, MOST_BLOCKS, SCAN, STEPS, UNITS
+from mploader.kernels.jpeg_huffman import (
+    AC_BITS,
+    AC_TABLE,
+    COMPONENT,
+    DC_TABLE,
+    LEFT,
+    SLACK_BYTES,
+    TOP,
+    UNIT,
+    inlined,
+    read_units,
+    seek,
+)
 from mploader.kernels.jpeg_pixels import blend_rows, copy_run, to_rgb, two_blocks
 
 _UNITS_AT_ONCE = 8
-_MOST_BLOCKS = 8  # in a unit
 _HELD_ROWS = 32  # of each plane: two rows of units
+_TABLES, _LISTS_BYTES = 8, 16 + 256
+_LEAST_BITS = 8
+_ZIGZAG = np.array(jpeg_huffman.ZIGZAG, np.uint8)
 
 
-def workspace(width: int) -> tuple[np.ndarray, ...]:
-    """The last arguments of ``decode_window``, for windows up to ``width`` pixels wide."""
+def workspace(width: int, scan_bytes: int) -> tuple[np.ndarray, ...]:
+    """For files up to that wide and long. The first two are for ``jpeg_header.survey`` too."""
     pitch = _pitch(width + 32)
     return (
+        np.empty(jpeg_header.HEADER_WORDS, np.int64),
+        np.empty((MOST_BLOCKS, 6), np.int64),
+        np.zeros(scan_bytes + SLACK_BYTES, np.uint8),
+        np.empty((_TABLES + 1, jpeg_huffman.TABLE_WORDS), np.int64),
+        np.zeros((_TABLES, _LISTS_BYTES + 1), np.uint8),  # what each was built from, and its bits
+        np.empty((3, 64), np.int16),
         np.empty(5, np.int64),
-        np.empty((_UNITS_AT_ONCE * _MOST_BLOCKS + 1, 64), np.int16),
+        np.empty((_UNITS_AT_ONCE * MOST_BLOCKS + 1, 64), np.int16),
         np.empty(3 * _HELD_ROWS * pitch, np.uint8),
         np.empty(2 * pitch, np.int16),
         np.empty(3 * pitch, np.uint8),
     )
 
 
-@jpeg_huffman.inlined
+@kernel
+def decode_files(jobs, first, stop, marks, marked, out, origin, space):  # type: ignore[no-untyped-def]
+    """Write the RGB of files ``first`` to ``stop``. Returns the first that fails, or ``stop``.
+
+    A job is a row of ``jpeg_header.survey``; the window's top, left, bottom and right; its start
+    in ``out`` after ``origin``, and its pitch; and the start, number and interval of its ``marks``.
+    """
+    header, blocks, stream, tables, built, steps = space[:6]
+    for n in range(first, stop):
+        height, width, units, scan_bytes, address, size, top, left, bottom, right = jobs[n, :10]
+        start, pitch, first_mark, mark_count, every = jobs[n, 10:]
+        data = view(address, size)
+        if not (height and jpeg_header.read_header(data, header, blocks)):
+            return n
+        image = header[0], header[1], header[2], header[3], header[4], header[5], header[INTERVAL]
+        unit, scan = blocks[: header[BLOCKS]], data[header[SCAN] :]
+        if (image[0], image[1], header[UNITS], len(scan)) != (height, width, units, scan_bytes):
+            return n  # it is mapped, and has changed since the survey
+        length = jpeg_huffman.unescape(scan, stream, (units - 1) // header[INTERVAL])
+        if length < 0 or not _set_tables(data, header, unit, length, tables, built, steps):
+            return n
+        coded = stream[: length + SLACK_BYTES], tables, steps, unit, image
+        noted = marks[first_mark : first_mark + mark_count], every, marked[n]
+        window, target = (top, left, bottom, right), out[origin + start :]
+        if not _decode_window(*coded, window, *noted, target, pitch, space[6:]):
+            return n
+    return stop
+
+
+@inlined
+def _set_tables(data, header, blocks, scan_bytes, tables, built, steps):  # type: ignore[no-untyped-def]
+    """Build the Huffman tables that differ from the last file's, as large as will pay."""
+    bits = _LEAST_BITS
+    while bits < jpeg_huffman.MOST_BITS and scan_bytes >> bits + 4:
+        bits += 1
+    for b in range(len(blocks)):
+        component = blocks[b, COMPONENT]
+        if not b or component != blocks[b - 1, COMPONENT]:
+            for i in range(64):
+                steps[component, _ZIGZAG[i]] = data[header[STEPS + component] + i]
+            for name in (blocks[b, DC_TABLE], blocks[b, AC_TABLE]):
+                at, is_ac = header[CODES + name], name >= _TABLES // 2
+                # Colour has far fewer coefficients.
+                wanted = bits - (component > 0) if is_ac else jpeg_huffman.DC_LOOKUP_BITS
+                lists = data[at : min(jpeg_header.lists_end(data, at), at + _LISTS_BYTES)]
+                if not _is_built(built[name], lists, wanted):
+                    if not jpeg_huffman.build_table(lists, is_ac, wanted, tables[name], tables[-1]):
+                        return False
+                    built[name, -1] = wanted
+        blocks[b, AC_BITS] = built[blocks[b, AC_TABLE], -1]
+    return True
+
+
+@inlined
+def _is_built(record, lists, bits):  # type: ignore[no-untyped-def]
+    """If it is not, ``record`` takes the lists, and has no bits."""
+    differs = record[-1] < bits
+    for i in range(len(lists)):
+        differs, record[i] = differs | (record[i] != lists[i]), lists[i]
+    record[-1] *= not differs
+    return not differs
+
+
+@inlined
 def _pitch(width):  # type: ignore[no-untyped-def]
     """Room for the vectors that overshoot. Rows at a power of two would evict one another."""
     return (width + 64) // 64 * 64 + 96
 
 
-@kernel
-def decode_window(  # type: ignore[no-untyped-def]
+@inlined
+def _decode_window(  # type: ignore[no-untyped-def]
     stream, tables, steps, blocks, image, window, marks, every, marked, out, out_pitch, space
 ):
     """Write the RGB of ``window`` to the vector ``out``. False if the scan is unsound.

@@ -17,7 +17,6 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
-from mploader.kernels.bytewise import kernel
 from mploader.kernels.vectors import BYTES, I32, I64, Emitter, ir
 
 # A table has a word for each value of the next few bits. These are the shifts of its bytes: the
@@ -71,7 +70,7 @@ def _copy_to_escape(_, source, at, target, to):  # type: ignore[no-untyped-def]
     return types.int64(source, types.int64, target, types.int64), generate
 
 
-@kernel
+@inlined
 def unescape(scan, stream, restarts):  # type: ignore[no-untyped-def]
     """Copy ``scan`` to ``stream``, which is no shorter, without the zero after each 0xFF.
 
@@ -109,7 +108,7 @@ def _long_entry(code):  # type: ignore[no-untyped-def]
     return _LONG + max(code - _SEVEN_ONES, 0)
 
 
-@kernel
+@inlined
 def build_table(lists, is_ac, bits, table, spare):  # type: ignore[no-untyped-def]
     """Fill ``table`` from a DHT segment's 16 counts and its symbols. False if they are no code.
 

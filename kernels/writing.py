@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -73,7 +74,7 @@ class _Add(Method):
 
     def is_a(self, *names: str) -> Word:
         tests = (type_of(self.value).equals(self.constant(name)) for name in names)
-        return functools.reduce(Word.__or__, tests)
+        return functools.reduce(operator.or_, tests)
 
     def text(self) -> str:
         with self.when(type_of(self.value).equals(self.slot("_usual"))):

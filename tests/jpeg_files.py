@@ -30,7 +30,7 @@ def segment(marker, content):
 
 
 def with_comment(data, size=3000):
-    """Long enough for the kernels, however small the image."""
+    """Long enough to hold a large image, should its header come to claim one."""
     return data[:2] + segment(0xFE, bytes(size)) + data[2:]
 
 

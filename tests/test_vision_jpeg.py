@@ -2,14 +2,18 @@
 
 import os
 
+import cv2
 import numpy as np
 import pytest
 from jpeg_files import by_opencv, by_pillow, decoded, made_up, photo, segment, with_comment
 
 from mploader import transforms, vision
+from mploader.blocks import columns
+from mploader.blocks.block import blamed
+from mploader.blocks.regions import Regions
 from mploader.formats import jpeg, jpeg_baseline
+from mploader.formats.album import Album
 from mploader.formats.jpeg_index import ScanIndex
-from mploader.formats.pictures import Picture
 
 # For a long run, raise this and set NUMBA_BOUNDSCHECK=1, which checks the vector code too.
 ROUNDS = int(os.environ.get("MPLOADER_FUZZ_ROUNDS", "400"))
@@ -57,13 +61,13 @@ def index(monkeypatch):
 
 def by_kernels(data, window, index):
     """None if they leave the file to another decoder. Nothing round the window may change."""
-    data, (top, left, bottom, right) = memoryview(data), window
-    frame = jpeg.read_frame(data)
+    files, (top, left, bottom, right) = [np.frombuffer(data, np.uint8)], window
     framed = np.full((bottom - top + 2, right - left + 2, 3), 77, np.uint8)
-    out, pitch = framed.ravel()[framed.strides[0] + 3 :], framed.strides[0]
-    if not frame.baseline:
-        return None
-    done = jpeg_baseline.decode(data, frame.baseline, frame[:2], window, out, pitch, index)
+    places = np.array([[framed.strides[0] + 3, framed.strides[0]]])
+    found = jpeg_baseline.survey(files)
+    done = jpeg_baseline.decoder(files, found, np.array([window]), places, index)(
+        0, 1, framed.ravel(), 0
+    )
     assert (framed[[0, -1]] == 77).all()
     assert (framed[:, [0, -1]] == 77).all()
     return framed[1:-1, 1:-1] if done else None
@@ -82,7 +86,7 @@ def part(image, window):
 def test_any_window_has_the_pixels_of_a_full_decode(kind, index):
     rng = np.random.default_rng(0)
     for height, width in [(1, 5), (2, 6), (16, 16), (17, 33), (47, 31), (50, 290), (64, 48)]:
-        data = with_comment(OURS[kind](height, width))
+        data = OURS[kind](height, width)
         whole, windows = decoded(data), [random_window(rng, height, width) for _ in range(10)]
         if height in (47, 64):  # each edge in every place, for the colours just beyond it
             windows += [w for y in range(height) for w in [(y, 0, height, 9), (0, 3, y + 1, 9)]]
@@ -98,13 +102,13 @@ def test_every_colour_is_converted_as_libjpeg_does():
         planes = np.dstack(np.broadcast_arrays(np.uint8(luma), levels[:, None], levels))
         data = by_pillow(planes, quality=100, subsampling=0, keep_rgb=True)
         data = data.replace(b"R\x11\0G\x11\0B", b"\1\x11\0\2\x11\0\3").replace(b"Adobe", b"Other")
-        data = with_comment(data.replace(b"\3R\0G\0B\0", b"\3\1\0\2\0\3\0"))
+        data = data.replace(b"\3R\0G\0B\0", b"\3\1\0\2\0\3\0")
         np.testing.assert_array_equal(by_kernels(data, (0, 0, 256, 256), None), decoded(data))
 
 
 @pytest.mark.parametrize("kind", OTHERS)
 def test_unusual_files_take_the_plain_path(kind):
-    data = with_comment(OTHERS[kind](53, 70))
+    data = OTHERS[kind](53, 70)
     assert by_kernels(data, (5, 7, 40, 50), None) is None
     crop = transforms.Compose([vision.Decode(), vision.Crop((5, 7), (35, 43))])
     np.testing.assert_array_equal(crop(data), decoded(data)[5:40, 7:50])
@@ -112,7 +116,7 @@ def test_unusual_files_take_the_plain_path(kind):
 
 @pytest.mark.parametrize("width", range(1, 7))
 def test_the_narrowest_images(width):
-    data = with_comment(by_pillow(photo(20, width)))
+    data = by_pillow(photo(20, width))
     np.testing.assert_array_equal(transforms.Compose([vision.Decode()])(data), decoded(data))
 
 
@@ -128,7 +132,7 @@ def test_a_crop_after_a_resize_decodes_all_that_the_filter_reaches(filter_, size
 
 def test_the_portable_vector_code_gives_the_same_pixels(run_script, tmp_path):
     for number, kind in enumerate(["4:2:0", "4:4:4", "grey"]):
-        (tmp_path / f"{number}.jpg").write_bytes(with_comment(OURS[kind](40, 75)))
+        (tmp_path / f"{number}.jpg").write_bytes(OURS[kind](40, 75))
     source = """
         import pathlib, sys
         import numpy as np
@@ -161,14 +165,59 @@ def mutated(rng, data):
     return with_comment(bytes(data))
 
 
+def opened(files, index):
+    files = [np.frombuffer(data, np.uint8) for data in files]
+    return Regions.whole(Album.of(files, np.arange(len(files)), index=index))
+
+
 def outcome(data, window, index):
-    out = np.empty((window[2] - window[0], window[3] - window[1], 3), np.uint8)
+    top, left, bottom, right = window
     try:
-        Picture(np.frombuffer(data, np.uint8), index=index).read(out, *window[:2], window)
+        return opened([data], index).crop(top, left, bottom - top, right - left).settle()[0]
     except ValueError as error:
         assert not isinstance(error.__cause__, IndexError)
         return None
-    return out
+
+
+@pytest.mark.parametrize("resized", [False, True])
+def test_files_of_every_kind_may_follow_one_another(index, resized):
+    rng, makers = np.random.default_rng(3), [*OURS.values(), *OTHERS.values()]
+    makers += [lambda h, w: cv2.imencode(".png", photo(h, w))[1].tobytes()]
+    files = [make(*rng.integers(5, 70, 2).tolist()) for make in makers * 2]
+    for _ in range(4):
+        chosen = [files[number] for number in rng.integers(len(files), size=80)]
+        wholes = list(map(decoded, chosen))
+        windows = np.array([random_window(rng, *whole.shape[:2]) for whole in wholes])
+        cut = *windows[:, :2].T, *(windows[:, 2:] - windows[:, :2]).T
+        halves = [opened(chosen[:30], index), opened(chosen, index).take(np.arange(30, 80))]
+        ours, plain = columns.concat(halves).crop(*cut), Regions.of(wholes).crop(*cut)
+        if resized:
+            ours, plain = (each.resize(20, 24, "linear") for each in (ours, plain))
+        for image, expected in zip(ours.rows(), plain.rows(), strict=True):
+            np.testing.assert_array_equal(image, expected)
+
+
+def test_a_damaged_file_among_sound_ones_is_the_one_blamed(index):
+    files = [OURS["optimised"](40, 40 + number) for number in range(9)]
+    files[5] = files[5][:-200]
+    with pytest.raises(ValueError, match="cannot decode") as raised:
+        opened(files, index).crop(1, 1, 9, 9).settle()
+    assert blamed(raised.value) == {"step": "Decode", "origin": 5}
+
+
+def test_no_cut_or_changed_header_is_read_past_its_end(index):
+    rng, data = np.random.default_rng(4), OURS["restarts"](20, 20)
+    end = data.index(b"\xff\xda") + 14
+    files = [np.frombuffer(data[:size], np.uint8).copy() for size in range(end + 1)]
+    assert not jpeg_baseline.survey(files)[:, 0].any()
+    files = np.tile(np.frombuffer(data, np.uint8), (20 * ROUNDS, 1))
+    files[np.arange(len(files)), rng.integers(end, size=len(files))] = rng.integers(
+        256, size=len(files)
+    )
+    for file, (height, width, *_) in zip(files, jpeg_baseline.survey(files).tolist(), strict=True):
+        if 0 < height * width < 10_000:
+            assert jpeg.read_frame(file.data)[:2] == (height, width)
+            by_kernels(file, (0, 0, height, width), index)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -178,7 +227,7 @@ def test_a_damaged_file_has_one_outcome_whatever_the_crop_and_the_index(index):
     for _ in range(ROUNDS):
         data = mutated(rng, files[rng.integers(len(files))])
         try:
-            height, width, _ = Picture(np.frombuffer(data, np.uint8)).shape
+            height, width, _ = opened([data], closed).row_shape
         except ValueError:
             continue
         whole = outcome(data, (0, 0, height, width), closed)
@@ -187,14 +236,12 @@ def test_a_damaged_file_has_one_outcome_whatever_the_crop_and_the_index(index):
             expected = None if whole is None else part(whole, window)
             assert np.array_equal(outcome(data, window, known), expected)
         refused += whole is None
-        ours += (
-            bool(jpeg.read_frame(memoryview(data))) and by_kernels(data, window, index) is not None
-        )
+        ours += by_kernels(data, window, index) is not None
     assert min(ours, refused) > ROUNDS // 10
 
 
 def test_wrong_marks_cannot_lead_out_of_bounds(index):
-    rng, data = np.random.default_rng(2), with_comment(OURS["restarts"](90, 200))
+    rng, data = np.random.default_rng(2), OURS["restarts"](90, 200)
     by_kernels(data, (0, 0, 1, 1), index)
     words = index._arena.writable_words
     marks, wrong = (

@@ -101,7 +101,7 @@ def address(buffer: Any) -> int:
     """Where the bytes start, or 0 unless they are writable and in C order. NumPy's way is slow."""
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-    except TypeError:
+    except (TypeError, ValueError):  # the latter if there are none
         return 0
 
 

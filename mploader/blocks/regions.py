@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from mploader.blocks import columns, resampling
-from mploader.blocks.block import blame
 from mploader.blocks.columns import Column, Picked, Ragged, Selection, Table, Virtual
 from mploader.blocks.resampling import KEPT, SCALED, WINDOW
 from mploader.workers import slots, system
@@ -21,13 +20,34 @@ from mploader.workers import slots, system
 PerImage = np.ndarray | int
 # Writes the rows from ``first`` on, end to end, to a vector: (first, stop, vector).
 Renderer = Callable[[int, int, np.ndarray], None]
+Reader = Callable[[int, int, np.ndarray, int], None]  # the same, each at its place after an origin
+_RUN_BYTES = 64 << 10
+
+
+class Encoded(Protocol):
+    """Image files of uint8 pixels, whose headers have been read."""
+
+    depth: tuple[int, ...]
+
+    def __len__(self) -> int: ...
+
+    def sizes(self) -> np.ndarray:
+        """The height and width of each."""
+
+    def take(self, selection: Selection) -> Encoded: ...
+
+    @classmethod
+    def join(cls, parts: Sequence[Any]) -> Encoded: ...
+
+    def reader(self, windows: np.ndarray, needed: np.ndarray, offsets: np.ndarray) -> Reader:
+        """Each of ``windows`` goes that far after the origin. Only its ``needed`` part matters."""
 
 
 class Regions(Virtual):
-    """``sources`` is a ``Picked``, or a list of arrays or of ``formats.pictures.Picture``.
+    """``sources`` is a ``Picked``, a list of arrays, or ``Encoded``.
 
     ``cuts`` is the table that ``resampling`` describes, and ``method`` is None until a resize.
-    ``depth`` is the shape after height and width. ``origins`` name encoded sources in errors.
+    ``depth`` is the shape after height and width.
     """
 
     def __init__(
@@ -37,41 +57,35 @@ class Regions(Virtual):
         depth: tuple[int, ...],
         dtype: np.dtype[Any],
         method: str | None = None,
-        origins: np.ndarray | None = None,
     ) -> None:
         self.sources, self.cuts, self.depth, self.dtype = sources, cuts, depth, dtype
-        self.method, self.origins = method, origins
-        sizes = self.sizes
+        self.method, sizes = method, self.sizes
         if len(sizes) and (sizes == sizes[0]).all():
             self.row_shape = (*sizes[0].tolist(), *depth)
 
     @classmethod
-    def of(cls, column: Column, origins: np.ndarray | None = None) -> Regions | None:
+    def of(cls, column: Column) -> Regions | None:
         """None unless the rows are single images, of one dtype and depth."""
         if isinstance(column, Regions):
             return column
-        sources: Any = column
         if (shape := columns.row_shape(column)) is None:
-            sources = column if origins is not None else columns.rows(column)
-            shapes = [getattr(source, "shape", ()) for source in sources]
-            shape = shapes[0]
-            if any(len(other) != len(shape) or other[2:] != shape[2:] for other in shapes):
+            rows = columns.rows(column)
+            if any(getattr(row, "ndim", 0) not in (2, 3) for row in rows):
                 return None
+            if len({(row.dtype, row.shape[2:]) for row in rows}) > 1:
+                return None
+            first, cuts = rows[0], _uncut(len(rows), [row.shape[:2] for row in rows])
+            return cls(rows, cuts, first.shape[2:], first.dtype)
         if len(shape) not in (2, 3):
             return None
-        if columns.row_shape(column) is None:
-            dtype, sizes = sources[0].dtype, [other[:2] for other in shapes]
-            if any(source.dtype != dtype for source in sources):
-                return None
-        else:
-            if not isinstance(column, Picked):
-                array: Any = columns.settle(column)
-                sources = Picked(Table([array]), np.arange(len(array)))
-            dtype, sizes = sources.dtype, [shape[:2]]
-        cuts = np.zeros((len(column), 10), np.int64)
-        cuts[:, 2:4] = sizes
-        cuts[:, SCALED] = cuts[:, 8:] = cuts[:, 2:4]
-        return cls(sources, cuts, shape[2:], dtype, None, origins)
+        if not isinstance(column, Picked):
+            array: Any = columns.settle(column)
+            column = Picked(Table([array]), np.arange(len(array)))
+        return cls(column, _uncut(len(column), shape[:2]), shape[2:], column.dtype)
+
+    @classmethod
+    def whole(cls, files: Encoded) -> Regions:
+        return cls(files, _uncut(len(files), files.sizes()), files.depth, np.dtype(np.uint8))
 
     def __len__(self) -> int:
         return len(self.cuts)
@@ -82,25 +96,25 @@ class Regions(Virtual):
         return self.cuts[:, 8:]
 
     def _with(self, cuts: np.ndarray, method: str | None) -> Regions:
-        return Regions(self.sources, cuts, self.depth, self.dtype, method, self.origins)
+        return Regions(self.sources, cuts, self.depth, self.dtype, method)
 
     def take(self, selection: Selection) -> Regions:
-        sources, cuts = columns.take(self.sources, selection), self.cuts[selection]
-        origins = None if self.origins is None else self.origins[selection]
-        taken = Regions(sources, cuts, self.depth, self.dtype, self.method, origins)
+        listed = isinstance(self.sources, list)
+        sources = columns.take(self.sources, selection) if listed else self.sources.take(selection)
+        taken = Regions(sources, self.cuts[selection], self.depth, self.dtype, self.method)
         taken.row_shape = taken.row_shape or self.row_shape
         return taken
 
     @classmethod
     def join(cls, parts: Sequence[Any]) -> Column | None:
-        kinds = {(p.depth, p.dtype, p.method, p.origins is None, type(p.sources)) for p in parts}
-        first = parts[0]
-        if len(kinds) > 1 or not isinstance(first.sources, list):
+        kinds = {(part.depth, part.dtype, part.method, type(part.sources)) for part in parts}
+        first, sources = parts[0], [part.sources for part in parts]
+        if len(kinds) > 1 or isinstance(first.sources, Picked):
             return None
-        sources = [source for part in parts for source in part.sources]
+        listed = isinstance(first.sources, list)
+        joined = [row for each in sources for row in each] if listed else sources[0].join(sources)
         cuts = np.concatenate([part.cuts for part in parts])
-        origins = None if first.origins is None else np.concatenate([p.origins for p in parts])
-        return cls(sources, cuts, first.depth, first.dtype, first.method, origins)
+        return cls(joined, cuts, first.depth, first.dtype, first.method)
 
     def crop(self, top: PerImage, left: PerImage, height: PerImage, width: PerImage) -> Regions:
         """The window must lie inside the image."""
@@ -138,50 +152,64 @@ class Regions(Virtual):
 
     def renderer(self) -> Renderer:
         """What is common to all the rows is worked out once, here."""
-        scratch, resample = self._scratch(), None
+        if not isinstance(self.sources, list | Picked):
+            return self._decoder()
         if self.method and resampling.kernel_suits(self.dtype, self.depth, self.method):
-            resample = resampling.by_kernel(
-                self._table(scratch), math.prod(self.depth), self.method
-            )
-            if scratch is None:
-                return lambda first, stop, out: resample(first, stop, out.ctypes.data)
+            resample = resampling.by_kernel(self._table(), math.prod(self.depth), self.method)
+            return lambda first, stop, out: resample(first, stop, out.ctypes.data)
         bounds, cuts = self._bounds().tolist(), self.cuts.tolist()
         sources = self.sources if isinstance(self.sources, list) else self.sources.views()
-        needed = [] if scratch is None else list(map(tuple, resampling.needed(self.cuts).tolist()))
 
         def render(first: int, stop: int, out: np.ndarray) -> None:
             for index in range(first, stop):
                 cut, start = cuts[index], bounds[index] - bounds[first]
                 target = out[start : bounds[index + 1] - bounds[first]]
                 target = target.reshape(cut[8], cut[9], *self.depth)
-                if scratch is None:
-                    resampling.by_library(sources[index], cut, self.method, target)
-                else:
-                    self._decode(index, target, cut, needed[index])
+                resampling.by_library(sources[index], cut, self.method, target)
 
-        if resample is None:
-            return render
-        # Made beforehand: between two images, Python runs with cold caches.
-        windows = [np.ndarray((*cut[2:4], *self.depth), np.uint8, scratch) for cut in cuts]
+        return render
+
+    def _decoder(self) -> Renderer:
+        windows, needed, channels = (
+            self.cuts[:, WINDOW],
+            resampling.needed(self.cuts),
+            math.prod(self.depth),
+        )
+        bounds = (places := self._bounds()).tolist()
+        if not self.method:
+            read = self.sources.reader(windows, needed, places[:-1])
+            return lambda first, stop, out: read(first, stop, out, -bounds[first])
+
+        # Small windows are decoded a run at a time, so that they share the cost of each call.
+        sizes = windows[:, 2] * windows[:, 3] * channels
+        starts = sizes.cumsum() - sizes
+        runs = starts // _RUN_BYTES
+        offsets = starts - starts[runs.searchsorted(runs)]
+        scratch = slots.empty((int((offsets + sizes).max()),), np.uint8)
+        table = np.zeros((len(self), 14), np.int64)
+        table[:, 0], table[:, 1] = offsets + system.address(scratch), windows[:, 3] * channels
+        table[:, 2:4], table[:, 6:] = (channels, 1), self.cuts[:, 2:]
+        read, ends = (
+            self.sources.reader(windows, needed, offsets),
+            runs.searchsorted(runs, "right").tolist(),
+        )
+        resample = resampling.by_kernel(table, channels, self.method)
 
         def decode_and_resize(first: int, stop: int, out: np.ndarray) -> None:
             origin = system.address(out) - bounds[first]
-            for index in range(first, stop):
-                self._decode(index, windows[index], cuts[index], needed[index])
-                resample(index, index + 1, origin + bounds[index])
+            while first < stop:
+                read(first, end := min(ends[first], stop), scratch, 0)
+                resample(first, end, origin + bounds[first])
+                first = end
 
         return decode_and_resize
 
-    def _table(self, scratch: np.ndarray | None) -> np.ndarray:
+    def _table(self) -> np.ndarray:
         """The cuts, after where each source lies in memory."""
         table = np.zeros((len(self), 14), np.int64)
         table[:, 4:], sources = self.cuts, self.sources
         layout = table[:, : 3 + len(self.depth)]
-        if scratch is not None:
-            channels = math.prod(self.depth)
-            table[:, :4] = scratch.ctypes.data, 0, channels, 1
-            table[:, 1], table[:, 4:6] = self.cuts[:, 3] * channels, 0  # it holds only the window
-        elif isinstance(sources, Picked) and sources.table.alike:
+        if isinstance(sources, Picked) and sources.table.alike:
             layout[:] = sources.table.parts[0].strides
             layout[:, 0] = sources.table.addresses(sources.indices)
         else:
@@ -189,16 +217,8 @@ class Regions(Virtual):
             layout[:] = [(array.ctypes.data, *array.strides) for array in arrays]
         return table
 
-    def _scratch(self) -> np.ndarray | None:
-        """If the sources are encoded, room for the largest window that is to be resized."""
-        if self.origins is None:
-            return None
-        area = int((self.cuts[:, 2] * self.cuts[:, 3]).max()) if self.method else 0
-        return slots.empty((area * math.prod(self.depth),), np.uint8)
 
-    def _decode(self, index: int, out: np.ndarray, cut: list[int], needed: Any) -> None:
-        try:
-            self.sources[index].read(out, cut[0], cut[1], needed)
-        except Exception as error:
-            blame(error, "Decode", None if self.origins is None else self.origins[index])
-            raise
+def _uncut(count: int, sizes: Any) -> np.ndarray:
+    cuts = np.zeros((count, 10), np.int64)
+    cuts[:, 2:4] = cuts[:, SCALED] = cuts[:, 8:] = sizes
+    return cuts

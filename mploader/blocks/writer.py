@@ -172,7 +172,7 @@ class RowWriter(_Writer):
 
     def add(self, row: Any) -> None:
         writers, kind = self._fields, type(row)
-        values = row if isinstance(row, self._several) else (row,)
+        values: Any = row if isinstance(row, self._several) else (row,)
         if len(values) != len(writers):
             if writers:
                 raise ValueError(

@@ -70,17 +70,19 @@ class ScanIndex:
     def __bool__(self) -> bool:
         return self._heads > 0
 
-    def find(self, data: memoryview, count: int) -> tuple[bytes, np.ndarray | None]:
-        """A file's key, and a copy of its ``count`` marks if they are known."""
+    def find(self, data: memoryview, marks: np.ndarray) -> tuple[bytes, bool]:
+        """A file's key, and whether its marks are known. If so they are copied to ``marks``."""
         key = _hash()(data)
         arena: Any = self._arena
         at = int(arena.words[self._head(key)])
         while at:
-            found, following, marks = _ENTRY.unpack_from(arena.bytes, at)
-            if found == key and marks == count:
-                return key, np.frombuffer(arena.bytes, np.int64, count, at + _ENTRY.size).copy()
+            found, following, count = _ENTRY.unpack_from(arena.bytes, at)
+            if found == key and count == len(marks):
+                first = (at + _ENTRY.size) // ALIGNMENT
+                marks[:] = arena.words[first : first + count]
+                return key, True
             at = following
-        return key, None
+        return key, False
 
     def add(self, key: bytes, marks: np.ndarray) -> None:
         """Keep a file's marks, if there is room."""

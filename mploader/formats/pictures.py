@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from mploader.extras import require
-from mploader.formats import jpeg, jpeg_baseline, png
-from mploader.formats.jpeg_baseline import Window
-from mploader.formats.jpeg_index import ScanIndex
+from mploader.formats import jpeg, png
 from mploader.workers import slots
 
 MAX_PIXELS = 175_000_000  # just under Pillow's own limit
@@ -43,24 +41,14 @@ class _File(io.BytesIO):
 
 
 class Picture:
-    """An encoded image whose header has been read. Any fault in it is a ``ValueError``.
+    """An encoded image whose header has been read. Any fault in it is a ``ValueError``."""
 
-    Our JPEG kernels, which are slow to load, are used only with an ``index``, open or not.
-    """
+    __slots__ = ("_data", "_frame", "_mode", "_turn", "shape")
 
-    __slots__ = ("_data", "_frame", "_index", "_mode", "_turn", "shape")
-    dtype = np.dtype(np.uint8)
-
-    def __init__(
-        self,
-        data: np.ndarray,
-        mode: str = "RGB",
-        apply_exif: bool = False,
-        index: ScanIndex | None = None,
-    ) -> None:
+    def __init__(self, data: np.ndarray, mode: str = "RGB", apply_exif: bool = False) -> None:
         if not data.size:
             raise ValueError("the image file is empty")
-        self._data, self._mode, self._index, self._turn = data.data, mode, index, None
+        self._data, self._mode, self._turn = data.data, mode, None
         self._frame: Any = (jpeg if self._data[0] == 0xFF else png).read_frame(self._data)
         if self._frame:
             height, width = self._frame[:2]
@@ -79,11 +67,15 @@ class Picture:
             height, width = width, height
         self.shape: tuple[int, ...] = (height, width, 3) if mode == "RGB" else (height, width)
 
-    def read(self, out: np.ndarray, top: int, left: int, needed: Window) -> None:
-        """Fill ``out``, which is contiguous, from that corner on: at least the part ``needed``."""
+    @property
+    def turned(self) -> bool:
+        return self._turn is not None
+
+    def read(self, out: np.ndarray, top: int, left: int, rows: int) -> None:
+        """Fill ``out`` from that corner on, at least as far as the image's first ``rows`` reach."""
         frame = self._frame
         direct = frame and self._mode == "RGB" and not self._turn and not _is_cmyk(frame)
-        if not (direct and _guarded(self._read_stored, out, top, left, needed)):
+        if not (direct and _guarded(self._read_stored, out, top, left, rows)):
             pixels = self._finished(self._open()) if direct else self.pixels()
             out[...] = pixels[top : top + out.shape[0], left : left + out.shape[1]]
 
@@ -92,9 +84,9 @@ class Picture:
         if not isinstance(frame := self._frame, jpeg.Frame):
             return self._finished(self._open())
         # Pillow would fill in what a JPEG lacks with grey, so it is only the last resort.
-        height, width, components, _ = frame
+        height, width, components = frame
         stored = np.empty((height, width, max(components, 3)), np.uint8)
-        if not _guarded(self._read_stored, stored, 0, 0, (0, 0, height, width)):
+        if not _guarded(self._read_stored, stored, 0, 0, height):
             return self._finished(self._open())
         if components == 1 and self._mode != "RGB":
             return self._turned(stored[..., 0])
@@ -104,16 +96,12 @@ class Picture:
         pillow = require("PIL.Image", "vision")
         return self._finished(pillow.frombytes(mode, (width, height), stored.data, "raw", layout))
 
-    def _read_stored(self, out: np.ndarray, top: int, left: int, needed: Window) -> bool:
+    def _read_stored(self, out: np.ndarray, top: int, left: int, rows: int) -> bool:
         """As ``read``, but neither turned nor converted. False if that takes Pillow."""
-        data, frame, pitch = self._data, self._frame, 3 * out.shape[1]
+        data, frame = self._data, self._frame
         is_jpeg, size = type(frame) is jpeg.Frame, frame[:2]
-        if is_jpeg and frame.baseline and self._index is not None:
-            part = out.reshape(-1)[(needed[0] - top) * pitch + 3 * (needed[1] - left) :]
-            if jpeg_baseline.decode(data, frame.baseline, size, needed, part, pitch, self._index):
-                return True
         whole = out if out.shape[:2] == size else slots.empty((*size, 3), np.uint8)
-        read = jpeg.decode(data, whole) if is_jpeg else png.decode(data, frame, needed[2], whole)
+        read = jpeg.decode(data, whole) if is_jpeg else png.decode(data, frame, rows, whole)
         if read and whole is not out:
             out[...] = whole[top : top + out.shape[0], left : left + out.shape[1]]
         return read

@@ -15,13 +15,15 @@ from mploader.blocks.columns import Column, Selection, Virtual
 from mploader.blocks.draws import Draws
 from mploader.blocks.regions import Regions
 from mploader.extras import require
-from mploader.formats import jpeg
+from mploader.formats import album
 from mploader.formats.jpeg_index import ScanIndex
 from mploader.formats.pictures import MODES, Picture
 from mploader.transforms.base import Transform
 from mploader.transforms.combinators import Compose
 from mploader.transforms.python import PythonFunctions
 from mploader.vision.base import ImageTransform
+
+_BUFFERS = (bytes, bytearray, memoryview)
 
 
 class PillowImages(Virtual):
@@ -97,7 +99,7 @@ class Decode(_Conversion):
     def preload(self) -> None:
         """Load the decoders, and share the index of JPEG files with workers that start later."""
         require("PIL.Image", "vision").init()
-        jpeg.preload()
+        album.preload()
         if self._index is not None:
             self._index.open()
 
@@ -117,13 +119,13 @@ class Decode(_Conversion):
     def column(self, draws: Draws, images: Column) -> Column:
         if self._index is not None:
             self._index.expect(len(images))
-        options = self.mode, self.apply_exif, self._index
-        pictures = [Picture(_file_bytes(row), *options) for row in columns.rows(images)]
+        files = [*map(_file_bytes, columns.rows(images))]
         decoded: Any
         if self.mode == "stored":
-            decoded = [picture.pixels().copy() for picture in pictures]
+            decoded = [Picture(file, self.mode, self.apply_exif).pixels().copy() for file in files]
         else:
-            decoded = Regions.of(pictures, draws.origins)
+            options = self.mode, self.apply_exif, self._index
+            decoded = Regions.whole(album.Album.of(files, draws.origins, *options))
         return PillowImages(decoded) if self.to_pil else decoded
 
     @classmethod
@@ -134,7 +136,7 @@ class Decode(_Conversion):
 
 
 def _file_bytes(value: Any) -> np.ndarray:
-    if isinstance(value, bytes | bytearray | memoryview):
+    if isinstance(value, _BUFFERS):
         return np.frombuffer(value, np.uint8)
     array = np.asarray(value)
     if array.dtype == np.uint8 and array.ndim == 1:

@@ -1,0 +1,113 @@
+"""A block of image files, decoded together where that is quicker than one at a time."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mploader.blocks import columns
+from mploader.blocks.block import blame
+from mploader.blocks.columns import Selection
+from mploader.blocks.regions import Reader
+from mploader.formats import jpeg, jpeg_baseline
+from mploader.formats.jpeg_baseline import HEIGHT, LENGTH, WIDTH
+from mploader.formats.jpeg_index import ScanIndex
+from mploader.formats.pictures import MAX_PIXELS, Picture
+
+
+class Album:
+    """A ``regions.Encoded``. ``found`` is the survey of ``files``.
+
+    Each file that is not for our kernels has one of ``pictures``, and the others have None.
+    """
+
+    def __init__(
+        self,
+        files: Any,
+        found: np.ndarray,
+        pictures: Any,
+        origins: np.ndarray,
+        depth: tuple[int, ...],
+        index: ScanIndex | None,
+    ) -> None:
+        self.files, self.found, self.pictures, self.origins = files, found, pictures, origins
+        self.depth, self.index = depth, index
+
+    @classmethod
+    def of(
+        cls,
+        files: list[np.ndarray],
+        origins: np.ndarray,
+        mode: str = "RGB",
+        apply_exif: bool = False,
+        index: ScanIndex | None = None,
+    ) -> Album:
+        """Our JPEG kernels are slow to load, so they are used only with an ``index``."""
+        found = jpeg_baseline.survey(files, index is not None and mode == "RGB")
+        pixels = found[:, HEIGHT] * found[:, WIDTH]
+        found[pixels > np.minimum(jpeg.PIXELS_PER_BYTE * found[:, LENGTH], MAX_PIXELS)] = 0
+        pictures: list[Picture | None] = [None] * len(files)
+        for number in np.flatnonzero((found[:, HEIGHT] == 0) | apply_exif).tolist():
+            picture = Picture(files[number], mode, apply_exif)
+            if picture.turned or not found[number, HEIGHT]:
+                pictures[number], found[number] = picture, 0
+        return cls(files, found, pictures, origins, (3,) if mode == "RGB" else (), index)
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def sizes(self) -> np.ndarray:
+        sizes = self.found[:, [HEIGHT, WIDTH]]
+        if others := [picture.shape[:2] for picture in self.pictures if picture]:
+            sizes[sizes[:, 0] == 0] = others
+        return sizes
+
+    def take(self, selection: Selection) -> Album:
+        files, pictures = (columns.take(each, selection) for each in (self.files, self.pictures))
+        found, origins = self.found[selection], self.origins[selection]
+        return Album(files, found, pictures, origins, self.depth, self.index)
+
+    @classmethod
+    def join(cls, parts: Sequence[Any]) -> Album:
+        files, pictures = ([x for p in parts for x in getattr(p, n)] for n in ("files", "pictures"))
+        found, origins = (
+            np.concatenate([getattr(p, n) for p in parts]) for n in ("found", "origins")
+        )
+        index = next((part.index for part in parts if part.index), None)
+        return cls(files, found, pictures, origins, parts[0].depth, index)
+
+    def reader(self, windows: np.ndarray, needed: np.ndarray, offsets: np.ndarray) -> Reader:
+        pitches, skipped = 3 * windows[:, 3], needed[:, :2] - windows[:, :2]
+        places = np.column_stack([offsets + skipped[:, 0] * pitches + 3 * skipped[:, 1], pitches])
+        decode = jpeg_baseline.decoder(self.files, self.found, needed, places, self.index)
+
+        def read(first: int, stop: int, out: np.ndarray, origin: int) -> None:
+            while first < stop:
+                if self.pictures[first] or (first := decode(first, stop, out, origin)) < stop:
+                    top, left, *size = windows[first].tolist()
+                    start, shape = origin + int(offsets[first]), (*size, *self.depth)
+                    target = out[start : start + math.prod(shape)].reshape(shape)
+                    self._read_one(first, target, top, left, int(needed[first, 2]))
+                    first += 1
+
+        return read
+
+    def _read_one(self, number: int, out: np.ndarray, top: int, left: int, rows: int) -> None:
+        try:
+            (self.pictures[number] or Picture(self.files[number])).read(out, top, left, rows)
+        except Exception as error:
+            blame(error, "Decode", self.origins[number])
+            raise
+
+
+@functools.cache
+def preload() -> None:
+    """Load both JPEG decoders."""
+    noise = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
+    files = [np.frombuffer(jpeg.simplejpeg().encode_jpeg(noise), np.uint8)]
+    window, zero = np.array([[0, 0, 8, 8]]), np.zeros(1, np.int64)
+    Album.of(files, zero, index=ScanIndex()).reader(window, window, zero)(0, 1, noise.ravel(), 0)
