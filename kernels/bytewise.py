@@ -63,18 +63,19 @@ def has_sse4(_: Any) -> Any:
     return types.boolean(), lambda context, *_: cgutils.bool_t(_has_sse4(context))
 
 
-@intrinsic
-def view(_: Any, address: Any, size: Any) -> Any:
-    """Memory as a byte array."""
-    kind = types.Array(types.uint8, 1, "C")
+def _viewer(item: Any) -> Any:
+    kind = types.Array(item, 1, "C")
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array = context.make_array(kind)(context, builder)
-        data = builder.inttoptr(arguments[0], _I8.as_pointer())
-        populate_array(array, data, [arguments[1]], [_I64(1)], _I64(1), None)
+        array, size = context.make_array(kind)(context, builder), _I64(item.bitwidth // 8)
+        data = builder.inttoptr(arguments[0], context.get_data_type(item).as_pointer())
+        populate_array(array, data, [arguments[1]], [size], size, None)
         return array._getvalue()
 
-    return kind(types.int64, types.int64), emit
+    return intrinsic(lambda _, address, count: (kind(types.int64, types.int64), emit))
+
+
+view, words = _viewer(types.uint8), _viewer(types.int64)  # the memory at an address, as a vector
 
 
 @intrinsic

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mploader.kernels import jpeg_header, jpeg_huffman
-from mploader.kernels.bytewise import kernel, view
+from mploader.kernels.bytewise import kernel, view, words
 from mploader.kernels.jpeg_header import BLOCKS, CODES, INTERVAL, MOST_BLOCKS, SCAN, STEPS, UNITS
 from mploader.kernels.jpeg_huffman import (
     AC_BITS,
@@ -39,6 +39,7 @@ def workspace(width: int, scan_bytes: int) -> tuple[np.ndarray, ...]:
         np.empty((_TABLES + 1, jpeg_huffman.TABLE_WORDS), np.int64),
         np.zeros((_TABLES, _LISTS_BYTES + 1), np.uint8),  # what each was built from, and its bits
         np.empty((3, 64), np.int16),
+        np.empty(1, np.int64),
         np.empty(5, np.int64),
         np.empty((_UNITS_AT_ONCE * MOST_BLOCKS + 1, 64), np.int16),
         np.empty(3 * _HELD_ROWS * pitch, np.uint8),
@@ -48,18 +49,24 @@ def workspace(width: int, scan_bytes: int) -> tuple[np.ndarray, ...]:
 
 
 @kernel
-def decode_files(jobs, first, stop, marks, marked, out, origin, space):  # type: ignore[no-untyped-def]
+def decode_files(jobs, first, stop, out, origin, space):  # type: ignore[no-untyped-def]
     """Write the RGB of files ``first`` to ``stop``. Returns the first that fails, or ``stop``.
 
-    A job is a row of ``jpeg_header.survey``; the window's top, left, bottom and right; its start
-    in ``out`` after ``origin``, and its pitch; and the start, number and interval of its ``marks``.
+    A job is a row of ``jpeg_header.survey``; a window's top, left, height and width; the top, left,
+    bottom and right of the part that is needed; the window's start in ``out``, after ``origin``;
+    and zeros, or the address, number and interval of the marks, and whether they are known.
     """
-    header, blocks, stream, tables, built, steps = space[:6]
+    header, blocks, stream, tables, built, steps, lone_mark = space[:7]
     for n in range(first, stop):
-        height, width, units, scan_bytes, address, size, top, left, bottom, right = jobs[n, :10]
-        start, pitch, first_mark, mark_count, every = jobs[n, 10:]
+        height, width, units, scan_bytes, address, size, y, x, rows, across = jobs[n, :10]
+        top, left, bottom, right, start, marks, mark_count, every, marked = jobs[n, 10:]
+        if not (
+            0 <= y <= top < bottom <= y + rows <= height
+            and 0 <= x <= left < right <= x + across <= width
+        ):
+            return n
         data = view(address, size)
-        if not (height and jpeg_header.read_header(data, header, blocks)):
+        if not jpeg_header.read_header(data, header, blocks):
             return n
         image = header[0], header[1], header[2], header[3], header[4], header[5], header[INTERVAL]
         unit, scan = blocks[: header[BLOCKS]], data[header[SCAN] :]
@@ -69,9 +76,10 @@ def decode_files(jobs, first, stop, marks, marked, out, origin, space):  # type:
         if length < 0 or not _set_tables(data, header, unit, length, tables, built, steps):
             return n
         coded = stream[: length + SLACK_BYTES], tables, steps, unit, image
-        noted = marks[first_mark : first_mark + mark_count], every, marked[n]
-        window, target = (top, left, bottom, right), out[origin + start :]
-        if not _decode_window(*coded, window, *noted, target, pitch, space[6:]):
+        noted = words(marks, mark_count) if marks else lone_mark, every or units, marked
+        window = top, left, bottom, right
+        target = out[origin + start + 3 * ((top - y) * across + left - x) :]
+        if not _decode_window(*coded, window, *noted, target, 3 * across, space[7:]):
             return n
     return stop
 
@@ -196,4 +204,4 @@ def _decode_window(  # type: ignore[no-untyped-def]
                 to_rgb(0, planes, luma, groups, sums, blue, blue, 0, 0, line)
             copy_run(line, 3 * (left - start), out, (y - top) * out_pitch, 3 * (right - left))
             y += 1
-    return marked or read_units(*scan, units, coefficients, ignored, np.int64(0))
+    return marked != 0 or read_units(*scan, units, coefficients, ignored, np.int64(0))

@@ -62,15 +62,12 @@ def index(monkeypatch):
 def by_kernels(data, window, index):
     """None if they leave the file to another decoder. Nothing round the window may change."""
     files, (top, left, bottom, right) = [np.frombuffer(data, np.uint8)], window
-    framed = np.full((bottom - top + 2, right - left + 2, 3), 77, np.uint8)
-    places = np.array([[framed.strides[0] + 3, framed.strides[0]]])
-    found = jpeg_baseline.survey(files)
-    done = jpeg_baseline.decoder(files, found, np.array([window]), places, index)(
-        0, 1, framed.ravel(), 0
-    )
+    framed = np.full((bottom - top + 2, right - left, 3), 77, np.uint8)
+    cut = np.array([[top, left, bottom - top, right - left]])
+    decode = jpeg_baseline.decoder(files, jpeg_baseline.survey(files), cut, [window], [0], index)
+    done = decode(0, 1, framed.ravel(), framed.strides[0])
     assert (framed[[0, -1]] == 77).all()
-    assert (framed[:, [0, -1]] == 77).all()
-    return framed[1:-1, 1:-1] if done else None
+    return framed[1:-1] if done else None
 
 
 def random_window(rng, height, width):

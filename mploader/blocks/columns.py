@@ -73,7 +73,7 @@ class Virtual:
 
 def bounds_of(lengths: np.ndarray) -> np.ndarray:
     bounds = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=bounds[1:])
+    np.add.accumulate(lengths, 0, np.int64, bounds[1:])
     return bounds
 
 

@@ -6,6 +6,7 @@ comes, into memory that the next one reuses.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -60,7 +61,7 @@ class Regions(Virtual):
     ) -> None:
         self.sources, self.cuts, self.depth, self.dtype = sources, cuts, depth, dtype
         self.method, sizes = method, self.sizes
-        if len(sizes) and (sizes == sizes[0]).all():
+        if len(sizes) == 1 or (len(sizes) and (sizes == sizes[0]).all()):
             self.row_shape = (*sizes[0].tolist(), *depth)
 
     @classmethod
@@ -139,7 +140,7 @@ class Regions(Virtual):
     def settle(self) -> Column:
         if not len(self):
             return np.empty((0, *self.row_shape), self.dtype) if self.row_shape else []
-        out = slots.empty((int(self._bounds()[-1]),), self.dtype)
+        out = slots.empty((int(self._bounds[-1]),), self.dtype)
         self.renderer()(0, len(self), out)
         if self.row_shape:
             return out.reshape(len(self), *self.row_shape)
@@ -147,6 +148,7 @@ class Regions(Virtual):
             out, np.column_stack([self.sizes, *[np.full(len(self), d) for d in self.depth]])
         )
 
+    @functools.cached_property
     def _bounds(self) -> np.ndarray:
         return columns.bounds_of(self.sizes.prod(axis=1) * math.prod(self.depth))
 
@@ -157,7 +159,7 @@ class Regions(Virtual):
         if self.method and resampling.kernel_suits(self.dtype, self.depth, self.method):
             resample = resampling.by_kernel(self._table(), math.prod(self.depth), self.method)
             return lambda first, stop, out: resample(first, stop, out.ctypes.data)
-        bounds, cuts = self._bounds().tolist(), self.cuts.tolist()
+        bounds, cuts = self._bounds.tolist(), self.cuts.tolist()
         sources = self.sources if isinstance(self.sources, list) else self.sources.views()
 
         def render(first: int, stop: int, out: np.ndarray) -> None:
@@ -175,9 +177,9 @@ class Regions(Virtual):
             resampling.needed(self.cuts),
             math.prod(self.depth),
         )
-        bounds = (places := self._bounds()).tolist()
+        bounds = self._bounds.tolist()
         if not self.method:
-            read = self.sources.reader(windows, needed, places[:-1])
+            read = self.sources.reader(windows, needed, self._bounds[:-1])
             return lambda first, stop, out: read(first, stop, out, -bounds[first])
 
         # Small windows are decoded a run at a time, so that they share the cost of each call.

@@ -14,7 +14,7 @@ from mploader.blocks.block import blame
 from mploader.blocks.columns import Selection
 from mploader.blocks.regions import Reader
 from mploader.formats import jpeg, jpeg_baseline
-from mploader.formats.jpeg_baseline import HEIGHT, LENGTH, WIDTH
+from mploader.formats.jpeg_baseline import HEIGHT, WIDTH
 from mploader.formats.jpeg_index import ScanIndex
 from mploader.formats.pictures import MAX_PIXELS, Picture
 
@@ -48,20 +48,20 @@ class Album:
     ) -> Album:
         """Our JPEG kernels are slow to load, so they are used only with an ``index``."""
         found = jpeg_baseline.survey(files, index is not None and mode == "RGB")
-        pixels = found[:, HEIGHT] * found[:, WIDTH]
-        found[pixels > np.minimum(jpeg.PIXELS_PER_BYTE * found[:, LENGTH], MAX_PIXELS)] = 0
         pictures: list[Picture | None] = [None] * len(files)
-        for number in np.flatnonzero((found[:, HEIGHT] == 0) | apply_exif).tolist():
-            picture = Picture(files[number], mode, apply_exif)
-            if picture.turned or not found[number, HEIGHT]:
-                pictures[number], found[number] = picture, 0
+        for number, (height, width, _, _, _, length) in enumerate(found.tolist()):
+            ours = 0 < height * width <= min(jpeg.PIXELS_PER_BYTE * length, MAX_PIXELS)
+            if apply_exif or not ours:
+                picture = Picture(files[number], mode, apply_exif)
+                if picture.turned or not ours:
+                    pictures[number], found[number] = picture, 0
         return cls(files, found, pictures, origins, (3,) if mode == "RGB" else (), index)
 
     def __len__(self) -> int:
         return len(self.files)
 
     def sizes(self) -> np.ndarray:
-        sizes = self.found[:, [HEIGHT, WIDTH]]
+        sizes = self.found[:, HEIGHT : WIDTH + 1].copy()
         if others := [picture.shape[:2] for picture in self.pictures if picture]:
             sizes[sizes[:, 0] == 0] = others
         return sizes
@@ -81,9 +81,7 @@ class Album:
         return cls(files, found, pictures, origins, parts[0].depth, index)
 
     def reader(self, windows: np.ndarray, needed: np.ndarray, offsets: np.ndarray) -> Reader:
-        pitches, skipped = 3 * windows[:, 3], needed[:, :2] - windows[:, :2]
-        places = np.column_stack([offsets + skipped[:, 0] * pitches + 3 * skipped[:, 1], pitches])
-        decode = jpeg_baseline.decoder(self.files, self.found, needed, places, self.index)
+        decode = jpeg_baseline.decoder(self.files, self.found, windows, needed, offsets, self.index)
 
         def read(first: int, stop: int, out: np.ndarray, origin: int) -> None:
             while first < stop:

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from mploader.blocks import bulk
-from mploader.blocks.columns import bounds_of
 from mploader.formats.jpeg_index import ScanIndex
 
 HEIGHT, WIDTH, UNITS, SCAN_BYTES, ADDRESS, LENGTH = range(6)  # the columns of a survey
@@ -36,47 +35,40 @@ def decoder(
     files: Sequence[np.ndarray],
     found: np.ndarray,
     windows: np.ndarray,
-    places: np.ndarray,
+    needed: np.ndarray,
+    offsets: np.ndarray,
     index: ScanIndex | None,
 ) -> Callable[[int, int, np.ndarray, int], int]:
-    """A function ``(first, stop, out, origin)`` that writes the RGB of those files' ``windows``.
+    """A ``regions.Reader`` of these files, whose survey is ``found``.
 
-    ``found`` is their survey. A window is a top, left, bottom and right, and a place is where it
-    starts in the vector ``out``, after ``origin``, and its pitch. The function stops at a file that
-    is unusual or damaged, and returns its number, or else ``stop``. That never depends on the
-    window: only a sound file is ever indexed, and one that is not indexed is read to its end.
+    It stops at a file that is unusual or damaged, and returns its number, or else ``stop``. That
+    never depends on the window: only a sound file is ever indexed, and one that is not indexed is
+    read to its end.
     """
-    if not found[:, HEIGHT].any():
+    _, width, _, scan_bytes, _, _ = found.max(axis=0).tolist()
+    if not width:
         return lambda first, *_: first
-    inside = (
-        (windows[:, :2] >= 0) & (windows[:, :2] < windows[:, 2:]) & (windows[:, 2:] <= found[:, :2])
-    )
-    if (found[~inside.all(axis=1), HEIGHT]).any():
-        raise IndexError("each window must lie in its image")
-    units, sizes = np.maximum(found[:, UNITS], 1), np.maximum(found[:, SCAN_BYTES], 1)
-    cropped = (windows[:, 2:] - windows[:, :2] != found[:, [HEIGHT, WIDTH]]).any(axis=1)
-    indexed = cropped & (found[:, SCAN_BYTES] > LEAST_INDEXED_BYTES) & bool(index)
-    every = np.minimum(np.where(indexed, -(-units * MARK_BYTES // sizes), units), units)
-    bounds = bounds_of(counts := -(-units // every))
-    marks, marked = np.empty(bounds[-1], np.int64), np.zeros(len(files), bool)
-    jobs = np.column_stack([found, windows, places, bounds[:-1], counts, every])
-    space = _scratch.space(*found[:, [WIDTH, SCAN_BYTES]].max(axis=0).tolist())
-    unsought = deque(
-        (n, marks[bounds[n] : bounds[n + 1]]) for n in np.flatnonzero(indexed).tolist()
-    )
-    unknown: deque[tuple[int, bytes, np.ndarray]] = deque()
+    jobs, space = np.zeros((len(files), 19), np.int64), _scratch.space(width, scan_bytes)
+    jobs[:, :6], jobs[:, 6:10], jobs[:, 10:14], jobs[:, 14] = found, windows, needed, offsets
+    indexable = index and scan_bytes > LEAST_INDEXED_BYTES
+    unsought = deque(enumerate(jobs.tolist()) if indexable else ())
+    unknown: deque[tuple[int, bytes, np.ndarray]] = deque()  # files whose marks are to be kept
+    held: list[np.ndarray] = []  # the marks whose addresses are in ``jobs``
 
     def decode(first: int, stop: int, out: np.ndarray, origin: int) -> int:
         while index and unsought and unsought[0][0] < stop:
-            number, its = unsought.popleft()
-            key, marked[number] = index.find(files[number].data, its)
-            if not marked[number]:
-                unknown.append((number, key, its))
-        done: int = _kernels().decode_files(jobs, first, stop, marks, marked, out, origin, space)
+            number, (height, width, units, size, *rest) = unsought.popleft()
+            if size > LEAST_INDEXED_BYTES and rest[6:10] != [0, 0, height, width]:
+                every = min(-(-units * MARK_BYTES // size), units)
+                held.append(marks := np.empty(-(-units // every), np.int64))
+                key, known = index.find(files[number].data, marks)
+                jobs[number, 15:] = bulk.address(marks), len(marks), every, known
+                unknown.extend([] if known else [(number, key, marks)])
+        done: int = _kernels().decode_files(jobs, first, stop, out, origin, space)
         while index and unknown and unknown[0][0] < done:
-            number, key, its = unknown.popleft()
+            number, key, marks = unknown.popleft()
             if number >= first:
-                index.add(key, its)
+                index.add(key, marks)
         return done
 
     return decode
