@@ -35,6 +35,7 @@ class Word:
         return self._value
 
     __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
+    __floordiv__ = _operator("udiv")
     __and__, __or__, __rshift__ = _operator("and_"), _operator("or_"), _operator("lshr")
     __lt__, __gt__ = _operator("icmp_signed", "<"), _operator("icmp_signed", ">")
     equals, differs = _operator("icmp_signed", "=="), _operator("icmp_signed", "!=")

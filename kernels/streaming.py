@@ -13,7 +13,7 @@ from llvmlite import ir
 from mploader.kernels import native
 from mploader.kernels.assembly import WORD, Function, Word
 
-_LINE_BYTES, _READ_AHEAD_BYTES = 64, 512
+_LINE_BYTES, _READ_AHEAD_BYTES, _PIECE_BYTES = 64, 512, 512 << 10
 _LINE, _INT32 = ir.VectorType(WORD, _LINE_BYTES // 8), ir.IntType(32)
 
 
@@ -32,17 +32,37 @@ def copy(cold: bool) -> Callable[..., None]:
     return native.load(name, 3, text, "streaming")
 
 
-def gather() -> Callable[..., None]:
-    """The kernel ``(target, step, sources, count, nbytes)``: a cold ``copy`` from each."""
+def gather(cold: bool) -> Callable[..., None]:
+    """The kernel that makes a ``copy`` from each of many sources, in pieces that threads share.
+
+    It takes the address of these int64: the target, the step between its rows, the address of the
+    sources, their number, the bytes of each, the threads to add, and 0. Those threads end with it.
+    """
+    name = "gather_cold" if cold else "gather"
 
     def text() -> str:
-        code = Function("stream_each", 5)
-        target, step, sources, count, nbytes = code.arguments
-        with code.each(0, count) as row:
-            _stream(code, True, target + row * step, sources[row], nbytes)
-        return _finished(code)
+        code = Function(name, 1)
+        (job,), builder, thread = code.arguments, code.builder, code.scratch(1)
+        target, step, sources, count, nbytes, helpers = (job[n] for n in range(6))
+        started = code.variable(0)
+        with code.when(helpers > 0):  # each thread starts the next
+            job[5] = helpers - 1
+            arguments = thread.value, WORD(0), builder.ptrtoint(builder.function, WORD), job.value
+            failure = builder.sext(code.call("pthread_create", _INT32, *arguments), WORD)
+            started.set(Word(builder, failure).equals(0).choose(1, 0))
+        pieces = nbytes // _PIECE_BYTES + 1
+        with code.loop() as only_while:
+            taken = builder.atomic_rmw("add", (job + 48).pointer(WORD), WORD(1), "monotonic")
+            only_while((row := (number := Word(builder, taken)) // pieces) < count)
+            piece = number - row * pieces
+            start, stop = (nbytes * end // pieces for end in (piece, piece + 1))
+            _stream(code, cold, target + row * step + start, sources[row] + start, stop - start)
+        builder.fence("seq_cst")
+        with code.when(started > 0):
+            code.call("pthread_join", _INT32, thread[0].value, WORD(0))
+        return code.finish()
 
-    return native.load("stream_each", 5, text, "streaming")
+    return native.load(name, 1, text, "streaming")
 
 
 def _stream(code: Function, cold: bool, target: Word, source: Word, nbytes: Word) -> None:

@@ -9,6 +9,7 @@ from torch.utils import data
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from mploader import DataLoader
+from mploader.blocks import streaming
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -25,6 +26,15 @@ def test_every_sample_structure_collates_as_in_torch(name):
     check(lambda: Stream(SAMPLES[name]), batch_size=4)
     if name != "mappings":  # a proxy does not pickle, and torch then hangs
         check(lambda: Made(SAMPLES[name], 10), None, [None], batch_size=4, num_workers=1)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("odd", [np.asarray, np.asfortranarray, np.float64, np.transpose])
+def test_batches_too_large_for_the_cache_collate_as_in_torch(workers, odd):
+    streaming.prepare()
+    table = np.random.default_rng(0).random((9, 1024, 1025), np.float32)
+    samples = [*table[:5], odd(table[5]), *table[6:]]
+    check(lambda: samples, None, [None], batch_size=4, num_workers=workers)
 
 
 def reseed(worker):

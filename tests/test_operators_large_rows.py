@@ -1,10 +1,13 @@
 """Rows large enough to be copied in bulk, or to travel as numbers."""
 
 import numpy as np
+import psutil
 import pytest
+from conftest import eventually
 
 import mploader as ml
 from mploader.blocks import streaming
+from mploader.engine.dispatch import Dispatcher
 from mploader.plan import lending
 
 VALUES = np.random.default_rng(0).integers(0, 1000, (60, 5003), np.int32)
@@ -72,10 +75,59 @@ def test_a_bulk_copy_writes_its_bytes_and_no_others(size, cold):
         np.testing.assert_array_equal(target, np.pad(part, (64 + shift, 128 - shift)))
 
 
+@pytest.mark.parametrize(("count", "size"), [(1, 9_000_001), (7, 1_048_577), (999, 9001)])
+@pytest.mark.parametrize("cpus", [1, 2, 9])
+def test_threads_that_share_a_copy_write_each_byte_and_end(monkeypatch, count, size, cpus):
+    monkeypatch.setattr(streaming, "_cpus", lambda: cpus)
+    streaming.prepare()
+    source = np.random.default_rng(size).integers(1, 256, (count, size), np.uint8)
+    target, threads = np.zeros((count, size + 70), np.uint8), psutil.Process().num_threads()
+    assert streaming.helpers_for(source.nbytes) == min(cpus, source.nbytes >> 21, 4) - 1
+    sources = [row.ctypes.data for row in source[::-1]]
+    streaming.gather(target.ctypes.data + 3, size + 70, sources, size, cold=cpus > 1)
+    np.testing.assert_array_equal(target, np.pad(source[::-1], ((0, 0), (3, 67))))
+    assert eventually(lambda: psutil.Process().num_threads() <= threads)
+
+
+def generated(workers=2):
+    def generate():
+        return ((row, n, {"half": row[: 2000 + n]}) for n, row in enumerate(VALUES))
+
+    return ml.GeneratorDataset(generate, ["x", "n", "more"], num_parallel_workers=workers)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_workers_are_not_sent_large_columns_that_they_only_carry(monkeypatch, workers):
+    sent, start = [], Dispatcher._start
+    monkeypatch.setattr(Dispatcher, "_start", lambda d, t: sent.append(t[1].nbytes) or start(d, t))
+    dataset = generated(workers).filter(lambda n: n % 3 > 0, "n").rename("x", "y")
+    dataset = dataset.map(lambda n: (n, -n), "n", ["n", "x"]).project(["y", "n", "more", "x"])
+    found = list(dataset)
+    assert [n for _, n, _, _ in found] == [n for n in range(60) if n % 3]
+    for y, n, more, x in found:
+        np.testing.assert_array_equal(y, VALUES[n])
+        np.testing.assert_array_equal(more["half"], VALUES[n, : 2000 + n])
+        assert x == -n
+    assert 0 < sum(sent) < VALUES[0].nbytes
+
+
+def test_a_column_is_sent_if_a_later_step_reads_it_under_another_name():
+    dataset = generated().map(abs, "n").rename("x", "y").map(np.negative, "y").project("y")
+    np.testing.assert_array_equal([y for (y,) in dataset], -VALUES)
+
+
+def test_the_rows_before_a_failure_get_their_large_columns():
+    found = []
+    with pytest.raises(OSError, match="damaged"):
+        found.extend(generated().filter(odd_but_not_nine, "n"))
+    np.testing.assert_array_equal([x for x, _, _ in found], VALUES[1:9:2])
+
+
 @pytest.mark.parametrize(
     "batched",
     [
         lambda d: d.shuffle(9).batch(4),
+        lambda d: d.map(abs, "n").batch(4),
         lambda d: d.map(np.copy, "x").shuffle(9).batch(4),
         lambda d: d.bucket_batch_by_length(["x"], [9], [3, 4]),
         lambda d: d.padded_batch(5, pad_info={"x": ([5010], 7)}),

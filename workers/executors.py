@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import multiprocessing
 import os
 import sys
 import threading
@@ -163,10 +164,19 @@ class ThreadExecutor(Executor):
             return
         self._threads.shutdown(wait=False, cancel_futures=True)
         # The collector may close us from one of our own threads, which cannot wait for itself.
-        if not threading.current_thread().name.startswith("mploader_"):
+        if not on_worker_thread():
             running = [future for t in self._busy.copy().values() if (future := t.outcome)]
             futures.wait(running, _THREAD_GRACE_S)
         super().close()
+
+
+def on_worker_thread() -> bool:
+    return threading.current_thread().name.startswith("mploader_")
+
+
+def in_worker() -> bool:
+    """Whether this is a thread or a process of a pool's, ours or another loader's."""
+    return on_worker_thread() or multiprocessing.current_process().daemon
 
 
 def forked_away(owner: int) -> RuntimeError:

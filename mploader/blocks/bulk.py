@@ -27,7 +27,7 @@ def copy_row(target: int, row: np.ndarray) -> None:
     streaming.copy(target, address(row), row.nbytes, cold)
 
 
-def copy_from(sources: np.ndarray, out: np.ndarray) -> np.ndarray:
+def copy_from(sources: np.ndarray | list[int], out: np.ndarray) -> np.ndarray:
     """Fill each row of ``out``, which must suit, from one of these addresses. Returns ``out``."""
     streaming.gather(address(out[0]), out.strides[0], sources, out[0].nbytes)
     return out
@@ -46,8 +46,11 @@ def copy_rows(rows: Sequence[np.ndarray], out: np.ndarray) -> np.ndarray:
     """``out[i] = rows[i]``, casting if need be. Returns ``out``."""
     first = out[0, ...]
     start, form = suits(first) and address(first), (first.dtype, first.shape)
+    plain = [start and row.flags.c_contiguous and (row.dtype, row.shape) == form for row in rows]
+    if all(plain) and streaming.helpers_for(out.nbytes):
+        return copy_from([*map(address, rows)], out)
     for index, row in enumerate(rows):
-        if start and row.flags.c_contiguous and (row.dtype, row.shape) == form:
+        if plain[index]:
             copy_row(start + index * out.strides[0], row)
         else:
             out[index] = row

@@ -19,7 +19,7 @@ class FileChanged(OSError):
     """A file is no longer the one that its dataset was built on. No one sample is to blame."""
 
 
-class Ahead(tuple[Any, ...]):
+class Early(tuple[Any, ...]):
     """A task of an epoch that has not begun. Its outcome is a ``Stored``."""
 
 
@@ -75,7 +75,7 @@ def watched(run: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
     def run_watched(task: Any) -> Any:
         outer = _task.checks, _task.files
-        files = dict[str, State]() if type(task) is Ahead else None
+        files = dict[str, State]() if type(task) is Early else None
         _task.checks, _task.files = [], files
         try:
             try:

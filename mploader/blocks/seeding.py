@@ -11,14 +11,13 @@ import contextlib
 import functools
 import random
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from mploader.blocks import payback, twisters
-from mploader.workers import system
+from mploader.workers import executors, system
 
 _numpy: Any = np.random  # its type stubs lack the bit generator's accessors
 _ROW_BITS = np.random.MT19937(0)  # what NumPy's global generator draws from during a row
@@ -48,11 +47,6 @@ def _save() -> Saved:
 def _restore(saved: Saved) -> None:
     for function, *arguments in saved:
         function(*arguments)
-
-
-def _shares_generators() -> bool:
-    """On an executor's thread, the generators are in use by other threads at the same time."""
-    return threading.current_thread().name.startswith("mploader_")
 
 
 class PrivateRandomness:
@@ -89,7 +83,7 @@ def seeded_rows(seeds: np.ndarray) -> Iterator[Iterator[Any]]:
 
     ``seeds`` is a uint64 a row. On leaving, the generators are as they were.
     """
-    if _shares_generators():
+    if executors.on_worker_thread():  # the generators are in use by other threads
         yield iter(seeds)
         return
     saved = _save()

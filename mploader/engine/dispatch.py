@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mploader.blocks import streaming
 from mploader.blocks.block import Block
-from mploader.blocks.freshness import Ahead, Stored
+from mploader.blocks.freshness import Early, Stored
 from mploader.engine import tasks
 from mploader.engine.tasks import Task
+from mploader.engine.withheld import Withheld
+from mploader.plan.base import Stage
 from mploader.plan.cursor import Cursor
 from mploader.workers.errors import WorkerDied
 from mploader.workers.executors import Executor, Ticket
@@ -24,7 +26,7 @@ class Dispatcher:
 
     def __init__(self, executor: Executor, recipe: int, prefetch: int, least: int = 1) -> None:
         self._executor, self._recipe, self._prefetch = executor, recipe, prefetch
-        self._pending: deque[tuple[Task, Ticket]] = deque()
+        self._pending: deque[tuple[Task, Ticket, Withheld | None]] = deque()
         self._size = self._least = least
         self._window = max(executor.size * min(prefetch, 2), 1)
         self._next = (-1, 0)  # the epoch and position of the next task to submit
@@ -38,7 +40,7 @@ class Dispatcher:
         finished = not length
         while not finished:
             if pending:
-                task, ticket = pending.popleft()
+                task, ticket, _ = pending.popleft()
                 finished = task[3] == length
             else:
                 ticket = None
@@ -51,11 +53,12 @@ class Dispatcher:
                 stop = min(start - (-length // count), length)
                 self._next = (ahead, stop) if stop < length else (ahead + 1, 0)
                 coming = self._recipe, ahead, start, stop
-                self._submit(coming if ahead == epoch else Ahead(coming))
+                self._submit(coming if ahead == epoch else Early(coming))
             if ticket is not None:
                 yield from self._collect(task, ticket)
 
-    def blocks(self, feed: Iterator[Block]) -> Iterator[Block]:
+    def blocks(self, feed: Iterator[Block], stages: Sequence[Stage] | None) -> Iterator[Block]:
+        """Given the ``stages``, it sends them only what they need."""
         self._drop_pending()
         pending, cursor = self._pending, Cursor(feed)
         failure: Exception | None = None
@@ -63,7 +66,7 @@ class Dispatcher:
             # Read one block at a time once a result is ready, so that a slow feed delays no row.
             try:
                 while not failure and len(pending) < self._window and cursor.available():
-                    self._submit((self._recipe, cursor.up_to(self._size).packed()))
+                    self._submit_block(cursor.up_to(self._size), stages)
                     if self._executor.ready(pending[0][1]):
                         break
             except Exception as error:
@@ -75,18 +78,22 @@ class Dispatcher:
             raise failure
 
     def _drop_pending(self) -> None:
-        self._executor.discard([ticket for _, ticket in self._pending])
+        self._executor.discard([ticket for _, ticket, _ in self._pending])
         self._pending.clear()
 
-    def _submit(self, task: Task) -> None:
-        self._pending.append((task, self._start(task)))
+    def _submit_block(self, block: Block, stages: Sequence[Stage] | None) -> None:
+        held = None if stages is None else Withheld(block, stages)
+        self._submit((self._recipe, (held.sent if held else block).packed()), held)
+
+    def _submit(self, task: Task, held: Withheld | None = None) -> None:
+        self._pending.append((task, self._start(task), held))
 
     def _start(self, task: Task) -> Ticket:
         # Stages may change their block in place, and ours must stay as it is for a second try.
         shared = self._executor.in_process and len(task) == 2
         return self._executor.submit(copy.deepcopy(task) if shared else task)
 
-    def _collect(self, task: Task, ticket: Ticket) -> Iterator[Block]:
+    def _collect(self, task: Task, ticket: Ticket, held: Withheld | None = None) -> Iterator[Block]:
         try:
             *blocks, seconds, nbytes, moved = self._result(task, ticket)
         except WorkerDied as death:
@@ -100,12 +107,14 @@ class Dispatcher:
         else:
             if moved and not self._executor.in_process:
                 streaming.note(moved)
-            self._adapt(tasks.size_of(task), seconds, nbytes)
+            self._adapt(tasks.size_of(task), seconds, nbytes + (held.nbytes if held else 0))
             if len(blocks[0]):
+                blocks, held = [held.restored(blocks[0])] if held else blocks, None
                 yield blocks.pop()  # not kept here, so that its memory is free once it is used
             return
         self._drop_pending()
-        yield from self._before_failure(task, failure)
+        before = self._before_failure(task, failure)
+        yield from map(held.restored, before) if held else before
 
     def _result(self, task: Task, ticket: Ticket) -> Any:
         outcome = self._executor.result(ticket)

@@ -9,12 +9,14 @@ from collections.abc import Generator, Iterator
 from functools import partial
 
 from mploader import extras
+from mploader.blocks import streaming
 from mploader.blocks.block import Block, pop_blame
 from mploader.config import Settings
 from mploader.engine import warmup
 from mploader.engine.dispatch import Dispatcher
 from mploader.engine.tasks import Work, least_size
 from mploader.plan.base import Node, Origins, Rows, Stream
+from mploader.plan.repairs import Sifting
 from mploader.plan.streams import Parallel, as_stream
 from mploader.workers import interrupts, system
 from mploader.workers.errors import WorkerDied
@@ -26,8 +28,8 @@ from mploader.workers.status import Report
 _TINY_S, _TINY_UNLESS_KEPT_S = 0.005, 0.05
 _MOST_DEFAULT_WORKERS = 32
 # Plain copies from the user's arrays need neither the GIL nor a fork for each epoch. Columns of
-# this size are shared among a few threads, which is enough to fill the memory bus.
-_THREAD_BYTES, _MOST_COPYING_THREADS = 4 << 20, 4
+# this size are shared among a few threads.
+_THREAD_BYTES = 4 << 20
 
 
 class Session:
@@ -88,7 +90,7 @@ class Session:
         if multiprocessing.current_process().daemon:  # another loader's worker may not have any
             return InlineExecutor(work)
         if nbytes is not None:
-            size = min(size, _MOST_COPYING_THREADS)
+            size = min(size, streaming.MOST_THREADS)
             return ThreadExecutor(work, size, self._policy) if size > 1 else InlineExecutor(work)
         tiny = warmup.warm(self.root) < (_TINY_S if self._sealed else _TINY_UNLESS_KEPT_S)
         if tiny and chooses:
@@ -113,7 +115,8 @@ class Session:
         dispatcher, feed = self._dispatchers[parallel], parallel.feed
         if isinstance(feed, Node):
             return dispatcher.positions(feed.length, epoch, self.reusable and self._sealed)
-        return dispatcher.blocks(feed.blocks(self, epoch))
+        stages = None if isinstance(parallel, Sifting) else parallel.stages  # its results have gaps
+        return dispatcher.blocks(feed.blocks(self, epoch), stages)
 
     def blocks(self, epoch: int, stream: Stream | None = None) -> Generator[Block, None, None]:
         """An epoch of the plan, or of one ``stream`` in it. Any failure ends the session."""

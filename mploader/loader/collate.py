@@ -16,12 +16,13 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from mploader.blocks import bulk, streaming
 from mploader.loader import private, tensors
 from mploader.loader.placing import Placer
 from mploader.workers import slots
 
 _ARRAY_TYPES = frozenset({np.ndarray, np.memmap})
-_dtype = operator.attrgetter("dtype")
+_dtype, _form = operator.attrgetter("dtype"), operator.attrgetter("dtype", "shape")
 
 
 def collate(
@@ -109,7 +110,9 @@ def _arrays(values: Sequence[Any], rules: _Rules) -> np.ndarray | None:
     ):  # NumPy checks the rest
         return None
     out = tensors.empty_array((len(values), *first.shape), first.dtype, rules.pool)
-    if len(values) == 1:
+    if out.nbytes >= streaming.COLUMN_BYTES and bulk.suits(first) and _alike(_form, values):
+        bulk.copy_rows(values, out)
+    elif len(values) == 1:
         out[0] = first
     else:
         np.concatenate(values, out=out.reshape(-1, *first.shape[1:]), casting="no")

@@ -24,7 +24,7 @@ from timing import Rate, rate, ratio, table
 SIZES = {"small": (100_000, 16, 256), "600 KB": (1024, 150_000, 16)}
 PER_ROW = " *"  # marks a case in which a Python function runs for each row
 AFTER = ("arrays", "filter", "generator")  # what the operator reads
-SOURCES = {"weighted sampler", "indexable source" + PER_ROW, "generator source" + PER_ROW}
+SOURCES = ("weighted sampler", "indexable source", "generator source", "ragged source")
 
 
 class Indexable:
@@ -72,6 +72,9 @@ def cases(ds: Any, size: str, after: str, options: dict[str, Any]) -> dict[str, 
         ),
         "padded_batch": lambda: rows().padded_batch(batch, pad_info=padding, **options),
         "bucket_batch_by_length": lambda: rows().bucket_batch_by_length(["x"], [9], [batch] * 2),
+        "ragged source, in buckets" + PER_ROW: lambda: ds.GeneratorDataset(
+            lambda: ((x[: width - n % 8 * width // 16], n) for x, n in generate()), ["x", "n"]
+        ).bucket_batch_by_length(["x"], [width * 3 // 4], [batch] * 2),
         "map, built-in": lambda: rows().map(ops.TypeCast(np.int32), "x", **options).batch(batch),
         "shuffle": lambda: rows().shuffle(batch * 8).batch(batch),
         "repeat": lambda: rows().repeat(2).batch(batch),
@@ -98,7 +101,11 @@ def cases(ds: Any, size: str, after: str, options: dict[str, Any]) -> dict[str, 
             batch
         ),
     }
-    return {name: case for name, case in every.items() if after == "arrays" or name not in SOURCES}
+    return {
+        name: case
+        for name, case in every.items()
+        if after == "arrays" or not name.startswith(SOURCES)
+    }
 
 
 def bare_copy(size: str, seconds: float) -> Rate:
