@@ -11,7 +11,7 @@ from record_files import column, delimited, entry, example, feature, framed, wri
 
 import mploader as ml
 from mploader.formats import compressed
-from mploader.sources.records import indexed, packed, tfrecord
+from mploader.sources.records import packed, tfrecord
 
 
 def schema_of(**columns):
@@ -241,9 +241,28 @@ def test_large_compressed_data_is_shuffled_and_sharded_as_a_stream(tmp_path, mon
 
 
 def test_more_files_than_may_be_open(tmp_path, monkeypatch):
-    monkeypatch.setattr(indexed, "MOST_OPEN_FILES", 2)
+    monkeypatch.setattr("mploader.sources.mappings.MOST_KEPT", 2)
     dataset = ml.TFRecordDataset(numbered(tmp_path, [4] * 9), num_parallel_workers=0)
     assert sorted(ids(dataset)) == sorted(ids(dataset)) == list(range(36))
+
+
+@pytest.mark.parametrize("equal_rows", [True, False])
+def test_very_many_files_are_mixed_some_at_a_time(tmp_path, monkeypatch, equal_rows):
+    monkeypatch.setattr("mploader.sources.filesets.MOST_MIXED_FILES", 40)
+    files = numbered(tmp_path, [8] * 103 + [0])
+    ml.config.set_seed(0)
+    dataset = ml.TFRecordDataset(files, num_parallel_workers=0)
+    first, second = ids(dataset), ids(dataset)
+    assert sorted(first) == sorted(second) == list(range(824))
+    early = [{row // 8 for row in epoch[:70]} for epoch in (first, second)]
+    assert all(9 <= len(some) <= 11 for some in early)
+    assert len(early[0] & early[1]) < 5
+    assert np.mean(np.diff(np.array(first) // 8) == 0) < 0.2
+    shards = [
+        ids(ml.TFRecordDataset(files, num_shards=2, shard_id=n, shard_equal_rows=equal_rows))
+        for n in range(2)
+    ]
+    assert sorted(shards[0] + shards[1]) == list(range(824))
 
 
 def test_a_dropped_column_is_not_decoded(tmp_path):

@@ -163,6 +163,21 @@ def permutation(length: int, seed: OrderSeed) -> Order:
     return Listed(length, PerEpoch(seed, lambda rng: rng.permutation(length)))
 
 
+class Stretches(Order):
+    """Each stretch of ``size`` rows in turn, in a new order every epoch."""
+
+    def __init__(self, length: int, size: int, seed: OrderSeed) -> None:
+        self.length, self.size = length, size
+        self.whole, self.last = permutation(size, seed), permutation(length % size, seed)
+
+    def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray:
+        inside, is_last = positions % self.size, positions >= self.length - self.last.length
+        rows = positions - inside + self.whole.rows(inside, epoch)
+        if is_last.any():
+            rows[is_last] = self.length - self.last.length + self.last.rows(inside[is_last], epoch)
+        return rows
+
+
 def first(order: Order, count: int | None) -> Order:
     """At most ``count`` positions of ``order``."""
     return order if count is None or count >= order.length else Composed(Span(0, count), order)

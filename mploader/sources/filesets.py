@@ -19,6 +19,7 @@ from mploader.sources.files import DataFile, PathLike, resolve
 from mploader.sources.remote import RemotePath, fetch_ahead, is_url, look_up
 
 Patterns = PathLike | Sequence[PathLike]
+MOST_MIXED_FILES = 4096  # among more, a full shuffle would open a file for each row
 
 
 def expand(name: str, patterns: Patterns) -> list[DataFile]:
@@ -118,6 +119,7 @@ class FileSampler(BuiltinSampler, abstract=True):
     Without it, a shard is every ``num_shards``-th file.
 
     With ``runs``, the lengths of each file's pieces, a global shuffle moves only whole pieces.
+    Of over ``MOST_MIXED_FILES`` it shuffles the files, and mixes a quarter of that many at a time.
     ``within_files`` shuffles the rows inside each file.
     """
 
@@ -175,10 +177,15 @@ class FileSampler(BuiltinSampler, abstract=True):
         if self.mode is Shuffle.FILES or self.within_files:
             outer = seed if self.mode else None
             return Runs(starts, self.counts[ours], outer, seed if self.within_files else None)
+        counts = self.counts[ours]
+        if self.shuffles and len(counts) > MOST_MIXED_FILES and counts.any():
+            files = Runs(starts, counts, seed)
+            size = -(-files.length // -(-4 * len(counts) // MOST_MIXED_FILES))
+            return orders.Composed(orders.Stretches(files.length, size, seed.salted(0)), files)
         if self.equal_rows or self.num_shards == 1:
             size = population.size
             return orders.permutation(size, seed) if self.shuffles else orders.Span(0, size)
-        files = Runs(starts, self.counts[ours], None)
+        files = Runs(starts, counts, None)
         if self.shuffles:
             return orders.Composed(orders.permutation(files.length, seed), files)
         return files

@@ -15,6 +15,7 @@ import numpy as np
 
 from mploader.workers import system
 
+MOST_KEPT = 20_000  # for later use, by all readers. The handler's table has room for more in use.
 _MOST_COPIED_BYTES = 16 << 20
 _owners: dict[int, object] = {}  # by row of the handler's table
 _free_rows: list[int] = []
@@ -65,6 +66,11 @@ def _copied(file: BinaryIO, size: int) -> np.ndarray:
         )
     file.seek(0)
     return np.frombuffer(file.read(size).ljust(size, b"\0"), np.uint8)
+
+
+def room() -> int:
+    """How many more mappings may be kept. It is negative if some should be let go."""
+    return MOST_KEPT - len(_owners)
 
 
 def guard() -> None:

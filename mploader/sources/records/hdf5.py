@@ -23,7 +23,7 @@ from mploader.pipeline.source import choose_sampler
 from mploader.samplers import Sampler, Shuffle
 from mploader.sources.derived import cached_index
 from mploader.sources.files import DataFile
-from mploader.sources.filesets import FileSampler, Patterns, by_part, expand
+from mploader.sources.filesets import MOST_MIXED_FILES, FileSampler, Patterns, by_part, expand
 from mploader.sources.perfile import shared
 from mploader.sources.records.indexed import RecordSource
 from mploader.sources.records.packed import HELD_BYTES, PackedDataset, Packing
@@ -156,7 +156,9 @@ def _map(source: HDF5Source, part: int) -> tuple[np.ndarray, dict[Stored, np.nda
 class _Reader:
     def __init__(self, source: HDF5Source) -> None:
         self._source, self._slabs = source, hdf5_rows.Slabs(HELD_BYTES)
-        self._mapped = functools.lru_cache(source.most_mapped)(functools.partial(_map, source))
+        self._mapped = functools.lru_cache(min(source.most_mapped, MOST_MIXED_FILES))(
+            functools.partial(_map, source)
+        )
 
     def __call__(self, rows: np.ndarray, dtypes: Dtypes) -> Mapping[str, Column]:
         source, count = self._source, len(rows)

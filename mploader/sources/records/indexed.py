@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 
@@ -11,12 +12,11 @@ from mploader.blocks.columns import Column
 from mploader.blocks.exact import BadRow
 from mploader.blocks.undecoded import Decode, Dtypes, undecoded
 from mploader.plan.source import Reader
+from mploader.sources import mappings
 from mploader.sources.base import FileSource
 from mploader.sources.files import DataFile
 from mploader.sources.filesets import parts_of
 from mploader.sources.remote import most_mapped
-
-MOST_OPEN_FILES = 4096  # each costs a mapping or two, of which a process may have 65,530
 
 
 class RecordSource(FileSource):
@@ -27,7 +27,7 @@ class RecordSource(FileSource):
     ) -> None:
         super().__init__(files, counts)
         self.dtypes, self.columns = dtypes, tuple(dtypes)
-        self.most_mapped = most_mapped((file.path for file in files), MOST_OPEN_FILES)
+        self.most_mapped = most_mapped((file.path for file in files), mappings.MOST_KEPT)
 
     @abstractmethod
     def decoder(self) -> Decode:
@@ -72,13 +72,16 @@ class Locator:
 
         source, held = self._source, self._held
         parts, touched = parts_of(source.bounds, rows)
-        if len(held) > source.most_mapped:
-            self._held = held = {part: held[part] for part in touched if part in held}
-        for part in touched:
-            if part not in held:
-                data, index = held[part] = self._load(part)
-                places = data.ctypes.data, len(data), index.ctypes.data, index.nbytes
-                self._table[part] = source.bounds[part], *places
+        missing = [part for part in touched if part not in held]
+        room = min(source.most_mapped - len(held), mappings.room())
+        if missing and (excess := len(missing) - room) > 0:
+            wanted = set(touched)
+            for part in list(itertools.islice((p for p in held if p not in wanted), excess)):
+                del held[part]  # the oldest
+        for part in missing:
+            data, index = held[part] = self._load(part)
+            places = data.ctypes.data, len(data), index.ctypes.data, index.nbytes
+            self._table[part] = source.bounds[part], *places
         parts, rows = np.array(parts), np.array(rows)  # one type of array, so one compilation
         records = np.empty((len(skips), len(rows), 2), np.int64)
         for skip, out in zip(skips, records, strict=True):
