@@ -14,7 +14,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -37,17 +37,27 @@ def map_tensors(
     def walk(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
             return function(item)
-        if isinstance(item, MutableMapping):
-            clone = copy.copy(item)
-            clone.update({key: walk(inner) for key, inner in item.items()})
-            return clone
         if isinstance(item, Mapping):
-            return {key: walk(inner) for key, inner in item.items()}
-        if isinstance(item, tuple) and hasattr(item, "_fields"):
-            return type(item)(*map(walk, item))
-        return type(item)(map(walk, item)) if type(item) in (list, tuple) else other(item)
+            return rebuilt(item, [walk(inner) for _, inner in item.items()])
+        is_sequence = type(item) in (list, tuple) or _is_named_tuple(item)
+        return rebuilt(item, map(walk, item)) if is_sequence else other(item)
 
     return walk(value)
+
+
+def rebuilt(container: Any, items: Iterable[Any]) -> Any:
+    """A mapping or sequence like ``container``, with these in place of its values."""
+    if not isinstance(container, Mapping):
+        return type(container)(*items) if _is_named_tuple(container) else type(container)(items)
+    made = dict(zip(container, items, strict=True))
+    if not isinstance(container, MutableMapping):
+        return made
+    (clone := copy.copy(container)).update(made)
+    return clone
+
+
+def _is_named_tuple(item: Any) -> bool:
+    return isinstance(item, tuple) and hasattr(item, "_fields")
 
 
 class Transfer:

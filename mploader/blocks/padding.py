@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import bulk
+from mploader.blocks import bulk, columns
 from mploader.workers import slots
 
 
@@ -41,6 +41,8 @@ def padded_rows(
 ) -> np.ndarray:
     """Each array cut or filled to ``shape``, as the rows of one."""
     filler = _filler(dtype, value)
+    if dtype.kind in "biufc" and all(array.shape == shape for array in arrays):
+        return columns.stacked(arrays, dtype)
     out = slots.empty((len(arrays), *shape), filler.dtype)
     heavy = out.nbytes >= bulk.ROW_BYTES * len(arrays)
     if not heavy:

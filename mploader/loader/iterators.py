@@ -46,7 +46,7 @@ class Memory:
         self.ledger: Ledger | None = None
         self.loaded: Loaded | None = None  # until a pass has been asked for a batch
         self.behind: dict[str, Any] | None = None  # the bookmark, while a batch is read ahead
-        self.uploader: Any = None  # kept, with the memory that it locks
+        self.uploader: Any = None  # kept, since it learns whether pages may be locked
 
     def __reduce__(self) -> Any:
         return Memory, ()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+
+from mploader.device import rebuilt
 
 
 def length(batch: Any) -> int:
@@ -46,11 +47,6 @@ def _each_field(function: Callable[..., Any], first: Any, *others: Any) -> Any:
         return function(first, *others)
     if any(len(other) != len(first) for other in others):
         raise ValueError("the batches have different fields")
-    if isinstance(first, Mapping):
-        made = {key: _each_field(function, first[key], *(o[key] for o in others)) for key in first}
-        if not isinstance(first, MutableMapping):
-            return made
-        (clone := copy.copy(first)).update(made)
-        return clone
-    fields = [_each_field(function, *each) for each in zip(first, *others, strict=True)]
-    return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
+    keys = first if isinstance(first, Mapping) else range(len(first))
+    fields = [_each_field(function, first[key], *(other[key] for other in others)) for key in keys]
+    return rebuilt(first, fields)

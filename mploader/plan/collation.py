@@ -93,8 +93,6 @@ class Collate(Stage):
             return strings.stacked_text(arrays) if text else columns.stacked(arrays, dtype)
         largest = np.max([shape for shape, _ in forms], axis=0).tolist()
         shape = _padded_shape(pad, largest, width)
-        if forms == {(shape, dtype)} and dtype.kind in "biufc" and pad.value is None:
-            return columns.stacked(arrays, dtype)
         return padding.padded_rows(arrays, shape, dtype, pad.value)
 
     def _unequal(
