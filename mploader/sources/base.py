@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -62,7 +62,8 @@ class FileSource(Source):
 
     def verify(self, rows: np.ndarray) -> None:
         """Raise ``FileChanged`` if one of these rows is in a file that has."""
-        for part in self._touched(rows):
+        freshness.visited(len(touched := self._touched(rows)))
+        for part in touched:
             try:
                 self.check_file(part)
             except FileChanged:
@@ -73,7 +74,7 @@ class FileSource(Source):
         """Overridden where a file's rows rest on other files too."""
         self.files[part].check(record)
 
-    def _touched(self, rows: np.ndarray) -> Iterable[int]:
+    def _touched(self, rows: np.ndarray) -> Sequence[int]:
         """The files of these rows, and others too if it is quicker to check them than to tell."""
         if len(self.counts) <= _FEW_FILES:
             return range(len(self.counts))
