@@ -30,6 +30,7 @@ _FUNCTIONS = (
     "PyLong_AsUnsignedLongLong",
     "PyLong_FromLongLong",
     "PyObject_CallNoArgs",
+    "PyObject_CallOneArg",
     "PyObject_VectorcallMethod",
     "PySequence_GetItem",
     "PySequence_Size",

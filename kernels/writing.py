@@ -3,9 +3,11 @@
 A writer has the slots ``SLOTS``, and takes a value of the type ``_usual`` in one of these ways:
 
 * with ``_array``, as its row ``_count``: a number, or an array of that shape and of ``_dtype``;
-* with ``_values``, at the end of that list;
+* with ``_values``, at the end of that list: a string, or a copy of an array of ``_dtype``;
 * with ``_fields``, an item for each of those writers: of a dict with ``_keys``, of a tuple or a
   list, or else the value itself.
+
+In place of a value of the type ``_foreign``, it takes what ``_convert`` makes of that.
 """
 
 from __future__ import annotations
@@ -23,7 +25,17 @@ from mploader.kernels import objects
 from mploader.kernels.assembly import Word, raw
 from mploader.kernels.objects import HEADER_BYTES, Method, type_of
 
-SLOTS = ("_array", "_count", "_dtype", "_fields", "_keys", "_usual", "_values")
+SLOTS = (
+    "_array",
+    "_convert",
+    "_count",
+    "_dtype",
+    "_fields",
+    "_foreign",
+    "_keys",
+    "_usual",
+    "_values",
+)
 _DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(7)  # the words of a PyArrayObject
 _INT, _C_CONTIGUOUS, _EQUAL = 0xFFFF_FFFF, 1, 2
 _TYPES = {kind.__name__: kind for kind in (np.ndarray, int, bool, tuple, list)}
@@ -41,7 +53,7 @@ def add(kind: type) -> Callable[[Any], Callable[[Any], Any]] | None:
     if not _layouts_hold():
         return None
     name = "_".join(["add_value", *map(str, places.values())])
-    constants = {"None": None, "add": "add", **_TYPES}
+    constants = {"None": None, "add": "add", "copy": "copy", **_TYPES}
     return objects.load(name, lambda: _Add(name, places).text(), "writing", constants)
 
 
@@ -77,19 +89,43 @@ class _Add(Method):
         return functools.reduce(operator.or_, tests)
 
     def text(self) -> str:
+        with self.when(type_of(self.value).equals(self.slot("_foreign"))):
+            array = self.python("PyObject_CallOneArg", self.slot("_convert"), self.value)
+            self.fail_if(array.equals(0))
+            failed = self._passed(self.writer, array)
+            self.python("Py_DecRef", array)
+            self.fail_if(failed)
+            self.succeed()
         with self.when(type_of(self.value).equals(self.slot("_usual"))):
-            with self.when(self.has("_values")):
+            for slot, way in ("_values", self._to_list), ("_array", self._to_array):
+                with self.when(self.has(slot)):
+                    way()
+                    self._hand_back()
+            self._to_fields()
+        self._hand_back()
+        return self.finish()
+
+    def _hand_back(self) -> None:
+        self.builder.ret(raw(self._method("add", self.writer, self.value)))
+
+    def _method(self, name: str, *arguments: Word) -> Word:
+        for index, argument in enumerate(arguments):
+            self.words[index] = argument
+        return self.python(
+            "PyObject_VectorcallMethod", self.constant(name), self.words, len(arguments), 0
+        )
+
+    def _to_list(self) -> None:
+        with self.either(self.is_a("ndarray")) as (array, text):
+            with array, self.when((self.value + HEADER_BYTES)[_DTYPE].equals(self.slot("_dtype"))):
+                self.fail_if((copy := self._method("copy", self.value)).equals(0))
+                failed = self.python("PyList_Append", self.slot("_values"), copy) < 0
+                self.python("Py_DecRef", copy)
+                self.fail_if(failed)
+                self.succeed()
+            with text:
                 self.fail_if(self.python("PyList_Append", self.slot("_values"), self.value) < 0)
                 self.succeed()
-            with self.either(self.has("_array")) as (in_array, in_fields):
-                with in_array:
-                    self._to_array()
-                with in_fields:
-                    self._to_fields()
-        self.words[0], self.words[1] = self.writer, self.value
-        result = self.python("PyObject_VectorcallMethod", self.constant("add"), self.words, 2, 0)
-        self.builder.ret(raw(result))
-        return self.finish()
 
     def _to_array(self) -> None:
         array, body = self.slot("_array") + HEADER_BYTES, self.value + HEADER_BYTES
@@ -125,7 +161,7 @@ class _Add(Method):
                 with several:
                     self._to_each(fields, self.python("PySequence_Tuple", self.value))
                 with lone:
-                    self.fail_if(self._passed(fields, 0, self.value))
+                    self.fail_if(self._passed(self.python("PyList_GetItem", fields, 0), self.value))
                     self._counted()
 
     def _to_each(self, fields: Word, items: Word) -> None:
@@ -135,7 +171,7 @@ class _Add(Method):
         fits = width.equals(self.python("PySequence_Size", items))
         with self.each(0, fits.choose(width, 0)) as index:
             item = self.python("PySequence_GetItem", items, index)
-            failed = self._passed(fields, index, item)
+            failed = self._passed(self.python("PyList_GetItem", fields, index), item)
             self.python("Py_DecRef", item)
             with self.when(failed):
                 self.python("Py_DecRef", items)
@@ -144,9 +180,8 @@ class _Add(Method):
         with self.when(fits):
             self._counted()
 
-    def _passed(self, fields: Word, index: Word | int, item: Word) -> Word:
-        """Give ``item`` to that one of the writers. True if it raised."""
-        writer = self.python("PyList_GetItem", fields, index)
+    def _passed(self, writer: Word, item: Word) -> Word:
+        """Give ``item`` to a writer. True if it raised."""
         result = Word(
             self.builder, self.builder.call(self.builder.function, [raw(writer), raw(item)])
         )

@@ -11,6 +11,7 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 
 import mploader as ml
 from mploader.blocks import columns, payback
@@ -35,6 +36,12 @@ VALUES = [
     lambda n: np.array(["a" * (1 + n % 2)]),
     lambda n: np.array(["long enough to be kept apart" * n], np.dtypes.StringDType()),
     lambda n: [n, 1.5],
+    lambda n: [7] * (n % 3 + 1),
+    lambda n: bytes([65 + n]),
+    lambda n: torch.tensor(n),
+    lambda n: torch.from_numpy(GRID)[n % 6],
+    lambda n: torch.from_numpy(GRID)[: n % 3, 1],
+    lambda n: np.arange(n),
     lambda n: GRID[n % 6],
     lambda n: GRID[n % 6, ::-1],
     lambda n: GRID[n % 6].astype(">f4"),
@@ -132,19 +139,22 @@ def test_the_kernel_survives_a_row_that_changes_while_it_is_written(monkeypatch)
 
 def test_no_reference_is_kept_or_lost(either_way):
     array, text, number = np.ones(3), "".join(["te", "xt"]), 2**40 + len(VALUES)
-    row = array, {text: number, "inner": {"text": text}}
-    watched = row, array, text, number, row[1]
+    tensor, ragged = torch.ones(2), np.ones(2)
+    row = array, {text: number, "inner": {"text": text}}, tensor, ragged
+    watched = row, array, text, number, row[1], tensor, ragged
     before = [*map(sys.getrefcount, watched)]
     gc.disable()
     try:
-        writer = RowWriter(1001)
+        writer = RowWriter(1002)
         add = writer.adder()
+        add((*row[:3], array))
         collections.deque(map(add, [row] * 1000), 0)
         with pytest.raises(TypeError):
-            add((array, {text: number, "inner": {"text": None}}))
+            add((array, {text: number, "inner": {"text": None}}, tensor, ragged))
         memory = weakref.ref(writer.finish()[0].base)
+        copied = weakref.ref(writer.finish()[3][-1])
         del writer, add
-        assert memory() is None
+        assert memory() is copied() is None
     finally:
         gc.enable()
     assert [*map(sys.getrefcount, watched)] == before

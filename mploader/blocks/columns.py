@@ -13,8 +13,9 @@ import copy
 import functools
 import itertools
 import math
+import operator
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
@@ -26,6 +27,7 @@ from mploader.workers import slots
 
 Column: TypeAlias = "np.ndarray | list[Any] | Virtual"
 Selection: TypeAlias = "np.ndarray | slice"  # row numbers, or a slice without a step
+_DTYPE, _RANK, _SHAPE = map(operator.attrgetter, ("dtype", "ndim", "shape"))
 _OWN_BUFFER_BYTES = 1 << 20  # rows this large travel as they are, which spares a copy
 
 
@@ -71,6 +73,12 @@ class Virtual:
         return None
 
 
+def are_alike(trait: Callable[[Any], Any], values: Sequence[Any]) -> bool:
+    """Whether ``trait`` is the same for all. If it is a built-in, no Python runs for each."""
+    count = len(values)
+    return count == 1 or operator.countOf(map(trait, values), trait(values[0])) == count
+
+
 def bounds_of(lengths: np.ndarray) -> np.ndarray:
     bounds = np.zeros(len(lengths) + 1, np.int64)
     np.add.accumulate(lengths, 0, np.int64, bounds[1:])
@@ -92,10 +100,11 @@ class Ragged(Virtual):
         first = values[0] if values else None
         if type(first) is not np.ndarray or not first.ndim or first.dtype.kind in "OT":
             return None
-        dtype, rank = first.dtype, first.ndim
-        if not all(type(v) is np.ndarray and v.dtype == dtype and v.ndim == rank for v in values):
+        if not all(are_alike(trait, values) for trait in (type, _DTYPE, _RANK)):
             return None
-        shapes = np.array([value.shape for value in values], np.int64)
+        dtype, rank = first.dtype, first.ndim
+        sizes = itertools.chain.from_iterable(map(_SHAPE, values))
+        shapes = np.fromiter(sizes, np.int64, rank * len(values)).reshape(-1, rank)
         out = slots.empty((int(shapes.prod(axis=1).sum()),), dtype)
         if all(map(bulk.suits, values)):
             return cls(bulk.copy_end_to_end(values, out), shapes)

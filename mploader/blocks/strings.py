@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -38,8 +37,7 @@ def text_array(texts: Sequence[str]) -> np.ndarray:
 
 
 def are_all_str(values: Sequence[Any]) -> bool:
-    first = type(values[0]) if len(values) else str
-    return first is str and operator.countOf(map(type, values), str) == len(values)
+    return not len(values) or (type(values[0]) is str and columns.are_alike(type, values))
 
 
 def spans_of(bounds: np.ndarray) -> np.ndarray:

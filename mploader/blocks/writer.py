@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -41,13 +42,25 @@ def as_array(value: Any) -> np.ndarray:
 
 
 class _Writer:
-    """What ``kernels.writing`` reads. It is given only values of the type ``_usual``."""
+    """What ``kernels.writing`` reads."""
 
-    __slots__ = ("_array", "_count", "_dtype", "_fields", "_keys", "_usual", "_values")
+    __slots__ = (
+        "_array",
+        "_convert",
+        "_count",
+        "_dtype",
+        "_fields",
+        "_foreign",
+        "_keys",
+        "_usual",
+        "_values",
+    )
 
     def __init__(self) -> None:
         self._count = 0
         self._array: Any = None
+        self._convert: Any = None  # makes an array of a value of the type ``_foreign``
+        self._foreign: type | None = None
         self._dtype: np.dtype[Any] | None = None
         self._fields: list[ColumnWriter] = []
         self._keys: list[Any] | None = None
@@ -84,6 +97,8 @@ class ColumnWriter(_Writer):
                 except OverflowError:  # a Python integer that is no int64
                     return self._add_to_list(value)
             self._count += 1
+        elif kind is self._foreign:
+            self.add(self._convert(value))
         elif (values := self._values) is not None:
             plain = kind is np.ndarray and not value.dtype.hasobject
             values.append(self._copy(value) if plain else value if kind is str else as_value(value))
@@ -107,7 +122,10 @@ class ColumnWriter(_Writer):
             return self.add(value)
         if self._keys or (type(value) is not list and isinstance(value, (str, Mapping))):
             return self._add_to_list(value)
-        array = as_array(value)
+        array, kind = as_array(value), type(value)
+        if kind is not np.ndarray and kind not in _NUMBERS and not array.dtype.hasobject:
+            is_torchs = kind is getattr(sys.modules.get("torch"), "Tensor", None)
+            self._foreign, self._convert = kind, value.__class__.numpy if is_torchs else as_array
         apart = self._apart is not None and array.nbytes >= bulk.ROW_BYTES
         if not (self._count or apart) and array.nbytes * (self._capacity - 1) <= _MAX_GUESS_BYTES:
             self._begin_array(value, array)
@@ -123,14 +141,16 @@ class ColumnWriter(_Writer):
             self._start = bulk.address(self._array)
         elif type(value) in _NUMBERS and array.dtype == np.dtype(type(value)):
             self._usual = self._scalar = type(value)
-        elif type(value) is np.ndarray and array.nbytes and not array.dtype.hasobject:
+        elif array.nbytes and not array.dtype.hasobject:
             self._usual = np.ndarray
 
     def _add_to_list(self, value: Any) -> None:
         value = as_value(value)
         self._values = [*rows(self.finish(self._count)), value]
         self._shape = self._scalar = self._keys = None
-        self._usual = str
+        light = self._apart is None and type(value) is np.ndarray
+        self._usual = np.ndarray if light else str
+        self._dtype = value.dtype if light and not value.dtype.hasobject else None
 
     def finish(self, count: int) -> Column:
         """The first ``count`` rows."""

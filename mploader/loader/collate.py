@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import default_collate
 
 from mploader.blocks import bulk, streaming
+from mploader.blocks.columns import are_alike
 from mploader.loader import private, tensors
 from mploader.loader.placing import Placer
 from mploader.workers import slots
@@ -82,16 +83,11 @@ class _Rules(private.Rules):
     pool: slots.Pool
 
 
-def _alike(trait: Callable[[Any], Any], values: Sequence[Any]) -> bool:
-    count = len(values)
-    return count == 1 or operator.countOf(map(trait, values), trait(values[0])) == count
-
-
 def _tensors(values: Sequence[Any], rules: _Rules) -> torch.Tensor | None:
     if rules.placer and (stacked := rules.placer.stacked(values)) is not None:
         return stacked
     first = values[0]
-    if not (tensors.is_plain(first) and _alike(type, values) and _alike(_dtype, values)):
+    if not (tensors.is_plain(first) and are_alike(type, values) and are_alike(_dtype, values)):
         return None
     if first.nbytes * len(values) < slots.SMALL_BYTES:
         return torch.stack(tuple(values))
@@ -105,12 +101,14 @@ def _arrays(values: Sequence[Any], rules: _Rules) -> np.ndarray | None:
     first = values[0]
     if type(first) not in _ARRAY_TYPES or first.dtype not in tensors.TORCH_DTYPES:
         return None
-    if not (
-        first.ndim and first.size and _alike(type, values) and _alike(len, values)
-    ):  # NumPy checks the rest
+    if not (first.size and are_alike(type, values)):
+        return None
+    if not first.ndim:
+        return np.array(values, first.dtype) if are_alike(_form, values) else None
+    if not are_alike(len, values):  # NumPy checks the rest
         return None
     out = tensors.empty_array((len(values), *first.shape), first.dtype, rules.pool)
-    if out.nbytes >= streaming.COLUMN_BYTES and bulk.suits(first) and _alike(_form, values):
+    if out.nbytes >= streaming.COLUMN_BYTES and bulk.suits(first) and are_alike(_form, values):
         bulk.copy_rows(values, out)
     elif len(values) == 1:
         out[0] = first
@@ -121,7 +119,7 @@ def _arrays(values: Sequence[Any], rules: _Rules) -> np.ndarray | None:
 
 def _numpy_scalars(values: Sequence[Any], _: _Rules) -> np.ndarray | None:
     dtype = values[0].dtype
-    if dtype not in tensors.TORCH_DTYPES or not _alike(type, values):
+    if dtype not in tensors.TORCH_DTYPES or not are_alike(type, values):
         return None
     return np.array(values, dtype)
 
@@ -132,7 +130,7 @@ def _floats(values: Sequence[Any], _: _Rules) -> np.ndarray | None:
 
 def _integers(values: Sequence[Any], _: _Rules) -> np.ndarray | None:
     if type(values[0]) is bool:
-        return np.array(values, bool) if _alike(type, values) else None
+        return np.array(values, bool) if are_alike(type, values) else None
     return np.frombuffer(array.array("q", values), np.int64)
 
 
