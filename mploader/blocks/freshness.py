@@ -40,7 +40,6 @@ class Stored(NamedTuple):
 class _Task(threading.local):
     checks: list[Callable[[], None]] | None = None
     files: dict[str, State] | None = None
-    visits = 0
 
 
 _task = _Task()
@@ -55,12 +54,6 @@ def note_read(path: str, state: State) -> None:
     """Say that the rows of this thread's task come from the file in this state."""
     if _task.files is not None:
         _task.files.setdefault(path, state)
-
-
-def visited(files: int = 0) -> int:
-    """Count files that a read has touched. Returns how many this thread's reads have in all."""
-    _task.visits += files
-    return _task.visits
 
 
 def check_later(check: Callable[[], None]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import freshness, streaming
+from mploader.blocks import freshness, overheads, streaming
 from mploader.blocks.block import Block
 from mploader.plan.base import Node, Rows, Stage
 from mploader.plan.grouping import Batched
@@ -27,7 +27,7 @@ TASK_S = 0.008  # long enough that scheduling it costs a few percent
 TASK_BYTES = 16 << 20
 _MOST_POSITIONS = 1 << 16
 _GROWTH = 16
-_USUAL_COLUMNS, _USUAL_FILES, _MOST_COUNTED_FILES = 16, 32, 1024
+_FIXED_SHARE, _LONGEST_S = 0.1, 0.25  # a task with more overheads than that may run longer
 
 
 class Work:
@@ -43,7 +43,7 @@ class Work:
         return freshness.watched(self.run)
 
     def run(self, task: Task) -> Result:
-        began, moved, files = time.perf_counter(), streaming.copied(), freshness.visited()
+        began, moved, noted = time.perf_counter(), streaming.copied(), overheads.noted()
         count, level = size_of(task), self.levels[task[0]]
         if level is None:
             block = self._compute(task)
@@ -51,10 +51,9 @@ class Work:
             block = or_salvaged(lambda *span: self._compute(_own(part(task, *span))), count, level)
         # A filter's input took memory too.
         nbytes = block.nbytes * (1 if type(block) is Damaged else count) // max(len(block), 1)
-        # Each column and each file adds to a task's fixed cost, so with many it is allowed longer.
-        files = min(freshness.visited() - files, _MOST_COUNTED_FILES)
-        stretch = max(len(block.columns) / _USUAL_COLUMNS, files / _USUAL_FILES, 1)
-        seconds = (time.perf_counter() - began) / stretch
+        fixed_s = overheads.noted() - noted + overheads.COLUMN_S * len(block.columns)
+        allowed_s = min(max(fixed_s / _FIXED_SHARE, TASK_S), _LONGEST_S)
+        seconds = (time.perf_counter() - began) * TASK_S / allowed_s  # as if TASK_S were allowed
         return block, seconds, nbytes, streaming.copied() - moved
 
     def _compute(self, task: Task) -> Block:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mploader.blocks import columns
+from mploader.blocks import columns, overheads
 from mploader.blocks.block import Block, blame
 from mploader.blocks.draws import mix, scramble
 from mploader.plan.base import ENDLESS, Node, Stage
@@ -140,5 +140,6 @@ def by_part(parts: np.ndarray, inner: np.ndarray, get: Callable[[int, np.ndarray
         return get(int(parts[0]), inner)
     order = np.argsort(parts, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(parts[order])) + 1)
+    overheads.note(overheads.PART_S * len(groups))
     block = Block.concat([get(int(parts[group[0]]), inner[group]) for group in groups])
     return block if (np.diff(parts) >= 0).all() else block.take(np.argsort(order))

@@ -15,6 +15,7 @@ from mploader.ranks import Place
 T = TypeVar("T")
 _LARGEST_ARRAY = 1 << 16  # up to here, shuffling a whole array is quicker than computing
 _ROUNDS = 4
+_MOST_KEPT_BYTES = 64 << 20
 
 
 class Order:
@@ -29,7 +30,7 @@ class Order:
 
 
 class PerEpoch(Generic[T]):
-    """Builds a value from each epoch's seed, and keeps the last few."""
+    """Builds arrays from each epoch's seed. It keeps the last two, or more if epochs come mixed."""
 
     def __init__(self, seed: OrderSeed, build: Callable[[np.random.Generator], T]) -> None:
         self._seed, self._build = seed, build
@@ -39,11 +40,18 @@ class PerEpoch(Generic[T]):
         return vars(self) | {"_kept": {}}
 
     def __call__(self, epoch: int) -> T:
-        value = self._kept.get(epoch)
+        value = (kept := self._kept).get(epoch)
         if value is None:
             value = self._build(np.random.default_rng(self._seed.at(epoch)))
-            self._kept = dict([*self._kept.items()][-1:]) | {epoch: value}
+            # Those are the passes of a repeat, with a shuffle after it.
+            mixed = len(kept) > 1 and epoch < max(kept)
+            grows = len(kept) < 2 or (mixed and len(kept) * _nbytes(value) < _MOST_KEPT_BYTES)
+            self._kept = (kept if grows else dict([*kept.items()][1:])) | {epoch: value}
         return value
+
+
+def _nbytes(arrays: Any) -> int:
+    return sum(map(_nbytes, arrays)) if isinstance(arrays, list | tuple) else arrays.nbytes + 256
 
 
 class Span(Order):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mploader.blocks import freshness
+from mploader.blocks import freshness, overheads
 from mploader.blocks.columns import bounds_of
 from mploader.blocks.freshness import FileChanged
 from mploader.plan.source import Source
@@ -62,7 +62,7 @@ class FileSource(Source):
 
     def verify(self, rows: np.ndarray) -> None:
         """Raise ``FileChanged`` if one of these rows is in a file that has."""
-        freshness.visited(len(touched := self._touched(rows)))
+        overheads.note(overheads.FILE_S * len(touched := self._touched(rows)))
         for part in touched:
             try:
                 self.check_file(part)
