@@ -49,8 +49,8 @@ def workspace(width: int, scan_bytes: int) -> tuple[np.ndarray, ...]:
 
 
 @kernel
-def decode_files(jobs, first, stop, out, origin, space):  # type: ignore[no-untyped-def]
-    """Write the RGB of files ``first`` to ``stop``. Returns the first that fails, or ``stop``.
+def decode_files(jobs, first, stop, out, origin, channels, space):  # type: ignore[no-untyped-def]
+    """Write the pixels of files ``first`` to ``stop``. Returns the first that fails, or ``stop``.
 
     A job is a row of ``jpeg_header.survey``; a window's top, left, height and width; the top, left,
     bottom and right of the part that is needed; the window's start in ``out``, after ``origin``;
@@ -78,8 +78,8 @@ def decode_files(jobs, first, stop, out, origin, space):  # type: ignore[no-unty
         coded = stream[: length + SLACK_BYTES], tables, steps, unit, image
         noted = words(marks, mark_count) if marks else lone_mark, every or units, marked
         window = top, left, bottom, right
-        target = out[origin + start + 3 * ((top - y) * across + left - x) :]
-        if not _decode_window(*coded, window, *noted, target, 3 * across, space[7:]):
+        target = out[origin + start + channels * ((top - y) * across + left - x) :]
+        if not _decode_window(*coded, window, *noted, target, across, channels, space[7:]):
             return n
     return stop
 
@@ -126,9 +126,21 @@ def _pitch(width):  # type: ignore[no-untyped-def]
 
 @inlined
 def _decode_window(  # type: ignore[no-untyped-def]
-    stream, tables, steps, blocks, image, window, marks, every, marked, out, out_pitch, space
+    stream,
+    tables,
+    steps,
+    blocks,
+    image,
+    window,
+    marks,
+    every,
+    marked,
+    out,
+    out_width,
+    channels,
+    space,
 ):
-    """Write the RGB of ``window`` to the vector ``out``. False if the scan is unsound.
+    """Write the RGB or the luma of ``window`` to the vector ``out``. False if the scan is unsound.
 
     ``image`` is the height and width, those of a unit, those of a colour sample (0 for grey), and
     the restart interval. ``window`` is the top, left, bottom and right. Unless ``marked``, the
@@ -178,6 +190,11 @@ def _decode_window(  # type: ignore[no-untyped-def]
         ready = bottom if row == stop_row - 1 else (row + 1) * unit_height - tall // 2
         while y < min(ready, bottom):
             luma = y % _HELD_ROWS * pitch + start - origin
+            to_out = (y - top) * out_width * channels
+            if channels == 1:
+                copy_run(planes, luma + left - start, out, to_out, right - left)
+                y += 1
+                continue
             near = far = y
             even_bias, odd_bias = 4, 4 * wide
             if tall == 2:
@@ -202,6 +219,6 @@ def _decode_window(  # type: ignore[no-untyped-def]
                 to_rgb(1, planes, luma, groups, sums, blue, blue + pitch, even_bias, odd_bias, line)
             else:
                 to_rgb(0, planes, luma, groups, sums, blue, blue, 0, 0, line)
-            copy_run(line, 3 * (left - start), out, (y - top) * out_pitch, 3 * (right - left))
+            copy_run(line, 3 * (left - start), out, to_out, 3 * (right - left))
             y += 1
     return marked != 0 or read_units(*scan, units, coefficients, ignored, np.int64(0))

@@ -122,12 +122,14 @@ def _lay_out(data, frame, scan, header, blocks):  # type: ignore[no-untyped-def]
 
 
 @kernel
-def survey(found, header, blocks):  # type: ignore[no-untyped-def]
+def survey(found, channels, header, blocks):  # type: ignore[no-untyped-def]
     """Each row of ``found`` ends with a file's address and length.
 
-    If that file is ours, the row's first four become its height, width, units and bytes of scan.
+    If that file is ours, and grey if there is only one of ``channels``, the row's first four become
+    its height, width, units and bytes of scan.
     """
     for n in range(len(found)):
-        if read_header(view(found[n, 4], found[n, 5]), header, blocks):
+        ours = read_header(view(found[n, 4], found[n, 5]), header, blocks)
+        if ours and (channels == 3 or header[BLOCKS] == 1):
             found[n, 0], found[n, 1], found[n, 2] = header[HEIGHT], header[WIDTH], header[UNITS]
             found[n, 3] = found[n, 5] - header[SCAN]

@@ -56,6 +56,25 @@ def test_a_transform_gives_the_same_in_a_pipeline_and_on_one_array(transform, mo
     assert_same_rows(list(dataset.map(transform, None, list("abc")[: len(expected[0])])), expected)
 
 
+@pytest.mark.parametrize("shape", [[4, 3], [4, None], [None, 3], [-1, 2], [2, 5], [0, 3]])
+@pytest.mark.parametrize("widths", [(3, 4), (2, 5)], ids=["alike", "varied"])
+def test_matrices_of_any_length_are_padded(shape, widths):
+    rng = np.random.default_rng(0)
+    rows = [rng.random((rng.integers(7), rng.integers(*widths))) for _ in range(12)]
+
+    def padded(row, largest):
+        size = [have if n in (None, -1) else n for n, have in zip(shape, largest, strict=True)]
+        return np.pad(row, (0, 9), constant_values=-1)[: size[0], : size[1]]
+
+    dataset = ml.NumpySlicesDataset({"x": rows}, shuffle=False)
+    assert_same_rows(list(dataset.map(t.PadEnd(shape, -1))), [[padded(r, r.shape)] for r in rows])
+    if -1 not in shape and 0 not in shape:
+        groups = [rows[:5], rows[5:10], rows[10:]]
+        batches = [[padded(r, np.max([r.shape for r in g], axis=0)) for r in g] for g in groups]
+        found = dataset.padded_batch(5, pad_info={"x": (shape, -1)})
+        assert_same_rows(list(found), [[np.array(batch)] for batch in batches])
+
+
 def test_a_duplicate_is_a_copy():
     for first, second in ml.NumpySlicesDataset([[1, 2]] * 3).map(t.Duplicate(), None, ["a", "b"]):
         first += 1

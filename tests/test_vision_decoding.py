@@ -26,10 +26,11 @@ def by_pillow(data):
     return np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
 
 
-def png(width, height, colour_type, scanlines):
+def png(width, height, colour_type, scanlines, palette=None):
     header = struct.pack(">IIBBBBB", width, height, 8, colour_type, 0, 0, 0)
     packed = zlib.compress(scanlines)
     chunks = [b"IHDR" + header, b"IDAT" + packed[:5], b"IDAT" + packed[5:], b"IEND"]
+    chunks[1:1] = [b"PLTE" + palette] if palette else []
     framed = [(len(c) - 4).to_bytes(4) + c + zlib.crc32(c).to_bytes(4) for c in chunks]
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
@@ -71,15 +72,27 @@ def test_a_palette_mask_can_keep_its_class_numbers():
     np.testing.assert_array_equal(vision.Decode(mode="stored")(encoded(mask, "png")), mask)
 
 
-@pytest.mark.parametrize(("colour_type", "channels"), [(2, 3), (6, 4)])
+@pytest.mark.parametrize(("colour_type", "channels"), [(0, 1), (2, 3), (3, 1), (4, 2), (6, 4)])
 @pytest.mark.parametrize("levels", [4, 256])
 def test_every_png_filter_is_undone(colour_type, channels, levels):
     rng = np.random.default_rng(1)
     for width in (1, 2, 97):
         lines = rng.integers(0, levels, (200, 1 + width * channels), np.uint8)
         lines[:, 0] = rng.integers(0, 5, 200)
-        data = png(width, 200, colour_type, lines.tobytes())
-        np.testing.assert_array_equal(vision.Decode()(data), by_pillow(data))
+        palette = rng.bytes(3 * min(width + 200, 256)) if colour_type == 3 else None
+        data = png(width, 200, colour_type, lines.tobytes(), palette)
+        image = Image.open(io.BytesIO(data))
+        for mode in ("RGB", "L", "stored"):
+            expected = np.asarray(image if mode == "stored" else image.convert(mode))
+            np.testing.assert_array_equal(vision.Decode(mode=mode)(data), expected, strict=True)
+        crop = transforms.Compose([vision.Decode(), vision.Crop((20, 0), (50, 1))])
+        np.testing.assert_array_equal(crop(data), by_pillow(data)[20:70, :1])
+
+
+def test_a_damaged_palette_is_an_error():
+    data = png(2, 1, 3, b"\0\0\1", b"abcdef")
+    with pytest.raises(ValueError, match="sound header"):
+        vision.Decode()(data.replace(b"abcdef", b"abcdeg"))
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

@@ -1,11 +1,13 @@
 """Our JPEG kernels beside libjpeg-turbo, which Pillow uses."""
 
+import io
 import os
 
 import cv2
 import numpy as np
 import pytest
 from jpeg_files import by_opencv, by_pillow, decoded, made_up, photo, segment, with_comment
+from PIL import Image
 
 from mploader import transforms, vision
 from mploader.blocks import columns
@@ -64,7 +66,7 @@ def by_kernels(data, window, index):
     files, (top, left, bottom, right) = [np.frombuffer(data, np.uint8)], window
     framed = np.full((bottom - top + 2, right - left, 3), 77, np.uint8)
     cut = np.array([[top, left, bottom - top, right - left]])
-    decode = jpeg_baseline.decoder(files, jpeg_baseline.survey(files), cut, [window], [0], index)
+    decode = jpeg_baseline.decoder(files, jpeg_baseline.survey(files), cut, [window], [0], 3, index)
     done = decode(0, 1, framed.ravel(), framed.strides[0])
     assert (framed[[0, -1]] == 77).all()
     return framed[1:-1] if done else None
@@ -91,6 +93,14 @@ def test_any_window_has_the_pixels_of_a_full_decode(kind, index):
         for window in [(0, 0, height, width), *windows]:
             for known in (None, index):
                 assert np.array_equal(by_kernels(data, window, known), part(whole, window)), window
+
+
+@pytest.mark.parametrize("kind", ["grey", "grey with factors", "4:2:0"])
+def test_any_window_in_grey_is_as_pillow_converts_it(kind, index):
+    rng, data = np.random.default_rng(0), OURS[kind](47, 75)
+    whole = np.asarray(Image.open(io.BytesIO(data)).convert("L"))
+    for window in [random_window(rng, 47, 75) for _ in range(30)]:
+        np.testing.assert_array_equal(outcome(data, window, index, "L"), part(whole, window))
 
 
 def test_every_colour_is_converted_as_libjpeg_does():
@@ -162,15 +172,15 @@ def mutated(rng, data):
     return with_comment(bytes(data))
 
 
-def opened(files, index):
+def opened(files, index, mode="RGB"):
     files = [np.frombuffer(data, np.uint8) for data in files]
-    return Regions.whole(Album.of(files, np.arange(len(files)), index=index))
+    return Regions.whole(Album.of(files, np.arange(len(files)), mode, index=index))
 
 
-def outcome(data, window, index):
+def outcome(data, window, index, mode="RGB"):
     top, left, bottom, right = window
     try:
-        return opened([data], index).crop(top, left, bottom - top, right - left).settle()[0]
+        return opened([data], index, mode).crop(top, left, bottom - top, right - left).settle()[0]
     except ValueError as error:
         assert not isinstance(error.__cause__, IndexError)
         return None

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import threading
 
-# Roughly, the seconds for each column, each file read, and each part of a concat or a repeat.
-COLUMN_S, FILE_S, PART_S = 50e-6, 25e-6, 100e-6
+# Roughly, the seconds for each column, each file read, each part of a concat or a repeat, and each
+# group of rows that a transform takes apart.
+COLUMN_S, FILE_S, PART_S, GROUP_S = 50e-6, 25e-6, 100e-6, 30e-6
 
 
 class _Count(threading.local):

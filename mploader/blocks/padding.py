@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from mploader.blocks import bulk, columns
+from mploader.blocks.columns import Ragged
+from mploader.blocks.runs import copy_runs
 from mploader.workers import slots
 
 
@@ -56,6 +58,22 @@ def padded_rows(
         else:
             out[(index, *corner)] = array[corner]
     return out
+
+
+def inner_shape(rows: Ragged) -> tuple[int, ...] | None:
+    """The shape after the first axis, if they are light arrays of numbers that share it."""
+    inner, light = rows.shapes[:, 1:], rows.nbytes <= bulk.ROW_BYTES * len(rows)
+    if not light or rows.dtype.kind in "SUT" or not rows.shapes.shape[1]:
+        return None
+    return tuple(inner[0].tolist()) if (inner == inner[0]).all() else None
+
+
+def padded_ends(rows: Ragged, lengths: np.ndarray, value: Any) -> np.ndarray:
+    """Rows with an ``inner_shape``, each cut or filled to its length, end to end in a vector."""
+    item = int(rows.shapes[0, 1:].prod())
+    kept, bounds = np.minimum(rows.shapes[:, 0], lengths), columns.bounds_of(lengths * item)
+    out = filled((int(bounds[-1]),), rows.dtype, value)
+    return copy_runs(rows.values, rows.bounds()[:-1], out, bounds[:-1], kept * item)
 
 
 def target_shape(wanted: Sequence[int | None], shape: Sequence[int]) -> tuple[int, ...]:

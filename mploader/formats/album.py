@@ -47,7 +47,8 @@ class Album:
         index: ScanIndex | None = None,
     ) -> Album:
         """Our JPEG kernels are slow to load, so they are used only with an ``index``."""
-        found = jpeg_baseline.survey(files, index is not None and mode == "RGB")
+        depth = (3,) if mode == "RGB" else ()
+        found = jpeg_baseline.survey(files, math.prod(depth) * (index is not None))
         pictures: list[Picture | None] = [None] * len(files)
         for number, (height, width, _, _, _, length) in enumerate(found.tolist()):
             ours = 0 < height * width <= min(jpeg.PIXELS_PER_BYTE * length, MAX_PIXELS)
@@ -55,7 +56,7 @@ class Album:
                 picture = Picture(files[number], mode, apply_exif)
                 if picture.turned or not ours:
                     pictures[number], found[number] = picture, 0
-        return cls(files, found, pictures, origins, (3,) if mode == "RGB" else (), index)
+        return cls(files, found, pictures, origins, depth, index)
 
     def __len__(self) -> int:
         return len(self.files)
@@ -81,22 +82,29 @@ class Album:
         return cls(files, found, pictures, origins, parts[0].depth, index)
 
     def reader(self, windows: np.ndarray, needed: np.ndarray, offsets: np.ndarray) -> Reader:
-        decode = jpeg_baseline.decoder(self.files, self.found, windows, needed, offsets, self.index)
+        channels, places = math.prod(self.depth), (windows, needed, offsets)
+        decode = jpeg_baseline.decoder(self.files, self.found, *places, channels, self.index)
 
         def read(first: int, stop: int, out: np.ndarray, origin: int) -> None:
             while first < stop:
                 if self.pictures[first] or (first := decode(first, stop, out, origin)) < stop:
-                    top, left, *size = windows[first].tolist()
-                    start, shape = origin + int(offsets[first]), (*size, *self.depth)
-                    target = out[start : start + math.prod(shape)].reshape(shape)
-                    self._read_one(first, target, top, left, int(needed[first, 2]))
+                    top, left, height, width = windows[first].tolist()
+                    part = self._pixels(first, int(needed[first, 2]))[
+                        top : top + height, left : left + width
+                    ]
+                    start = origin + int(offsets[first])
+                    target = out[start : start + height * width * channels]
+                    target.reshape(height, width, *self.depth)[: len(part)] = part
                     first += 1
 
         return read
 
-    def _read_one(self, number: int, out: np.ndarray, top: int, left: int, rows: int) -> None:
+    def _pixels(self, number: int, rows: int) -> np.ndarray:
         try:
-            (self.pictures[number] or Picture(self.files[number])).read(out, top, left, rows)
+            picture = self.pictures[number] or Picture(
+                self.files[number], "RGB" if self.depth else "L"
+            )
+            return picture.pixels(rows)
         except Exception as error:
             blame(error, "Decode", self.origins[number])
             raise

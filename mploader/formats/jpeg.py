@@ -13,6 +13,7 @@ from mploader.extras import require
 MOST_SCANS = 500  # each is a pass over the image, and may take only a few bytes
 PIXELS_PER_BYTE = 1024  # a block of 64 pixels takes a bit at the very least
 _FRAMES, _SCAN = (0xC0, 0xC1, 0xC2), 0xDA  # the frames are those with Huffman coding
+_SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 _START = memoryview(b"\xff\xd8")
 _SEGMENT = re.compile(b"\xff([\xc0-\xcf\xd9-\xfe])")
 _LOST_PIXELS = re.compile("premature end|bad Huffman code|instead of RST", re.IGNORECASE)
@@ -46,7 +47,7 @@ def read_frame(data: memoryview) -> Frame | None:
 
 
 def decode(data: memoryview, out: np.ndarray) -> bool:
-    """Write RGB to ``out``, or inverted CMYK if it has four channels. An error if any is missing.
+    """Write grey, RGB or inverted CMYK to ``out``, by its channels. An error if any is missing.
 
     False if libjpeg-turbo objects to something that a more lenient decoder may accept.
     """
@@ -54,7 +55,7 @@ def decode(data: memoryview, out: np.ndarray) -> bool:
     if np.count_nonzero((codes[:-1] == 0xFF) & (codes[1:] == _SCAN)) > MOST_SCANS:
         _check_scans(data)
     try:
-        simplejpeg().decode_jpeg(data, "CMYK" if out.shape[2] == 4 else "RGB", buffer=out)
+        simplejpeg().decode_jpeg(data, _SPACES[out.shape[2]], buffer=out)
     except ValueError as error:
         if _LOST_PIXELS.search(str(error)):
             raise

@@ -22,12 +22,12 @@ LEAST_INDEXED_BYTES = 8 << 10
 _KEPT_STREAM_BYTES = 16 << 20
 
 
-def survey(files: Sequence[np.ndarray], wanted: bool = True) -> np.ndarray:
-    """A row for each of these byte vectors. Its height is 0 unless the header is one of ours."""
+def survey(files: Sequence[np.ndarray], channels: int = 3) -> np.ndarray:
+    """A row for each of these byte vectors. Its height is 0 unless we can give it ``channels``."""
     found = np.zeros((len(files), 6), np.int64)
-    if wanted and any(len(file) and file[0] == 0xFF for file in files):  # or nothing is loaded
+    if channels and any(len(file) and file[0] == 0xFF for file in files):  # or nothing is loaded
         found[:, ADDRESS], found[:, LENGTH] = [*map(bulk.address, files)], [*map(len, files)]
-        _kernels().jpeg_header.survey(found, *_scratch.space(0, 0)[:2])
+        _kernels().jpeg_header.survey(found, channels, *_scratch.space(0, 0)[:2])
     return found
 
 
@@ -37,6 +37,7 @@ def decoder(
     windows: np.ndarray,
     needed: np.ndarray,
     offsets: np.ndarray,
+    channels: int,
     index: ScanIndex | None,
 ) -> Callable[[int, int, np.ndarray, int], int]:
     """A ``regions.Reader`` of these files, whose survey is ``found``.
@@ -64,7 +65,7 @@ def decoder(
                 key, known = index.find(files[number].data, marks)
                 jobs[number, 15:] = bulk.address(marks), len(marks), every, known
                 unknown.extend([] if known else [(number, key, marks)])
-        done: int = _kernels().decode_files(jobs, first, stop, out, origin, space)
+        done: int = _kernels().decode_files(jobs, first, stop, out, origin, channels, space)
         while index and unknown and unknown[0][0] < done:
             number, key, marks = unknown.popleft()
             if number >= first:

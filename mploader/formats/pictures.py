@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 from typing import Any
 
@@ -15,6 +16,7 @@ MAX_PIXELS = 175_000_000  # just under Pillow's own limit
 MODES = ("RGB", "L", "stored")
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
 _UNCOMPRESSED = ("raw", "ppm", "ppm_plain")  # among Pillow's decoders
+_MOST_KEPT_PIXELS = 1 << 16  # up to here, opening a file again would cost much of its time
 _ORIENTATION = 0x0112
 # For each EXIF orientation: the step through rows and through columns, then whether to transpose.
 _UPRIGHT = {
@@ -43,13 +45,14 @@ class _File(io.BytesIO):
 class Picture:
     """An encoded image whose header has been read. Any fault in it is a ``ValueError``."""
 
-    __slots__ = ("_data", "_frame", "_mode", "_turn", "shape")
+    __slots__ = ("_data", "_frame", "_image", "_mode", "_turn", "shape")
 
     def __init__(self, data: np.ndarray, mode: str = "RGB", apply_exif: bool = False) -> None:
         if not data.size:
             raise ValueError("the image file is empty")
         self._data, self._mode, self._turn = data.data, mode, None
         self._frame: Any = (jpeg if self._data[0] == 0xFF else png).read_frame(self._data)
+        self._image: Any = None
         if self._frame:
             height, width = self._frame[:2]
             _check_size(height, width)
@@ -61,6 +64,8 @@ class Picture:
                 is_raw = image.tile and all(tile[0] in _UNCOMPRESSED for tile in image.tile)
                 if is_raw and height * width > 8 * data.size:
                     raise ValueError(f"{data.size} bytes cannot hold {height} x {width} pixels")
+                if height * width <= _MOST_KEPT_PIXELS:
+                    self._image = image
             if apply_exif and image.format != "TIFF":  # which Pillow always turns upright
                 self._turn = _UPRIGHT.get(_guarded(image.getexif).get(_ORIENTATION))
         if self._turn and self._turn[2]:
@@ -71,54 +76,36 @@ class Picture:
     def turned(self) -> bool:
         return self._turn is not None
 
-    def read(self, out: np.ndarray, top: int, left: int, rows: int) -> None:
-        """Fill ``out`` from that corner on, at least as far as the image's first ``rows`` reach."""
-        frame = self._frame
-        direct = frame and self._mode == "RGB" and not self._turn and not _is_cmyk(frame)
-        if not (direct and _guarded(self._read_stored, out, top, left, rows)):
-            pixels = self._finished(self._open()) if direct else self.pixels()
-            out[...] = pixels[top : top + out.shape[0], left : left + out.shape[1]]
-
-    def pixels(self) -> np.ndarray:
-        """All of them, not to be written. The mode "stored" gives any dtype and depth."""
-        if not isinstance(frame := self._frame, jpeg.Frame):
-            return self._finished(self._open())
-        # Pillow would fill in what a JPEG lacks with grey, so it is only the last resort.
-        height, width, components = frame
-        stored = np.empty((height, width, max(components, 3)), np.uint8)
-        if not _guarded(self._read_stored, stored, 0, 0, height):
-            return self._finished(self._open())
-        if components == 1 and self._mode != "RGB":
-            return self._turned(stored[..., 0])
-        if components != 4 and self._mode != "L":
-            return self._turned(stored)
-        mode, layout = ("CMYK", "CMYK;I") if components == 4 else ("RGB", "RGB")
-        pillow = require("PIL.Image", "vision")
-        return self._finished(pillow.frombytes(mode, (width, height), stored.data, "raw", layout))
-
-    def _read_stored(self, out: np.ndarray, top: int, left: int, rows: int) -> bool:
-        """As ``read``, but neither turned nor converted. False if that takes Pillow."""
-        data, frame = self._data, self._frame
-        is_jpeg, size = type(frame) is jpeg.Frame, frame[:2]
-        whole = out if out.shape[:2] == size else slots.empty((*size, 3), np.uint8)
-        read = jpeg.decode(data, whole) if is_jpeg else png.decode(data, frame, rows, whole)
-        if read and whole is not out:
-            out[...] = whole[top : top + out.shape[0], left : left + out.shape[1]]
-        return read
-
-    def _finished(self, image: Any) -> np.ndarray:
-        return self._turned(_guarded(self._converted, image))
-
-    def _turned(self, pixels: np.ndarray) -> np.ndarray:
+    def pixels(self, rows: int | None = None) -> np.ndarray:
+        """Those of the first ``rows`` at least, not to be written. "stored" may give any dtype."""
+        frame, stored = self._frame, None
+        if isinstance(frame, png.Frame):
+            rows = frame.height if self._turn or not rows else rows
+            stored = _guarded(png.decode, self._data, frame, self._mode, rows)
+        elif frame:  # Pillow would fill in what a JPEG lacks with grey, so it is the last resort
+            stored = _guarded(self._of_jpeg, *frame)
+        if stored is None:
+            image, self._image = self._image or self._open(), None
+            stored = _guarded(self._converted, image)
         if not self._turn:
-            return pixels
+            return stored
         down, across, transposed = self._turn
-        return pixels[::down, ::across].swapaxes(0, int(transposed))
+        return stored[::down, ::across].swapaxes(0, int(transposed))
+
+    def _of_jpeg(self, height: int, width: int, components: int) -> np.ndarray | None:
+        channels = 3 if components == 1 and self._mode == "RGB" else components
+        if not jpeg.decode(self._data, stored := slots.empty((height, width, channels), np.uint8)):
+            return None
+        if channels == 1:
+            return stored[..., 0]
+        if channels == 3 and self._mode != "L":
+            return stored
+        mode, layout = ("CMYK", "CMYK;I") if channels == 4 else ("RGB", "RGB")
+        pillow = require("PIL.Image", "vision")
+        return self._converted(pillow.frombytes(mode, (width, height), stored.data, "raw", layout))
 
     def _open(self) -> Any:
-        pillow = require("PIL.Image", "vision")
-        pillow.init()
-        formats = [name for name in _FORMATS if name in pillow.OPEN]
+        pillow, formats = _pillow()
         try:
             image = pillow.open(file := _File(self._data), formats=formats)
         except pillow.UnidentifiedImageError:
@@ -147,8 +134,11 @@ class Picture:
         return np.asarray(image if image.mode == self._mode else image.convert(self._mode))
 
 
-def _is_cmyk(frame: jpeg.Frame | png.Frame) -> bool:
-    return frame.components == 4 and type(frame) is jpeg.Frame
+@functools.cache
+def _pillow() -> tuple[Any, list[str]]:
+    """With those of our formats that it was built for."""
+    (pillow := require("PIL.Image", "vision")).init()
+    return pillow, [name for name in _FORMATS if name in pillow.OPEN]
 
 
 def _check_size(height: int, width: int) -> None:

@@ -13,7 +13,7 @@ from mploader.blocks import bulk, columns, padding, strings
 from mploader.blocks.block import ROW_MASK, Block, blame
 from mploader.blocks.columns import Column, Picked, Ragged, Virtual
 from mploader.blocks.fields import Fields
-from mploader.blocks.runs import are_equal, copy_runs
+from mploader.blocks.runs import are_equal
 from mploader.blocks.strings import Strings
 from mploader.blocks.writer import as_array, as_value
 from mploader.plan.base import Stage
@@ -174,31 +174,29 @@ def _stack_array(members: np.ndarray, sizes: np.ndarray) -> Column:
 
 
 def _pad_all(members: Column, groups: Groups, pad: Padding) -> Column | None:
-    """Every batch in one go, if nothing needs padding or the rows are short vectors."""
+    """Every batch in one go, if nothing needs padding or the rows differ only in length."""
     sizes = groups.sizes
     if isinstance(members, np.ndarray) and (members.ndim == 1 or pad.shape is None):
         return _stack_all(members, sizes)
     if isinstance(members, np.ndarray) and groups.widths is None and not columns.is_heavy(members):
         shape = _padded_shape(pad, list(members.shape[1:]), None)
         return _stack_all(padding.padded(members, (len(members), *shape), pad.value), sizes)
-    if not isinstance(members, Ragged | Strings) or members.shapes.shape[1] > 1:
+    if not isinstance(members, Ragged | Strings):
         return None
     if not members.shapes.shape[1]:
         return _stack_all(members, sizes)
-    if isinstance(members, Ragged) and (
-        members.nbytes > bulk.ROW_BYTES * len(members) or members.dtype.kind == "S"
-    ):
+    is_text = isinstance(members, Strings)
+    inner = padding.inner_shape(members) if isinstance(members, Ragged) else ()
+    if inner is None or (is_text and members.shapes.shape[1] > 1):
         return None
-    lengths, starts = members.shapes[:, 0], members.bounds()[:-1]
-    largest = np.maximum.reduceat(lengths, sizes.cumsum() - sizes).tolist()
+    largest = np.maximum.reduceat(members.shapes[:, 0], sizes.cumsum() - sizes).tolist()
     limits = [None] * len(sizes) if groups.widths is None else groups.widths.tolist()
-    if pad.shape is not None:
-        largest = [_padded_shape(pad, [n], w)[0] for n, w in zip(largest, limits, strict=True)]
-    widths = np.array(largest)
-    row_widths = np.repeat(widths, sizes)
+    shapes = [_padded_shape(pad, [n, *inner], w) for n, w in zip(largest, limits, strict=True)]
+    if any(shape[1:] != inner for shape in shapes):
+        return None
+    lengths = np.repeat([shape[0] for shape in shapes], sizes)
     if isinstance(members, Strings):
-        return _stack_all(members.padded(row_widths, pad.value), sizes)
-    kept, bounds = np.minimum(lengths, row_widths), columns.bounds_of(row_widths)
-    out = padding.filled((int(bounds[-1]),), members.dtype, pad.value)
-    copy_runs(members.values, starts, out, bounds[:-1], kept)
-    return Ragged(out, np.column_stack([sizes, widths]))
+        return _stack_all(members.padded(lengths, pad.value), sizes)
+    return Ragged(
+        padding.padded_ends(members, lengths, pad.value), np.column_stack([sizes, shapes])
+    )

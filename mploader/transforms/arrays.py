@@ -125,6 +125,18 @@ class PadEnd(ArrayTransform):
         self.shape = [checks.optional_integer("a size in pad_shape", n, -1) for n in pad_shape]
         self.value = None if pad_value is None else _scalar("pad_value", pad_value)
 
+    def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
+        if (
+            isinstance(rows := values[0], Ragged)
+            and (inner := padding.inner_shape(rows)) is not None
+        ):
+            first_is_fixed = self.shape and self.shape[0] not in (None, -1)
+            shape = padding.target_shape(self.shape, rows.shapes[0].tolist())
+            if first_is_fixed and shape[1:] == inner:
+                out = padding.padded_ends(rows, np.full(len(rows), shape[0]), self.value)
+                return [out.reshape(len(rows), *shape)]
+        return super().apply(draws, values)
+
     def arrays(self, draws: Draws, *values: Any) -> Column:
         (array,) = values
         if array.ndim == 1:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mploader.blocks import columns
+from mploader.blocks import columns, overheads
 from mploader.blocks.block import blame, blamed
 from mploader.blocks.columns import Column, Virtual
 from mploader.blocks.draws import Draws
@@ -129,6 +129,7 @@ def in_groups(
     groups: Sequence[np.ndarray], transform: Callable[[np.ndarray], list[Column]]
 ) -> list[Column]:
     """Transform each group of row numbers, and put the results back in the rows' order."""
+    overheads.note(overheads.GROUP_S * len(groups))
     results = [transform(group) for group in groups if len(group)]
     if len(results) == 1:
         return results[0]
