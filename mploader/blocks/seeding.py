@@ -77,6 +77,12 @@ def _pools() -> np.ndarray:
     return noise.view(np.uint8).reshape(2, -1)
 
 
+def preload() -> None:
+    """Load what ``seeded_rows`` needs, so that forked workers inherit it."""
+    with seeded_rows(np.zeros(1, np.uint64)) as rows:
+        next(rows)
+
+
 @contextlib.contextmanager
 def seeded_rows(seeds: np.ndarray) -> Iterator[Iterator[Any]]:
     """Gives an iterator that seeds the generators for the next row at each step.
@@ -123,22 +129,16 @@ def _written(
 def _written_by_numpy(
     seeds: np.ndarray, states: list[memoryview], torch_seed: memoryview, forget: Callable[[], None]
 ) -> Iterator[None]:
-    numpy, python, torch = states
-    first, second = np.ndarray(
-        (2, 1 << 16, _STATE_BYTES), "u1", _pools(), 0, (_pools().strides[0], 1, 1)
-    )
+    (numpy, python, torch), pools, size = states, _pools(), _STATE_BYTES
+    first, second = np.ndarray((2, 1 << 16, size), "u1", pools, 0, (pools.strides[0], 1, 1))
     for start in range(0, len(seeds), _ROWS_AT_ONCE):
         some = seeds[start : start + _ROWS_AT_ONCE]
         parts = some.astype("<u8").view("<u2").reshape(-1, 4)
-        words = iter((first[parts[:, :3]] ^ second[parts[:, 1:]]).reshape(-1, _STATE_BYTES))
-        for seed in some.tolist():
+        words = (first[parts[:, :3]] ^ second[parts[:, 1:]]).ravel().data
+        for at, seed in zip(range(size, len(words), 3 * size), some.tolist(), strict=True):
             forget()
-            numpy[:], python[:], torch[:], torch_seed[0] = (
-                next(words),
-                next(words),
-                next(words),
-                seed,
-            )
+            numpy[:], python[:] = words[at - size : at], words[at : at + size]
+            torch[:], torch_seed[0] = words[at + size : at + 2 * size], seed
             yield None
 
 

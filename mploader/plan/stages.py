@@ -104,6 +104,9 @@ class Measure(Stage):
         measure.__name__ = name_of(function)
         self.map = Map(context, [PythonFunctions(measure)], inputs, [name], [name], operator)
 
+    def preload(self) -> None:
+        self.map.preload()
+
     def goes_to_workers(self) -> None:
         self.map.goes_to_workers()
 

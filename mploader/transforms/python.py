@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from mploader.blocks import columns, owned, payback, seeding
 from mploader.blocks.block import blame
 from mploader.blocks.columns import Column, Virtual
@@ -33,10 +31,9 @@ class PythonFunctions(Transform, abstract=True):
         return ", ".join(map(name_of, self.functions))
 
     def preload(self) -> None:
-        payback.is_due(payback.PAYS_AFTER_ROWS)
+        payback.expect_many()
         RowWriter(0).adder()
-        with seeding.seeded_rows(np.zeros(0, np.uint64)):
-            pass
+        seeding.preload()
 
     def arguments_in(self, column: Column) -> Iterable[Any]:
         """What the first function is given of this column, for each row."""

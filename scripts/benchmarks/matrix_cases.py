@@ -41,6 +41,7 @@ class Case:
 _SMALL = data.Vectors(32_768, 256)
 _IMAGES = data.Vectors(4096, 64, 3 * 64 * 64)
 _CIFAR = data.Cifar(50_000, 256)
+_DECODED = {"mindspore": True, "drop_in": False}
 _FIRST = {"measure": "first batch", "mindspore": True}
 
 CASES = {
@@ -57,6 +58,12 @@ CASES = {
     "strings": Case("Strings", data.Sentences(32_768, 256)),
     "ragged": Case("Ragged ids, padded", data.Tokens(16_384, 32)),
     "nested": Case("Nested dicts", data.Nested(8192, 64)),
+    "tensors": Case("Torch tensors", data.Tensors(32_768, 256)),
+    "parts": Case("200 datasets, joined and shuffled", data.Parts(40_000, 256), drop_in=False),
+    "jpeg": Case("JPEGs of 64 pixels", data.Thumbnails(8192, 128), **_DECODED),
+    "png": Case(
+        "Grey PNGs of 28 pixels", data.Thumbnails(8192, 128, "{}.png", (28, 28)), **_DECODED
+    ),
     "epoch-3": Case("Epochs of 3 batches", data.Vectors(192, 64, 3072)),
     "epoch-3-anew": Case(
         "The same, new workers for each", data.Vectors(192, 64, 3072), workers=2, persistent=False
@@ -101,5 +108,8 @@ CASES = {
     "first-ranks": Case("The same, 8 ranks at once", _CIFAR, cold_kernels=True, ranks=8, **_FIRST),
     "scale-array": Case("Ten times the rows in memory", data.Vectors(500_000, 256), "scale"),
     "scale-files": Case("Ten times the files", data.Files(100_000, 256), "scale", drop_in=False),
+    "scale-shards": Case(
+        "Ten times the shards", data.Shards(2_000_000, 256), "scale", drop_in=False
+    ),
     "scale-csv": Case("Ten times the CSV", data.Table(2_000_000, 1024), "scale", drop_in=False),
 }

@@ -112,6 +112,36 @@ class Mapped(Vectors):
         return ds.NumpySlicesDataset(data, shuffle=True).batch(self.batch, **options)
 
 
+class Tensors(Vectors):
+    """The same, and each sample is a view of a torch tensor."""
+
+    def generate(self) -> None:
+        super().generate()
+        self.tensor = importlib.import_module("torch").from_numpy(self.x)
+
+    def sample(self, index: Any) -> Any:
+        return self.tensor[index], index % 10
+
+
+class Parts(Vectors):
+    """The same in 200 parts, which are joined and then shuffled."""
+
+    names = ()
+    by_batch = None
+
+    def generate(self) -> None:
+        super().generate()
+        self.parts = list(zip(np.split(self.x, 200), np.split(self.y, 200), strict=True))
+
+    def sample(self, index: Any) -> Any:
+        part, row = divmod(index, self.rows // 200)
+        return self.parts[part][0][row], self.parts[part][1][row]
+
+    def pipeline(self, ds: Any, folder: Path, options: Options) -> Any:
+        first, *others = (ds.NumpySlicesDataset(part, shuffle=False) for part in self.parts)
+        return first.concat(others).shuffle(self.rows).batch(self.batch, **options)
+
+
 class Numbers(Workload):
     """One int64."""
 
@@ -232,6 +262,50 @@ class Files(Workload):
 def _read_file(path: str) -> np.ndarray:
     with open(path, "rb", 0) as file:
         return np.frombuffer(bytearray(file.read()), np.uint8)
+
+
+@dataclass
+class Thumbnails(Workload):
+    """Small image files, decoded to RGB. Torch's user reads them with OpenCV."""
+
+    name: str = "{}.jpg"
+    shape: tuple[int, ...] = (64, 64, 3)
+
+    @property
+    def folder_name(self) -> str:
+        return super().folder_name + self.name.format("")
+
+    def write(self, folder: Path) -> None:
+        cv2 = importlib.import_module("cv2")
+        (folder / "a").mkdir()
+        for number, coarse in enumerate(
+            _rng().integers(256, size=(self.rows, 12, 12, *self.shape[2:]), dtype="u1")
+        ):
+            cv2.imwrite(
+                str(folder / "a" / self.name.format(number)), cv2.resize(coarse, self.shape[:2])
+            )
+
+    def open(self, folder: Path) -> None:
+        self.paths, self.cv2 = sorted(map(str, folder.glob("a/*"))), importlib.import_module("cv2")
+        self.cv2.setNumThreads(0)
+
+    def sample(self, index: int) -> Any:
+        return self.cv2.imread(self.paths[index], self.cv2.IMREAD_COLOR_RGB), 0
+
+    def pipeline(self, ds: Any, folder: Path, options: Options) -> Any:
+        images = ds.ImageFolderDataset(str(folder), shuffle=True, decode=True, **options)
+        return images.batch(self.batch)
+
+
+class Shards(Workload):
+    """Text files of 200 lines each."""
+
+    def write(self, folder: Path) -> None:
+        for number in range(self.rows // 200):
+            (folder / f"{number}.txt").write_text("the quick brown fox jumps over a dog\n" * 200)
+
+    def pipeline(self, ds: Any, folder: Path, options: Options) -> Any:
+        return ds.TextFileDataset(str(folder / "*.txt"), **options).batch(self.batch)
 
 
 class Table(Workload):
