@@ -1,6 +1,6 @@
 """The usual cases of a writer's ``add``. It hands every other value back to that method.
 
-A writer has the slots ``SLOTS``, and takes a value of the type ``_usual`` in one of these ways:
+A writer's state is in slots, and it takes a value of the type ``_usual`` in one of these ways:
 
 * with ``_array``, as its row ``_count``: a number, or an array of that shape and of ``_dtype``;
 * with ``_values``, at the end of that list: a string, or a copy of an array of ``_dtype``;
@@ -25,17 +25,6 @@ from mploader.kernels import objects
 from mploader.kernels.assembly import Word, raw
 from mploader.kernels.objects import HEADER_BYTES, Method, type_of
 
-SLOTS = (
-    "_array",
-    "_convert",
-    "_count",
-    "_dtype",
-    "_fields",
-    "_foreign",
-    "_keys",
-    "_usual",
-    "_values",
-)
 _DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(7)  # the words of a PyArrayObject
 _INT, _C_CONTIGUOUS, _EQUAL = 0xFFFF_FFFF, 1, 2
 _TYPES = {kind.__name__: kind for kind in (np.ndarray, int, bool, tuple, list)}
@@ -46,13 +35,13 @@ def add(kind: type) -> Callable[[Any], Callable[[Any], Any]] | None:
     """What binds the kernel to a writer of this class. None if objects are not as we think."""
     words = struct.Struct(f"{kind.__basicsize__ // 8}Q")
     probe: Any = object.__new__(kind)
-    for slot in SLOTS:
+    for slot in (slots := kind.__slots__):  # type: ignore[attr-defined]
         setattr(probe, slot, slot)
     found = words.unpack(ctypes.string_at(id(probe), words.size))
-    places = {slot: found.index(id(slot)) for slot in SLOTS}
+    places = {slot: found.index(id(slot)) for slot in slots}
     if not _layouts_hold():
         return None
-    name = "_".join(["add_value", *map(str, places.values())])
+    name = "add" + "".join(f"{slot}{place}" for slot, place in places.items())  # a cache key too
     constants = {"None": None, "add": "add", "copy": "copy", **_TYPES}
     return objects.load(name, lambda: _Add(name, places).text(), "writing", constants)
 
@@ -115,9 +104,12 @@ class _Add(Method):
             "PyObject_VectorcallMethod", self.constant(name), self.words, len(arguments), 0
         )
 
+    def _has_the_dtype(self) -> Word:
+        return (self.value + HEADER_BYTES)[_DTYPE].equals(self.slot("_dtype"))
+
     def _to_list(self) -> None:
         with self.either(self.is_a("ndarray")) as (array, text):
-            with array, self.when((self.value + HEADER_BYTES)[_DTYPE].equals(self.slot("_dtype"))):
+            with array, self.when(self._has_the_dtype()):
                 self.fail_if((copy := self._method("copy", self.value)).equals(0))
                 failed = self.python("PyList_Append", self.slot("_values"), copy) < 0
                 self.python("Py_DecRef", copy)
@@ -132,9 +124,7 @@ class _Add(Method):
         source = self.variable(body)  # a number's bytes follow its header
         with self.when(self.is_a("ndarray")):
             rank = body[_RANK] & _INT
-            alike = (rank + 1).equals(array[_RANK] & _INT) & body[_DTYPE].equals(
-                self.slot("_dtype")
-            )
+            alike = (rank + 1).equals(array[_RANK] & _INT) & self._has_the_dtype()
             source.set((alike & (body[_FLAGS] & _C_CONTIGUOUS > 0)).choose(body[_DATA], 0))
             with self.each(0, alike.choose(rank, 0)) as axis:
                 source.set(body[_SHAPE][axis].equals(array[_SHAPE][axis + 1]).choose(source, 0))

@@ -41,6 +41,12 @@ def as_array(value: Any) -> np.ndarray:
     return array
 
 
+def _converter(kind: Any) -> Callable[[Any], np.ndarray]:
+    """``as_array``, or for torch's tensors the method that it would end in."""
+    tensor: Any = getattr(sys.modules.get("torch"), "Tensor", None)
+    return kind.numpy if kind is tensor else as_array
+
+
 class _Writer:
     """What ``kernels.writing`` reads."""
 
@@ -124,8 +130,7 @@ class ColumnWriter(_Writer):
             return self._add_to_list(value)
         array, kind = as_array(value), type(value)
         if kind is not np.ndarray and kind not in _NUMBERS and not array.dtype.hasobject:
-            is_torchs = kind is getattr(sys.modules.get("torch"), "Tensor", None)
-            self._foreign, self._convert = kind, value.__class__.numpy if is_torchs else as_array
+            self._foreign, self._convert = kind, _converter(kind)
         apart = self._apart is not None and array.nbytes >= bulk.ROW_BYTES
         if not (self._count or apart) and array.nbytes * (self._capacity - 1) <= _MAX_GUESS_BYTES:
             self._begin_array(value, array)

@@ -58,6 +58,9 @@ class Album:
                     pictures[number], found[number] = picture, 0
         return cls(files, found, pictures, origins, depth, index)
 
+    def __reduce__(self) -> Any:
+        raise TypeError("its survey holds addresses, so decode the images before copying them")
+
     def __len__(self) -> int:
         return len(self.files)
 
@@ -74,10 +77,10 @@ class Album:
 
     @classmethod
     def join(cls, parts: Sequence[Any]) -> Album:
-        files, pictures = ([x for p in parts for x in getattr(p, n)] for n in ("files", "pictures"))
-        found, origins = (
-            np.concatenate([getattr(p, n) for p in parts]) for n in ("found", "origins")
-        )
+        files = [file for part in parts for file in part.files]
+        pictures = [picture for part in parts for picture in part.pictures]
+        found = np.concatenate([part.found for part in parts])
+        origins = np.concatenate([part.origins for part in parts])
         index = next((part.index for part in parts if part.index), None)
         return cls(files, found, pictures, origins, parts[0].depth, index)
 
@@ -89,11 +92,9 @@ class Album:
             while first < stop:
                 if self.pictures[first] or (first := decode(first, stop, out, origin)) < stop:
                     top, left, height, width = windows[first].tolist()
-                    part = self._pixels(first, int(needed[first, 2]))[
-                        top : top + height, left : left + width
-                    ]
-                    start = origin + int(offsets[first])
-                    target = out[start : start + height * width * channels]
+                    pixels = self._pixels(first, int(needed[first, 2]))
+                    part = pixels[top : top + height, left : left + width]
+                    target = out[origin + int(offsets[first]) :][: height * width * channels]
                     target.reshape(height, width, *self.depth)[: len(part)] = part
                     first += 1
 
@@ -101,10 +102,8 @@ class Album:
 
     def _pixels(self, number: int, rows: int) -> np.ndarray:
         try:
-            picture = self.pictures[number] or Picture(
-                self.files[number], "RGB" if self.depth else "L"
-            )
-            return picture.pixels(rows)
+            mode = "RGB" if self.depth else "L"
+            return (self.pictures[number] or Picture(self.files[number], mode)).pixels(rows)
         except Exception as error:
             blame(error, "Decode", self.origins[number])
             raise

@@ -17,6 +17,7 @@ from mploader.blocks import bulk
 from mploader.formats.jpeg_index import ScanIndex
 
 HEIGHT, WIDTH, UNITS, SCAN_BYTES, ADDRESS, LENGTH = range(6)  # the columns of a survey
+_WINDOW, _NEEDED, _OFFSET, _MARKS = slice(6, 10), slice(10, 14), 14, slice(15, 19)  # then, in a job
 MARK_BYTES = 512  # of the scan for each mark, at the least
 LEAST_INDEXED_BYTES = 8 << 10
 _KEPT_STREAM_BYTES = 16 << 20
@@ -49,8 +50,9 @@ def decoder(
     _, width, _, scan_bytes, _, _ = found.max(axis=0).tolist()
     if not width:
         return lambda first, *_: first
-    jobs, space = np.zeros((len(files), 19), np.int64), _scratch.space(width, scan_bytes)
-    jobs[:, :6], jobs[:, 6:10], jobs[:, 10:14], jobs[:, 14] = found, windows, needed, offsets
+    jobs, space = np.zeros((len(files), _MARKS.stop), np.int64), _scratch.space(width, scan_bytes)
+    jobs[:, : _WINDOW.start], jobs[:, _WINDOW] = found, windows
+    jobs[:, _NEEDED], jobs[:, _OFFSET] = needed, offsets
     indexable = index and scan_bytes > LEAST_INDEXED_BYTES
     unsought = deque(enumerate(jobs.tolist()) if indexable else ())
     unknown: deque[tuple[int, bytes, np.ndarray]] = deque()  # files whose marks are to be kept
@@ -58,12 +60,13 @@ def decoder(
 
     def decode(first: int, stop: int, out: np.ndarray, origin: int) -> int:
         while index and unsought and unsought[0][0] < stop:
-            number, (height, width, units, size, *rest) = unsought.popleft()
-            if size > LEAST_INDEXED_BYTES and rest[6:10] != [0, 0, height, width]:
+            number, job = unsought.popleft()
+            height, width, units, size = job[:ADDRESS]
+            if size > LEAST_INDEXED_BYTES and job[_NEEDED] != [0, 0, height, width]:
                 every = min(-(-units * MARK_BYTES // size), units)
                 held.append(marks := np.empty(-(-units // every), np.int64))
                 key, known = index.find(files[number].data, marks)
-                jobs[number, 15:] = bulk.address(marks), len(marks), every, known
+                jobs[number, _MARKS] = bulk.address(marks), len(marks), every, known
                 unknown.extend([] if known else [(number, key, marks)])
         done: int = _kernels().decode_files(jobs, first, stop, out, origin, channels, space)
         while index and unknown and unknown[0][0] < done:
@@ -86,18 +89,15 @@ class _Scratch(threading.local):
     """A thread's working memory, which each image reuses."""
 
     _width = _scan_bytes = -1
+    _arrays: tuple[np.ndarray, ...]
 
     def space(self, width: int, scan_bytes: int) -> tuple[np.ndarray, ...]:
         if scan_bytes > _KEPT_STREAM_BYTES:
             return _kernels().workspace(width, scan_bytes)
         if width > self._width or scan_bytes > self._scan_bytes:
-            self._width, self._scan_bytes = (
-                max(width, self._width),
-                max(2 * scan_bytes, self._scan_bytes),
-            )
-            self._arrays: tuple[np.ndarray, ...] = _kernels().workspace(
-                self._width, self._scan_bytes
-            )
+            self._width = max(width, self._width)
+            self._scan_bytes = max(2 * scan_bytes, self._scan_bytes)
+            self._arrays = _kernels().workspace(self._width, self._scan_bytes)
         return self._arrays
 
 

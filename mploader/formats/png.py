@@ -59,7 +59,7 @@ def decode(data: memoryview, frame: Frame, mode: str, rows: int) -> np.ndarray |
     cv2, rgb = opencv(), slots.empty((rows, width, 3), np.uint8)
     if colour == _RGBA:
         return cv2.cvtColor(stored, cv2.COLOR_RGBA2RGB, rgb)
-    cv2.cvtColor(stored[..., 0], cv2.COLOR_GRAY2RGB, rgb)
+    rgb = cv2.cvtColor(stored[..., 0], cv2.COLOR_GRAY2RGB, rgb)
     if colour != _PALETTE:
         return rgb
     if not 0 < len(palette) <= 3 * 256 or len(palette) % 3:
