@@ -123,9 +123,10 @@ class DataFile(NamedTuple):
         """Raise ``FileChanged`` unless all that has been read of it so far is as it was."""
         if self.original:
             self.original.check(record)
+        failed = mappings.has_failed(self)  # first, so that a cut which caused it is then seen
         # A download never changes, and each is checked as it arrives.
         cause = self._change() if type(self.path) is str else None
-        if not cause and mappings.has_failed(self):
+        if failed and not cause:
             cause = "could not be read: its disk has failed, or the cache was cut short"
         if cause:
             name = f"the copy of {self.original.path} at " if self.original else ""
