@@ -57,9 +57,9 @@ def test_it_keeps_the_contract_of_a_source(saved):
         (CLEAN.partition("\n")[2], {"column_names": ["id", "name", "score"]}),
         (CLEAN.replace("1.5", " 1.5 ").replace("-2.25", '"-2.25"'), {}),
         ("Scores\n\n" + CLEAN, {"skip_rows": 2}),
-        (gzip.compress(CLEAN.encode()), {}),
+        (gzip.compress(CLEAN.encode(), mtime=0), {}),
         (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
-        (gzip.compress(CLEAN.encode("gb18030")), {"encoding": "gb18030"}),
+        (gzip.compress(CLEAN.encode("gb18030"), mtime=0), {"encoding": "gb18030"}),
     ],
 )
 def test_a_file_as_people_save_it_reads_like_its_clean_twin(saved, content, options):

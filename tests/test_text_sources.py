@@ -36,7 +36,7 @@ LINES = ["first", "  ", "北京\u2028é", "😀 last"]
         "\n".join(LINES).encode(),
         ("\ufeff\r\n" + "\r\n\r\n".join(LINES) + "\r\n").encode(),
         "\r".join(LINES).encode(),
-        gzip.compress(b"first\n") + gzip.compress("\n".join(LINES[1:]).encode()),
+        gzip.compress(b"first\n", mtime=0) + gzip.compress("\n".join(LINES[1:]).encode(), mtime=0),
     ],
 )
 def test_lines_however_they_were_saved(tmp_path, content):
