@@ -3,6 +3,7 @@
 import io
 import struct
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -134,6 +135,34 @@ def test_a_truncated_image_raises_though_the_crop_is_whole(
         for cut in cuts:
             with pytest.raises(ValueError, match=r"cannot|not an image"):
                 steps(cut)
+
+
+@pytest.mark.parametrize("kind", ["png", "gif"])
+def test_damage_that_pillow_was_told_to_ignore_still_raises(monkeypatch, kind):
+    data = encoded(Image.fromarray(photo(160, 120)), kind)
+    middle = len(data) // 2
+    damaged = data[:middle] + b"\xff" * 2000 + data[middle + 2000 :]
+    with pytest.raises(OSError):
+        Image.open(io.BytesIO(damaged)).load()
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    with pytest.raises(ValueError, match="cannot decode"):
+        vision.Decode()(damaged)
+    assert ImageFile.LOAD_TRUNCATED_IMAGES is True
+
+
+def test_other_threads_keep_pillows_leniency_while_we_decode(monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    cut = encoded(Image.fromarray(photo(160, 120)), "bmp")[:-5000]
+
+    def ours(_):
+        with pytest.raises(ValueError, match="truncated"):
+            vision.Decode()(cut)
+
+    with ThreadPoolExecutor(3) as threads:
+        failures = threads.map(ours, range(300))
+        assert all(Image.open(io.BytesIO(cut)).load() for _ in range(300))
+        assert len(list(failures)) == 300
+    assert ImageFile.LOAD_TRUNCATED_IMAGES is True
 
 
 def test_claimed_sizes_are_refused_under_a_cap_on_memory_and_time(tmp_path, run_script):

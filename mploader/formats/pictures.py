@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mploader.extras import require
-from mploader.formats import jpeg, png
+from mploader.formats import jpeg, leniency, png
 from mploader.workers import slots
 
 MAX_PIXELS = 175_000_000  # just under Pillow's own limit
@@ -28,18 +28,6 @@ _UPRIGHT = {
     7: (-1, -1, True),
     8: (1, -1, True),
 }
-
-
-class _File(io.BytesIO):
-    """Any library in the process may have told Pillow to pass over the end of a short file."""
-
-    must_last = False
-
-    def read(self, size: int | None = -1) -> bytes:
-        data = super().read(size)
-        if self.must_last and size and not data:
-            raise ValueError("the file is truncated")
-        return data
 
 
 class Picture:
@@ -107,7 +95,7 @@ class Picture:
     def _open(self) -> Any:
         pillow, formats = _pillow()
         try:
-            image = pillow.open(file := _File(self._data), formats=formats)
+            image = pillow.open(file := io.BytesIO(self._data), formats=formats)
         except pillow.UnidentifiedImageError:
             raise ValueError(
                 f"these {len(self._data)} bytes, which begin {bytes(self._data[:12])!r}, are not "
@@ -115,9 +103,7 @@ class Picture:
             ) from None
         except Exception as error:
             raise ValueError(f"cannot read the image's header: {error}") from error
-        if image.format != "JPEG2000":  # whose decoder reads on to the end of any file
-            file.must_last = require("PIL.ImageFile", "vision").LOAD_TRUNCATED_IMAGES
-        elif b"\xff\xd9" not in file.getvalue():
+        if image.format == "JPEG2000" and b"\xff\xd9" not in file.getvalue():  # its last marker
             raise ValueError("cannot decode the image: the file is truncated")
         return image
 
@@ -150,7 +136,7 @@ def _check_size(height: int, width: int) -> None:
 
 def _guarded(function: Any, *arguments: Any) -> Any:
     try:
-        return function(*arguments)
+        return leniency.strictly(function, *arguments)
     except (ImportError, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise a dozen kinds
