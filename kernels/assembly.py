@@ -36,7 +36,8 @@ class Word:
 
     __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
     __floordiv__ = _operator("udiv")
-    __and__, __or__, __rshift__ = _operator("and_"), _operator("or_"), _operator("lshr")
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
     __lt__, __gt__ = _operator("icmp_signed", "<"), _operator("icmp_signed", ">")
     equals, differs = _operator("icmp_signed", "=="), _operator("icmp_signed", "!=")
 
@@ -49,6 +50,12 @@ class Word:
 
     def at_most(self, limit: Word | int) -> Word:
         return (self < limit).choose(self, limit)
+
+    def clipped(self, limit: Word) -> Word:
+        """``at_most``, where a negative number counts as a large one."""
+        return Word(self.builder, self.builder.icmp_unsigned("<", self.value, limit.value)).choose(
+            self, limit
+        )
 
     def __getitem__(self, index: Word | int) -> Word:
         """An item of the int64 array at this address."""
@@ -137,6 +144,11 @@ class Function:
     def move(self, target: Word, source: Word, nbytes: Word) -> None:
         ends = (end.pointer(ir.IntType(8)) for end in (target, source))
         self.call("llvm.memmove.p0.p0.i64", _NOTHING, *ends, nbytes.value, ir.IntType(1)(0))
+
+    def prefetch(self, address: Word, once: bool = False) -> None:
+        """Any address is safe. What is used ``once`` pushes nothing else out of the cache."""
+        hints = map(ir.IntType(32), (0, 0 if once else 3, 1))  # to read, its locality, and as data
+        self.call("llvm.prefetch.p0", _NOTHING, address.pointer(WORD), *hints)
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
         """One of LLVM's intrinsics or a library's functions, on LLVM values."""

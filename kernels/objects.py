@@ -1,4 +1,4 @@
-"""Kernels that take Python's objects, for work that is done once for each row of the user's.
+"""Kernels that take Python's objects, for work that is done for each row or column.
 
 Such a kernel is a method of one argument, which Python calls in a tenth of the time that ctypes
 takes. It holds the GIL, and returns a new reference, or 0 with an exception set.
@@ -7,15 +7,18 @@ takes. It holds the GIL, and returns a new reference, or 0 with an exception set
 from __future__ import annotations
 
 import ctypes
+import struct
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from llvmlite import binding, ir
 
 from mploader.kernels import native
 from mploader.kernels.assembly import WORD, Function, Word, raw
 
 HEADER_BYTES = object.__basicsize__  # its last word is the type
+DATA, RANK, SHAPE, STRIDES, _BASE, DTYPE, FLAGS = range(7)  # the words of an array after that
 _METH_O = 8
 _RETURN_AN_INT = ("PyList_Append", "PyObject_RichCompareBool")
 _FUNCTIONS = (
@@ -24,6 +27,8 @@ _FUNCTIONS = (
     "Py_IncRef",
     "PyDict_Keys",
     "PyDict_Values",
+    "PyEval_RestoreThread",
+    "PyEval_SaveThread",
     "PyList_GetItem",
     "PyList_Size",
     "PyLong_AsLongLongAndOverflow",
@@ -82,6 +87,21 @@ class Method(Function):
 
 def type_of(value: Word) -> Word:
     return (value + HEADER_BYTES)[-1]
+
+
+def are_known() -> bool:
+    """Whether arrays and numbers are laid out as the kernels think."""
+
+    def body(value: Any, size: int) -> bytes:
+        return ctypes.string_at(id(value) + HEADER_BYTES, size)
+
+    array = np.zeros((3, 5))[1:]
+    data, rank, _, _, base, dtype, flags = struct.unpack("PiPPPPi", body(array, 52))
+    known = array.ctypes.data, 2, id(array.base), id(array.dtype), array.flags.num
+    numbers = 1.5, 2j, np.int16(-3), np.True_, np.complex64(4j)
+    return (data, rank, base, dtype, flags) == known and all(
+        body(number, len(stored := np.array(number).tobytes())) == stored for number in numbers
+    )
 
 
 def load(

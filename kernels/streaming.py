@@ -78,9 +78,8 @@ def _stream(code: Function, cold: bool, target: Word, source: Word, nbytes: Word
     offset = code.variable(target * -1 & _LINE_BYTES - 1)
     with code.loop() as only_while:
         only_while(offset < last + 1)
-        if cold:  # as used once, so that it does not push the interpreter out of the cache
-            ahead = (source + offset + _READ_AHEAD_BYTES).pointer(_LINE)
-            code.call("llvm.prefetch.p0", ir.VoidType(), ahead, *map(_INT32, (0, 0, 1)))
+        if cold:
+            code.prefetch(source + offset + _READ_AHEAD_BYTES, once=True)
         move(offset, _LINE_BYTES).set_metadata("nontemporal", code.module.add_metadata([_INT32(1)]))
         offset.set(offset + _LINE_BYTES)
 

@@ -23,9 +23,18 @@ import numpy as np
 
 from mploader.kernels import objects
 from mploader.kernels.assembly import Word, raw
-from mploader.kernels.objects import HEADER_BYTES, Method, type_of
+from mploader.kernels.objects import (
+    DATA,
+    DTYPE,
+    FLAGS,
+    HEADER_BYTES,
+    RANK,
+    SHAPE,
+    STRIDES,
+    Method,
+    type_of,
+)
 
-_DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(7)  # the words of a PyArrayObject
 _INT, _C_CONTIGUOUS, _EQUAL = 0xFFFF_FFFF, 1, 2
 _TYPES = {kind.__name__: kind for kind in (np.ndarray, int, bool, tuple, list)}
 
@@ -39,24 +48,11 @@ def add(kind: type) -> Callable[[Any], Callable[[Any], Any]] | None:
         setattr(probe, slot, slot)
     found = words.unpack(ctypes.string_at(id(probe), words.size))
     places = {slot: found.index(id(slot)) for slot in slots}
-    if not _layouts_hold():
+    if not objects.are_known():
         return None
     name = "add" + "".join(f"{slot}{place}" for slot, place in places.items())  # a cache key too
     constants = {"None": None, "add": "add", "copy": "copy", **_TYPES}
     return objects.load(name, lambda: _Add(name, places).text(), "writing", constants)
-
-
-def _layouts_hold() -> bool:
-    def body(value: Any, size: int) -> bytes:
-        return ctypes.string_at(id(value) + HEADER_BYTES, size)
-
-    array = np.zeros((3, 5))[1:]
-    data, rank, _, _, base, dtype, flags = struct.unpack("PiPPPPi", body(array, 52))
-    known = array.ctypes.data, 2, id(array.base), id(array.dtype), array.flags.num
-    numbers = 1.5, 2j, np.int16(-3), np.True_, np.complex64(4j)
-    return (data, rank, base, dtype, flags) == known and all(
-        body(number, len(stored := np.array(number).tobytes())) == stored for number in numbers
-    )
 
 
 class _Add(Method):
@@ -105,7 +101,7 @@ class _Add(Method):
         )
 
     def _has_the_dtype(self) -> Word:
-        return (self.value + HEADER_BYTES)[_DTYPE].equals(self.slot("_dtype"))
+        return (self.value + HEADER_BYTES)[DTYPE].equals(self.slot("_dtype"))
 
     def _to_list(self) -> None:
         with self.either(self.is_a("ndarray")) as (array, text):
@@ -123,18 +119,18 @@ class _Add(Method):
         array, body = self.slot("_array") + HEADER_BYTES, self.value + HEADER_BYTES
         source = self.variable(body)  # a number's bytes follow its header
         with self.when(self.is_a("ndarray")):
-            rank = body[_RANK] & _INT
-            alike = (rank + 1).equals(array[_RANK] & _INT) & self._has_the_dtype()
-            source.set((alike & (body[_FLAGS] & _C_CONTIGUOUS > 0)).choose(body[_DATA], 0))
+            rank = body[RANK] & _INT
+            alike = (rank + 1).equals(array[RANK] & _INT) & self._has_the_dtype()
+            source.set((alike & (body[FLAGS] & _C_CONTIGUOUS > 0)).choose(body[DATA], 0))
             with self.each(0, alike.choose(rank, 0)) as axis:
-                source.set(body[_SHAPE][axis].equals(array[_SHAPE][axis + 1]).choose(source, 0))
+                source.set(body[SHAPE][axis].equals(array[SHAPE][axis + 1]).choose(source, 0))
         with self.when(self.is_a("int", "bool")):
             overflow = self.words + 8
             self.words[0] = self.python("PyLong_AsLongLongAndOverflow", self.value, overflow)
             source.set((overflow[0] & _INT).equals(0).choose(self.words, 0))
-        count, size = self._count(), array[_STRIDES][0]
-        with self.when(source.differs(0) & (count < array[_SHAPE][0])):
-            self.move(array[_DATA] + count * size, source, size)
+        count, size = self._count(), array[STRIDES][0]
+        with self.when(source.differs(0) & (count < array[SHAPE][0])):
+            self.move(array[DATA] + count * size, source, size)
             self._counted()
 
     def _to_fields(self) -> None:

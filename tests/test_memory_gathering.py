@@ -3,9 +3,10 @@
 import numpy as np
 import psutil
 import pytest
+import torch
 
 import mploader as ml
-from mploader.blocks import streaming
+from mploader.blocks import payback, streaming
 
 
 @pytest.mark.parametrize("width", [4, 3000, 20_000])  # inline, on threads, and copied in bulk
@@ -20,6 +21,51 @@ def test_plain_gathers_fork_nothing_and_see_every_change(width):
         values, numbers = map(np.concatenate, zip(*batches, strict=True))
         assert sorted(numbers) == list(range(400))
         np.testing.assert_array_equal(values, rows[numbers])
+
+
+@pytest.fixture
+def by_the_kernel(monkeypatch):
+    monkeypatch.setattr(payback.gathers, "is_due", lambda rows: True)
+
+
+@pytest.mark.parametrize("count", [1, 7, 8, 137, 1003])
+def test_rows_of_every_size_are_gathered_whole(by_the_kernel, count):
+    rng = np.random.default_rng(count)
+    sizes = [*range(1, 70), 127, 128, 129, 784, 2047, 2048, 2049]
+    tables = {f"{n}": rng.integers(256, size=(40_000 // n + 2100, n), dtype="u1") for n in sizes}
+    for table in tables.values():
+        chosen = [0, len(table) - 1, *rng.integers(len(table), size=count).tolist()][-count:]
+        ((batch,),) = ml.NumpySlicesDataset(table, sampler=chosen).batch(count)
+        np.testing.assert_array_equal(batch, table[chosen])
+
+
+def test_unusual_arrays_are_gathered_as_numpy_would(by_the_kernel):
+    numbers = np.arange(60_000)
+    tables = {
+        "swapped": numbers.astype(">i4"),
+        "strided": np.stack([numbers, -numbers], 1)[:, 1],
+        "unaligned": np.frombuffer(b"?" + numbers.tobytes(), np.int64, offset=1),
+        "empty": np.zeros((60_000, 0)),
+        "record": np.rec.fromarrays([numbers, numbers.astype("f4")]).view(np.ndarray),
+        "text": numbers.astype(np.dtypes.StringDType()),
+        "dates": numbers.astype("datetime64[s]"),
+    }
+    seen = 0
+    for *columns, chosen in ml.NumpySlicesDataset(tables | {"n": numbers}).batch(7001):
+        seen += len(chosen)
+        for column, table in zip(columns, tables.values(), strict=True):
+            assert column.tolist() == table[chosen].tolist()
+    assert seen == len(numbers)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_loader_gathers_an_array_as_torch_reads_it(by_the_kernel, workers):
+    table = np.random.default_rng(0).random((3000, 11), np.float32)
+    ours, theirs = (
+        list(kind(table, 500, True, num_workers=workers, generator=torch.Generator()))
+        for kind in (ml.DataLoader, torch.utils.data.DataLoader)
+    )
+    assert torch.equal(torch.cat(ours), torch.cat(theirs))
 
 
 def test_a_class_sampler_sees_changed_labels():

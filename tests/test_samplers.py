@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import mploader as ml
+from mploader.blocks import payback
 from mploader.plan import orders
 from mploader.plan.base import OrderSeed
 
@@ -27,10 +28,24 @@ def is_uniform(counts):
     return abs(statistic - degrees) < 5 * (2 * degrees) ** 0.5
 
 
-@pytest.mark.parametrize("length", [1, 2, 3, 100, 65_536, 65_537, 131_071, 200_003])
-def test_a_permutation_has_each_row_once(length):
-    order = orders.permutation(length, OrderSeed(length))
-    assert np.array_equal(np.sort(order.rows(np.arange(length), 3)), np.arange(length))
+@pytest.mark.parametrize("length", [1, 2, 3, 100, 4096, 4097, 8191, 8192, 65_537, 200_003])
+def test_a_permutation_has_each_row_once_with_or_without_its_kernel(monkeypatch, length):
+    order, found = orders.permutation(length, OrderSeed(length)), []
+    for due in (False, True):
+        monkeypatch.setattr(payback.shuffles, "is_due", lambda rows, due=due: due)
+        found.append(order.rows(np.arange(length)[::-1], 3))
+    assert np.array_equal(*found)
+    assert np.array_equal(np.sort(found[0]), np.arange(length))
+
+
+def test_in_the_smallest_computed_shuffle_any_two_rows_are_independent():
+    length = 4097
+    order = orders.permutation(length, OrderSeed(2))
+    rows = np.array([order.rows(np.array([0, 1, 64, 4096]), epoch) for epoch in range(8000)])
+    for one, other in itertools.combinations(rows.T, 2):
+        for measure in ((one - other) % length * 64 // length, (one ^ other) % 64):
+            assert is_uniform(np.bincount(measure, minlength=64))
+        assert is_uniform(np.bincount(one * 8 // length * 8 + other * 8 // length))
 
 
 def test_every_order_of_a_few_rows_is_as_likely():

@@ -62,7 +62,7 @@ VALUES = [
 
 @pytest.fixture(params=[True, False], ids=["kernel", "Python"])
 def either_way(request, monkeypatch):
-    monkeypatch.setattr(payback, "is_due", lambda rows: request.param)
+    monkeypatch.setattr(payback.python_rows, "is_due", lambda rows: request.param)
     assert (type(RowWriter(1).adder()) is type(len)) == request.param
 
 
@@ -122,7 +122,7 @@ def test_more_rows_than_there_is_room_for_are_refused(either_way):
 
 
 def test_the_kernel_survives_a_row_that_changes_while_it_is_written(monkeypatch):
-    monkeypatch.setattr(payback, "is_due", lambda rows: True)
+    monkeypatch.setattr(payback.python_rows, "is_due", lambda rows: True)
 
     class Vandal:
         def __array__(self, dtype=None, copy=None):

@@ -28,7 +28,9 @@ def draws(seeds):
 def either_way(request, monkeypatch):
     assert twisters.global_views()
     assert twisters.torch_view(torch.default_generator)
-    monkeypatch.setattr(payback, "is_due", lambda rows: request.param == "by the kernel")
+    monkeypatch.setattr(
+        payback.python_rows, "is_due", lambda rows: request.param == "by the kernel"
+    )
     if request.param == "through their functions":
         monkeypatch.setattr(twisters, "global_views", lambda: None)
 
@@ -45,7 +47,7 @@ def test_draws_follow_the_row_and_are_independent(either_way):
 @pytest.mark.parametrize("every", [1, 3])
 def test_the_kernel_changes_no_draw(monkeypatch, every):
     def long_draws(due):
-        monkeypatch.setattr(payback, "is_due", lambda rows: due)
+        monkeypatch.setattr(payback.python_rows, "is_due", lambda rows: due)
         with seeding.seeded_rows(SEEDS[:50]) as rows:
             return [
                 (draw(), random.randbytes(3000), np.random.bytes(3000), torch.rand(700).tolist())

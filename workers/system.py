@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import functools
 import math
 import mmap
 import multiprocessing
@@ -137,6 +138,15 @@ def keep_freed_memory() -> None:
     if _LINUX and hasattr(_libc, "mallopt"):
         _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         _libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+@functools.cache
+def expect_to_free(nbytes: int) -> None:
+    """``keep_freed_memory`` for the user's process, by no more than any program might do.
+
+    Once glibc has freed a block of this size, it keeps up to twice as much of smaller ones.
+    """
+    np.empty(nbytes, np.uint8)  # never touched
 
 
 def start_method(chosen: str | None = None) -> str:

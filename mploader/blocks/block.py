@@ -14,6 +14,7 @@ from mploader.blocks.strings import packed_text
 ROW_BITS = 48  # an origin is the source's number above this many bits of row number
 ROW_MASK = (1 << ROW_BITS) - 1
 _BLAME = "_mploader_blame"
+_PACKED = (np.ndarray, columns.Ragged)
 
 
 class Block:
@@ -53,10 +54,18 @@ class Block:
 
     def take(self, selection: Selection) -> Block:
         taken = {name: columns.take(column, selection) for name, column in self.columns.items()}
-        return Block(taken, self.tags[selection])
+        return Block(taken, self.tags_of(selection))
+
+    def tags_of(self, selection: Selection) -> np.ndarray:
+        if isinstance(selection, slice):
+            return self.tags[selection]
+        return self.tags.take(selection, 0)  # ten times quicker than indexing
 
     def packed(self) -> Block:
-        packed = {name: columns.packed(packed_text(c)) for name, c in self.columns.items()}
+        packed = {
+            name: c if type(c) in _PACKED else columns.packed(packed_text(c))
+            for name, c in self.columns.items()
+        }
         return Block(packed, self.tags)
 
     def movable(self) -> Block:

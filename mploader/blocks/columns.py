@@ -21,6 +21,7 @@ from typing import Any, TypeAlias, TypeGuard
 import numpy as np
 
 from mploader.blocks import bulk
+from mploader.blocks.gathering import taken
 from mploader.blocks.runs import copy_runs
 from mploader.blocks.runs import spans as spans
 from mploader.workers import slots
@@ -140,10 +141,13 @@ class Ragged(Virtual):
         return self
 
     def rows(self) -> list[Any]:
-        flat = [self.values[a:b] for a, b in itertools.pairwise(self.bounds().tolist())]
+        values, stop = self.values, 0
         if self.shapes.shape[1] == 1:
-            return flat
-        return [row.reshape(shape) for row, shape in zip(flat, self.shapes.tolist(), strict=True)]
+            return [values[stop : (stop := stop + size)] for size in self.shapes.ravel().tolist()]
+        return [
+            values[stop : (stop := stop + math.prod(shape))].reshape(shape)
+            for shape in self.shapes.tolist()
+        ]
 
     @classmethod
     def join(cls, parts: Sequence[Any]) -> Column | None:
@@ -222,7 +226,7 @@ class Picked(Virtual):
 
     def settle(self) -> np.ndarray:
         if (array := self.table.plain) is not None:
-            return _taken(array, self.indices)
+            return taken(array, self.indices)
         if is_heavy(self):
             if self.table.alike and bulk.suits(self.table.parts[0][0]):
                 out = slots.empty((len(self), *self.row_shape), self.dtype)
@@ -288,13 +292,7 @@ def gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
         return stacked([array[index] for index in indices.tolist()], array.dtype)
     if not array.flags.c_contiguous or not array.flags.aligned or not len(indices):
         return np.ascontiguousarray(array[indices])  # ``take`` would copy the whole array first
-    return _taken(array, indices)
-
-
-def _taken(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    small = array.strides[0] * len(indices) < slots.SMALL_BYTES
-    out = None if small else slots.empty((len(indices), *array.shape[1:]), array.dtype)
-    return array.take(indices, 0, out, "clip")  # "raise" copies twice
+    return taken(array, indices)
 
 
 def _concatenate(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -330,6 +328,8 @@ def rows(column: Column) -> list[Any]:
 
 def each_row(column: Column) -> Iterator[Any]:
     """``rows``, made as they are asked for."""
+    if type(column) is Ragged:
+        return iter(column.rows())
     if not isinstance(column, np.ndarray):
         if is_heavy_pick(column):  # so each is still in cache when it is used
             return map(np.ndarray.copy, column.views())
@@ -378,8 +378,6 @@ def _value_bytes(value: Any) -> int:
 
 def packed(column: Column) -> Column:
     """Settled, and in few buffers, to cross to another process."""
-    if type(column) is np.ndarray:
-        return column
     column = settle(column)
     if isinstance(column, list) and 1 < len(column) > nbytes(column) // _OWN_BUFFER_BYTES:
         return Ragged.of(column) or column

@@ -1,21 +1,24 @@
-"""Decides when the kernels that run for each row of the user's are worth their time to load.
+"""Decides when a kernel is worth the 25 to 50 ms that LLVM takes to load.
 
-With or without them, the results are the same.
+With or without these kernels, the results are the same.
 """
 
 from __future__ import annotations
 
-_PAYS_AFTER_ROWS = 20_000  # each loses a few microseconds without them, and LLVM takes 50 ms
-_rows = 0
+
+class Payback:
+    def __init__(self, rows: int) -> None:
+        """Doing without the kernel for that many ``rows`` loses about what loading it costs."""
+        self._left = rows
+
+    def is_due(self, rows: int) -> bool:
+        """Count these rows, which are about to be handled."""
+        self._left -= rows
+        return self._left <= 0
+
+    def expect_many(self) -> None:
+        """It is due from now on: workers that are forked for each epoch would count anew."""
+        self._left = 0
 
 
-def is_due(rows: int) -> bool:
-    """Count these rows, which are about to be handled."""
-    global _rows
-    _rows += rows
-    return _rows >= _PAYS_AFTER_ROWS
-
-
-def expect_many() -> None:
-    """They are due from now on: workers that are forked for each epoch would count from 0."""
-    is_due(_PAYS_AFTER_ROWS)
+python_rows, shuffles, gathers = Payback(20_000), Payback(2_000_000), Payback(4_000_000)

@@ -118,7 +118,7 @@ def _written(
             generator.manual_seed(0)
 
     forget(always=True)
-    if not payback.is_due(len(seeds)):
+    if not payback.python_rows.is_due(len(seeds)):
         return _written_by_numpy(seeds, states, torch[:8].cast("Q"), forget)
     from mploader.kernels.twisters import seed_twisters
 

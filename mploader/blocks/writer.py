@@ -192,7 +192,7 @@ class RowWriter(_Writer):
 
     def adder(self) -> Callable[[Any], Any]:
         """``add``, or a kernel that does the same."""
-        bind = _kernel() if payback.is_due(self._capacity) else None
+        bind = _kernel() if payback.python_rows.is_due(self._capacity) else None
         return bind(self) if bind else self.add
 
     def add(self, row: Any) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
+from mploader.blocks.gathering import take_into
 from mploader.loader import private, tensors
 from mploader.loader.sampling import PackedKeys
 from mploader.workers import slots
@@ -87,7 +88,7 @@ def _take(table: Any, rows: np.ndarray, pool: slots.Pool) -> torch.Tensor:
         return torch.index_select(table, 0, torch.from_numpy(rows), out=out).contiguous()
     taken = tensors.empty_array(shape, table.dtype, pool)
     if table.flags.c_contiguous and table.flags.aligned and rows.view(np.uint64).max() < len(table):
-        np.take(table, rows, 0, taken, "clip")  # "raise" would write through a temporary
+        take_into(table, rows, taken)
     else:
         taken[...] = table[rows]  # ``take`` would copy the whole table first
     return tensors.from_array(taken)

@@ -243,7 +243,7 @@ class Pipeline:
             plan = self._plan(context)
         if plan.length is not None:
             return plan.length
-        epoch = self._epochs.upcoming(self.is_sharded())
+        epoch = self._epochs.upcoming(self.is_sharded)
         with closing(self._session(context, plan)) as session:
             self._counted = self._conditions(), _count(session, session.root, epoch)
         return self._counted[1]
@@ -263,7 +263,7 @@ class Pipeline:
         context = self._context(probing=True)
         plan = build.window(self._plan(context), 0, count)
         with closing(self._session(context, plan)) as session:
-            yield from session.blocks(self._epochs.upcoming(self.is_sharded()))
+            yield from session.blocks(self._epochs.upcoming(self.is_sharded))
 
     def _first_rows(self, count: int, may_be_empty: bool = False) -> list[tuple[Any, ...]]:
         blocks = list(self._probe(count))

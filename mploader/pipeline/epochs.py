@@ -40,9 +40,9 @@ class Epochs:
         """Use a saved run's seed, until another is set."""
         self._adopted = config.current().times_seeded, seed
 
-    def upcoming(self, sharded: bool) -> int:
+    def upcoming(self, is_sharded: Callable[[], bool]) -> int:
         """A new seed restarts the count, except where the order does not follow that seed."""
-        restart = self._times_seeded != config.current().times_seeded and not sharded
+        restart = self._times_seeded != config.current().times_seeded and not is_sharded()
         return 0 if restart else self._next
 
     def set_upcoming(self, epoch: int) -> None:

@@ -49,7 +49,7 @@ class Loops:
         self._epochs.release()
 
     def _upcoming(self) -> Position:
-        return Position(self._epochs.upcoming(self._pipeline.is_sharded()), self._epochs.seed)
+        return Position(self._epochs.upcoming(self._pipeline.is_sharded), self._epochs.seed)
 
     def _whole(self, epoch: int) -> Generator[Delivery, None, None]:
         pipeline = self._pipeline

@@ -38,26 +38,28 @@ class Collate(Stage):
         self.operator, self.paddings = operator, paddings
 
     def __call__(self, block: Block) -> Block:
-        collated = dict(block.columns)
+        collated, layout = dict(block.columns), None
         for name, groups in block.columns.items():
-            if isinstance(groups, Groups):
-                collated[name] = self._column(name, groups)
+            if type(groups) is Groups:
+                if layout is None or layout.sizes is not groups.sizes:
+                    layout = _Layout(groups.sizes)
+                collated[name] = self._column(name, groups, layout)
         return Block(collated, block.tags)
 
-    def _column(self, name: str, groups: Groups) -> Column:
+    def _column(self, name: str, groups: Groups, layout: _Layout) -> Column:
         picked = groups.members
         if type(picked) is Picked and picked.dtype.kind not in "UT" and name not in self.paddings:
-            return _stack_array(picked.settle(), groups.sizes)
+            return layout.stack_array(picked.settle())
         if isinstance(groups.members, Fields):
-            parts = groups.members.parts
-            return Fields({k: self._column(name, groups.of(part)) for k, part in parts.items()})
+            parts = groups.members.parts.items()
+            return Fields({k: self._column(name, groups.of(part), layout) for k, part in parts})
         pad = self.paddings.get(name)
         members = columns.readable(groups.members) if pad else columns.settle(groups.members)
         if _is_text(members):  # so that a batch's dtype follows from its strings alone
             members = strings.as_strings(members) or members
         elif isinstance(members, list) and getattr(members[0], "nbytes", 0) < bulk.ROW_BYTES:
             members = Ragged.of(members) or members
-        batches = _pad_all(members, groups, pad) if pad else _stack_all(members, groups.sizes)
+        batches = _pad_all(members, layout, groups.widths, pad) if pad else layout.stack(members)
         if batches is not None:
             return batches
         values = members if isinstance(members, list) else columns.rows(members)
@@ -157,46 +159,56 @@ def _padded_shape(pad: Padding, largest: list[int], width: int | None) -> tuple[
     return padding.target_shape(wanted, largest)
 
 
-def _stack_all(members: Column, sizes: np.ndarray) -> Column | None:
-    """Every batch as a view of ``members``, if their form allows it."""
-    if isinstance(members, Virtual):
-        return members.stack(columns.bounds_of(sizes))
-    return None if isinstance(members, list) else _stack_array(members, sizes)
+class _Layout:
+    """Batches of ``sizes`` rows. A block's columns share one, since there may be hundreds."""
+
+    def __init__(self, sizes: np.ndarray) -> None:
+        self.sizes = sizes
+        self._even = (len(sizes), int(sizes[0])) if are_equal(sizes) else None
+        self._shapes: dict[tuple[int, ...], np.ndarray] = {}  # of the batches, by a row's
+
+    def stack(self, members: Column) -> Column | None:
+        """Every batch as a view of ``members``, if their form allows it."""
+        if isinstance(members, Virtual):
+            return members.stack(columns.bounds_of(self.sizes))
+        return None if isinstance(members, list) else self.stack_array(members)
+
+    def stack_array(self, members: np.ndarray) -> Column:
+        shape = members.shape[1:]
+        if self._even:
+            return members.reshape(self._even + shape)
+        if (shapes := self._shapes.get(shape)) is None:
+            shapes = self._shapes[shape] = np.empty((len(self.sizes), members.ndim), np.int64)
+            shapes[:, 0], shapes[:, 1:] = self.sizes, shape
+        return Ragged(members.reshape(-1), shapes)
 
 
-def _stack_array(members: np.ndarray, sizes: np.ndarray) -> Column:
-    shape = members.shape[1:]
-    if are_equal(sizes):
-        return members.reshape(len(sizes), sizes[0], *shape)
-    shapes = np.empty((len(sizes), members.ndim), np.int64)
-    shapes[:, 0], shapes[:, 1:] = sizes, shape
-    return Ragged(members.reshape(-1), shapes)
-
-
-def _pad_all(members: Column, groups: Groups, pad: Padding) -> Column | None:
+def _pad_all(
+    members: Column, layout: _Layout, widths: np.ndarray | None, pad: Padding
+) -> Column | None:
     """Every batch in one go, if nothing needs padding or the rows differ only in length."""
-    sizes = groups.sizes
+    sizes = layout.sizes
     if isinstance(members, np.ndarray) and (members.ndim == 1 or pad.shape is None):
-        return _stack_all(members, sizes)
-    if isinstance(members, np.ndarray) and groups.widths is None and not columns.is_heavy(members):
+        return layout.stack(members)
+    if isinstance(members, np.ndarray) and widths is None and not columns.is_heavy(members):
         shape = _padded_shape(pad, list(members.shape[1:]), None)
-        return _stack_all(padding.padded(members, (len(members), *shape), pad.value), sizes)
+        return layout.stack(padding.padded(members, (len(members), *shape), pad.value))
     if not isinstance(members, Ragged | Strings):
         return None
     if not members.shapes.shape[1]:
-        return _stack_all(members, sizes)
+        return layout.stack(members)
     is_text = isinstance(members, Strings)
     inner = padding.inner_shape(members) if isinstance(members, Ragged) else ()
     if inner is None or (is_text and members.shapes.shape[1] > 1):
         return None
     largest = np.maximum.reduceat(members.shapes[:, 0], sizes.cumsum() - sizes).tolist()
-    limits = [None] * len(sizes) if groups.widths is None else groups.widths.tolist()
+    limits = [None] * len(sizes) if widths is None else widths.tolist()
     shapes = [_padded_shape(pad, [n, *inner], w) for n, w in zip(largest, limits, strict=True)]
     if any(shape[1:] != inner for shape in shapes):
         return None
     lengths = np.repeat([shape[0] for shape in shapes], sizes)
     if isinstance(members, Strings):
-        return _stack_all(members.padded(lengths, pad.value), sizes)
+        return layout.stack(members.padded(lengths, pad.value))
     return Ragged(
         padding.padded_ends(members, lengths, pad.value), np.column_stack([sizes, shapes])
     )

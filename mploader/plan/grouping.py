@@ -90,7 +90,7 @@ def grouped(
     }
     if info:
         groups[INFO] = [BatchInfo(info[0], number) for number in info[1].tolist()]
-    return Block(groups, block.tags[sizes.cumsum() - sizes])
+    return Block(groups, block.tags_of(sizes.cumsum() - sizes))
 
 
 def batch_count(rows: int, size: int, drop_remainder: bool) -> int:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from mploader.blocks import payback
 from mploader.blocks.draws import scramble, unit_floats
+from mploader.kernels import feistel
 from mploader.plan.base import ENDLESS, OrderSeed
 from mploader.ranks import Place
+from mploader.workers import system
 
 T = TypeVar("T")
-_LARGEST_ARRAY = 1 << 16  # up to here, shuffling a whole array is quicker than computing
-_ROUNDS = 4
+_LARGEST_ARRAY = 1 << 12  # up to here, shuffling a whole array is quicker than computing
 _MOST_KEPT_BYTES = 64 << 20
 
 
@@ -128,37 +131,38 @@ class Composed(Order):
         return self.inner.unsharded(self.outer.unsharded(positions))
 
 
-class _Feistel(Order):
-    """A permutation computed index by index, from tables about ``sqrt(length)`` long.
+class _Tables:
+    """One epoch's arguments for ``feistel.scrambled``, about ``sqrt(length)`` long."""
 
-    An index is split into a high and a low part, and each is shifted in turn by a random function
-    of the other. Indices that land past the end, about one in ``sqrt(length)``, go round again.
+    def __init__(self, length: int, rng: np.random.Generator) -> None:
+        bits = length.bit_length() // 2
+        lows, highs = 1 << bits, -(-length // (1 << bits))
+        noise = rng.bit_generator.random_raw((feistel.ROUNDS, highs + lows)).view(np.int64)
+        masks, shifts = noise[:, :highs] & lows - 1, noise[:, highs:] % highs
+        wrapped = np.arange(2 * highs) % highs
+        self.arguments = bits, wrapped, masks, shifts
+        self.nbytes = wrapped.nbytes + masks.nbytes + shifts.nbytes
+        self.for_the_kernel = np.array([bits, *map(system.address, (wrapped, *masks, *shifts))])
+
+
+class _Feistel(Order):
+    """A permutation computed index by index.
+
+    Indices that land past the end, about one in ``sqrt(length)``, go round again.
     """
 
     def __init__(self, length: int, seed: OrderSeed) -> None:
-        self.length = length
-        self.bits = length.bit_length() // 2
-        lows = 1 << self.bits
-        self.highs = highs = -(-length // lows)
-
-        def tables(rng: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
-            return [
-                (
-                    rng.integers(lows, size=highs, dtype="i4"),
-                    rng.integers(highs, size=lows, dtype="i4"),
-                )
-                for _ in range(_ROUNDS)
-            ]
-
-        self.tables = PerEpoch(seed, tables)
+        self.length, self.tables = length, PerEpoch(seed, functools.partial(_Tables, length))
 
     def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray:
-        high, low = positions >> self.bits, positions & ((1 << self.bits) - 1)
-        for low_masks, high_shifts in self.tables(epoch):
-            low ^= low_masks[high]
-            high += high_shifts[low]
-            high -= (high >= self.highs) * self.highs
-        rows = high << self.bits | low
+        tables = self.tables(epoch)
+        if payback.shuffles.is_due(len(positions)):
+            from mploader.kernels.shuffling import shuffle
+
+            rows, table = positions.astype(np.int64), system.address(tables.for_the_kernel)
+            shuffle()(system.address(rows), len(rows), self.length, table)
+            return rows
+        rows = feistel.scrambled(positions, *tables.arguments)
         if (outside := np.flatnonzero(rows >= self.length)).size:
             rows[outside] = self.rows(rows[outside], epoch)
         return rows

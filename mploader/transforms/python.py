@@ -31,7 +31,7 @@ class PythonFunctions(Transform, abstract=True):
         return ", ".join(map(name_of, self.functions))
 
     def preload(self) -> None:
-        payback.expect_many()
+        payback.python_rows.expect_many()
         RowWriter(0).adder()
         seeding.preload()
 

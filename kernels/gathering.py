@@ -1,0 +1,82 @@
+"""``numpy.take`` for short rows. It asks for each early, so that it seldom waits for memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+
+from mploader.kernels import objects
+from mploader.kernels.assembly import Word
+from mploader.kernels.objects import DATA, HEADER_BYTES, SHAPE, STRIDES, Method
+
+_NAME = "take_rows"
+_LINE_BYTES = 64
+_MOST_AHEAD, _AHEAD_BYTES = 128, 6 << 10  # in rows, and in all
+_SCALAR_BYTES, _SCALARS_AT_ONCE = 8, 8
+
+
+@functools.cache
+def take_rows() -> Callable[[Any], Any] | None:
+    """The kernel ``((table, indices, out))``, or None if arrays are not as we think.
+
+    All three are in C order, and no row is empty. Indices are int64, and clipped to the table.
+    """
+    return (
+        objects.load(_NAME, lambda: _Take().text(), "gathering")(None)
+        if objects.are_known()
+        else None
+    )
+
+
+class _Take(Method):
+    def __init__(self) -> None:
+        super().__init__(_NAME)
+        arrays = [self.python("PyTuple_GetItem", self.arguments[1], n) for n in range(3)]
+        table, indices, out = (array + HEADER_BYTES for array in arrays)
+        self.table, self.indices, self.out = table[DATA], indices[DATA], out[DATA]
+        self.last, self.count, self.size = table[SHAPE][0] - 1, out[SHAPE][0], out[STRIDES][0]
+
+    def text(self) -> str:
+        thread, size, done = self.python("PyEval_SaveThread"), self.size, self.variable(0)
+        for width in (1 << power for power in range(_LINE_BYTES.bit_length())):
+            if width <= _SCALAR_BYTES:
+                with self.when(size.equals(width)):
+                    done.set(self._scalars(width))
+            with self.when((size > width - 1) & (size.at_most(_LINE_BYTES) < 2 * width)):
+                self._rows(width, done)
+        self.python("PyEval_RestoreThread", thread)
+        self.succeed()
+        return self.finish()
+
+    def _row(self, number: Word, size: Word | int) -> Word:
+        return self.table + self.indices[number].clipped(self.last) * size
+
+    def _scalars(self, size: int) -> Word:
+        """Several at a time, since a load may wait for each store before it. Gives how many."""
+        kind, groups = ir.IntType(8 * size), self.count // _SCALARS_AT_ONCE
+        with self.each(0, groups) as group:
+            first = group * _SCALARS_AT_ONCE
+            ahead = (first + _MOST_AHEAD).at_most(self.count - _SCALARS_AT_ONCE)
+            values = []
+            for n in range(_SCALARS_AT_ONCE):
+                self.prefetch(self.table + self.indices[ahead + n] * size)
+                values.append(self.builder.load(self._row(first + n, size).pointer(kind), align=1))
+            for n, value in enumerate(values):
+                self.builder.store(value, (self.out + (first + n) * size).pointer(kind), align=1)
+        return groups * _SCALARS_AT_ONCE
+
+    def _rows(self, width: int, first: Word) -> None:
+        """In moves of ``width`` bytes, of which the last may overlap the one before."""
+        kind, size = ir.VectorType(ir.IntType(8), width), self.size
+        distance = (self.variable(_AHEAD_BYTES) // size + 1).at_most(_MOST_AHEAD)
+        with self.each(first, self.count) as number:
+            ahead = self.table + self.indices[(number + distance).at_most(self.count - 1)] * size
+            source, target = self._row(number, size), self.out + number * size
+            self.prefetch(ahead + size - 1)
+            with self.each(0, (size + width - 1) // width) as move:
+                self.prefetch(ahead + (offset := (move * width).at_most(size - width)))
+                value = self.builder.load((source + offset).pointer(kind), align=1)
+                self.builder.store(value, (target + offset).pointer(kind), align=1)
