@@ -1,14 +1,14 @@
 """Seeds the global generators of ``random``, NumPy and torch around user code.
 
 Seeding them through their own functions takes ten times what a light function costs, so each
-row's state is written into them directly. The nth state is two windows on fixed random bytes,
-combined. They start at the seed's nth 16 bits and at the next.
+row's state is written into them directly, from ``kernels.stirring``.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -17,12 +17,14 @@ from typing import Any
 import numpy as np
 
 from mploader.blocks import payback, twisters
+from mploader.kernels import stirring
 from mploader.workers import executors, system
 
 _numpy: Any = np.random  # its type stubs lack the bit generator's accessors
 _ROW_BITS = np.random.MT19937(0)  # what NumPy's global generator draws from during a row
 _WHOLE = slice(None)
-_STATE_BYTES, _ROWS_AT_ONCE = twisters.TWISTER.size - 4, 16
+_STATE_BYTES, _ROWS_AT_ONCE = twisters.TWISTER.size - 4, 32
+_CONSTANTS = tuple(np.array(stirring.CONSTANTS, np.uint32))
 Saved = list[tuple[Any, ...]]  # functions, each with its arguments
 
 
@@ -72,9 +74,8 @@ class PrivateRandomness:
 
 
 @functools.cache
-def _pools() -> np.ndarray:
-    noise = np.random.PCG64(0).random_raw(((1 << 16) + _STATE_BYTES) // 4)
-    return noise.view(np.uint8).reshape(2, -1)
+def _noise() -> np.ndarray:
+    return np.random.PCG64(0).random_raw(_STATE_BYTES // 8).view(np.uint32)
 
 
 def preload() -> None:
@@ -122,23 +123,25 @@ def _written(
         return _written_by_numpy(seeds, states, torch[:8].cast("Q"), forget)
     from mploader.kernels.twisters import seed_twisters
 
-    table = np.array([*map(system.address, (*_pools(), torch, *states, *positions))])
-    return map(seed_twisters()((forget, system.address(table), table)), seeds.tolist())
+    seeds = seeds.astype(np.uint64)
+    table = np.array([*map(system.address, (seeds, _noise(), torch, *states, *positions))])
+    seed_next = seed_twisters()((forget, system.address(table), table, seeds))
+    return map(seed_next, itertools.repeat(None, len(seeds)))
 
 
 def _written_by_numpy(
     seeds: np.ndarray, states: list[memoryview], torch_seed: memoryview, forget: Callable[[], None]
 ) -> Iterator[None]:
-    (numpy, python, torch), pools, size = states, _pools(), _STATE_BYTES
-    first, second = np.ndarray((2, 1 << 16, size), "u1", pools, 0, (pools.strides[0], 1, 1))
+    (numpy, python, torch), size = states, _STATE_BYTES
     for start in range(0, len(seeds), _ROWS_AT_ONCE):
         some = seeds[start : start + _ROWS_AT_ONCE]
-        parts = some.astype("<u8").view("<u2").reshape(-1, 4)
-        words = (first[parts[:, :3]] ^ second[parts[:, 1:]]).ravel().data
-        for at, seed in zip(range(size, len(words), 3 * size), some.tolist(), strict=True):
+        low, high = (half.astype(np.uint32)[:, None] for half in (some, some >> 32))
+        found = stirring.states(_noise(), low, high, _CONSTANTS)
+        first, second, third = (words.data.cast("B") for words in found)
+        for at, seed in zip(range(0, len(first), size), some.tolist(), strict=True):
             forget()
-            numpy[:], python[:] = words[at - size : at], words[at : at + size]
-            torch[:], torch_seed[0] = words[at + size : at + 2 * size], seed
+            numpy[:], python[:] = first[at : at + size], second[at : at + size]
+            torch[:], torch_seed[0] = third[at : at + size], seed
             yield None
 
 
