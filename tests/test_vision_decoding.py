@@ -89,6 +89,47 @@ def test_every_png_filter_is_undone(colour_type, channels, levels):
         np.testing.assert_array_equal(crop(data), by_pillow(data)[20:70, :1])
 
 
+def plain_bitmaps(width):
+    pixels = np.random.default_rng(width).integers(256, size=(5, width, 3), dtype=np.uint8)
+    image = Image.fromarray(pixels)
+    bmp = encoded(image, "bmp")
+    yield bmp
+    yield bmp[:22] + struct.pack("<i", -5) + bmp[26:]  # from the top down
+    yield bmp[:10] + struct.pack("<II", 150, 124) + bmp[18:54] + bytes(96) + bmp[54:] + b"more"
+    yield from (encoded(each, "ppm") for each in (image, image.convert("L"), image.convert("1")))
+    yield b"P6 # made by 3 4\r\n %d\t#\n5\n255\n" % width + b"\n#" + pixels.tobytes()
+    yield b"P5\n%d 5\n100\n" % width + (pixels[..., 0] % 101).tobytes()
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 37])
+def test_uncompressed_files_give_pillows_pixels(width):
+    for data in plain_bitmaps(width):
+        image = Image.open(io.BytesIO(data))
+        for mode in ("RGB", "L", "stored"):
+            kept = mode == "stored" and image.mode != "1"
+            expected = np.asarray(image if kept else image.convert(mode.replace("stored", "L")))
+            found = vision.Decode(mode=mode)(data)
+            np.testing.assert_array_equal(found, expected, strict=True)
+            assert found.flags.writeable
+        crop = transforms.Compose([vision.Decode(), vision.Crop((1, 0), (2, 1))])
+        np.testing.assert_array_equal(crop(data), by_pillow(data)[1:3, :1])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_changed_bitmap_header_gives_pillows_pixels_or_an_error():
+    rng, decoded = np.random.default_rng(0), 0
+    for data in [*plain_bitmaps(7)] * 150:
+        changed = bytearray(data)
+        changed[rng.integers(min(len(data), 54))] = rng.choice(list(b"\0\1\4\x18\xff 15#\n"))
+        try:
+            found = vision.Decode()(changed)
+        except ValueError:
+            continue
+        decoded += 1
+        np.testing.assert_array_equal(found, by_pillow(changed), strict=True)
+    assert decoded > 300
+
+
 def test_a_damaged_palette_is_an_error():
     data = png(2, 1, 3, b"\0\0\1", b"abcdef")
     with pytest.raises(ValueError, match="sound header"):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mploader.extras import require
-from mploader.formats import jpeg, leniency, png
+from mploader.formats import bitmaps, jpeg, leniency, png
 from mploader.workers import slots
 
 MAX_PIXELS = 175_000_000  # just under Pillow's own limit
@@ -17,6 +17,7 @@ MODES = ("RGB", "L", "stored")
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
 _UNCOMPRESSED = ("raw", "ppm", "ppm_plain")  # among Pillow's decoders
 _MOST_KEPT_PIXELS = 1 << 16  # up to here, opening a file again would cost much of its time
+_READERS = {0xFF: jpeg, 0x89: png}  # by the first byte
 _ORIENTATION = 0x0112
 # For each EXIF orientation: the step through rows and through columns, then whether to transpose.
 _UPRIGHT = {
@@ -39,7 +40,7 @@ class Picture:
         if not data.size:
             raise ValueError("the image file is empty")
         self._data, self._mode, self._turn = data.data, mode, None
-        self._frame: Any = (jpeg if self._data[0] == 0xFF else png).read_frame(self._data)
+        self._frame: Any = _READERS.get(self._data[0], bitmaps).read_frame(self._data)
         self._image: Any = None
         if self._frame:
             height, width = self._frame[:2]
@@ -70,6 +71,8 @@ class Picture:
         if isinstance(frame, png.Frame):
             rows = frame.height if self._turn or not rows else rows
             stored = _guarded(png.decode, self._data, frame, self._mode, rows)
+        elif isinstance(frame, bitmaps.Frame):
+            stored = bitmaps.decode(self._data, frame, self._mode)
         elif frame:  # Pillow would fill in what a JPEG lacks with grey, so it is the last resort
             stored = _guarded(self._of_jpeg, *frame)
         if stored is None:
