@@ -1,4 +1,4 @@
-"""``numpy.take`` for short rows. It asks for each early, so that it seldom waits for memory."""
+"""``numpy.take`` for rows at any distance. It asks for each early, so it seldom waits for one."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from mploader.kernels.objects import DATA, HEADER_BYTES, SHAPE, STRIDES, Method
 _NAME = "take_rows"
 _LINE_BYTES = 64
 _MOST_AHEAD, _AHEAD_BYTES = 128, 6 << 10  # in rows, and in all
+_LONG_ROW_BYTES = 2 << 10  # the processor reads ahead by itself within these
 _SCALAR_BYTES, _SCALARS_AT_ONCE = 8, 8
 
 
@@ -22,7 +23,8 @@ _SCALAR_BYTES, _SCALARS_AT_ONCE = 8, 8
 def take_rows() -> Callable[[Any], Any] | None:
     """The kernel ``((table, indices, out))``, or None if arrays are not as we think.
 
-    All three are in C order, and no row is empty. Indices are int64, and clipped to the table.
+    The last two, and each row of the table, are in C order and not empty. Indices are int64, and
+    are clipped to the table.
     """
     return (
         objects.load(_NAME, lambda: _Take().text(), "gathering")(None)
@@ -37,10 +39,14 @@ class _Take(Method):
         arrays = [self.python("PyTuple_GetItem", self.arguments[1], n) for n in range(3)]
         table, indices, out = (array + HEADER_BYTES for array in arrays)
         self.table, self.indices, self.out = table[DATA], indices[DATA], out[DATA]
-        self.last, self.count, self.size = table[SHAPE][0] - 1, out[SHAPE][0], out[STRIDES][0]
+        self.last, self.step = table[SHAPE][0] - 1, table[STRIDES][0]
+        self.count, self.size = out[SHAPE][0], out[STRIDES][0]
 
     def text(self) -> str:
         thread, size, done = self.python("PyEval_SaveThread"), self.size, self.variable(0)
+        with self.when(size > _LONG_ROW_BYTES), self.each(0, self.count) as number:
+            self.move(self.out + number * size, self._row(number), size)
+            done.set(number + 1)
         for width in (1 << power for power in range(_LINE_BYTES.bit_length())):
             if width <= _SCALAR_BYTES:
                 with self.when(size.equals(width)):
@@ -51,8 +57,8 @@ class _Take(Method):
         self.succeed()
         return self.finish()
 
-    def _row(self, number: Word, size: Word | int) -> Word:
-        return self.table + self.indices[number].clipped(self.last) * size
+    def _row(self, number: Word) -> Word:
+        return self.table + self.indices[number].clipped(self.last) * self.step
 
     def _scalars(self, size: int) -> Word:
         """Several at a time, since a load may wait for each store before it. Gives how many."""
@@ -62,8 +68,8 @@ class _Take(Method):
             ahead = (first + _MOST_AHEAD).at_most(self.count - _SCALARS_AT_ONCE)
             values = []
             for n in range(_SCALARS_AT_ONCE):
-                self.prefetch(self.table + self.indices[ahead + n] * size)
-                values.append(self.builder.load(self._row(first + n, size).pointer(kind), align=1))
+                self.prefetch(self.table + self.indices[ahead + n] * self.step)
+                values.append(self.builder.load(self._row(first + n).pointer(kind), align=1))
             for n, value in enumerate(values):
                 self.builder.store(value, (self.out + (first + n) * size).pointer(kind), align=1)
         return groups * _SCALARS_AT_ONCE
@@ -73,8 +79,8 @@ class _Take(Method):
         kind, size = ir.VectorType(ir.IntType(8), width), self.size
         distance = (self.variable(_AHEAD_BYTES) // size + 1).at_most(_MOST_AHEAD)
         with self.each(first, self.count) as number:
-            ahead = self.table + self.indices[(number + distance).at_most(self.count - 1)] * size
-            source, target = self._row(number, size), self.out + number * size
+            ahead = self._row((number + distance).at_most(self.count - 1))
+            source, target = self._row(number), self.out + number * size
             self.prefetch(ahead + size - 1)
             with self.each(0, (size + width - 1) // width) as move:
                 self.prefetch(ahead + (offset := (move * width).at_most(size - width)))

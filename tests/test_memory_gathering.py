@@ -4,6 +4,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
 import mploader as ml
 from mploader.blocks import payback, streaming
@@ -31,12 +32,13 @@ def by_the_kernel(monkeypatch):
 @pytest.mark.parametrize("count", [1, 7, 8, 137, 1003])
 def test_rows_of_every_size_are_gathered_whole(by_the_kernel, count):
     rng = np.random.default_rng(count)
-    sizes = [*range(1, 70), 127, 128, 129, 784, 2047, 2048, 2049]
-    tables = {f"{n}": rng.integers(256, size=(40_000 // n + 2100, n), dtype="u1") for n in sizes}
-    for table in tables.values():
+    sizes = [*range(1, 70), 127, 128, 129, 784, 2048, 2049, 2050, 5000]
+    for size in sizes:
+        table = rng.integers(256, size=(40_000 // size + 9, size), dtype=np.uint8)
         chosen = [0, len(table) - 1, *rng.integers(len(table), size=count).tolist()][-count:]
-        ((batch,),) = ml.NumpySlicesDataset(table, sampler=chosen).batch(count)
-        np.testing.assert_array_equal(batch, table[chosen])
+        for view in (table, table[:, 1:]):
+            ((batch,),) = ml.NumpySlicesDataset(view, sampler=chosen).batch(count)
+            np.testing.assert_array_equal(batch, view[chosen])
 
 
 def test_unusual_arrays_are_gathered_as_numpy_would(by_the_kernel):
@@ -45,6 +47,11 @@ def test_unusual_arrays_are_gathered_as_numpy_would(by_the_kernel):
         "swapped": numbers.astype(">i4"),
         "strided": np.stack([numbers, -numbers], 1)[:, 1],
         "unaligned": np.frombuffer(b"?" + numbers.tobytes(), np.int64, offset=1),
+        "backwards": np.stack([numbers, -numbers], 1)[::-1],
+        "some columns": numbers[:, None].repeat(9, 1).cumsum(1)[:, 2:7],
+        "by column": np.stack([numbers, -numbers]).T,
+        "windows": sliding_window_view(np.arange(60_002, dtype="u2"), 3),
+        "repeated": np.broadcast_to(np.arange(5), (60_000, 5)),
         "empty": np.zeros((60_000, 0)),
         "record": np.rec.fromarrays([numbers, numbers.astype("f4")]).view(np.ndarray),
         "text": numbers.astype(np.dtypes.StringDType()),

@@ -45,6 +45,18 @@ def test_one_long_line_does_not_multiply_its_batch(tmp_path, form):
     assert long.ravel().tolist() + short.ravel().tolist() == lines
 
 
+@pytest.mark.parametrize("rare", ["", "é", "a\0b"])
+@pytest.mark.parametrize("shape", [(600,), (200, 3)])
+def test_an_array_of_text_is_batched_to_the_width_of_each_batch(rare, shape):
+    texts = np.array(["ab " * (n % 5) + "c" * (n // 100) for n in range(599)] + [rare])
+    for array in (texts.reshape(shape), texts.reshape(shape)[::-1], texts.astype(">U30")):
+        batches = [batch for (batch,) in ml.NumpySlicesDataset(array, shuffle=False).batch(70)]
+        for number, batch in enumerate(batches):
+            expected = np.array(array[70 * number :][:70].tolist())
+            np.testing.assert_array_equal(batch, expected, strict=True)
+        assert sum(map(len, batches)) == len(array)
+
+
 def test_tokens_are_padded_cut_and_bucketed():
     tokens = ml.NumpySlicesDataset({"t": ["a bb cccc", "d", "e f"]}, shuffle=False)
     tokens = tokens.map(ml.text.WhitespaceTokenizer())

@@ -193,10 +193,8 @@ class Table:
 
     @functools.cached_property
     def plain(self) -> np.ndarray | None:
-        """Its one array, if ``take`` is the best way to gather from that."""
-        array = self.parts[0]
-        simple = len(self.parts) == 1 and array.flags.c_contiguous and array.flags.aligned
-        return array if simple and len(array) and not is_heavy(array) else None
+        """Its one array, if its rows are not heavy."""
+        return None if len(self.parts) > 1 or is_heavy(self.parts[0]) else self.parts[0]
 
     @functools.cached_property
     def alike(self) -> bool:
@@ -232,13 +230,11 @@ class Picked(Virtual):
                 out = slots.empty((len(self), *self.row_shape), self.dtype)
                 return bulk.copy_from(self.table.addresses(self.indices), out)
             return stacked(self.views(), self.dtype)
-        if len(self.table.parts) == 1:
-            return gather(self.table.parts[0], self.indices)
         out = slots.empty((len(self), *self.row_shape), self.dtype)
         part = self.table.part_of(self.indices)
         local = self.indices - self.table.bounds[part]
         for number in np.unique(part):
-            out[part == number] = self.table.parts[number][local[part == number]]
+            out[part == number] = taken(self.table.parts[number], local[part == number])
         return out
 
     @classmethod
@@ -290,8 +286,6 @@ def gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """``array[indices]`` in reused memory."""
     if is_heavy(array) and len(indices):
         return stacked([array[index] for index in indices.tolist()], array.dtype)
-    if not array.flags.c_contiguous or not array.flags.aligned or not len(indices):
-        return np.ascontiguousarray(array[indices])  # ``take`` would copy the whole array first
     return taken(array, indices)
 
 

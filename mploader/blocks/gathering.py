@@ -11,24 +11,30 @@ import numpy as np
 from mploader.blocks import payback
 from mploader.workers import slots
 
-_LONGEST_ROW_BYTES = 2 << 10  # the processor reads ahead by itself within longer ones
+_LONG_ROW_BYTES = 2 << 10  # ``take`` is as quick as the kernel for these
 _INT64 = np.dtype(np.int64)
 
 
 def taken(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """``array[indices]`` in reused memory. It is aligned and in C order, and they are in range."""
-    if array.nbytes < slots.SMALL_BYTES and array.strides[0] * len(indices) < slots.SMALL_BYTES:
+    """``array[indices]`` in C order, and in reused memory. The indices are in range."""
+    if array.nbytes < slots.SMALL_BYTES and len(indices) <= len(array):
         return array.take(indices, 0, None, "wrap")  # the quickest mode
     return take_into(array, indices, slots.empty((len(indices), *array.shape[1:]), array.dtype))
 
 
 def take_into(array: np.ndarray, indices: np.ndarray, out: np.ndarray) -> np.ndarray:
     """As ``taken``, into an array in C order. Returns ``out``."""
-    suits = array.size and out.strides[0] <= _LONGEST_ROW_BYTES and not out.dtype.hasobject
+    flags = array.flags
+    is_plain = flags.c_contiguous and flags.aligned  # or ``take`` would copy all of it first
+    gains = out.strides[0] <= _LONG_ROW_BYTES if is_plain else array[:1].flags.c_contiguous
+    suits = gains and array.size and not array.dtype.hasobject
     if suits and payback.gathers.is_due(len(indices) + out.nbytes // 128) and (kernel := _kernel()):
         kernel((array, np.ascontiguousarray(indices, _INT64), out))
-        return out
-    return array.take(indices, 0, out, "wrap")  # "raise" copies twice
+    elif is_plain:
+        array.take(indices, 0, out, "wrap")  # "raise" copies twice
+    else:
+        out[...] = array[indices]
+    return out
 
 
 @functools.cache

@@ -16,6 +16,7 @@ import numpy as np
 
 from mploader.blocks import columns
 from mploader.blocks.columns import Column, Picked, Ragged, Table
+from mploader.blocks.gathering import taken
 from mploader.blocks.regions import Regions
 from mploader.workers import slots
 from mploader.workers.arena import ALIGNMENT, Arena
@@ -131,9 +132,9 @@ class Shelf:
         Images stay where they are until a transform reads them. Nothing can write to them.
         """
         stored = np.flatnonzero(places > ABSENT)
-        offsets = self.arena.words[places[stored]]
+        offsets = taken(self.arena.words, places[stored])
         groups: dict[tuple[_Entry, ...], list[int]] = {}
-        for offset in set(offsets.tolist()):
+        for offset in np.unique_values(offsets).tolist():
             groups.setdefault(self._layout_at(offset), []).append(offset)
         parts = list(others)
         for layout, copies in groups.items():
@@ -146,7 +147,7 @@ class Shelf:
 
     def _read(self, layout: tuple[_Entry, ...], places: np.ndarray) -> Columns:
         ends = list(itertools.accumulate(entry.rank for entry in layout))
-        heads = self._table(np.dtype(np.int64), (ends[-1],)).parts[0][places + 1]
+        heads = taken(self._table(np.dtype(np.int64), (ends[-1],)).parts[0], places + 1)
         starts, rows = places + (1 + ends[-1]), {}
         alike = (heads == heads[0]).all(axis=0).tolist()
         for entry, end in zip(layout, ends, strict=True):
@@ -155,7 +156,7 @@ class Shelf:
             if entry.form == "array" and all(alike[end - entry.rank : end]):
                 shape = tuple(shapes[0].tolist())
                 table, sizes = self._table(entry.dtype, shape), math.prod(shape)
-                column: Column = Picked(table, starts) if shape else table.parts[0][starts]
+                column: Column = Picked(table, starts) if shape else taken(table.parts[0], starts)
             else:
                 sizes = shapes.prod(axis=1)
                 column = self._uneven(entry, starts * ALIGNMENT, shapes, sizes)

@@ -222,7 +222,7 @@ def as_strings(column: Column) -> Strings | None:
     column = columns.settle(column)
     if isinstance(column, np.ndarray):
         shapes = np.tile(np.array(column.shape[1:], np.int64), (len(column), 1))
-        return Strings.of(_texts(column), shapes)
+        return _packed_ascii(column, shapes) or Strings.of(_texts(column), shapes)
     if isinstance(column, list) and are_all_str(column):
         return Strings.of(column)
     arrays = [np.asarray(row) for row in columns.rows(column)]
@@ -230,6 +230,18 @@ def as_strings(column: Column) -> Strings | None:
         return None
     texts = [text for array in arrays for text in _texts(array)]
     return Strings.of(texts, np.array([array.shape for array in arrays], np.int64))
+
+
+def _packed_ascii(array: np.ndarray, shapes: np.ndarray) -> Strings | None:
+    """An array of dtype U with no Python object for each string, if all are ASCII."""
+    if array.dtype.kind != "U" or not array.dtype.isnative or not array.nbytes:
+        return None
+    texts = array.ravel()
+    if (characters := texts.view(np.uint32)).max() > 0x7F:
+        return None
+    starts = np.arange(0, len(characters), texts.itemsize // 4)
+    spans = np.column_stack([starts, starts + np.strings.str_len(texts)])
+    return Strings(characters.astype(np.uint8), spans, shapes)
 
 
 def stacked_text(arrays: Sequence[np.ndarray]) -> np.ndarray:

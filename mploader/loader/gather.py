@@ -87,8 +87,8 @@ def _take(table: Any, rows: np.ndarray, pool: slots.Pool) -> torch.Tensor:
         out = None if small else tensors.empty(shape, table.dtype, pool)
         return torch.index_select(table, 0, torch.from_numpy(rows), out=out).contiguous()
     taken = tensors.empty_array(shape, table.dtype, pool)
-    if table.flags.c_contiguous and table.flags.aligned and rows.view(np.uint64).max() < len(table):
+    if rows.view(np.uint64).max() < len(table):
         take_into(table, rows, taken)
     else:
-        taken[...] = table[rows]  # ``take`` would copy the whole table first
+        taken[...] = table[rows]  # some are negative, or it raises
     return tensors.from_array(taken)

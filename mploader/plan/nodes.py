@@ -138,8 +138,13 @@ def by_part(parts: np.ndarray, inner: np.ndarray, get: Callable[[int, np.ndarray
     """Get each part's rows at once, and put them back in the order asked for."""
     if (parts == parts[0]).all():
         return get(int(parts[0]), inner)
-    order = np.argsort(parts, kind="stable")
+    narrow = parts.astype(np.uint16) if parts.max() < 1 << 16 else parts  # sorted in linear time
+    order = np.argsort(narrow, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(parts[order])) + 1)
     overheads.note(overheads.PART_S * len(groups))
     block = Block.concat([get(int(parts[group[0]]), inner[group]) for group in groups])
-    return block if (np.diff(parts) >= 0).all() else block.take(np.argsort(order))
+    if (np.diff(parts) >= 0).all():
+        return block
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    return block.take(places)
