@@ -1,6 +1,7 @@
 import json
 import pickle
 import random
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -36,6 +37,19 @@ def test_whitespace_and_characters_agree_with_python():
     lines = random_lines(300, "ab字😀é\u200b \t\n\x85\xa0\u2003\u2028\u3000")
     assert through(text.WhitespaceTokenizer(), lines) == [line.split() or [""] for line in lines]
     assert through(text.UnicodeCharTokenizer(), lines) == [list(line) or [""] for line in lines]
+
+
+@pytest.mark.parametrize("delimiter", [r"\s+", r"[ ,]", r"\b", r"x*", "字|$", "nowhere"])
+@pytest.mark.parametrize("kept", ["", "[,字]"])
+def test_a_regex_tokenizer_agrees_with_pythons_split(delimiter, kept):
+    def tokens(line):
+        pieces = enumerate(re.split(f"({delimiter})", line))
+        return [p for n, p in pieces if p and (n % 2 == 0 or re.fullmatch(kept, p))] or [""]
+
+    tokenizer = text.RegexTokenizer(delimiter, kept)
+    lines = ["", " ", ",", *random_lines(200, "abx字é,  "), "", " "]
+    assert through(tokenizer, lines) == [*map(tokens, lines)]
+    assert [tokenizer(line).tolist() for line in lines[:9]] == [*map(tokens, lines[:9])]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import collections
+import itertools
 
 import numpy as np
 import pytest
@@ -73,6 +74,32 @@ def test_matrices_of_any_length_are_padded(shape, widths):
         batches = [[padded(r, np.max([r.shape for r in g], axis=0)) for r in g] for g in groups]
         found = dataset.padded_batch(5, pad_info={"x": (shape, -1)})
         assert_same_rows(list(found), [[np.array(batch)] for batch in batches])
+
+
+@pytest.mark.parametrize("form", ["packed", "from Python"])
+@pytest.mark.parametrize("inner", [(), (2,)])
+def test_rows_of_any_length_are_sliced_as_numpy_would(form, inner):
+    rng = np.random.default_rng(0)
+    rows = [rng.integers(99, size=(n, *inner), dtype="i2") for n in rng.integers(9, size=30)]
+    dataset = ml.NumpySlicesDataset({"x": rows}, shuffle=False, num_parallel_workers=0)
+    dataset = dataset if form == "packed" else dataset.map(np.copy)
+    for ends in itertools.product([None, 0, 2, 20, -1, -3, -20], repeat=2):
+        found = dataset.map(t.Slice(slice(*ends)))
+        assert_same_rows(list(found), [[row[slice(*ends)]] for row in rows])
+
+
+@pytest.mark.parametrize("count", [5, 3000])
+def test_vectors_of_any_length_and_dtype_are_joined(count):
+    rng = np.random.default_rng(0)
+    data = {
+        "a": [rng.integers(99, size=n, dtype="u1") for n in rng.integers(20, size=count)],
+        "b": rng.integers(-99, 0, (count, 2), dtype="i2"),
+        "c": [rng.random(n, "f4") for n in rng.integers(3, size=count)],
+    }
+    joined = t.Concatenate(0, np.int8([1]), np.int8([2, 3]))
+    found = ml.NumpySlicesDataset(data, shuffle=False).map(joined, list(data), ["x"])
+    rows = zip(*data.values(), strict=True)
+    assert_same_rows(list(found), [[np.float32([1, *a, *b, *c, 2, 3])] for a, b, c in rows])
 
 
 def test_a_duplicate_is_a_copy():

@@ -22,13 +22,14 @@ import numpy as np
 
 from mploader.blocks import bulk
 from mploader.blocks.gathering import taken
-from mploader.blocks.runs import copy_runs
+from mploader.blocks.runs import joined_runs
 from mploader.blocks.runs import spans as spans
 from mploader.workers import slots
 
 Column: TypeAlias = "np.ndarray | list[Any] | Virtual"
 Selection: TypeAlias = "np.ndarray | slice"  # row numbers, or a slice without a step
 _DTYPE, _RANK, _SHAPE = map(operator.attrgetter, ("dtype", "ndim", "shape"))
+_SIZES: dict[type, Callable[[Any], int]] = {str: len, np.ndarray: operator.attrgetter("nbytes")}
 _OWN_BUFFER_BYTES = 1 << 20  # rows this large travel as they are, which spares a copy
 
 
@@ -111,6 +112,10 @@ class Ragged(Virtual):
             return cls(bulk.copy_end_to_end(values, out), shapes)
         return cls(np.concatenate(values, axis=None if rank > 1 else 0, out=out), shapes)
 
+    @classmethod
+    def of_array(cls, array: np.ndarray) -> Ragged:
+        return cls(array.ravel(), np.tile(np.array(array.shape[1:], np.int64), (len(array), 1)))
+
     def __len__(self) -> int:
         return len(self.shapes)
 
@@ -131,11 +136,8 @@ class Ragged(Virtual):
     def pick(self, chosen: np.ndarray, bounds: np.ndarray) -> Ragged:
         """Rows by number, for a caller that has kept ``bounds()``."""
         starts = bounds[chosen]
-        places = bounds_of(lengths := bounds[chosen + 1] - starts)
-        out = slots.empty((int(places[-1]),), self.dtype)
-        return Ragged(
-            copy_runs(self.values, starts, out, places[:-1], lengths), self.shapes[chosen]
-        )
+        values = joined_runs(self.values, starts, bounds[chosen + 1] - starts)
+        return Ragged(values, self.shapes[chosen])
 
     def settle(self) -> Column:
         return self
@@ -361,7 +363,10 @@ def row_shape(column: Column) -> tuple[int, ...] | None:
 
 def nbytes(column: Column) -> int:
     """Roughly the memory that a settled column takes."""
-    return sum(map(_value_bytes, column)) if isinstance(column, list) else column.nbytes
+    if not isinstance(column, list):
+        return column.nbytes
+    quick = column and are_alike(type, column) and _SIZES.get(type(column[0]))
+    return sum(map(quick or _value_bytes, column))
 
 
 def _value_bytes(value: Any) -> int:
@@ -390,9 +395,11 @@ def detached(column: Column) -> Column:
     """With its own memory, so that a few rows that wait do not keep whole blocks."""
     if not isinstance(column, list):
         return column
-    return [value.copy() if _is_part_of_more(value) else value for value in column]
+    return [
+        value.copy() if getattr(value, "base", None) is not None and _is_part(value) else value
+        for value in column
+    ]
 
 
-def _is_part_of_more(value: Any) -> bool:
-    base = getattr(value, "base", None)
-    return base is not None and getattr(base, "nbytes", math.inf) >= 2 * value.nbytes
+def _is_part(view: np.ndarray) -> bool:
+    return bool(getattr(view.base, "nbytes", math.inf) >= 2 * view.nbytes)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from mploader.workers import slots
+
 _WORTH_A_KERNEL = 1 << 14  # items
 
 
@@ -43,3 +45,10 @@ def copy_runs(
     addresses = (array.ctypes.data for array in (source, starts, target, places, lengths))
     runs.copy_runs()(*addresses, len(lengths), source.itemsize)
     return target
+
+
+def joined_runs(source: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """``source[start : start + length]`` for each pair, end to end."""
+    ends = lengths.cumsum(dtype=np.int64)
+    out = slots.empty((int(ends[-1]) if len(ends) else 0,), source.dtype)
+    return copy_runs(source, starts, out, ends - lengths, lengths)

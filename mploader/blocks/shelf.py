@@ -206,8 +206,7 @@ def _encoded(name: str, column: Column) -> tuple[_Entry, Ragged]:
         packed = Ragged.of(column)
     if packed is not None and packed.dtype.kind in "biufcmM":
         if isinstance(packed, np.ndarray):
-            shapes = np.tile(np.array(packed.shape[1:], np.int64), (len(packed), 1))
-            packed = Ragged(packed.ravel(), shapes)
+            packed = Ragged.of_array(packed)
         return _Entry(name, "array", packed.dtype, packed.shapes.shape[1]), packed
     values = column if isinstance(column, list) else columns.rows(column)
     if is_text := all(map(_is_text, values)):

@@ -11,7 +11,7 @@ import numpy as np
 
 from mploader.blocks import columns
 from mploader.blocks.columns import Column, Selection, Virtual, bounds_of
-from mploader.blocks.runs import copy_runs
+from mploader.blocks.runs import joined_runs
 from mploader.workers import slots
 
 # Dtype U pads every string to the longest. An array gets StringDType instead when that padding
@@ -52,12 +52,6 @@ def frozen(data: np.ndarray) -> np.ndarray:
     view = data.view()
     view.flags.writeable = False
     return view
-
-
-def gather_bytes(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """``data[start : start + length]`` for each pair, end to end."""
-    places = bounds_of(lengths)
-    return copy_runs(data, starts, slots.empty((int(places[-1]),), np.uint8), places[:-1], lengths)
 
 
 class Strings(Virtual):
@@ -132,7 +126,7 @@ class Strings(Virtual):
     def compact(self) -> Strings:
         """The same, with the strings end to end and nothing else in ``data``."""
         lengths = self.lengths()
-        data = gather_bytes(self.data, self.spans[:, 0], lengths)
+        data = joined_runs(self.data, self.spans[:, 0], lengths)
         return Strings.packed(data, bounds_of(lengths), self.shapes)
 
     def settle(self) -> Strings:

@@ -153,7 +153,7 @@ class ColumnWriter(_Writer):
         value = as_value(value)
         self._values = [*rows(self.finish(self._count)), value]
         self._shape = self._scalar = self._keys = None
-        light = self._apart is None and type(value) is np.ndarray
+        light = type(value) is np.ndarray and (self._apart is None or value.nbytes < bulk.ROW_BYTES)
         self._usual = np.ndarray if light else str
         self._dtype = value.dtype if light and not value.dtype.hasobject else None
 

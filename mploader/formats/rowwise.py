@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from mploader.blocks.columns import Column, Ragged, bounds_of
-from mploader.blocks.runs import copy_runs
-from mploader.blocks.strings import Strings, gather_bytes, spans_of
+from mploader.blocks.runs import copy_runs, joined_runs
+from mploader.blocks.strings import Strings, spans_of
 from mploader.workers import slots
 
 FORMAT_VERSION = 1
@@ -72,7 +72,7 @@ class RowFormat:
     def unpack(self, data: np.ndarray, starts: np.ndarray) -> list[Column]:
         """The columns of the records at ``starts``."""
         size = self._header.itemsize
-        headers = gather_bytes(data, starts, np.full(len(starts), size)).view(self._header)
+        headers = joined_runs(data, starts, np.full(len(starts), size)).view(self._header)
         names, places = iter(self._header.names or ()), starts + size
 
         def fixed() -> np.ndarray:
@@ -83,7 +83,7 @@ class RowFormat:
 
         def varying() -> Part:
             sizes = fixed()
-            values = gather_bytes(data, places, sizes)
+            values = joined_runs(data, places, sizes)
             places[:] += sizes
             return values, sizes
 

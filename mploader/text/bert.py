@@ -11,7 +11,7 @@ import itertools
 import re
 import unicodedata
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from mploader import checks, extras
 from mploader.blocks.strings import Strings
 from mploader.text.base import check_text
 from mploader.text.cleaning import NormalizeForm, case_folded, normalized
-from mploader.text.tokenizers import Token, Tokenizer, collected, placed
+from mploader.text.tokenizers import Tokenizer
 from mploader.text.vocab import Vocab, check_vocab
 from mploader.text.words import Expansions, split_words
 
@@ -30,6 +30,21 @@ _ALONE = (  # punctuation, and Chinese characters
     r"\x{20000}-\x{2A6DF}\x{2A700}-\x{2CEAF}\x{2F800}-\x{2FA1F}]"
 )
 _NO_MATCH = "\0no match"
+Token = tuple[str, int, int]  # with the offsets of its first byte and of the one after its last
+
+
+def _collected(rows: Iterable[Iterable[Token]]) -> tuple[Strings, np.ndarray]:
+    """What ``tokenize`` returns, from each row's tokens."""
+    listed = [list(row) or [("", 0, 0)] for row in rows]
+    texts, starts, stops = zip(*(token for row in listed for token in row), strict=True)
+    shapes = np.array([[len(row)] for row in listed])
+    return Strings.of(texts, shapes), np.column_stack([starts, stops])
+
+
+def _placed(pieces: Sequence[str], start: int = 0) -> Iterator[Token]:
+    """Pieces that lie end to end, with their offsets."""
+    for piece in pieces:
+        yield piece, start, (start := start + len(piece.encode()))
 
 
 def _library() -> Any:
@@ -67,7 +82,7 @@ class _Basic:
             return [(text.lower() if self.lower_case else text, 0, len(text))]
         text = self._lowered(text) if self.lower_case else normalized(text, self.form)
         text = text if text.isprintable() else self._controls.normalize_str(text)
-        tokens = placed([piece for piece, _ in self._split.pre_tokenize_str(text)])
+        tokens = _placed([piece for piece, _ in self._split.pre_tokenize_str(text)])
         return [token for token in tokens if self.keep_whitespace or not token[0].isspace()]
 
 
@@ -120,7 +135,7 @@ class _WordByWord(Tokenizer):
 
     def tokenize(self, lines: Strings) -> tuple[Strings, np.ndarray | None]:
         if self._expansions is None:
-            return collected(self._rows(lines))
+            return _collected(self._rows(lines))
         return self._expansions.expand(self.words(lines), self._pieces), None
 
     def _pieces(self, word: str) -> list[str]:

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from mploader import checks
 from mploader.blocks.columns import Column, Ragged
-from mploader.blocks.strings import Strings
+from mploader.blocks.strings import Strings, spans_of
 from mploader.text.base import PackedTransform
 from mploader.text.cleaning import compiled
 from mploader.text.encodings import to_str
 from mploader.text.words import split_words
 from mploader.transforms.python import PythonFunctions
-
-Token = tuple[str, int, int]  # with the offsets of its first byte and of the one after its last
 
 
 class Tokenizer(PackedTransform, abstract=True):
@@ -46,20 +43,6 @@ class Tokenizer(PackedTransform, abstract=True):
         return [tokens, *(Ragged(side.astype(np.uint32), tokens.shapes) for side in offsets.T)]
 
 
-def collected(rows: Iterable[Iterable[Token]]) -> tuple[Strings, np.ndarray]:
-    """What ``tokenize`` returns, from each row's tokens."""
-    listed = [list(row) or [("", 0, 0)] for row in rows]
-    texts, starts, stops = zip(*(token for row in listed for token in row), strict=True)
-    shapes = np.array([[len(row)] for row in listed])
-    return Strings.of(texts, shapes), np.column_stack([starts, stops])
-
-
-def placed(pieces: Sequence[str], start: int = 0) -> Iterator[Token]:
-    """Pieces that lie end to end, with their offsets."""
-    for piece in pieces:
-        yield piece, start, (start := start + len(piece.encode()))
-
-
 class WhitespaceTokenizer(Tokenizer):
     """Split at Unicode white space."""
 
@@ -72,14 +55,20 @@ class UnicodeCharTokenizer(Tokenizer):
 
     def tokenize(self, lines: Strings) -> tuple[Strings, np.ndarray]:
         lines = lines.compact()
-        starts = np.flatnonzero(lines.data & 0xC0 != 0x80)
-        spans = np.column_stack([starts, np.append(starts, len(lines.data))[1:]])
-        firsts, lasts = starts.searchsorted(lines.spans.T)
-        empty = firsts == lasts
-        spans = np.insert(spans, firsts[empty], lines.spans[empty], axis=0)
-        counts = lasts - firsts + empty
-        offsets = spans - np.repeat(lines.spans[:, :1], counts, axis=0)
-        return Strings(lines.data, spans, counts[:, None]), offsets
+        firsts, lasts = (bounds := _character_bounds(lines)).searchsorted(lines.spans.T)
+        return _tokens_at(lines, spans_of(bounds), lasts - firsts)
+
+
+def _character_bounds(lines: Strings) -> np.ndarray:
+    return np.append(np.flatnonzero(lines.data & 0xC0 != 0x80), len(lines.data))
+
+
+def _tokens_at(lines: Strings, spans: np.ndarray, counts: np.ndarray) -> tuple[Strings, np.ndarray]:
+    """What ``tokenize`` returns, from that many ``spans`` of each line's bytes."""
+    empty = counts == 0
+    spans = np.insert(spans, counts.cumsum()[empty], lines.spans[empty][:, :1], axis=0)
+    offsets = spans - np.repeat(lines.spans[:, :1], counts + empty, axis=0)
+    return Strings(lines.data, spans, (counts + empty)[:, None]), offsets
 
 
 class RegexTokenizer(Tokenizer):
@@ -93,17 +82,27 @@ class RegexTokenizer(Tokenizer):
         self.kept = compiled("keep_delim_pattern", keep_delim_pattern)
 
     def tokenize(self, lines: Strings) -> tuple[Strings, np.ndarray]:
-        return collected(map(self._tokens, lines.tolist()))
+        lines = lines.compact()
+        cuts: list[int] = []  # in characters, around what lies between delimiters
+        counts = []
+        for text in lines.tolist():
+            before = len(cuts)
+            cuts.append(0)
+            for match in self.delimiter.finditer(text):
+                cuts += match.span()
+            cuts.append(len(text))
+            counts.append(len(cuts) - before)
+        bounds, line = _character_bounds(lines), np.arange(len(lines)).repeat(counts)
+        pieces = spans_of(bounds[bounds.searchsorted(lines.spans[:, 0])[line] + cuts])
+        # Every second piece is a delimiter, or the empty gap between two lines.
+        kept = pieces[:, 1] > pieces[:, 0]
+        kept[1::2] &= self._are_kept(Strings(lines.data, pieces[1::2].clip(pieces[1::2, :1])))
+        return _tokens_at(lines, pieces[kept], np.bincount(line[:-1][kept], minlength=len(lines)))
 
-    def _tokens(self, text: str) -> Iterator[Token]:
-        pieces: list[Any] = []
-        start = 0
-        for match in self.delimiter.finditer(text):
-            pieces += text[start : match.start()], match[0]
-            start = match.end()
-        for number, token in enumerate(placed([*pieces, text[start:]])):
-            if token[0] and (number % 2 == 0 or self.kept.fullmatch(token[0])):
-                yield token
+    def _are_kept(self, delimiters: Strings) -> np.ndarray | bool:
+        if not self.kept.pattern:
+            return False
+        return np.array([bool(self.kept.fullmatch(text)) for text in delimiters.tolist()], bool)
 
 
 class PythonTokenizer(PythonFunctions):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import operator as compare
 from collections.abc import Sequence
 from typing import Any
@@ -12,24 +13,51 @@ from numpy.typing import DTypeLike
 
 from mploader import checks
 from mploader.blocks import columns, padding
-from mploader.blocks.columns import Column, Ragged
+from mploader.blocks.bulk import ROW_BYTES
+from mploader.blocks.columns import Column, Picked, Ragged
 from mploader.blocks.draws import Draws
 from mploader.blocks.pixels import Pixels
+from mploader.blocks.runs import copy_runs, joined_runs
 from mploader.declared import Option
 from mploader.transforms.base import ArrayTransform, Transform, UniformTransform
 from mploader.workers import slots
 
 
-class TypeCast(UniformTransform):
+class _Sequential(UniformTransform, abstract=True):
+    """It has a way for numbers of any length, such as token ids, that need not sort them by it."""
+
+    def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
+        result = None
+        if any(columns.row_shape(value) is None for value in values):
+            packed: Any = [_as_ragged(value) for value in values]
+            if all(rows and rows.dtype.kind in "biufc" for rows in packed):
+                result = self.ragged(draws, *packed)
+        return super().apply(draws, values) if result is None else [result]
+
+    def ragged(self, draws: Draws, *values: Ragged) -> Column | None:
+        """None if these rows need the general way. By default, each number is taken on its own."""
+        (rows,) = values
+        result: Any = self.uniform(draws, rows.values)
+        return Ragged(result, rows.shapes)
+
+
+def _as_ragged(column: Column) -> Ragged | None:
+    """Unless that would copy heavy rows, or do work that was put off."""
+    if isinstance(column, list):
+        return Ragged.of(column) if columns.nbytes(column) < ROW_BYTES * len(column) else None
+    if isinstance(column, np.ndarray | Picked) and not columns.is_heavy(column):
+        return Ragged.of_array(np.asarray(columns.settle(column)))
+    return column if isinstance(column, Ragged) else None
+
+
+class TypeCast(_Sequential):
     """Casts to ``data_type``, as ``ndarray.astype`` does."""
 
     def __init__(self, data_type: DTypeLike) -> None:
         self.dtype = checks.dtype("data_type", data_type)
 
-    def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
-        if isinstance(column := values[0], Ragged) and self.dtype.kind in "biufc":
-            return [Ragged(self._cast(column.values), column.shapes)]
-        return super().apply(draws, values)
+    def ragged(self, draws: Draws, *values: Ragged) -> Column | None:
+        return super().ragged(draws, *values) if self.dtype.kind in "biufc" else None
 
     def uniform(self, draws: Draws, *values: Any) -> Column:
         (column,) = values
@@ -75,7 +103,7 @@ class OneHot(ArrayTransform):
         return out
 
 
-class Fill(UniformTransform):
+class Fill(_Sequential):
     """Replaces every element by ``fill_value``."""
 
     def __init__(self, fill_value: float | str | bytes) -> None:
@@ -87,7 +115,7 @@ class Fill(UniformTransform):
         return padding.filled((len(column), *shape), column.dtype, self.value)
 
 
-class Slice(ArrayTransform):
+class Slice(_Sequential, ArrayTransform):
     """Keeps part of each axis: a slice, an index, a list of indices, or ``None`` for all of it.
 
     An index keeps its axis, and ``...`` stands for one whole axis.
@@ -104,6 +132,19 @@ class Slice(ArrayTransform):
                 listed = item if isinstance(item, list | tuple | np.ndarray) else [item]
                 self.slices.append([checks.integer("an index", index, None) for index in listed])
 
+    def ragged(self, draws: Draws, *values: Ragged) -> Column | None:
+        (rows,), inner = values, padding.inner_shape(values[0])
+        if inner is None or len(self.slices) != 1 or not isinstance(part := self.slices[0], slice):
+            return None
+        if part.step not in (None, 1):
+            return None
+        lengths, places = np.unique(rows.shapes[:, 0], return_inverse=True)
+        starts, stops, _ = np.array([*map(part.indices, lengths.tolist())])[places].T
+        shapes, item = rows.shapes.copy(), math.prod(inner)
+        shapes[:, 0] = np.maximum(stops - starts, 0)
+        firsts = rows.bounds()[:-1] + starts * item
+        return Ragged(joined_runs(rows.values, firsts, shapes[:, 0] * item), shapes)
+
     def arrays(self, draws: Draws, *values: Any) -> Column:
         (array,) = values
         if len(self.slices) >= array.ndim:
@@ -118,24 +159,22 @@ class Slice(ArrayTransform):
         return out
 
 
-class PadEnd(ArrayTransform):
+class PadEnd(_Sequential, ArrayTransform):
     """Pads or cuts the end of each axis to ``pad_shape``, in which None leaves an axis as it is."""
 
     def __init__(self, pad_shape: Sequence[int | None], pad_value: Any = None) -> None:
         self.shape = [checks.optional_integer("a size in pad_shape", n, -1) for n in pad_shape]
         self.value = None if pad_value is None else _scalar("pad_value", pad_value)
 
-    def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
-        if (
-            isinstance(rows := values[0], Ragged)
-            and (inner := padding.inner_shape(rows)) is not None
-        ):
-            first_is_fixed = self.shape and self.shape[0] not in (None, -1)
-            shape = padding.target_shape(self.shape, rows.shapes[0].tolist())
-            if first_is_fixed and shape[1:] == inner:
-                out = padding.padded_ends(rows, np.full(len(rows), shape[0]), self.value)
-                return [out.reshape(len(rows), *shape)]
-        return super().apply(draws, values)
+    def ragged(self, draws: Draws, *values: Ragged) -> Column | None:
+        (rows,), inner = values, padding.inner_shape(values[0])
+        if inner is None or not self.shape or self.shape[0] in (None, -1):
+            return None
+        shape = padding.target_shape(self.shape, rows.shapes[0].tolist())
+        if shape[1:] != inner:
+            return None
+        out = padding.padded_ends(rows, np.full(len(rows), shape[0]), self.value)
+        return out.reshape(len(rows), *shape)
 
     def arrays(self, draws: Draws, *values: Any) -> Column:
         (array,) = values
@@ -145,7 +184,7 @@ class PadEnd(ArrayTransform):
         return padding.padded(array, (len(array), *shape), self.value)
 
 
-class Concatenate(ArrayTransform):
+class Concatenate(_Sequential, ArrayTransform):
     """Joins ``prepend``, the input columns and ``append``, which are all vectors, into one."""
 
     inputs = None
@@ -156,6 +195,25 @@ class Concatenate(ArrayTransform):
         for vector in self.prepend + self.append:
             if vector.ndim != 1:
                 raise ValueError(f"prepend and append must be vectors, but one is {vector.shape}")
+
+    def ragged(self, draws: Draws, *values: Ragged) -> Column | None:
+        count = len(values[0])
+        before, after = (
+            [Ragged.of_array(np.tile(vector, (count, 1))) for vector in vectors]
+            for vectors in (self.prepend, self.append)
+        )
+        parts = [*before, *values, *after]
+        if any(part.shapes.shape[1] != 1 or part.dtype.kind not in "biufc" for part in parts):
+            return None
+        dtype = np.result_type(*(part.dtype for part in parts))
+        shapes = np.sum([part.shapes for part in parts], axis=0)
+        bounds = columns.bounds_of(shapes[:, 0])
+        out, places = slots.empty((int(bounds[-1]),), dtype), bounds[:-1]
+        for part in parts:
+            numbers, lengths = part.values.astype(dtype, copy=False), part.shapes[:, 0]
+            copy_runs(numbers, part.bounds()[:-1], out, places, lengths)
+            places = places + lengths
+        return Ragged(out, shapes)
 
     def arrays(self, draws: Draws, *values: Any) -> Column:
         if shapes := [array.shape[1:] for array in values if array.ndim != 2]:
@@ -177,13 +235,16 @@ class Relational(Option):
     EQ, NE, GT, GE, LT, LE = range(6)
 
 
-class Mask(ArrayTransform):
+class Mask(_Sequential, ArrayTransform):
     """Compares each element with ``constant``, and gives the answers as ``dtype``."""
 
     def __init__(self, operator: Relational, constant: Any, dtype: DTypeLike = bool) -> None:
         self.compare = getattr(compare, Relational(operator).name.lower())
         self.constant = _scalar("constant", constant)
         self.dtype = checks.dtype("dtype", dtype)
+
+    def ragged(self, draws: Draws, *values: Ragged) -> Column | None:
+        return super().ragged(draws, *values) if self.dtype.kind in "biufc" else None
 
     def arrays(self, draws: Draws, *values: Any) -> Column:
         (array,) = values

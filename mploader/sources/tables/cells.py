@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from mploader.blocks.columns import Column, bounds_of
-from mploader.blocks.strings import Strings, frozen, gather_bytes
+from mploader.blocks.runs import joined_runs
+from mploader.blocks.strings import Strings, frozen
 from mploader.formats.arrow import TEXT, Field, arrow, arrow_type
 from mploader.sources.tables.dialects import NUMBER, Dialect
 from mploader.workers import slots
@@ -53,7 +54,7 @@ class Reading:
             found = out[place, : len(records)]
             if field.dtype == TEXT:
                 lengths = found & 0xFFFFFFFF
-                text = gather_bytes(records.data, found >> 32, lengths)
+                text = joined_runs(records.data, found >> 32, lengths)
                 columns.append(Strings.packed(text, bounds_of(lengths)))
                 continue
             values = slots.empty(found.shape, field.dtype)
