@@ -24,7 +24,7 @@ Task = tuple[Any, ...]
 Result = tuple[Block, float, int, int]  # with its seconds, its bytes, and those copied in bulk
 
 TASK_S = 0.008  # long enough that scheduling it costs a few percent
-TASK_BYTES = 16 << 20
+TASK_BYTES = 24 << 20
 _MOST_POSITIONS = 1 << 16
 _GROWTH = 16
 _FIXED_SHARE, _LONGEST_S = 0.1, 0.25  # a task with more overheads than that may run longer
