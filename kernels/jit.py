@@ -2,6 +2,7 @@
 
 A kernel fills an output that it is given, with no allocation, random draws or threads. Nothing is
 bounds-checked: its caller checks shapes. Loading numba is slow, so callers import on first use.
+A module imports numba itself before any part of it, or two threads that import it at once fail.
 
 This folder has no ``__init__.py``. With one, a Python started in the checkout would import it in
 place of the ``kernels`` package that Transformers uses.

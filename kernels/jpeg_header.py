@@ -6,7 +6,7 @@ That is one 8-bit baseline scan of grey, or of YCbCr whose colour is halved at m
 from __future__ import annotations
 
 import numpy as np
-from numba.extending import register_jitable
+from numba import extending
 
 from mploader.kernels.bytewise import kernel, view
 from mploader.kernels.jpeg_huffman import AC_TABLE, COMPONENT, DC_TABLE, LEFT, TOP, inlined
@@ -41,7 +41,7 @@ def lists_end(data, at):  # type: ignore[no-untyped-def]
     return end
 
 
-@register_jitable(_nrt=False)
+@extending.register_jitable(_nrt=False)
 def read_header(data, header, blocks):  # type: ignore[no-untyped-def]
     """Fill ``header``, and a row of ``blocks`` for each in a unit. False for any other file."""
     for i in range(HEADER_WORDS):

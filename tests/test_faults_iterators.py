@@ -63,6 +63,43 @@ def test_threads_may_each_run_loops_over_one_dataset(front, restless_threads):
         assert list(threads.map(numbers, [batches] * 9)) == [ALL] * 9
 
 
+@pytest.mark.parametrize("under_way", ["numba", "mploader.kernels.tokens"])
+def test_workers_may_start_while_another_thread_loads_kernels(run_script, under_way):
+    source = """
+        import signal, sys, threading, time
+        import mploader as ml
+        from mploader import text
+
+        def tokens(workers):
+            lines = ml.NumpySlicesDataset(["a b"] * 4, num_parallel_workers=workers)
+            return sum(len(row) for row, in lines.map(lambda x: text.WhitespaceTokenizer()(x)))
+
+        signal.alarm(100)
+        threading.Thread(target=tokens, args=[0]).start()
+        while sys.argv[1] not in sys.modules:
+            time.sleep(0.001)
+        print(tokens(1))
+    """
+    assert run_script(source, under_way).split() == ["8"]
+
+
+def test_a_program_that_runs_inside_an_import_does_not_delay_its_own_forks(run_script, tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import concurrent.futures, mploader as ml\n"
+        "rows = ml.NumpySlicesDataset(range(-3, 0), num_parallel_workers=1).map(abs)\n"
+        "print(*sum(concurrent.futures.ThreadPoolExecutor().submit(list, rows).result(), []))\n"
+    )
+    source = """
+        import signal
+        from mploader.workers import loading
+
+        loading._LONGEST_WAIT_S = 1e9
+        signal.alarm(100)
+        import program
+    """
+    assert sorted(run_script(source).split()) == ["1", "2", "3"]
+
+
 @both_fronts
 def test_workers_outlive_the_thread_that_started_them_and_loops_may_nest(front):
     batches, begun = batches_of(front, length=12), []

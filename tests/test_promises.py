@@ -4,6 +4,7 @@ import ast
 import gc
 import os
 import random
+import re
 import signal
 import threading
 import time
@@ -392,6 +393,12 @@ LAYERS = [
     {"workers", "kernels", "checks", "declared", "extras", "jsonfile", "ranks", "version"},
     {"tracing"},
 ]
+
+
+def test_kernels_import_numba_before_its_parts_so_that_threads_may_load_them_at_once():
+    sources = [path.read_text() for path in (ROOT / "kernels").glob("*.py")]
+    firsts = [re.search(r"^(?:from|import) (numba\S*)", source, re.M) for source in sources]
+    assert {found[1] for found in firsts if found} == {"numba"}
 
 
 def test_imports_point_downward():

@@ -6,7 +6,7 @@
 ``pagelocks``    slots that a GPU copies from
 ``arena``        shared memory that only grows, which ranks find by ``rendezvous``
 ``shipping``     hands the job to workers that are not forked
-``inheritance``  thread pools and file positions after a fork
+``inheritance``  thread pools and file positions after a fork; ``loading`` picks its moment
 ``status``       what a worker was doing when it died or stalled
 ``interrupts``   Ctrl-C; ``exits`` closes executors at exit and in forks
 ``system``       every platform call; ``memory`` says how much is left

@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any
 
-from mploader.workers import exits, interrupts, status, system
+from mploader.workers import exits, interrupts, loading, status, system
 from mploader.workers.errors import Failure, WorkerDied
 from mploader.workers.executors import Executor, Job, Policy, Ticket, forked_away, log, log_stall
 from mploader.workers.handle import Worker
@@ -259,6 +259,8 @@ class ProcessExecutor(Executor):
             self._start(self._started - 1)
 
     def _start(self, number: int) -> None:
+        if self._forks:
+            loading.wait_for_other_threads()  # as the fork would, but Ctrl-C can end it here
         # The hooks that run around a fork would swallow a Ctrl-C.
         with interrupts.deferred(), self._changing:
             if self.closed or exits.is_abandoned():
