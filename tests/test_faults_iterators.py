@@ -83,6 +83,52 @@ def test_workers_may_start_while_another_thread_loads_kernels(run_script, under_
     assert run_script(source, under_way).split() == ["8"]
 
 
+def test_a_worker_is_forked_again_if_another_thread_began_to_load_just_before(run_script):
+    source = """
+        import os, signal, sys, threading, time
+        from mploader import NumpySlicesDataset, text
+
+        def tokens(workers):
+            lines = NumpySlicesDataset(["a b"] * 4, num_parallel_workers=workers)
+            return sum(len(row) for row, in lines.map(lambda x: text.WhitespaceTokenizer()(x)))
+
+        def interfere():
+            forks.append(threading.Thread(target=tokens, args=[0]))
+            if len(forks) == 1:
+                forks[0].start()
+            while "numba" not in sys.modules:
+                time.sleep(0.001)
+
+        forks = []
+        signal.alarm(100)
+        os.register_at_fork(before=interfere)
+        print(tokens(1), len(forks) > 1)
+    """
+    assert run_script(source).split() == ["8", "True"]
+
+
+def test_a_loader_may_start_while_another_thread_draws_from_numpy(run_script):
+    source = """
+        import os, threading, numpy as np, mploader as ml
+
+        lock = np.random.get_bit_generator().lock  # which a long draw holds without the GIL
+        drawing, forked = threading.Event(), threading.Event()
+
+        def draw():
+            with lock:
+                drawing.set()
+                forked.wait()
+
+        os.register_at_fork(
+            before=lambda: (threading.Thread(target=draw).start(), drawing.wait()),
+            after_in_parent=forked.set,
+        )
+        options = {"num_workers": 1, "timeout": 20, "multiprocessing_context": "fork"}
+        print(*ml.DataLoader(range(3), None, **options))
+    """
+    assert run_script(source).split() == ["0", "1", "2"]
+
+
 def test_a_program_that_runs_inside_an_import_does_not_delay_its_own_forks(run_script, tmp_path):
     (tmp_path / "program.py").write_text(
         "import concurrent.futures, mploader as ml\n"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import signal
 import socket
 import traceback
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from mploader.workers import inheritance, slots, status, system
+from mploader.workers import inheritance, loading, slots, status, system
 from mploader.workers.errors import Failure
 from mploader.workers.link import Link, Parcel
 
@@ -26,6 +27,8 @@ def main(
     positions: list[inheritance.Position],
 ) -> None:
     """Answer each task, in order, until the coordinator hangs up."""
+    if loading.is_spoiled():
+        os._exit(0)  # another will be forked
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the coordinator's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)

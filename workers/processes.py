@@ -260,7 +260,7 @@ class ProcessExecutor(Executor):
 
     def _start(self, number: int) -> None:
         if self._forks:
-            loading.wait_for_other_threads()  # as the fork would, but Ctrl-C can end it here
+            loading.wait_for_other_threads()  # as starting would, but Ctrl-C can end it here
         # The hooks that run around a fork would swallow a Ctrl-C.
         with interrupts.deferred(), self._changing:
             if self.closed or exits.is_abandoned():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import os
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -153,3 +154,12 @@ def _seeded(seeds: np.ndarray) -> Iterator[None]:
         if generator:
             generator.manual_seed(seed)
         yield None
+
+
+def _unlock() -> None:
+    """Another thread may have been drawing when this process was forked."""
+    for bits in (_numpy.get_bit_generator(), _ROW_BITS):
+        bits.lock._at_fork_reinit()
+
+
+os.register_at_fork(after_in_child=_unlock)
