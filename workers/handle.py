@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any
 
-from mploader.workers import child, inheritance, loading, status, system
+from mploader.workers import child, inheritance, status, system
 from mploader.workers.executors import Job, Ticket
 from mploader.workers.link import Link
 from mploader.workers.slots import Mirror
@@ -74,21 +74,14 @@ class Worker:
                     end.close()
 
     def _launch(self, context: Any, arguments: tuple[Any, ...]) -> None:
-        start_helpers(method := context.get_start_method())
+        process = context.Process(
+            target=child.main, args=arguments, name=f"mploader-{self.number}", daemon=True
+        )
+        start_helpers(context.get_start_method())
         # Ctrl-C must not reach the child before it ignores it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
-            while True:
-                process = context.Process(
-                    target=child.main, args=arguments, name=f"mploader-{self.number}", daemon=True
-                )
-                with loading.watching(method == "fork" and loading.wait_for_other_threads()):
-                    process.start()
-                if not loading.is_spoiled():
-                    break
-                process.kill()
-                process.join()
-                process.close()
+            process.start()
             self.process, self.gone = process, False
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -259,17 +259,24 @@ class ProcessExecutor(Executor):
             self._start(self._started - 1)
 
     def _start(self, number: int) -> None:
-        if self._forks:
-            loading.wait_for_other_threads()  # as starting would, but Ctrl-C can end it here
+        # No lock is held while waiting, since the other thread may need it in a finalizer.
+        while not self._try_to_start(number, self._forks and loading.wait_for_other_threads()):
+            pass
+
+    def _try_to_start(self, number: int, watched: bool) -> bool:
         # The hooks that run around a fork would swallow a Ctrl-C.
-        with interrupts.deferred(), self._changing:
+        with interrupts.deferred(), self._changing, loading.watching(watched):
             if self.closed or exits.is_abandoned():
                 raise self._refusal()
             mirror = self._depot.take() if self._forks else Mirror()
             worker = self._workers[number] = Worker(number, mirror)
             worker.start(self._context, self._open_job, self._own_positions)
+            if loading.is_spoiled():
+                self._workers.pop(number).stop(0)
+                return False
             self._by_descriptor[worker.link.channel.socket.fileno()] = worker
             self._poller.register(worker.link.channel.socket, select.POLLIN)
+            return True
 
     def _assign(self) -> None:
         while self._backlog and self._failure is None:

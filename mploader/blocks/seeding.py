@@ -159,7 +159,7 @@ def _seeded(seeds: np.ndarray) -> Iterator[None]:
 def _unlock() -> None:
     """Another thread may have been drawing when this process was forked."""
     for bits in (_numpy.get_bit_generator(), _ROW_BITS):
-        bits.lock._at_fork_reinit()
+        bits.lock._at_fork_reinit()  # type: ignore[union-attr]
 
 
 os.register_at_fork(after_in_child=_unlock)
