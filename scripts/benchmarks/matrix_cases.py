@@ -42,14 +42,15 @@ _SMALL = data.Vectors(32_768, 256)
 _IMAGES = data.Vectors(4096, 64, 3 * 64 * 64)
 _CIFAR = data.Cifar(50_000, 256)
 _DECODED = {"mindspore": True, "drop_in": False}
+_QUICK = {"settle_s": 0.5}  # for the millions of rows after which kernels take over
 _FIRST = {"measure": "first batch", "mindspore": True}
 
 CASES = {
     "batch-1": Case("Batches of 1", data.Vectors(2048, 1), mindspore=True),
-    "batch-256": Case("Batches of 256", _SMALL),
-    "batch-4096": Case("Batches of 4,096", data.Vectors(32_768, 4096)),
-    "batch-65536": Case("Batches of 65,536", data.Vectors(131_072, 65_536)),
-    "sample-8B": Case("Samples of 8 bytes, in 1 column", data.Numbers(65_536, 256)),
+    "batch-256": Case("Batches of 256", _SMALL, **_QUICK),
+    "batch-4096": Case("Batches of 4,096", data.Vectors(32_768, 4096), **_QUICK),
+    "batch-65536": Case("Batches of 65,536", data.Vectors(131_072, 65_536), **_QUICK),
+    "sample-8B": Case("Samples of 8 bytes, in 1 column", data.Numbers(65_536, 256), **_QUICK),
     "sample-48KB": Case("Samples of 48 KB", _IMAGES, settle_s=0.8),
     "sample-4MB": Case("Samples of 4 MB", data.Vectors(64, 8, 1_000_000), settle_s=0.8),
     "sample-100MB": Case("Samples of 100 MB", data.Vectors(6, 1, 25_000_000), settle_s=0.8),
@@ -57,13 +58,23 @@ CASES = {
     "columns-500-long": Case("500 columns, 32,768 rows", data.Wide(32_768, 256), drop_in=False),
     "strings": Case("Strings", data.Sentences(32_768, 256)),
     "ragged": Case("Ragged ids, padded", data.Tokens(16_384, 32)),
+    "marked": Case("The same, cut and marked", data.MarkedTokens(16_384, 32), drop_in=False),
+    "windows": Case("Sliding windows", data.Windows(100_000, 256, 96), drop_in=False, **_QUICK),
     "nested": Case("Nested dicts", data.Nested(8192, 64)),
-    "tensors": Case("Torch tensors", data.Tensors(32_768, 256)),
+    "tensors": Case("Torch tensors", data.Tensors(32_768, 256), **_QUICK),
     "parts": Case("200 datasets, joined and shuffled", data.Parts(40_000, 256), drop_in=False),
     "jpeg": Case("JPEGs of 64 pixels", data.Thumbnails(8192, 128), **_DECODED),
     "png": Case(
         "Grey PNGs of 28 pixels", data.Thumbnails(8192, 128, "{}.png", (28, 28)), **_DECODED
     ),
+    **{
+        kind: Case(
+            f"{kind.upper()}s of 48 pixels",
+            data.Thumbnails(4096, 128, "{}." + kind, (48, 48, 3)),
+            drop_in=False,
+        )
+        for kind in ("ppm", "tiff")
+    },
     "epoch-3": Case("Epochs of 3 batches", data.Vectors(192, 64, 3072)),
     "epoch-3-anew": Case(
         "The same, new workers for each", data.Vectors(192, 64, 3072), workers=2, persistent=False

@@ -123,6 +123,20 @@ class Tensors(Vectors):
         return self.tensor[index], index % 10
 
 
+class Windows(Vectors):
+    """Each run of ``width`` floats in a series, as a view in which they overlap."""
+
+    names = ()
+
+    def generate(self) -> None:
+        series = _noise(self.rows + self.width - 1)
+        self.x = np.lib.stride_tricks.sliding_window_view(series, self.width)
+        self.y = np.arange(self.rows) % 10
+
+    def by_batch(self, indices: np.ndarray) -> Any:
+        return self.x[indices], self.y[indices]  # ``take`` would copy every window first
+
+
 class Parts(Vectors):
     """The same in 200 parts, which are joined and then shuffled."""
 
@@ -217,6 +231,20 @@ class Tokens(Workload):
 
     def pipeline(self, ds: Any, folder: Path, options: Options) -> Any:
         rows = ds.NumpySlicesDataset({"ids": self.ids}, shuffle=True)
+        return rows.padded_batch(self.batch, pad_info={}, **options)
+
+
+class MarkedTokens(Tokens):
+    """The same, cut to 126 and put between two marks."""
+
+    mark = np.array([101])
+
+    def sample(self, index: int) -> Any:
+        return np.concatenate([self.mark, self.ids[index][:126], self.mark])
+
+    def pipeline(self, ds: Any, folder: Path, options: Options) -> Any:
+        steps = [ds.transforms.Slice(slice(126)), ds.transforms.Concatenate(0, *[self.mark] * 2)]
+        rows = ds.NumpySlicesDataset({"ids": self.ids}, shuffle=True).map(steps, **options)
         return rows.padded_batch(self.batch, pad_info={}, **options)
 
 
