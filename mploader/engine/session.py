@@ -14,7 +14,7 @@ from mploader.blocks.block import Block, pop_blame
 from mploader.config import Settings
 from mploader.engine import warmup
 from mploader.engine.dispatch import Dispatcher
-from mploader.engine.tasks import TASK_BYTES, Work, least_size
+from mploader.engine.tasks import PRIVATE_TASK_BYTES, Work, least_size
 from mploader.plan.base import Node, Origins, Rows, Stream
 from mploader.plan.repairs import Sifting
 from mploader.plan.streams import Parallel, as_stream
@@ -26,6 +26,7 @@ from mploader.workers.status import Report
 
 # An epoch shorter than this runs inline. Workers that must be forked for each need longer to pay.
 _TINY_S, _TINY_UNLESS_KEPT_S = 0.005, 0.1
+_NEAR = 4
 _MOST_DEFAULT_WORKERS = 32
 # Plain copies from the user's arrays need neither the GIL nor a fork for each epoch. Columns of
 # this size are shared among a few threads.
@@ -56,7 +57,7 @@ class Session:
         )
         self.executor = self._start(parallels, settings.workers_for(workers), depot)
         if self.executor.in_process:
-            system.expect_to_free(TASK_BYTES)  # a block's columns that are too small for slots
+            system.expect_to_free(PRIVATE_TASK_BYTES)  # in columns too small for slots
         # Forked workers have a copy of the user's arrays, but this process sees them change.
         self.reusable = self._sealed or (
             self.executor.in_process and warmup.shows_only_arrays(self.root)
@@ -94,14 +95,19 @@ class Session:
         if nbytes is not None:
             size = min(size, streaming.MOST_THREADS)
             return ThreadExecutor(work, size, self._policy) if size > 1 else InlineExecutor(work)
-        tiny = warmup.warm(self.root) < (_TINY_S if self._sealed else _TINY_UNLESS_KEPT_S)
-        if tiny and chooses:
+        seconds = warmup.warm(self.root)
+        if chooses and self._is_tiny(seconds):
             return InlineExecutor(work)
         method = system.pipeline_start_method(self.settings.start_method)
         restart = self.settings.restart_workers is not False
         return ProcessExecutor(
             work, size, method, restart=restart, policy=self._policy, depot=depot
         )
+
+    def _is_tiny(self, seconds: float) -> bool:
+        limit = _TINY_S if self._sealed else _TINY_UNLESS_KEPT_S
+        # The first trial had to fill fresh memory, so a near miss deserves another.
+        return seconds < limit or (seconds < _NEAR * limit and warmup.warm(self.root) < limit)
 
     @property
     def closed(self) -> bool:

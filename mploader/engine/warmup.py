@@ -104,7 +104,5 @@ def _seconds_per_position(node: Node, most: int) -> float:
             while count < most and took < _TRIAL_S:
                 count = min(count * min(math.ceil(2 * _TRIAL_S / took), _GROWTH), most)
                 took = seconds(count)
-            if count > 1 and took < _GROWTH * _TRIAL_S:  # that run had to fill fresh memory
-                took = min(took, seconds(count))
             return took / count
     return 0.0

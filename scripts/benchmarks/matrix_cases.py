@@ -57,8 +57,10 @@ CASES = {
     "columns-500": Case("500 columns, 1,024 rows", data.Wide(1024, 256)),
     "columns-500-long": Case("500 columns, 32,768 rows", data.Wide(32_768, 256), drop_in=False),
     "strings": Case("Strings", data.Sentences(32_768, 256)),
-    "ragged": Case("Ragged ids, padded", data.Tokens(16_384, 32)),
-    "marked": Case("The same, cut and marked", data.MarkedTokens(16_384, 32), drop_in=False),
+    "ragged": Case("Ragged ids, padded", data.Tokens(16_384, 32), **_QUICK),
+    "marked": Case(
+        "The same, cut and marked", data.MarkedTokens(16_384, 32), drop_in=False, **_QUICK
+    ),
     "windows": Case("Sliding windows", data.Windows(100_000, 256, 96), drop_in=False, **_QUICK),
     "nested": Case("Nested dicts", data.Nested(8192, 64)),
     "tensors": Case("Torch tensors", data.Tensors(32_768, 256), **_QUICK),
