@@ -125,8 +125,7 @@ class Dispatcher:
 
     def _adapt(self, size: int, seconds: float, nbytes: int) -> None:
         if size * 2 > self._size or seconds > tasks.TASK_S:  # a small task says little
-            fitting = tasks.next_size(size, seconds, nbytes, self._executor.in_process)
-            self._size = max(fitting, self._least)
+            self._size = max(tasks.next_size(size, seconds, nbytes), self._least)
             depth = max(_AHEAD_BYTES_PER_WORKER * size // (nbytes * self._size + 1), 2)
             self._window = max(self._executor.size * min(self._prefetch, depth), 1)
 

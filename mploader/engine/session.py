@@ -14,7 +14,7 @@ from mploader.blocks.block import Block, pop_blame
 from mploader.config import Settings
 from mploader.engine import warmup
 from mploader.engine.dispatch import Dispatcher
-from mploader.engine.tasks import PRIVATE_TASK_BYTES, Work, least_size
+from mploader.engine.tasks import TASK_BYTES, Work, least_size
 from mploader.plan.base import Node, Origins, Rows, Stream
 from mploader.plan.repairs import Sifting
 from mploader.plan.streams import Parallel, as_stream
@@ -57,7 +57,7 @@ class Session:
         )
         self.executor = self._start(parallels, settings.workers_for(workers), depot)
         if self.executor.in_process:
-            system.expect_to_free(PRIVATE_TASK_BYTES)  # in columns too small for slots
+            system.expect_to_free(TASK_BYTES)  # in columns too small for slots
         # Forked workers have a copy of the user's arrays, but this process sees them change.
         self.reusable = self._sealed or (
             self.executor.in_process and warmup.shows_only_arrays(self.root)

@@ -24,7 +24,7 @@ Task = tuple[Any, ...]
 Result = tuple[Block, float, int, int]  # with its seconds, its bytes, and those copied in bulk
 
 TASK_S = 0.008  # long enough that scheduling it costs a few percent
-TASK_BYTES, PRIVATE_TASK_BYTES = 24 << 20, 16 << 20  # the second counts against `ulimit -d`
+TASK_BYTES = 16 << 20
 _MOST_POSITIONS = 1 << 16
 _GROWTH = 16
 _FIXED_SHARE, _LONGEST_S = 0.1, 0.25  # a task with more overheads than that may run longer
@@ -94,8 +94,7 @@ def least_size(feed: Rows) -> int:
     return -(-rows // feed.size) if isinstance(feed, Batched) else rows
 
 
-def next_size(size: int, seconds: float, nbytes: int, in_process: bool) -> int:
+def next_size(size: int, seconds: float, nbytes: int) -> int:
     """The positions for a task, from what the last one of ``size`` took."""
-    most_bytes = PRIVATE_TASK_BYTES if in_process else TASK_BYTES
-    room = min(TASK_S / max(seconds, 1e-6), most_bytes / max(nbytes, 1), _GROWTH)
+    room = min(TASK_S / max(seconds, 1e-6), TASK_BYTES / max(nbytes, 1), _GROWTH)
     return max(1, min(int(size * room), _MOST_POSITIONS))

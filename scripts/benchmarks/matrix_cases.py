@@ -97,7 +97,7 @@ CASES = {
         memory_mib=256,
     ),
     "busy": Case("A consumer with 1 ms of Python a batch", _IMAGES, step_s=0.001, settle_s=0.8),
-    "crowded": Case("4 workers a core", _IMAGES, workers=min(4 * CPUS, 32)),
+    "crowded": Case("4 workers a core", _IMAGES, workers=min(4 * CPUS, 32), settle_s=0.8),
     **{
         method: Case(
             f"Two epochs under {method}",
