@@ -53,9 +53,8 @@ class Word:
 
     def clipped(self, limit: Word) -> Word:
         """``at_most``, where a negative number counts as a large one."""
-        return Word(self.builder, self.builder.icmp_unsigned("<", self.value, limit.value)).choose(
-            self, limit
-        )
+        is_less = self.builder.icmp_unsigned("<", self.value, limit.value)
+        return Word(self.builder, is_less).choose(self, limit)
 
     def __getitem__(self, index: Word | int) -> Word:
         """An item of the int64 array at this address."""

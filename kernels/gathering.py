@@ -26,11 +26,9 @@ def take_rows() -> Callable[[Any], Any] | None:
     The last two, and each row of the table, are in C order and not empty. Indices are int64, and
     are clipped to the table.
     """
-    return (
-        objects.load(_NAME, lambda: _Take().text(), "gathering")(None)
-        if objects.are_known()
-        else None
-    )
+    if not objects.are_known():
+        return None
+    return objects.load(_NAME, lambda: _Take().text(), "gathering")(None)
 
 
 class _Take(Method):

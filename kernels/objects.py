@@ -1,7 +1,7 @@
 """Kernels that take Python's objects, for work that is done for each row or column.
 
 Such a kernel is a method of one argument, which Python calls in a tenth of the time that ctypes
-takes. It holds the GIL, and returns a new reference, or 0 with an exception set.
+takes. It is given the GIL, and returns a new reference, or 0 with an exception set.
 """
 
 from __future__ import annotations

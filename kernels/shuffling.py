@@ -1,4 +1,4 @@
-"""``feistel`` as a kernel, which takes a fifth of NumPy's time."""
+"""``feistel`` as a kernel, which takes a third of NumPy's time."""
 
 from __future__ import annotations
 

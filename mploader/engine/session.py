@@ -26,7 +26,7 @@ from mploader.workers.status import Report
 
 # An epoch shorter than this runs inline. Workers that must be forked for each need longer to pay.
 _TINY_S, _TINY_UNLESS_KEPT_S = 0.005, 0.1
-_NEAR = 4
+_NEAR = 4  # times the limit
 _MOST_DEFAULT_WORKERS = 32
 # Plain copies from the user's arrays need neither the GIL nor a fork for each epoch. Columns of
 # this size are shared among a few threads.
