@@ -215,8 +215,10 @@ def as_strings(column: Column) -> Strings | None:
         return column
     column = columns.settle(column)
     if isinstance(column, np.ndarray):
-        shapes = np.tile(np.array(column.shape[1:], np.int64), (len(column), 1))
-        return _packed_ascii(column, shapes) or Strings.of(_texts(column), shapes)
+        flat = columns.Ragged.of_array(column)
+        return _packed_ascii(flat.values, flat.shapes) or Strings.of(
+            _texts(flat.values), flat.shapes
+        )
     if isinstance(column, list) and are_all_str(column):
         return Strings.of(column)
     arrays = [np.asarray(row) for row in columns.rows(column)]
@@ -226,11 +228,10 @@ def as_strings(column: Column) -> Strings | None:
     return Strings.of(texts, np.array([array.shape for array in arrays], np.int64))
 
 
-def _packed_ascii(array: np.ndarray, shapes: np.ndarray) -> Strings | None:
-    """An array of dtype U with no Python object for each string, if all are ASCII."""
-    if array.dtype.kind != "U" or not array.dtype.isnative or not array.nbytes:
+def _packed_ascii(texts: np.ndarray, shapes: np.ndarray) -> Strings | None:
+    """A vector of dtype U with no Python object for each string, if all are ASCII."""
+    if texts.dtype.kind != "U" or not texts.dtype.isnative or not texts.nbytes:
         return None
-    texts = array.ravel()
     if (characters := texts.view(np.uint32)).max() > 0x7F:
         return None
     starts = np.arange(0, len(characters), texts.itemsize // 4)

@@ -37,6 +37,8 @@ class _Sequential(UniformTransform, abstract=True):
     def ragged(self, draws: Draws, *values: Ragged) -> Column | None:
         """None if these rows need the general way. By default, each number is taken on its own."""
         (rows,) = values
+        if getattr(self, "dtype", rows.dtype).kind not in "biufc":  # text is as wide as each row's
+            return None
         result: Any = self.uniform(draws, rows.values)
         return Ragged(result, rows.shapes)
 
@@ -55,9 +57,6 @@ class TypeCast(_Sequential):
 
     def __init__(self, data_type: DTypeLike) -> None:
         self.dtype = checks.dtype("data_type", data_type)
-
-    def ragged(self, draws: Draws, *values: Ragged) -> Column | None:
-        return super().ragged(draws, *values) if self.dtype.kind in "biufc" else None
 
     def uniform(self, draws: Draws, *values: Any) -> Column:
         (column,) = values
@@ -242,9 +241,6 @@ class Mask(_Sequential, ArrayTransform):
         self.compare = getattr(compare, Relational(operator).name.lower())
         self.constant = _scalar("constant", constant)
         self.dtype = checks.dtype("dtype", dtype)
-
-    def ragged(self, draws: Draws, *values: Ragged) -> Column | None:
-        return super().ragged(draws, *values) if self.dtype.kind in "biufc" else None
 
     def arrays(self, draws: Draws, *values: Any) -> Column:
         (array,) = values
