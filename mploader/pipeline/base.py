@@ -159,7 +159,7 @@ class Pipeline:
         asked = [d._workers for d in self._lineage() if d._workers is not None]
         plan = guarded(self, context, self._plan(context) if plan is None else plan, start)
         workers = 0 if self._no_workers else max(asked, default=None)
-        return Session(plan, context.origins, config.current(), workers, self._epochs.depot)
+        return Session(plan, context.origins, config.current(), workers, self._epochs.parked.depot)
 
     def bad_samples(self) -> BadSamples:
         """The samples that loops over this dataset have replaced or skipped so far."""

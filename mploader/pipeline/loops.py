@@ -46,7 +46,7 @@ class Loops:
         self.position = None
 
     def release(self) -> None:
-        self._epochs.release()
+        self._epochs.parked.release()
 
     def _upcoming(self) -> Position:
         return Position(self._epochs.upcoming(self._pipeline.is_sharded), self._epochs.seed)
@@ -54,7 +54,9 @@ class Loops:
     def _whole(self, epoch: int) -> Generator[Delivery, None, None]:
         pipeline = self._pipeline
         key = self.device_token or pipeline._token, pipeline._conditions(), self._epochs.seed
-        with self._epochs.session(key, lambda: pipeline._session(pipeline._context())) as session:
+        with self._epochs.parked.session(
+            key, lambda: pipeline._session(pipeline._context())
+        ) as session:
             yield from self._deliveries(session, epoch)
 
     def _rest(self, position: Position) -> Generator[Delivery, None, None]:

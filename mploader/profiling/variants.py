@@ -99,7 +99,7 @@ def configured(loader: Any, setting: Setting) -> Iterator[Any]:
 def release(loader: Any) -> None:
     """Stop the workers that it keeps between epochs."""
     if (pipeline := pipeline_of(loader)) is not None:
-        pipeline._epochs.release()
+        pipeline._epochs.parked.release()
     elif is_torch_loader(loader):
         from mploader.loader import private
 
