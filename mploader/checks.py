@@ -12,6 +12,8 @@ import numpy as np
 
 Names = str | Sequence[str]
 
+MOST_WORKERS = 1024
+
 
 def integer(name: str, value: Any, least: int | None = 0, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -22,6 +24,17 @@ def integer(name: str, value: Any, least: int | None = 0, most: int | None = Non
 
 def optional_integer(name: str, value: Any, least: int = 0) -> int | None:
     return None if value is None else integer(name, value, least)
+
+
+def workers(name: str, value: Any) -> int | None:
+    """A number of workers, or None to leave it to the machine."""
+    count = optional_integer(name, value)
+    if count is not None and count > MOST_WORKERS:
+        raise ValueError(
+            f"{name} must be at most {MOST_WORKERS}, but it is {count}. It counts the workers "
+            "that run at once, so about one for each CPU is enough."
+        )
+    return count
 
 
 def number(name: str, value: Any, least: float | None = None, most: float | None = None) -> float:

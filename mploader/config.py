@@ -84,7 +84,7 @@ def get_seed() -> int:
 
 def set_num_parallel_workers(num: int | None) -> None:
     """Workers for pipelines that do not ask for a number: 0 for none, None for one a usable CPU."""
-    change(workers=checks.optional_integer("num", num))
+    change(workers=checks.workers("num", num))
 
 
 def get_num_parallel_workers() -> int:
