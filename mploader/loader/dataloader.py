@@ -131,6 +131,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def set_epoch(self, epoch: int) -> None:
         """Call ``set_epoch`` on the samplers and the dataset, and on persistent workers' copies."""
         epoch = checks.integer("epoch", epoch)
+        Memory.of(self).passes = epoch
         for holder in (*samplers_of(self), self.dataset):
             if hasattr(holder, "set_epoch"):
                 holder.set_epoch(epoch)

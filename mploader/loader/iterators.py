@@ -44,6 +44,7 @@ class Memory:
     def __init__(self) -> None:
         self.reserve, self.watch = Reserve.shared(), mistakes.Watch()
         self.ledger: Ledger | None = None
+        self.passes = 0
         self.loaded: Loaded | None = None  # until a pass has been asked for a batch
         self.behind: dict[str, Any] | None = None  # the bookmark, while a batch is read ahead
         self.uploader: Any = None  # kept, since it learns whether pages may be locked
@@ -111,6 +112,7 @@ class LoaderIterator(private.BaseIterator):
     def _begin_epoch(self) -> Iterator[Any]:
         """The keys of each batch."""
         self.delivered = 0
+        self._memory.passes += 1
         self._order = self._memory.watch.epoch_begins(self.index_sampler)
         if not self._resumes:
             return self._ledger.keys(self.sampler_iterator, self.batched)

@@ -15,7 +15,7 @@ import torch
 from mploader.loader import gather, mistakes, private, tensors
 from mploader.loader.fetch import Recipe
 from mploader.loader.resume_marks import Bookmark, Keeper, Mark
-from mploader.workers import slots, status
+from mploader.workers import enclosing, slots, status
 from mploader.workers.errors import Failure
 
 
@@ -24,6 +24,7 @@ class Rewind(NamedTuple):
 
     shared_seed: int | None
     epoch: int | None = None  # for the dataset's ``set_epoch``
+    pass_number: int = 0
 
 
 class StreamEnded:
@@ -62,6 +63,7 @@ class Job:
     worker_init_fn: Callable[[int], Any] | None
     checks: mistakes.Checks
     bookmarks: list[Bookmark]  # of each worker, if it resumes
+    pass_number: int = 0
 
     def __call__(self, number: int) -> Callable[[Any], Any]:
         return _Worker(self, number).run
@@ -84,6 +86,7 @@ class _Worker:
         self._is_stream = job.recipe.is_stream
         self._refusal: Raised | StreamEnded | None = None  # the answer to every task
         dataset, seed = job.recipe.dataset, job.base_seed + number
+        enclosing.enter_loader_pass(job.pass_number)
         random.seed(seed)
         _seed_torch(seed)
         entropy = [number, job.base_seed & 0xFFFFFFFF, job.base_seed >> 32, 0]
@@ -141,7 +144,8 @@ class _Worker:
             return Inspected(batch, inspector.findings(batch))
         return batch
 
-    def _rewind(self, shared_seed: int | None, epoch: int | None) -> None:
+    def _rewind(self, shared_seed: int | None, epoch: int | None, pass_number: int) -> None:
+        enclosing.enter_loader_pass(pass_number)
         if type(self._refusal) is Raised:
             return
         self._refusal = None

@@ -101,6 +101,7 @@ class WorkerIterator(LoaderIterator):
             loader.worker_init_fn,
             checks,
             [],
+            self._memory.passes,
         )
         describe = functools.partial(_describe, self._recipe.is_stream, self.batched)
         self._policy = Policy(describe, config.current().stall_warning_s)
@@ -158,10 +159,9 @@ class WorkerIterator(LoaderIterator):
         self._ledger.open()
         self.restart_sampler(loader)
         self._ledger.seeds = [self.base_seed, self.shared_seed]
-        rewind = Rewind(self.shared_seed, self._ledger.dataset_epoch())
-        if self._recipe.is_stream or rewind.epoch is not None:
-            self._pending += [self._submit(rewind, worker) for worker in range(self._size)]
-            self._drain()
+        rewind = Rewind(self.shared_seed, self._ledger.dataset_epoch(), self._memory.passes)
+        self._pending += [self._submit(rewind, worker) for worker in range(self._size)]
+        self._drain()
         self._fill()
 
     def _drain(self) -> None:
