@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import pickle
 import random
 import sys
 import types
@@ -14,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import seeding
+from mploader.blocks import seeding, watching
 from mploader.blocks.draws import mix
 
 _MOST_OBJECTS, _MOST_ITEMS = 500, 32  # searched in all, and in one container
@@ -132,12 +133,26 @@ def reseeding(generators: Sequence[Any]) -> Iterator[Callable[[int], None]]:
         yield reseed
 
 
-def seeded_rows(seeds: np.ndarray, generators: Sequence[Any]) -> Any:
-    """``seeding.seeded_rows``, for the user's own ``generators`` as well as the global ones."""
-    return _seeded_rows(seeds, generators) if generators else seeding.seeded_rows(seeds)
+def _state(rng: Any) -> object:
+    if isinstance(rng, random.Random):
+        return rng.getstate()
+    return bytes(rng.get_state().numpy()) if hasattr(rng, "manual_seed") else pickle.dumps(rng)
 
 
 @contextlib.contextmanager
-def _seeded_rows(seeds: np.ndarray, generators: Sequence[Any]) -> Iterator[Iterator[Any]]:
-    with seeding.seeded_rows(seeds) as steps, reseeding(generators) as reseed:
-        yield zip(steps, map(reseed, seeds.tolist()), strict=False)
+def seeded_rows(
+    seeds: np.ndarray, generators: Sequence[Any], label: Callable[[], str]
+) -> Iterator[Iterator[Any]]:
+    """``seeding.seeded_rows``, for the user's own ``generators`` as well as the global ones."""
+    with contextlib.ExitStack() as stack:
+        steps = stack.enter_context(seeding.seeded_rows(seeds))
+        if generators:
+            reseed = stack.enter_context(reseeding(generators))
+            steps = zip(steps, map(reseed, seeds.tolist()), strict=False)
+        if watching.is_watched():
+
+            def states() -> object:
+                return seeding.states(), *map(_state, generators)
+
+            steps = stack.enter_context(watching.watched_steps(steps, states, label()))
+        yield steps

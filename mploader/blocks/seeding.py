@@ -10,6 +10,7 @@ import contextlib
 import functools
 import itertools
 import os
+import pickle
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from mploader.blocks import payback, twisters
+from mploader.blocks.watching import watch_draws as watch_draws
 from mploader.kernels import stirring
 from mploader.workers import executors, system
 
@@ -50,6 +52,15 @@ def _save() -> Saved:
 def _restore(saved: Saved) -> None:
     for function, *arguments in saved:
         function(*arguments)
+
+
+def states() -> object:
+    """It differs once any of the global generators has been drawn from."""
+    generator, bits = _torch_generator(), _numpy.get_bit_generator()
+    torch = generator and bytes(twisters.torch_view(generator) or generator.get_state().numpy())
+    if (views := twisters.global_views()) and type(bits) is np.random.MT19937:
+        return *map(bytes, (*views, twisters.words_of(bits))), torch
+    return random.getstate(), pickle.dumps(bits), torch
 
 
 class PrivateRandomness:

@@ -50,7 +50,7 @@ class PythonFunctions(Transform, abstract=True):
         (first, *others), add, words = self.functions, writer.adder(), status.words
         origin, function = None, first
         try:
-            with owned.seeded_rows(draws.bits(), self.generators) as seeds:
+            with owned.seeded_rows(draws.bits(), self.generators, lambda: self.label) as seeds:
                 given = [*map(self.arguments_in, values)]
                 lone = len(given) == 1  # a call with a star takes twice as long
                 rows = given[0] if lone else zip(*given, strict=True)
