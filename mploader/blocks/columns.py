@@ -30,6 +30,7 @@ Column: TypeAlias = "np.ndarray | list[Any] | Virtual"
 Selection: TypeAlias = "np.ndarray | slice"  # row numbers, or a slice without a step
 _DTYPE, _RANK, _SHAPE = map(operator.attrgetter, ("dtype", "ndim", "shape"))
 _SIZES: dict[type, Callable[[Any], int]] = {str: len, np.ndarray: operator.attrgetter("nbytes")}
+_KEEPS_NULLS = np.dtypes.StringDType()  # dtype U drops those at the end
 _OWN_BUFFER_BYTES = 1 << 20  # rows this large travel as they are, which spares a copy
 
 
@@ -318,7 +319,12 @@ def rows(column: Column) -> list[Any]:
     if isinstance(column, Virtual):
         return column.rows()
     if isinstance(column, list):
-        return [np.asarray(value) if type(value) is str else value for value in column]
+        return [
+            np.asarray(value, _KEEPS_NULLS if value[-1:] == "\0" else None)
+            if type(value) is str
+            else value
+            for value in column
+        ]
     return list(each_row(column))
 
 

@@ -70,15 +70,23 @@ def shaped(name: str, values: np.ndarray, counts: np.ndarray, shape: Sequence[in
 def flat(name: str, column: Column) -> tuple[np.ndarray, np.ndarray]:
     """A column's values end to end, and each row's shape: (n, rank)."""
     column = columns.settle(column)
-    if isinstance(column, Ragged):
+    if isinstance(column, Ragged) and column.dtype.kind != "V":
         return column.values, column.shapes
-    if isinstance(column, np.ndarray):
+    if isinstance(column, np.ndarray) and column.dtype.kind not in "VO":
         shape = np.array(column.shape[1:], np.int64)
         return column.reshape(-1), np.broadcast_to(shape, (len(column), len(shape)))
     rows = columns.rows(column)
     for position, row in enumerate(rows):
         if not isinstance(row, np.ndarray):
             raise BadRow(position, f"{name!r} is a {type(row).__name__} and not an array")
+        if row.dtype.kind in "VO" and not row.dtype.names:
+            if row.itemsize:
+                raise BadRow(
+                    position,
+                    f"{name!r} holds bytes that end in a null, which a string cannot keep. "
+                    "Give them as np.frombuffer(value, np.uint8).",
+                )
+            rows[position] = row = np.zeros(row.shape, "S1")
         if row.ndim != rows[0].ndim or kind(row.dtype) != kind(rows[0].dtype):
             raise BadRow(
                 position, changed(name, row.dtype, row.shape, rows[0].dtype, rows[0].shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,10 +22,34 @@ def _filler(dtype: np.dtype[Any], value: Any) -> np.ndarray:
     if text != isinstance(value, str | bytes):
         raise TypeError(f"a column of {dtype.name} cannot be filled with {value!r}")
     if dtype.kind in "SU":
+        if value[-1:] in ("\0", b"\0"):
+            raise ValueError(f"a column of {dtype.name} would drop the final null of {value!r}")
         dtype = np.promote_types(dtype, np.array(value, dtype.kind).dtype)
-    elif dtype.kind in "iu" and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+    elif dtype.kind in "biuf" and not _holds(dtype, np.asarray(value).tolist()):
         raise ValueError(f"a column of {dtype.name} cannot hold {value}. Cast the column first.")
     return np.array(value).astype(dtype)
+
+
+def _holds(dtype: np.dtype[Any], value: Any) -> bool:
+    """A fraction may become the nearest float. Nothing else may change."""
+    if isinstance(value, list):
+        return all(_holds(dtype, item) for item in value)
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            kept = float(dtype.type(value))
+        return kept == value or (isinstance(value, float) and not math.isinf(kept))
+    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return bool(least <= value <= most and value == int(value))
+
+
+def is_empty_list(dtype: np.dtype[Any], shape: Sequence[int]) -> bool:
+    """Whether this is what NumPy makes of ``[]``. Once padded, it has the padding's dtype."""
+    return dtype == np.float64 and tuple(shape) == (0,)
+
+
+def dtype_of(value: Any) -> np.dtype[Any]:
+    """That of an array which holds nothing but the padding ``value``."""
+    return np.asarray(0 if value is None else value).dtype
 
 
 def filled(shape: Sequence[int], dtype: np.dtype[Any], value: Any) -> np.ndarray:
@@ -63,7 +88,7 @@ def padded_rows(
 def inner_shape(rows: Ragged) -> tuple[int, ...] | None:
     """The shape after the first axis, if they are light arrays of numbers that share it."""
     inner, light = rows.shapes[:, 1:], rows.nbytes <= bulk.ROW_BYTES * len(rows)
-    if not light or rows.dtype.kind in "SUT" or not rows.shapes.shape[1]:
+    if not light or rows.dtype.kind in "SUTV" or not rows.shapes.shape[1]:
         return None
     return tuple(inner[0].tolist()) if (inner == inner[0]).all() else None
 

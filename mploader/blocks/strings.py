@@ -36,6 +36,13 @@ def text_array(texts: Sequence[str]) -> np.ndarray:
     return np.array(texts, str)
 
 
+def bytes_array(items: Sequence[bytes]) -> np.ndarray:
+    """A vector of dtype S. If that would drop a final null: of V, or of objects if sizes differ."""
+    if not any(item[-1:] == b"\0" for item in items):
+        return np.array(items, "S")
+    return np.array(items, f"V{len(items[0])}" if columns.are_alike(len, items) else object)
+
+
 def are_all_str(values: Sequence[Any]) -> bool:
     return not len(values) or (type(values[0]) is str and columns.are_alike(type, values))
 
@@ -144,10 +151,7 @@ class Strings(Virtual):
 
     def rows(self) -> list[Any]:
         if not self.rank:
-            return [
-                text_array([text]).reshape(()) if text[-1:] == "\0" else np.asarray(text)
-                for text in self.tolist()
-            ]
+            return columns.rows(self.tolist())
         if len(self.spans) >= _WORTH_A_KERNEL:
             return list(self._widened())
         texts, runs = self.tolist(), itertools.pairwise(self.bounds().tolist())
@@ -264,7 +268,7 @@ def packed_text(column: Column) -> Column:
 
 
 def _texts(array: np.ndarray) -> list[str]:
-    if array.dtype.kind == "S":
+    if array.dtype.kind in "SV":
         return [value.decode() for value in array.ravel().tolist()]
     if array.dtype.kind not in "UT" and math.prod(array.shape):
         raise TypeError(f"expected text, but got {array.dtype.name}")

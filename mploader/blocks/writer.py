@@ -11,6 +11,7 @@ import numpy as np
 from mploader.blocks import bulk, payback
 from mploader.blocks.columns import Column, rows
 from mploader.blocks.fields import Fields
+from mploader.blocks.values import as_array as as_array
 from mploader.workers import slots
 
 _MAX_GUESS_BYTES = 1 << 30
@@ -27,18 +28,7 @@ def as_value(value: Any) -> Any:
 
 
 def _as_field(value: Any) -> Any:
-    return np.asarray(value) if isinstance(value, str) else as_value(value)
-
-
-def as_array(value: Any) -> np.ndarray:
-    array = np.asarray(value)
-    if array.dtype.hasobject and array.dtype.kind == "O":
-        if array.size and all(isinstance(item, str) for item in array.flat):
-            return array.astype(str)
-        raise TypeError(
-            f"a column holds arrays, numbers, strings or dicts of those, but got {value!r:.100}"
-        )
-    return array
+    return as_array(value) if isinstance(value, str) else as_value(value)
 
 
 def _converter(kind: Any) -> Callable[[Any], np.ndarray]:

@@ -12,13 +12,17 @@ import numpy as np
 from mploader.blocks import bulk, columns, padding, strings
 from mploader.blocks.block import ROW_MASK, Block, blame
 from mploader.blocks.columns import Column, Picked, Ragged, Virtual
+from mploader.blocks.exact import BadRow
 from mploader.blocks.fields import Fields
 from mploader.blocks.runs import are_equal
 from mploader.blocks.strings import Strings
-from mploader.blocks.writer import as_array, as_value
+from mploader.blocks.values import as_array, common_dtype, family, is_untyped
+from mploader.blocks.writer import as_value
 from mploader.plan.base import Stage
 from mploader.plan.grouping import Groups
 from mploader.transforms.python import PythonFunctions
+
+_NO_BYTES = np.dtype("V0")  # of a row that is b"". A batch of those has dtype S, like any other.
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Collate(Stage):
         elif isinstance(members, list) and getattr(members[0], "nbytes", 0) < bulk.ROW_BYTES:
             members = Ragged.of(members) or members
         batches = _pad_all(members, layout, groups.widths, pad) if pad else layout.stack(members)
-        if batches is not None:
+        if batches is not None and getattr(members, "dtype", None) != _NO_BYTES:
             return batches
         values = members if isinstance(members, list) else columns.rows(members)
         bounds, batches = columns.bounds_of(groups.sizes).tolist(), []
@@ -83,19 +87,51 @@ class Collate(Stage):
                     raise self._unequal(name, "the keys", keys, index, origins)
             return {k: self.batch(name, [v[k] for v in values], width, origins) for k in values[0]}
         arrays, pad = [as_array(value) for value in values], self.paddings.get(name)
-        first, forms = arrays[0], {(array.shape, array.dtype) for array in arrays}
-        for index, array in enumerate(arrays if len(forms) > 1 else ()):
-            if (array.dtype.kind in "SUT") != (first.dtype.kind in "SUT"):
-                raise self._unequal(name, "dtype", [first.dtype, array.dtype], index, origins)
-            if array.ndim != first.ndim or (not pad and array.shape != first.shape):
-                raise self._unequal(name, "shape", [first.shape, array.shape], index, origins)
-        dtype = np.result_type(*{dtype for _, dtype in forms})
-        if not pad or not first.ndim:
-            text = all(kind.kind in "UT" for _, kind in forms)
+        forms = {(array.shape, array.dtype) for array in arrays}
+        if len(forms) > 1:
+            arrays = _with_empty_lists_typed(arrays) if pad else arrays
+            self._check_alike(name, arrays, origins)
+            forms = {(array.shape, array.dtype) for array in arrays}
+        first, dtypes = arrays[0], {dtype for _, dtype in forms}
+        pads = pad is not None and first.ndim > 0
+        if family(first.dtype) == "bytes" and any(dtype.kind != "S" for dtype in dtypes):
+            if pads:
+                raise ValueError(
+                    f"{self.operator} cannot pad column {name!r}, which has bytes that end in a "
+                    "null. Give them as np.frombuffer(value, np.uint8)."
+                )
+            items = [item for array in arrays for item in array.ravel().tolist()]
+            return strings.bytes_array(items).reshape(len(arrays), *first.shape)
+        dtype = first.dtype if len(dtypes) == 1 else self._dtype(name, arrays, origins)
+        if pad is None or not pads:
+            text = family(dtype) == "text"
             return strings.stacked_text(arrays) if text else columns.stacked(arrays, dtype)
         largest = np.max([shape for shape, _ in forms], axis=0).tolist()
         shape = _padded_shape(pad, largest, width)
+        if padding.is_empty_list(dtype, largest) and all(shape):
+            dtype = padding.dtype_of(pad.value)
         return padding.padded_rows(arrays, shape, dtype, pad.value)
+
+    def _check_alike(self, name: str, arrays: Sequence[np.ndarray], origins: Any) -> None:
+        first, pads = arrays[0], name in self.paddings
+        for index, array in enumerate(arrays):
+            if array.dtype != first.dtype and family(array.dtype) != family(first.dtype):
+                raise self._unequal(name, "dtype", [first.dtype, array.dtype], index, origins)
+            if array.ndim != first.ndim or (not pads and array.shape != first.shape):
+                raise self._unequal(name, "shape", [first.shape, array.shape], index, origins)
+
+    def _dtype(self, name: str, arrays: Sequence[np.ndarray], origins: Any) -> np.dtype[Any]:
+        try:
+            return common_dtype(arrays)
+        except BadRow as bad:
+            origin = None if origins is None else origins[bad.position]
+            error = ValueError(
+                f"{self.operator} cannot stack column {name!r} at row "
+                f"{bad.position if origin is None else origin & ROW_MASK}: {bad}. "
+                "Give every row of the column one dtype."
+            )
+            blame(error, origin=origin)
+            raise error from None
 
     def _unequal(
         self, name: str, what: str, pair: list[Any], index: int, origins: Any
@@ -144,6 +180,17 @@ class _BatchWriter:
         return list(self.batches.values())
 
 
+def _with_empty_lists_typed(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """An empty list has no dtype or rank of its own, so it gets those of a row beside it."""
+    model = next((array for array in arrays if not is_untyped(array)), None)
+    if model is None:
+        model = max(arrays, key=np.ndim)
+    if not model.ndim:
+        return arrays
+    empty = np.empty((0,) * model.ndim, model.dtype)
+    return [empty if padding.is_empty_list(a.dtype, a.shape) else a for a in arrays]
+
+
 def _is_text(column: Column) -> bool:
     if not isinstance(column, list):
         return column.dtype.kind in "UT"
@@ -190,6 +237,8 @@ def _pad_all(
     sizes = layout.sizes
     if isinstance(members, np.ndarray) and (members.ndim == 1 or pad.shape is None):
         return layout.stack(members)
+    if isinstance(members, np.ndarray) and padding.is_empty_list(members.dtype, members.shape[1:]):
+        return None
     if isinstance(members, np.ndarray) and widths is None and not columns.is_heavy(members):
         shape = _padded_shape(pad, list(members.shape[1:]), None)
         return layout.stack(padding.padded(members, (len(members), *shape), pad.value))
@@ -202,6 +251,8 @@ def _pad_all(
     if inner is None or (is_text and members.shapes.shape[1] > 1):
         return None
     largest = np.maximum.reduceat(members.shapes[:, 0], sizes.cumsum() - sizes).tolist()
+    if padding.is_empty_list(members.dtype, [min(largest), *inner]):
+        return None
     limits = [None] * len(sizes) if widths is None else widths.tolist()
     shapes = [_padded_shape(pad, [n, *inner], w) for n, w in zip(largest, limits, strict=True)]
     if any(shape[1:] != inner for shape in shapes):

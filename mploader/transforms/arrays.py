@@ -18,6 +18,7 @@ from mploader.blocks.columns import Column, Picked, Ragged
 from mploader.blocks.draws import Draws
 from mploader.blocks.pixels import Pixels
 from mploader.blocks.runs import copy_runs, joined_runs
+from mploader.blocks.values import as_array, common_dtype, family, is_untyped, mixes_signs
 from mploader.declared import Option
 from mploader.transforms.base import ArrayTransform, Transform, UniformTransform
 from mploader.workers import slots
@@ -53,19 +54,29 @@ def _as_ragged(column: Column) -> Ragged | None:
 
 
 class TypeCast(_Sequential):
-    """Casts to ``data_type``, as ``ndarray.astype`` does."""
+    """Casts to ``data_type``, as ``ndarray.astype`` does, but no integer is wrapped around."""
 
     def __init__(self, data_type: DTypeLike) -> None:
         self.dtype = checks.dtype("data_type", data_type)
 
     def uniform(self, draws: Draws, *values: Any) -> Column:
         (column,) = values
+        narrows = self.dtype.kind in "iu" and not np.can_cast(column.dtype, self.dtype)
+        if narrows and column.dtype.kind in "iu":
+            column = columns.settle(column)
+            self._check_range(np.asarray(column))
         if isinstance(column, Pixels) and self.dtype.kind in "iuf" and self.dtype.isnative:
             return column.cast(self.dtype)
         column = columns.readable(column)
         if isinstance(column, list) and self.dtype.itemsize:
             return columns.stacked(column, self.dtype)
         return self._cast(np.asarray(column))
+
+    def _check_range(self, array: np.ndarray) -> None:
+        limits = np.iinfo(self.dtype)
+        for extreme in (int(array.min()), int(array.max())) if array.size else ():
+            if not limits.min <= extreme <= limits.max:
+                raise ValueError(f"{self.dtype.name} cannot hold {extreme}. Cast to a wider type.")
 
     def _cast(self, array: Any) -> np.ndarray:
         if not self.dtype.itemsize or array.dtype == self.dtype:
@@ -170,7 +181,7 @@ class PadEnd(_Sequential, ArrayTransform):
         if inner is None or not self.shape or self.shape[0] in (None, -1):
             return None
         shape = padding.target_shape(self.shape, rows.shapes[0].tolist())
-        if shape[1:] != inner:
+        if shape[1:] != inner or padding.is_empty_list(rows.dtype, rows.shapes.min(axis=0)):
             return None
         out = padding.padded_ends(rows, np.full(len(rows), shape[0]), self.value)
         return out.reshape(len(rows), *shape)
@@ -180,6 +191,8 @@ class PadEnd(_Sequential, ArrayTransform):
         if array.ndim == 1:
             return array
         shape = padding.target_shape(self.shape, array.shape[1:])
+        if padding.is_empty_list(array.dtype, array.shape[1:]) and all(shape):
+            array = array.astype(padding.dtype_of(self.value))
         return padding.padded(array, (len(array), *shape), self.value)
 
 
@@ -190,7 +203,9 @@ class Concatenate(_Sequential, ArrayTransform):
 
     def __init__(self, axis: int = 0, prepend: Any = None, append: Any = None) -> None:
         checks.choice("axis", axis, (0, -1))
-        self.prepend, self.append = ([] if v is None else [np.array(v)] for v in (prepend, append))
+        self.prepend, self.append = (
+            [] if vector is None else [as_array(vector).copy()] for vector in (prepend, append)
+        )
         for vector in self.prepend + self.append:
             if vector.ndim != 1:
                 raise ValueError(f"prepend and append must be vectors, but one is {vector.shape}")
@@ -204,7 +219,12 @@ class Concatenate(_Sequential, ArrayTransform):
         parts = [*before, *values, *after]
         if any(part.shapes.shape[1] != 1 or part.dtype.kind not in "biufc" for part in parts):
             return None
-        dtype = np.result_type(*(part.dtype for part in parts))
+        dtypes = [part.dtype for part in parts]
+        if len(set(dtypes)) > 1 and (
+            mixes_signs(dtypes) or any(p.dtype == np.float64 and not p.shapes.all() for p in parts)
+        ):
+            return None  # a row's dtype follows from its own values
+        dtype = common_dtype([part.values for part in parts])
         shapes = np.sum([part.shapes for part in parts], axis=0)
         bounds = columns.bounds_of(shapes[:, 0])
         out, places = slots.empty((int(bounds[-1]),), dtype), bounds[:-1]
@@ -222,10 +242,22 @@ class Concatenate(_Sequential, ArrayTransform):
             for vectors in (self.prepend, self.append)
         )
         parts = [*before, *values, *after]
-        if len({part.dtype.kind in "SUT" for part in parts}) > 1:
-            raise TypeError(f"Concatenate cannot join {[part.dtype.name for part in parts]}")
-        shape = len(values[0]), sum(part.shape[1] for part in parts)
-        return np.concatenate(parts, axis=1, out=slots.empty(shape, np.result_type(*parts)))
+        parts = [part for part in parts if not is_untyped(part)] or parts
+        dtypes = [part.dtype for part in parts]
+        if len(set(map(family, dtypes))) > 1:
+            raise TypeError(f"Concatenate cannot join {[dtype.name for dtype in dtypes]}")
+        if mixes_signs(dtypes):
+            return [_end_to_end(row) for row in zip(*parts, strict=True)]
+        if family(dtypes[0]) == "bytes" and any(dtype.kind != "S" for dtype in dtypes):
+            joined = np.concatenate([part.astype(object) for part in parts], axis=1)
+            return list(map(as_array, joined))
+        return _end_to_end(parts)
+
+
+def _end_to_end(parts: Sequence[np.ndarray]) -> np.ndarray:
+    shape = *parts[0].shape[:-1], sum(part.shape[-1] for part in parts)
+    out = slots.empty(shape, common_dtype(parts))
+    return np.concatenate(parts, axis=-1, out=out, casting="unsafe")
 
 
 class Relational(Option):

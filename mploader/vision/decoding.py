@@ -141,8 +141,8 @@ def _file_bytes(value: Any) -> np.ndarray:
     array = np.asarray(value)
     if array.dtype == np.uint8 and array.ndim == 1:
         return np.ascontiguousarray(array)
-    if array.dtype.kind == "S" and array.size == 1:
-        return array.reshape(1).view(np.uint8)
+    if array.dtype.kind in "SV" and array.size == 1:
+        return array.reshape(1).view(np.uint8) if array.itemsize else np.zeros(0, np.uint8)
     named = isinstance(value, os.PathLike) or array.dtype.kind in "UT"
     raise TypeError(
         f"Decode takes the bytes of a file as a uint8 vector, not {array.dtype} of shape "
