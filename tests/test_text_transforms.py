@@ -249,3 +249,16 @@ def test_the_example_learns():
     done = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert float(done.stdout.split()[-1]) > 0.9
+
+
+def test_berts_tokenizers_work_whatever_the_tokenizers_library_is(run_script):
+    source = """
+        import sys
+
+        sys.modules["tokenizers"] = None  # its 1.0 has none of the parts that 0.x had for this
+        from mploader import text
+
+        vocab = text.Vocab.from_list(["[UNK]", "caf", "##e", "c", "##af", ","])
+        print(*text.BertTokenizer(vocab, lower_case=True)("Caf\\u00e9, tea"))
+    """
+    assert run_script(source).split() == ["caf", "##e", ",", "[UNK]"]

@@ -1,8 +1,4 @@
-"""BERT's tokenizers, on the tokenizers library.
-
-The library is asked about each distinct word once, in the calling thread: its thread pool would
-not survive a fork.
-"""
+"""BERT's tokenizers. Each distinct word is split once, and its pieces are remembered."""
 
 from __future__ import annotations
 
@@ -16,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from mploader import checks, extras
+from mploader import checks
 from mploader.blocks.strings import Strings
 from mploader.text.base import check_text
-from mploader.text.cleaning import NormalizeForm, case_folded, normalized
+from mploader.text.cleaning import NormalizeForm, case_folded, compiled, normalized
 from mploader.text.tokenizers import Tokenizer
 from mploader.text.vocab import Vocab, check_vocab
 from mploader.text.words import Expansions, split_words
@@ -29,7 +25,6 @@ _ALONE = (  # punctuation, and Chinese characters
     r"[!-/:-@\[-`{-~\p{P}\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}"
     r"\x{20000}-\x{2A6DF}\x{2A700}-\x{2CEAF}\x{2F800}-\x{2FA1F}]"
 )
-_NO_MATCH = "\0no match"
 Token = tuple[str, int, int]  # with the offsets of its first byte and of the one after its last
 
 
@@ -47,26 +42,17 @@ def _placed(pieces: Sequence[str], start: int = 0) -> Iterator[Token]:
         yield piece, start, (start := start + len(piece.encode()))
 
 
-def _library() -> Any:
-    return extras.require("tokenizers", "text")
-
-
 class _Basic:
     """Normalizes a text and splits it."""
 
     def __init__(self, lower_case: bool, keep_whitespace: bool, form: Any, special: bool) -> None:
-        library = _library()
         self.lower_case = checks.flag("lower_case", lower_case)
         self.keep_whitespace = checks.flag("keep_whitespace", keep_whitespace)
         self.form, self.special = NormalizeForm(form), checks.flag("preserve_unused_token", special)
         whole = rf"{_SPECIAL}|\[unused\d+\]|" if special else ""
-        self._split = library.pre_tokenizers.Split(
-            library.Regex(rf"{whole}\p{{Z}}+|{_ALONE}"), "isolated"
-        )
-        self._controls, self._accents = (
-            library.normalizers.Replace(library.Regex(pattern), replacement)
-            for pattern, replacement in [(r"[\p{Cc}\p{Cf}]", " "), (r"\p{Mn}", "")]
-        )
+        self._split = compiled("pattern", rf"({whole}\p{{Z}}+|{_ALONE})").split
+        self._controls = compiled("pattern", r"[\p{Cc}\p{Cf}]")
+        self._accents = compiled("pattern", r"\p{Mn}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Basic, (self.lower_case, self.keep_whitespace, self.form, self.special)
@@ -75,14 +61,14 @@ class _Basic:
         parts = re.split(f"({_SPECIAL})", text) if self.special else [text]
         parts[::2] = map(case_folded, parts[::2])
         text = unicodedata.normalize("NFD", "".join(parts))
-        return text if text.isascii() else self._accents.normalize_str(text)
+        return text if text.isascii() else self._accents.sub("", text)
 
     def __call__(self, text: str) -> list[Token]:
         if text.isascii() and text.isalnum():
             return [(text.lower() if self.lower_case else text, 0, len(text))]
         text = self._lowered(text) if self.lower_case else normalized(text, self.form)
-        text = text if text.isprintable() else self._controls.normalize_str(text)
-        tokens = _placed([piece for piece, _ in self._split.pre_tokenize_str(text)])
+        text = text if text.isprintable() else self._controls.sub(" ", text)
+        tokens = _placed([piece for piece in self._split(text) if piece])
         return [token for token in tokens if self.keep_whitespace or not token[0].isspace()]
 
 
@@ -90,29 +76,37 @@ class _Wordpiece:
     """Splits a word into the longest pieces that a vocabulary has."""
 
     def __init__(self, vocab: Vocab, prefix: str, most_bytes: int, unknown: str) -> None:
-        _library()
         self.vocab, self.prefix = check_vocab(vocab), check_text("suffix_indicator", prefix)
         self.most_bytes = checks.integer("max_bytes_per_token", most_bytes)
         self.unknown = check_text("unknown_token", unknown)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "model"}
+        return {name: value for name, value in vars(self).items() if name != "_known"}
 
     @functools.cached_property
-    def model(self) -> Any:
-        return _library().models.WordPiece(
-            dict(zip([*self.vocab.vocab(), _NO_MATCH], itertools.count())),
-            unk_token=_NO_MATCH,
-            max_input_chars_per_word=self.most_bytes,
-            continuing_subword_prefix=self.prefix,
-        )
+    def _known(self) -> tuple[set[str], set[str], int]:
+        """The pieces that may come first, those that may follow, and the most characters in one."""
+        first = set(self.vocab.vocab())
+        later = {piece[len(self.prefix) :] for piece in first if piece.startswith(self.prefix)}
+        return first, later, max(map(len, first), default=0)
 
     def __call__(self, word: str, start: int = 0) -> list[Token]:
         size = len(word.encode())
-        pieces = self.model.tokenize(word) if size <= self.most_bytes else None
-        if pieces is None or (pieces and pieces[0].value == _NO_MATCH):
-            return [(self.unknown or word, start, start + size)]
-        return [(p.value, start + p.offsets[0], start + p.offsets[1]) for p in pieces]
+        tokens = self._pieces(word, start) if size <= self.most_bytes else None
+        return [(self.unknown or word, start, start + size)] if tokens is None else tokens
+
+    def _pieces(self, word: str, start: int) -> list[Token] | None:
+        (known, later, longest), prefix = self._known, ""
+        tokens = []
+        while word:
+            piece = word[:longest]
+            while piece and piece not in known:
+                piece = piece[:-1]
+            if not piece:
+                return None
+            tokens.append((prefix + piece, start, (start := start + len(piece.encode()))))
+            word, known, prefix = word[len(piece) :], later, self.prefix
+        return tokens
 
 
 class _WordByWord(Tokenizer):
