@@ -104,10 +104,18 @@ class Uploader:
         return Transfer(moved, event, self.device)
 
     def _copy(self, tensor: Any) -> Any:
-        if self._locks_pages and tensor.is_cpu and tensor.layout == self._torch.strided:
-            storage, cudart = tensor.untyped_storage(), self._torch.cuda.cudart()
-            pagelocks.cover(cudart, storage.data_ptr(), storage.nbytes(), self._stream)
+        if self._locks_pages and tensor.is_cpu:
+            if tensor.layout != self._torch.strided:  # it has no one storage to cover
+                self._pass_on(tensor)
+            elif not self._cover(tensor.untyped_storage()):
+                # Torch cannot clear the refusal, and would raise it at the next kernel launch.
+                with contextlib.suppress(RuntimeError):
+                    self._torch.ones(1, device=self.device)
         return tensor.to(self.device, non_blocking=True)
+
+    def _cover(self, storage: Any) -> bool:
+        cudart = self._torch.cuda.cudart()
+        return pagelocks.cover(cudart, storage.data_ptr(), storage.nbytes(), self._stream)
 
     def _pass_on(self, item: Any) -> Any:
         """What stays on the host may view a slot, and the user may copy it: see ``pagelocks``."""

@@ -1,6 +1,7 @@
 """Page-locks slots for CUDA, so that a GPU copies straight from them.
 
-CUDA refuses to lock a page twice, so the locks belong to the process and not to any one loader.
+CUDA stages a copy from memory that is not locked, and refuses one from memory that is partly so.
+It also refuses to lock a page twice, so the locks belong to the process and not to any one loader.
 Each lasts as long as its slot. A copy from locked memory runs on after its call returns, and
 torch does not know to hold the batch, so such slots must never reach the user's own code.
 """
@@ -8,6 +9,7 @@ torch does not know to hold the batch, so such slots must never reach the user's
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import threading
 import weakref
@@ -21,17 +23,18 @@ _FOR_EVERY_DEVICE = 1  # cudaHostRegisterPortable
 
 
 class _Lock:
-    """The first ``size`` bytes of a slot, and the streams that have read them."""
+    """A slot's first ``size`` bytes, which CUDA has locked, and the streams that read them."""
 
     def __init__(self, cudart: Any, slot: slots.Slot, size: int) -> None:
         self._cudart = cudart
-        if code := int(self._cudart.cudaHostRegister(slot.address, size, _FOR_EVERY_DEVICE)):
-            raise RuntimeError(f"CUDA cannot page-lock {size:,} bytes: error {code}")
         self.size, self.streams = size, set[Any]()
         self._address, self._owner = slot.address, os.getpid()
         self._memory = slot.memory  # stays mapped until it is unlocked
         self.end = weakref.finalize(slot, self._unlock)
         self.end.atexit = False
+
+    def reaches(self, stop: int) -> bool:
+        return stop <= self._address + self.size
 
     def _unlock(self) -> None:
         _locks.pop(self._address, None)
@@ -44,31 +47,55 @@ class _Lock:
 
 
 _locks: dict[int, _Lock] = {}  # by address
+_refused_bytes = math.inf  # CUDA would not lock so many in all, and is not asked for each batch
 _changing = threading.RLock()
 
 
-def cover(cudart: Any, address: int, nbytes: int, stream: Any) -> None:
-    """Lock these bytes, which ``stream`` is about to read, if they lie in a shared slot."""
-    slot = slots.shared_slot_at(address) if nbytes >= slots.SMALL_BYTES else None
-    if slot is None:
-        return
-    needed = address + nbytes - slot.address
+def cover(cudart: Any, address: int, nbytes: int, stream: Any) -> bool:
+    """Leave all or none of these bytes locked, which ``stream`` is about to read.
+
+    It is False if CUDA refused a lock, and then CUDA keeps that error for this thread's next check.
+    """
+    global _refused_bytes
     with _changing:
-        lock = _locks.get(slot.address)
-        if lock is None or lock.size < needed:
-            # A block's later batches lie further on in the slot, so take room for them too.
-            size = min(-(-max(needed, slot.filled) // _PAGE_BYTES) * _PAGE_BYTES, slot.size)
-            if lock:
+        lock = _lock_at(address)
+        if lock and lock.reaches(address + nbytes):
+            lock.streams.add(stream)
+            return True
+        # A small copy is not worth a lock of its own.
+        slot = slots.shared_slot_at(address) if lock or nbytes >= slots.SMALL_BYTES else None
+        if slot is None:
+            if lock:  # its slot has been retired
                 lock.end()
-                size = min(max(size, lock.size * 2), slot.size)
-            if size + sum(each.size for each in list(_locks.values())) > _MOST_BYTES:
-                return
-            lock = _locks[slot.address] = _Lock(cudart, slot, size)
+            return True
+        # A block's later batches lie further on in the slot, so take room for them too.
+        needed = max(address + nbytes - slot.address, slot.filled)
+        size = min(-(-needed // _PAGE_BYTES) * _PAGE_BYTES, slot.size)
+        if lock := _locks.get(slot.address):
+            lock.end()
+            size = min(max(size, lock.size * 2), slot.size)
+        total = size + sum(each.size for each in list(_locks.values()))
+        if total > _MOST_BYTES or total >= _refused_bytes:
+            return True
+        if int(cudart.cudaHostRegister(slot.address, size, _FOR_EVERY_DEVICE)):
+            _refused_bytes = total
+            return False
+        lock = _locks[slot.address] = _Lock(cudart, slot, size)
         lock.streams.add(stream)
+        return True
+
+
+def _lock_at(address: int) -> _Lock | None:
+    for start, lock in list(_locks.items()):
+        if start <= address < start + lock.size:
+            return lock
+    return None
 
 
 def end_all() -> None:
+    global _refused_bytes
     with _changing:
+        _refused_bytes = math.inf
         for lock in list(_locks.values()):
             lock.end()
 
