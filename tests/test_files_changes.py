@@ -214,3 +214,18 @@ def test_a_mapping_that_fails_is_an_error_though_its_file_looks_the_same(tmp_pat
     with pytest.raises(OSError, match=r"a\.txt could not be read"):
         next(iter(dataset))
     del dataset
+
+
+@pytest.mark.parametrize(("pairs", "read_between"), [(1, False), (1, True), (200_000, False)])
+@pytest.mark.parametrize("cover", ["chmod", "link"])
+def test_a_new_mode_or_link_does_not_hide_a_rewrite(tmp_path, pairs, cover, read_between):
+    (path := tmp_path / "lines.txt").write_text("aaa\nbbbbb\n" * pairs)
+    os.utime(path, (0, 0))
+    rows = ml.TextFileDataset(path, shuffle=False).take(2)
+    path.chmod(0o600) if cover == "chmod" else os.link(path, tmp_path / "backup")
+    if read_between:
+        assert [str(line) for (line,) in rows] == ["aaa", "bbbbb"]
+    path.write_text("ccccc\nddd\n" * pairs)
+    os.utime(path, (0, 0))
+    with pytest.raises(OSError, match=r"lines\.txt has changed"):
+        list(rows)

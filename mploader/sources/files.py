@@ -7,6 +7,7 @@ import os
 import platform
 import stat
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
@@ -22,6 +23,7 @@ T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 _MACHINE = platform.node()
 _SECOND_NS = 10**9
+_MOST_SUMMED_BYTES = 1 << 20  # reading a file this small costs about as much as opening it
 _TICK_NS = _SECOND_NS // 100  # the most by which the kernel's clock for files lags
 
 
@@ -90,6 +92,8 @@ class DataFile(NamedTuple):
     attributes: int = 0
     machine: str = _MACHINE
     original: DataFile | None = None
+    inode: int = 0
+    checksum: int | None = None
 
     @classmethod
     def at(cls, path: PathLike) -> DataFile:
@@ -100,15 +104,11 @@ class DataFile(NamedTuple):
         if not stat.S_ISREG(found.st_mode):
             kind = IsADirectoryError if stat.S_ISDIR(found.st_mode) else OSError
             raise kind(f"{path} is a folder, a pipe or a device, and must be a plain file")
-        # Until the file system's clock has moved on, another write would leave the same times.
-        tick = _TICK_NS + _SECOND_NS * (found.st_ctime_ns % _SECOND_NS == 0)
-        if 0 <= (age := time.time_ns() - found.st_ctime_ns) < tick:
-            time.sleep((tick - age) / _SECOND_NS)
-        return cls.of(os.path.abspath(path), found)
+        return cls.of(os.path.abspath(path), found)._replace(checksum=_checksum(path, found))
 
     @classmethod
     def of(cls, path: str, found: os.stat_result, original: DataFile | None = None) -> DataFile:
-        return cls(path, state_of(found), _attributes(found), _MACHINE, original)
+        return cls(path, state_of(found), _attributes(found), _MACHINE, original, found.st_ino)
 
     @property
     def size(self) -> int:
@@ -141,14 +141,28 @@ class DataFile(NamedTuple):
         except (FileNotFoundError, NotADirectoryError):
             return "has gone since the dataset was built"
         state = state_of(found)
-        if state != self.state:
-            # chmod, chown and ln move the change time too, and a replica has its own.
-            excused = self.attributes != _attributes(found) or self.machine != _MACHINE
-            if state[:2] != self.state[:2] or not excused:
-                sizes = f" (it had {self.size:,} bytes and has {state[0]:,})"
-                return f"has changed since the dataset was built{sizes * (state[0] != self.size)}"
+        if state != self.state and state != _accepted.get(self):
+            if cause := self._difference(found):
+                return cause
+            _accepted[self] = state
         freshness.note_read(self.path, state)
         return None
+
+    def _difference(self, found: os.stat_result) -> str | None:
+        """Why a file in another state cannot be taken for this one, if it cannot."""
+        changed = "has changed since the dataset was built"
+        if found.st_size != self.size:
+            return f"{changed} (it had {self.size:,} bytes and has {found.st_size:,})"
+        # chmod, chown and ln move the change time as a write does, and a replica has its own.
+        is_replica = self.machine != _MACHINE and found.st_ino != self.inode
+        is_excused = is_replica or self.attributes != _attributes(found)
+        if found.st_mtime_ns != self.state[1] or not is_excused:
+            return changed
+        if self.checksum is not None:
+            return None if _checksum(self.path, found) == self.checksum else changed
+        if is_replica:
+            return changed if self in _accepted else None
+        return f"{changed} (its mode, owner or links have, and that would hide a write)"
 
     def verified(self, read: Callable[[], T]) -> T:
         """What ``read`` returns, unless the file changed before it was over."""
@@ -168,6 +182,22 @@ class DataFile(NamedTuple):
                 return mappings.mapped(file, self.size, self)
 
         return self.verified(open_and_map)
+
+
+_accepted: dict[DataFile, State] = {}  # the state in which it was last found to be the same
+
+
+def _checksum(path: PathLike, found: os.stat_result) -> int | None:
+    """That of a small file. Any write after the call leaves the file in a state not ``found``."""
+    # Until the file system's clock has moved on, another write would leave the same times.
+    tick = _TICK_NS + _SECOND_NS * (found.st_ctime_ns % _SECOND_NS == 0)
+    if 0 <= (age := time.time_ns() - found.st_ctime_ns) < tick:
+        time.sleep((tick - age) / _SECOND_NS)
+    if found.st_size <= _MOST_SUMMED_BYTES:
+        # If it cannot be read, its reader will tell.
+        with contextlib.suppress(OSError), open(path, "rb", opener=without_waiting) as file:
+            return zlib.crc32(file.read(found.st_size))
+    return None
 
 
 def _attributes(found: os.stat_result) -> int:
