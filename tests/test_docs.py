@@ -1,4 +1,8 @@
-"""Each page's examples run in one folder: its Python as one program, and then its commands."""
+"""Each page's examples run in one folder: its Python as one program, and then its commands.
+
+$MPLOADER_DOCS_ENV names an environment without the dev extra to run them in. An example that cannot
+run there says so in a comment, such as "# needs the torchvision package", and is left out.
+"""
 
 import json
 import os
@@ -16,6 +20,8 @@ from record_files import write_frame, write_tfrecord
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 CANNOT_RUN = re.compile(r"#.*[Nn]eeds a (\w+ )?(GPU|cluster)")
+NEEDS_DEV = re.compile(r"#.*[Nn]eeds the [\w-]+ package")
+PLAIN_ENV = os.environ.get("MPLOADER_DOCS_ENV")
 NOT_CODE = ("text", "json")
 # As in a notebook. From Python 3.14, torch's workers would want a main guard.
 PREAMBLE = "import multiprocessing; multiprocessing.set_start_method('fork')\n"
@@ -25,7 +31,7 @@ set -e
 python() { "$PYTHON" "$@"; }
 torchrun() { python -m torch.distributed.run --master-addr=127.0.0.1 "$@"; }
 mploader() { python -m mploader "$@" $([ "$1" != profile ] || echo --seconds 0.02); }
-scripts/demo() { "$ROOT/scripts/demo" --seconds 0.1; }
+scripts/demo() { MPLOADER_ENV="${MPLOADER_DOCS_ENV:-$MPLOADER_ENV}" "$ROOT/scripts/demo" --seconds 0.1; }
 scripts/test() { CI=1 "$ROOT/scripts/test" -n0 --collect-only tests/test_docs.py; }
 """
 TRAIN = """
@@ -45,7 +51,8 @@ if __name__ == "__main__":
 
 def examples(page, *languages):
     blocks = BLOCK.findall(page.read_text())
-    return [code for kind, code in blocks if kind in languages and not CANNOT_RUN.search(code)]
+    found = [code for kind, code in blocks if kind in languages and not CANNOT_RUN.search(code)]
+    return [code for code in found if not (PLAIN_ENV and NEEDS_DEV.search(code))]
 
 
 def write_data(folder):
@@ -98,9 +105,12 @@ fsspec.filesystem("s3").put_file("clicks.tfrecord", "bucket/clicks/train-0.tfrec
 def test_the_examples_run(page, tmp_path, monkeypatch, run_script, bucket):
     monkeypatch.chdir(tmp_path)
     write_data(tmp_path)
-    if program := "\n".join(examples(page, "python")):
-        remote = "s3://" in program
-        run_script(PREAMBLE + FILL_BUCKET * remote + program, env=bucket() if remote else None)
+    program = "\n".join(examples(page, "python"))
+    variables = bucket() if (remote := "s3://" in program) else None
+    if PLAIN_ENV:
+        monkeypatch.setattr(sys, "executable", f"{PLAIN_ENV}/bin/python")
+    if program:
+        run_script(PREAMBLE + FILL_BUCKET * remote + program, env=variables)
     if commands := "".join(examples(page, "sh")):
         ours = {"PYTHON": sys.executable, "MPLOADER_ENV": sys.prefix, "ROOT": str(ROOT)}
         env = os.environ | ours | {"PYTHONPATH": str(ROOT)}
