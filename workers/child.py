@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import socket
+import threading
 import traceback
 from collections import deque
 from collections.abc import Callable
@@ -43,6 +44,7 @@ def main(
     page = status.Page(link.announce)
     try:
         system.die_with(coordinator, lifeline.fileno())
+        link.pool.owner = threading.get_ident()
         slots.use_pool(link.pool)
         _serve(link, page, _start(open_job, number), number)
     except BaseException as error:

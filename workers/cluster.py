@@ -13,7 +13,7 @@ import ray
 
 from mploader.workers import inheritance, shipping, slots
 from mploader.workers.errors import Failure
-from mploader.workers.executors import Executor, Job, Policy, Ticket, log_stall
+from mploader.workers.executors import WORKER_BYTES, Executor, Job, Policy, Ticket, log_stall
 
 _RETRIES = 3  # a lost node takes all its tasks with it, through no fault of theirs
 _JOBS_KEPT = 4
@@ -74,13 +74,16 @@ class RayExecutor(Executor):
 
     in_process = False
 
-    def __init__(self, job: Job, size: int | None, policy: Policy) -> None:
+    def __init__(self, job: Job, size: int | None, policy: Policy, most_tasks: int) -> None:
         if not ray.is_initialized():
             raise RuntimeError("the ray executor needs a cluster: call ray.init() first")
-        cpus = int(ray.cluster_resources().get("CPU", 0))
+        resources = ray.cluster_resources()
+        cpus = int(resources.get("CPU", 0))
         if not cpus:
             raise RuntimeError("the Ray cluster has no CPUs to run on")
-        self.size, self._policy = size or cpus, policy
+        # Ray queues tasks that have no CPU, but their results would overflow its store.
+        fitting = max(int(resources.get("object_store_memory", 0)) // WORKER_BYTES, cpus)
+        self.size, self._policy = min(size or cpus, fitting, most_tasks), policy
         self._name, self._job = uuid.uuid4().hex, [ray.put(Portable(job))]
         self._remote = ray.remote(max_retries=_RETRIES, scheduling_strategy="SPREAD")(_run)
 

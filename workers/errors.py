@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mploader.workers.status import Report
+from mploader.workers.terminal import escape_error, escaped
 
 
 class WorkerTraceback(Exception):
@@ -44,7 +45,7 @@ class WorkerDied(RuntimeError):
             text += " Its own error is printed above."
             if not self.forked:
                 text += ' A script must keep its loop under `if __name__ == "__main__":`.'
-        self.args = (f"{text}\n{self.report.stack}".rstrip(),)
+        self.args = (escaped(f"{text}\n{self.report.stack}".rstrip()),)
 
     def __reduce__(self) -> Any:
         return RuntimeError, self.args
@@ -69,7 +70,9 @@ class Failure:
     """An exception in a form that always pickles."""
 
     def __init__(self, error: BaseException, worker: int) -> None:
-        self.text = f"in worker {worker}:\n" + "".join(traceback.format_exception(error)).rstrip()
+        escape_error(error)
+        trace = escaped("".join(traceback.format_exception(error)).rstrip())
+        self.text = f"in worker {worker}:\n{trace}"
         self.lineage = [(id(kind), kind.__module__, kind.__name__) for kind in type(error).mro()]
         self.whole = _pickled(error)
         if self.whole is not None and str(pickle.loads(self.whole)) != str(error):

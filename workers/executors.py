@@ -15,15 +15,17 @@ from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
-from mploader.workers import slots
+from mploader.workers import slots, status, terminal
 from mploader.workers.status import Report
 
 # Called once in each worker with its number. It returns the function that does a task.
 Job = Callable[[int], Callable[[Any], Any]]
 
+WORKER_BYTES = 64 << 20  # what one may hold of tasks and their results
 _THREAD_GRACE_S = 1.0
 
 log = logging.getLogger("mploader")
+log.addFilter(terminal.escape_record)
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class Executor(ABC):
 
     def close(self) -> None:
         """Stop the workers. Results already returned stay valid."""
-        slots.current_pool().trim(0)
+        slots.trim_private()
 
 
 class InlineExecutor(Executor):
@@ -105,7 +107,11 @@ class InlineExecutor(Executor):
         return Ticket(task)
 
     def result(self, ticket: Ticket) -> Any:
-        return self._run(ticket.task)
+        words = status.set_aside()  # a worker's page is about its own task, not one within it
+        try:
+            return self._run(ticket.task)
+        finally:
+            status.restore(words)
 
 
 class ThreadExecutor(Executor):

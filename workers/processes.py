@@ -10,6 +10,7 @@ import errno
 import multiprocessing
 import os
 import select
+import sys
 import threading
 import time
 from collections import deque
@@ -57,8 +58,8 @@ class ProcessExecutor(Executor):
     task that kills two workers fails. Without it, any death makes ``wait`` raise ``WorkerDied``.
     ``context`` is a start method's name, a multiprocessing context, or None for Python's default.
     Unless ``eager``, the first worker can be given work while the others have yet to be started,
-    by their first task or by ``start_all``. Unless ``share_positions``, each forked worker has a
-    position of its own in every file that is open for reading.
+    by a task that finds no idle worker or by ``start_all``. Unless ``share_positions``, each forked
+    worker has a position of its own in every file that is open for reading.
     """
 
     in_process = False
@@ -192,9 +193,9 @@ class ProcessExecutor(Executor):
                 outcome[0].discard(outcome[1])
         self._backlog = deque(ticket for ticket in self._backlog if not ticket.discarded)
 
-    def start_all(self) -> None:
+    def start_all(self, most: int = sys.maxsize) -> None:
         try:
-            self._start_up_to(self.size)
+            self._start_up_to(min(self.size, most))
         except BaseException as error:
             self._break(error)
             raise
@@ -280,8 +281,10 @@ class ProcessExecutor(Executor):
 
     def _assign(self) -> None:
         while self._backlog and self._failure is None:
-            if len(self._workers) < self.size:
-                self._start(min(set(range(self.size)) - set(self._workers)))
+            if len(self._workers) < self._started:
+                self._start(min(set(range(self._started)) - set(self._workers)))
+            elif self._started < self.size and all(map(_load, self._workers.values())):
+                self._start_up_to(self._started + 1)
             worker = min(self._workers.values(), key=_load)
             if len(worker.tickets) >= _QUEUED_PER_WORKER:
                 return

@@ -10,6 +10,7 @@ import bisect
 import math
 import mmap
 import os
+import threading
 import time
 import weakref
 from collections import defaultdict, deque
@@ -165,11 +166,14 @@ class SharedPool(Pool):
     """Slots that this process fills and one other process reads.
 
     ``announce(number, size, descriptor)`` hands each new slot over, and closes the descriptor.
+    Neither the pool nor the channel behind that has a lock. So once it has an ``owner``, any other
+    thread gets ordinary memory, which is copied to a slot if it is sent.
     """
 
     def __init__(self, announce: Callable[[int, int, int], None], inherited: Sequence[Slot] = ()):
         super().__init__()
         self._announce = announce
+        self.owner: int | None = None  # a thread
         self._slots: dict[int, Slot] = {}
         self._by_address: list[Slot] = []
         self._last_number = max((slot.number for slot in inherited), default=0)
@@ -177,6 +181,11 @@ class SharedPool(Pool):
             slot.holds, slot.stale = 1, True
             self._add(slot)
             self._release(slot)
+
+    def take(self, nbytes: int) -> np.ndarray:
+        if self.owner is not None and self.owner != threading.get_ident():
+            return _aligned_bytes(nbytes)
+        return super().take(nbytes)
 
     def find(self, address: int, nbytes: int) -> Slot | None:
         """The slot that holds these bytes, if there is one."""
@@ -266,6 +275,12 @@ def shared_slot_at(address: int) -> Slot | None:
 
 def current_pool() -> Pool:
     return _pool
+
+
+def trim_private() -> None:
+    """Let go of this process's free slots, unless they are a worker's, which its link trims."""
+    if not isinstance(_pool, SharedPool):
+        _pool.trim(0)
 
 
 def use_pool(pool: Pool) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import faulthandler
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -23,27 +24,50 @@ _PAGE_BYTES = 1 << 16
 _STACK_SIGNAL = signal.SIGUSR2
 _STACK_WAIT_S = 1.0
 
-# A job sets ``status.words[status.ITEM]`` at each item. Outside a worker nobody reads it.
-words = memoryview(bytearray(_WORDS_BYTES)).cast("q")
+_unread = memoryview(bytearray(_WORDS_BYTES)).cast("q")
+
+
+class _Thread(threading.local):
+    words = _unread  # but the page, in the thread that does a worker's tasks
+
+
+_thread = _Thread()
+
+
+def __getattr__(name: str) -> memoryview:
+    """A job sets ``status.words[status.ITEM]`` at each item. They are the calling thread's."""
+    if name != "words":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _thread.words
+
+
+def set_aside() -> memoryview:
+    """Keep this thread's notes off the page, until the result is given to ``restore``."""
+    words, _thread.words = _thread.words, _unread
+    return words
+
+
+def restore(words: memoryview) -> None:
+    _thread.words = words
 
 
 def note_items(items: Sequence[int], count: int) -> None:
     """Note the first few of the ``count`` items that the task is about."""
+    words = _thread.words
     words[COUNT] = count
     for index, item in enumerate(items[:_LISTED_ITEMS], FIRST_ITEMS):
         words[index] = item
 
 
 class Page:
-    """The worker's side. It moves ``words`` to shared memory, and stack dumps go behind them."""
+    """The worker's side. It holds its thread's ``words``, and stack dumps go behind them."""
 
     def __init__(self, announce: Callable[[int, int, int], None]) -> None:
-        global words
         self._descriptor = descriptor = system.memory_file(_PAGE_BYTES)
         memory = system.map_file(descriptor, _PAGE_BYTES)
         system.commit(memory, _PAGE_BYTES)  # the coordinator reads all of it
-        words = memoryview(memory)[:_WORDS_BYTES].cast("q")
-        words[ITEM] = NO_ITEM
+        self._words = _thread.words = memoryview(memory)[:_WORDS_BYTES].cast("q")
+        self._words[ITEM] = NO_ITEM
         self._text = memoryview(memory)[_WORDS_BYTES:]
         os.lseek(descriptor, _WORDS_BYTES, os.SEEK_SET)
         faulthandler.disable()  # or it would not displace a handler that a library has put in since
@@ -52,6 +76,7 @@ class Page:
         announce(STATUS_SLOT, _PAGE_BYTES, os.dup(descriptor))
 
     def begin_task(self) -> None:
+        words = self._words
         words[ITEM], words[COUNT], words[PHASE] = NO_ITEM, 0, BUSY
         if self._text[0]:  # the stack of an earlier stall
             self._text[:] = bytes(len(self._text))

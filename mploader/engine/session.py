@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import sys
 import weakref
 from collections.abc import Generator, Iterator
 from functools import partial
@@ -18,7 +19,7 @@ from mploader.engine.tasks import TASK_BYTES, Work, least_size
 from mploader.plan.base import Node, Origins, Rows, Stream
 from mploader.plan.repairs import Sifting
 from mploader.plan.streams import Parallel, as_stream
-from mploader.workers import interrupts, system
+from mploader.workers import capacity, interrupts, system, terminal
 from mploader.workers.errors import WorkerDied
 from mploader.workers.executors import Executor, InlineExecutor, Policy, ThreadExecutor
 from mploader.workers.processes import Depot, ProcessExecutor
@@ -78,18 +79,23 @@ class Session:
         work, kind = Work(parallels), self.settings.executor
         if not parallels or workers == 0 or kind == "inline":
             return InlineExecutor(work)
+        feeds = [parallel.feed for parallel in parallels]
+        lengths = [feed.length for feed in feeds if isinstance(feed, Node)]
+        counted = len(lengths) == len(feeds)
+        most_tasks = max(sum(lengths), 1) if counted else sys.maxsize
         if kind == "ray":
             extras.require("ray", "ray")
             from mploader.workers.cluster import RayExecutor
 
-            return RayExecutor(work, workers, self._policy)
+            return RayExecutor(work, workers, self._policy, most_tasks)
         chooses = kind == "auto" and workers is None
         nbytes = warmup.bytes_to_gather(self.root) if chooses and not self._sealed else None
         if nbytes is not None and nbytes < _THREAD_BYTES:
             return InlineExecutor(work)
-        size = workers or min(system.usable_cpus(), _MOST_DEFAULT_WORKERS)
+        usual = min(system.usable_cpus(), _MOST_DEFAULT_WORKERS)
+        size = min(workers or usual, most_tasks)
         if kind == "threads":
-            return ThreadExecutor(work, size, self._policy)
+            return ThreadExecutor(work, capacity.affordable(size, None), self._policy)
         if multiprocessing.current_process().daemon:  # another loader's worker may not have any
             return InlineExecutor(work)
         if nbytes is not None:
@@ -100,9 +106,18 @@ class Session:
             return InlineExecutor(work)
         method = system.pipeline_start_method(self.settings.start_method)
         restart = self.settings.restart_workers is not False
-        return ProcessExecutor(
-            work, size, method, restart=restart, policy=self._policy, depot=depot
+        size = capacity.affordable(size, method)
+        executor = ProcessExecutor(
+            work, size, method, restart=restart, policy=self._policy, depot=depot, eager=False
         )
+        # A stream may be short, but a later fork copies the locks and pipes that its code holds.
+        # So the usual number start before it does, and the others once it has work for them.
+        try:
+            executor.start_all(size if counted else usual)
+        except BaseException:
+            executor.close(0)
+            raise
+        return executor
 
     def _is_tiny(self, seconds: float) -> bool:
         limit = _TINY_S if self._sealed else _TINY_UNLESS_KEPT_S
@@ -147,6 +162,7 @@ class Session:
             where.append(self._origins.describe(blame["origin"]))
         if where:
             error.add_note("mploader: in " + ", ".join(where))
+        terminal.escape_error(error)
 
 
 def _describe(origins: Origins, task: object, report: Report) -> str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any, NamedTuple
+
+from mploader.workers.executors import log
+from mploader.workers.terminal import escaped
 
 MOST_LISTED = 100_000
 _MOST_LOGGED, _LOGGED_EVERY = 100, 1000
-_log = logging.getLogger("mploader")
 
 
 class BadSample(NamedTuple):
@@ -28,7 +29,8 @@ class BadSample(NamedTuple):
     def __str__(self) -> str:
         step = f" in {self.step}" if self.step else ""
         again = f" {self.times:,} times" if self.times > 1 else ""
-        return f"{self.action} {self.record}{again}, which failed{step} with {self.cause}"
+        text = f"{self.action} {self.record}{again}, which failed{step} with {self.cause}"
+        return escaped(text).replace("\n", "\\n")
 
 
 class BadSamples(tuple[BadSample, ...]):
@@ -53,9 +55,9 @@ class Log:
         is_new = self._enter(sample)
         _everything._enter(sample)
         if is_new and len(self._listed) <= _MOST_LOGGED:
-            _log.warning("mploader: %s", sample)
+            log.warning("mploader: %s", sample)
         elif self._total % _LOGGED_EVERY == 0 or (is_new and len(self._listed) == _MOST_LOGGED + 1):
-            _log.warning(
+            log.warning(
                 "mploader: has passed over bad samples %d times, and lists them in bad_samples()",
                 self._total,
             )

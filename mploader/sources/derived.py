@@ -23,13 +23,17 @@ from mploader.kernels.cachedir import NO_ROOM, VARIABLE, cache_folder, cache_fol
 from mploader.sources import mappings
 from mploader.sources.files import DataFile
 from mploader.sources.remote import is_url
+from mploader.workers.terminal import escaped
 
 _WORTH_KEEPING_BYTES = 4 << 20  # of data; a smaller file is scanned about as fast as looked up
 Write = Callable[[BinaryIO], Any]
 
 
 class NoRoom(OSError):
-    """No cache folder would take a copy."""
+    """No cache folder would take a copy. A reader that can do without one shows it as a warning."""
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())
 
 
 def cached_index(

@@ -29,6 +29,7 @@ from mploader.sources.remote_store import (
     concurrently,
     without_credentials,
 )
+from mploader.workers.terminal import escaped
 
 _URL = re.compile(r"(\w+::)*[a-z][a-z0-9+.-]*://")
 _SIGNATURE = re.compile(r"(?<=[?&])(x-amz-|x-goog-|signature=|expires=)[^&]*", re.IGNORECASE)
@@ -242,9 +243,10 @@ def fetch_ahead(paths: Iterable[object]) -> None:
     cache, sizes = DiskCache(), [path.file_info().size for path in remote]
     if sum(sizes) > cache.limit:
         warnings.warn(
-            f"{remote[0]} and the files with it have {sum(sizes):,} bytes, and the cache may hold "
-            f"{cache.limit:,}, so they will be fetched again and again: in every batch, if rows "
-            f"are shuffled across files. Raise {LIMIT_VARIABLE}, or shuffle only the files.",
+            f"{escaped(str(remote[0]))} and the files with it have {sum(sizes):,} bytes, and the "
+            f"cache may hold {cache.limit:,}, so they will be fetched again and again: in every "
+            f"batch, if rows are shuffled across files. Raise {LIMIT_VARIABLE}, or shuffle only "
+            "the files.",
             stacklevel=2,
         )
         return
