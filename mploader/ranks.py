@@ -92,7 +92,7 @@ def job() -> tuple[str, ...] | None:
 def proven_job() -> tuple[object, ...] | None:
     """What this job's ranks on this machine have in common, and no other job can have.
 
-    It is None for a lone process, and for ranks that no launcher and no process group ties together.
+    It is None for a lone process, and for ranks with neither a launcher nor a process group.
     """
     if (named := job()) is None:
         return None

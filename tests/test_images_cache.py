@@ -247,10 +247,9 @@ def test_a_stream_that_is_left_early_or_does_not_fit_is_read_again(calls):
 
 def test_a_function_s_own_draws_are_the_same_kept_or_not():
     def noisy(budget):
-        data = numbers(50).map(lambda x: np.random.rand()).cache(budget)
-        return epoch(data), epoch(data)
+        return epoch(numbers(50).map(lambda x: np.random.rand()).cache(budget))
 
-    assert len({tuple(rows) for budget in (None, 600, 0) for rows in noisy(budget)}) == 1
+    assert len({tuple(noisy(budget)) for budget in (None, 600, 0)}) == 1
 
 
 @pytest.mark.parametrize("name", ["rows.csv", "rows.csv.gz"])

@@ -96,6 +96,10 @@ class Arena:
         """Refuse all later claims."""
         os.lseek(self._descriptor, self.size, os.SEEK_CUR)
 
+    def read(self, offset: int, nbytes: int) -> bytes:
+        """A copy of a part. Where nothing was written, that takes no memory."""
+        return os.pread(self._descriptor, nbytes, offset)
+
     def write(self, offset: int, data: Any) -> bool:
         """Fill a claimed part. It fails with False, where a store to a mapping would kill."""
         left = memoryview(data)

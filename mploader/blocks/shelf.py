@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from mploader.workers.arena import ALIGNMENT, Arena
 ABSENT, DROPPED = 0, -1  # in the index, where the rest are records' places in words
 _HEAVY_BYTES = 1024  # from here on, a Python step for each row costs less than an index a byte
 _MOST_TABLES = 64
+_SCANNED_ROWS = 1 << 16
 _BYTE = np.dtype(np.uint8)
 Columns = dict[str, Column]
 
@@ -45,7 +46,10 @@ class Shelf:
     """Room for the rows numbered below ``count``, or for as many as could ever fit."""
 
     def __init__(self, arena: Arena, count: int, key: object = None) -> None:
-        """In an arena that ranks share, those that give the same ``key`` share the shelf."""
+        """In an arena that ranks share, those that give the same ``key`` share the shelf.
+
+        The index takes memory only where it is used.
+        """
 
         def claim_index() -> tuple[int, int]:
             covered = min(count, (arena.size - arena.used) // (3 * ALIGNMENT))
@@ -53,7 +57,7 @@ class Shelf:
             return start, covered if (start + covered) * ALIGNMENT <= arena.size else 0
 
         self.arena, self.count = arena, count
-        self._start, self._covered = arena.agreed(key, claim_index)
+        self._start, self._covered = arena.agreed(key, claim_index) if key else claim_index()
         self._forget()
 
     def _forget(self) -> None:
@@ -74,7 +78,17 @@ class Shelf:
 
     def known(self) -> int:
         """How many rows need not be computed again."""
-        return int(np.count_nonzero(self._index))
+        return sum(int(np.count_nonzero(piece)) for piece in self._scanned())
+
+    def is_complete(self) -> bool:
+        return self._covered == self.count and all(piece.all() for piece in self._scanned())
+
+    def _scanned(self) -> Iterator[np.ndarray]:
+        """The index in pieces. A look through the mapping would take a page for each unused one."""
+        for first in range(0, self._covered, _SCANNED_ROWS):
+            count = min(self._covered - first, _SCANNED_ROWS)
+            data = self.arena.read((self._start + first) * ALIGNMENT, count * ALIGNMENT)
+            yield np.frombuffer(data, np.int64)
 
     def find(self, numbers: np.ndarray) -> np.ndarray:
         if self._covered == self.count:

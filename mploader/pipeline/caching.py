@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import itertools
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from mploader import checks, declared, ranks
-from mploader.declared import Declared
 from mploader.pipeline.base import Pipeline
+from mploader.pipeline.guarding import policy_of
 from mploader.pipeline.operator import operator
+from mploader.plan import contents
 from mploader.plan.base import Context, Rows
-from mploader.plan.cache import Kept, Rewriter
+from mploader.plan.cache import Kept, Rewriter, is_kept_by_source_row, parts_in
+from mploader.plan.recall import Recording
+from mploader.plan.redrawing import Reader
 from mploader.transforms.combinators import as_transforms
 
 if TYPE_CHECKING:
+    from mploader.engine.session import Session
     from mploader.pipeline.dataset import Dataset
-
-
-_numbers = itertools.count()
+    from mploader.pipeline.state import Position
 
 
 class CacheInfo(NamedTuple):
@@ -31,54 +33,85 @@ class CacheInfo(NamedTuple):
 class _Cache:
     def __init__(self, before: Pipeline, budget: int | None) -> None:
         self.before, self.budget = before, budget
-        self._kept: Kept | None = None
-        self._choices: object = None
-        self._before_shard = False
-        # Two caches can be described alike, and differ in what their functions hold. Ranks run one
-        # program, so they build them in one order.
-        self._number = next(_numbers)
+        self.sources = [d.source for d in before._lineage() if hasattr(d, "source")]
+        self.kept = Kept(budget)
+        self._basis: object = None
+        self._readers: dict[object, Reader] = {}
 
-    def kept(self, before_shard: bool = False) -> Kept:
-        """It starts empty again if an earlier step has got another sampler, or another rank."""
-        self._before_shard = self._before_shard or before_shard
+    def lengths(self) -> list[int]:
+        sized = (s for s in self.sources if isinstance(s, Sized) and not isinstance(s, Pipeline))
+        return [len(source) for source in sized]
+
+    def reader(self, pipeline: Pipeline) -> Reader:
+        """Pipelines with the same operators are one reader: a loop may build its own each time."""
+        operators = tuple(dataset._step.name for dataset in pipeline._lineage())
+        if operators not in self._readers:
+            self._readers[operators] = Reader()
+        return self._readers[operators]
+
+    def plan(self, context: Context, is_trial: bool = False) -> Rows:
+        # Origins are kept relative to this, since another plan may number its sources otherwise.
+        base = context.origins.register(lambda row: f"row {row} of a cache")
+        # What a function draws follows neither the seed nor the rest of the pipeline.
+        own = context.but(seed=0, _operators=[])
+        rows = self.before._plan(own)
+        for _ in own._operators:
+            context.operator_seed()
+        checks_files = is_kept_by_source_row(rows)
+        changeable = [
+            source
+            for source in self.sources
+            if _shows_user_data(source) or (not checks_files and contents.own_files(source))
+        ]
+        # A getter does without the cache, where it would first have to check all that data.
+        is_trial |= context.probing and bool(changeable)
+        kept = Kept(0) if is_trial else self._renewed(changeable)
+        return Rewriter(context, kept, base, bool(changeable)).cached(rows)
+
+    def _renewed(self, changeable: list[Any]) -> Kept:
+        """It starts empty again after a change of the data, of a sampler or of the rank."""
         samplers = [dataset._sampler for dataset in self.before._lineage()]
-        choices = samplers, self.before._places(), self._before_shard and ranks.job()
-        if self._kept is None or choices != self._choices:
-            self._kept, self._choices = Kept(self.budget, self._name_among_ranks()), choices
-        return self._kept
-
-    def _name_among_ranks(self) -> object:
-        """None unless every rank must compute the same rows.
-
-        Whatever precedes a shard must. So does built-in work after one, but the user's functions
-        there might depend on the rank.
-        """
-        before, job = self.before, ranks.job()
-        if job is None:
-            return None
-        if not self._before_shard:
-            plan = before._plan(before._context(probing=True))
-            if not before.is_sharded() or plan.has_user_code():
-                return None
-        sources = [dataset for dataset in before._lineage() if isinstance(dataset, Declared)]
-        paths = [os.fspath(p) for source in sources for p in _paths(source.arguments().values())]
-        described = repr((before._identity().steps, before._identity().batch_sizes, paths))
-        return job, described, self._number
-
-    def plan(self, context: Context, kept: Kept | None = None) -> Rows:
-        rewriter = Rewriter(context, kept or self.kept(context.before_shard))
-        # Kept rows outlive a change of seed, so what Python functions draw must not follow it.
-        return rewriter.cached(self.before._plan(context.but(seed=0)))
+        versions = [_version(source) for source in changeable]
+        basis = samplers, self.before._places(), ranks.place(), self.lengths(), versions
+        if basis != self._basis:
+            self.kept, self._basis = Kept(self.budget, ranks.proven_job()), basis
+        return self.kept
 
 
-def _paths(values: Iterable[Any]) -> Iterator[Any]:
-    for value in values:
-        listed = value if isinstance(value, list | tuple) else [value]
-        yield from (item for item in listed[:1000] if isinstance(item, str | os.PathLike))
+def _shows_user_data(source: Any) -> bool:
+    return getattr(source, "changes_between_epochs", False) is True
+
+
+def _version(source: Any) -> object:
+    """It equals an earlier one only if none of the source's data has changed."""
+    if files := contents.own_files(source):
+        return contents.digest(contents.stamps(files, np.arange(len(source))))
+    return contents.digest(source) or object()
 
 
 class Caching(Pipeline):
     _cache: _Cache | None = None
+
+    def _caches(self) -> list[_Cache]:
+        """The last comes first."""
+        return [cache for d in self._lineage() if (cache := getattr(d, "_cache", None))]
+
+    def _conditions(self) -> object:
+        return super()._conditions(), [cache.lengths() for cache in self._caches()]
+
+    def _session(
+        self, context: Context, plan: Rows | None = None, start: Position | None = None
+    ) -> Session:
+        """Tells the caches what only the whole pipeline knows."""
+        if caches := self._caches():
+            plan = self._plan(context) if plan is None else plan
+            for part, repeated in parts_in(plan):
+                if isinstance(part, Recording):
+                    part.policy = policy_of(self, context.probing)
+                if part.passes and not context.probing:
+                    part.passes.reader = caches[0].reader(self)
+                    part.passes.repeated |= repeated
+        return super()._session(context, plan, start)
 
     @operator("Cache")
     def cache(self, max_bytes: int | None = None) -> Dataset:
@@ -86,22 +119,24 @@ class Caching(Pipeline):
 
         The order, and random transforms that come later, still change in each epoch. Rows that do
         not fit in ``max_bytes`` are computed again. By default that is half of the memory which the
-        machine and the container have left. Ranks on one machine share the cache.
+        machine and the container have left. It is an error if anything before it draws random
+        numbers, since each epoch would get the same.
         """
         for dataset in self._lineage():
             _check_repeatable(dataset)
         cache = _Cache(self, checks.optional_integer("max_bytes", max_bytes))
-        cache.plan(self._context(probing=True), Kept(0))  # to refuse now, and not in the loop
+        cache.plan(self._context(probing=True), is_trial=True)  # to refuse now, and not in the loop
         dataset = self._derive(self._columns, cache.plan)
         dataset._cache = cache
         return dataset
 
     def cache_info(self) -> CacheInfo:
         """What the last ``cache`` of this pipeline holds so far."""
-        for dataset in self._lineage():
-            if cache := getattr(dataset, "_cache", None):
-                kept = cache.kept()
-                return CacheInfo(kept.rows(), kept.arena.used, kept.arena.size)
+        for cache in self._caches():
+            if cache._basis is None:
+                cache.plan(self._context())
+            arena = cache.kept.arena()
+            return CacheInfo(cache.kept.rows(), arena.used, arena.size)
         raise ValueError("this pipeline has no cache()")
 
 

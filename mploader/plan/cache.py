@@ -7,17 +7,19 @@ then done, or recalled, in one stage after all of that.
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from mploader import config
 from mploader.blocks.shelf import Shelf
-from mploader.plan import build, nodes, orders, streams
+from mploader.plan import build, contents, nodes, orders, redrawing, streams
 from mploader.plan.base import Context, Node, OrderSeed, Plan, Rows, Stage, Stream
-from mploader.plan.grouping import FetchGroups
+from mploader.plan.grouping import Batched, FetchGroups
 from mploader.plan.iterated import Iterated
 from mploader.plan.recall import Numbers, Playback, Recall, Recipe, Recording, Tape
 from mploader.plan.sharding import Beyond, Dealt
 from mploader.plan.shuffling import ShuffleBuffer
+from mploader.plan.source import Read
 from mploader.workers.arena import Arena
 
 _HEAVY_ROW_BYTES = 32 << 10
@@ -27,15 +29,42 @@ _MOVERS = (*_NODE_MOVERS, *_WHOLE_STREAM_MOVERS, streams.Window, streams.Part)
 
 
 class Kept:
-    """What a cache holds. It belongs to the dataset, and so outlives each plan and its workers."""
+    """What a cache holds. It belongs to the dataset, and so outlives each plan and its workers.
 
-    def __init__(self, budget: int | None, name: object = None) -> None:
-        self.arena = Arena(budget, name)
-        self.parts: dict[tuple[Any, ...], Shelf | Tape] = {}
+    Ranks that give one ``job`` share the rows that they can prove to be the same.
+    """
+
+    def __init__(self, budget: int | None, job: object = None) -> None:
+        self._budget, self._job = budget, job
+        self._arena: Arena | None = None
+        self.shelves: dict[object, tuple[Shelf, Shelf | None]] = {}  # of rows, and of their stamps
+        self.tapes: dict[object, Tape] = {}
+
+    def arena(self, content: bytes | None = None) -> Arena:
+        """Made when the first part needs it. That part's ``content`` names it among the ranks."""
+        if self._arena is None:
+            self._arena = Arena(self._budget, content and (self._job, self._budget, content))
+        return self._arena
+
+    def add_shelves(self, key: object, recipes: Sequence[Recipe]) -> None:
+        content = _content(recipes) if self._job else None
+        arena, count = self.arena(content), sum(recipe.node.length for recipe in recipes)
+        shelf, has_files = Shelf(arena, count, content), any(recipe.files for recipe in recipes)
+        stamps = Shelf(arena, count, content and (content, "stamps")) if has_files else None
+        self.shelves[key] = shelf, stamps
 
     def rows(self) -> int:
-        parts = self.parts.values()
-        return sum(p.known() if isinstance(p, Shelf) else p.length or 0 for p in parts)
+        shelved = sum(shelf.known() for shelf, _ in self.shelves.values())
+        return shelved + sum(tape.length or 0 for tape in self.tapes.values())
+
+
+def _content(recipes: Sequence[Recipe]) -> bytes | None:
+    """Equal only where the rows are. The user's code may ask for the rank, or for anything else,
+    and a rank may write to its arrays at any time, so rows that come of either have none."""
+    changeable = any(plan.reads_user_state for recipe in recipes for plan in recipe.node.walk())
+    if changeable or any(recipe.runs_user_code for recipe in recipes):
+        return None
+    return contents.digest(recipes)
 
 
 class _Step(NamedTuple):
@@ -44,12 +73,12 @@ class _Step(NamedTuple):
 
 
 class Rewriter:
-    """Make it before the plan that it is to rewrite."""
+    """``base`` is the origin that the plan's sources count from. If ``changeable``, the user may
+    change their data between two loops."""
 
-    def __init__(self, context: Context, kept: Kept) -> None:
-        self.context, self.kept, self._parts = context, kept, 0
-        # Origins are kept relative to this, since another plan may number its sources otherwise.
-        self.base = context.origins.register(lambda row: f"row {row} of a cache")
+    def __init__(self, context: Context, kept: Kept, base: int, changeable: bool) -> None:
+        self.context, self.kept, self.base, self.changeable = context, kept, base, changeable
+        self._parts = 0
 
     def cached(self, rows: Rows, steps: Sequence[_Step] = ()) -> Rows:
         """The rows of ``rows`` after ``steps``."""
@@ -63,7 +92,9 @@ class Rewriter:
         if isinstance(rows, streams.Parallel):
             steps = [*map(_Step, rows.stages), *steps]
             return self._fetched(rows.feed, steps) if rows.reads else self.cached(rows.feed, steps)
-        if isinstance(rows, Node) and (numbered := _numbered(rows, steps, recipes)):
+        by_members = isinstance(rows, Node) and _keeps_members(rows, steps)
+        whole = rows if isinstance(rows, Node) and not by_members else None
+        if whole and (numbered := self._numbered(whole, steps, recipes)):
             return self._recalled(numbered, recipes, steps)
         if isinstance(rows, Stream) and _is_steady(rows) and not isinstance(rows, streams.Passes):
             return self._recorded(self._staged(rows, steps))
@@ -73,7 +104,7 @@ class Rewriter:
         ):
             return self._over_cached(rows, steps)
         only_joins = rows.children and _is_steady_itself(rows) and not rows.runs_user_code
-        if only_joins and all(step.stage.trivial for step in steps):  # a batch or a zip
+        if only_joins and (by_members or all(s.stage.trivial for s in steps)):  # a batch or a zip
             return self._staged(self._over_cached(rows, ()), steps)
         raise _refusal(rows)
 
@@ -83,7 +114,7 @@ class Rewriter:
         node: Rows | None
         recipes: list[Recipe] = []
         if not isinstance(fetch, FetchGroups):
-            node = _numbered(fetch.node, steps[1:], recipes)
+            node = self._numbered(fetch.node, steps[1:], recipes)
         elif all(step.stage.trivial for step in steps[1:]):
             node = self.cached(fetch.node)
         elif _is_steady(fetch.node):
@@ -109,40 +140,102 @@ class Rewriter:
             rows = build.stage(self.context, rows, *step)
         return rows
 
-    def _key(self, *lengths: int) -> tuple[int, ...]:
+    def _key(self, plans: Iterable[Plan]) -> object:
+        """Another loop may plan the same dataset otherwise, and must not get these rows."""
         self._parts += 1
-        return self._parts, *lengths
+        return self._parts, *(_outline(each) for plan in plans for each in plan.walk())
 
     def _recalled(self, numbered: Rows, recipes: list[Recipe], steps: Sequence[_Step]) -> Rows:
-        lengths = [recipe.node.length for recipe in recipes]
-        if (key := self._key(*lengths)) not in self.kept.parts:
-            self.kept.parts[key] = Shelf(self.kept.arena, sum(lengths), key)
-        recall = Recall(self.kept.parts[key], recipes, self.base)  # type: ignore[arg-type]
+        if (key := self._key(recipe.node for recipe in recipes)) not in self.kept.shelves:
+            self.kept.add_shelves(key, recipes)
+        recall = Recall(*self.kept.shelves[key], recipes, self.base)
+        for plan in numbered.walk():
+            if isinstance(plan, Numbers) and plan.passes:
+                # So no trial run counts as a pass. A complete cache has no row that drew.
+                plan.runs_user_code = recall.runs_user_code
+                plan.passes = plan.passes if recall.runs_user_code else None
         if all(step.in_workers for step in steps):
             return build.stage(self.context, numbered, recall)
         return streams.Local(numbered, recall, self.context.batch_rows)
 
     def _recorded(self, rows: Rows) -> Rows:
-        tape: Any = self.kept.parts.setdefault(self._key(), Tape())
+        tape: Any = self.kept.tapes.setdefault(self._key([rows]), Tape())
+        if rows.has_user_code():
+            tape.culprit = redrawing.Culprit() if tape.culprit is None else tape.culprit
+            _watch(rows, tape.culprit)
         # Images are worth fetching in the workers, where the next transform reads them in place.
         heavy = bool(tape.length) and tape.shelf.arena.used > _HEAVY_ROW_BYTES * tape.length
-        arena = None if self.context.probing else self.kept.arena
+        arena = None if self.context.probing else self.kept.arena()
         rows = Recording(rows, tape, arena, self.base, heavy)
+        rows.reads_user_state = self.changeable
         return build.stage(self.context, rows, Playback(tape.shelf)) if heavy else rows
 
+    def _numbered(self, node: Node, steps: Sequence[_Step], recipes: list[Recipe]) -> Node | None:
+        """``node`` with numbers for rows, if it can be. ``recipes`` receives their meaning."""
+        if isinstance(node, nodes.Mapped):
+            return self._numbered(node.child, [_Step(node.stage), *steps], recipes)
+        if isinstance(node, _NODE_MOVERS):
+            children = [self._numbered(child, steps, recipes) for child in node.children]  # type: ignore[arg-type]
+            return node.with_children(children) if all(children) else None
+        if not _is_steady(node):
+            return None
+        first = sum(recipe.node.length for recipe in recipes)
+        recipes.append(recipe := Recipe(first, node, [step.stage for step in steps]))
+        passes = redrawing.Passes(self.context.probing) if recipe.runs_user_code else None
+        numbers = Numbers(node, first, passes)
+        numbers.reads_user_state = self.changeable
+        return numbers
 
-def _numbered(node: Node, steps: Sequence[_Step], recipes: list[Recipe]) -> Node | None:
-    """``node`` with numbers for rows, which ``recipes`` receives the meaning of, if it can be."""
-    if isinstance(node, nodes.Mapped):
-        return _numbered(node.child, [_Step(node.stage), *steps], recipes)
-    if isinstance(node, _NODE_MOVERS):
-        children = [_numbered(child, steps, recipes) for child in node.children]  # type: ignore[arg-type]
-        return node.with_children(children) if all(children) else None
-    if not _is_steady(node):
-        return None
-    first = sum(recipe.node.length for recipe in recipes)
-    recipes.append(Recipe(first, node, [step.stage for step in steps]))
-    return Numbers(node, first)
+
+def is_kept_by_source_row(rows: Plan) -> bool:
+    """True only if each row of the cache will be made from one row of a source."""
+    kinds = (Read, nodes.Mapped, *_NODE_MOVERS, streams.Parallel, streams.Local)
+    return all(isinstance(plan, kinds) for plan in rows.walk())
+
+
+def parts_in(plan: Plan, repeated: bool = False) -> Iterator[tuple[Numbers | Recording, bool]]:
+    """Where a finished plan reads caches, each with whether a ``repeat`` follows it."""
+    if isinstance(plan, Numbers | Recording):
+        yield plan, repeated
+        return
+    repeated |= isinstance(plan, nodes.Repeated | streams.Passes) and plan.count != 1
+    for child in plan.children:
+        yield from parts_in(child, repeated)
+
+
+def _keeps_members(node: Node, steps: Sequence[_Step]) -> bool:
+    """Whether to keep the members of a steady batch or zip, and not what is made of them.
+
+    They are the same on every rank. And only outside the cache can a batch do without a bad one.
+    """
+    joins = [plan for plan in node.walk() if isinstance(plan, Batched | nodes.Zipped)]
+    if not joins or not all(map(_is_steady, joins)):
+        return False
+    tolerant = config.get_error_samples_mode() is not config.ErrorSamplesMode.RETURN
+    if tolerant and any(isinstance(plan, Batched) for plan in joins):
+        return all(step.stage.exact for step in steps)
+    # A kept batch of these has keys of its own, which the draws after a saved state follow.
+    rekeyed = any(isinstance(plan, nodes.Concatenated | nodes.Repeated) for plan in node.walk())
+    return node in joins and not rekeyed and all(step.stage.trivial for step in steps)
+
+
+def _outline(plan: Plan) -> object:
+    length = plan.length if isinstance(plan, Node) else None
+    order = getattr(plan, "order", None)
+    return type(plan), length, order and contents.digest(order)
+
+
+def _watch(rows: Plan, culprit: redrawing.Culprit) -> None:
+    """Changes the plan so that its stages note their draws."""
+
+    def watched(stage: Stage) -> Stage:
+        return redrawing.Watched(stage, culprit) if stage.runs_user_code else stage
+
+    for plan in rows.walk():
+        if isinstance(plan, nodes.Mapped | streams.Local):
+            plan.stage = watched(plan.stage)
+        elif isinstance(plan, streams.Parallel):
+            plan.stages = [watched(stage) for stage in plan.stages]
 
 
 def _is_steady(plan: Plan) -> bool:
@@ -151,7 +244,7 @@ def _is_steady(plan: Plan) -> bool:
 
 
 def _is_steady_itself(plan: Plan) -> bool:
-    # A generator's seed is for the user's own draws, whose first results a cache is there to keep.
+    # A generator's seed is for the user's own draws, and those are watched for.
     return isinstance(plan, Iterated) or not any(map(_varies, vars(plan).values()))
 
 

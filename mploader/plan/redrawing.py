@@ -1,0 +1,101 @@
+"""Refuses to give the same random draws again, as a cache would.
+
+A row for which the user's function drew is never kept. It is computed when it is asked for, with
+draws that depend on the row alone, and is an error in any pass but its reader's first.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mploader.blocks import freshness
+from mploader.blocks.block import Block
+from mploader.blocks.seeding import watch_draws
+from mploader.plan.base import Stage
+from mploader.plan.tolerance import final
+from mploader.workers.arena import ALIGNMENT, Arena
+
+_NAME_BYTES = 240
+
+
+class Reader:
+    """A pipeline that reads a cache. All its processes know the epoch in which it began to."""
+
+    def __init__(self) -> None:
+        self._arena = Arena(2 * ALIGNMENT)
+
+    def has_read_before(self, epoch: int) -> bool:
+        words = self._arena.writable_words
+        if not words[0] or epoch < words[1]:
+            words[1], words[0] = epoch, 1
+        return bool(epoch > words[1])
+
+
+class Passes:
+    """Tells a reader's first pass over a cache from the later ones.
+
+    With no ``reader``, as inside a ``flat_map``, the first is epoch 0.
+    """
+
+    def __init__(self, probing: bool) -> None:
+        self.probing, self.repeated = probing, False
+        self.reader: Reader | None = None
+
+    def refuse_draws(self, epoch: int) -> bool:
+        if self.probing or self.repeated:
+            return not self.probing
+        return self.reader.has_read_before(epoch) if self.reader else epoch > 0
+
+
+def refusal(function: str | None) -> Exception:
+    return final(
+        ValueError(
+            f"cache() comes after {function or 'a function'}, which draws random numbers, so every "
+            "epoch would get the same draws. Call cache() first, and do what is random after it."
+        )
+    )
+
+
+def never_work_ahead() -> None:
+    """Have this task done again if it is early. Only its own epoch tells whether it may draw."""
+    freshness.note_read("", (0, 0, 0))
+
+
+class Culprit:
+    """The name of a function that has drawn, in whichever process."""
+
+    def __init__(self) -> None:
+        self._arena = Arena(ALIGNMENT + _NAME_BYTES)
+
+    def note(self, name: str | None) -> None:
+        if not self:
+            self._arena.write(ALIGNMENT, (name or "").encode()[:_NAME_BYTES])
+            self._arena.writable_words[0] = 1
+
+    def __bool__(self) -> bool:
+        return bool(self._arena.words[0])
+
+    def __str__(self) -> str:
+        return bytes(self._arena.bytes[ALIGNMENT:]).rstrip(b"\0").decode(errors="ignore")
+
+
+class Watched(Stage):
+    """``stage``, with any draw of its functions noted in ``culprit``."""
+
+    runs_user_code = True
+
+    def __init__(self, stage: Stage, culprit: Culprit) -> None:
+        self.stage, self.culprit, self.exact = stage, culprit, stage.exact
+
+    def preload(self) -> None:
+        self.stage.preload()
+
+    def users_objects(self) -> list[Any]:
+        return self.stage.users_objects()
+
+    def __call__(self, block: Block) -> Block:
+        with watch_draws() as watch:
+            block = self.stage(block)
+        if watch.drew:
+            self.culprit.note(watch.label)
+        return block
