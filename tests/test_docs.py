@@ -31,7 +31,9 @@ set -e
 python() { "$PYTHON" "$@"; }
 torchrun() { python -m torch.distributed.run --master-addr=127.0.0.1 "$@"; }
 mploader() { python -m mploader "$@" $([ "$1" != profile ] || echo --seconds 0.02); }
-scripts/demo() { MPLOADER_ENV="${MPLOADER_DOCS_ENV:-$MPLOADER_ENV}" "$ROOT/scripts/demo" --seconds 0.1; }
+scripts/demo() {
+    MPLOADER_ENV="${MPLOADER_DOCS_ENV:-$MPLOADER_ENV}" "$ROOT/scripts/demo" --seconds 0.1
+}
 scripts/test() { CI=1 "$ROOT/scripts/test" -n0 --collect-only tests/test_docs.py; }
 """
 TRAIN = """

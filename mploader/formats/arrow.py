@@ -62,6 +62,8 @@ def natural_dtype(kind: Any) -> np.dtype[Any] | None:
         return np.dtype(f"timedelta64[{kind.unit}]")
     if types.is_date(kind):
         return np.dtype("datetime64[D]" if kind.bit_width == 32 else "datetime64[ms]")
+    if types.is_decimal(kind) and kind.scale <= 0:  # as databases export their integers
+        return np.dtype(np.int64)
     if types.is_floating(kind) or types.is_decimal(kind):
         return np.dtype(f"float{min(kind.bit_width, 64) if types.is_floating(kind) else 64}")
     if types.is_integer(kind) or types.is_boolean(kind):

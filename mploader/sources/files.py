@@ -18,6 +18,7 @@ from mploader.blocks import freshness
 from mploader.blocks.freshness import FileChanged, State, state_of
 from mploader.sources import mappings
 from mploader.sources.remote import RemotePath, is_url, list_ahead
+from mploader.workers.terminal import escaped
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -62,6 +63,15 @@ def files_below(place: Path) -> Iterator[Path]:
     for path in inner:
         if is_remote(path) or (not path.is_symlink() and os.access(path, os.R_OK | os.X_OK)):
             yield from files_below(path)
+
+
+def refuse_broken_link(path: PathLike) -> None:
+    """Its data would be left out unnoticed, as when a disk is not mounted."""
+    if not is_remote(path) and os.path.islink(path) and not os.path.exists(path):
+        raise FileNotFoundError(
+            f"{escaped(str(path))} is a link to {os.readlink(path)!r}, which does not exist. "
+            "Mend the link or remove it."
+        )
 
 
 def folder(name: str, path: PathLike) -> Path:

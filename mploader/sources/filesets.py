@@ -15,7 +15,7 @@ from mploader.plan import orders
 from mploader.plan.base import OrderSeed
 from mploader.plan.orders import Order
 from mploader.samplers import BuiltinSampler, Population, Shuffle
-from mploader.sources.files import DataFile, PathLike, resolve
+from mploader.sources.files import DataFile, PathLike, refuse_broken_link, resolve
 from mploader.sources.remote import RemotePath, fetch_ahead, is_url, look_up
 
 Patterns = PathLike | Sequence[PathLike]
@@ -42,6 +42,8 @@ def expand(name: str, patterns: Patterns) -> list[DataFile]:
         else:
             matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
             files = [path for path in matches if os.path.isfile(path)]
+            for other in sorted(set(matches) - set(files)):
+                refuse_broken_link(other)
         if not files:
             raise FileNotFoundError(f"{name} {pattern} matches no file")
         found += files

@@ -18,6 +18,7 @@ from mploader.sources.images.fields import Arrays, Field, Texts, TextTables
 Note = dict[str, Any]
 _TASKS = ("Detection", "Stuff", "Panoptic", "Keypoint", "Captioning")
 _FREE_CELLS, _MOST_PADDING = 1 << 24, 100  # a padded table: so many cells, and so many a number
+_EXACT_FLOATS = 1 << 24  # up to here, float32 holds every integer
 _TASK_OF_KEY = {"segments_info": "Panoptic", "caption": "Captioning", "keypoints": "Keypoint"}
 
 
@@ -50,7 +51,10 @@ def run_lengths(text: str) -> list[int]:
 def _outlines(segmentation: Any) -> list[Any]:
     if isinstance(segmentation, dict):
         counts = segmentation["counts"]
-        return [run_lengths(counts) if isinstance(counts, str) else counts]
+        counts = run_lengths(counts) if isinstance(counts, str) else counts
+        if max(counts, default=0) > _EXACT_FLOATS and any(int(np.float32(n)) != n for n in counts):
+            raise ValueError  # every later pixel would shift
+        return [counts]
     is_one_polygon = segmentation and not isinstance(segmentation[0], list)
     return [segmentation] if is_one_polygon else list(segmentation)
 
@@ -170,7 +174,7 @@ class Annotations:
             texts = [self._converted(g, "caption", _strings, "a string") for g in self.groups]
             return {"captions": TextTables(texts)}
         if self.task == "Stuff":
-            wanted = "polygons or run lengths"
+            wanted = f"polygons or run lengths (at most {_EXACT_FLOATS:,}, for float32)"
             tables = [
                 self._converted(g, "segmentation", _segmentations, wanted) for g in self.groups
             ]

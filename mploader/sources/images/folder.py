@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mploader.sources.files import PathLike, entries, folder, real
+from mploader.sources.files import PathLike, entries, folder, real, refuse_broken_link
 from mploader.sources.images.base import (
     IMAGE_EXTENSIONS,
     Decrypt,
@@ -33,6 +33,9 @@ def _listing(place: Path) -> tuple[list[str], list[str]]:
         for entry in listed:
             if not is_stray(entry.name):
                 (folders if entry.is_dir() else files).append(entry.name)
+    for name in files:
+        if "." not in name:  # it may have been a class, and the later ones would be renumbered
+            refuse_broken_link(place / name)
     return sorted(folders), sorted(files)
 
 

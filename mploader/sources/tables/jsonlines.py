@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import Column
+from mploader.blocks.columns import Column, Ragged
 from mploader.blocks.strings import Strings
 from mploader.formats.arrow import Field, arrow, is_list, leaves
 from mploader.samplers import Shuffle
@@ -20,11 +20,12 @@ from mploader.sources import damage
 from mploader.sources.derived import cached_index
 from mploader.sources.filesets import Patterns, expand
 from mploader.sources.tables.base import FileDataset, ParsedSource
-from mploader.sources.tables.fields import Choice, find, folded
+from mploader.sources.tables.fields import Choice, by_column, find, folded
 from mploader.sources.tables.textfiles import Scan, TextFile, check_encoding, line_scan
 
 MAX_DEPTH, MAX_KEYS = 64, 10_000
 _MOST_CELLS = 1 << 24  # pyarrow gives every object room for every key
+_EXACT_FLOATS = 2**53  # up to here, float64 holds every integer
 _LEADING_NULL = re.compile(rb"\s*null")
 
 
@@ -197,10 +198,28 @@ def _loads(line: bytes, **options: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Layout:
-    """The keys to parse, as one file spells them, and the columns to make of them."""
+    """The keys to parse, as one file spells them, and the columns to make of them.
+
+    ``floats`` are the places of the columns that are parsed as floats without the user's asking.
+    """
 
     keys: tuple[tuple[str, Any], ...]
     fields: tuple[Field, ...]
+    floats: tuple[int, ...]
+
+
+def _refuse_rounding(field: Field, value: Any, path: Sequence[str]) -> None:
+    """Raise if ``value`` has an integer at ``path`` that a float does not hold."""
+    if isinstance(value, list):
+        for item in value:
+            _refuse_rounding(field, item, path)
+    elif isinstance(value, dict) and path:
+        _refuse_rounding(field, value.get(path[0]), path[1:])
+    elif isinstance(value, int) and float(value) != value:
+        raise ValueError(
+            f"{field.name!r} holds {value}, which would be rounded, since its numbers are read as "
+            f"float64. Write it as text, or give column_types={{{field.name!r}: 'float64'}}."
+        )
 
 
 class JsonSource(ParsedSource):
@@ -231,6 +250,13 @@ class JsonSource(ParsedSource):
         if asked and not all(any(folded(k) in folded(n) for k in whole.names) for n in asked):
             whole = _Survey(files[0], scans[0], None).schema()
         (fields,) = choice.fields({files[0].path: whole})
+        kinds = {path: kind for key in whole for path, kind in leaves(key.type, (key.name,))}
+        cast = by_column("column_types", choice.column_types, [field.name for field in fields])
+        floats = tuple(
+            place
+            for place, field in enumerate(fields)
+            if kinds[field.path] == "double" and (field.name not in cast or field.dtype.kind != "f")
+        )
         layouts = [
             Layout(
                 tuple((spelling.get(field.name, field.name), field.type) for field in whole),
@@ -238,6 +264,7 @@ class JsonSource(ParsedSource):
                     replace(f, path=(spelling.get(f.path[0], f.path[0]), *f.path[1:]))
                     for f in fields
                 ),
+                floats,
             )
             for spelling in spellings
         ]
@@ -260,7 +287,16 @@ class JsonSource(ParsedSource):
             if not re.search(rb"NaN|Infinity", records.data.tobytes()):
                 raise
             table = arrow().Table.from_pylist(list(map(json.loads, records.tolist())), schema)
-        return [field.column(table) for field in layout.fields]
+        made = [field.column(table) for field in layout.fields]
+        for place in layout.floats:
+            field, column = layout.fields[place], made[place]
+            if field.dtype != np.float64:
+                column = replace(field, dtype=np.dtype(np.float64), fill=0.0).column(table)
+            values = column.values if isinstance(column, Ragged) else np.asarray(column)
+            if (np.abs(values) >= _EXACT_FLOATS).any():
+                for line in records.tolist():
+                    _refuse_rounding(field, json.loads(line), field.path)
+        return made
 
 
 class JsonlDataset(FileDataset):
