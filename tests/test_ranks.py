@@ -126,6 +126,7 @@ RANK = """
     forms = {
         "built-in": lambda: rows().map(transforms.TypeCast("float32")).cache().shard(),
         "batch": lambda: rows().shard().batch(2).cache(),
+        "shuffled batch": lambda: rows([7] * 8).shuffle(8).shard().batch(2).cache(),
         "num_shards": lambda: rows(range(10, 18), num_shards=2, shard_id=rank).batch(2).cache(),
         "mapped batch": lambda: rows().shard().batch(2).map(transforms.TypeCast("int8")).cache(),
         "padded": lambda: rows(range(20, 28)).shard(padded_column="padded").cache(),
@@ -140,7 +141,7 @@ RANK = """
     print(json.dumps([{name for name in held if held[name]}, seen], default=sorted), flush=True)
     input()
 """
-SHARED = ["batch", "built-in", "num_shards", "padded"]
+SHARED = ["built-in", "shuffled batch"]
 
 
 def check(process, rank, shared):
@@ -148,6 +149,7 @@ def check(process, rank, shared):
     ours = list(range(rank, 8, 2))
     assert seen == {
         **dict.fromkeys(["built-in", "batch", "mapped batch"], ours),
+        "shuffled batch": [7] * 4,
         "num_shards": [10 + n for n in ours],
         "padded": [20 + n for n in ours],
         "other data": [100 * rank + n for n in range(4)],

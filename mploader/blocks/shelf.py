@@ -57,7 +57,8 @@ class Shelf:
             return start, covered if (start + covered) * ALIGNMENT <= arena.size else 0
 
         self.arena, self.count = arena, count
-        self._start, self._covered = arena.agreed(key, claim_index) if key else claim_index()
+        index: tuple[int, int] = arena.agreed(key, claim_index) if key else claim_index()
+        self._start, self._covered = index
         self._forget()
 
     def _forget(self) -> None:

@@ -104,7 +104,9 @@ class Rewriter:
         ):
             return self._over_cached(rows, steps)
         only_joins = rows.children and _is_steady_itself(rows) and not rows.runs_user_code
-        if only_joins and (by_members or all(s.stage.trivial for s in steps)):  # a batch or a zip
+        if only_joins and by_members:
+            return self._staged(self._over_members(rows), steps)
+        if only_joins and all(step.stage.trivial for step in steps):  # a batch or a zip
             return self._staged(self._over_cached(rows, ()), steps)
         raise _refusal(rows)
 
@@ -134,6 +136,17 @@ class Rewriter:
         if not all(isinstance(child, Node) for child in children):
             raise _refusal(rows)
         return rows.with_children(children)
+
+    def _over_members(self, join: Any) -> Any:
+        """Their fixed orders go inside, as a kept batch's do, or a later shuffle would differ."""
+        children = []
+        for child in join.children:
+            recipes: list[Recipe] = []
+            if _is_steady(child) and not _keeps_members(child, ()):
+                children.append(self._recalled(self._numbers(child, (), recipes), recipes, ()))
+            else:
+                children.append(self.cached(child))
+        return join.with_children(children)
 
     def _staged(self, rows: Rows, steps: Sequence[_Step]) -> Rows:
         for step in steps:
@@ -177,8 +190,9 @@ class Rewriter:
         if isinstance(node, _NODE_MOVERS):
             children = [self._numbered(child, steps, recipes) for child in node.children]  # type: ignore[arg-type]
             return node.with_children(children) if all(children) else None
-        if not _is_steady(node):
-            return None
+        return self._numbers(node, steps, recipes) if _is_steady(node) else None
+
+    def _numbers(self, node: Node, steps: Sequence[_Step], recipes: list[Recipe]) -> Numbers:
         first = sum(recipe.node.length for recipe in recipes)
         recipes.append(recipe := Recipe(first, node, [step.stage for step in steps]))
         passes = redrawing.Passes(self.context.probing) if recipe.runs_user_code else None
@@ -204,19 +218,14 @@ def parts_in(plan: Plan, repeated: bool = False) -> Iterator[tuple[Numbers | Rec
 
 
 def _keeps_members(node: Node, steps: Sequence[_Step]) -> bool:
-    """Whether to keep the members of a steady batch or zip, and not what is made of them.
+    """Whether to keep the members of steady batches, and not what is made of them.
 
-    They are the same on every rank. And only outside the cache can a batch do without a bad one.
+    Only outside the cache can a batch do without a bad member.
     """
-    joins = [plan for plan in node.walk() if isinstance(plan, Batched | nodes.Zipped)]
-    if not joins or not all(map(_is_steady, joins)):
+    if config.get_error_samples_mode() is config.ErrorSamplesMode.RETURN:
         return False
-    tolerant = config.get_error_samples_mode() is not config.ErrorSamplesMode.RETURN
-    if tolerant and any(isinstance(plan, Batched) for plan in joins):
-        return all(step.stage.exact for step in steps)
-    # A kept batch of these has keys of its own, which the draws after a saved state follow.
-    rekeyed = any(isinstance(plan, nodes.Concatenated | nodes.Repeated) for plan in node.walk())
-    return node in joins and not rekeyed and all(step.stage.trivial for step in steps)
+    batches = [plan for plan in node.walk() if isinstance(plan, Batched)]
+    return bool(batches) and all(map(_is_steady, batches)) and all(s.stage.exact for s in steps)
 
 
 def _outline(plan: Plan) -> object:
