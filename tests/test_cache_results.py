@@ -101,6 +101,15 @@ def test_a_repeat_before_the_cache_would_repeat_the_draws_too():
     assert until_refused(numbers().map(jitter).repeat(2).cache(), "jitter") == []
 
 
+def test_batch_sizes_that_are_drawn_are_refused_too():
+    def sizes(info):
+        return random.randint(1, 5)
+
+    rows = numbers().batch(sizes).map(abs).cache()
+    assert flat(rows) == list(range(40))
+    assert until_refused(rows, "sizes") == []
+
+
 def test_a_draw_before_a_cache_depends_on_the_row_alone():
     def noisy():
         return numbers(6).map(lambda n: np.random.rand()).cache()
@@ -214,3 +223,10 @@ def test_cached_batches_follow_the_mode_for_bad_samples(source, after):
     ml.config.set_error_samples_mode("return")
     with pytest.raises(OSError, match="damaged"):
         flat(cached)
+
+
+def test_cached_batches_follow_a_loader_s_own_mode_for_bad_samples():
+    pytest.importorskip("torch")
+    ml.config.set_error_samples_limit(0.5)
+    batches = numbers(12).map(not_five).batch(4).cache()
+    assert flat(ml.DataLoader(batches, None, on_error="skip")) == [*range(5), *range(6, 12)]

@@ -35,6 +35,7 @@ class _Cache:
         self.before, self.budget = before, budget
         self.sources = [d.source for d in before._lineage() if hasattr(d, "source")]
         self.kept = Kept(budget)
+        self.tolerant = False  # of bad samples, in the pipeline that is being planned
         self._basis: object = None
         self._readers: dict[object, Reader] = {}
 
@@ -66,7 +67,7 @@ class _Cache:
         # A getter does without the cache, where it would first have to check all that data.
         is_trial |= context.probing and bool(changeable)
         kept = Kept(0) if is_trial else self._renewed(changeable)
-        return Rewriter(context, kept, base, bool(changeable)).cached(rows)
+        return Rewriter(context, kept, base, bool(changeable), self.tolerant).cached(rows)
 
     def _renewed(self, changeable: list[Any]) -> Kept:
         """It starts empty again after a change of the data, of a sampler or of the rank."""
@@ -98,6 +99,11 @@ class Caching(Pipeline):
 
     def _conditions(self) -> object:
         return super()._conditions(), [cache.lengths() for cache in self._caches()]
+
+    def _context(self, **options: Any) -> Context:
+        for cache in self._caches():
+            cache.tolerant = policy_of(self, probing=True) is not None
+        return super()._context(**options)
 
     def _session(
         self, context: Context, plan: Rows | None = None, start: Position | None = None

@@ -7,14 +7,14 @@ then done, or recalled, in one stage after all of that.
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mploader import config
 from mploader.blocks.shelf import Shelf
 from mploader.plan import build, contents, nodes, orders, redrawing, streams
 from mploader.plan.base import Context, Node, OrderSeed, Plan, Rows, Stage, Stream
-from mploader.plan.grouping import Batched, FetchGroups
+from mploader.plan.grouping import Batched, FetchGroups, Regrouped, Sized
 from mploader.plan.iterated import Iterated
 from mploader.plan.recall import Numbers, Playback, Recall, Recipe, Recording, Tape
 from mploader.plan.sharding import Beyond, Dealt
@@ -74,11 +74,13 @@ class _Step(NamedTuple):
 
 class Rewriter:
     """``base`` is the origin that the plan's sources count from. If ``changeable``, the user may
-    change their data between two loops."""
+    change their data between two loops. If ``tolerant``, bad samples will be passed over."""
 
-    def __init__(self, context: Context, kept: Kept, base: int, changeable: bool) -> None:
+    def __init__(
+        self, context: Context, kept: Kept, base: int, changeable: bool, tolerant: bool
+    ) -> None:
         self.context, self.kept, self.base, self.changeable = context, kept, base, changeable
-        self._parts = 0
+        self.tolerant, self._parts = tolerant, 0
 
     def cached(self, rows: Rows, steps: Sequence[_Step] = ()) -> Rows:
         """The rows of ``rows`` after ``steps``."""
@@ -92,7 +94,7 @@ class Rewriter:
         if isinstance(rows, streams.Parallel):
             steps = [*map(_Step, rows.stages), *steps]
             return self._fetched(rows.feed, steps) if rows.reads else self.cached(rows.feed, steps)
-        by_members = isinstance(rows, Node) and _keeps_members(rows, steps)
+        by_members = self.tolerant and isinstance(rows, Node) and _keeps_members(rows, steps)
         whole = rows if isinstance(rows, Node) and not by_members else None
         if whole and (numbered := self._numbered(whole, steps, recipes)):
             return self._recalled(numbered, recipes, steps)
@@ -222,8 +224,6 @@ def _keeps_members(node: Node, steps: Sequence[_Step]) -> bool:
 
     Only outside the cache can a batch do without a bad member.
     """
-    if config.get_error_samples_mode() is config.ErrorSamplesMode.RETURN:
-        return False
     batches = [plan for plan in node.walk() if isinstance(plan, Batched)]
     return bool(batches) and all(map(_is_steady, batches)) and all(s.stage.exact for s in steps)
 
@@ -245,6 +245,8 @@ def _watch(rows: Plan, culprit: redrawing.Culprit) -> None:
             plan.stage = watched(plan.stage)
         elif isinstance(plan, streams.Parallel):
             plan.stages = [watched(stage) for stage in plan.stages]
+        elif isinstance(plan, Regrouped | Sized) and callable(plan.size):
+            plan.size = functools.partial(redrawing.call_watched, plan.size)
 
 
 def _is_steady(plan: Plan) -> bool:

@@ -6,15 +6,17 @@ draws that depend on the row alone, and is an error in any pass but its reader's
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from mploader.blocks import freshness
+from mploader.blocks import freshness, seeding, watching
 from mploader.blocks.block import Block
-from mploader.blocks.seeding import watch_draws
+from mploader.declared import name_of
 from mploader.plan.base import Stage
 from mploader.plan.tolerance import final
 from mploader.workers.arena import ALIGNMENT, Arena
 
+T = TypeVar("T")
 _NAME_BYTES = 240
 
 
@@ -61,6 +63,15 @@ def never_work_ahead() -> None:
     freshness.note_read("", (0, 0, 0))
 
 
+def call_watched(function: Callable[..., T], *arguments: Any) -> T:
+    """For a function that is not seeded row by row, and so is not watched otherwise."""
+    before = seeding.states() if watching.is_watched() else None
+    result = function(*arguments)
+    if before is not None and before != seeding.states():
+        watching.note_draw(name_of(function))
+    return result
+
+
 class Culprit:
     """The name of a function that has drawn, in whichever process."""
 
@@ -94,7 +105,7 @@ class Watched(Stage):
         return self.stage.users_objects()
 
     def __call__(self, block: Block) -> Block:
-        with watch_draws() as watch:
+        with watching.watch_draws() as watch:
             block = self.stage(block)
         if watch.drew:
             self.culprit.note(watch.label)
