@@ -110,6 +110,12 @@ def test_batch_sizes_that_are_drawn_are_refused_too():
     assert until_refused(rows, "sizes") == []
 
 
+def test_a_shuffled_dataset_as_a_source_would_keep_one_order():
+    with pytest.raises(ValueError, match="source that is a shuffled dataset"):
+        ml.GeneratorDataset(numbers(shuffle=True), "n").cache()
+    assert flat(ml.GeneratorDataset(numbers(), "n").cache()) == list(range(40))
+
+
 def test_a_draw_before_a_cache_depends_on_the_row_alone():
     def noisy():
         return numbers(6).map(lambda n: np.random.rand()).cache()

@@ -148,6 +148,14 @@ class Caching(Pipeline):
 
 def _check_repeatable(dataset: Pipeline) -> None:
     step = dataset._step
+    if isinstance(inner := getattr(dataset, "source", None), Pipeline):
+        if inner.is_shuffled():
+            raise ValueError(
+                "cache() comes after a source that is a shuffled dataset, so every epoch would get "
+                "the same order. Call cache() first, on that dataset."
+            )
+        for each in inner._lineage():
+            _check_repeatable(each)
     if step.name == "SyncWait":
         raise ValueError("cache() would hide each sync_update; call it before sync_wait")
     if step.name == "Map":

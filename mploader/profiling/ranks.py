@@ -101,6 +101,7 @@ def _rank(
     system.die_with(parent, lifeline.fileno())
     for scope in ("", "LOCAL_"):
         os.environ.update({f"{scope}RANK": str(rank), f"{scope}WORLD_SIZE": str(world)})
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = "0"  # so they share a cache, as under torchrun
     with contextlib.suppress(KeyboardInterrupt):
         try:
             loader = variants.sharded(open_loader(), rank, world)
