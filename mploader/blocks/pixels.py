@@ -19,6 +19,7 @@ from mploader.blocks.columns import Column, Picked, Selection, Table, Virtual
 from mploader.blocks.regions import Regions
 
 FILL = -1  # as in the kernel, which is too slow to import here
+USUAL_CHANNELS = 4  # grey, RGB and RGBA have no more, so a longer axis is probably a side
 _FLOAT32 = np.dtype(np.float32)
 PerImage = np.ndarray | int
 # A dtype to cast to, or a NumPy function with its operand: one number, or one a channel.
@@ -187,6 +188,9 @@ class Pixels(Virtual):
 
     def to_planar(self) -> Pixels:
         return self._but(planar=not self.flat)
+
+    def to_interleaved(self) -> Pixels:
+        return self._but(planar=False)
 
     def cast(self, dtype: np.dtype[Any]) -> Pixels:
         if dtype == self.dtype:

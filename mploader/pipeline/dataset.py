@@ -14,7 +14,7 @@ from mploader.blocks.draws import mix
 from mploader.blocks.seeding import PrivateRandomness
 from mploader.declared import name_of
 from mploader.engine.session import Session
-from mploader.pipeline import arguments, serialization
+from mploader.pipeline import arguments, forms, serialization
 from mploader.pipeline import offload as offloading
 from mploader.pipeline.batching import Batching
 from mploader.pipeline.caching import Caching
@@ -103,12 +103,15 @@ class Dataset(Batching, Caching, Flattening, Saving, Sharding, Sinking, Vocabula
         names = arguments.mapped_columns(self._columns, inputs, outputs)
         kept = checks.columns("column_order", column_order or columns_order or names, names)
         arguments.unneeded_row_limit(max_rowsize)
-        return self._staged(
+        fitted = forms.mapped(self, steps, inputs, outputs)
+        dataset = self._staged(
             kept,
-            lambda context: stages.Map(context, steps, inputs, outputs, kept),
+            lambda context: stages.Map(context, fitted.steps, inputs, outputs, kept),
             num_parallel_workers,
             checks.flag("python_multiprocessing", python_multiprocessing),
         )
+        forms.MAPS[dataset] = fitted
+        return dataset
 
     @operator("Filter")
     def filter(

@@ -9,10 +9,13 @@ import numpy as np
 
 from mploader import declared, extras, transforms, vision
 from mploader.pipeline.base import Pipeline
+from mploader.pipeline.forms import MAPS
 from mploader.pipeline.iterators import tensor_maker
 from mploader.pipeline.serialization import declaration, rebuild
 from mploader.transforms.base import Transform
 from mploader.transforms.combinators import as_steps
+from mploader.transforms.forms import Layout
+from mploader.vision.base import ImageTransform
 
 Steps = Sequence[tuple[str, Transform]]  # a column, and what is still to be done to it
 _OFFLOADABLE = (
@@ -75,6 +78,8 @@ def on_device(steps: Steps, names: Sequence[str], batch_axes: int) -> Callable[[
 class _Offloaded(Transform):
     """Stands where a step was, so that the steps after it get the draws that they had."""
 
+    keeps_form = True
+
     def apply(self, draws: Any, values: list[Any]) -> list[Any]:
         return values
 
@@ -94,7 +99,7 @@ def taken_out(dataset: Pipeline, read_later: Sequence[str]) -> tuple[Pipeline, S
                 raise ValueError(
                     f"{list(outputs)} cannot be offloaded: a later map needs the result"
                 )
-            moved = [(outputs[0], step) for step in tail]
+            moved = [(outputs[0], step) for step in _fitted(dataset, len(tail))]
             arguments |= {"operations": steps + [_Offloaded() for _ in tail], "offload": False}
         if not moved or steps or list(outputs) != list(inputs):
             read_later = [*read_later, *inputs]
@@ -109,6 +114,22 @@ def taken_out(dataset: Pipeline, read_later: Sequence[str]) -> tuple[Pipeline, S
     child, earlier = taken_out(dataset._children[0], read_later)
     host = rebuild(name, [child], arguments, later)
     return host, [*earlier, *moved]
+
+
+def _fitted(dataset: Pipeline, count: int) -> list[Transform]:
+    """A map's last steps, as they must act on what the steps before them give."""
+    steps = MAPS[dataset].steps[-count:]
+    kept = []
+    for step in steps:
+        layout = step.forms[0].layout if isinstance(step, ImageTransform) else None
+        if isinstance(step, ImageTransform) and step.reads_axes and layout is Layout.EITHER:
+            raise ValueError(
+                f"{step.label} cannot be offloaded, since an earlier step may have moved the "
+                "channels. Leave out offload=True."
+            )
+        if not (isinstance(step, vision.HWC2CHW) and layout is Layout.FIRST):
+            kept.append(step)
+    return kept
 
 
 def _is_offloaded(dataset: Pipeline) -> bool:

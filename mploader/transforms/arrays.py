@@ -27,6 +27,8 @@ from mploader.workers import slots
 class _Sequential(UniformTransform, abstract=True):
     """It has a way for numbers of any length, such as token ids, that need not sort them by it."""
 
+    keeps_form = True
+
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
         result = None
         if any(columns.row_shape(value) is None for value in values):
@@ -199,7 +201,7 @@ class PadEnd(_Sequential, ArrayTransform):
 class Concatenate(_Sequential, ArrayTransform):
     """Joins ``prepend``, the input columns and ``append``, which are all vectors, into one."""
 
-    inputs = None
+    inputs, keeps_form = None, False
 
     def __init__(self, axis: int = 0, prepend: Any = None, append: Any = None) -> None:
         checks.choice("axis", axis, (0, -1))
@@ -284,7 +286,7 @@ class Mask(_Sequential, ArrayTransform):
 class Duplicate(Transform):
     """Gives the column and a copy of it."""
 
-    outputs = 2
+    outputs, keeps_form = 2, True
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
         column = columns.settle(values[0])

@@ -13,8 +13,9 @@ from mploader.blocks import columns, overheads
 from mploader.blocks.block import blame, blamed
 from mploader.blocks.columns import Column, Virtual
 from mploader.blocks.draws import Draws
-from mploader.blocks.writer import as_array
+from mploader.blocks.values import as_array
 from mploader.declared import Declared
+from mploader.transforms.forms import Forms, after_function
 
 
 class Transform(Declared, ABC, abstract=True):
@@ -22,6 +23,7 @@ class Transform(Declared, ABC, abstract=True):
 
     random = False
     runs_user_code = False
+    keeps_form = False  # its results are what its inputs were, with the same axes
     inputs: ClassVar[int | None] = 1  # columns taken, or None for any number
     outputs: ClassVar[int | None] = 1
 
@@ -35,6 +37,14 @@ class Transform(Declared, ABC, abstract=True):
     def followed_by(self, steps: list[Transform]) -> list[Transform]:
         """The later ``steps`` of the same list, if this one changes how they must act."""
         return steps
+
+    def given(self, forms: Forms) -> tuple[Transform, Forms]:
+        """This transform for columns of these forms, and the forms of its results."""
+        return self, forms if self.keeps_form else after_function(forms)
+
+    def act(self, draws: Draws, values: list[Column]) -> list[Column]:
+        """``apply``, to columns of the forms that it has been ``given``."""
+        return self.apply(draws, values)
 
     def parts(self) -> Iterator[Transform]:
         """This transform and all those inside it."""
@@ -52,11 +62,11 @@ class Transform(Declared, ABC, abstract=True):
         return self.outputs
 
     def run(self, draws: Draws, values: list[Column]) -> list[Column]:
-        """``apply``, with errors naming this transform."""
+        """``act``, with errors naming this transform."""
         unused = draws.take(slice(None))
         try:
             self.columns_after(len(values))
-            return self.apply(draws, values)
+            return self.act(draws, values)
         except Exception as error:
             if "origin" not in blamed(error) and not self.runs_user_code:
                 blame(error, origin=self._first_failing(unused, values))
@@ -67,7 +77,7 @@ class Transform(Declared, ABC, abstract=True):
         for index in range(len(draws)):
             row = slice(index, index + 1)
             try:
-                self.apply(draws.take(row), [columns.take(value, row) for value in values])
+                self.act(draws.take(row), [columns.take(value, row) for value in values])
             except Exception:
                 return int(draws.origins[index])
         return None
@@ -75,7 +85,7 @@ class Transform(Declared, ABC, abstract=True):
     def __call__(self, *values: Any) -> Any:
         """Transform one row. Returns a value, or a tuple if there are several."""
         self.columns_after(len(values))
-        results = self.apply(Draws.fresh(), [self.column_of(value) for value in values])
+        results = self.act(Draws.fresh(), [self.column_of(value) for value in values])
         row = tuple(columns.rows(result)[0] for result in results)
         return row[0] if len(row) == 1 else row
 

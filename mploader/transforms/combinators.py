@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +15,9 @@ from mploader.blocks import columns
 from mploader.blocks.columns import Column
 from mploader.blocks.draws import Draws
 from mploader.transforms.base import Transform, in_groups
+from mploader.transforms.forms import Form, Forms, Layout, one_of
 from mploader.transforms.python import PythonFunctions
+from mploader.transforms.torchvision import OnArrays, adapted
 
 Operation = Callable[..., Any]  # a transform, or a function of one row
 
@@ -26,7 +30,7 @@ def as_transforms(name: str, operations: Operation | Sequence[Operation]) -> lis
         if isinstance(operation, type) and issubclass(operation, Transform):
             raise TypeError(f"{name} holds the class {operation.__name__}; call it to make one")
         checks.function(f"each of {name}", operation)
-    return [item if isinstance(item, Transform) else PythonFunctions(item) for item in listed]
+    return [op if isinstance(op, Transform) else PythonFunctions(adapted(op)) for op in listed]
 
 
 def as_steps(name: str, operations: Operation | Sequence[Operation]) -> list[Transform]:
@@ -42,13 +46,49 @@ def as_steps(name: str, operations: Operation | Sequence[Operation]) -> list[Tra
     return steps
 
 
+def in_turn(steps: Sequence[Transform], forms: Forms) -> tuple[list[Transform], Forms]:
+    """``Transform.given``, for steps that run one after another."""
+    fitted = []
+    for step in steps:
+        functions = step.functions if isinstance(step, PythonFunctions) else ()
+        step, forms = step.given(forms)
+        fitted.append(step)
+        if theirs := [function for function in functions if isinstance(function, OnArrays)]:
+            forms = tuple(dataclasses.replace(form, layout=Layout.EITHER) for form in forms)
+            if any(function.moves_pixels for function in theirs):
+                move = object()
+                forms = tuple(form.moved(move) for form in forms)
+    return fitted, forms
+
+
+def any_one(steps: Sequence[Transform], forms: Forms) -> tuple[list[Transform], Forms]:
+    """The same, for steps of which one runs."""
+    each = [in_turn([step], forms) for step in steps]
+    return [step for (step,), _ in each], one_of([after for _, after in each], object())
+
+
+def in_any_order(steps: Sequence[Transform], forms: Forms) -> tuple[list[Transform], Forms]:
+    """The same, for steps of which any may have run before another."""
+    for _ in steps[:2]:
+        forms = one_of([forms, any_one(steps, forms)[1]], object())
+    return any_one(steps, forms)[0], forms
+
+
 class _Combinator(Transform):
     inputs = outputs = None
 
     def __init__(self, transforms: list[Transform]) -> None:
-        self.transforms = transforms
+        self.transforms = self._fit(transforms, (Form(),))[0]  # for a direct call
         self.runs_user_code = any(transform.runs_user_code for transform in transforms)
         self.random = self.random or any(transform.random for transform in transforms)
+
+    def _fit(self, steps: Sequence[Transform], forms: Forms) -> tuple[list[Transform], Forms]:
+        return any_one(steps, forms)
+
+    def given(self, forms: Forms) -> tuple[Transform, Forms]:
+        twin = copy.copy(self)
+        twin.transforms, after = self._fit(self.transforms, forms)
+        return twin, after
 
     def parts(self) -> Iterator[Transform]:
         yield self
@@ -83,6 +123,9 @@ class Compose(_Combinator):
     def __init__(self, transforms: Sequence[Operation]) -> None:
         super().__init__(as_steps("transforms", transforms))
 
+    def _fit(self, steps: Sequence[Transform], forms: Forms) -> tuple[list[Transform], Forms]:
+        return in_turn(steps, forms)
+
     def columns_after(self, count: int | None) -> int | None:
         return functools.reduce(lambda n, step: step.columns_after(n), self.transforms, count)
 
@@ -98,8 +141,12 @@ class RandomApply(_Combinator):
     random = True
 
     def __init__(self, transforms: Sequence[Operation], prob: float = 0.5) -> None:
-        super().__init__([Compose(transforms)])
         self.prob = checks.number("prob", prob, 0, 1)
+        super().__init__([Compose(transforms)])
+
+    def _fit(self, steps: Sequence[Transform], forms: Forms) -> tuple[list[Transform], Forms]:
+        fitted, after = in_turn(steps, forms)
+        return fitted, after if self.prob == 1 else one_of([forms, after], object())
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
         return self._by_choice(draws.chance(self.prob).astype(np.int64) - 1, draws, values)
@@ -124,6 +171,9 @@ class RandomOrder(_Combinator):
 
     def __init__(self, transforms: Sequence[Operation]) -> None:
         super().__init__(as_transforms("transforms", transforms))
+
+    def _fit(self, steps: Sequence[Transform], forms: Forms) -> tuple[list[Transform], Forms]:
+        return in_any_order(steps, forms)
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
         for choices in np.argsort([draws.uniform() for _ in self.transforms], axis=0):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,7 +17,9 @@ from mploader.blocks.draws import Draws, scramble, unit_floats
 from mploader.blocks.regions import Regions
 from mploader.blocks.resampling import opencv
 from mploader.declared import Option
-from mploader.transforms.base import UniformTransform
+from mploader.transforms.base import Transform, UniformTransform
+from mploader.transforms.forms import ANNOTATIONS, COORDINATES, Form, Forms, Layout, Role, form_at
+from mploader.vision.axes import View, refuse_tables
 
 Size = int | Sequence[int]
 Range = float | Sequence[float]
@@ -38,6 +41,7 @@ class Inter(Option):
     PILNEAREST = 7
 
 
+_NOT_GEOMETRY = {"fill_value", "interpolation", "resample"}  # arguments
 _SAVED_INTER = {
     "1.0": ("NEAREST", "LINEAR", "CUBIC", "AREA"),
     "1.2": ("LINEAR", "NEAREST", "CUBIC", "AREA", "PILCUBIC"),
@@ -108,25 +112,132 @@ def require_one_size(values: list[Column]) -> None:
             )
 
 
-class ImageTransform(UniformTransform, abstract=True):
+class OnImages(Transform, abstract=True):
+    """Its ``apply`` is written for a first column of images with their channels last."""
+
+    forms: Forms = (Form(),)  # of its columns
+
+    def but(self, **attributes: Any) -> Self:
+        """A copy with these attributes changed."""
+        twin = copy.copy(self)
+        vars(twin).update(attributes)
+        return twin
+
+    def taking(self, forms: Forms) -> Self:
+        """A copy for columns of these forms."""
+        return self.but(forms=tuple(replace(form, moves=(), drops=()) for form in forms))
+
+    def move(self) -> Hashable:
+        """Equal for two steps only if they move the pixels of equal images alike."""
+        if self.random:
+            return object()
+        arguments = {k: v for k, v in self.arguments().items() if k not in _NOT_GEOMETRY}
+        return type(self).__name__, repr(arguments)
+
+    def act(self, draws: Draws, values: list[Column]) -> list[Column]:
+        view = View(values[0], self.forms[0])
+        images, *others = self.apply(draws, [view.images, *values[1:]])
+        return [view.restored(images), *others]
+
+
+class ImageTransform(OnImages, UniformTransform, abstract=True):
     """Takes one column of images or several, which then share each random draw."""
 
     inputs: ClassVar[int | None] = None
     outputs: ClassVar[int | None] = None
     moves_pixels = False  # so a mask must follow
+    reads_axes = True  # so it must be given the channels last
+    checks_axes = False  # itself, so it may be given a shape that is in doubt
+    suits_masks = False  # it changes no value, so a mask beside an image goes through it too
+    gives: ClassVar[Layout | None] = None  # whichever layout it is given
     keeps_pillow = True  # its result for one of Pillow's images would be another
     saved_names: ClassVar[dict[str, str]] = {}  # ours, for the names in MindSpore's files
 
     def columns_after(self, count: int | None) -> int | None:
         return count
 
+    def given(self, forms: Forms) -> tuple[Transform, Forms]:
+        has_image = any(form.role not in ANNOTATIONS for form in forms)
+        for form in forms:
+            if form.role in COORDINATES and (self.moves_pixels or not has_image):
+                raise ValueError(
+                    f"{self.label} takes images, but one of its columns holds {form.role.value}. "
+                    "Boxes move with their image in transforms such as ResizeWithBBox; for "
+                    "anything else, map a function of your own."
+                )
+        if not (has_image or self.moves_pixels):  # the user means these very columns
+            forms = (
+                tuple(replace(form, role=Role.NONE) for form in forms)
+                if self._recolours()
+                else forms
+            )
+        move = self.move() if self.moves_pixels else None
+        after = (
+            self.form_after(form, move, number == 0) if self._acts_on(form) else form
+            for number, form in enumerate(forms)
+        )
+        return self.taking(forms), tuple(after)
+
+    def _recolours(self) -> bool:
+        return not (self.moves_pixels or self.suits_masks)
+
+    def _acts_on(self, form: Form) -> bool:
+        if form.role is Role.MASK:
+            return not self._recolours()
+        return form.role not in ANNOTATIONS or self.moves_pixels
+
+    def form_after(self, form: Form, move: Hashable, is_first: bool) -> Form:
+        """That of a column that it has acted on."""
+        checked = is_first and self.reads_axes and not self.checks_axes
+        if self.gives or (checked and form.layout is Layout.UNKNOWN):
+            form = replace(form, layout=self.gives or Layout.LAST)
+        return form.moved(move) if self.moves_pixels else form
+
+    def is_given(self, layout: Layout) -> bool:
+        """Whether all the columns that it acts on are known to have this layout."""
+        return all(form.layout is layout for form in self.forms if self._acts_on(form))
+
+    def act(self, draws: Draws, values: list[Column]) -> list[Column]:
+        if len(values) == 1:
+            if not self.reads_axes:
+                return self.apply(draws, values)
+            view = View(values[0], self.forms[0], not self.checks_axes)
+            return [self.restored(view, self._for(self.forms[0]).apply(draws, [view.images])[0])]
+        forms = {n: form_at(self.forms, n) for n in range(len(values))}
+        forms = {n: form for n, form in forms.items() if self._acts_on(form)}
+        refuse_tables(self.label, [values[n] for n in forms])
+        views: list[View] = []
+        for number, form in forms.items() if self.reads_axes else ():
+            sizes = (lambda: sizes_of(views[0].images)) if views else None
+            views.append(View(values[number], form, not self.checks_axes, sizes))
+        shown = [view.images for view in views] or [values[n] for n in forms]
+        results = self.together(draws, shown, [self._for(form) for form in forms.values()])
+        results = list(map(self.restored, views, results)) or results
+        return list((dict(enumerate(values)) | dict(zip(forms, results, strict=True))).values())
+
+    def _for(self, form: Form) -> ImageTransform:
+        """A mask holds classes, which are never interpolated."""
+        if self.moves_pixels and form.role in ANNOTATIONS:
+            twin: ImageTransform = self.for_mask(getattr(self, "fill", (0,))[0])
+            return twin
+        return self
+
+    def restored(self, view: View, result: Column) -> Column:
+        return result if self.gives else view.restored(result)
+
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
         if len(values) == 1:
             return [self.column(draws, values[0])]
+        return self.together(draws, values, [self] * len(values))
+
+    def together(
+        self, draws: Draws, values: list[Column], steps: Sequence[ImageTransform]
+    ) -> list[Column]:
+        """Each column through its step, which is this one or its twin for masks, on one draw."""
         if self.random and self.moves_pixels:
             require_one_size(values)
-        seed = draws.seed()
-        return [self.column(Draws(draws.tags, seed), images) for images in values]
+        seed, pairs = draws.seed(), zip(steps, values, strict=True)
+        return [step.column(Draws(draws.tags, seed), images) for step, images in pairs]
 
     def column(self, draws: Draws, images: Column) -> Column:
         """Transform one column of images, which may differ in size."""
@@ -139,12 +250,6 @@ class ImageTransform(UniformTransform, abstract=True):
     def for_pillow(self) -> Self:
         """The transform as it acts after ``ToPIL``."""
         return self
-
-    def but(self, **attributes: Any) -> Self:
-        """A copy with these attributes changed."""
-        twin = copy.copy(self)
-        vars(twin).update(attributes)
-        return twin
 
     @classmethod
     def from_mindspore(cls, saved: dict[str, Any], dialect: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,7 +17,9 @@ from mploader.blocks.draws import Draws, scramble
 from mploader.blocks.resampling import resized
 from mploader.transforms.base import Transform
 from mploader.transforms.combinators import Compose, Operation
-from mploader.vision.base import ImageTransform, sizes_of
+from mploader.transforms.forms import Form, Forms, Layout, Role, form_at
+from mploader.vision.axes import View
+from mploader.vision.base import ImageTransform, OnImages, sizes_of
 from mploader.vision.framing import RandomCrop, RandomHorizontalFlip, RandomVerticalFlip
 from mploader.vision.resizing import RandomResize, RandomResizedCrop, Resize
 
@@ -36,8 +39,38 @@ def _tables(column: Column) -> list[np.ndarray]:
     return tables
 
 
+def _with_roles(label: str, forms: Forms) -> Forms:
+    """Of an image, its boxes and what else. Any not known as such is taken to fit the image."""
+    image, boxes = replace(forms[0], role=Role.IMAGE), form_at(forms, 1)
+    others = forms[2:] or (Form(),)
+    if any(form.role is Role.POINTS for form in forms) or any(f.role is Role.BOXES for f in others):
+        raise ValueError(
+            f"{label} moves one column of boxes, and no keypoints or outlines. "
+            "Map a function of your own over those and their image."
+        )
+    if boxes.role is not Role.BOXES:
+        boxes = replace(boxes, role=Role.BOXES, moves=image.moves)
+    known = Role.MASK, Role.ENTRIES
+    entries = (
+        form if form.role in known else replace(form, role=Role.ENTRIES, drops=boxes.drops)
+        for form in others
+    )
+    return image, boxes, *entries
+
+
 class _WithBoxes(ImageTransform):
-    """Takes the images, the boxes, and any columns that have an entry for each box."""
+    """Takes the images, the boxes, and any masks or columns that have an entry for each box."""
+
+    crops = False
+
+    def given(self, forms: Forms) -> tuple[Transform, Forms]:
+        (image, *others), move = _with_roles(self.label, forms), self.move()
+        drops = (move,) if self.crops and any(f.role is not Role.MASK for f in forms[2:]) else ()
+        after = (replace(form.moved(move), drops=form.drops + drops) for form in others)
+        return self.taking(forms), (self.form_after(image, move, True), *after)
+
+    def act(self, draws: Draws, values: list[Column]) -> list[Column]:
+        return OnImages.act(self, draws, values)
 
     def columns_after(self, count: int | None) -> int | None:
         if count == 1:
@@ -71,12 +104,18 @@ class _WithBoxes(ImageTransform):
         seen: Any = (moved[:, 2:] > 0).all(axis=1) | (limit is None)
         moved[~seen] = 0
 
-        others = [columns.rows(column) for column in values[2:]]
+        moved_others = [self._followed(draws.tags, seed, c, sizes, counts) for c in values[2:]]
         bounds = columns.bounds_of(counts)
         for row, (start, stop) in enumerate(itertools.pairwise(bounds.tolist())):
             table = tables[row]
+            if table.dtype.kind != "f" and (table[:, 4:].astype("f4") != table[:, 4:]).any():
+                raise ValueError(
+                    "boxes become float32, which would round the integers after their first four "
+                    "numbers. Give those as a column of their own, named after the boxes."
+                )
             tables[row] = table = table.astype(table.dtype if table.dtype.kind == "f" else "f4")
             table[:, :4] = moved[start:stop]
+            others = [rows for rows, whole in moved_others if not whole[row]]
             for other in others:
                 if np.shape(other[row])[:1] != (len(table),):
                     raise ValueError(
@@ -87,7 +126,33 @@ class _WithBoxes(ImageTransform):
             if limit is not None and (others or table.shape[1] > 4):
                 for column in (tables, *others):
                     column[row] = column[row][seen[start:stop]]
-        return [images, Ragged.of(tables) or tables, *others]
+        return [images, Ragged.of(tables) or tables, *(rows for rows, _ in moved_others)]
+
+    def _followed(
+        self, tags: np.ndarray, seed: int, column: Column, sizes: np.ndarray, counts: np.ndarray
+    ) -> tuple[list[Any], list[bool]]:
+        """A later column's rows with any masks moved, and which are one mask for all boxes."""
+        rows, whole, masks = columns.rows(column), [], []
+        for row, (size, count) in enumerate(zip(sizes.tolist(), counts.tolist(), strict=True)):
+            shape = list(np.shape(rows[row]))
+            each = shape in ([count, *size], [count, *size, 1])
+            whole.append(not each and shape in (size, [*size, 1], [*size, 3]))
+            if each or whole[-1]:
+                masks.append(row)
+            elif len(shape) > 2:
+                raise ValueError(
+                    f"a column after the boxes has the shape {tuple(shape)}, so it would not move "
+                    f"with the image. Masks are {(count, *size)} or {tuple(size)}. If it holds "
+                    "no masks or points, reshape it to two axes."
+                )
+        # Read as a batch, a mask for each box is never mistaken for one with channels.
+        for each in (False, True):
+            if chosen := [row for row in masks if whole[row] != each]:
+                view = View([rows[row] for row in chosen], Form(Layout.LAST, batch_axes=each))
+                result = super().for_mask(0).column(Draws(tags[chosen], seed), view.images)
+                for row, mask in zip(chosen, columns.rows(view.restored(result)), strict=True):
+                    rows[row] = mask
+        return rows, whole
 
 
 class _ResizedBoxes(_WithBoxes, Resize):
@@ -106,6 +171,8 @@ class RandomResizeWithBBox(_ResizedBoxes, RandomResize):
 class RandomResizedCropWithBBox(_WithBoxes, RandomResizedCrop):
     """``RandomResizedCrop``, of an image and its boxes, which are cut to the window."""
 
+    crops = True
+
     def mapping(self, draws: Draws, sizes: np.ndarray) -> tuple[Any, Any, Any]:
         windows, size = np.array(self.windows(draws, sizes)).T, (self.height, self.width)
         scale = size / windows[:, 2:]
@@ -114,6 +181,8 @@ class RandomResizedCropWithBBox(_WithBoxes, RandomResizedCrop):
 
 class RandomCropWithBBox(_WithBoxes, RandomCrop):
     """``RandomCrop``, of an image and its boxes, which are cut to the window."""
+
+    crops = True
 
     def mapping(self, draws: Draws, sizes: np.ndarray) -> tuple[Any, Any, Any]:
         (left, top, right, bottom), size = self.margins, (self.height, self.width)
@@ -142,7 +211,7 @@ class RandomVerticalFlipWithBBox(_FlippedBoxes, RandomVerticalFlip):
     axes = 1, 0
 
 
-class BoundingBoxAugment(Transform):
+class BoundingBoxAugment(OnImages):
     """Runs ``transform`` on the inside of each box with probability ``ratio``.
 
     A result of another size is scaled to fit. Where boxes overlap, the later works on the earlier.
@@ -152,9 +221,12 @@ class BoundingBoxAugment(Transform):
     inputs = outputs = 2
 
     def __init__(self, transform: Operation, ratio: float = 0.3) -> None:
-        self.transform = Compose([transform])
+        self.transform: Transform = Compose([transform]).given((Form(Layout.LAST),))[0]
         self.runs_user_code = self.transform.runs_user_code
         self.ratio = checks.number("ratio", ratio, 0, 1)
+
+    def given(self, forms: Forms) -> tuple[Transform, Forms]:
+        return self.taking(forms), _with_roles(self.label, forms)[:2]
 
     def parts(self) -> Iterator[Transform]:
         yield self

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from mploader import checks
 from mploader.blocks.draws import Draws
 from mploader.blocks.resampling import opencv
 from mploader.declared import Option
+from mploader.transforms.forms import Form, Layout
 from mploader.vision.base import BlockTransform
 from mploader.workers import slots
 
@@ -31,7 +34,14 @@ class ConvertMode(Option):
     COLOR_RGBA2GRAY = 11
 
 
-class ConvertColor(BlockTransform):
+class _Converting(BlockTransform):
+    def form_after(self, form: Form, move: Hashable, is_first: bool) -> Form:
+        if form.layout is Layout.FIRST:  # an image without a channel axis gains a last one
+            return replace(form, layout=Layout.EITHER)
+        return super().form_after(form, move, is_first)
+
+
+class ConvertColor(_Converting):
     """Converts uint8, uint16 or float32 images. A grey result has no channel axis."""
 
     def __init__(self, convert_mode: ConvertMode) -> None:
@@ -55,7 +65,7 @@ class ConvertColor(BlockTransform):
         return out.reshape(count, height, width, self.after)
 
 
-class Grayscale(BlockTransform):
+class Grayscale(_Converting):
     """Gives the image's grey in 1 channel or 3."""
 
     def __init__(self, num_output_channels: int = 1) -> None:

@@ -20,6 +20,7 @@ from mploader.formats.jpeg_index import ScanIndex
 from mploader.formats.pictures import MODES, Picture
 from mploader.transforms.base import Transform
 from mploader.transforms.combinators import Compose
+from mploader.transforms.forms import Layout
 from mploader.transforms.python import PythonFunctions
 from mploader.vision.base import ImageTransform
 
@@ -55,6 +56,8 @@ class PillowImages(Virtual):
 
 
 class _Conversion(ImageTransform):
+    suits_masks = True
+
     def uniform(self, draws: Draws, *values: Any) -> Column:
         return self.column(draws, values[0])
 
@@ -89,6 +92,8 @@ class Decode(_Conversion):
     Alpha is dropped, and EXIF orientation is ignored unless ``apply_exif``. ``mode`` may also be
     "L" for grey, or "stored" for the file's own values, such as the class numbers of a mask.
     """
+
+    reads_axes, gives = False, Layout.LAST
 
     def __init__(self, to_pil: bool = False, apply_exif: bool = False, mode: str = "RGB") -> None:
         self.to_pil = checks.flag("to_pil", to_pil)
@@ -154,6 +159,7 @@ class ToPIL(_Conversion):
     """The later steps of its list work as on Pillow's images, and a function is given those."""
 
     keeps_pillow = False  # it sees to the steps after it itself
+    gives = Layout.LAST
 
     def followed_by(self, steps: list[Transform]) -> list[Transform]:
         return _on_pillow(steps, held=True)[0]
@@ -168,7 +174,7 @@ class ToPIL(_Conversion):
 class ToNumpy(_Conversion):
     """Gives arrays for Pillow's images."""
 
-    keeps_pillow = False
+    keeps_pillow = reads_axes = False
 
     def column(self, draws: Draws, images: Column) -> Column:
         return images.images if isinstance(images, PillowImages) else images

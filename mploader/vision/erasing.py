@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,14 +12,15 @@ from mploader import checks
 from mploader.blocks import columns
 from mploader.blocks.columns import Column
 from mploader.blocks.draws import Draws
+from mploader.blocks.pixels import USUAL_CHANNELS
+from mploader.transforms.forms import Forms, Layout
 from mploader.vision.base import ImageTransform, interval, not_an_image, uniforms
 from mploader.vision.resizing import random_extents
 
-_MAX_CHANNELS = 4
-
 
 class _Blotting(ImageTransform):
-    random = True
+    random, reads_axes = True, False
+    planar: bool | None = None  # if that is known
 
     @abstractmethod
     def channels_first(self, shape: tuple[int, ...]) -> bool:
@@ -36,13 +37,13 @@ class _Blotting(ImageTransform):
         if array.ndim == 3:
             self.blot(draws, array[..., None])
         else:
-            planar = self.channels_first(array.shape[-3:])
+            planar = self.channels_first(array.shape[-3:]) if self.planar is None else self.planar
             self.blot(draws, np.moveaxis(array, -3, -1) if planar else array)
         return array
 
 
 def _looks_planar(shape: tuple[int, ...]) -> bool:
-    return shape[0] <= _MAX_CHANNELS < shape[2]
+    return shape[0] <= USUAL_CHANNELS < shape[2]
 
 
 class CutOut(_Blotting):
@@ -52,6 +53,12 @@ class CutOut(_Blotting):
         self.length = checks.integer("length", length, 1)
         self.num_patches = checks.integer("num_patches", num_patches, 1)
         self.is_hwc = checks.flag("is_hwc", is_hwc)
+
+    def taking(self, forms: Forms) -> Self:
+        twin = super().taking(forms)
+        twin.planar = twin.is_given(Layout.FIRST) or None
+        twin.reads_axes = self.is_hwc and not twin.planar and not twin.is_given(Layout.UNKNOWN)
+        return twin
 
     def channels_first(self, shape: tuple[int, ...]) -> bool:
         if _looks_planar(shape if self.is_hwc else shape[::-1]):
@@ -72,7 +79,8 @@ class RandomErasing(_Blotting):
     """With probability ``prob``, sets a rectangle to ``value``: numbers, or "random" noise.
 
     Its share of the area is uniform in ``scale``, and its width over its height log-uniform in
-    ``ratio``. Channels come first, unless only the last axis is short enough to hold them.
+    ``ratio``. Where no earlier step shows where the channels are, they come first, unless only
+    the last axis is short enough to hold them.
     ``inplace`` lets a direct call change the caller's array; a pipeline never needs a copy.
     """
 
@@ -95,6 +103,14 @@ class RandomErasing(_Blotting):
         self.inplace = checks.flag("inplace", inplace)
         self.max_attempts = checks.integer("max_attempts", max_attempts, 1, 1000)
 
+    def taking(self, forms: Forms) -> Self:
+        twin = super().taking(forms)
+        known = [layout for layout in (Layout.FIRST, Layout.LAST) if twin.is_given(layout)]
+        # A batch of grey images reads rightly as channels first, and so is left to its shape.
+        planes = any(form.batch_axes for form in forms) and known == [Layout.LAST]
+        twin.planar = known[0] is Layout.FIRST if known and not planes else None
+        return twin
+
     def column_of(self, value: Any) -> Column:
         return np.asarray(value)[None] if self.inplace else super().column_of(value)
 
@@ -106,6 +122,10 @@ class RandomErasing(_Blotting):
             return None
         if len(value) not in (1, images.shape[-1]):
             raise ValueError(f"value has {len(value)} numbers for {images.shape[-1]} channels")
+        if images.dtype.kind in "iu":
+            limits = np.iinfo(images.dtype)
+            if not limits.min <= value.min() <= value.max() <= limits.max:
+                raise ValueError(f"an image of {images.dtype} cannot hold {value.tolist()}")
         return value.astype(images.dtype).squeeze()
 
     def blot(self, draws: Draws, images: np.ndarray) -> None:
@@ -122,9 +142,9 @@ class RandomErasing(_Blotting):
 
 
 class Erase(RandomErasing):
-    """Sets one rectangle to ``value``: a number, or one for each channel, which come last."""
+    """Sets one rectangle to ``value``: a number, or one for each channel."""
 
-    random = False
+    random, reads_axes = False, True
 
     def __init__(
         self,
@@ -139,6 +159,9 @@ class Erase(RandomErasing):
         top, left = checks.integer("top", top), checks.integer("left", left)
         self.rows = slice(top, top + checks.integer("height", height, 1))
         self.across = slice(left, left + checks.integer("width", width, 1))
+
+    def taking(self, forms: Forms) -> Self:
+        return super().taking(forms).but(planar=False)
 
     def channels_first(self, shape: tuple[int, ...]) -> bool:
         return False

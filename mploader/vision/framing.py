@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from mploader.blocks.pixels import Pixels
 from mploader.blocks.regions import Regions
 from mploader.declared import Option
 from mploader.transforms.base import Transform
-from mploader.vision.base import Size, colour, integers
+from mploader.transforms.forms import Forms
+from mploader.vision.axes import View
+from mploader.vision.base import OnImages, Size, colour, integers
 from mploader.vision.fused import PixelTransform
 
 
@@ -183,14 +185,22 @@ class _Corner(_Cropping):
         return np.rint(down).astype(np.int64), np.rint(across).astype(np.int64)
 
 
-class FiveCrop(Transform):
+class FiveCrop(OnImages):
     """Gives five columns of ``size``: the top corners, the bottom corners, and the middle."""
 
-    outputs = 5
+    outputs: ClassVar[int] = 5
 
     def __init__(self, size: Size) -> None:
         places = (0, 0), (0, 1), (1, 0), (1, 1), (0.5, 0.5)
         self.crops = [_Corner(size, *place) for place in places]
+
+    def given(self, forms: Forms) -> tuple[Transform, Forms]:
+        (form,), move = self.crops[0].given(forms[:1])[1], self.move()
+        return self.taking(forms), tuple(form.moved((move, n)) for n in range(self.outputs))
+
+    def act(self, draws: Draws, values: list[Column]) -> list[Column]:
+        view = View(values[0], self.forms[0])
+        return list(map(view.restored, self.apply(draws, [view.images])))
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
         images = columns.settle(values[0])

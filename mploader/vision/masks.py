@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from mploader import checks
+from mploader.blocks import padding
 from mploader.blocks.columns import Column
 from mploader.blocks.draws import Draws
 from mploader.transforms.arrays import TypeCast
 from mploader.transforms.base import Transform
-from mploader.transforms.combinators import Operation, as_steps
-from mploader.vision.base import ImageTransform, require_one_size
+from mploader.transforms.combinators import Operation, as_steps, in_turn
+from mploader.transforms.forms import COORDINATES, Form, Forms, Layout, Role, form_at
+from mploader.vision.axes import View, refuse_tables
+from mploader.vision.base import ImageTransform, require_one_size, sizes_of
 
 
 class _Unchanged(Transform):
+    keeps_form = True
+
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
         return values
 
@@ -38,15 +46,42 @@ def _for_mask(transform: Any, fill: int) -> Transform:
 class WithMask(Transform):
     """Runs ``transforms`` on an image, and moves the masks in the columns after it the same way.
 
-    A mask is never interpolated or recoloured, and is padded with ``fill_value``.
+    A mask is never interpolated or recoloured, and is padded with ``fill_value``. It is (height,
+    width), (height, width, channels), or (objects, height, width).
     """
 
     inputs = outputs = None
 
     def __init__(self, transforms: Sequence[Operation], fill_value: int = 0) -> None:
-        fill = checks.integer("fill_value", fill_value, 0, 255)
-        self.steps = [(step, _for_mask(step, fill)) for step in as_steps("transforms", transforms)]
-        self.random = any(step.random for step, _ in self.steps)
+        self.fill = fill = checks.integer("fill_value", fill_value, 0, 255)
+        steps, plain = as_steps("transforms", transforms), (Form(Layout.LAST),)
+        self.steps = [(step, _for_mask(step, fill).given(plain)[0]) for step in steps]
+        self.random = any(step.random for step in steps)
+        self._fit((Form(),))
+
+    def given(self, forms: Forms) -> tuple[Transform, Forms]:
+        for form in forms:
+            if form.role in COORDINATES:
+                raise ValueError(f"WithMask takes masks, but a column holds {form.role.value}")
+        twin = copy.copy(self)
+        return twin, twin._fit(forms)
+
+    def _fit(self, forms: Forms) -> Forms:
+        """Make the steps suit these forms, and return those of the results."""
+        image, steps, before = replace(forms[0], role=Role.IMAGE), [], []
+        for step, twin in self.steps:
+            before.append(replace(image, moves=()))
+            (step,), (image, *_) = in_turn([step], (image,))
+            steps.append((step, twin))
+        # A mask that was not known as one is taken to fit the image as it is now.
+        masks = [
+            form if form.role is Role.MASK else replace(form, role=Role.MASK, moves=forms[0].moves)
+            for form in forms[1:] or forms
+        ]
+        self.steps, self._images = steps, before
+        self._masks = tuple(replace(form, moves=(), drops=()) for form in masks)
+        in_line = (replace(m, moves=image.moves) if m.moves == forms[0].moves else m for m in masks)
+        return image, *in_line
 
     def parts(self) -> Iterator[Transform]:
         yield self
@@ -62,13 +97,33 @@ class WithMask(Transform):
         return count
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
-        for step, twin in self.steps:
+        views: list[View] = []
+        for (step, twin), form in zip(self.steps, self._images, strict=True):
             moving = any(getattr(part, "moves_pixels", False) for part in step.parts())
-            if step.random and moving:
-                require_one_size(values)
+            if moving and (step.random or not views):
+                images = View(values[0], form).images
+                if not views:
+                    views = self._views(images, values[1:])
+                    values = [values[0], *(view.images for view in views)]
+                if step.random:
+                    require_one_size([images, *values[1:]])
             seed = draws.seed()
             values = [
                 (twin if number else step).run(Draws(draws.tags, seed), [column])[0]
                 for number, column in enumerate(values)
             ]
-        return values
+        return [values[0], *map(View.restored, views, values[1:])] if views else values
+
+    def _views(self, images: Column, masks: list[Column]) -> list[View]:
+        refuse_tables(self.label, [images, *masks])
+        for column in masks if self.fill > 1 else ():
+            for dtype in (
+                {np.asarray(row).dtype for row in column}
+                if isinstance(column, list)
+                else [column.dtype]
+            ):
+                padding.filled((), dtype, self.fill)  # which raises if the mask cannot hold it
+        return [
+            View(column, form_at(self._masks, number), sizes=lambda: sizes_of(images))
+            for number, column in enumerate(masks)
+        ]

@@ -23,7 +23,7 @@ class ImageBatchFormat(Option):
 
 
 class _Mixing(Transform):
-    random = True
+    random = keeps_form = True
     inputs = outputs = 2
 
     def __init__(self, alpha: float = 1.0) -> None:

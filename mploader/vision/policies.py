@@ -12,7 +12,15 @@ import numpy as np
 from mploader import checks
 from mploader.blocks.columns import Column
 from mploader.blocks.draws import Draws
-from mploader.transforms.combinators import Compose, Operation, RandomApply, RandomChoice
+from mploader.transforms.base import Transform
+from mploader.transforms.combinators import (
+    Compose,
+    Operation,
+    RandomApply,
+    RandomChoice,
+    in_any_order,
+)
+from mploader.transforms.forms import Forms
 from mploader.vision import tones
 from mploader.vision.base import Inter, Size
 from mploader.vision.warping import Warping, inverse_maps, middle
@@ -26,6 +34,9 @@ class UniformAugment(RandomChoice):
     def __init__(self, transforms: Sequence[Operation], num_ops: int = 2) -> None:
         super().__init__(transforms)
         self.num_ops = checks.integer("num_ops", num_ops, 1, len(self.transforms))
+
+    def _fit(self, steps: Sequence[Transform], forms: Forms) -> tuple[list[Transform], Forms]:
+        return in_any_order(steps, forms)
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
         lots = np.array([draws.uniform() for _ in self.transforms])

@@ -17,6 +17,7 @@ from mploader.blocks.regions import Regions
 from mploader.blocks.resampling import METHODS
 from mploader.formats.pictures import MAX_PIXELS
 from mploader.transforms.base import in_groups
+from mploader.transforms.forms import Layout
 from mploader.vision.base import BlockTransform, Inter, Size, integers, interval, uniforms
 from mploader.vision.decoding import Decode, PillowImages
 
@@ -166,6 +167,7 @@ class RandomCropDecodeResize(RandomResizedCrop):
     """``Decode`` and then ``RandomResizedCrop``, which fuse just the same when written apart."""
 
     decode: Decode
+    reads_axes, gives = False, Layout.LAST
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls, *args, **kwargs)
@@ -177,13 +179,13 @@ class RandomCropDecodeResize(RandomResizedCrop):
         super().preload()
 
     def for_mask(self, fill: int) -> Any:
-        raise TypeError("inside WithMask, write Decode and RandomResizedCrop as two steps")
+        raise TypeError("for a mask, write Decode and RandomResizedCrop as two steps")
 
     def column_of(self, value: Any) -> Column:
         return self.decode.column_of(value)
 
-    def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
-        return super().apply(draws, self.decode.apply(draws, values))
+    def act(self, draws: Draws, values: list[Column]) -> list[Column]:
+        return super().act(draws, self.decode.apply(draws, values))
 
 
 def random_extents(

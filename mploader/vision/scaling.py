@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,6 +15,9 @@ from mploader.blocks.columns import Column
 from mploader.blocks.draws import Draws
 from mploader.blocks.pixels import Pixels, is_image
 from mploader.transforms.arrays import TypeCast
+from mploader.transforms.base import Transform
+from mploader.transforms.forms import ANNOTATIONS, Form, Forms, Layout, after_function
+from mploader.vision.axes import View
 from mploader.vision.fused import PixelTransform
 from mploader.workers import slots
 
@@ -25,10 +29,15 @@ class _Finishing(PixelTransform):
 class Rescale(_Finishing):
     """Gives ``image * rescale + shift`` in float32. It takes arrays of any shape."""
 
-    planar_input = None
+    planar_input, reads_axes = None, False
 
     def __init__(self, rescale: float, shift: float) -> None:
         self.rescale, self.shift = checks.number("rescale", rescale), checks.number("shift", shift)
+
+    def given(self, forms: Forms) -> tuple[Transform, Forms]:
+        if all(form.role in ANNOTATIONS for form in forms):  # as when boxes follow a resize
+            forms = after_function(forms)
+        return super().given(forms)
 
     def edit(self, draws: Draws, images: Pixels) -> Pixels:
         images = images.compute("multiply", self.rescale)
@@ -45,9 +54,11 @@ class Rescale(_Finishing):
 class Normalize(_Finishing):
     """Gives ``(image - mean) / std`` in float32, with a value for each channel or one for all.
 
-    Channels come last, or first with ``is_hwc=False``. It multiplies by ``1 / std``, so a result
-    may differ from a division's in its last bit.
+    Channels come last, or first after ``ToTensor`` or ``HWC2CHW`` or with ``is_hwc=False``. It
+    multiplies by ``1 / std``, so a result may differ from a division's in its last bit.
     """
+
+    checks_axes = True
 
     def __init__(self, mean: Sequence[float], std: Sequence[float], is_hwc: bool = True) -> None:
         self.mean = tuple(checks.number("each mean", value) for value in np.ravel(mean).tolist())
@@ -57,7 +68,18 @@ class Normalize(_Finishing):
         if not all(value > 0 for value in self.std):
             raise ValueError(f"each std must be above 0, but they are {std}")
         self.scale = tuple(1 / value for value in self.std)  # multiplying is quicker
-        self.planar_input = not checks.flag("is_hwc", is_hwc)
+        self.is_hwc = checks.flag("is_hwc", is_hwc)
+        self.planar_input, self.reads_axes = not is_hwc, is_hwc
+
+    def taking(self, forms: Forms) -> Self:
+        twin = super().taking(forms)
+        planar = not self.is_hwc or twin.is_given(Layout.FIRST)
+        twin.planar_input, twin.reads_axes = planar, not planar
+        return twin
+
+    def form_after(self, form: Form, move: Hashable, is_first: bool) -> Form:
+        stated = not self.is_hwc and len(self.mean) > 1
+        return replace(form, layout=Layout.FIRST) if stated else form
 
     def edit(self, draws: Draws, images: Pixels) -> Pixels:
         if len(self.mean) not in (1, images.channels):
@@ -97,6 +119,10 @@ class HWC2CHW(_Finishing):
     """Moves the channel axis to the front. An image without one is left as it is."""
 
     saved_as = "HwcToChw"
+    gives, suits_masks = Layout.FIRST, True
+
+    def restored(self, view: View, result: Column) -> Column:
+        return view.restored(result, planar=True)
 
     def edit(self, draws: Draws, images: Pixels) -> Pixels:
         return images.to_planar()
@@ -104,6 +130,8 @@ class HWC2CHW(_Finishing):
 
 class ToTensor(_Finishing):
     """Gives ``image / 255`` in ``output_type``, with the channels first, even if there is one."""
+
+    gives = Layout.FIRST
 
     def __init__(self, output_type: DTypeLike = np.float32) -> None:
         self.dtype = checks.dtype("output_type", output_type)

@@ -1,0 +1,105 @@
+"""Follows what each column is through a pipeline, so that its transforms act on it rightly."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mploader import declared
+from mploader.pipeline.base import Pipeline
+from mploader.transforms.base import Transform
+from mploader.transforms.combinators import in_turn
+from mploader.transforms.forms import COORDINATES, Form, Role, after_function, form_at, one_of
+
+_ANNOTATED = {"CocoDataset", "VOCDataset"}
+_ROLES = {
+    "image": Role.IMAGE,
+    "target": Role.MASK,
+    "bbox": Role.BOXES,
+    **dict.fromkeys(("keypoints", "segmentation"), Role.POINTS),
+    **dict.fromkeys(("area", "category_id", "difficult", "iscrowd"), Role.ENTRIES),
+    **dict.fromkeys(("label", "truncate"), Role.ENTRIES),
+}
+
+
+class Mapped(NamedTuple):
+    """A map's steps as they must act on its inputs, and the forms of the columns after it."""
+
+    steps: list[Transform]
+    forms: dict[str, Form]
+
+
+MAPS: weakref.WeakKeyDictionary[Pipeline, Mapped] = weakref.WeakKeyDictionary()
+
+
+def mapped(
+    dataset: Pipeline, steps: Sequence[Transform], inputs: Sequence[str], outputs: Sequence[str]
+) -> Mapped:
+    forms = forms_of(dataset)
+    fitted, after = in_turn(steps, tuple(forms[name] for name in inputs))
+    return Mapped(fitted, forms | {name: form_at(after, n) for n, name in enumerate(outputs)})
+
+
+def forms_of(dataset: Pipeline) -> dict[str, Form]:
+    """An operator that is not named here is taken to move whole rows."""
+    names = dataset._columns
+    if dataset in MAPS:
+        return {name: MAPS[dataset].forms[name] for name in names}
+    if any(kind.__name__ in _ANNOTATED for kind in type(dataset).__mro__):
+        return {name: Form(role=_ROLES.get(name, Role.NONE)) for name in names}
+    step = getattr(dataset, "_step", None)
+    if not dataset._children or (step and step.name in ("FlatMap", "Flatten")):
+        return dict.fromkeys(names, Form())
+    children = [forms_of(child) for child in dataset._children]
+    if step and step.name == "Rename":
+        return dict(zip(names, children[0].values(), strict=True))
+    forms = {}
+    for name in names:
+        choices = [(child[name],) for child in children if name in child] or [(Form(),)]
+        forms[name] = (one_of(choices, None) if len(choices) > 1 else choices[0])[0]
+    if not (step and dataset._batch_size):
+        return forms
+    forms = {k: dataclasses.replace(v, batch_axes=v.batch_axes + 1) for k, v in forms.items()}
+    given = declared.bind(step.function, *step.given)
+    if given.get("per_batch_map"):
+        inputs = _listed(given["input_columns"] or dataset._children[0]._columns)
+        batched = (children[0][name] for name in inputs)
+        after = after_function(
+            tuple(dataclasses.replace(form, batch_axes=form.batch_axes + 1) for form in batched)
+        )
+        outputs = _listed(given["output_columns"] or inputs)
+        forms |= {name: form_at(after, n) for n, name in enumerate(outputs) if name in forms}
+    return forms
+
+
+def _listed(names: str | Sequence[str]) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names
+
+
+def check_annotations(dataset: Pipeline) -> None:
+    """Refuse to deliver an image with boxes or masks that have not been moved as it has.
+
+    That is known only at the end, since a later step may move them or leave them out.
+    """
+    forms = forms_of(dataset)
+    images = {name: form.moves for name, form in forms.items() if form.role is Role.IMAGE}
+    boxes = {name: form.drops for name, form in forms.items() if form.role is Role.BOXES}
+    for name, form in forms.items():
+        follows = form.role in (*COORDINATES, Role.MASK)
+        if follows and any(images.values()) and form.moves not in images.values():
+            image = next(image for image, moves in images.items() if moves)
+            ways = {Role.MASK: "vision.WithMask", Role.BOXES: "transforms such as ResizeWithBBox"}
+            raise ValueError(
+                f"column {image!r} is cropped, resized, flipped or warped, but its "
+                f"{form.role.value} in {name!r} are not moved with it. Map both columns together "
+                f"with {ways.get(form.role, 'a function of your own')}, or leave {name!r} out with "
+                f"project(). If it is meant to stay as it is, map(lambda x: x, {name!r})."
+            )
+        if form.role is Role.ENTRIES and any(boxes.values()) and form.drops not in boxes.values():
+            raise ValueError(
+                f"a crop drops some of the boxes in {next(iter(boxes))!r}, but not their entries "
+                f"in {name!r}. Name it after the boxes in that map's input_columns, or leave it "
+                "out with project()."
+            )
