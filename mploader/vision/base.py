@@ -223,6 +223,7 @@ class ImageTransform(OnImages, UniformTransform, abstract=True):
         return self
 
     def restored(self, view: View, result: Column) -> Column:
+        """Its ``result`` for the view's images, in the layout that the next step expects."""
         return result if self.gives else view.restored(result)
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:

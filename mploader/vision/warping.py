@@ -278,6 +278,14 @@ class _Projecting(Warping):
         def project(source: np.ndarray, to: Any) -> np.ndarray:
             return cv2.warpPerspective(source, inverse, (width, height), to, *options)
 
+        def pick(image: np.ndarray) -> np.ndarray:
+            """OpenCV would round 64-bit ids, so it moves their places instead."""
+            places = np.arange(height * width, dtype=np.float64).reshape(height, width)
+            found = cv2.warpPerspective(places, inverse, (width, height), None, *options[:2], -1)
+            fill = np.resize(self.fill, (1, image.shape[2])).astype(image.dtype)
+            return np.vstack([image.reshape(height * width, -1), fill])[found.astype(np.int64)]
+
+        are_ids = self.filter == _NEAREST and images.dtype in (np.int64, np.uint64)
         out = slots.empty(images.shape, images.dtype)
         # A pixel's middle lies half a step from its corner.
         points = self.corners(draws, height, width).astype(np.float32) - 0.5
@@ -286,7 +294,10 @@ class _Projecting(Warping):
                 target[...] = image
             else:
                 inverse = cv2.getPerspectiveTransform(ends, starts)
-                _on_any_image(project, image, target)
+                if are_ids:
+                    target[...] = pick(image)
+                else:
+                    _on_any_image(project, image, target)
         return out
 
 
