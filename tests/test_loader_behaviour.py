@@ -6,7 +6,6 @@ import pickle
 import signal
 import threading
 import time
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -152,12 +151,11 @@ def test_default_collate_in_a_custom_collate_makes_no_file_in_dev_shm():
         assert torch.equal(batch[0][:, 0, 0, 0].long(), batch[1])
 
 
-@pytest.mark.filterwarnings("ignore:The dataset's epoch has changed")
 @pytest.mark.parametrize(("persistent", "expected"), [(False, [0, 1]), (True, [0, 0])])
 def test_only_new_workers_see_changes_to_the_dataset(persistent, expected):
-    dataset = Made(lambda _: dataset.epoch, 1)
+    dataset = Made(lambda _: dataset.size, 1)
     loader, seen = DataLoader(dataset, num_workers=1, persistent_workers=persistent), []
-    for dataset.epoch in range(2):
+    for dataset.size in range(2):
         seen += [batch.item() for batch in loader]
     assert seen == expected
     assert len(workers_alive()) == persistent
@@ -338,69 +336,6 @@ def test_batches_are_pinned_off_the_training_thread(monkeypatch, workers, in_ord
 def test_pinning_without_an_accelerator_only_warns():
     with pytest.warns(UserWarning, match="no accelerator"):
         assert len(list(DataLoader(range(3), pin_memory=True, num_workers=1))) == 3
-
-
-def warnings_of(loader, before_epoch=lambda epoch: None):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        warnings.filterwarnings(
-            "ignore", "This process .* is multi-threaded"
-        )  # Python's, at a fork
-        next(iter(loader))  # a look at the data is not an epoch
-        for epoch in range(3):
-            before_epoch(epoch)
-            for _ in loader:
-                pass
-    return [w for w in caught if "will create" not in str(w.message)]
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_sampler_whose_epoch_never_changes_is_one_warning(workers):
-    def loader(shuffle=True):
-        sampler = data.DistributedSampler(range(8), 2, 0, shuffle)
-        return DataLoader(range(8), 2, sampler=sampler, num_workers=workers)
-
-    (warning,) = warnings_of(loader())
-    assert "set_epoch" in str(warning.message)
-    assert warning.filename == __file__
-    told = loader()
-    assert not warnings_of(told, told.sampler.set_epoch)
-    assert not warnings_of(loader(shuffle=False))
-
-
-class Noisy(Made):
-    def __init__(self, rng, draw):
-        self.steps, self.draw, self.length = [{"rng": rng}], draw, 4
-
-    def __getitem__(self, index):
-        return self.draw(self.steps[0]["rng"], index)
-
-
-def test_a_cloned_generator_is_one_warning_unless_it_is_reseeded_or_unused():
-    def count(rng, draw, **options):
-        return len(warnings_of(DataLoader(Noisy(rng, draw), num_workers=2, **options)))
-
-    def reseed(_):
-        info = data.get_worker_info()
-        info.dataset.steps[0]["rng"].seed(info.seed % 2**32)
-
-    cloned = Noisy(np.random.default_rng(), lambda rng, _: rng.random())
-    (warning,) = warnings_of(DataLoader(cloned, num_workers=2))
-    assert "dataset.steps[0]['rng']" in str(warning.message)
-    assert count(torch.Generator(), lambda rng, _: torch.rand(1, generator=rng)) == 1
-    assert count(torch.Generator(), lambda g, i: torch.rand(1, generator=g.manual_seed(i))) == 0
-    assert count(np.random.RandomState(), lambda rng, _: rng.rand(), worker_init_fn=reseed) == 0
-    assert count(np.random.default_rng(), lambda _, index: index) == 0
-
-
-def test_a_stream_that_every_worker_repeats_is_one_warning():
-    class Whole(data.IterableDataset):
-        def __iter__(self):
-            return map(large, range(6))
-
-    (warning,) = warnings_of(DataLoader(Whole(), 2, num_workers=2))
-    assert "once per worker" in str(warning.message)
-    assert not warnings_of(DataLoader(Stream(large), 2, num_workers=2))
 
 
 def numbers():

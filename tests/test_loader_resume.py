@@ -1,4 +1,4 @@
-"""Every resumed run is compared with an unbroken one on torch's own loader."""
+"""Every resumed run is compared with an unbroken one, on torch's own loader unless it repairs."""
 
 import io
 import os
@@ -159,7 +159,8 @@ def check_resuming(case, workers, **ours):
         seed_all(seed)
         return kind(**CASES[case](), batch_size=3, **workers, **more)
 
-    expected = train(make(data.DataLoader, 0), range(3))
+    ours.setdefault("repair", False)
+    expected = train(make(DataLoader if ours["repair"] else data.DataLoader, 0), range(3))
     loader = make(DataLoader, 0, **ours)
     states = [(0, loader.state_dict())]
     assert train(loader, range(3), lambda n: states.append((n, loader.state_dict()))) == expected
@@ -178,6 +179,11 @@ def check_resuming(case, workers, **ours):
 @pytest.mark.parametrize("case", CASES)
 def test_the_rest_equals_an_unbroken_run(case, workers):
     check_resuming(case, workers)
+
+
+@pytest.mark.parametrize("workers", [{"num_workers": 1}, *WORKERS[1:]], ids=str)
+def test_reseeded_generators_resume_too(workers):
+    check_resuming("shuffled", workers, repair=True)
 
 
 @pytest.mark.parametrize("workers", WORKERS[::2], ids=["inline", "persistent"])
@@ -444,3 +450,51 @@ def test_accelerates_checkpoints(case, workers, tmp_path, framework):
         accelerator, loader = prepare(9)
         accelerator.load_state(tmp_path / str(done))
         assert train(loader, range(expected[done][0], 3)) == expected[done:], done
+
+
+class Counting:
+    """Each epoch begins at 0, whatever state was loaded."""
+
+    place = 0
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+class OwnIterator(Counting, data.IterableDataset):
+    def __iter__(self):
+        self.place = 0
+        return self
+
+    def __next__(self):
+        if self.place == 10:
+            raise StopIteration
+        self.place += 1
+        return self.place - 1
+
+
+class LateRewinder(Counting, data.IterableDataset):
+    def __iter__(self):
+        for self.place in range(1, 11):
+            yield self.place - 1
+
+
+@pytest.mark.parametrize("kind", [OwnIterator, LateRewinder])
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("role", ["stream", "sampler", "sampler of batches"])
+def test_what_rewinds_when_it_is_opened_resumes_at_its_place(kind, workers, role):
+    def make():
+        if role == "stream":
+            return DataLoader(kind(), None, num_workers=workers)
+        size = None if role == "sampler" else 1
+        return DataLoader(
+            range(10), size, sampler=kind(), drop_last=bool(size), num_workers=workers
+        )
+
+    state, _ = after(make(), 7)
+    resumed = make()
+    resumed.load_state_dict(state)
+    assert [list(map(int, resumed)) for _ in range(2)] == [[7, 8, 9], list(range(10))]

@@ -58,14 +58,13 @@ def test_shards_advance_by_themselves_and_alike_on_all_ranks(front):
 
 
 @pytest.mark.parametrize("kind", [Dated, DatedStream])
-def test_set_epoch_reaches_persistent_workers_and_forgetting_it_is_a_warning(kind):
+def test_set_epoch_reaches_persistent_workers_from_the_loader_or_the_dataset(kind):
     loader = DataLoader(kind(), 3, num_workers=1, persistent_workers=True)
     for epoch in range(3):
         loader.set_epoch(epoch)
         assert flat(loader) == [100 * epoch + index for index in range(6)]
     loader.dataset.set_epoch(7)
-    with pytest.warns(UserWarning, match=r"Call loader.set_epoch"):
-        assert flat(loader)[0] == 200
+    assert flat(loader)[0] == 700
 
 
 @through_both
@@ -166,7 +165,6 @@ def test_the_next_epoch_is_read_ahead_and_none_of_that_is_wasted(front):
     assert front == "pipeline" or source.reads.value <= 6 * 9
 
 
-@pytest.mark.filterwarnings("ignore:.*still at epoch 0")
 @pytest.mark.parametrize("front", ["pipeline", "distributed"])
 def test_batches_read_ahead_are_dropped_after_set_epoch_or_a_change(front):
     source = Plain()
@@ -221,3 +219,14 @@ def test_a_new_process_gives_the_rest_and_reads_nothing_else(tmp_path, run_scrip
             print(values(holder), source.reads.value)
     """
     assert run_script(source, os.path.dirname(__file__), tmp_path).splitlines() == rests
+
+
+def test_a_loader_that_reads_ahead_sees_one_changed_value_or_weight():
+    table, weights = np.zeros((4, 5000)), torch.tensor([1.0, 0, 0, 0], dtype=torch.float64)
+    sampler = torch.utils.data.WeightedRandomSampler(weights, 4)
+    loader = DataLoader(table, 2, sampler=sampler, num_workers=1, prefetch_epochs=True)
+    assert sum(batch.sum() for batch in loader) == 0
+    table[0, 1], table[3, 1] = 1, 10
+    assert sum(batch.sum() for batch in loader) == 4
+    sampler.weights[:] = weights.flip(0)
+    assert sum(batch.sum() for batch in loader) == 40

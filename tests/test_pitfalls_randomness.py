@@ -1,7 +1,6 @@
 import functools
 import os
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -60,13 +59,11 @@ def test_no_two_workers_or_epochs_share_a_stream_and_a_seed_repeats_the_run(fron
 @pytest.mark.parametrize("front", ["pipeline", "loader"])
 @pytest.mark.parametrize("kind", [Global, Owner])
 def test_draws_need_not_depend_on_workers_even_from_the_datasets_own_generators(front, kind):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*random generator")
-        draws = two_epochs(front, kind, 0, seed_batches=True)
-        assert all_differ(draws) and 0.35 < draws.mean() < 0.65
-        assert np.array_equal(draws, two_epochs(front, kind, 1, seed_batches=True))
-        options = {"seed_batches": True, "persistent_workers": True}
-        assert np.array_equal(draws, two_epochs(front, kind, 3, **options))
+    draws = two_epochs(front, kind, 0, seed_batches=True)
+    assert all_differ(draws) and 0.35 < draws.mean() < 0.65
+    assert np.array_equal(draws, two_epochs(front, kind, 1, seed_batches=True))
+    options = {"seed_batches": True, "persistent_workers": True}
+    assert np.array_equal(draws, two_epochs(front, kind, 3, **options))
 
 
 def test_a_function_kept_in_this_process_continues_its_own_generator():

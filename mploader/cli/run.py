@@ -27,11 +27,17 @@ from mploader.profiling.watching import Watcher
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--observe", is_flag=True, help="Leave torch's engine in place, and only measure.")
 @click.option("--stages", is_flag=True, help="Also split the time by stage, and give advice.")
+@click.option("--no-repair", is_flag=True, help="Give torch's batches even where it repeats data.")
 @on_error_option
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run(
-    observe: bool, stages: bool, on_error: str | None, script: str, arguments: tuple[str, ...]
+    observe: bool,
+    stages: bool,
+    no_repair: bool,
+    on_error: str | None,
+    script: str,
+    arguments: tuple[str, ...],
 ) -> None:
     """Run SCRIPT with its torch loaders on our engine, and say how long they kept it waiting.
 
@@ -51,7 +57,7 @@ def run(
         sys.path[0] = os.path.dirname(os.path.realpath(path))
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__file__, main.__loader__ = path, importlib.machinery.SourceFileLoader("__main__", path)
-    _Supervision(observe, stages, on_error).begin()
+    _Supervision(observe, stages, on_error, not no_repair).begin()
     try:
         with open(path, "rb") as file:
             code = compile(file.read(), path, "exec", dont_inherit=True)
@@ -67,6 +73,7 @@ class _Supervision:
     observe: bool
     stages: bool
     on_error: str | None
+    repair: bool
 
     def begin(self) -> None:
         set_on_error(self.on_error)
@@ -80,13 +87,13 @@ class _Supervision:
         multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {"mploader": self}
 
     def __reduce__(self) -> Any:
-        return _supervise_child, (self.observe, self.on_error)
+        return _supervise_child, (self.observe, self.on_error, self.repair)
 
     def _install(self) -> None:
         """Not before the script's first loader, so that torch is imported on its terms."""
         if not self._installed:
             self._installed = True
-            importlib.import_module("mploader.loader").install()
+            importlib.import_module("mploader.loader").install(self.repair)
 
     def _report(self) -> None:
         child = multiprocessing.parent_process() is not None
@@ -110,5 +117,5 @@ class _Supervision:
             report.echo([*lines, "  This process used no loader."], err=True)
 
 
-def _supervise_child(observe: bool, on_error: str | None) -> None:
-    _Supervision(observe, False, on_error).begin()
+def _supervise_child(observe: bool, on_error: str | None, repair: bool) -> None:
+    _Supervision(observe, False, on_error, repair).begin()

@@ -9,7 +9,11 @@
 ``resume``      states; ``resume_ledger`` counts batches, ``resume_marks`` reads generators
 ``uploading``   batches on a device
 ``fuse``        torchvision's datasets and transforms on our kernels
-``mistakes``    warnings about what torch lets pass
+``passes``      counts epochs, and moves a sampler on; ``dataset_epochs`` tells persistent workers
+``clones``      reseeds the generators that workers inherit
+``repeats``     refuses a stream that every worker reads whole
+``parts``       what a dataset or a sampler is built from
+``foreign``     workers that are not Python's own processes
 ``private``     every use of torch's private names
 """
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import numbers
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
@@ -12,11 +13,12 @@ from torch.utils.data import IterableDataset
 from mploader import checks
 from mploader.blocks.owned import fingerprint
 from mploader.device import Uploader
-from mploader.loader import gather, mistakes, private, resume, resume_marks, tolerant
+from mploader.loader import foreign, gather, private, resume, resume_marks, tolerant
+from mploader.loader.dataset_epochs import Snapshot
 from mploader.loader.iterators import InlineIterator, LoaderIterator, Memory
 from mploader.loader.parallel import WorkerIterator
 from mploader.loader.pipelines import PipelineBatches, unchanged
-from mploader.loader.resume_ledger import Ledger, is_seeded, samplers_of
+from mploader.loader.resume_ledger import Ledger, installed, is_seeded, option, samplers_of
 from mploader.loader.seeded import SeededIterator, SeededWorkerIterator
 from mploader.loader.uploading import DeviceBatches
 from mploader.pipeline.dataset import Dataset
@@ -38,6 +40,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     sample's error, or to "replace" or "skip" the sample. By default ``config`` says, and raises.
     With ``seed_batches``, random draws follow the batch's number and not the worker that makes it.
     ``prefetch_epochs`` adds to that persistent workers which begin the next epoch early.
+
+    Where torch silently repeats data, the batches differ: a shuffling ``DistributedSampler`` moves
+    to its next epoch unless one is set, generator objects are reseeded in workers, persistent
+    workers get the dataset's epoch, and a stream that every worker repeats is an error.
+    ``repair=False`` gives torch's batches there too.
     """
 
     def __init__(
@@ -65,11 +72,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         on_error: Literal["raise", "replace", "skip"] | None = None,
         seed_batches: bool = False,
         prefetch_epochs: bool = False,
+        repair: bool = True,
     ) -> None:
+        self.repair = checks.flag("repair", repair)
         self._device, self.on_error = device, on_error
         self.seed_batches = checks.flag("seed_batches", seed_batches)
         self.prefetch_epochs = checks.flag("prefetch_epochs", prefetch_epochs)
-        self._told_dataset: dict[str, int] = {}  # shared with the iterator
         self._dataset_was: Any = None  # when the persistent workers were last given an epoch
         is_stream = isinstance(dataset, IterableDataset) and not isinstance(
             dataset, PipelineBatches
@@ -89,6 +97,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.fuse = checks.flag("fuse", fuse) and not isinstance(dataset, Dataset)
         if isinstance(num_workers, str) and num_workers != "auto":
             raise ValueError(f'num_workers must be a number or "auto", but it is {num_workers!r}')
+        _check_workers(num_workers)
         of_workers: dict[str, Any] = {
             "timeout": timeout,
             "worker_init_fn": worker_init_fn,
@@ -129,27 +138,24 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         )
 
     def set_epoch(self, epoch: int) -> None:
-        """Call ``set_epoch`` on the samplers and the dataset, and on persistent workers' copies."""
+        """Call ``set_epoch`` on the samplers and the dataset. Persistent workers follow."""
         epoch = checks.integer("epoch", epoch)
-        Memory.of(self).passes = epoch
+        memory = Memory.of(self)
+        memory.passes.told, memory.sets_epoch = epoch, True
         for holder in (*samplers_of(self), self.dataset):
             if hasattr(holder, "set_epoch"):
                 holder.set_epoch(epoch)
-        if hasattr(self.dataset, "set_epoch"):
-            self._told_dataset["epoch"] = epoch
 
     def _review_workers(self) -> None:
         """Persistent workers have the dataset and the mode for bad samples that they began with."""
-        was, epoch = self._dataset_was, getattr(self.dataset, "__dict__", {}).get("epoch")
-        epoch = epoch if type(epoch) is int else None
-        now = self._dataset_was = fingerprint(self.dataset) if self.prefetch_epochs else epoch
+        was = self._dataset_was
+        if self.prefetch_epochs:
+            self._dataset_was = fingerprint(self.dataset), fingerprint(self.collate_fn)
         if self._iterator is None:
             return
-        stale = self.prefetch_epochs and now != was
-        if stale or getattr(self._iterator, "policy", None) != tolerant.policy_of(self):
+        policy = getattr(self._iterator, "policy", None)
+        if self._dataset_was != was or policy != tolerant.policy_of(self):
             private.drop_iterator(self)
-        elif now != was and now != self._told_dataset.get("epoch"):
-            Memory.of(self).watch.say(mistakes.MISSED_EPOCH)
 
     def __iter__(self) -> Any:
         if self.persistent_workers:
@@ -160,7 +166,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             return super().__iter__()
         memory = Memory.of(self)
         memory.uploader = memory.uploader or Uploader(self._device)
-        return DeviceBatches(super().__iter__(), memory.uploader, memory, self.num_workers > 0)
+        ahead = self.num_workers > 0 and not foreign.is_foreign(self.multiprocessing_context)
+        return DeviceBatches(super().__iter__(), memory.uploader, memory, ahead)
 
     def bad_samples(self) -> BadSamples:
         """The samples that it has replaced or skipped, in all of its epochs."""
@@ -176,14 +183,22 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if memory.loaded:
             return resume_marks.fresh(memory.loaded.state)
         ledger = memory.ledger or Ledger(self)
-        return resume.save(self, ledger, memory.behind or ledger.bookmark())
+        state = resume.save(self, ledger, memory.behind or ledger.bookmark(), memory.passes)
+        state["drawn"] = dict(memory.drawn_from(self.dataset))
+        return state | {"lost count": True} if memory.lost_count else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next loop the rest of the epoch in which ``state`` was saved."""
         if isinstance(self.dataset, PipelineBatches):
             self.dataset.load(state)
             return
-        Memory.of(self).move_on(None, resume.Loaded(self, state))
+        memory, loaded = Memory.of(self), resume.Loaded(self, state)
+        memory.move_on(None, loaded)
+        memory.passes.load(self, Ledger(self), loaded.state.get("passes"))
+        (drawn := memory.drawn_from(self.dataset)).clear()
+        drawn.update(loaded.state.get("drawn", {}))
+        memory.dataset_was = Snapshot(self.dataset) if self.persistent_workers else None
+        memory.lost_count = False
         private.drop_iterator(self)
 
 
@@ -193,6 +208,11 @@ def _refuse_for_pipeline(options: dict[str, Any]) -> None:
             f"a pipeline has its own order and workers, so {', '.join(given)} cannot apply. "
             "Use its sampler and operators, and mploader.config."
         )
+
+
+def _check_workers(count: Any) -> None:
+    if isinstance(count, numbers.Integral) and int(count) > checks.MOST_WORKERS:
+        checks.workers("num_workers", count)
 
 
 def _auto_workers(dataset: Any, needs_none: bool) -> int:
@@ -212,7 +232,8 @@ class _WorkersWithOptions(tolerant.TolerantIterator, SeededWorkerIterator):
     """The same with workers."""
 
 
-def _start(loader: torch.utils.data.DataLoader[Any]) -> LoaderIterator:
+def _start(loader: torch.utils.data.DataLoader[Any]) -> LoaderIterator | foreign.ForeignIterator:
+    _check_workers(loader.num_workers)  # it may have been assigned, or be torch's own loader
     if Memory.of(loader).ledger is None:
         resume.take_from_lightning(loader)
     loaded = Memory.of(loader).loaded
@@ -221,16 +242,35 @@ def _start(loader: torch.utils.data.DataLoader[Any]) -> LoaderIterator:
     if loader.num_workers == 0:
         return InlineIterator(loader) if plain else _InlineWithOptions(loader)
     loader.check_worker_number_rationality()
+    if foreign.is_foreign(loader.multiprocessing_context):
+        if not plain or option(loader, "fuse") or (loaded and loaded.under_way):
+            raise ValueError(
+                "on_error, seed_batches, prefetch_epochs, fuse and resuming within an epoch need "
+                f"Python's own processes as workers, but {type(loader.multiprocessing_context)} "
+                "makes others. Leave out multiprocessing_context."
+            )
+        if loaded:
+            loaded.settle_between_epochs(Ledger(loader))
+        return foreign.ForeignIterator(loader)
     return WorkerIterator(loader) if plain else _WorkersWithOptions(loader)
 
 
-def install() -> None:
+def install(repair: bool = True) -> None:
     """Make every torch ``DataLoader`` in this process run on mploader, from its next epoch on.
 
     That includes those that exist already, and those that Accelerate and ``Trainer`` build.
     Persistent workers that have started carry on as they are. Each loader also gains
     ``state_dict`` and ``load_state_dict``.
+
+    Args:
+        repair: False gives torch's batches from every loader, even where torch repeats data.
+
+    Example:
+        >>> import mploader
+        >>> mploader.install()
+        >>> mploader.uninstall()
     """
+    installed["repair"] = checks.flag("repair", repair)
     private.set_engine(torch.utils.data.DataLoader, _start)
     for name in _STATE_METHODS:
         setattr(torch.utils.data.DataLoader, name, vars(DataLoader)[name])
@@ -238,6 +278,7 @@ def install() -> None:
 
 def uninstall() -> None:
     """Undo ``install``."""
+    installed["repair"] = True
     private.set_engine(torch.utils.data.DataLoader, None)
     for name in _STATE_METHODS:
         if name in vars(torch.utils.data.DataLoader):

@@ -54,7 +54,7 @@ class Recipe:
         fetch = self.fetcher(pool, keeper, words).fetch
         if not self.seeded:
             return fetch
-        generators = list(keeper.generators.values())
+        generators = list(keeper.of_dataset.values())
         generators += [rng for _, rng in generators_in(self.collate_fn, "collate_fn")]
 
         def fetch_seeded(request: Request) -> Any:
@@ -146,12 +146,20 @@ class StreamFetcher(_Fetcher):
     def __init__(self, recipe: Recipe, pool: slots.Pool, keeper: Keeper, words: Any) -> None:
         super().__init__(recipe, pool, words)
         self._stream: Iterator[Any] = iter(recipe.dataset)
-        self._keeper = keeper
+        self._keeper, self._is_first = keeper, True
         keeper.opened(self._stream)
 
     def fetch(self, keys: Any) -> Any:
         if self._keeper.spent:
             raise StopIteration
+        if self._is_first:
+            self._is_first = False
+            batch = self._read(keys)
+            self._keeper.note_first_batch()
+            return batch
+        return self._read(keys)
+
+    def _read(self, keys: Any) -> Any:
         stream = self._stream
         if not self._recipe.batched:
             return self._collate(next(stream))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import os
+import sys
 import threading
 import time
 import warnings
@@ -14,13 +16,17 @@ import torch
 from torch.utils.data import DataLoader
 
 from mploader import tracing
-from mploader.loader import fuse, mistakes, private, resume_marks
+from mploader.loader import clones, fuse, private, resume_marks
+from mploader.loader.dataset_epochs import Snapshot
 from mploader.loader.fetch import Recipe
+from mploader.loader.passes import Passes
 from mploader.loader.resume import Loaded
 from mploader.loader.resume_ledger import Ledger
 from mploader.loader.resume_marks import Bookmark, Mark
 from mploader.workers import slots
 from mploader.workers.processes import Depot
+
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 
 
 class Reserve:
@@ -42,9 +48,13 @@ class Memory:
     """What a loader keeps from one epoch to the next."""
 
     def __init__(self) -> None:
-        self.reserve, self.watch = Reserve.shared(), mistakes.Watch()
+        self.reserve, self.passes = Reserve.shared(), Passes()
+        self.drawn: clones.Drawn | None = None
+        self.dataset_was: Snapshot | None = None  # as the persistent workers have it
+        self.sets_epoch = False  # the loader's ``set_epoch`` has been called
+        self.lost_count = False  # torch's workers are in the middle of a pass
+        self._warned = False
         self.ledger: Ledger | None = None
-        self.passes = 0
         self.loaded: Loaded | None = None  # until a pass has been asked for a batch
         self.behind: dict[str, Any] | None = None  # the bookmark, while a batch is read ahead
         self.uploader: Any = None  # kept, since it learns whether pages may be locked
@@ -54,6 +64,21 @@ class Memory:
 
     def move_on(self, ledger: Ledger | None, loaded: Loaded | None = None) -> None:
         self.ledger, self.loaded, self.behind = ledger, loaded, None
+
+    def drawn_from(self, dataset: Any) -> clones.Drawn:
+        if self.drawn is None:
+            self.drawn = clones.drawn_from(dataset)
+        return self.drawn
+
+    def warn_once(self, message: str) -> None:
+        """At the user's own line."""
+        if self._warned:
+            return
+        self._warned = True
+        frame, level = sys._getframe(), 1
+        while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+            frame, level = frame.f_back, level + 1
+        warnings.warn(message, stacklevel=level)
 
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> Memory:
@@ -79,6 +104,7 @@ class LoaderIterator(private.BaseIterator):
         self._loader = loader if loaded else None
         self._resumes = bool(loaded and (loaded.under_way or loaded.keeps_seeds))
         self._postponed: Mark = {}  # the global generators, as the first batch is to leave them
+        self._pass = memory.passes.begin(loader, self._ledger, bool(loaded and loaded.under_way))
         self._epochs = self._ledger.epochs() if loaded else []
         if loaded:
             self._leaves = loaded.globals_to_leave
@@ -94,7 +120,7 @@ class LoaderIterator(private.BaseIterator):
         self._ledger.seeds = [self.base_seed, self.shared_seed]
         fuses = getattr(loader, "fuse", False) is True
         if fuses and (remark := fuse.prepare(self.dataset, loader.num_workers > 0)):
-            self._memory.watch.say("{}", remark)
+            memory.warn_once(remark)
         recipe = Recipe(
             self.dataset,
             loader.collate_fn,
@@ -112,12 +138,12 @@ class LoaderIterator(private.BaseIterator):
     def _begin_epoch(self) -> Iterator[Any]:
         """The keys of each batch."""
         self.delivered = 0
-        self._memory.passes += 1
-        self._order = self._memory.watch.epoch_begins(self.index_sampler)
         if not self._resumes:
             return self._ledger.keys(self.sampler_iterator, self.batched)
         self._resumes, self.delivered = False, self._ledger.taken
-        return self._ledger.remaining_keys(self.batched)
+        keys = self._ledger.remaining_keys(self.batched)
+        self._pass = self._memory.passes.resumed(self.dataset)
+        return keys
 
     def _settle(self, loaded: Loaded) -> None:
         """Leave this process as it was when the state was saved."""
@@ -153,6 +179,7 @@ class LoaderIterator(private.BaseIterator):
             self._ledger.set_epochs([ours if ours != saved else None for ours, saved in pairs])
             if not self.is_latest:
                 raise
+            self._memory.passes.nothing_was_left()
         self.rewind(loader)
         return self._next_batch()
 
@@ -170,7 +197,7 @@ class LoaderIterator(private.BaseIterator):
 
     def _end_epoch(self) -> None:
         self._ledger.under_way = False
-        self._memory.watch.epoch_ends(self._order)
+        self._pass.count()
 
     def _next_batch(self) -> Any:
         raise NotImplementedError
@@ -202,6 +229,8 @@ class LoaderIterator(private.BaseIterator):
                     batch = self._next_batch()
                 self._waits.note(asked, time.perf_counter(), starts)
                 self.delivered += 1
+                if self._pass.is_open:
+                    self._pass.note(self._ledger.taken)
             if (length := self.stated_length) is not None and self.delivered > length:
                 warnings.warn(
                     f"Length of IterableDataset {self.dataset} was reported to be {length}, but "

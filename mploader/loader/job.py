@@ -12,19 +12,22 @@ from typing import Any, NamedTuple
 import numpy.random  # NumPy would load it on first use, again in each worker
 import torch
 
-from mploader.loader import gather, mistakes, private, tensors
+from mploader.loader import clones, dataset_epochs, gather, private, repeats, tensors
 from mploader.loader.fetch import Recipe
-from mploader.loader.resume_marks import Bookmark, Keeper, Mark
+from mploader.loader.resume_marks import Bookmark, Keeper, Mark, state_of
+from mploader.loader.sampling import Request
 from mploader.workers import enclosing, slots, status
 from mploader.workers.errors import Failure
 
+_PLACES = {"spent", "own state", "iterator", "first state"}  # all else in a mark is a generator
+
 
 class Rewind(NamedTuple):
-    """The task that starts a persistent worker's next pass over a stream, or in a new epoch."""
+    """The task that starts a persistent worker's next pass."""
 
     shared_seed: int | None
-    epoch: int | None = None  # for the dataset's ``set_epoch``
-    pass_number: int = 0
+    pass_number: int
+    settings: list[dataset_epochs.Setting]
 
 
 class StreamEnded:
@@ -37,13 +40,6 @@ class Raised(NamedTuple):
     failure: Failure
     trace: str
     place: int | None
-
-
-class Inspected(NamedTuple):
-    """A worker's first batch, with what it noticed while making it."""
-
-    batch: Any
-    findings: mistakes.Findings
 
 
 class Marked(NamedTuple):
@@ -61,9 +57,11 @@ class Job:
     shared_seed: int | None
     rank_of_world: tuple[int, int]
     worker_init_fn: Callable[[int], Any] | None
-    checks: mistakes.Checks
     bookmarks: list[Bookmark]  # of each worker, if it resumes
-    pass_number: int = 0
+    pass_number: int
+    rank: int
+    drawn: clones.Drawn | None  # None leaves generator objects as they are
+    checks_stream: bool
 
     def __call__(self, number: int) -> Callable[[Any], Any]:
         return _Worker(self, number).run
@@ -93,29 +91,49 @@ class _Worker:
         numpy.random.seed(numpy.random.SeedSequence(entropy).generate_state(4))
         if job.shared_seed is not None:
             private.seed_datapipe(dataset, job.shared_seed)
-        private.set_worker_info(id=number, num_workers=job.workers, seed=seed, dataset=dataset)
+        self._witness = self._clones = None
+        if job.checks_stream:
+            self._witness = repeats.Witness(dataset, job.worker_init_fn, bool(job.bookmarks))
+        on_number = self._witness.saw_number if self._witness else None
+        private.set_worker_info(
+            on_number, id=number, num_workers=job.workers, seed=seed, dataset=dataset
+        )
         private.redirect_shared_storage(tensors.slot_storage)
-        self._keeper = Keeper(dataset)
+        self._keeper = Keeper(dataset, job.recipe.collate_fn)
         self._draws_nothing = job.recipe.is_default and gather.can_gather(dataset)
-        watched = not job.recipe.seeded  # which reseeds every generator
-        self._inspector = job.checks.inspector(number, job.workers, dataset) if watched else None
+        self._born: tuple[Mark, Mark] | None = None
         try:
             if private.is_datapipe(dataset):
                 private.shard_datapipe(dataset, *job.rank_of_world, number)
-            if job.worker_init_fn is not None:
-                job.worker_init_fn(number)
-            if self._inspector:
-                self._inspector.excuse_reseeded()
+            self._initialise(job)
+            if self._witness:
+                self._witness.listen()
             self._fetch = self._resume(job.bookmarks[number]) if job.bookmarks else self._open()
             self._keeper.start()
         except Exception as error:
             self._refusal = self._raised(error)
 
+    def _initialise(self, job: Job) -> None:
+        dataset, number, init = job.recipe.dataset, self._number, job.worker_init_fn
+        if job.drawn is not None and (inherited := self._keeper.generators):
+            self._clones = clones.Clones(inherited)
+        if init is not None:
+            init(number)
+            self._keeper = Keeper(dataset, job.recipe.collate_fn)  # it may have made others
+        if self._clones and job.drawn is not None:
+            # The function may have seeded the first worker's to the very state that it had.
+            keeps_first = number == 0 and (job.workers == 1 or init is not None)
+            start = clones.Start(job.base_seed, job.pass_number, job.rank, number, keeps_first)
+            self._clones.reseed(dataset, start, job.drawn)
+        if self._is_stream and not job.bookmarks and self._keeper.generators:
+            own = {name: state_of(rng) for name, rng in self._keeper.generators.items()}
+            alike = self._clones.alike if self._clones else ()
+            self._born = own, {name: own[name] for name in own if name in alike}
+
     def _open(self) -> Callable[[Any], Any]:
         return self._recipe.open(slots.current_pool(), self._keeper, status.words)
 
     def _resume(self, at: Bookmark) -> Callable[[Any], Any]:
-        self._inspector = None  # restored generators would look like cloned ones
         if self._is_stream:
             return self._keeper.reopen(at, self._open, {})
         self._keeper.restore(at.latest)
@@ -126,35 +144,51 @@ class _Worker:
             return self._rewind(*task)
         if self._refusal is not None:
             return self._refusal
+        if type(task) is Request and self._recipe.seeded:  # it may be of the next pass
+            enclosing.enter_loader_pass(task.pass_number)
         answer = self._answer(task)
-        if self._draws_nothing or not (moved := self._keeper.moved()):
+        if self._draws_nothing:
             return answer
-        return Marked(answer, moved)
+        moved = self._keeper.moved()
+        if self._witness or self._clones or self._born:
+            moved = (moved or {}) | self._news(moved or {})
+        return Marked(answer, moved) if moved else answer
+
+    def _news(self, moved: Mark) -> Mark:
+        """What the main process is to learn besides the marks."""
+        news: Mark = {"born": self._born}
+        if self._born:  # opening the stream may have drawn from them
+            now = {name: state_of(rng) for name, rng in self._keeper.generators.items()}
+            moved = moved | {name: now[name] for name in now if now[name] != self._born[0][name]}
+        self._born = None
+        if self._clones:
+            news["drawn"] = self._clones.news(moved)
+        if self._witness:
+            news["traits"] = self._witness.news(bool(moved.keys() - _PLACES))
+        return {name: value for name, value in news.items() if value}
 
     def _answer(self, task: Any) -> Any:
         try:
-            batch = self._fetch(task)
+            return self._fetch(task)
         except Exception as error:
             if self._is_stream and isinstance(error, StopIteration):
                 self._refusal, self._keeper.spent = StreamEnded(), True
                 return self._refusal
             return self._raised(error)
-        if self._inspector:
-            inspector, self._inspector = self._inspector, None
-            return Inspected(batch, inspector.findings(batch))
-        return batch
 
-    def _rewind(self, shared_seed: int | None, epoch: int | None, pass_number: int) -> None:
+    def _rewind(
+        self, shared_seed: int | None, pass_number: int, settings: list[dataset_epochs.Setting]
+    ) -> None:
         enclosing.enter_loader_pass(pass_number)
         if type(self._refusal) is Raised:
             return
         self._refusal = None
         try:
-            if epoch is not None:
-                self._recipe.dataset.set_epoch(epoch)
+            dataset_epochs.apply(self._recipe.dataset, settings)
             if shared_seed is not None:
                 private.seed_datapipe(self._recipe.dataset, shared_seed)
-            self._fetch = self._open()
+            if self._is_stream or settings:
+                self._fetch = self._open()
         except Exception as error:
             self._refusal = self._raised(error)
 

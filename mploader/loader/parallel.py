@@ -15,12 +15,14 @@ from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader
 
-from mploader import config
+from mploader import config, ranks
 from mploader.blocks import streaming
-from mploader.loader import forkserver, private, resume_marks, sampling, tensors
+from mploader.loader import clones, forkserver, private, repeats, resume_marks, sampling, tensors
+from mploader.loader.dataset_epochs import Setting, Snapshot
 from mploader.loader.iterators import LoaderIterator
-from mploader.loader.job import Inspected, Job, Marked, Raised, Rewind, StreamEnded
+from mploader.loader.job import Job, Marked, Raised, Rewind, StreamEnded
 from mploader.loader.pinning import Pinner
+from mploader.loader.resume_ledger import option, repairs
 from mploader.loader.resume_marks import Bookmark, Mark
 from mploader.workers import interrupts, system
 from mploader.workers.errors import WorkerDied
@@ -49,9 +51,11 @@ class WorkerIterator(LoaderIterator):
         self._numbers: dict[Ticket, int] = {}  # in the sampler's order, if they may leave it
         self._restarts, self._restarted_at = config.current().restart_workers is True, -1
         self._finalizer: Any = None
+        self._check: repeats.Check | None = None
         loaded = self._loaded if self._resumes else None
         try:
             self._plan_workers(loader)
+            settings = self._dataset_changes(loader)
             self._start_workers(self._bookmarks(self._ledger.under_way) if self._resumes else [])
             if loaded is None:
                 self._ledger.open()
@@ -64,7 +68,7 @@ class WorkerIterator(LoaderIterator):
                 self._settle(loaded)
                 if not loaded.under_way:  # the persistent workers are as the last epoch left them
                     self._resumes = False
-                    self._begin_again(loader)
+                    self._begin_again(loader, settings or [])
         except BaseException as error:
             self._stop_for(error)
             raise
@@ -91,7 +95,8 @@ class WorkerIterator(LoaderIterator):
         ):
             streaming.prepare()
         resume_marks.prepare()
-        checks = self._memory.watch.checks(self._recipe.is_stream, self._size, self._persistent)
+        self._drawn = self._memory.drawn_from(self.dataset)
+        reseeds = self._ledger.reseeds and not self._recipe.seeded  # which seeds every generator
         self._job = Job(
             self._recipe,
             self._size,
@@ -99,16 +104,29 @@ class WorkerIterator(LoaderIterator):
             self.shared_seed,
             self.rank_of_world,
             loader.worker_init_fn,
-            checks,
             [],
-            self._memory.passes,
+            self._pass.number,
+            ranks.place().rank,
+            dict(self._drawn) if reseeds else None,
+            self._recipe.is_stream and self._size > 1 and repairs(loader),
         )
         describe = functools.partial(_describe, self._recipe.is_stream, self.batched)
         self._policy = Policy(describe, config.current().stall_warning_s)
 
+    def _dataset_changes(self, loader: DataLoader[Any]) -> list[Setting] | None:
+        """What persistent workers' copies lack, or None if only new workers can have it."""
+        if not self._persistent or option(loader, "prefetch_epochs"):  # which sees every change
+            return []
+        was, now = self._memory.dataset_was, Snapshot(self.dataset)
+        if was is not None and not (repairs(loader) or self._memory.sets_epoch):
+            return []
+        self._memory.dataset_was = now
+        return now.changes_since(was) if was else []
+
     def _start_workers(self, bookmarks: list[Bookmark]) -> None:
+        now: dict[str, Any] = {"shared_seed": self.shared_seed, "pass_number": self._pass.number}
         self._executor = ProcessExecutor(
-            dataclasses.replace(self._job, bookmarks=bookmarks, shared_seed=self.shared_seed),
+            dataclasses.replace(self._job, bookmarks=bookmarks, **now),
             self._size,
             self._context,
             restart=False,
@@ -144,24 +162,27 @@ class WorkerIterator(LoaderIterator):
             self._turn = threading.RLock()
         with self._turn:
             try:
-                if self._memory.loaded or self._failure or self._executor.closed:
+                unfit = self._memory.loaded or self._failure or self._executor.closed
+                if unfit or (settings := self._dataset_changes(loader)) is None:
                     self.close()  # only new workers can take a loaded state
                     WorkerIterator.__init__(self, loader)
                 else:
                     self._memory.move_on(self._ledger)
-                    self._begin_again(loader)
+                    self._pass = self._memory.passes.begin(loader, self._ledger)
+                    self._begin_again(loader, settings)
             except BaseException as error:
                 self._stop_for(error)
                 raise
 
-    def _begin_again(self, loader: DataLoader[Any]) -> None:
+    def _begin_again(self, loader: DataLoader[Any], settings: list[Setting]) -> None:
         self._drain()
         self._ledger.open()
         self.restart_sampler(loader)
         self._ledger.seeds = [self.base_seed, self.shared_seed]
-        rewind = Rewind(self.shared_seed, self._ledger.dataset_epoch(), self._memory.passes)
-        self._pending += [self._submit(rewind, worker) for worker in range(self._size)]
-        self._drain()
+        if settings or not self._recipe.seeded:  # whose tasks name their pass
+            rewind = Rewind(self.shared_seed, self._pass.number, settings)
+            self._pending += [self._submit(rewind, worker) for worker in range(self._size)]
+            self._drain()
         self._fill()
 
     def _drain(self) -> None:
@@ -190,6 +211,14 @@ class WorkerIterator(LoaderIterator):
         if fresh:
             ledger.workers_begin()
             ledger.note_first()
+        if self._job.checks_stream:
+            size = self._recipe.batch_size or 1
+            self._check = repeats.Check(
+                self.dataset,
+                size,
+                ledger.counts,
+                lambda worker: ledger.latest[worker].get("traits"),
+            )
         self._asked, self._given = ledger.taken, frozenset(ledger.extra)
         workers = itertools.cycle(range(self._size))
         self._turns = itertools.islice(workers, ledger.turn % self._size, None)
@@ -242,6 +271,8 @@ class WorkerIterator(LoaderIterator):
                 raise
             if self._moved:
                 self._absorb(ticket)
+            if self._check:
+                self._compare(self._check, ticket.worker, answer)
             if type(answer) is StreamEnded:
                 if self._loads.pop(worker, None) is not None:  # type: ignore[arg-type]
                     self._ask()
@@ -258,8 +289,27 @@ class WorkerIterator(LoaderIterator):
             self.close()
         raise StopIteration
 
+    def _compare(self, check: repeats.Check, worker: Any, answer: Any) -> None:
+        if type(answer) is Raised:
+            return
+        try:
+            if type(answer) is StreamEnded:
+                check.end(worker)
+            else:
+                check.see(worker, answer.result if self._pinner else lambda: answer)
+        except RuntimeError as error:
+            self._stop_for(error)
+            raise
+
     def _absorb(self, ticket: Any) -> None:
         if moved := self._moved.pop(ticket, None):
+            if "drawn" in moved:
+                note = functools.partial(clones.note, self._drawn, moved.pop("drawn"))
+                # A stream's order may follow from it, and a look on one rank must not change that.
+                if self._recipe.is_stream:
+                    self._pass.once_counted(note)
+                else:
+                    note()
             self._ledger.absorb(ticket.worker, moved)
 
     def _count_off(self, ticket: Any) -> None:
@@ -323,9 +373,6 @@ class WorkerIterator(LoaderIterator):
 
     def _take(self, ticket: Ticket) -> Any:
         answer = self._unmarked(ticket)
-        if type(answer) is Inspected:
-            self._memory.watch.review(answer.findings)
-            answer = answer.batch
         if self._pinner and type(answer) not in (StreamEnded, Raised):
             return self._pinner.submit(answer)
         return answer

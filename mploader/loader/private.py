@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import sys
 import types
@@ -13,7 +14,11 @@ import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, graph_settings
 from torch.utils.data._utils import collate, pin_memory, worker
-from torch.utils.data.dataloader import _BaseDataLoaderIter, _sharding_worker_init_fn
+from torch.utils.data.dataloader import (
+    _BaseDataLoaderIter,
+    _MultiProcessingDataLoaderIter,
+    _sharding_worker_init_fn,
+)
 
 Rules = dict[Any, Callable[..., Any]]
 
@@ -133,6 +138,38 @@ class BaseIterator(_BaseDataLoaderIter):
         self.close()
 
 
+class TorchIterator(_MultiProcessingDataLoaderIter):
+    """Torch's own workers."""
+
+    def again(self, loader: DataLoader[Any]) -> None:
+        """Persistent workers are about to begin another epoch."""
+
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        if not first_iter:
+            self.again(loader)
+        super()._reset(loader, first_iter)
+
+
+def collectives() -> int:
+    """How many collectives this rank has begun with all the others. Asking waits for nothing."""
+    distributed, count = torch.distributed, 0
+    if distributed.is_available() and distributed.is_initialized():
+        world = distributed.get_world_size()
+        for group in list(distributed.distributed_c10d._world.pg_map):
+            with contextlib.suppress(RuntimeError):  # its backend does not count them
+                count += group._get_sequence_number_for_group() if group.size() == world else 0
+    return count
+
+
+def first_to_say(key: str, value: str) -> str:
+    """The value that the first rank to come gave for ``key``."""
+    try:
+        store = torch.distributed.distributed_c10d._get_default_store()
+        return store.compare_set(key, "", value).decode()
+    except RuntimeError:  # the rank that held the store has finished
+        return value
+
+
 def is_datapipe(dataset: object) -> bool:
     return isinstance(dataset, DATAPIPES)
 
@@ -148,9 +185,20 @@ def seed_datapipe(dataset: Any, seed: int) -> None:
     graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed))
 
 
-def set_worker_info(**fields: Any) -> None:
-    """Give torch's ``get_worker_info`` its answer in this process."""
-    worker._worker_info = worker.WorkerInfo(**fields)
+class _NotedInfo(worker.WorkerInfo):
+    on_number: Callable[[], None]
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "id":
+            _NotedInfo.on_number()
+        return super().__getattribute__(name)
+
+
+def set_worker_info(on_number: Callable[[], None] | None, **fields: Any) -> None:
+    """Give ``get_worker_info`` its answer in this process. Reading its id calls ``on_number``."""
+    worker._worker_info = (_NotedInfo if on_number else worker.WorkerInfo)(**fields)
+    if on_number:
+        _NotedInfo.on_number = on_number
 
 
 def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> None:

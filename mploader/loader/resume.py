@@ -14,6 +14,7 @@ import torch.distributed
 from torch.utils.data import DataLoader
 
 from mploader.loader import resume_marks as marks
+from mploader.loader.passes import Passes
 from mploader.loader.resume_ledger import Ledger, is_seeded
 from mploader.loader.resume_marks import Mark
 
@@ -90,10 +91,13 @@ def held_by(fetcher: Any) -> int:
     return len(getattr(fetcher, "batches", ()))
 
 
-def save(loader: DataLoader[Any], ledger: Ledger, where: dict[str, Any]) -> dict[str, Any]:
+def save(
+    loader: DataLoader[Any], ledger: Ledger, where: dict[str, Any], passes: Passes
+) -> dict[str, Any]:
     fetcher = lightning_fetcher()
     held = held_by(fetcher)
-    if getattr(fetcher, "done", False) and not held and not ledger.is_stream:
+    finished = bool(getattr(fetcher, "done", False)) and not held and not ledger.is_stream
+    if finished:
         where = ledger.bookmark(finished=True)  # it counts, and never asks past the last batch
     state = {
         _VERSION_KEY: STATE_VERSION,
@@ -102,6 +106,7 @@ def save(loader: DataLoader[Any], ledger: Ledger, where: dict[str, Any]) -> dict
         "rank": _rank(),
         "workers": [loader.num_workers, loader.persistent_workers],
         "where": where,
+        "passes": passes.save(loader.dataset, finished),
         "now": ledger.keeper.mark() if ledger.keeper else marks.global_mark(),
     }
     return marks.fresh(state)
@@ -113,6 +118,12 @@ def _check(state: Any, identity: dict[str, Any]) -> None:
     if state[_VERSION_KEY] != STATE_VERSION:
         raise ValueError(
             f"the state has version {state[_VERSION_KEY]!r}, and we read version {STATE_VERSION}"
+        )
+    if state.get("lost count"):
+        raise ValueError(
+            "the state is from the middle of an epoch whose workers were not Python's own "
+            "processes, so it has no place. Leave out multiprocessing_context, or save between "
+            "epochs."
         )
     for part in ("data", "order") if state["where"]["under_way"] else ("data",):
         theirs, ours = state["identity"][part], identity[part]
@@ -174,6 +185,11 @@ class Loaded:
             where["opening"] = where["opening"] | {"place": {}, "own state": None}
         if self.lowered or not self.same_rank:
             where["place"] = {}
+
+    def settle_between_epochs(self, ledger: Ledger) -> None:
+        """For an iterator that is not ours."""
+        ledger.load_place(self.where["place"] if self.same_rank else {})
+        marks.set_generators(self.globals_to_leave | self.where["own"], ledger.generators())
 
     @property
     def dataset_mark(self) -> Mark:

@@ -14,11 +14,16 @@ from mploader.loader import sampling
 from mploader.loader.resume_marks import Keeper, Mark
 
 _MOST_SAMPLERS = 8
+installed = {"repair": True}  # as ``install`` was told
 
 
 def option(loader: DataLoader[Any], name: str) -> Any:
     """One of our own arguments. After ``install``, another class may mean something else by it."""
     return vars(loader).get(name) if "_device" in vars(loader) else None
+
+
+def repairs(loader: DataLoader[Any]) -> bool:
+    return installed["repair"] and option(loader, "repair") is not False
 
 
 def is_seeded(loader: DataLoader[Any]) -> bool:
@@ -50,10 +55,9 @@ class Ledger:
         self.size, self.persistent = loader.num_workers, loader.persistent_workers
         self.is_stream = isinstance(loader.dataset, IterableDataset)
         self.samplers = samplers_of(loader)
-        self.keeper = None if self.size else Keeper(loader.dataset)
+        self.keeper = None if self.size else Keeper(loader.dataset, loader.collate_fn)
         self.identity: dict[str, Any] | None = None  # found when a state is first asked for
         self._loader_generator = loader.generator
-        self._told: dict[str, int] = vars(loader).get("_told_dataset", {})
         self._dated = list(self.samplers)
         if hasattr(type(loader.dataset), "set_epoch"):
             self._dated.append(loader.dataset)
@@ -67,6 +71,7 @@ class Ledger:
         self.openings: list[Mark] = []
         self.under_way = False
         self.offers_spares = False
+        self.reseeds = repairs(loader)  # the workers' generators
         self.order_seed: int | None = None  # in place of the global generators, for the sampler
         self._clear()
 
@@ -78,9 +83,10 @@ class Ledger:
         self.opening: Mark = {}  # just before the sampler or the stream was opened
         self.first: Mark = {}  # just before it was first asked
         self._places: dict[int, Mark] = {}  # of a stateful sampler, by the keys that it had given
+        self._first_place: Mark = {}
 
     def workers_begin(self) -> None:
-        self.openings = [mark | {"spent": False} for mark in self.latest]
+        self.openings = [mark | {"spent": False, "first state": None} for mark in self.latest]
         self.latest = list(self.openings)
 
     def generators(self) -> dict[str, Any]:
@@ -95,10 +101,6 @@ class Ledger:
         """What ``set_epoch`` has set, on each sampler and on the dataset."""
         epochs = (getattr(holder, "epoch", None) for holder in self._dated)
         return [epoch if type(epoch) is int else None for epoch in epochs]
-
-    def dataset_epoch(self) -> int | None:
-        """What the loader's ``set_epoch`` has told the dataset."""
-        return self._told.get("epoch")
 
     def set_epochs(self, epochs: list[int | None]) -> None:
         for holder, now, epoch in zip(self._dated, self.epochs(), epochs, strict=False):
@@ -136,7 +138,8 @@ class Ledger:
     def keys(self, iterator: Iterator[Any], batched: bool) -> Iterator[Any]:
         """The keys of each batch, from the sampler's fresh ``iterator``."""
         outer = self.samplers[0]
-        keys = sampling.quickened(outer, iterator) if batched else iterator
+        keys = sampling.unrewound(iterator)
+        keys = sampling.quickened(outer, keys) if batched else keys
         own = iterator if iterator is not outer and marks.is_stateful(iterator) else None
         if self.order_seed is not None:
             keys = sampling.begun_with(self.order_seed, keys)
@@ -159,6 +162,8 @@ class Ledger:
         for batch in keys:
             given += 1
             place = self._places[given] = self._place(own)
+            if given == 1:
+                self._first_place = dict(place)
             # A short batch has run the sampler to its end, where it may have rewound itself.
             if type(outer) is BatchSampler and len(sampling.unpacked(batch)) < outer.batch_size:
                 place["spent"] = True
@@ -179,6 +184,11 @@ class Ledger:
             self.taken += 1
 
     def absorb(self, worker: int, moved: Mark) -> None:
+        if born := moved.pop("born", None):  # a generator that has no seed would be another
+            self.openings = [
+                (born[0] if number == worker else born[1]) | mark
+                for number, mark in enumerate(self.openings)
+            ]
         self.latest[worker] = self.latest[worker] | moved
 
     def bookmark(self, finished: bool = False) -> dict[str, Any]:
@@ -188,45 +198,71 @@ class Ledger:
         where["epochs"] = self.epochs()
         where["place"] = self._places.get(self.taken, {}) if under_way else self._place()
         if under_way or (self.persistent and self.seeds):
-            where |= {"seeds": self.seeds, "latest": list(self.latest)}
+            where |= {"seeds": self.seeds, "latest": list(self.latest), "reseeds": self.reseeds}
         if under_way:
             where |= {"taken": self.taken, "extra": sorted(self.extra), "turn": self.turn}
             where |= {"opening": self.opening, "first": self.first, "counts": list(self.counts)}
             where["openings"] = self.openings if self.is_stream else []
-            where["left over"] = self.left_over
+            where |= {"left over": self.left_over, "first place": self._first_place}
         return where
 
     def adopt(self, where: dict[str, Any]) -> None:
         """Carry on from a bookmark."""
-        self.latest = list(where["latest"])
+        self.latest, self.reseeds = list(where["latest"]), where.get("reseeds", False)
         self.under_way = where["under_way"]
         if self.under_way:
             self.taken, self.extra, self.turn = where["taken"], set(where["extra"]), where["turn"]
             self.opening, self.first = where["opening"], where["first"]
             self.counts, self.openings = list(where["counts"]), where["openings"]
             self._places, self.left_over = {self.taken: where["place"]}, where["left over"]
+            self._first_place = where.get("first place", {})
 
     def remaining_keys(self, batched: bool) -> Iterator[Any]:
         """The sampler as it was after ``taken`` batches: by its own state, or drawn again."""
         place = self._places[self.taken]
-        knows = bool(place) and None not in place.values()
+        if place and None not in place.values() and (keys := self._keys_at(place, batched)):
+            return keys
         self._recall(self.opening)
-        self.load_place(place if knows else self.opening["place"])
-        if place.get("spent") and knows:
-            return iter(())
-        iterator = iter(self.samplers[0])
-        if knows and "iterator" in place:
-            iterator.load_state_dict(marks.fresh(place["iterator"]))
-        self._given_before = self.taken if knows else 0
-        keys = self.keys(iterator, batched)
+        self.load_place(self.opening["place"])
+        self._given_before = 0
+        keys = self.keys(iter(self.samplers[0]), batched)
         if self.first:
             self._recall(self.first)
-        skipped = 0 if knows or self.is_stream else self.taken
+        skipped = 0 if self.is_stream else self.taken
         if (found := sum(1 for _ in itertools.islice(keys, skipped))) < skipped:
             raise ValueError(f"the state is {skipped} batches in, but the sampler gives {found}")
         if self.first and not skipped:  # its order is drawn when it is first asked
             return itertools.chain(list(itertools.islice(keys, 1)), keys)
         return keys
+
+    def _keys_at(self, place: Mark, batched: bool) -> Iterator[Any] | None:
+        """By the sampler's own state. None if that turns out to begin the epoch again."""
+        self._recall(self.opening)
+        self.load_place(place)
+        if place.get("spent"):
+            return iter(())
+        outer = self.samplers[0]
+        # One that is its own iterator may rewind when it is opened, so that comes first.
+        if type(outer) is BatchSampler and isinstance(outer.sampler, Iterator):
+            inner = sampling.unrewound(iter(outer.sampler))
+            iterator: Any = iter(BatchSampler(inner, outer.batch_size, outer.drop_last))
+        else:
+            iterator = iter(outer)
+        for name, sampler in self._stateful.items():
+            if isinstance(sampler, Iterator):
+                marks.load_if_moved(sampler, place[name])
+        if "iterator" in place:
+            iterator.load_state_dict(marks.fresh(place["iterator"]))
+        self._given_before = self.taken
+        keys = self.keys(iterator, batched)
+        if not self.first:
+            return keys
+        self._recall(self.first)
+        head = list(itertools.islice(keys, 1))  # its order is drawn when it is first asked
+        now, first = self._places.get(self.taken + 1, {}), self._first_place
+        if self.taken and first and all(marks.same(now.get(k), first[k]) for k in first):
+            return None
+        return itertools.chain(head, keys)
 
     def _recall(self, mark: Mark) -> None:
         marks.set_generators(mark, self.generators())

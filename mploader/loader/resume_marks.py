@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from mploader.blocks import twisters
+from mploader.blocks import owned, twisters
 from mploader.blocks.twisters import SPARE, TWISTER
-from mploader.loader import mistakes
+from mploader.loader import private
 
 Mark = dict[str, Any]
 GLOBALS = ("random", "numpy", "torch")
@@ -156,6 +156,27 @@ def fresh(value: Any) -> Any:
     return value if value is None or kind in (bytes, int, str, bool) else copy.deepcopy(value)
 
 
+def same(first: Any, second: Any) -> bool:
+    """Whether two of a user's states are known to be equal. Either may be ``Frozen``."""
+    try:
+        np.testing.assert_equal(fresh(first), fresh(second))
+    except Exception:
+        return False
+    return first is not None
+
+
+def load_if_moved(holder: Any, state: Any) -> None:
+    if state is not None and not same(freeze(holder), state):
+        holder.load_state_dict(fresh(state))
+
+
+def generators_in(root: Any, name: str) -> dict[str, Any]:
+    """Datapipes are left out, since they share one seed on purpose."""
+    with contextlib.suppress(Exception):  # an odd object must not fail the run
+        return dict(owned.generators_in(root, name, private.DATAPIPES))
+    return {}
+
+
 class Bookmark(NamedTuple):
     """Where one copy of a dataset was: at the epoch's start, and ``count`` batches later."""
 
@@ -168,8 +189,10 @@ class Bookmark(NamedTuple):
 class Keeper:
     """Takes and restores the marks of one copy of a dataset."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Any, collate_fn: Any = None) -> None:
+        self._dataset, self._collate_fn = dataset, collate_fn
+        self._first_state: Any = None  # of a stream, after the first batch of its epoch
+        self._rewinds = False  # the stream is its own iterator
         self._holders = {"own state": dataset} if is_stateful(dataset) else {}
         self._sent: Mark = {}
         self._glimpse: Any = None
@@ -177,17 +200,26 @@ class Keeper:
         self.spent = False  # its stream has ended, and may have rewound itself since
 
     @functools.cached_property
+    def of_dataset(self) -> dict[str, Any]:
+        return generators_in(self._dataset, "dataset")
+
+    @functools.cached_property
     def generators(self) -> dict[str, Any]:
-        with contextlib.suppress(Exception):  # an odd object must not fail the run
-            return dict(mistakes.generators_in(self._dataset))
-        return {}
+        known = set(map(id, self.of_dataset.values()))
+        others = generators_in(self._collate_fn, "collate_fn").items()
+        return self.of_dataset | {name: rng for name, rng in others if id(rng) not in known}
 
     def opened(self, stream: Any) -> None:
         self.spent = False
         self._sent.pop("spent", None)
-        self._glimpse = None
+        self._glimpse = self._first_state = None
+        self._rewinds = stream is self._dataset
         if stream is not self._dataset and is_stateful(stream):
             self._holders["iterator"] = stream
+
+    def note_first_batch(self) -> None:
+        if self._holders and not self.lags:
+            self._first_state = {name: freeze(holder) for name, holder in self._holders.items()}
 
     def mark(self) -> Mark:
         mark = global_mark()
@@ -195,6 +227,8 @@ class Keeper:
         if self._holders or self.generators:
             mark |= {name: state_of(rng) for name, rng in self.generators.items()}
             mark |= {name: None if self.lags else freeze(h) for name, h in self._holders.items()}
+        if self._first_state:
+            mark["first state"] = self._first_state
         return mark
 
     def start(self) -> None:
@@ -229,12 +263,39 @@ class Keeper:
             self.spent = True
             return _nothing_more
         if knows and at.count:
+            start = freeze(self._dataset) if "own state" in self._holders else None
             self.restore(at.opening)
             self._load("own state", at.latest)
             fetch = open_stream()
+            if self._rewinds:
+                load_if_moved(self._dataset, at.latest.get("own state"))
             self._load("iterator", at.latest)
             set_generators(at.latest, self.generators)
-            return fetch
+            return self._checked(fetch, at, lambda: self._replay(at, open_stream, first, start))
+        return self._replay(at, open_stream, first, None)
+
+    def _checked(self, fetch: Any, at: Bookmark, replay: Callable[[], Any]) -> Any:
+        """A stream may ignore its state and begin again, which its next state then shows."""
+        first_state = self._first_state = at.latest.get("first state")
+        unchecked = bool(first_state)
+
+        def checked(keys: Any) -> Any:
+            nonlocal fetch, unchecked
+            if not unchecked:
+                return fetch(keys)
+            unchecked, before = False, global_mark()
+            batch = fetch(keys)
+            now, self._first_state = self._first_state, first_state
+            if not same(now, first_state) or self.spent:
+                return batch
+            fetch = replay()
+            set_generators(before)
+            return fetch(keys)
+
+        return checked
+
+    def _replay(self, at: Bookmark, open_stream: Callable[[], Any], first: Mark, start: Any) -> Any:
+        self._load("own state", {"own state": start})
         self.restore(at.opening)
         fetch = open_stream()
         set_generators(first)

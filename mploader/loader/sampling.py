@@ -25,9 +25,15 @@ class Request(NamedTuple):
     keys: Any
     spares: tuple[Any, ...] = ()
     seed: int = 0
+    pass_number: int = 0
 
     def __repr__(self) -> str:
         return repr(self.keys)
+
+
+def unrewound(iterator: Iterator[Any]) -> Iterator[Any]:
+    """The same items. Calling ``iter`` on the user's own iterator might rewind it."""
+    return map(next, itertools.repeat(iterator))
 
 
 def with_spares(
@@ -44,7 +50,7 @@ def with_spares(
         found = itertools.islice(keys, count) if batched else [keys]
         return [key.item() if isinstance(key, np.integer) else key for key in found]
 
-    batches = map(next, itertools.repeat(batches))
+    batches = unrewound(batches)
     if batched:
         batches = (keys if hasattr(keys, "__len__") else list(keys) for keys in batches)
     recent, first = map(tuple, known or ((), ()))
@@ -61,7 +67,7 @@ def with_spares(
 
 def begun_with(seed: int, batches: Iterator[Any]) -> Iterator[Any]:
     """A sampler draws its order when it is first asked. Make that follow ``seed`` alone."""
-    batches = map(next, itertools.repeat(batches))  # ``iter`` might rewind the user's own
+    batches = unrewound(batches)
     with PrivateRandomness(mix(seed)):
         first = list(itertools.islice(batches, 1))
     yield from first

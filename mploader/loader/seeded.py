@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from mploader import ranks
 from mploader.blocks.draws import mix
 from mploader.loader import sampling
+from mploader.loader.dataset_epochs import Setting
 from mploader.loader.fetch import Recipe
 from mploader.loader.iterators import LoaderIterator
 from mploader.loader.parallel import WorkerIterator
@@ -36,14 +37,18 @@ class SeededIterator(LoaderIterator):
     def _begin_epoch(self) -> Iterator[Any]:
         self._ledger.order_seed = self.base_seed if self._works_ahead else None
         keys = super()._begin_epoch()
-        return _seeded(keys, self.base_seed, self.delivered) if self._seeds else keys
+        if not self._seeds:
+            return keys
+        return _seeded(keys, self.base_seed, self.delivered, self._pass.number)
 
 
-def _seeded(batches: Iterator[Any], seed: int, first: int) -> Iterator[sampling.Request]:
+def _seeded(
+    batches: Iterator[Any], seed: int, first: int, pass_number: int
+) -> Iterator[sampling.Request]:
     start = mix(seed, ranks.place().rank)
     for number, keys in enumerate(batches, first):
         request = keys if type(keys) is sampling.Request else sampling.Request(keys)
-        yield request._replace(seed=mix(start, number))
+        yield request._replace(seed=mix(start, number), pass_number=pass_number)
 
 
 class SeededWorkerIterator(SeededIterator, WorkerIterator):
@@ -53,7 +58,7 @@ class SeededWorkerIterator(SeededIterator, WorkerIterator):
         self._guessed: Iterator[Any] | None = None
         self._early: deque[Ticket] = deque()  # of the next epoch
         self._begun: deque[Ticket] = deque()  # of this one, and not yet asked for
-        self._dataset_epoch: int | None = None
+        self._numbers_of_passes: list[int] = []  # the last two
         self._epochs_before: list[int | None] | None = None
         super().__init__(loader)
 
@@ -61,7 +66,7 @@ class SeededWorkerIterator(SeededIterator, WorkerIterator):
         self._guessed, self._early, self._begun = None, deque(), deque()
         super()._start_workers(bookmarks)
 
-    def _begin_again(self, loader: DataLoader[Any]) -> None:
+    def _begin_again(self, loader: DataLoader[Any], settings: list[Setting]) -> None:
         if self._works_ahead:
             self.base_seed = mix(self.base_seed)
         elif self._seeds:  # as a new iterator would, so that persistent workers change nothing
@@ -69,16 +74,15 @@ class SeededWorkerIterator(SeededIterator, WorkerIterator):
                 torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
             )
         self._guessed, self._begun, self._early = None, self._early, deque()
-        if self._ledger.dataset_epoch() != self._dataset_epoch:
-            self._discard_begun()
-        super()._begin_again(loader)
+        super()._begin_again(loader, settings)
         self._discard_begun()
 
     def _begin_epoch(self) -> Iterator[Any]:
         epochs = self._ledger.epochs()[: len(self._ledger.samplers)]
         pairs = zip(epochs, self._epochs_before or [None] * len(epochs), strict=True)
         self._next_epochs = [now if now is None or now == was else now + 1 for now, was in pairs]
-        self._epochs_before, self._dataset_epoch = epochs, self._ledger.dataset_epoch()
+        self._epochs_before = epochs
+        self._numbers_of_passes = [*self._numbers_of_passes[-1:], self._pass.number]
         return super()._begin_epoch()
 
     def _discard_begun(self) -> None:
@@ -116,4 +120,5 @@ class SeededWorkerIterator(SeededIterator, WorkerIterator):
         )
         if self._ledger.offers_spares:
             keys = (task for task, _ in sampling.with_spares(keys, self.batched))
-        return _seeded(keys, seed, 0)
+        stays = self._numbers_of_passes == [self._pass.number] * 2
+        return _seeded(keys, seed, 0, self._pass.number + (not stays))

@@ -1,0 +1,77 @@
+"""The objects that a dataset or a sampler is built from, and what their code says."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+Path = tuple[Any, ...]  # of attributes' names, and of keys in one-item lists
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
+_PROTOCOLS = ("__getitem__", "__iter__", "__call__", "set_epoch")
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Those of the instance, in slots too. None of its code is run."""
+    with contextlib.suppress(Exception):
+        state: Any = object.__getstate__(value)
+        return (state[0] or {}) | state[1] if type(state) is tuple else state or {}
+    return {}
+
+
+def is_part(value: Any) -> bool:
+    """Whether it is like a dataset, a sampler or a transform, and not plain data."""
+    kind = type(value)
+    if issubclass(kind, (*_CODE, torch.Tensor)) or kind.__module__ in ("builtins", "numpy"):
+        return False
+    return any(name in vars(base) for base in kind.__mro__ for name in _PROTOCOLS)
+
+
+def parts_of(
+    root: Any, wanted: Callable[[Any], bool] = is_part, path: Path = (), seen: Any = None
+) -> Iterator[tuple[Path, Any]]:
+    """``root`` and the ``wanted`` objects inside it, also in containers that begin with one."""
+    seen = set() if seen is None else seen
+    if id(root) in seen:
+        return
+    seen.add(id(root))
+    yield path, root
+    for name, value in list(attributes(root).items()):
+        if wanted(value):
+            yield from parts_of(value, wanted, (*path, name), seen)
+        elif type(value) in (list, tuple, dict) and value:
+            first = next(iter(value.values() if type(value) is dict else value))
+            if not (wanted(first) or callable(first)):
+                continue
+            for key, item in value.items() if type(value) is dict else enumerate(value):
+                if wanted(item):
+                    yield from parts_of(item, wanted, (*path, name, [key]), seen)
+
+
+def part_at(root: Any, path: Path) -> Any:
+    for step in path:
+        root = root[step[0]] if type(step) is list else getattr(root, step)
+    return root
+
+
+def code_of(function: Any) -> list[types.CodeType]:
+    """A function's code, with that of the functions and comprehensions inside it."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    found = [code] if isinstance(code, types.CodeType) else []
+    for each in found:
+        found += [inner for inner in each.co_consts if isinstance(inner, types.CodeType)]
+    return found
+
+
+def names_in(function: Any) -> set[str]:
+    """The globals and attributes that it names."""
+    return {name for code in code_of(function) for name in code.co_names}
+
+
+def methods_of(value: Any) -> list[types.FunctionType]:
+    members = (member for base in type(value).__mro__ for member in vars(base).values())
+    return [member for member in members if type(member) is types.FunctionType]

@@ -1,0 +1,219 @@
+"""Numbers a loader's passes, and moves on a ``DistributedSampler`` whose epoch nobody sets.
+
+Ranks must agree without waiting for each other, so a pass counts as an epoch only if it reaches its
+end, if the whole job ran a collective between two of its batches, or if there is no other rank.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler
+
+from mploader import ranks
+from mploader.loader import parts, private
+from mploader.loader.resume_ledger import Ledger, option, repairs
+
+
+class _Use:
+    """A sampler's present epoch. It ends when anything assigns that, even to the same number."""
+
+    def __init__(self, sampler: Any, moved: bool = False) -> None:
+        self.moved = moved  # by us
+        self.spent_on: list[Any] = []  # datasets, since two may be read side by side in one order
+        self._counters, key = _counters(sampler), id(sampler)
+        self._ref = weakref.ref(sampler, lambda _, uses=_uses: uses.pop(key, None))  # type: ignore[misc]
+        _uses[key] = self
+
+    @staticmethod
+    def of(sampler: Any) -> _Use | None:
+        use = _uses.get(id(sampler))
+        return use if use and use._counters == _counters(sampler) else None
+
+    def is_spent_on(self, dataset: Any) -> bool:
+        return any(each is dataset for each in self.spent_on)
+
+    def spend(self, dataset: Any) -> None:
+        if not self.is_spent_on(dataset):
+            self.spent_on.append(dataset)
+
+
+_uses: dict[int, _Use] = {}  # by the sampler's id, so that they outlive a loader that is rebuilt
+_compared: Counter[str] = Counter()
+
+
+def _counters(sampler: Any) -> dict[str, int]:
+    """If one of these has changed, the sampler has a new order by some means of its own."""
+    return {name: value for name, value in vars(sampler).items() if type(value) is int}
+
+
+class _Epoch:
+    """Sees each assignment to ``DistributedSampler.epoch``. Reading goes to the instance."""
+
+    def __set__(self, sampler: Any, epoch: int) -> None:
+        vars(sampler)["epoch"] = epoch
+        _uses.pop(id(sampler), None)
+
+
+def _distributed_samplers(ledger: Ledger) -> list[Any]:
+    def wanted(value: Any) -> bool:
+        is_dataset = isinstance(value, Dataset) or hasattr(type(value), "__getitem__")
+        return not is_dataset and hasattr(type(value), "__iter__") and parts.is_part(value)
+
+    found = (part for _, part in parts.parts_of(ledger.samplers[0], wanted))
+    return [part for part in found if isinstance(part, DistributedSampler)]
+
+
+def _shuffling(samplers: list[Any]) -> list[Any]:
+    dated = (each for each in samplers if type(vars(each).get("epoch")) is int)
+    return [each for each in dated if getattr(each, "shuffle", True)]
+
+
+class Pass:
+    """One loop over a loader. While it ``is_open``, it must be told of each batch."""
+
+    def __init__(self, number: int, dataset: Any = None, samplers: list[Any] | None = None) -> None:
+        self.number, self.is_open = number, True
+        self.enough = sys.maxsize  # batches that make it an epoch
+        self._dataset, self._samplers = dataset, samplers or []
+        self.uses = [_Use.of(sampler) or _Use(sampler) for sampler in self._samplers]
+        self._due: list[Callable[[], None]] = []
+        self._collectives: int | None = None  # when its first batch was given
+
+    def note(self, taken: int) -> None:
+        before, self._collectives = self._collectives, private.collectives()
+        if before is not None and before != self._collectives:
+            self.count()
+            self._compare_with_other_ranks()
+        elif taken >= self.enough:
+            self.count()
+
+    def count(self) -> None:
+        self.is_open = False
+        for use in self.uses:
+            use.spend(self._dataset)
+        while self._due:
+            self._due.pop(0)()
+
+    def once_counted(self, action: Callable[[], None]) -> None:
+        self._due.append(action)
+        if not self.is_open:
+            self.count()
+
+    def _compare_with_other_ranks(self) -> None:
+        """A whole pass on one rank alone looks like an epoch until the ranks work together."""
+        for sampler, use in zip(self._samplers, self.uses, strict=True):
+            key = f"mploader/{self._collectives}/{getattr(sampler, 'total_size', '')}"
+            _compared[key] += 1
+            ours = f"{sampler.epoch} {use.moved:d} {ranks.place().rank}"
+            first = private.first_to_say(f"{key}/{_compared[key]}", ours)
+            epoch, moved, rank = map(int, first.split())
+            if epoch != sampler.epoch and (moved or use.moved):
+                raise RuntimeError(
+                    f"this rank's DistributedSampler is at epoch {sampler.epoch} and rank {rank}'s "
+                    f"at {epoch}, so their samples overlap. One of them has made a pass over the "
+                    "loader that the other has not. Call sampler.set_epoch(epoch) before each."
+                )
+
+
+class Passes:
+    """All of one loader's passes."""
+
+    def __init__(self) -> None:
+        self.latest = Pass(0)
+        self.told: int | None = None  # by the loader's ``set_epoch``
+        self._epochs: list[int | None] = []  # of the samplers and the dataset, at the last start
+        self._samplers: list[Any] = []
+        self._set_since_loading: list[Any] = []
+        self._told_since_loading: int | None = None
+
+    def begin(self, loader: DataLoader[Any], ledger: Ledger, resuming: bool = False) -> Pass:
+        """Before the sampler is opened. If ``resuming``, it is the saved pass that goes on."""
+        distributed, dataset = _distributed_samplers(ledger), loader.dataset
+        self._samplers = samplers = self._watched(loader, distributed)
+        told, self.told, number = self.told, None, self.latest.number
+        if resuming:
+            self._set_since_loading += [each for each in samplers if not _Use.of(each)]
+            self._told_since_loading = told
+        else:
+            for sampler in samplers:
+                if (use := _Use.of(sampler)) and use.is_spent_on(dataset):
+                    sampler.set_epoch(sampler.epoch + 1)
+                    _Use(sampler, moved=True)
+            was, self._epochs = self._epochs, ledger.epochs()
+            pairs = zip(self._epochs, was + [0] * len(self._epochs), strict=False)
+            changed = [now for now, before in pairs if now is not None and now != (before or 0)]
+            numbers = [told, *(each.epoch for each in samplers), *changed]
+            number = next((n for n in numbers if n is not None), number + (not self.latest.is_open))
+        counted = resuming and not self.latest.is_open
+        self.latest = Pass(number, dataset, [] if resuming else samplers)
+        self.latest.enough = _enough(loader, ledger, distributed, bool(samplers))
+        if counted:
+            self.latest.count()
+        return self.latest
+
+    def resumed(self, dataset: Any) -> Pass:
+        """Once the samplers are back in the saved pass, whose epochs that may have set."""
+        was, self.latest = self.latest, Pass(self.latest.number, dataset, self._samplers)
+        self.latest.enough = was.enough
+        if not was.is_open:
+            self.latest.count()
+        return self.latest
+
+    def nothing_was_left(self) -> None:
+        """Of the saved pass. So an epoch that was set after loading is meant for the next."""
+        self.told = self._told_since_loading
+        for sampler in self._set_since_loading:
+            _uses.pop(id(sampler), None)
+
+    @staticmethod
+    def _watched(loader: DataLoader[Any], distributed: list[Any]) -> list[Any]:
+        samplers = _shuffling(distributed) if repairs(loader) else []
+        if samplers and "epoch" not in vars(DistributedSampler):
+            DistributedSampler.epoch = _Epoch()  # type: ignore[assignment]
+        return samplers
+
+    def save(self, dataset: Any, finished: bool) -> dict[str, Any]:
+        uses = ((each.epoch, _Use.of(each)) for each in self._samplers)
+        return {
+            "number": self.latest.number,
+            "counts": finished or not self.latest.is_open,
+            "told": self.told,
+            "epochs": self._epochs,
+            "samplers": [
+                [epoch, bool(use and (finished or use.is_spent_on(dataset)))] for epoch, use in uses
+            ],
+        }
+
+    def load(self, loader: DataLoader[Any], ledger: Ledger, saved: dict[str, Any] | None) -> None:
+        """After the ledger has set the epochs. Early states have nothing ``saved``."""
+        Passes.__init__(self)
+        self._samplers = self._watched(loader, _distributed_samplers(ledger))
+        if saved is None:
+            self._epochs = ledger.epochs()
+            self.latest = Pass(next(filter(None, self._epochs), 0))
+            saved = {"samplers": [[each.epoch, False] for each in self._samplers]}
+        else:
+            self.latest, self.told = Pass(saved["number"]), saved["told"]
+            self.latest.is_open, self._epochs = not saved["counts"], saved["epochs"]
+        for sampler, (epoch, spent) in zip(self._samplers, saved["samplers"], strict=False):
+            if sampler.epoch != epoch:
+                sampler.set_epoch(epoch)
+            _Use(sampler).spent_on += [loader.dataset] * spent
+
+
+def _enough(loader: DataLoader[Any], ledger: Ledger, distributed: list[Any], shuffles: bool) -> int:
+    """A look at the first batch leaves a sampler's order for the loop that follows it."""
+    look = 2 if option(loader, "_device") is not None and loader.num_workers else 1
+    if ranks.place().world == 1 and all(getattr(s, "num_replicas", 1) == 1 for s in distributed):
+        return look + 1 if shuffles else 1
+    # A loop that counts its steps, or a zip, never asks for more than the last batch.
+    if all(type(s) is BatchSampler or isinstance(s, DistributedSampler) for s in ledger.samplers):
+        with contextlib.suppress(TypeError, NotImplementedError):
+            return max(len(ledger.samplers[0]), look + 1)
+    return sys.maxsize
