@@ -49,6 +49,17 @@ def finish(process):
     return process.returncode, out, err
 
 
+@pytest.mark.parametrize(("options", "same"), [([], False), (["--no-repair"], True)])
+def test_a_scripts_repeated_order_is_repaired_unless_it_is_told_not_to(tmp_path, options, same):
+    pytest.importorskip("torch")
+    source = (
+        "from torch.utils.data import DataLoader, DistributedSampler\n"
+        "loader = DataLoader(range(9), None, sampler=DistributedSampler(range(9), 1, 0))\n"
+        "print(list(loader) == list(loader))"
+    )
+    assert finish(start(tmp_path, source, *options))[:2] == (0, f"{same}\n")
+
+
 @pytest.mark.parametrize(
     ("options", "arguments", "engine"),
     [([], [], "mploader"), (["--observe", "--stages"], [], "torch"), ([], ["spawn"], "mploader")],

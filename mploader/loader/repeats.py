@@ -190,7 +190,7 @@ class Check:
         self._alike.append(digest)
         if traits.knows_worker:
             return  # its shares may begin alike
-        if not (traits.talks or traits.draws or self._only_draws):
+        if not (traits.talks or self._may_be_chance(traits)):
             self._refuse()
         if len(self._alike) * self._batch_size >= _SAMPLES_ALIKE and self._varies():
             self._refuse()
@@ -200,8 +200,14 @@ class Check:
         self._ended.add(worker)
         if not self._ended >= {0, 1} or not 0 < self._counts[0] == self._counts[1]:
             return
-        if self._is_hidden(self._traits()) or (not self._differs and self._varies()):
+        traits = self._traits()
+        equal = not self._differs and self._varies() and not self._may_be_chance(traits)
+        if equal or self._is_hidden(traits):
             self._refuse()
+
+    def _may_be_chance(self, traits: Traits) -> bool:
+        few = len(self._alike) * self._batch_size < _SAMPLES_ALIKE
+        return (traits.draws or self._only_draws) and (few or not self._varies())
 
     def _is_hidden(self, traits: Traits) -> bool:
         """Nothing but random draws can have made the workers' samples differ."""
