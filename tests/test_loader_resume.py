@@ -498,3 +498,34 @@ def test_what_rewinds_when_it_is_opened_resumes_at_its_place(kind, workers, role
     resumed = make()
     resumed.load_state_dict(state)
     assert [list(map(int, resumed)) for _ in range(2)] == [[7, 8, 9], list(range(10))]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sampler_that_gives_another_order_on_resuming_is_refused(workers):
+    class Unseeded:
+        def __iter__(self):
+            return iter(np.random.default_rng().permutation(1000))
+
+    loader = DataLoader(range(1000), 8, sampler=Unseeded(), num_workers=workers)
+    loader.load_state_dict(after(loader, 2)[0])
+    with pytest.raises(ValueError, match="does not give the order"):
+        iter(loader)
+
+
+def test_accelerates_count_of_epochs_is_resumed(tmp_path, framework):
+    accelerate = pytest.importorskip("accelerate")
+    mploader.install()
+
+    def prepare():
+        options = accelerate.DataLoaderConfiguration(use_seedable_sampler=True, data_seed=1)
+        accelerator = accelerate.Accelerator(cpu=True, dataloader_config=options)
+        loader = accelerator.prepare(data.DataLoader(range(12), 3, True))
+        accelerator.register_for_checkpointing(loader)
+        return accelerator, loader
+
+    accelerator, loader = prepare()
+    expected = train(loader, range(4), lambda done: accelerator.save_state(tmp_path / str(done)))
+    for done in (8, 9):
+        accelerator, loader = prepare()
+        accelerator.load_state(tmp_path / str(done))
+        assert train(loader, range(2, 4)) == expected[done:], done

@@ -296,7 +296,7 @@ class InlineIterator(LoaderIterator):
         if not ledger.first:
             ledger.note_first()
         try:
-            keys = next(self._keys)
+            keys = ledger.last_keys = next(self._keys)
         except StopIteration:
             self._end_epoch()
             raise

@@ -315,6 +315,8 @@ class WorkerIterator(LoaderIterator):
     def _count_off(self, ticket: Any) -> None:
         worker = ticket.worker
         self._ledger.deliver(worker, self._numbers.pop(ticket, None))
+        if self._in_order:
+            self._ledger.last_keys = ticket.task
         if worker in self._loads:
             self._loads[worker] -= 1
         self._ask()

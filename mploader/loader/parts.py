@@ -28,6 +28,8 @@ def is_part(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, (*_CODE, torch.Tensor)) or kind.__module__ in ("builtins", "numpy"):
         return False
+    if issubclass(kind, tuple) or (hasattr(kind, "keys") and not hasattr(kind, "set_epoch")):
+        return False  # a record, of which a dataset may hold millions
     return any(name in vars(base) for base in kind.__mro__ for name in _PROTOCOLS)
 
 

@@ -189,13 +189,13 @@ class _NotedInfo(worker.WorkerInfo):
     on_number: Callable[[], None]
 
     def __getattribute__(self, name: str) -> Any:
-        if name == "id":
+        if name in ("id", "num_workers"):
             _NotedInfo.on_number()
         return super().__getattribute__(name)
 
 
 def set_worker_info(on_number: Callable[[], None] | None, **fields: Any) -> None:
-    """Give ``get_worker_info`` its answer in this process. Reading its id calls ``on_number``."""
+    """Give ``get_worker_info`` its answer in this process. ``on_number`` hears of a split."""
     worker._worker_info = (_NotedInfo if on_number else worker.WorkerInfo)(**fields)
     if on_number:
         _NotedInfo.on_number = on_number

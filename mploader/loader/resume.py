@@ -81,6 +81,13 @@ def take_from_lightning(loader: Any) -> None:
                     loader.load_state_dict(state)
 
 
+def _tell_accelerate(epoch: int) -> None:
+    """Its wrapper sets the sampler's epoch from a count that it does not save."""
+    for frame in _callers("accelerate.data_loader"):
+        if frame.f_code.co_name == "load_state_dict":
+            frame.f_locals["self"].iteration = epoch
+
+
 def lightning_fetcher() -> Any:
     """What reads the loader, if Lightning is saving it. Nothing else tells us what that holds."""
     return getattr(_fit_loop("on_save_checkpoint"), "_data_fetcher", None)
@@ -166,6 +173,8 @@ class Loaded:
         self.by_accelerate = any(_callers("accelerate.checkpointing"))
         self.sets_globals = self.same_rank and not self.by_accelerate
         self._waiting.add(self)
+        if passes := state.get("passes"):
+            _tell_accelerate(passes["number"] + (passes["counts"] and not self.under_way))
         ledger.set_epochs(self.where["epochs"])
         self.epochs = ledger.epochs()
 
@@ -184,7 +193,7 @@ class Loaded:
         if not self.same_rank:  # its sampler's and dataset's own states are of its own shard
             where["opening"] = where["opening"] | {"place": {}, "own state": None}
         if self.lowered or not self.same_rank:
-            where["place"] = {}
+            where |= {"place": {}, "keys": None}
 
     def settle_between_epochs(self, ledger: Ledger) -> None:
         """For an iterator that is not ours."""

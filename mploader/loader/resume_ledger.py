@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from mploader import ranks
 from mploader.loader import resume_marks as marks
 from mploader.loader import sampling
 from mploader.loader.resume_marks import Keeper, Mark
@@ -78,6 +80,8 @@ class Ledger:
     def _clear(self) -> None:
         self.taken = self.turn = self._given_before = 0
         self.extra: set[int] = set()
+        self.last_keys: Any = None  # of the last batch taken, if they come in order
+        self._last_checksum: int | None = None  # of those, in a loaded state
         self.left_over: Any = None  # samples of a taken batch that are to begin the next
         self.counts = [0] * self.size
         self.opening: Mark = {}  # just before the sampler or the stream was opened
@@ -204,7 +208,16 @@ class Ledger:
             where |= {"opening": self.opening, "first": self.first, "counts": list(self.counts)}
             where["openings"] = self.openings if self.is_stream else []
             where |= {"left over": self.left_over, "first place": self._first_place}
+            known = self.last_keys is not None and not self.is_stream
+            where["keys"] = sampling.checksum(self.last_keys) if known else self._last_checksum
+            where["shard"] = self._shard()
         return where
+
+    def _shard(self) -> list[int]:
+        """Which rank's keys the samplers give, with or without a process group."""
+        held = (getattr(sampler, "__dict__", {}) for sampler in self.samplers)
+        named = (each.get("rank", each.get("process_index")) for each in held)
+        return [ranks.place().rank, *(rank for rank in named if type(rank) is int)]
 
     def adopt(self, where: dict[str, Any]) -> None:
         """Carry on from a bookmark."""
@@ -216,6 +229,7 @@ class Ledger:
             self.counts, self.openings = list(where["counts"]), where["openings"]
             self._places, self.left_over = {self.taken: where["place"]}, where["left over"]
             self._first_place = where.get("first place", {})
+            self._last_checksum = where.get("keys") if where.get("shard") == self._shard() else None
 
     def remaining_keys(self, batched: bool) -> Iterator[Any]:
         """The sampler as it was after ``taken`` batches: by its own state, or drawn again."""
@@ -229,8 +243,15 @@ class Ledger:
         if self.first:
             self._recall(self.first)
         skipped = 0 if self.is_stream else self.taken
-        if (found := sum(1 for _ in itertools.islice(keys, skipped))) < skipped:
+        last = deque(enumerate(itertools.islice(keys, skipped), 1), maxlen=1)
+        if (found := last[0][0] if last else 0) < skipped:
             raise ValueError(f"the state is {skipped} batches in, but the sampler gives {found}")
+        if last and self._last_checksum not in (None, sampling.checksum(last[0][1])):
+            raise ValueError(
+                "the sampler does not give the order that the state was saved in, so samples "
+                "would be lost and repeated. Give it a random generator of its own as an "
+                "attribute, or state_dict and load_state_dict."
+            )
         if self.first and not skipped:  # its order is drawn when it is first asked
             return itertools.chain(list(itertools.islice(keys, 1)), keys)
         return keys

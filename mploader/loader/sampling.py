@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -79,6 +80,15 @@ def unpacked(keys: Any) -> Any:
     if type(keys) is Request:
         keys = keys.keys
     return memoryview(keys).cast("q").tolist() if type(keys) is PackedKeys else keys
+
+
+def checksum(keys: Any) -> int | None:
+    """Of a batch's keys, if they are integers or strings, which are the same in any process."""
+    keys = unpacked(keys)
+    listed = keys if type(keys) in (list, tuple) else [keys]
+    if not all(isinstance(key, int | str | np.integer) for key in listed):
+        return None
+    return zlib.crc32(" ".join(sorted(map(str, listed))).encode(errors="replace"))
 
 
 def quickened(sampler: Any, iterator: Iterator[Any]) -> Iterator[Any]:
