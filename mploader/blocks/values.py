@@ -22,7 +22,10 @@ def as_array(value: Any) -> np.ndarray:
     kind = array.dtype.kind
     if kind in "biu" or (array is value and kind != "O"):
         return array
-    if isinstance(value, str):
+    if type(value) is list and kind == "f" and value and type(value[0]) is float:
+        if math.hypot(*value) < _WHOLE_FLOATS:  # the usual list of floats, settled quickly
+            return array
+    elif isinstance(value, str):
         return text_array([value]).reshape(()) if value[-1:] == "\0" else array
     if isinstance(value, bytes):
         return array if value and value[-1] else np.asarray(np.void(value))
@@ -38,8 +41,6 @@ def as_array(value: Any) -> np.ndarray:
 def _are_small_floats(value: Sequence[Any], array: np.ndarray) -> bool:
     """Whether it holds a float, and nothing so large that it could be a rounded integer."""
     first = value[0]
-    if type(first) is float and array.dtype.kind == "f":
-        return math.hypot(*value) < _WHOLE_FLOATS
     while isinstance(first, (list, tuple)):
         first = first[0]
     return np.asarray(first).dtype.kind in "fc" and bool(np.abs(array).max() < _WHOLE_FLOATS)

@@ -42,6 +42,11 @@ class Form:
     moves: tuple[Hashable, ...] = ()  # the geometry that it has been through
     drops: tuple[Hashable, ...] = ()  # the crops that have dropped some of its boxes
 
+    @property
+    def is_plain_image(self) -> bool:
+        """Whether each row is known to be one image or clip with its channels last."""
+        return self.layout is Layout.LAST and not self.batch_axes and self.role not in ANNOTATIONS
+
     def moved(self, move: Hashable) -> Form:
         return replace(self, moves=(*self.moves, move))
 

@@ -25,6 +25,9 @@ class Axes(enum.Enum):
     PLANES = enum.auto()  # (..., H, W): a batch of grey images, or a mask for each object
 
 
+_ALL_LAST = [Axes.LAST]
+
+
 def _shapes(column: Column) -> list[Shape]:
     """Each row's, or one for all."""
     if (shape := columns.row_shape(column)) is not None:
@@ -35,7 +38,10 @@ def _shapes(column: Column) -> list[Shape]:
         return list(map(tuple, column.shapes.tolist()))
     if (inner := getattr(column, "images", None)) is not None:  # that stand for Pillow's
         return _shapes(inner)
-    return [getattr(row, "shape", ()) for row in columns.rows(column)]
+    return [
+        getattr(row, "shape", ())
+        for row in (column if isinstance(column, list) else columns.rows(column))
+    ]
 
 
 def _axes(shape: Shape, form: Form, strict: bool, size: Shape | None) -> Axes:
@@ -90,9 +96,12 @@ class View:
         strict: bool = True,
         sizes: Callable[[], np.ndarray] | None = None,
     ) -> None:
-        self.images, self._axes = column, [Axes.LAST]
+        self.images, self._axes = column, _ALL_LAST
         if isinstance(column, Regions) and form.layout is not Layout.FIRST and not sizes:
             return  # they come from a file, or from a step that has had this view
+        shape = columns.row_shape(column)
+        if shape is not None and not sizes and _axes(shape, form, strict, None) is Axes.LAST:
+            return
         self._shapes = shapes = _shapes(column)
         if sizes and max(map(len, shapes)) > 2:
             pairs = zip(_each(shapes, len(column)), map(tuple, sizes().tolist()), strict=True)
@@ -101,6 +110,7 @@ class View:
             found = {shape: _axes(shape, form, strict, None) for shape in dict.fromkeys(shapes)}
             self._axes = [found[shape] for shape in shapes]
         if self._are_all(Axes.LAST):
+            self._axes = _ALL_LAST
             return
         if self._are_all(Axes.FIRST) and columns.row_shape(column):
             self.images = Pixels.of(column, planar=True).to_interleaved()
@@ -113,7 +123,7 @@ class View:
 
     def restored(self, result: Column, planar: bool = False) -> Column:
         """What a transform made of ``images``, which is ``planar`` if it put the channels first."""
-        if self._are_all(Axes.LAST) or (planar and Axes.PLANES not in self._axes):
+        if self._axes is _ALL_LAST or (planar and Axes.PLANES not in self._axes):
             return result
         shape = columns.row_shape(result)
         if shape and self._are_all(Axes.FIRST) and len(shape) == len(self._shapes[0]):

@@ -199,10 +199,11 @@ class ImageTransform(OnImages, UniformTransform, abstract=True):
 
     def act(self, draws: Draws, values: list[Column]) -> list[Column]:
         if len(values) == 1:
-            if not self.reads_axes:
+            form = self.forms[0]
+            if form.is_plain_image or not self.reads_axes:
                 return self.apply(draws, values)
-            view = View(values[0], self.forms[0], not self.checks_axes)
-            return [self.restored(view, self._for(self.forms[0]).apply(draws, [view.images])[0])]
+            view = View(values[0], form, not self.checks_axes)
+            return [self.restored(view, self._for(form).apply(draws, [view.images])[0])]
         forms = {n: form_at(self.forms, n) for n in range(len(values))}
         forms = {n: form for n, form in forms.items() if self._acts_on(form)}
         refuse_tables(self.label, [values[n] for n in forms])

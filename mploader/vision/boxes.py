@@ -104,7 +104,7 @@ class _WithBoxes(ImageTransform):
         seen: Any = (moved[:, 2:] > 0).all(axis=1) | (limit is None)
         moved[~seen] = 0
 
-        moved_others = [self._followed(draws.tags, seed, c, sizes, counts) for c in values[2:]]
+        followed = [self._followed(draws.tags, seed, c, sizes, counts) for c in values[2:]]
         bounds = columns.bounds_of(counts)
         for row, (start, stop) in enumerate(itertools.pairwise(bounds.tolist())):
             table = tables[row]
@@ -115,7 +115,7 @@ class _WithBoxes(ImageTransform):
                 )
             tables[row] = table = table.astype(table.dtype if table.dtype.kind == "f" else "f4")
             table[:, :4] = moved[start:stop]
-            others = [rows for rows, whole in moved_others if not whole[row]]
+            others = [rows for rows, whole in followed if not whole[row]]
             for other in others:
                 if np.shape(other[row])[:1] != (len(table),):
                     raise ValueError(
@@ -126,13 +126,15 @@ class _WithBoxes(ImageTransform):
             if limit is not None and (others or table.shape[1] > 4):
                 for column in (tables, *others):
                     column[row] = column[row][seen[start:stop]]
-        return [images, Ragged.of(tables) or tables, *(rows for rows, _ in moved_others)]
+        return [images, Ragged.of(tables) or tables, *(rows for rows, _ in followed)]
 
     def _followed(
         self, tags: np.ndarray, seed: int, column: Column, sizes: np.ndarray, counts: np.ndarray
     ) -> tuple[list[Any], list[bool]]:
         """A later column's rows with any masks moved, and which are one mask for all boxes."""
         rows, whole, masks = columns.rows(column), [], []
+        if all(getattr(row, "ndim", 0) < 2 for row in rows):
+            return rows, [False] * len(rows)
         for row, (size, count) in enumerate(zip(sizes.tolist(), counts.tolist(), strict=True)):
             shape = list(np.shape(rows[row]))
             each = shape in ([count, *size], [count, *size, 1])
