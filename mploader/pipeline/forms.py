@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mploader import declared
-from mploader.pipeline.base import Pipeline
 from mploader.transforms.base import Transform
 from mploader.transforms.combinators import in_turn
 from mploader.transforms.forms import COORDINATES, Form, Role, after_function, form_at, one_of
+
+if TYPE_CHECKING:
+    from mploader.pipeline.base import Pipeline
 
 _ANNOTATED = {"CocoDataset", "VOCDataset"}
 _ROLES = {
