@@ -98,6 +98,10 @@ def test_an_empty_list_takes_the_dtype_of_its_batch(workers):
     assert listed(rows_of([[], ["a"]]).padded_batch(2)) == [[[""], ["a"]]]
 
 
+def test_an_empty_list_takes_any_filler():
+    assert listed(rows_of([[1], []]).map(transforms.Fill(BIG))) == [[BIG], []]
+
+
 def test_concatenate_keeps_integers():
     join = transforms.Concatenate(prepend=[1], append=[])
     joined = rows_of([[BIG], [], [HUGE, 2]]).map(join)

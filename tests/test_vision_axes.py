@@ -203,6 +203,8 @@ def test_steps_for_pixels_leave_boxes_and_labels_alone():
 def test_boxes_beside_an_image_are_not_taken_for_one(step):
     with pytest.raises(ValueError, match="WithBBox"):
         list(scenes().map(step, ["image", "bbox"]))
+    with pytest.raises(ValueError, match="WithBBox"):
+        list(scenes().padded_batch(3).map(step, ["image", "bbox"]))
 
 
 def test_what_cannot_follow_an_image_is_refused():

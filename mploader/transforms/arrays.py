@@ -124,6 +124,8 @@ class Fill(_Sequential):
     def uniform(self, draws: Draws, *values: Any) -> Column:
         (column,) = values
         shape = columns.row_shape(column) or ()
+        if column.dtype == np.float64 and not len(column) * math.prod(shape):  # as of empty lists
+            return columns.settle(column)
         return padding.filled((len(column), *shape), column.dtype, self.value)
 
 

@@ -153,14 +153,15 @@ def _as_before(array: np.ndarray, shape: Shape, axes: Axes, planar: bool) -> np.
     return array
 
 
-def refuse_tables(label: str, values: Sequence[Column]) -> None:
+def refuse_tables(label: str, values: Sequence[Column], batch_axes: int) -> None:
     """Boxes have two axes as a grey image does, but are narrow and not of their image's size."""
 
     def is_table(shape: Shape) -> bool:
         return shape in ((0,), (4,)) or (len(shape) == 2 and shape[1] <= _TABLE_WIDTH)
 
     each = [_each(_shapes(column), len(values[0])) for column in values]
-    for shapes in dict.fromkeys(zip(*each, strict=True)):
+    for row in dict.fromkeys(zip(*each, strict=True)):
+        shapes = [shape[batch_axes:] for shape in row]
         images = [shape for shape in shapes if len(shape) > 1 and not is_table(shape)]
         sizes = {size for image in images for size in (image[-3:-1], image[-2:])}
         for shape in shapes if images else ():

@@ -206,7 +206,7 @@ class ImageTransform(OnImages, UniformTransform, abstract=True):
             return [self.restored(view, self._for(form).apply(draws, [view.images])[0])]
         forms = {n: form_at(self.forms, n) for n in range(len(values))}
         forms = {n: form for n, form in forms.items() if self._acts_on(form)}
-        refuse_tables(self.label, [values[n] for n in forms])
+        refuse_tables(self.label, [values[n] for n in forms], self.forms[0].batch_axes)
         views: list[View] = []
         for number, form in forms.items() if self.reads_axes else ():
             sizes = (lambda: sizes_of(views[0].images)) if views else None

@@ -115,7 +115,7 @@ class WithMask(Transform):
         return [values[0], *map(View.restored, views, values[1:])] if views else values
 
     def _views(self, images: Column, masks: list[Column]) -> list[View]:
-        refuse_tables(self.label, [images, *masks])
+        refuse_tables(self.label, [images, *masks], self._masks[0].batch_axes)
         for column in masks if self.fill > 1 else ():
             for dtype in (
                 {np.asarray(row).dtype for row in column}
