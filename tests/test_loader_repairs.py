@@ -315,7 +315,7 @@ def test_a_stream_that_differs_by_worker_is_no_error():
     options = {"batch_size": None, "num_workers": 2}
     as_in_torch(Synthetic, lambda: options)
     as_in_torch(lambda: Whole(endless), lambda: options, stops=[20])
-    as_in_torch(lambda: Whole(lambda: share([0] * 12)), lambda: options)
+    as_in_torch(lambda: Whole(lambda: share(sorted([*range(6)] * 2))), lambda: options)
     as_in_torch(
         lambda: Whole(lambda: [0, 1, part["worker"] + random.random()]),
         lambda: options | {"worker_init_fn": lambda worker: part.update(worker=worker)},

@@ -91,7 +91,8 @@ class _Worker:
         numpy.random.seed(numpy.random.SeedSequence(entropy).generate_state(4))
         if job.shared_seed is not None:
             private.seed_datapipe(dataset, job.shared_seed)
-        self._witness = self._clones = None
+        self._witness: repeats.Witness | None = None
+        self._clones: clones.Clones | None = None
         if job.checks_stream:
             self._witness = repeats.Witness(dataset, job.worker_init_fn, bool(job.bookmarks))
         on_number = self._witness.saw_number if self._witness else None
@@ -150,7 +151,8 @@ class _Worker:
         if self._draws_nothing:
             return answer
         moved = self._keeper.moved()
-        if self._witness or self._clones or self._born:
+        witnessed = self._witness and (moved or self._witness.has_news)
+        if witnessed or self._clones or self._born:
             moved = (moved or {}) | self._news(moved or {})
         return Marked(answer, moved) if moved else answer
 

@@ -290,12 +290,12 @@ class WorkerIterator(LoaderIterator):
         raise StopIteration
 
     def _compare(self, check: repeats.Check, worker: Any, answer: Any) -> None:
-        if type(answer) is Raised:
-            return
         try:
-            if type(answer) is StreamEnded:
+            if check.is_settled:
+                self._check = None
+            elif type(answer) is StreamEnded:
                 check.end(worker)
-            else:
+            elif type(answer) is not Raised:
                 check.see(worker, answer.result if self._pinner else lambda: answer)
         except RuntimeError as error:
             self._stop_for(error)

@@ -155,7 +155,8 @@ def collectives() -> int:
     distributed, count = torch.distributed, 0
     if distributed.is_available() and distributed.is_initialized():
         world = distributed.get_world_size()
-        for group in list(distributed.distributed_c10d._world.pg_map):
+        groups: list[Any] = list(distributed.distributed_c10d._world.pg_map)
+        for group in groups:
             with contextlib.suppress(RuntimeError):  # its backend does not count them
                 count += group._get_sequence_number_for_group() if group.size() == world else 0
     return count
@@ -186,15 +187,15 @@ def seed_datapipe(dataset: Any, seed: int) -> None:
 
 
 class _NotedInfo(worker.WorkerInfo):
-    on_number: Callable[[], None]
+    on_number: Callable[[str], None]
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("id", "num_workers"):
-            _NotedInfo.on_number()
+            _NotedInfo.on_number(name)
         return super().__getattribute__(name)
 
 
-def set_worker_info(on_number: Callable[[], None] | None, **fields: Any) -> None:
+def set_worker_info(on_number: Callable[[str], None] | None, **fields: Any) -> None:
     """Give ``get_worker_info`` its answer in this process. ``on_number`` hears of a split."""
     worker._worker_info = (_NotedInfo if on_number else worker.WorkerInfo)(**fields)
     if on_number:

@@ -85,6 +85,7 @@ class Traits(NamedTuple):
     knows_worker: bool = False
     talks: bool = False  # to a queue, a server or the like
     draws: bool = False
+    divides: bool = False  # it has asked how many workers there are
 
 
 class Witness:
@@ -98,9 +99,14 @@ class Witness:
         self._sent: Traits | None = None
         self._listens = False
 
-    def saw_number(self) -> None:
-        self._traits = self._traits._replace(knows_worker=True)
-        self.stop_listening()
+    def saw_number(self, name: str) -> None:
+        if not self._traits.divides:
+            self._traits = self._traits._replace(knows_worker=True, divides=name == "num_workers")
+            self.stop_listening()
+
+    @property
+    def has_news(self) -> bool:
+        return self._sent is not self._traits
 
     def listen(self) -> None:
         """To every call, until the first batch is made or there is an answer."""
@@ -170,6 +176,11 @@ class Check:
     def _traits(self) -> Traits:
         pairs = zip(*(self._traits_of(worker) or Traits() for worker in (0, 1)), strict=True)
         return Traits(*map(any, pairs))
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the stream is split, even if its shares should hold equal values."""
+        return any((self._traits_of(worker) or Traits())[-1] for worker in (0, 1))
 
     def see(self, worker: int, batch: Callable[[], Any]) -> None:
         """Before each batch is handed out."""
