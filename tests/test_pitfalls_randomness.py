@@ -66,12 +66,13 @@ def test_draws_need_not_depend_on_workers_even_from_the_datasets_own_generators(
     assert np.array_equal(draws, two_epochs(front, kind, 3, **options))
 
 
-def test_a_function_kept_in_this_process_continues_its_own_generator():
+def test_a_function_kept_in_this_process_leaves_its_own_generator_as_it_was():
     rng = np.random.default_rng(5)
     rows = ml.NumpySlicesDataset({"n": range(4)}).map(
         lambda _: rng.random(), python_multiprocessing=False
     )
-    assert [float(n) for (n,) in rows] == np.random.default_rng(5).random(4).tolist()
+    assert len({float(n) for _ in range(2) for (n,) in rows}) == 8
+    assert rng.random() == np.random.default_rng(5).random()
 
 
 def test_seeded_batches_keep_torchs_order_and_leave_the_global_generators_alone():

@@ -6,13 +6,17 @@ reads its file later in the task, and work done ahead into the next epoch may wa
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from mploader.workers import executors
+
 State = tuple[int, int, int]  # a file's size, modification time and change time
+_READING = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})  # audit events
 
 
 class FileChanged(OSError):
@@ -27,19 +31,17 @@ class Stored(NamedTuple):
     """The result of work done ahead, or None if that failed, and the files that it came from."""
 
     result: Any
-    files: dict[str, State]
+    files: dict[str, State | None]
 
     def if_fresh(self) -> Any:
         """The result, or None if the task must be done again."""
-        with contextlib.suppress(OSError):
-            if all(state_of(os.stat(path)) == state for path, state in self.files.items()):
-                return self.result
-        return None
+        fresh = all(_state_at(path) == state for path, state in self.files.items())
+        return self.result if fresh else None
 
 
 class _Task(threading.local):
     checks: list[Callable[[], None]] | None = None
-    files: dict[str, State] | None = None
+    files: dict[str, State | None] | None = None
 
 
 _task = _Task()
@@ -54,6 +56,31 @@ def note_read(path: str, state: State) -> None:
     """Say that the rows of this thread's task come from the file in this state."""
     if _task.files is not None:
         _task.files.setdefault(path, state)
+
+
+def _state_at(path: str) -> State | None:
+    try:
+        return state_of(os.stat(path))
+    except (OSError, ValueError):
+        return None
+
+
+def note_opened_files() -> None:
+    """Call it before the user's code runs. If that is work done ahead, what it opens is noted."""
+    if _task.files is not None and executors.in_worker():
+        _listen()
+
+
+@functools.cache
+def _listen() -> None:
+    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _READING and (files := _task.files) is not None:
+            path = arguments[0]
+            writes = event == "open" and arguments[2] & os.O_WRONLY
+            if not writes and isinstance(path, str | bytes | os.PathLike):
+                files.setdefault(path := os.fsdecode(path), _state_at(path))
+
+    sys.addaudithook(hear)
 
 
 def check_later(check: Callable[[], None]) -> None:
@@ -75,7 +102,7 @@ def watched(run: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
     def run_watched(task: Any) -> Any:
         outer = _task.checks, _task.files
-        files = dict[str, State]() if type(task) is Early else None
+        files = dict[str, State | None]() if type(task) is Early else None
         _task.checks, _task.files = [], files
         try:
             try:

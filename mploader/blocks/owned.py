@@ -1,158 +1,119 @@
-"""Looks near the top of the user's datasets and functions, for generators and for changes."""
+"""Finds the random generators that the user's datasets and functions hold or name."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import itertools
-import pickle
 import random
 import sys
 import types
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from mploader.blocks import seeding, watching
-from mploader.blocks.draws import mix
+from mploader.blocks import generators, naming, numbering
+from mploader.blocks.fingerprints import fingerprint as fingerprint
+from mploader.blocks.generators import reseeding as reseeding
+from mploader.blocks.reach import Reach
 
-_MOST_OBJECTS, _MOST_ITEMS = 500, 32  # searched in all, and in one container
-_SAMPLED_VALUES = 256  # of an array
-_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
-_CONTAINERS = (list, tuple, dict)
-_LIBRARIES = {"mploader", "numpy", "torch", "torchvision", "PIL"}  # keep no generator of their own
-_ENTRY_POINTS = ("__getitem__", "__call__")
-_PCG_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645  # spreads a seed over the 128 bits
-
-
-def reachable(root: Any, name: str, opaque: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """``root`` and what it holds or its code names, the nearest first, each with its path."""
-    seen: set[int] = set()
-    queue = deque([(name, root)])
-    while queue and len(seen) < _MOST_OBJECTS:
-        path, value = queue.popleft()
-        if type(value) in _SCALARS:
-            yield path, value
-        elif id(value) not in seen and not issubclass(type(value), opaque):
-            seen.add(id(value))
-            yield path, value
-            with contextlib.suppress(Exception):  # an odd object must not fail the run
-                queue += _held_by(path, value)
+_MAKERS = frozenset(
+    {"default_rng", "Generator", "Random", "RandomState", "check_random_state", "spawn", "jumped"}
+    | {"PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64", "clone_state"}
+)
+_CONSTRUCTORS = ("__init__", "__post_init__", "__setstate__")
+# A pipeline seeds its own functions' generators, and the standard library's name files.
+_CLOSED = (
+    *(f"mploader.{part}" for part in ("pipeline", "sources", "engine", "workers")),
+    "tempfile",
+)
 
 
-def _held_by(path: str, value: Any) -> list[tuple[str, Any]]:
-    kind = type(value)
-    if kind in _CONTAINERS:
-        items = value.items() if kind is dict else enumerate(value)
-        return [(f"{path}[{key!r}]", item) for key, item in itertools.islice(items, _MOST_ITEMS)]
-    if kind is types.FunctionType:
-        code, scope = value.__code__, value.__globals__
-        cells = (cell.cell_contents for cell in value.__closure__ or ())
-        named = [*zip(code.co_freevars, cells, strict=True), (path, value.__defaults__)]
-        if scope.get("__name__", "").partition(".")[0] not in _LIBRARIES:
-            named += [(name, scope[name]) for name in code.co_names if name in scope]
-        return named
-    if kind is functools.partial:
-        return [(path, value.func), (f"{path}.args", value.args), (path, value.keywords)]
-    if kind in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
-        return [(path, value.__self__), (path, getattr(value, "__func__", None))]
-    if not kind.__dictoffset__ or issubclass(kind, type | types.ModuleType):
-        return []
-    held = [(f"{path}.{k}", v) for k, v in object.__getattribute__(value, "__dict__").items()]
-    methods = (getattr(kind, name, None) for name in _ENTRY_POINTS)
-    return held + [(path, method) for method in methods if type(method) is types.FunctionType]
+class Search:
+    """All the generators of ``root``, less the global ones. See ``Reach`` for ``shallow``."""
+
+    def __init__(
+        self, root: Any, name: str, opaque: tuple[type, ...] = (), shallow: bool = False
+    ) -> None:
+        self._name, self._opaque = name, opaque
+        self._found: dict[int, Any] = {}
+        self.makes_more = False  # its code can make a generator
+        self.makes_torchs = False  # and one of torch's, other than in a constructor
+        kinds = random.Random, np.random.Generator, np.random.RandomState, _torchs()
+        self.numbered = [
+            (path, value)
+            for path, value in numbering.nearest(root, name, opaque)
+            if type(value) in kinds and generators.is_private(value)
+        ]
+        self._reach = Reach(root, self._visit, self._is_closed, shallow)
+
+    def _is_closed(self, kind: type) -> bool:
+        if generators.is_generator(kind) or issubclass(kind, self._opaque):
+            return True
+        return str(getattr(kind, "__module__", "")).startswith(_CLOSED)
+
+    def _visit(self, objects: list[Any], kinds: list[type], distinct: set[type]) -> None:
+        wanted = {kind for kind in distinct if _is_of_interest(kind)}
+        for value in compress(objects, map(wanted.__contains__, kinds)) if wanted else ():
+            if type(value) is types.FunctionType:
+                self._read(value)
+            elif value is np.random.default_rng or type(value) is type:  # under another name
+                self.makes_more |= type(value) is not type or generators.is_generator(value)
+            elif generators.is_generator(type(value)) and generators.is_private(value):
+                self._found[id(value)] = value
+
+    def _read(self, function: types.FunctionType) -> None:
+        names, _ = naming.names_in(function.__code__)
+        if _MAKERS.isdisjoint(names) or naming.is_library(function.__globals__.get("__name__")):
+            return
+        self.makes_more = True
+        if _torchs() and "Generator" in names and function.__name__ not in _CONSTRUCTORS:
+            self.makes_torchs = True
+
+    def all(self) -> list[Any]:
+        """One generator for each state, the ``numbered`` first."""
+        found = {id(generators.core_of(rng)): rng for _, rng in self.numbered}
+        for rng in sorted(self._found.values(), key=_is_bare):
+            found.setdefault(id(generators.core_of(rng)), rng)
+        return list(found.values())
+
+    def named(self, some: list[Any]) -> list[tuple[str, Any]]:
+        """Each of these with a path that no other has."""
+        paths, found = self._reach.paths(some), []
+        uses = Counter(path for path, rng in self.numbered if id(rng) not in paths)
+        for rng in some:
+            path = self._name + paths[id(rng)]
+            found.append((f"{path}#{uses[path]}" if uses[path] else path, rng))
+            uses[path] += 1
+        return found
+
+    def others(self) -> list[tuple[str, Any]]:
+        """Those that are not ``numbered``."""
+        known = {id(rng) for _, rng in self.numbered}
+        return self.named([rng for rng in self.all() if id(rng) not in known])
+
+
+def _torchs() -> type | None:
+    return getattr(sys.modules.get("torch"), "Generator", None)
+
+
+def _is_bare(rng: Any) -> bool:
+    return isinstance(rng, np.random.BitGenerator)
+
+
+@functools.lru_cache(4096)
+def _is_of_interest(kind: type) -> bool:
+    code = types.FunctionType, type, type(np.random.default_rng)
+    return kind in code or generators.is_generator(kind)
 
 
 def generators_in(root: Any, name: str, opaque: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """The random generators that are ``reachable``, less the global ones."""
-    torch = sys.modules.get("torch")
-    kinds = (random.Random, np.random.Generator, np.random.RandomState)
-    shared = (random.random.__self__, np.random.random.__self__, torch and torch.default_generator)  # type: ignore[attr-defined]
-    for path, value in reachable(root, name, opaque):
-        of_torch = torch and type(value) is torch.Generator and value.device.type == "cpu"
-        if (type(value) in kinds or of_torch) and not any(value is each for each in shared):
-            yield path, value
+    """Every generator that ``root`` holds or its code names, less the global ones, with its path.
 
-
-def fingerprint(root: Any) -> list[Any]:
-    """It differs after an attribute, a length or most of an array that is ``reachable`` changes."""
-    return [(path, _glimpse(value)) for path, value in reachable(root, "")]
-
-
-def _glimpse(value: Any) -> Any:
-    if type(value) in _SCALARS:
-        return repr(value) if type(value) is float else value  # a NaN must equal itself
-    if type(value) in (*_CONTAINERS, set):
-        return len(value)
-    if type(value) is np.ndarray and not value.dtype.hasobject:
-        return id(value), value.shape, value.flat[:: value.size // _SAMPLED_VALUES + 1].tobytes()
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        return id(value), None if value.is_inference() else value._version
-    return id(value)
-
-
-def _seeder(rng: Any) -> Callable[[int], Any]:
-    if type(rng) is np.random.RandomState:
-        return lambda seed: rng.seed([seed & 0xFFFFFFFF, seed >> 32])
-    if type(rng) is not np.random.Generator:
-        return rng.seed if type(rng) is random.Random else rng.manual_seed
-    bits: Any = rng.bit_generator
-    if type(bits) is not np.random.PCG64:
-        return lambda seed: setattr(bits, "state", type(bits)(seed).state)
-    whole = np.random.PCG64(0).state
-
-    def seed_pcg(seed: int) -> None:  # a tenth of the time that making a new one takes
-        whole["state"]["state"] = seed * _PCG_MULTIPLIER % (1 << 128)
-        bits.state = whole
-
-    return seed_pcg
-
-
-def _restorer(rng: Any) -> Callable[[], Any]:
-    if type(rng) is np.random.Generator:
-        return functools.partial(setattr, rng.bit_generator, "state", rng.bit_generator.state)
-    if type(rng) is random.Random:
-        return functools.partial(rng.setstate, rng.getstate())
-    return functools.partial(rng.set_state, rng.get_state())
-
-
-@contextlib.contextmanager
-def reseeding(generators: Sequence[Any]) -> Iterator[Callable[[int], None]]:
-    """Gives the function that seeds each of them differently. On leaving, they are as they were."""
-    seeders = [(mix(number), _seeder(rng)) for number, rng in enumerate(generators)]
-
-    def reseed(seed: int) -> None:
-        for salt, set_seed in seeders:
-            set_seed(seed ^ salt)
-
-    with contextlib.ExitStack() as stack:
-        for rng in generators:
-            stack.callback(_restorer(rng))
-        yield reseed
-
-
-def _state(rng: Any) -> object:
-    if isinstance(rng, random.Random):
-        return rng.getstate()
-    return bytes(rng.get_state().numpy()) if hasattr(rng, "manual_seed") else pickle.dumps(rng)
-
-
-@contextlib.contextmanager
-def seeded_rows(
-    seeds: np.ndarray, generators: Sequence[Any], label: Callable[[], str]
-) -> Iterator[Iterator[Any]]:
-    """``seeding.seeded_rows``, for the user's own ``generators`` as well as the global ones."""
-    with contextlib.ExitStack() as stack:
-        steps = stack.enter_context(seeding.seeded_rows(seeds))
-        if generators:
-            reseed = stack.enter_context(reseeding(generators))
-            steps = zip(steps, map(reseed, seeds.tolist()), strict=False)
-        if watching.is_watched():
-
-            def states() -> object:
-                return seeding.states(), *map(_state, generators)
-
-            steps = stack.enter_context(watching.watched_steps(steps, states, label()))
-        yield steps
+    A bare ``BitGenerator`` comes inside a ``Generator``.
+    """
+    search = Search(root, name, opaque)
+    yield from search.numbered
+    for path, rng in sorted(search.others(), key=lambda named: named[0]):
+        yield path, np.random.Generator(rng) if _is_bare(rng) else rng

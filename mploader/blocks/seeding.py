@@ -9,80 +9,90 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import os
 import pickle
-import random
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from mploader.blocks import payback, twisters
+from mploader.blocks import payback, routing, twisters
+from mploader.blocks.twisters import Twisters
 from mploader.blocks.watching import watch_draws as watch_draws
 from mploader.kernels import stirring
-from mploader.workers import executors, system
+from mploader.workers import system
 
-_numpy: Any = np.random  # its type stubs lack the bit generator's accessors
-_ROW_BITS = np.random.MT19937(0)  # what NumPy's global generator draws from during a row
-_WHOLE = slice(None)
 _STATE_BYTES, _ROWS_AT_ONCE = twisters.TWISTER.size - 4, 32
 _CONSTANTS = tuple(np.array(stirring.CONSTANTS, np.uint32))
-Saved = list[tuple[Any, ...]]  # functions, each with its arguments
 
 
-def _torch_generator() -> Any:
-    return getattr(sys.modules.get("torch"), "default_generator", None)
+class _Saved:
+    """The states of the generators, which can be put into any thread's."""
+
+    def __init__(self, of: Twisters) -> None:
+        self._bits = of.numpy._bit_generator
+        self._torch = of.torch and of.torch.get_state()
+        self._states: list[Any]
+        if views := of.views:
+            row = twisters.words_of(of.row_bits)
+            self._states = [*map(bytes, (*views, row)), of.python.gauss_next]
+        else:
+            self._states = [of.python.getstate(), of.numpy.get_state(legacy=False)]
+
+    def restore(self, to: Twisters) -> None:
+        routing.set_bits(to, self._bits)
+        if views := to.views:
+            row = twisters.words_of(to.row_bits)
+            views[0][:], views[1][:], row[:], to.python.gauss_next = self._states
+        else:
+            to.python.setstate(self._states[0])
+            to.numpy.set_state(self._states[1])
+        if self._torch is not None:
+            to.torch.set_state(self._torch)
 
 
-def _save() -> Saved:
-    """The calls that put the global generators back as they are now."""
-    saved: Saved = [(_numpy.set_bit_generator, _numpy.get_bit_generator())]
-    if views := twisters.global_views():
-        saved += [(v.__setitem__, _WHOLE, bytes(v)) for v in (*views, twisters.words_of(_ROW_BITS))]
-        saved.append((setattr, twisters.python, "gauss_next", twisters.python.gauss_next))
-    else:
-        saved.append((random.setstate, random.getstate()))
-        saved.append((np.random.set_state, np.random.get_state(legacy=False)))
-    if generator := _torch_generator():
-        saved.append((generator.set_state, generator.get_state()))
-    return saved
-
-
-def _restore(saved: Saved) -> None:
-    for function, *arguments in saved:
-        function(*arguments)
+@contextlib.contextmanager
+def _borrowed() -> Iterator[Twisters]:
+    """This thread's global generators, to seed. On leaving, they are as they were."""
+    with routing.apart() as own:
+        saved = _Saved(own)
+        try:
+            yield own
+        finally:
+            saved.restore(own)
 
 
 def states() -> object:
-    """It differs once any of the global generators has been drawn from."""
-    generator, bits = _torch_generator(), _numpy.get_bit_generator()
+    """It differs once any of this thread's global generators has been drawn from."""
+    own = routing.current()
+    generator, bits = own.torch, own.numpy._bit_generator
     torch = generator and bytes(twisters.torch_view(generator) or generator.get_state().numpy())
-    if (views := twisters.global_views()) and type(bits) is np.random.MT19937:
-        return *map(bytes, (*views, twisters.words_of(bits))), torch
-    return random.getstate(), pickle.dumps(bits), torch
+    if (views := own.views) and type(bits) is np.random.MT19937:
+        return *map(bytes, (*views, twisters.words_of(bits))), own.python.gauss_next, torch
+    return own.python.getstate(), pickle.dumps(bits), torch
 
 
 class PrivateRandomness:
-    """While entered, the global generators continue a sequence of their own, from ``seed``."""
+    """While entered, this thread's global draws continue a sequence of their own, from ``seed``."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self._inside: Saved = []
+        self._inside: _Saved | None = None
 
     def __enter__(self) -> None:
-        self._outside = _save()
-        if self._inside:
-            _restore(self._inside)
-            return
-        random.seed(self._seed)
-        _numpy.set_bit_generator(np.random.MT19937(self._seed))
-        if generator := _torch_generator():
-            generator.manual_seed(self._seed)
+        with contextlib.ExitStack() as stack:
+            own = self._own = stack.enter_context(_borrowed())
+            if self._inside:
+                self._inside.restore(own)
+            else:
+                own.python.seed(self._seed)
+                routing.set_bits(own, np.random.MT19937(self._seed))
+                if own.torch:
+                    own.torch.manual_seed(self._seed)
+            self._entered = stack.pop_all()
 
     def __exit__(self, *_: object) -> None:
-        self._inside = _save()
-        _restore(self._outside)
+        with self._entered:
+            self._inside = _Saved(self._own)
 
 
 @functools.cache
@@ -102,30 +112,24 @@ def seeded_rows(seeds: np.ndarray) -> Iterator[Iterator[Any]]:
 
     ``seeds`` is a uint64 a row. On leaving, the generators are as they were.
     """
-    if executors.on_worker_thread():  # the generators are in use by other threads
-        yield iter(seeds)
-        return
-    saved = _save()
-    try:
-        _numpy.set_bit_generator(_ROW_BITS)
-        views, generator = twisters.global_views(), _torch_generator()
+    with _borrowed() as own:
+        routing.set_bits(own, own.row_bits)
         # Without torch, the kernel is given somewhere else to write.
-        torch = twisters.torch_view(generator) if generator else memoryview(bytearray(4096))
-        yield _written(seeds, *views, torch, generator) if views and torch else _seeded(seeds)
-    finally:
-        _restore(saved)
+        torch = twisters.torch_view(own.torch) if own.torch else memoryview(bytearray(4096))
+        views = own.views
+        yield _written(seeds, *views, torch, own) if views and torch else _seeded(seeds, own)
 
 
 def _written(
-    seeds: np.ndarray, python: memoryview, spare: memoryview, torch: memoryview, generator: Any
+    seeds: np.ndarray, python: memoryview, spare: memoryview, torch: memoryview, own: Twisters
 ) -> Iterator[None]:
-    numpy, head = twisters.words_of(_ROW_BITS), twisters.TORCH_HEAD.size
+    numpy, head, generator = twisters.words_of(own.row_bits), twisters.TORCH_HEAD.size, own.torch
     states = [state[:_STATE_BYTES] for state in (numpy, python[4:], torch[head:])]
     positions = [p.cast("I") for p in (numpy[-4:], python[:4], torch[head - 4 : head])]
 
     def forget(always: bool = False) -> None:
         """Each may hold a normal deviate from the last row."""
-        twisters.python.gauss_next, spare[0] = None, 0
+        own.python.gauss_next, spare[0] = None, 0
         positions[0][0] = positions[1][0] = 0
         if generator and (always or positions[2][0]):
             generator.manual_seed(0)
@@ -157,20 +161,10 @@ def _written_by_numpy(
             yield None
 
 
-def _seeded(seeds: np.ndarray) -> Iterator[None]:
-    generator = _torch_generator()
+def _seeded(seeds: np.ndarray, own: Twisters) -> Iterator[None]:
     for seed in seeds.tolist():
-        random.seed(seed)
-        np.random.seed([seed & 0xFFFF_FFFF, seed >> 32, 1])  # without the 1 it equals Python's
-        if generator:
-            generator.manual_seed(seed)
+        own.python.seed(seed)
+        own.numpy.seed([seed & 0xFFFF_FFFF, seed >> 32, 1])  # without the 1 it equals Python's
+        if own.torch:
+            own.torch.manual_seed(seed)
         yield None
-
-
-def _unlock() -> None:
-    """Another thread may have been drawing when this process was forked."""
-    for bits in (_numpy.get_bit_generator(), _ROW_BITS):
-        bits.lock._at_fork_reinit()  # type: ignore[union-attr]
-
-
-os.register_at_fork(after_in_child=_unlock)

@@ -10,6 +10,7 @@ import ctypes
 import functools
 import random
 import struct
+import sys
 from typing import Any
 
 import numpy as np
@@ -24,32 +25,39 @@ python: Any = random.random.__self__  # type: ignore[attr-defined]
 numpy: Any = np.random.random.__self__  # type: ignore[attr-defined]
 
 
-def _view(address: int, size: int) -> memoryview:
+def view(address: int, size: int) -> memoryview:
     return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
 
 
-@functools.lru_cache(2)  # which also keeps the generator alive
+@functools.lru_cache(64)  # which also keeps the generator alive
 def words_of(bits: np.random.MT19937) -> memoryview:
     """A ``TWISTER``. It may be used if ``global_views`` gives any."""
-    return _view(bits.ctypes.state_address, TWISTER.size)
+    return view(bits.ctypes.state_address, TWISTER.size)
 
 
 @functools.cache
 def global_views() -> tuple[memoryview, memoryview] | None:
     """Python's ``TWISTER``, and NumPy's ``SPARE``."""
-    probe = np.random.RandomState(bits := np.random.MT19937(0))
-    probe.standard_normal()
-    known: Any = probe.get_state()
-    place = bytes(_view(id(probe), type(probe).__basicsize__)).find(SPARE.pack(*known[3:]))
-    *words, position = python.getstate()[1]
-    ours = _view(id(python) + object.__basicsize__, TWISTER.size)
+    probe, place = random.Random(0), _spare_offset()
+    *words, position = probe.getstate()[1]
+    known: Any = (bits := np.random.MT19937(0)).state["state"]
     if (
         place < 0
-        or words_of(bits) != TWISTER.pack(*known[1].tolist(), known[2])
-        or ours != TWISTER.pack(position, *words)
+        or words_of(bits) != TWISTER.pack(*known["key"].tolist(), known["pos"])
+        or view(id(probe) + object.__basicsize__, TWISTER.size) != TWISTER.pack(position, *words)
     ):
         return None
-    return ours, _view(id(numpy) + place, SPARE.size)
+    return view(id(python) + object.__basicsize__, TWISTER.size), view(
+        id(numpy) + place, SPARE.size
+    )
+
+
+@functools.cache
+def _spare_offset() -> int:
+    probe = np.random.RandomState(0)
+    probe.standard_normal()
+    known: Any = probe.get_state()
+    return bytes(view(id(probe), type(probe).__basicsize__)).find(SPARE.pack(*known[3:]))
 
 
 def torch_view(generator: Any) -> memoryview | None:
@@ -57,7 +65,7 @@ def torch_view(generator: Any) -> memoryview | None:
     kind: Any = type(generator)
     offset = _torch_offset(kind)
     size = TORCH_HEAD.size + TWISTER.size - 4 + _TORCH_TAIL_BYTES
-    return None if offset is None else _view(generator._cdata + offset, size)
+    return None if offset is None else view(generator._cdata + offset, size)
 
 
 @functools.cache
@@ -66,8 +74,43 @@ def _torch_offset(kind: Any) -> int | None:
     if not hasattr(probe, "_cdata"):
         return None
     address = probe.manual_seed(seed)._cdata
-    offset = bytes(_view(address, _SEARCHED_BYTES)).find(struct.pack("Qi", seed, 1))
+    offset = bytes(view(address, _SEARCHED_BYTES)).find(struct.pack("Qi", seed, 1))
     known: Any = np.random.RandomState(seed).get_state()  # both fill their words in one way
     expected = bytes(4) + known[1].tobytes()
-    found = offset >= 0 and _view(address + offset + TORCH_HEAD.size - 4, len(expected)) == expected
+    found = offset >= 0 and view(address + offset + TORCH_HEAD.size - 4, len(expected)) == expected
     return offset if found else None
+
+
+class Twisters:
+    """Generators that stand behind the global functions: the real ones, or a thread's own."""
+
+    def __init__(self, python: Any, numpy: Any) -> None:
+        self.python, self.numpy = python, numpy
+        self.row_bits = np.random.MT19937(0)  # what NumPy's draws from during a row
+        self._torch = None
+
+    @classmethod
+    def private(cls) -> Twisters:
+        return cls(random.Random(0), np.random.RandomState(0))
+
+    @property
+    def torch(self) -> Any:
+        """None until torch is imported."""
+        if self._torch is None:
+            default = getattr(sys.modules.get("torch"), "default_generator", None)
+            self._torch = default if self is SHARED or default is None else type(default)()
+        return self._torch
+
+    @property
+    def views(self) -> tuple[memoryview, memoryview] | None:
+        """As ``global_views``."""
+        found = global_views()
+        return found if self is SHARED or not found else self._own_views
+
+    @functools.cached_property
+    def _own_views(self) -> tuple[memoryview, memoryview]:
+        spare = view(id(self.numpy) + _spare_offset(), SPARE.size)
+        return view(id(self.python) + object.__basicsize__, TWISTER.size), spare
+
+
+SHARED = Twisters(python, numpy)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
 
 from mploader.blocks.owned import fingerprint
+from mploader.engine import warmup
 from mploader.engine.session import Session
+from mploader.plan.iterated import Iterated
+from mploader.plan.listed import FetchLists, Lists
 from mploader.plan.source import Read
 from mploader.workers.processes import Depot
 
@@ -20,15 +23,16 @@ _idle: deque[weakref.ref[Parked]] = deque()
 
 class Parked:
     def __init__(self) -> None:
-        self._parked: list[tuple[object, Session]] = []
+        self._parked: list[tuple[Any, Session]] = []
         self.depot = Depot()
 
     @contextmanager
     def session(self, key: object, start: Callable[[], Session]) -> Iterator[Session]:
         """The parked session if it was made under an equal ``key``, or a new one."""
-        session = self._unpark(key) or start()
-        if session.settings.prefetch_epochs:
-            key = key, _users_state(session)
+        session, state = self._unpark(key)
+        if session is None:
+            state = _users_state(session := start())
+        key = key, state
         try:
             yield session
         finally:
@@ -42,17 +46,16 @@ class Parked:
         self._unpark(None)
         self.depot = Depot()
 
-    def _unpark(self, key: object) -> Session | None:
+    def _unpark(self, key: object) -> tuple[Session | None, list[Any]]:
+        """The session if it is still of use, with its ``_users_state``."""
         try:
-            parked_key, session = self._parked.pop()
+            (parked_key, state), session = self._parked.pop()
         except IndexError:
-            return None
-        if session.settings.prefetch_epochs and key is not None:
-            key = key, _users_state(session)
-        if parked_key == key and session.owner == os.getpid():
-            return session
+            return None, []
+        if parked_key == key and session.owner == os.getpid() and state == _users_state(session):
+            return session, state
         session.close()
-        return None
+        return None, []
 
     def _park(self, key: object, session: Session) -> None:
         self._parked.append((key, session))
@@ -63,12 +66,23 @@ class Parked:
 
 
 def _users_state(session: Session) -> list[Any]:
-    """It differs once the user has changed what the workers have copies of, as far as is seen."""
+    """It differs once the user has changed what the plan or its workers have taken note of."""
+    if not session.settings.prefetch_epochs or not session._sealed:
+        return []
     plans = list(session.root.walk())
-    sources = [
-        plan.source
-        for plan in plans
-        if isinstance(plan, Read) and (plan.runs_user_code or plan.reads_user_state)
-    ]
-    held = [each for plan in plans for stage in plan.own_stages() for each in stage.users_objects()]
-    return [fingerprint(each) for each in (*sources, *held)]
+    reads = [plan for plan in plans if isinstance(plan, Read)]
+    stages = [stage for plan in plans for stage in plan.own_stages()]
+    reads += [p for s in stages for node in s.reads for p in node.walk() if isinstance(p, Read)]
+    stages += [stage.then for stage in stages if isinstance(stage, FetchLists)]
+    held = [each for stage in stages for each in stage.users_objects()]
+    held += [read.source for read in reads if read.runs_user_code or read.reads_user_state]
+    sized: list[Any] = [read.source for read in reads]
+    sized += [plan.owner for plan in plans if isinstance(plan, Iterated)]
+    sized += [plan.lists for plan in plans if isinstance(plan, Lists)]
+    lengths = [len(each) for each in sized if isinstance(each, Sized)]
+    return [lengths, _inline(session) or fingerprint(held)]
+
+
+def _inline(session: Session) -> bool:
+    """Whether arrays are all that could change, and each is read only when its rows are due."""
+    return not session.executor.size and warmup.shows_only_arrays(session.root)

@@ -11,7 +11,7 @@ import numpy as np
 
 from mploader.blocks.block import Block, blame
 from mploader.blocks.draws import mix
-from mploader.blocks.seeding import PrivateRandomness
+from mploader.blocks.tracking import StreamRandomness
 from mploader.blocks.writer import RowWriter
 from mploader.plan.base import Context, Run, Stream
 from mploader.plan.streams import Local
@@ -23,7 +23,7 @@ _BLOCK_BYTES = 8 << 20
 
 
 class Iterated(Stream):
-    """The rows of ``start()``, each with a value for every name."""
+    """The rows of ``start()``, each with a value for every name. ``owner`` is the user's object."""
 
     runs_user_code = True
     apart: slots.Pool | None = None  # gives each heavy row memory of its own
@@ -35,7 +35,9 @@ class Iterated(Stream):
         start: Callable[[], Iterator[Any]],
         names: Sequence[str],
         length: int | None,
+        owner: object = None,
     ) -> None:
+        self.owner = owner
         self.label, self.start, self.names, self.stated_length = label, start, names, length
         self.seed, self.batch_rows = context.order, context.batch_rows
         self.first_origin = context.origins.register(lambda row: f"row {row} of {label}")
@@ -44,7 +46,7 @@ class Iterated(Stream):
         return self.stated_length
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
-        randomness = PrivateRandomness(self.seed.at(epoch))
+        randomness = StreamRandomness(self.owner, self.seed.at(epoch), epoch, self.label)
         rows, seen, batches = None, 0, 1
         while True:
             # Whole batches, so that regrouping them copies nothing.
@@ -52,7 +54,7 @@ class Iterated(Stream):
             writer = RowWriter(wanted, len(self.names), SEVERAL, self.apart)
             add, began = writer.adder(), time.perf_counter()
             try:
-                with randomness:
+                with randomness.entered():
                     rows = self.start() if rows is None else rows
                     for row in itertools.islice(rows, wanted):
                         add(row)

@@ -38,11 +38,15 @@ class _Indices(Source):
 
     columns = (_INDEX,)
 
-    def __init__(self, length: int, label: str) -> None:
-        self.length, self.label = length, label
+    def __init__(self, source: Sized, label: str) -> None:
+        self.source, self.label = source, label
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The object itself need not go to the workers."""
+        return _Indices, (range(len(self)), self.label)
 
     def __len__(self) -> int:
-        return self.length
+        return len(self.source)
 
     def open(self) -> Reader:
         return lambda rows: {_INDEX: rows}
@@ -188,7 +192,7 @@ class GeneratorDataset(RootDataset):
 
     def _lookup(self, context: Context) -> tuple[Read, stages.Map]:
         """The row numbers, and the stage that turns them into rows."""
-        read = Read(context, _Indices(len(self.source), self._label), _Indices.columns)
+        read = Read(context, _Indices(self.source, self._label), _Indices.columns)
         steps = [_Lookup(self.source, self._check, len(self._columns))]
         return read, stages.Map(context, steps, [_INDEX], self._columns, self._columns, "source")
 
@@ -232,7 +236,7 @@ class GeneratorDataset(RootDataset):
 
         if length is None and isinstance(source, Sized):
             length = len(source)
-        rows = Iterated(context, self._label, start, self._columns, length)
+        rows = Iterated(context, self._label, start, self._columns, length, source)
         return rows if self._limit is None else build.window(rows, 0, self._limit)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from mploader import checks
 from mploader.blocks import bulk
 from mploader.blocks.columns import Column, Picked, Ragged, Table, Virtual, nbytes
 from mploader.blocks.strings import Strings, are_all_str
-from mploader.blocks.writer import ColumnWriter, as_value
+from mploader.blocks.writer import ColumnWriter, as_array, as_value
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader, Source
 
@@ -60,25 +61,24 @@ class MemorySource(Source):
 
 
 def _is_writable(array: Any) -> bool:
-    """False for a file mapped read-only. Other read-only arrays may be views of writable ones."""
-    if isinstance(array, np.memmap):
-        return array.mode != "r"
-    return isinstance(array, np.ndarray) and (
-        not isinstance(array.base, np.ndarray) or _is_writable(array.base)
-    )
+    """A read-only array may show a writable one or a file. Only ``bytes`` never change."""
+    if not isinstance(array, np.ndarray):
+        return False
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return type(array.base) is not bytes or array.flags.writeable
 
 
 def _column(name: str, value: Any) -> Any:
     if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__len__"):
         raise TypeError(f"column {name!r} must be an array or a list of rows, not {value!r:.100}")
-    # NumPy would turn numbers among strings into strings, and give all strings the longest's room.
-    if not (isinstance(value, list | tuple) and any(isinstance(row, str) for row in value)):
-        try:
-            array = np.asarray(value)
+    # An array would give all strings the longest's room.
+    if not (isinstance(value, Sequence) and any(isinstance(row, str | bytes) for row in value)):
+        # Rows that no one array can hold stay apart, or are refused one by one.
+        with contextlib.suppress(TypeError, ValueError):
+            array = as_array(value) if isinstance(value, Sequence) else np.asarray(value)
             if array.dtype.kind != "O":
                 return array
-        except ValueError:  # its rows differ in shape
-            pass
     writer = ColumnWriter(len(value))
     for row in value:
         writer.add(row)

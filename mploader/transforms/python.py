@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from mploader.blocks import columns, owned, payback, seeding
+import numpy as np
+
+from mploader.blocks import columns, freshness, payback, seeding
 from mploader.blocks.block import blame
 from mploader.blocks.columns import Column, Virtual
 from mploader.blocks.draws import Draws
+from mploader.blocks.tracking import Tracked
 from mploader.blocks.writer import RowWriter
 from mploader.declared import name_of
 from mploader.transforms.base import Transform
@@ -21,7 +25,7 @@ class PythonFunctions(Transform, abstract=True):
 
     runs_user_code = True
     inputs = outputs = None
-    generators: Sequence[Any] | None = ()  # the functions' own, to seed. None until looked for.
+    generators: Tracked | None = None  # the functions' own. Each plan looks for them anew.
 
     def __init__(self, *functions: Callable[..., Any]) -> None:
         self.functions = functions
@@ -34,6 +38,12 @@ class PythonFunctions(Transform, abstract=True):
         payback.python_rows.expect_many()
         RowWriter(0).adder()
         seeding.preload()
+        self._tracked()
+
+    def _tracked(self) -> Tracked:
+        tracked = self.generators = self.generators or Tracked(self.functions)
+        tracked.search()
+        return tracked
 
     def arguments_in(self, column: Column) -> Iterable[Any]:
         """What the first function is given of this column, for each row."""
@@ -44,13 +54,22 @@ class PythonFunctions(Transform, abstract=True):
         return RowWriter(capacity)
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
-        if self.generators is None:  # in the process that uses them
-            self.generators = [rng for _, rng in owned.generators_in(self.functions, "functions")]
+        freshness.note_opened_files()
+        tracked = self._tracked()
+        call = functools.partial(self._call_each, tracked, draws.bits(), draws)
+        if not tracked.makes_more:
+            return call(values)
+        # They may be called again, and may have changed their arguments.
+        return tracked.run(lambda: call([*map(columns.copy_of, values)]))
+
+    def _call_each(
+        self, tracked: Tracked, bits: np.ndarray, draws: Draws, values: list[Column]
+    ) -> list[Column]:
         writer = self.writer(len(draws))
         (first, *others), add, words = self.functions, writer.adder(), status.words
         origin, function = None, first
         try:
-            with owned.seeded_rows(draws.bits(), self.generators, lambda: self.label) as seeds:
+            with tracked.seeded_rows(bits, lambda: self.label) as seeds:
                 given = [*map(self.arguments_in, values)]
                 lone = len(given) == 1  # a call with a star takes twice as long
                 rows = given[0] if lone else zip(*given, strict=True)

@@ -1,0 +1,291 @@
+"""Gives a thread global generators of its own, so that seeding them disturbs no other thread.
+
+While any thread is ``apart``, each library's global draws pass a hook that looks at who is asking.
+The hooks lie beneath the functions, so that they also catch ``from random import random``. The
+layouts that they rely on are checked first, as in ``twisters``.
+"""
+
+from __future__ import annotations
+
+import _random
+import contextlib
+import ctypes
+import functools
+import multiprocessing
+import os
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from mploader.blocks import twisters
+from mploader.blocks.twisters import Twisters
+
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+_NO_ARGUMENTS, _ONE_ARGUMENT = 4, 8  # a built-in function's flags
+_BITS_BYTES = 6 * _WORD  # a RandomState's bit generator, and its copy of that one's functions
+# Not every version of NumPy takes the lock in these.
+_NUMPY_ACCESSORS = ("seed", "get_state", "set_state")
+
+
+class _Thread(threading.local):
+    own: Twisters | None = None  # while it is apart
+    kept: Twisters | None = None
+    depth = 0  # in NumPy's lock
+
+
+_thread = _Thread()
+_changing = threading.RLock()
+_users = 0
+_hooks = contextlib.ExitStack()
+
+
+def current() -> Twisters:
+    """What this thread's global draws come from."""
+    return _thread.own or twisters.SHARED
+
+
+def _has_company() -> bool:
+    """Whether another thread could draw. Those of a worker process all work for its task."""
+    if threading.current_thread() is not threading.main_thread():
+        return True
+    if threading.active_count() == 1 or multiprocessing.current_process().daemon:
+        return False
+    idle = (t.name.startswith(("mploader-", "tqdm_monitor")) for t in threading.enumerate())
+    return sum(not each for each in idle) > 1
+
+
+@contextlib.contextmanager
+def apart() -> Iterator[Twisters]:
+    """Gives the generators of this thread's global draws, which no other thread uses."""
+    global _users
+    if _thread.own or not _has_company():
+        yield current()
+        return
+    own = _thread.kept = _thread.kept or Twisters.private()
+    with _changing:
+        if not _users:
+            _install()
+        _users += 1
+    try:
+        _thread.own = own
+        with _torch_routed(own):
+            yield own
+    finally:
+        _thread.own = None
+        with _changing:
+            _users -= 1
+            if not _users:
+                _hooks.close()
+
+
+def _install() -> None:
+    definitions, places = _python_definitions(), _numpy_places()
+    if not (definitions and places):
+        raise RuntimeError(
+            "with these versions of Python and NumPy, your code cannot be seeded while other "
+            "threads run. Loop on the main thread alone, or run it in worker processes."
+        )
+    _hooks.enter_context(_replaced(twisters.python, "__class__", _RoutedRandom))
+    for slot, ours in definitions:
+        _hooks.callback(setattr, slot, "value", slot.value)
+        slot.value = ctypes.addressof(ours)
+    _hooks.callback(_set_numpy_lock, None)
+    _set_numpy_lock(_SwappingLock())
+    for name in _NUMPY_ACCESSORS:
+        _hooks.enter_context(_replaced(np.random, name, _accessor(name, getattr(np.random, name))))
+
+
+@contextlib.contextmanager
+def _replaced(holder: Any, name: str, value: Any) -> Iterator[None]:
+    was = getattr(holder, name)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        setattr(holder, name, was)
+
+
+def _routed(name: str) -> Callable[..., Any]:
+    method = getattr(_random.Random, name)
+    return lambda shared, *arguments: method(
+        own.python if (own := _thread.own) else shared, *arguments
+    )
+
+
+class _Router(_random.Random):
+    """Lies between ``random.Random``, whose methods the module has bound, and the twister."""
+
+    __slots__ = ()
+    random, getrandbits, seed = map(_routed, ("random", "getrandbits", "seed"))  # type: ignore[assignment]
+    getstate, setstate = map(_routed, ("getstate", "setstate"))  # type: ignore[assignment]
+
+
+class _RoutedRandom(random.Random, _Router):
+    def __call__(self, *bits: int) -> float:
+        """What the built-in ``random.random`` and ``random.getrandbits`` are pointed at."""
+        return self.getrandbits(*bits) if bits else self.random()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return random.Random, (), self.getstate()
+
+    @property
+    def gauss_next(self) -> float | None:
+        return vars(_thread.own.python if _thread.own else self)["gauss_next"]  # type: ignore[no-any-return]
+
+    @gauss_next.setter
+    def gauss_next(self, value: float | None) -> None:
+        vars(_thread.own.python if _thread.own else self)["gauss_next"] = value
+
+
+class _Definition(ctypes.Structure):
+    """CPython's ``PyMethodDef``."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_void_p),
+    )
+
+
+_BUILT_IN = (
+    (random.random, _NO_ARGUMENTS, "PyObject_CallObject"),
+    (random.getrandbits, _ONE_ARGUMENT, "PyObject_CallOneArg"),
+)
+
+
+@functools.cache
+def _python_definitions() -> list[tuple[ctypes.c_void_p, _Definition]] | None:
+    """Where each built-in has its definition, and one that calls the generator itself."""
+    found = []
+    for function, flags, call in _BUILT_IN:
+        slot, owner = (ctypes.c_void_p * 2).from_address(id(function) + object.__basicsize__)
+        if type(function) is not type(len) or owner != id(twisters.python):
+            return None
+        ours = _Definition.from_buffer_copy(_Definition.from_address(slot))
+        if ours.flags != flags:
+            return None
+        ours.function = ctypes.cast(getattr(ctypes.pythonapi, call), ctypes.c_void_p)
+        found.append((ctypes.c_void_p.from_address(id(function) + object.__basicsize__), ours))
+    return found
+
+
+@functools.cache
+def _numpy_places() -> tuple[int, int] | None:
+    """The offsets in a ``RandomState`` of its bit generator and of its lock."""
+    probe = np.random.RandomState(bits := np.random.MT19937(0))
+    words = twisters.view(id(probe), type(probe).__basicsize__).cast("P").tolist()
+    if not twisters.SHARED.views or id(bits) not in words or id(bits.lock) not in words:
+        return None
+    first = words.index(id(bits))
+    fits = words[first + 1] == bits.ctypes.state_address
+    return (first * _WORD, words.index(id(bits.lock)) * _WORD) if fits else None
+
+
+class _SwappingLock:
+    """NumPy draws under a lock. A thread that is apart has its own state put in for that long."""
+
+    def __init__(self) -> None:
+        self.real: Any = twisters.numpy._bit_generator.lock
+
+    def __enter__(self) -> None:
+        self.real.acquire()
+        if own := _thread.own:
+            _thread.depth += 1
+            if _thread.depth == 1:
+                self._alive = own.numpy._bit_generator, twisters.numpy._bit_generator
+                _swap_with(own)
+
+    def __exit__(self, *_: object) -> None:
+        if own := _thread.own:
+            _thread.depth -= 1
+            if not _thread.depth:
+                _swap_with(own)
+        self.real.release()
+
+
+def _swap_with(own: Twisters) -> None:
+    for mine, shared in _pairs(own):
+        mine[:], shared[:] = bytes(shared), bytes(mine)
+
+
+@functools.lru_cache(64)
+def _pairs(own: Twisters) -> list[tuple[memoryview, ...]]:
+    both: Any = own, twisters.SHARED
+    offset, _ = _numpy_places() or ()
+    bits = tuple(twisters.view(id(each.numpy) + offset, _BITS_BYTES) for each in both)
+    return [bits, tuple(each.views[1] for each in both)]
+
+
+def _set_numpy_lock(lock: _SwappingLock | None) -> None:
+    """None is its bit generator's own."""
+    _, offset = _numpy_places() or ()
+    new = ctypes.py_object(lock or twisters.numpy._bit_generator.lock)
+    slot = ctypes.c_void_p.from_address(id(twisters.numpy) + offset)
+    ctypes.pythonapi.Py_IncRef(new)
+    old, slot.value = slot.value, id(new.value)
+    ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(old))
+
+
+def set_bits(of: Twisters, bits: np.random.BitGenerator) -> None:
+    """Make NumPy's generator draw from ``bits``. That replaces its lock, which may be our hook."""
+    if of is twisters.SHARED and _users:
+        with _changing, _lock_in_use():
+            of.numpy.__init__(bits)
+            _set_numpy_lock(_SwappingLock() if _users else None)
+    else:
+        of.numpy.__init__(bits)
+
+
+def _lock_in_use() -> Any:
+    _, offset = _numpy_places() or ()
+    return ctypes.py_object.from_address(id(twisters.numpy) + offset).value
+
+
+def _accessor(name: str, shared: Callable[..., Any]) -> Callable[..., Any]:
+    def access(*args: Any, **kwargs: Any) -> Any:
+        return (getattr(own.numpy, name) if (own := _thread.own) else shared)(*args, **kwargs)
+
+    return access
+
+
+class _TorchDefault:
+    """What ``torch.manual_seed`` and its like find in place of the default generator."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(current().torch, name)
+
+
+@contextlib.contextmanager
+def _torch_routed(own: Twisters) -> Iterator[None]:
+    if own.torch is None:
+        yield
+        return
+    from mploader.blocks.routing_torch import drawing_from
+
+    module = sys.modules["torch.random"]
+    with _changing:
+        if type(module.default_generator) is not _TorchDefault:
+            _hooks.enter_context(_replaced(module, "default_generator", _TorchDefault()))
+    with drawing_from(own.torch):
+        yield
+
+
+def _after_fork() -> None:
+    """Only this thread is left. Another may have been drawing, or apart."""
+    global _users
+    _changing._at_fork_reinit()  # type: ignore[attr-defined]
+    if _users and type(lock := _lock_in_use()) is _SwappingLock:
+        lock.real._at_fork_reinit()
+    _users = int(bool(_thread.own))
+    if not _users:
+        _hooks.close()
+    for bits in (twisters.numpy._bit_generator, twisters.SHARED.row_bits):
+        bits.lock._at_fork_reinit()
+
+
+os.register_at_fork(after_in_child=_after_fork)

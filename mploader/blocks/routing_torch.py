@@ -1,0 +1,82 @@
+"""Hands a generator to each of this thread's torch operators that would use the default one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch
+
+_NAME = "generator"
+_FACTORIES = ("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like")
+
+
+@contextlib.contextmanager
+def drawing_from(generator: torch.Generator) -> Iterator[None]:
+    # Entering a mode would also set flags that all threads share.
+    _python_dispatch._push_mode(_Mode(generator))
+    try:
+        yield
+    finally:
+        _python_dispatch._pop_mode()
+
+
+class _Mode(_python_dispatch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self.generator = generator
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which spares importing it
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        seeded, place = _with_generator(func)
+        if seeded is None or not _is_on_cpu(args, kwargs):
+            return func(*args, **kwargs)
+        given = args[place] if place < len(args) else kwargs.get(_NAME)
+        if given is not None and given._cdata != torch.default_generator._cdata:  # type: ignore[attr-defined]
+            return func(*args, **kwargs)
+        if place < len(args):
+            return seeded(*args[:place], self.generator, *args[place + 1 :], **kwargs)
+        return seeded(*args, **kwargs | {_NAME: self.generator})
+
+
+def _is_on_cpu(args: Any, kwargs: dict[str, Any]) -> bool:
+    tensors = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor))
+    device = kwargs.get("device") or next((each.device for each in tensors), "cpu")
+    return torch.device(device).type == "cpu"
+
+
+@functools.cache
+def _with_generator(operator: Any) -> tuple[Any, int]:
+    """The form of an operator that takes a generator, if there is one, and that one's position."""
+    if not hasattr(operator, "_schema"):
+        return None, 0
+    packet, own = operator.overloadpacket, _arguments(operator)
+    others = packet.overloads() if packet.__name__ in _FACTORIES else ()
+    for form in (operator, *(getattr(packet, name) for name in others)):
+        names = [name for name, _ in _arguments(form)]
+        rest = [each for each in _arguments(form) if each[0] != _NAME]
+        if _NAME in names and (form is operator or rest == own):
+            return form, names.index(_NAME)
+    if others:
+        raise RuntimeError(
+            f"torch.{packet.__name__} takes no generator in this version of torch, so it cannot be "
+            "seeded while other threads run. Use torch.rand, randn or randint with a shape."
+        )
+    return None, 0
+
+
+def _arguments(operator: Any) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in operator._schema.arguments]
