@@ -55,7 +55,7 @@ def census() -> int:
     return sum(map(sys.getrefcount, [*kinds, _LOCK]))
 
 
-def _seeder(rng: Any) -> Callable[[int], Any]:
+def seeder(rng: Any) -> Callable[[int], Any]:
     if isinstance(rng, random.Random):
         return rng.seed
     bits = core_of(rng)
@@ -114,7 +114,7 @@ def _has_systems_key(words: Sequence[int] | np.ndarray) -> bool:
 
 
 def seeding_all(generators: Sequence[Any], salts: Sequence[int]) -> Callable[[int], None]:
-    seeders = list(zip(salts, map(_seeder, generators), strict=True))
+    seeders = list(zip(salts, map(seeder, generators), strict=True))
 
     def reseed(seed: int) -> None:
         for salt, set_seed in seeders:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset
 
-from mploader.blocks import owned
 from mploader.blocks.draws import mix
+from mploader.blocks.generators import seeder
 from mploader.loader import parts, repeats
 from mploader.loader.resume_marks import Mark, state_of
 
@@ -112,6 +112,6 @@ def _digest(rng: Any) -> int:
 
 def _seed(rng: Any, seed: int) -> None:
     initial = rng.get_state()[:8] if isinstance(rng, torch.Generator) else None
-    owned._seeder(rng)(seed)
+    seeder(rng)(seed)
     if initial is not None:  # a dataset may derive seeds of its own from ``initial_seed``
         rng.set_state(torch.cat([initial, rng.get_state()[8:]]))
