@@ -49,12 +49,26 @@ def counting():
     yield from range(40)
 
 
+def self_shuffling():
+    yield from np.random.permutation(40)
+
+
+class Shuffling:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __iter__(self):
+        return iter(self.rng.permutation(40))
+
+
 DRAWING = {
     "map": ("jitter", lambda: numbers(shuffle=True).map(jitter)),
     "filter": ("coin", lambda: numbers().filter(coin)),
     "batch": ("jitter_all", lambda: numbers().batch(4, per_batch_map=jitter_all)),
     "source": ("__getitem__", lambda: ml.GeneratorDataset(Jittered(), "n")),
     "coordinator": ("jitter", lambda: numbers().map(jitter, python_multiprocessing=False)),
+    "generator": ("self_shuffling", lambda: ml.GeneratorDataset(self_shuffling, "n")),
+    "own generator": ("Shuffling", lambda: ml.GeneratorDataset(Shuffling(), "n")),
     "inner cache": ("jitter", lambda: numbers().map(jitter).cache().map(abs)),
     "stream": ("jitter", lambda: ml.GeneratorDataset(counting, "n").map(jitter)),
     "batched stream": ("coin", lambda: numbers().filter(coin).batch(4)),
@@ -174,6 +188,27 @@ def test_one_changed_value_of_an_array_is_seen_in_the_next_epoch(shape, workers)
     for _ in range(2):
         assert flat(rows) == flat(rows) == values.tolist()
         values[777] += 1
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+def test_a_memory_map_that_is_rewritten_is_seen(tmp_path, ahead):
+    ml.config.set_prefetch_epochs(ahead)
+    np.save(path := tmp_path / "n.npy", np.zeros(1000, int))
+    values = np.load(path, mmap_mode="r")
+    rows = ml.NumpySlicesDataset({"n": values}, num_parallel_workers=2).map(abs).cache()
+    for epoch in range(4):
+        assert sum(flat(rows)) == epoch
+        np.load(path, mmap_mode="r+")[777] += 1
+
+
+def test_draws_are_told_apart_on_threads():
+    ml.config.set_executor("threads")
+    steady = numbers(400, num_parallel_workers=2).map(abs).cache(0)
+    for _ in range(2):
+        assert [int(n) + 0 * np.random.rand() for (n,) in steady] == list(range(400))
+    rows = numbers(num_parallel_workers=2).map(jitter).cache()
+    assert flat(rows) == list(range(40))
+    assert until_refused(rows, "jitter") == []
 
 
 @pytest.mark.parametrize("kind", ["list", "stream"])
