@@ -212,6 +212,7 @@ class Keeper:
     def opened(self, stream: Any) -> None:
         self.spent = False
         self._sent.pop("spent", None)
+        self._sent.pop("first state", None)
         self._glimpse = self._first_state = None
         self._rewinds = stream is self._dataset
         if stream is not self._dataset and is_stateful(stream):
