@@ -219,3 +219,14 @@ def test_a_new_process_gives_the_rest_and_reads_nothing_else(tmp_path, run_scrip
             print(values(holder), source.reads.value)
     """
     assert run_script(source, os.path.dirname(__file__), tmp_path).splitlines() == rests
+
+
+def test_a_loader_that_reads_ahead_sees_one_changed_value_or_weight():
+    table, weights = np.zeros((4, 5000)), torch.tensor([1.0, 0, 0, 0], dtype=torch.float64)
+    sampler = torch.utils.data.WeightedRandomSampler(weights, 4)
+    loader = DataLoader(table, 2, sampler=sampler, num_workers=1, prefetch_epochs=True)
+    assert sum(batch.sum() for batch in loader) == 0
+    table[0, 1], table[3, 1] = 1, 10
+    assert sum(batch.sum() for batch in loader) == 4
+    sampler.weights[:] = weights.flip(0)
+    assert sum(batch.sum() for batch in loader) == 40

@@ -296,7 +296,7 @@ class InlineIterator(LoaderIterator):
         if not ledger.first:
             ledger.note_first()
         try:
-            keys = ledger.last_keys = next(self._keys)
+            keys = next(self._keys)
         except StopIteration:
             self._end_epoch()
             raise
@@ -306,7 +306,7 @@ class InlineIterator(LoaderIterator):
             if ledger.is_stream and isinstance(error, StopIteration):
                 self._end_epoch()
             else:
-                ledger.taken += 1
+                ledger.taken, ledger.last_keys = ledger.taken + 1, keys
             raise
-        ledger.taken += 1
+        ledger.taken, ledger.last_keys = ledger.taken + 1, keys
         return private.pinned(batch, self.pin_device) if self.pins else batch
