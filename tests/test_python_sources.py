@@ -236,3 +236,34 @@ def test_dicts_keep_their_values_whatever_their_neighbours_are(workers):
             "v": [r["v"] + [0] * (width - len(r["v"])) for r in records],
             "inner": {key: [r["inner"][key] for r in records] for key in ("name", "big")},
         }
+
+
+def test_an_iterable_cannot_be_asked_to_shuffle():
+    with pytest.raises(ValueError, match=r"\.shuffle\(buffer_size\)"):
+        ml.GeneratorDataset(lambda: range(5), "x", shuffle=True)
+
+
+@pytest.mark.parametrize("kind", ["function", "iterable"])
+def test_an_iterator_that_is_handed_out_again_is_not_an_empty_epoch(kind):
+    numbers = (n for n in range(5))
+    holder = type("Holder", (), {"__iter__": lambda _: numbers})()
+    rows = ml.GeneratorDataset(holder if kind == "iterable" else lambda: numbers, "x")
+    assert [int(x) for (x,) in rows] == list(range(5))
+    with pytest.raises(RuntimeError, match="used up"):
+        next(iter(rows))
+
+
+def test_missing_values_do_not_become_numbers():
+    pa = pytest.importorskip("pyarrow")
+    for column in (np.ma.masked_less(np.arange(4), 1), pa.array([2**62 + 1, None])):
+        with pytest.raises(ValueError, match="missing values"):
+            ml.NumpySlicesDataset({"x": column})
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[2**63 + 5, 2**62 + 1, 5], [2**62 + 1, 0.5], [[2**62 + 1], []], [b"a\0", b"", b"abc"]],
+)
+def test_the_values_of_a_list_arrive_exact(values):
+    rows = ml.NumpySlicesDataset({"x": values}, shuffle=False)
+    assert [x.tolist() for (x,) in rows] == values

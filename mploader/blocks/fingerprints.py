@@ -29,7 +29,7 @@ _WORD = struct.calcsize("P")
 _BUFFERS = (bytearray, memoryview, array.array, mmap.mmap, np.generic)
 # The collector sees all that matters in the other native types of these modules.
 _TRANSPARENT = {"builtins", "functools", "collections", "types", "_thread", "_abc", "weakref"}
-_TRANSPARENT |= {"_multiprocessing", "typing"}
+_TRANSPARENT |= {"_multiprocessing", "typing", "pydantic_core._pydantic_core"}
 _OURS: tuple[str, ...] = ("mploader.engine", "mploader.workers", "mploader.pipeline.parked")
 _OURS += ("mploader.blocks.tracking",)
 
@@ -108,7 +108,7 @@ class _Digest:
             self._add(value[start : start + step].tobytes())
 
     def of_buffer(self, value: Any) -> None:
-        self.of_array(value if isinstance(value, np.generic) else np.asarray(memoryview(value)))
+        self.of_array(np.asarray(value if isinstance(value, np.generic) else memoryview(value)))
 
     def of_tensor(self, value: Any) -> None:
         """Not its version, which a write through ``numpy()`` or ``data`` leaves as it was."""
@@ -155,7 +155,7 @@ def _reader(kind: type) -> Callable[[_Digest, Any], None] | None:
         return _Digest.of_tensor
     if kind is types.FunctionType:
         return _Digest.of_function
-    if issubclass(kind, io.TextIOWrapper):  # what is printed to
+    if issubclass(kind, io.TextIOWrapper) or kind.__name__ == "PyCapsule":  # a log, or a pointer
         return None
     native: Any = kind
     while _is_written_in_python(native):

@@ -60,7 +60,7 @@ def seeder(rng: Any) -> Callable[[int], Any]:
         return rng.seed
     bits = core_of(rng)
     if not isinstance(bits, np.random.BitGenerator):
-        return rng.manual_seed  # type: ignore[no-any-return]
+        return rng.manual_seed
     if isinstance(rng, np.random.RandomState):
         if isinstance(bits, np.random.MT19937):
             return lambda seed: rng.seed([seed & 0xFFFFFFFF, seed >> 32])
@@ -108,7 +108,7 @@ def _has_systems_key(words: Sequence[int] | np.ndarray) -> bool:
     """Undoes the twister's seeding. The system's key has 624 words, and a user's repeats a few."""
     mixed, places = np.array(words, np.uint32), np.arange(len(words), dtype=np.uint32)
     first = (mixed + places)[1:] ^ (mixed ^ mixed >> 30)[:-1] * np.uint32(1566083941)
-    base = np.random.RandomState(19650218).get_state()[1][2:]  # type: ignore[literal-required]
+    base = np.random.RandomState(19650218).get_state()[1][2:]  # type: ignore[index]
     key = first[1:] - (base ^ (first ^ first >> 30)[:-1] * np.uint32(1664525))
     return bool(words[0] == 1 << 31) and len(set(key.tolist())) > len(words) // 2  # until a draw
 

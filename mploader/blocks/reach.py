@@ -208,11 +208,11 @@ def _names_in(holder: Any, wanted: set[int]) -> Named:
         return [(f"[{_key(key)}]", value) for key, value in items if id(value) in wanted]
     for base in (list, tuple, deque):
         if issubclass(kind, base):
-            numbered = enumerate(base.__iter__(holder))  # type: ignore[attr-defined]
+            numbered = enumerate(base.__iter__(holder))
             return [(f"[{place}]", value) for place, value in numbered if id(value) in wanted]
     named: Named = []
-    for base in kind.__mro__:
-        for name, slot in vars(base).items():
+    for parent in kind.__mro__:
+        for name, slot in vars(parent).items():
             if type(slot) is types.MemberDescriptorType and not name.startswith("__"):
                 with contextlib.suppress(AttributeError):  # it is empty
                     named.append((f".{name}", slot.__get__(holder)))

@@ -11,6 +11,7 @@ import _random
 import contextlib
 import ctypes
 import functools
+import inspect
 import multiprocessing
 import os
 import random
@@ -120,8 +121,8 @@ class _Router(_random.Random):
     """Lies between ``random.Random``, whose methods the module has bound, and the twister."""
 
     __slots__ = ()
-    random, getrandbits, seed = map(_routed, ("random", "getrandbits", "seed"))  # type: ignore[assignment]
-    getstate, setstate = map(_routed, ("getstate", "setstate"))  # type: ignore[assignment]
+    random, getrandbits, seed = map(_routed, ("random", "getrandbits", "seed"))
+    getstate, setstate = map(_routed, ("getstate", "setstate"))
 
 
 class _RoutedRandom(random.Random, _Router):
@@ -134,7 +135,7 @@ class _RoutedRandom(random.Random, _Router):
 
     @property
     def gauss_next(self) -> float | None:
-        return vars(_thread.own.python if _thread.own else self)["gauss_next"]  # type: ignore[no-any-return]
+        return vars(_thread.own.python if _thread.own else self)["gauss_next"]
 
     @gauss_next.setter
     def gauss_next(self, value: float | None) -> None:
@@ -161,12 +162,12 @@ _BUILT_IN = (
 @functools.cache
 def _python_definitions() -> list[tuple[ctypes.c_void_p, _Definition]] | None:
     """Where each built-in has its definition, and one that calls the generator itself."""
-    found = []
+    found: list[tuple[ctypes.c_void_p, _Definition]] = []
     for function, flags, call in _BUILT_IN:
         slot, owner = (ctypes.c_void_p * 2).from_address(id(function) + object.__basicsize__)
-        if type(function) is not type(len) or owner != id(twisters.python):
+        if not inspect.isbuiltin(function) or owner != id(twisters.python):
             return None
-        ours = _Definition.from_buffer_copy(_Definition.from_address(slot))
+        ours = _Definition.from_buffer_copy(_Definition.from_address(slot or 0))
         if ours.flags != flags:
             return None
         ours.function = ctypes.cast(getattr(ctypes.pythonapi, call), ctypes.c_void_p)
@@ -216,14 +217,14 @@ def _swap_with(own: Twisters) -> None:
 @functools.lru_cache(64)
 def _pairs(own: Twisters) -> list[tuple[memoryview, ...]]:
     both: Any = own, twisters.SHARED
-    offset, _ = _numpy_places() or ()
+    offset, _ = _numpy_places() or (0, 0)
     bits = tuple(twisters.view(id(each.numpy) + offset, _BITS_BYTES) for each in both)
     return [bits, tuple(each.views[1] for each in both)]
 
 
 def _set_numpy_lock(lock: _SwappingLock | None) -> None:
     """None is its bit generator's own."""
-    _, offset = _numpy_places() or ()
+    _, offset = _numpy_places() or (0, 0)
     new = ctypes.py_object(lock or twisters.numpy._bit_generator.lock)
     slot = ctypes.c_void_p.from_address(id(twisters.numpy) + offset)
     ctypes.pythonapi.Py_IncRef(new)
@@ -242,7 +243,7 @@ def set_bits(of: Twisters, bits: np.random.BitGenerator) -> None:
 
 
 def _lock_in_use() -> Any:
-    _, offset = _numpy_places() or ()
+    _, offset = _numpy_places() or (0, 0)
     return ctypes.py_object.from_address(id(twisters.numpy) + offset).value
 
 
@@ -285,7 +286,7 @@ def _after_fork() -> None:
     if not _users:
         _hooks.close()
     for bits in (twisters.numpy._bit_generator, twisters.SHARED.row_bits):
-        bits.lock._at_fork_reinit()
+        bits.lock._at_fork_reinit()  # type: ignore[union-attr]
 
 
 os.register_at_fork(after_in_child=_after_fork)

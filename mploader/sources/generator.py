@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import warnings
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
@@ -82,6 +82,14 @@ def _type_checker(names: Sequence[str], dtypes: Sequence[np.dtype[Any]]) -> RowC
     return checked
 
 
+def _owners_of_a_new_iterator() -> int:
+    rows = iter([0])
+    return sys.getrefcount(rows)
+
+
+_ONE_OWNER = _owners_of_a_new_iterator()
+
+
 def _is_indexable(source: Any) -> bool:
     # torch's IterableDataset inherits a __getitem__ that only raises.
     streams = any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)
@@ -153,10 +161,9 @@ class GeneratorDataset(RootDataset):
         if sampler is not None or (num_shards or 1) > 1:
             raise ValueError("a sampler or num_shards needs a source with __getitem__ and __len__")
         if shuffle:
-            warnings.warn(
-                "shuffle=True needs a source with __getitem__ and __len__, so this one stays in "
-                "order. Add .shuffle(buffer_size).",
-                stacklevel=2,
+            raise ValueError(
+                "shuffle=True needs a source with __getitem__ and __len__. Leave it out, and add "
+                ".shuffle(buffer_size)."
             )
         self._limit = checks.optional_integer("num_samples", num_samples) or None
         self._iterable = Replay(source) if is_one_shot(source) else source
@@ -230,8 +237,10 @@ class GeneratorDataset(RootDataset):
         rewinds = self._rewinds if source is self._iterable else _Rewinds()
 
         def start() -> Iterator[Any]:
-            items = source if isinstance(source, Iterable) else source()
-            rows = rewinds.checked(items) if isinstance(source, Iterator) else iter(items)
+            rows = iter(source if isinstance(source, Iterable) else source())
+            # An iterator that the source keeps may be the one that the last epoch used up.
+            if isinstance(source, Iterator) or sys.getrefcount(rows) > _ONE_OWNER:
+                rows = rewinds.checked(rows)
             return map(check, rows) if check else rows
 
         if length is None and isinstance(source, Sized):
@@ -240,13 +249,26 @@ class GeneratorDataset(RootDataset):
         return rows if self._limit is None else build.window(rows, 0, self._limit)
 
 
+class _Next:
+    """An iterator that has begun. Its own ``__iter__`` might start it once more."""
+
+    def __init__(self, rows: Iterator[Any]) -> None:
+        self._rows = rows
+
+    def __iter__(self) -> _Next:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._rows)
+
+
 class _Rewinds:
-    """Notices an iterator class whose ``__iter__`` does not start it again."""
+    """Notices a source that gives an iterator again without starting it again."""
 
     def __init__(self) -> None:
         self._had_rows = False
 
-    def checked(self, source: Iterable[Any]) -> Iterator[Any]:
+    def checked(self, source: Iterator[Any]) -> Iterator[Any]:
         """Not a generator, which could not go on after a bad row."""
         empty = True
 
@@ -257,7 +279,10 @@ class _Rewinds:
 
         def end() -> None:
             if empty and self._had_rows:
-                problem = "the source is used up after one epoch. Rewind it in its __iter__."
+                problem = (
+                    "the source is used up after one epoch. Rewind it in its __iter__, or make a "
+                    "new iterator each time."
+                )
                 raise final(RuntimeError(problem))
 
-        return itertools.chain(map(seen, source), iter(end, None))
+        return itertools.chain(map(seen, _Next(source)), iter(end, None))

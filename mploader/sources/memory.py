@@ -69,9 +69,24 @@ def _is_writable(array: Any) -> bool:
     return type(array.base) is not bytes or array.flags.writeable
 
 
+def _has_gaps(value: Any) -> bool:
+    """A masked array would lose its mask, and integers of Arrow or pandas would become floats."""
+    if isinstance(value, np.ndarray):
+        return type(value).__module__.startswith("numpy.ma") and bool(np.ma.is_masked(value))
+    if getattr(value, "null_count", 0) and hasattr(value, "type"):
+        return "int" in str(value.type)
+    integers = getattr(getattr(value, "dtype", None), "kind", None) in ("i", "u")
+    return integers and bool(getattr(value, "hasnans", False))
+
+
 def _column(name: str, value: Any) -> Any:
     if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__len__"):
         raise TypeError(f"column {name!r} must be an array or a list of rows, not {value!r:.100}")
+    if _has_gaps(value):
+        raise ValueError(
+            f"column {name!r} has missing values, which an array would turn into numbers. Fill "
+            "them first."
+        )
     # An array would give all strings the longest's room.
     if not (isinstance(value, Sequence) and any(isinstance(row, str | bytes) for row in value)):
         # Rows that no one array can hold stay apart, or are refused one by one.
@@ -98,7 +113,7 @@ def _unpacked(column: Column) -> Any:
 
 
 class NumpySlicesDataset(SourceDataset):
-    """Slices arrays or lists along their first axis. Arrays are not copied.
+    """Slices arrays or lists along their first axis. Arrays are not copied, and lists are.
 
     ``data`` is one column, a tuple of columns (named ``column_0``, ... by default), or a dict
     of them. For the other arguments see ``SourceDataset``.
