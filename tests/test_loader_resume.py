@@ -529,3 +529,14 @@ def test_accelerates_count_of_epochs_is_resumed(tmp_path, framework):
         accelerator, loader = prepare()
         accelerator.load_state(tmp_path / str(done))
         assert train(loader, range(2, 4)) == expected[done:], done
+
+
+def test_a_generator_that_worker_init_fn_makes_is_resumed():
+    def give_one(worker):
+        data.get_worker_info().dataset.rng = np.random.default_rng(worker + 5)
+
+    loader = DataLoader(Noisy(), 2, num_workers=2, worker_init_fn=give_one)
+    state, batches = after(loader, 2)
+    expected = lists(batches)
+    loader.load_state_dict(state)
+    assert lists(loader) == expected

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate
 
-from mploader.blocks.owned import generators_in, reseeding
+from mploader.blocks.owned import reseeding
 from mploader.blocks.seeding import PrivateRandomness
 from mploader.loader import gather, tensors
 from mploader.loader.collate import collate
@@ -54,8 +54,7 @@ class Recipe:
         fetch = self.fetcher(pool, keeper, words).fetch
         if not self.seeded:
             return fetch
-        generators = list(keeper.of_dataset.values())
-        generators += [rng for _, rng in generators_in(self.collate_fn, "collate_fn")]
+        generators = [rng for named in keeper.found for rng in named.values()]
 
         def fetch_seeded(request: Request) -> Any:
             with PrivateRandomness(request.seed), reseeding(generators) as reseed:

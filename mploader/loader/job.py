@@ -14,7 +14,7 @@ import torch
 
 from mploader.loader import clones, dataset_epochs, gather, private, repeats, tensors
 from mploader.loader.fetch import Recipe
-from mploader.loader.resume_marks import Bookmark, Keeper, Mark, state_of
+from mploader.loader.resume_marks import Bookmark, Found, Keeper, Mark, state_of
 from mploader.loader.sampling import Request
 from mploader.workers import enclosing, slots, status
 from mploader.workers.errors import Failure
@@ -62,6 +62,7 @@ class Job:
     rank: int
     drawn: clones.Drawn | None  # None leaves generator objects as they are
     checks_stream: bool
+    found: Found | None  # if the workers are forked
 
     def __call__(self, number: int) -> Callable[[Any], Any]:
         return _Worker(self, number).run
@@ -100,7 +101,7 @@ class _Worker:
             on_number, id=number, num_workers=job.workers, seed=seed, dataset=dataset
         )
         private.redirect_shared_storage(tensors.slot_storage)
-        self._keeper = Keeper(dataset, job.recipe.collate_fn)
+        self._keeper = Keeper(dataset, job.recipe.collate_fn, job.found)
         self._draws_nothing = job.recipe.is_default and gather.can_gather(dataset)
         self._born: tuple[Mark, Mark] | None = None
         try:
@@ -120,7 +121,7 @@ class _Worker:
             self._clones = clones.Clones(inherited)
         if init is not None:
             init(number)
-            self._keeper = Keeper(dataset, job.recipe.collate_fn)  # it may have made others
+            self._keeper = Keeper(dataset, found=self._keeper.found.with_new(dataset))
         if self._clones and job.drawn is not None:
             # The function may have seeded the first worker's to the very state that it had.
             keeps_first = number == 0 and (job.workers == 1 or init is not None)

@@ -23,7 +23,7 @@ from mploader.loader.iterators import LoaderIterator
 from mploader.loader.job import Job, Marked, Raised, Rewind, StreamEnded
 from mploader.loader.pinning import Pinner
 from mploader.loader.resume_ledger import option, repairs
-from mploader.loader.resume_marks import Bookmark, Mark
+from mploader.loader.resume_marks import Bookmark, Found, Mark
 from mploader.workers import interrupts, system
 from mploader.workers.errors import WorkerDied
 from mploader.workers.executors import Policy, Ticket, log
@@ -109,6 +109,7 @@ class WorkerIterator(LoaderIterator):
             ranks.place().rank,
             dict(self._drawn) if reseeds else None,
             self._recipe.is_stream and self._size > 1 and repairs(loader),
+            Found.search(self.dataset, loader.collate_fn) if method == "fork" else None,
         )
         describe = functools.partial(_describe, self._recipe.is_stream, self.batched)
         self._policy = Policy(describe, config.current().stall_warning_s)

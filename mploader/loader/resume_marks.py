@@ -177,6 +177,28 @@ def generators_in(root: Any, name: str) -> dict[str, Any]:
     return {}
 
 
+class Found(NamedTuple):
+    """Generators by their paths. A search writes to each object, so it comes before a fork."""
+
+    of_dataset: dict[str, Any]
+    of_collate: dict[str, Any]
+
+    @classmethod
+    def search(cls, dataset: Any, collate_fn: Any) -> Found:
+        return cls(generators_in(dataset, "dataset"), generators_in(collate_fn, "collate_fn"))
+
+    def with_new(self, dataset: Any) -> Found:
+        """And those that ``worker_init_fn`` has given the dataset, outside its long lists."""
+        near: dict[str, Any] = {}
+        with contextlib.suppress(Exception):
+            search = owned.Search(dataset, "dataset", private.DATAPIPES, shallow=True)
+            named = (*search.numbered, *search.others())
+            near = {path: rng for path, rng in named if isinstance(rng, GENERATORS)}
+        if set(map(id, near.values())) <= set(map(id, self.of_dataset.values())):
+            return self
+        return self._replace(of_dataset=near | self.of_dataset | near)
+
+
 class Bookmark(NamedTuple):
     """Where one copy of a dataset was: at the epoch's start, and ``count`` batches later."""
 
@@ -189,7 +211,8 @@ class Bookmark(NamedTuple):
 class Keeper:
     """Takes and restores the marks of one copy of a dataset."""
 
-    def __init__(self, dataset: Any, collate_fn: Any = None) -> None:
+    def __init__(self, dataset: Any, collate_fn: Any = None, found: Found | None = None) -> None:
+        self._found = found
         self._dataset, self._collate_fn = dataset, collate_fn
         self._first_state: Any = None  # of a stream, after the first batch of its epoch
         self._rewinds = False  # the stream is its own iterator
@@ -199,15 +222,16 @@ class Keeper:
         self.lags = False  # behind its stream, whose own state would then lose samples
         self.spent = False  # its stream has ended, and may have rewound itself since
 
-    @functools.cached_property
-    def of_dataset(self) -> dict[str, Any]:
-        return generators_in(self._dataset, "dataset")
+    @property
+    def found(self) -> Found:
+        self._found = self._found or Found.search(self._dataset, self._collate_fn)
+        return self._found
 
     @functools.cached_property
     def generators(self) -> dict[str, Any]:
-        known = set(map(id, self.of_dataset.values()))
-        others = generators_in(self._collate_fn, "collate_fn").items()
-        return self.of_dataset | {name: rng for name, rng in others if id(rng) not in known}
+        ours, others = self.found
+        known = set(map(id, ours.values()))
+        return ours | {name: rng for name, rng in others.items() if id(rng) not in known}
 
     def opened(self, stream: Any) -> None:
         self.spent = False
