@@ -5,6 +5,9 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -35,6 +38,7 @@ class Population:
     size: int
     seed: OrderSeed
     labels: Callable[[str], np.ndarray]
+    first_rules: bool = False  # see ``Context``
 
 
 class Sampler(Declared, abstract=True):
@@ -80,6 +84,28 @@ class Sampler(Declared, abstract=True):
         """Whether it or a child keeps only one rank's share."""
         return any(sampler.shared_seed is not None for sampler in self.chain())
 
+    def is_users(self) -> bool:
+        """Whether it or a child runs your own code."""
+        return not all(isinstance(sampler, BuiltinSampler) for sampler in self.chain())
+
+    def picks_at_random(self) -> bool:
+        """Whether a built-in sampler of the chain gives other rows in each epoch."""
+        shuffled = False
+        for link in self.chain():
+            if isinstance(link, BuiltinSampler):
+                picks_by_position = shuffled and not link.keeps_every_row()
+                shuffled = shuffled or link.shuffles
+                if link.draws or picks_by_position or (shuffled and link.num_samples):
+                    return True
+        return False
+
+    def only_reorders(self) -> bool:
+        """Whether the chain gives each row once."""
+        return all(
+            isinstance(link, BuiltinSampler) and link.keeps_every_row() and not link.num_samples
+            for link in self.chain()
+        )
+
     def chain(self) -> list[Sampler]:
         """The samplers in the order that they choose: this one last."""
         return [*(self.child_sampler.chain() if self.child_sampler is not None else []), self]
@@ -101,16 +127,63 @@ class BuiltinSampler(Sampler, abstract=True):
     """Its order is a function of position, so any worker can compute any part of it."""
 
     shuffles = False
+    draws = False  # which rows it gives is random too, and not only their order
 
     @abstractmethod
     def order(self, population: Population) -> Order:
         """The rows that it chooses in one epoch."""
+
+    def keeps_every_row(self) -> bool:
+        """Whether ``order`` has each row once."""
+        return False
+
+    def unshuffled(self) -> BuiltinSampler:
+        """A sampler of the same rows, in the source's order."""
+        if self.draws:
+            raise ValueError(
+                f"{type(self).__name__} draws rows at random, so they cannot come in order. Leave "
+                "out the sampler, or shuffle=False."
+            )
+        twin = copy.copy(self)
+        twin.shuffles = False
+        return twin
+
+    def settings(self) -> list[object]:
+        """Equal for samplers that give one population the same order, ``num_samples`` aside."""
+        if self.keeps_every_row():
+            return ["shuffled"] * self.shuffles
+        ignored = ("_given", "child_sampler", "num_samples", "dataset_size")
+        values = [_summary(value) for name, value in vars(self).items() if name not in ignored]
+        return [type(self).__name__, *values]
 
     @classmethod
     def from_mindspore(cls, saved: dict[str, Any], dialect: str) -> dict[str, Any]:
         if "shuffle_mode" in saved:
             saved["shuffle"] = bool(saved.pop("shuffle_mode"))
         return {k: v for k, v in saved.items() if k not in ("even_dist", "reshuffle_each_epoch")}
+
+
+def _summary(value: object) -> object:
+    if isinstance(value, _Followed):
+        value = value.array
+    if isinstance(value, list | tuple):
+        return [*map(_summary, value)]
+    return zlib.crc32(value.tobytes()) if isinstance(value, np.ndarray) else value
+
+
+class _Followed:
+    """An array made of the user's list, array or tensor, and made again when that has changed."""
+
+    def __init__(self, given: Any, convert: Callable[[Any], np.ndarray]) -> None:
+        self._given, self._convert = given, convert
+        self._array = convert(given)
+        self._checksum = _summary(np.asarray(given))
+
+    @property
+    def array(self) -> np.ndarray:
+        if (checksum := _summary(np.asarray(self._given))) != self._checksum:
+            self._array, self._checksum = self._convert(self._given), checksum
+        return self._array
 
 
 def as_sampler(given: Any) -> Sampler:
@@ -141,6 +214,9 @@ class SequentialSampler(BuiltinSampler):
         super().__init__(num_samples)
         self.start_index = checks.optional_integer("start_index", start_index) or 0
 
+    def keeps_every_row(self) -> bool:
+        return not self.start_index
+
     def order(self, population: Population) -> Order:
         if self.start_index and self.start_index >= population.size:
             raise IndexError(
@@ -165,6 +241,10 @@ class RandomSampler(BuiltinSampler):
         )
         if self.replacement and not self.shuffles:
             raise ValueError("drawing with replacement is random; leave shuffle as it is")
+        self.draws = self.replacement
+
+    def keeps_every_row(self) -> bool:
+        return not self.replacement
 
     def order(self, population: Population) -> Order:
         size = population.size
@@ -182,15 +262,24 @@ class SubsetSampler(BuiltinSampler):
 
     def __init__(self, indices: Iterable[int], num_samples: int | None = None) -> None:
         super().__init__(num_samples)
+        self.indices = indices  # type: ignore[assignment]
+
+    @property
+    def indices(self) -> np.ndarray:
+        """The row numbers. A change to them, or to what was given, shows in the next epoch."""
+        return self._indices.array
+
+    @indices.setter
+    def indices(self, indices: Iterable[int]) -> None:
         listed = indices if isinstance(indices, Sequence | np.ndarray) else list(indices)
-        self.indices = row_numbers(type(self).__name__, listed)
+        self._indices = _Followed(listed, functools.partial(row_numbers, type(self).__name__))
 
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | {"indices": self.indices.tolist()}
 
     def order(self, population: Population) -> Order:
         count = len(row_numbers(type(self).__name__, self.indices, population.size))
-        listed = orders.Listed(count, self.indices)
+        listed = orders.Listed(count, self.indices.copy())
         if self.shuffles:
             return orders.Composed(orders.permutation(count, population.seed), listed)
         return listed
@@ -202,28 +291,42 @@ class SubsetRandomSampler(SubsetSampler):
     shuffles = True
 
 
+def _weights(given: Any) -> np.ndarray:
+    weights = np.array(given, np.float64, ndmin=1)
+    if weights.ndim != 1 or not (np.isfinite(weights) & (weights >= 0)).all() or not weights.any():
+        raise ValueError(
+            f"weights must be finite, not negative and not all 0, but are {given!r:.100}"
+        )
+    return weights
+
+
 class WeightedRandomSampler(BuiltinSampler):
     """Draws row ``i`` in proportion to ``weights[i]``, and a row of weight 0 never."""
 
-    shuffles = True
+    shuffles = draws = True
 
     def __init__(
         self, weights: Sequence[float], num_samples: int | None = None, replacement: bool = True
     ) -> None:
         super().__init__(num_samples)
-        self.weights = np.array(weights, np.float64, ndmin=1)
-        usable = np.isfinite(self.weights) & (self.weights >= 0)
-        if self.weights.ndim != 1 or not usable.all() or not self.weights.any():
-            raise ValueError(
-                f"weights must be finite, not negative and not all 0, but are {weights!r:.100}"
-            )
+        self.weights = weights  # type: ignore[assignment]
         self.replacement = checks.flag("replacement", replacement)
 
+    @property
+    def weights(self) -> np.ndarray:
+        """The weights. A change to them, or to what was given, shows in the next epoch."""
+        return self._weights.array
+
+    @weights.setter
+    def weights(self, weights: Sequence[float]) -> None:
+        self._weights = _Followed(weights, _weights)
+
     def order(self, population: Population) -> Order:
-        if len(self.weights) > population.size:
-            raise ValueError(f"there are {len(self.weights)} weights for {population.size} rows")
-        rows = np.flatnonzero(self.weights)
-        weights = self.weights[rows] / self.weights.max()
+        weights = _weights(self.weights)
+        if len(weights) > population.size:
+            raise ValueError(f"there are {len(weights)} weights for {population.size} rows")
+        rows = np.flatnonzero(weights)
+        weights = weights[rows] / weights.max()
         if self.replacement:
             ends = np.cumsum(weights)
             inner = ends[:-1] / ends[-1]
@@ -244,6 +347,8 @@ class PKSampler(BuiltinSampler):
     A class with too few rows repeats them. The classes come in order, unless ``shuffle`` mixes
     all the rows.
     """
+
+    draws = True
 
     def __init__(
         self,
@@ -298,6 +403,9 @@ class DistributedSampler(BuiltinSampler):
         self.shuffles = _shuffles(shuffle)
         self.offset = checks.integer("offset", offset, -1, num_shards)
         self.shared_seed = checks.integer("seed", seed)
+
+    def keeps_every_row(self) -> bool:
+        return self.num_shards == 1
 
     def order(self, population: Population) -> Order:
         size, rank = population.size, (self.shard_id - max(self.offset, 0)) % self.num_shards

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
+from mploader import config
+from mploader.blocks.draws import mix
 from mploader.config import ErrorSamplesMode
-from mploader.loader import resume
+from mploader.loader import accelerate, resume
+from mploader.pipeline.base import Pipeline
 from mploader.pipeline.dataset import Dataset
 from mploader.pipeline.loops import Loops
 from mploader.pipeline.state import Position
@@ -43,22 +48,28 @@ class PipelineBatches(IterableDataset[Any]):
             raise ValueError(f"the pipeline makes its own batches: leave out {batch_size=}")
         if drop_last and batch_size is None:
             raise ValueError("drop_last needs a batch_size. In a pipeline, use drop_remainder.")
-        if shuffle and not pipeline.is_shuffled():
+        in_order = shuffle is not None and not shuffle and pipeline.is_shuffled()
+        if shuffle and not _is_mixed(pipeline):
             if is_batched:
                 raise ValueError("shuffle=True would mix whole batches: shuffle in the pipeline")
-            pipeline = pipeline.shuffle(_SHUFFLE_BUFFER)
+            was_shuffled, pipeline = pipeline.is_shuffled(), pipeline.shuffle(_SHUFFLE_BUFFER)
+            pipeline._loader_reorders = was_shuffled
         if batch_size is not None and collate_fn is None:
             pipeline, batch_size = pipeline.batch(batch_size, drop_last), None
-        self.pipeline = pipeline = _run_with(pipeline, workers, error_mode)
+        self.pipeline = pipeline = _run_with(pipeline, workers, error_mode, in_order)
         self._group, self._drop_last, self._collate_fn = batch_size, drop_last, collate_fn
         # What a collate_fn makes is moved afterwards, by the loader.
         self.on_device = (
             pipeline.to_device(device) if device is not None and not collate_fn else None
         )
         if self.on_device is not None:
-            self.on_device._host = _run_with(self.on_device._host, workers, error_mode)
+            self.on_device._host = _run_with(self.on_device._host, workers, error_mode, in_order)
         self._loaded: dict[str, Any] | None = None
         self._position: Position | None = None  # of the latest pass, until that ends
+        self._torch_seeds: tuple[int, int] | None = None  # see ``_follow_torch``
+        if in_order:
+            pipeline._known_length()  # to refuse now a sampler that has no order
+        accelerate.adapt(_is_sharded, PipelineBatches)
 
     def set_epoch(self, epoch: int) -> None:
         self.pipeline.set_epoch(epoch)
@@ -69,7 +80,25 @@ class PipelineBatches(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         self._position = None
+        if self.pipeline.is_sharded():
+            accelerate.refuse_second_sharding()
+        self._follow_torch()
         return self._batches()
+
+    def _follow_torch(self) -> None:
+        """Unless ``config.set_seed`` was called, start afresh after each ``torch.manual_seed``."""
+        pipeline, epochs = self.pipeline, self.pipeline._epochs
+        state = hashlib.sha256(torch.get_rng_state().numpy()).digest()
+        initial, drawn = torch.initial_seed(), mix(int.from_bytes(state[:8]))
+        before = self._torch_seeds
+        if before is None or before[0] != initial or before[1] == drawn:
+            self._torch_seeds = initial, drawn
+            if config.current().seed is None and not self._loaded:
+                # A framework that sets the epoch resumes by it, with the generator elsewhere.
+                told = epochs.was_set(pipeline)
+                goes_on = told or before is None or pipeline.is_sharded()
+                epoch = epochs.upcoming(pipeline) if goes_on else 0
+                epochs.go_on_from(pipeline, epoch, mix(initial) if told else drawn)
 
     def _batches(self) -> Iterator[Any]:
         loaded, self._loaded = self._loaded, None
@@ -114,13 +143,28 @@ class PipelineBatches(IterableDataset[Any]):
                 yield group
 
 
-def _run_with(pipeline: Any, workers: int | None, error_mode: ErrorSamplesMode | None) -> Any:
+def _is_sharded(dataset: object) -> bool:
+    return isinstance(dataset, PipelineBatches) and dataset.pipeline.is_sharded()
+
+
+def _is_mixed(pipeline: Pipeline) -> bool:
+    """Whether any of its rows may come anywhere, which shuffling each part of a concat fails."""
+    if pipeline._is_shuffled() or pipeline._step.name in ("Split", "Zip"):
+        return pipeline.is_shuffled()
+    return len(pipeline._children) == 1 and _is_mixed(pipeline._children[0])
+
+
+def _run_with(
+    pipeline: Any, workers: int | None, error_mode: ErrorSamplesMode | None, in_order: bool
+) -> Any:
     """The same pipeline, with the same epochs and states, but run as the loader was told to."""
-    if not workers and error_mode is None:
+    if not workers and error_mode is None and not in_order:
         return pipeline
     twin = object.__new__(type(pipeline))  # ``copy`` would build it again, and lose a cache
     vars(twin).update(vars(pipeline), _token=object(), _identified=None, _counted=None)
     twin._workers, twin._error_mode = workers or pipeline._workers, error_mode
+    twin._in_order = in_order
+    twin._loader_reorders |= in_order
     return twin
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
+import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,36 +12,30 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mploader import checks, config, declared
+from mploader import checks, config, declared, ranks
 from mploader.blocks import columns as block_columns
 from mploader.blocks.block import Block
 from mploader.engine.session import Session
 from mploader.pipeline.epochs import Epochs
 from mploader.pipeline.guarding import guarded
+from mploader.pipeline.holdout import Windows
 from mploader.pipeline.iterators import DictIterator, TupleIterator
 from mploader.pipeline.loops import Loops
 from mploader.pipeline.sampling import sampled
 from mploader.pipeline.state import Identity, Position
-from mploader.plan import build
+from mploader.pipeline.steps import Step
+from mploader.plan import build, sampler_epochs
 from mploader.plan.bad_samples import BadSamples
-from mploader.plan.base import ENDLESS, Context, OrderSeed, Rows, Stream
+from mploader.plan.base import ENDLESS, Context, Node, OrderSeed, Rows, Stream
+from mploader.plan.source import Source
 from mploader.ranks import Place
-from mploader.samplers import Sampler, as_sampler
+from mploader.samplers import BuiltinSampler, Sampler, as_sampler
 
 if TYPE_CHECKING:
     from mploader.pipeline.dataset import Dataset
 
 _ESTIMATE_ROWS = 100
 _CHANGE_THE_COUNT = ("Filter", "FlatMap", "BucketBatchByLength")  # by looking at the data
-
-
-@dataclasses.dataclass(frozen=True)
-class Step:
-    """How a dataset was made: its name in a pipeline file, and the call."""
-
-    name: str
-    function: Callable[..., Any]
-    given: tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Pipeline:
@@ -55,6 +49,8 @@ class Pipeline:
     _shard: tuple[Callable[[], Place], str] | None = None  # with its ``remainder``
     _dynamic_columns: Mapping[str, Sequence[int | None]] = {}
     _no_workers = False
+    _in_order = False  # a loader was given shuffle=False
+    _loader_reorders = False  # a loader's ``shuffle`` has changed a shuffled pipeline's order
     _error_mode: config.ErrorSamplesMode | None = None  # a loader's, in place of the config's
 
     def __init__(
@@ -65,21 +61,75 @@ class Pipeline:
         num_parallel_workers: int | None = None,
     ) -> None:
         self._columns, self._children, self._builder = tuple(columns), tuple(children), build
-        self._workers = checks.optional_integer("num_parallel_workers", num_parallel_workers)
-        self._epochs, self._token = Epochs(), object()  # the token is never another dataset's
+        self._workers = checks.workers("num_parallel_workers", num_parallel_workers)
+        self._epochs = Epochs(children[0]._epochs if children else None)
+        self._token = object()  # never another dataset's
+        self._listings: dict[Any, Any] = {}  # of its rows, for each way that it was split
         self._counted: tuple[object, int] | None = None
         self._iter_call: tuple[int, int] | None = None
 
     def _plan(self, context: Context) -> Rows:
-        """Compile this dataset and those before it. Sources override it."""
-        assert self._builder is not None
-        return sampled(context, self._sampler, self._builder)
+        """Compile this dataset and those before it."""
+        raise NotImplementedError
 
     def _derive(
         self, columns: Sequence[str], plan: Callable[[Context], Rows], workers: int | None = None
     ) -> Dataset:
         """A dataset of ``columns`` that comes after this one."""
         raise NotImplementedError
+
+    def _combine(
+        self, columns: Sequence[str], parts: Sequence[Pipeline], plan: Callable[[Context], Rows]
+    ) -> Dataset:
+        """A dataset of ``columns`` that comes after several."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _datasets(given: object) -> list[Pipeline]:
+        listed = list(given) if isinstance(given, list | tuple) else [given]
+        if not listed or not all(isinstance(item, Pipeline) for item in listed):
+            raise TypeError(f"datasets must be a Dataset or a list of them, not {given!r:.100}")
+        return listed
+
+    def _has_step(self, name: str) -> bool:
+        return any(dataset._step.name == name for dataset in self._lineage())
+
+    def _sources(self) -> list[Source]:
+        return [source for child in self._children for source in child._sources()]
+
+    def _users_samplers(self) -> list[object]:
+        chain = [] if self._sampler is None else self._sampler.chain()
+        own = [link for link in chain if not isinstance(link, BuiltinSampler)]
+        lists = getattr(self, "_lists", None)  # a batch_sampler
+        return [*own, *([] if lists is None else [lists])]
+
+    def _sampling(self, may_end_early: bool) -> list[object]:
+        """Equal for datasets whose samplers give their rows the same order."""
+        assert self._sampler is not None
+        found: list[object] = []
+        for link in (chain := self._sampler.chain()):
+            own = getattr(link, "sampler", link)
+            found += link.settings() if isinstance(link, BuiltinSampler) else [id(own)]
+            if link.num_samples and not (may_end_early and link is chain[-1]):
+                found.append(link.num_samples)
+        rows = [len(getattr(d, "source", ())) for d in self._lineage() if d._sampler is not None]
+        return found and [*found, rows]
+
+    def _known_length(self) -> int | None:
+        """The rows in an epoch, if none must be read to count them."""
+        return self._plan(self._context(probing=True)).length
+
+    def _reads_in_runs(self) -> bool:
+        """Whether it is a source that is quick only in an order of its own."""
+        return False
+
+    def _ordered(self, context: Context, rows: Node) -> Rows:
+        """As many ``rows`` as this source has, in the order that it gives its own."""
+        return sampled(context, self._sampler, lambda _: rows)
+
+    @functools.cached_property
+    def _windows(self) -> Windows:
+        return Windows()
 
     def _lineage(self) -> Iterator[Pipeline]:
         """This dataset, and then each that it is made from."""
@@ -124,7 +174,14 @@ class Pipeline:
 
     def _conditions(self) -> object:
         """What is computed from this dataset is kept only while this stays equal."""
-        return config.current(), self._places()
+        indexed = (d for d in self._lineage() if d._sampler is not None and not d._children)
+        return config.current(), self._places(), [len(getattr(d, "source", ())) for d in indexed]
+
+    def _samplers_now(self) -> list[object]:
+        """It differs once the user has changed a built-in sampler, as by its weights."""
+        chains = (d._sampler.chain() for d in self._lineage() if d._sampler is not None)
+        links = (link for chain in chains for link in chain if isinstance(link, BuiltinSampler))
+        return [(link.num_samples, link.settings()) for link in links]
 
     def _has_unequal_shards(self) -> bool:
         shards = (dataset._shard for dataset in self._lineage() if dataset._shard)
@@ -141,7 +198,7 @@ class Pipeline:
                 "hang. Call shard() after it, or fix the steps with repeat().take(steps)"
             )
             if not any(dataset._shard for dataset in self._lineage()):
-                warnings.warn(problem, stacklevel=4)  # with num_shards, as MindSpore allows
+                refuse_unequal_steps(problem)
             elif not self._has_unequal_shards():
                 raise ValueError(f"{problem}, or give remainder='exact' if the ranks never meet.")
         for child in self._children:
@@ -150,7 +207,8 @@ class Pipeline:
     # Running
 
     def _context(self, **options: Any) -> Context:
-        return Context(self._epochs.seed, OrderSeed(self._epochs.seed), **options)
+        seed = self._epochs.seed(self)
+        return Context(seed, OrderSeed(seed), in_order=self._in_order, **options)
 
     def _session(
         self, context: Context, plan: Rows | None = None, start: Position | None = None
@@ -179,8 +237,25 @@ class Pipeline:
         raise NotImplementedError
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next loop the epoch of this number. Epochs advance without this call."""
-        self._epochs.set_upcoming(checks.integer("epoch", epoch))
+        """Make the next loop the epoch of this number. Epochs advance without this call.
+
+        It holds for the datasets that are built on this one too, and is passed on to your own
+        samplers.
+
+        Args:
+            epoch: The number, from 0.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(100)})
+            >>> first = [int(n) for (n,) in rows]
+            >>> rows.set_epoch(0)
+            >>> [int(n) for (n,) in rows] == first
+            True
+        """
+        self._epochs.set_upcoming(epoch := checks.integer("epoch", epoch))
+        for dataset in self._lineage():
+            for sampler in dataset._users_samplers():
+                sampler_epochs.tell(sampler, epoch)
 
     def reset(self) -> None:
         """Does nothing, as in MindSpore: each loop starts a new epoch by itself."""
@@ -234,7 +309,8 @@ class Pipeline:
 
         Where they can only be counted, as after a ``filter``, that part of the pipeline is run.
         """
-        if self._counted and self._counted[0] == self._conditions():
+        conditions = self._conditions(), self._samplers_now()
+        if self._counted and self._counted[0] == conditions:
             return self._counted[1]
         context = self._context(probing=True)
         plan = self._plan(context)
@@ -243,9 +319,9 @@ class Pipeline:
             plan = self._plan(context)
         if plan.length is not None:
             return plan.length
-        epoch = self._epochs.upcoming(self.is_sharded)
+        epoch = self._epochs.upcoming(self)
         with closing(self._session(context, plan)) as session:
-            self._counted = self._conditions(), _count(session, session.root, epoch)
+            self._counted = conditions, _count(session, session.root, epoch)
         return self._counted[1]
 
     def __len__(self) -> int:
@@ -263,7 +339,7 @@ class Pipeline:
         context = self._context(probing=True)
         plan = build.window(self._plan(context), 0, count)
         with closing(self._session(context, plan)) as session:
-            yield from session.blocks(self._epochs.upcoming(self.is_sharded))
+            yield from session.blocks(self._epochs.upcoming(self))
 
     def _first_rows(self, count: int, may_be_empty: bool = False) -> list[tuple[Any, ...]]:
         blocks = list(self._probe(count))
@@ -346,6 +422,13 @@ class Pipeline:
             lines.append(("`- " if last else "|- ") + first)
             lines += [("   " if last else "|  ") + line for line in rest]
         return "\n".join(lines)
+
+
+def refuse_unequal_steps(problem: str) -> None:
+    """An error where there are ranks to hang. A lone process may be one of another framework's."""
+    if ranks.place().world > 1:
+        raise ValueError(problem)
+    warnings.warn(problem, stacklevel=4)
 
 
 def _count(session: Session, stream: Stream, epoch: int) -> int:

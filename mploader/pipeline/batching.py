@@ -63,9 +63,14 @@ class Batching(Pipeline):
 
         def plan(context: Context) -> Rows:
             child = self._plan(context.but(batch_rows=rows))
-            batches = build.groups(context, child, size, drop_remainder, per_batch_map is not None)
+            repeats = () if context.first_rules else context.later_repeats
+            sizes = grouping.told_loops_epoch(size, repeats) if callable(size) else size
+            numbered = per_batch_map is not None
+            batches = build.groups(context.deciding_rows(), child, sizes, drop_remainder, numbered)
             batches = lending.gathered_by_workers(batches)
             if per_batch_map is not None:
+                if repeats:
+                    batches = build.stage(context, batches, grouping.LoopsEpoch(repeats))
                 steps = [PerBatchMap(per_batch_map, collate, outputs)]
                 given = [*inputs, grouping.INFO]
                 mapped = stages.Map(context, steps, given, outputs, kept, "batch")
@@ -123,6 +128,7 @@ class Batching(Pipeline):
         collate = Collate(label, arguments.paddings(pad_info or {}, self._columns))
 
         def plan(context: Context) -> Rows:
+            context = context.deciding_rows()
             child = self._plan(context.but(batch_rows=1))
             measure: Stage = buckets.Lengths(inputs[0])
             if length_of is not None:

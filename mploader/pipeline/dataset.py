@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -16,25 +17,30 @@ from mploader.declared import name_of
 from mploader.engine.session import Session
 from mploader.pipeline import arguments, forms, serialization
 from mploader.pipeline import offload as offloading
+from mploader.pipeline.base import Pipeline
 from mploader.pipeline.batching import Batching
 from mploader.pipeline.caching import Caching
 from mploader.pipeline.flattening import Flattening
 from mploader.pipeline.identity import identity
 from mploader.pipeline.operator import operator
+from mploader.pipeline.sampling import sampled
 from mploader.pipeline.saving import Saving
 from mploader.pipeline.sharding import Sharding
 from mploader.pipeline.sink import Sinking
+from mploader.pipeline.splitting import Splitting
 from mploader.pipeline.state import Identity
 from mploader.pipeline.vocabularies import Vocabularies
+from mploader.pipeline.zipping import Zipping
 from mploader.plan import build, stages, streams
-from mploader.plan.base import ENDLESS, Context, OrderSeed, Rows, Stage
+from mploader.plan.base import Context, Rows, Stage
 from mploader.plan.gate import Gate, Gated
+from mploader.samplers import DistributedSampler
 from mploader.transforms.combinators import Operation, as_steps
 
-_PART_BUFFER_ROWS = 1000  # reshuffles a part of a stream, whose own order the split has fixed
 
-
-class Dataset(Batching, Caching, Flattening, Saving, Sharding, Sinking, Vocabularies):
+class Dataset(
+    Batching, Caching, Flattening, Saving, Sharding, Sinking, Splitting, Vocabularies, Zipping
+):
     """Rows of named columns. Start from a source such as ``Cifar10Dataset``."""
 
     _gate: Gate | None = None
@@ -45,6 +51,11 @@ class Dataset(Batching, Caching, Flattening, Saving, Sharding, Sinking, Vocabula
         self, columns: Sequence[str], plan: Callable[[Context], Rows], workers: int | None = None
     ) -> Dataset:
         return Dataset(columns, [self], plan, workers)
+
+    def _combine(
+        self, columns: Sequence[str], parts: Sequence[Pipeline], plan: Callable[[Context], Rows]
+    ) -> Dataset:
+        return Dataset(columns, parts, plan)
 
     def _staged(
         self,
@@ -62,6 +73,18 @@ class Dataset(Batching, Caching, Flattening, Saving, Sharding, Sinking, Vocabula
         if self._identified is None or self._identified[0] != self._conditions():
             self._identified = self._conditions(), identity(self)
         return self._identified[1]
+
+    def _plan(self, context: Context) -> Rows:
+        sampler = self._sampler
+        # The user has padded the rows to suit the ranks, so no row is repeated to do so.
+        if isinstance(sampler, DistributedSampler) and sampler.offset < 0 and self._is_padded():
+            sampler = copy.copy(sampler)
+            sampler.offset = 0
+        assert self._builder is not None
+        return sampled(context, sampler, self._builder)
+
+    def _is_padded(self) -> bool:
+        return self._step.name == "Concat" and self._has_step("PaddedDataset")
 
     def _is_shuffled(self) -> bool:
         return self._shuffles or super()._is_shuffled()
@@ -123,11 +146,13 @@ class Dataset(Batching, Caching, Flattening, Saving, Sharding, Sinking, Vocabula
         """Keep the rows for whose ``input_columns`` (by default all) ``predicate`` is true."""
         checks.function("predicate", predicate)
         inputs = checks.columns("input_columns", input_columns or self._columns, self._columns)
-        return self._staged(
-            self._columns,
-            lambda context: stages.Filter(context, predicate, inputs),
-            num_parallel_workers,
-        )
+
+        def plan(context: Context) -> Rows:
+            context = context.deciding_rows()
+            child = self._plan(context)
+            return build.stage(context, child, stages.Filter(context, predicate, inputs))
+
+        return self._derive(self._columns, plan, num_parallel_workers)
 
     @operator("Project")
     def project(self, columns: checks.Names) -> Dataset:
@@ -151,8 +176,13 @@ class Dataset(Batching, Caching, Flattening, Saving, Sharding, Sinking, Vocabula
         """A new order in each epoch. ``buffer_size`` bounds it only where rows must be read in
         order, as from a generator or after a ``filter``; otherwise the shuffle is complete."""
         size = checks.integer("buffer_size", buffer_size, 2)
-        dataset = self._derive(self._columns, lambda c: build.shuffle(c, self._plan(c), size))
-        dataset._shuffles = True
+
+        def plan(context: Context) -> Rows:
+            number = context.shuffles.get(key, 0)
+            return build.shuffle(context, self._plan(context), size, number)
+
+        dataset = self._derive(self._columns, plan)
+        dataset._shuffles, key = True, id(dataset)
         return dataset
 
     @operator("Repeat")
@@ -161,8 +191,10 @@ class Dataset(Batching, Caching, Flattening, Saving, Sharding, Sinking, Vocabula
         passes = None if count in (None, -1) else checks.integer("count", count, 1)
 
         def plan(context: Context) -> Rows:
-            child = self._plan(context)
-            return child if passes is None and context.one_pass else build.repeat(child, passes)
+            if passes is None and context.one_pass:
+                return self._plan(context)
+            child = self._plan(context.but(later_repeats=(passes, *context.later_repeats)))
+            return build.repeat(child, passes)
 
         dataset = self._derive(self._columns, plan)
         dataset._repeat_count = passes or -1
@@ -172,7 +204,7 @@ class Dataset(Batching, Caching, Flattening, Saving, Sharding, Sinking, Vocabula
     def skip(self, count: int) -> Dataset:
         """All but the first ``count`` rows, which are not read if that can be avoided."""
         start = checks.integer("count", count)
-        return self._derive(self._columns, lambda c: build.window(self._plan(c), start, None))
+        return self._derive(self._columns, lambda c: self._window(c, start, None))
 
     @operator("Take")
     def take(self, count: int = -1) -> Dataset:
@@ -180,24 +212,23 @@ class Dataset(Batching, Caching, Flattening, Saving, Sharding, Sinking, Vocabula
         length = None if count == -1 else checks.integer("count", count, 1)
 
         def plan(context: Context) -> Rows:
-            child = self._plan(context.but(one_pass=context.one_pass and length is None))
-            return build.window(child, 0, length)
+            return self._window(
+                context.but(one_pass=context.one_pass and length is None), 0, length
+            )
 
         return self._derive(self._columns, plan)
 
-    @operator("Zip")
-    def zip(self, datasets: Dataset | Sequence[Dataset]) -> Dataset:
-        """The columns of this dataset and the others side by side, until the shortest ends."""
-        parts = [self, *_datasets(datasets)]
-        names = checks.names("the zip", [name for part in parts for name in part._columns])
-        return Dataset(names, parts, lambda c: build.side_by_side([p._plan(c) for p in parts]))
+    def _window(self, context: Context, start: int, count: int | None) -> Rows:
+        if context.choice and self.is_shuffled():  # a random choice, which a split must keep to
+            return build.random_window(self._plan(context), start, count, context.choice)
+        return build.window(self._plan(context), start, count)
 
     @operator("Concat")
     def concat(self, datasets: Dataset | Sequence[Dataset]) -> Dataset:
         """This dataset's rows and then the others'. They need the same columns and dtypes."""
         # A long sum stays one level deep.
         flat = self._step.name == "Concat" and self._sampler is None
-        parts = [*(self._children if flat else [self]), *_datasets(datasets)]
+        parts = [*(self._children if flat else [self]), *self._datasets(datasets)]
         for part in parts:
             if set(part._columns) != set(self._columns):
                 raise ValueError(
@@ -208,35 +239,6 @@ class Dataset(Batching, Caching, Flattening, Saving, Sharding, Sinking, Vocabula
 
     def __add__(self, datasets: Dataset | Sequence[Dataset]) -> Dataset:
         return self.concat(datasets)
-
-    def split(
-        self, sizes: Sequence[int] | Sequence[float], randomize: bool = True, seed: int = 0
-    ) -> tuple[Dataset, ...]:
-        """Parts with these numbers or fractions of the rows, chosen at random or in order.
-
-        Which part a row is in follows ``seed`` alone, so it is the same in every epoch, process
-        and run. If this dataset is shuffled, each part still gets a new order in each epoch.
-        """
-        if self._plan(self._context(probing=True)).length == ENDLESS:
-            raise ValueError("an endless dataset cannot be split. Split it before repeat().")
-        counts = arguments.split_sizes(sizes, self.get_dataset_size())
-        return tuple(self._part(counts, part, randomize, seed) for part in range(len(counts)))
-
-    @operator("Split")
-    def _part(self, sizes: Sequence[int], part: int, randomize: bool, seed: int) -> Dataset:
-        if self.is_sharded():
-            raise ValueError("split before sharding, or each rank would have its own split")
-        start = sum(sizes[: checks.integer("part", part, 0, len(sizes) - 1)])
-        ranks, total = range(start, start + sizes[part]), sum(sizes)
-        fixed = OrderSeed(checks.integer("seed", seed), frozen=True)
-        choice = fixed.salted(total) if checks.flag("randomize", randomize) else None
-
-        def plan(context: Context) -> Rows:
-            child = self._plan(context.but(order=fixed))
-            rows = build.part(child, total, ranks, choice)
-            return build.shuffle(context, rows, _PART_BUFFER_ROWS) if self.is_shuffled() else rows
-
-        return self._derive(self._columns, plan)
 
     @operator("FlatMap")
     def flat_map(self, func: Callable[..., Dataset]) -> Dataset:
@@ -256,6 +258,7 @@ class Dataset(Batching, Caching, Flattening, Saving, Sharding, Sinking, Vocabula
             names = dataset_for(*first[0])._columns if first else self._columns
 
         def plan(context: Context) -> Rows:
+            context = context.deciding_rows()
             child, seed = self._plan(context), context.operator_seed()
 
             def expand(row: Block, epoch: int) -> Iterator[Block]:
@@ -268,6 +271,7 @@ class Dataset(Batching, Caching, Flattening, Saving, Sharding, Sinking, Vocabula
                     if set(inner._columns) != set(names):
                         raise ValueError(f"got the columns {inner._columns}, and earlier {names}")
                     own = Context(mix(seed, key), context.order.salted(int(row.origins[0])))
+                    own = own.but(in_order=context.in_order or context.choice is not None)
                     inline = dataclasses.replace(config.current(), executor="inline")
                     with closing(Session(inner._plan(own), own.origins, inline)) as session:
                         yield from session.blocks(epoch)
@@ -325,19 +329,14 @@ class Dataset(Batching, Caching, Flattening, Saving, Sharding, Sinking, Vocabula
 
     def __reduce__(self) -> Any:
         """A copy is built again from its declaration, and has workers of its own."""
-        return serialization.reduce(self)
+        return *serialization.reduce(self), self._epochs.carried(self)
 
-
-def _datasets(given: Any) -> list[Dataset]:
-    listed = list(given) if isinstance(given, list | tuple) else [given]
-    if not listed or not all(isinstance(item, Dataset) for item in listed):
-        raise TypeError(f"datasets must be a Dataset or a list of them, not {given!r:.100}")
-    return listed
+    def __setstate__(self, state: tuple[int, int, bool]) -> None:
+        self._epochs.carry_on(*state)
 
 
 def zip(datasets: Sequence[Dataset]) -> Dataset:
     """The columns of two or more datasets side by side, until the shortest ends."""
-    first, *others = _datasets(datasets)
-    if not others:
+    if len(Pipeline._datasets(datasets)) < 2:
         raise ValueError("zip needs two or more datasets")
-    return first.zip(others)
+    return datasets[0].zip(datasets[1:])

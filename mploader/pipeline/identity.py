@@ -10,7 +10,8 @@ from mploader.pipeline.base import Pipeline
 from mploader.pipeline.guarding import policy_of
 from mploader.pipeline.serialization import declaration, encoded
 from mploader.pipeline.state import Identity, step_text
-from mploader.plan.source import Read
+from mploader.pipeline.zipping import needs_realigning
+from mploader.plan.source import Read, Source
 from mploader.samplers import BuiltinSampler
 
 # A run may go on with other values of these.
@@ -35,13 +36,55 @@ def identity(pipeline: Pipeline) -> Identity:
     steps += [f"a source of {plan.length:,} rows" for plan in plans if isinstance(plan, Read)]
     rank, world = max(pipeline._places(), key=lambda place: place.world, default=(0, 1))
     sizes, policy = [d._batch_size for d in datasets if d._batch_size], policy_of(pipeline)
-    return Identity(steps, sizes, rank, world, policy is not None and not policy.replaces)
+    skips = policy is not None and not policy.replaces
+    files = [*filter(None, map(_files_of, pipeline._sources()))]
+    corrected = next(filter(None, map(_correction, datasets)), None)
+    return Identity(steps, sizes, rank, world, skips, files, corrected)
+
+
+def _files_of(source: Source) -> str | None:
+    """Their names below the folder that holds them all, so that the data may be moved."""
+    listed = list(getattr(source, "file_sizes", tuple)())
+    if not listed:
+        return None
+    paths = [path for path, _ in listed]
+    folder, last = min(paths), max(paths)
+    while not last.startswith(folder := folder[: folder.rfind("/", 0, -1) + 1]):
+        pass
+    start = len(folder)
+    sizes = [size for _, size in listed if size is not None]
+    label = f"{len(listed):,} file(s)" + f" of {sum(sizes):,} bytes" * (len(sizes) == len(listed))
+    return step_text(label, {"names and sizes": [[path[start:], size] for path, size in listed]})
+
+
+def _correction(dataset: Pipeline) -> str | None:
+    """What version 0.1 did wrong at this step, if anything."""
+    if dataset._loader_reorders:
+        return "DataLoader ignored its shuffle argument"
+    if dataset._step.name == "Split" and _cuts_other_rows(dataset):
+        return "split cut a shuffled order, and now cuts the source's rows"
+    if dataset._step.name == "Zip":
+        if dataset._step.arguments()["shuffles"]:
+            return "datasets that were shuffled one by one were zipped in the same order"
+        if needs_realigning(dataset._children):
+            return "zip paired rows that did not belong together"
+    return None
+
+
+def _cuts_other_rows(part: Pipeline) -> bool:
+    """Whether cutting the source's rows differs from cutting one shuffled order."""
+    of_source = bool(part._step.arguments()["of_source"])
+    return of_source and (part.is_shuffled() or part._has_step("FlatMap"))
 
 
 def _arguments(dataset: Pipeline) -> dict[str, Any]:
     given = declaration(dataset)[0]
     if isinstance(dataset, Declared):  # data may be large, and may have been moved
         given = {k: v for k, v in given.items() if _is_option(k, v)} | {"columns": dataset._columns}
+    if dataset._step.name == "Split":
+        given["of_source"] = _cuts_other_rows(dataset) or None
+    if dataset._in_order:
+        given["in_order"] = True
     if dataset._sampler is not None:
         given["sampler"] = [
             [

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from mploader import config
 from mploader.blocks.block import Block
 from mploader.engine.session import Session
-from mploader.pipeline import state
+from mploader.pipeline import holdout, state
+from mploader.pipeline.agreement import SharedLoop
 from mploader.pipeline.state import Position
 from mploader.plan.base import Context, Rows
 from mploader.plan.progress import Progress, progress_of, rest_of
@@ -27,6 +28,7 @@ class Loops:
         self.position: Position | None = None  # of the epoch under way, or about to be resumed
         self.device_token: object = None  # loops whose slots get page-locked share no workers
         self._resuming = False
+        self._shared: SharedLoop | None = None
         self._measured: tuple[Progress | None, Rows] | None = None
 
     def begin(self) -> Generator[Delivery, None, None]:
@@ -34,33 +36,47 @@ class Loops:
         pipeline, epochs = self._pipeline, self._epochs
         pipeline._check_in_step()
         resumed, self._resuming, self._measured = self._resuming, False, None
+        self._take_back_lone_loop()
         position = self.position if resumed and self.position else self._upcoming()
-        self.position = position
-        epochs.adopt_seed(position.seed)
-        epochs.set_upcoming(position.epoch + 1)
+        holdout.check(pipeline, position.seed, position.epoch)
+        shared = SharedLoop.of(pipeline, position.epoch, resumed or epochs.was_set(pipeline))
+        self.position, self._shared = position, shared
+        epochs.begin(pipeline, position.epoch, position.seed, shared and (shared, position))
         if position.delivered or position.base:
             return self._rest(position)
         return self._whole(position.epoch)
 
+    def _take_back_lone_loop(self) -> None:
+        """A look at a few batches, which the other ranks did not take, is not an epoch."""
+        pipeline, epochs = self._pipeline, self._epochs
+        if (last := epochs.last_loop(pipeline)) is not None:
+            shared, position = last
+            shared.leave(position.delivered)
+            if not epochs.was_set(pipeline) and shared.was_alone():
+                epochs.go_on_from(pipeline, position.epoch, position.seed)
+
     def finish(self) -> None:
-        self.position = None
+        if self._shared:
+            self._shared.finish()
+        self.position = self._shared = None
 
     def release(self) -> None:
         self._epochs.parked.release()
 
     def _upcoming(self) -> Position:
-        return Position(self._epochs.upcoming(self._pipeline.is_sharded), self._epochs.seed)
+        return Position(self._epochs.upcoming(self._pipeline), self._epochs.seed(self._pipeline))
 
     def _whole(self, epoch: int) -> Generator[Delivery, None, None]:
         pipeline = self._pipeline
-        key = self.device_token or pipeline._token, pipeline._conditions(), self._epochs.seed
+        conditions = pipeline._conditions(), pipeline._samplers_now(), self._epochs.seed(pipeline)
+        key = self.device_token or pipeline._token, conditions
         with self._epochs.parked.session(
             key, lambda: pipeline._session(pipeline._context())
         ) as session:
             yield from self._deliveries(session, epoch)
 
     def _rest(self, position: Position) -> Generator[Delivery, None, None]:
-        context = self._pipeline._context()
+        context = self._pipeline._context(first_rules=position.first_rules)
         plan, before = self._plan_from(context, position.base), position.delivered
         with closing(self._pipeline._session(context, plan, position)) as session:
             session.reusable = False  # the next epoch is a whole one
@@ -70,11 +86,23 @@ class Loops:
 
     def _deliveries(self, session: Session, epoch: int) -> Generator[Delivery, None, None]:
         executor, many = session.executor, _HELD_BLOCKS * len(self._pipeline._columns)
-        assert self.position
-        self.position.follow(session.root)
-        with closing(session.blocks(epoch)) as blocks:
-            # A loop's variable would keep each block while the next is waited for.
-            yield from map(lambda block: (block, executor.leased > many), blocks)  # noqa: C417
+        position, shared = self.position, self._shared
+        assert position
+        position.follow(session.root)
+
+        def delivery(block: Block) -> Delivery:
+            if shared:
+                shared.advance()
+            return block, executor.leased > many
+
+        try:
+            with closing(session.blocks(epoch)) as blocks:
+                # A loop's variable would keep each block while the next is waited for.
+                yield from map(delivery, blocks)
+        except GeneratorExit:
+            if shared:
+                shared.leave(position.delivered)
+            raise
 
     def _plan_from(self, context: Context, base: Progress | None) -> Rows:
         plan = self._pipeline._plan(context)

@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from mploader.pipeline.base import Step
+from mploader.pipeline import holdout
+from mploader.pipeline.steps import Step
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -22,6 +23,8 @@ def operator(name: str) -> Callable[[Method], Method]:
         def record(self: Any, *args: Any, **kwargs: Any) -> Any:
             dataset = method(self, *args, **kwargs)
             dataset._step = Step(name, method, (args, kwargs))
+            if name in ("Skip", "Take"):
+                holdout.note(dataset)
             return dataset
 
         OPERATORS[name] = record

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sized
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from mploader.blocks import columns
 from mploader.blocks.block import Block
 from mploader.blocks.draws import mix, scramble
 from mploader.blocks.seeding import PrivateRandomness
-from mploader.plan import nodes, orders
-from mploader.plan.base import Context, Node, OrderSeed, Rows, Run, Stream
+from mploader.plan import nodes, orders, sampler_epochs
+from mploader.plan.base import Context, Node, Rows, Run, Stream
 from mploader.plan.orders import Order
 from mploader.plan.rereading import understudy
 from mploader.plan.source import Read
@@ -53,18 +54,41 @@ def sampled(
             "Give the sampler to the source, before any filter."
         )
     labels = labels or (lambda column: labels_of(node, column))
-    seed = context.order.salted(sum(isinstance(plan, nodes.Reordered) for plan in node.walk()))
-    if all(isinstance(s, BuiltinSampler) for s in chain) and not any(
+    salt = sum(isinstance(plan, nodes.Reordered) for plan in node.walk())
+    seed = context.order.salted(salt)
+    population = Population(node.length, seed, labels, context.first_rules)
+    if context.choice and not sampler.is_users() and not sampler.only_reorders():
+        order = _once_each(sampler, replace(population, seed=context.choice.salted(salt)))
+        if context.in_order or sampler.picks_at_random():
+            return nodes.Sampled(node, order)
+    if context.in_order:
+        chain = [s.unshuffled() if isinstance(s, BuiltinSampler) else s for s in chain]
+    if not sampler.is_users() and not any(
         isinstance(s, PKSampler)
         for s in chain[1:]  # its classes would depend on the epoch
     ):
-        rows = nodes.Sampled(node, _compose(chain, node.length, seed, labels, 0))
+        rows = nodes.Sampled(node, _compose(chain, population, 0))
         if isinstance(chain[0], PKSampler):  # it has read the labels, which their owner may change
             rows.reads_user_state = any(plan.reads_user_state for plan in node.walk())
         return rows
     if context.probing:
         chain = [understudy(link, 3) for link in chain]
-    return Parallel(_Chosen(context, chain, node.length, seed, labels), [_Fetch(node)])
+    return Parallel(_Chosen(context, chain, population), [_Fetch(node)])
+
+
+def _once_each(sampler: Sampler, population: Population) -> Order:
+    """The rows that a split divides: one choice for all epochs, and not shuffled."""
+    chain, random = sampler.chain(), sampler.picks_at_random()
+    if not random:
+        chain = [s.unshuffled() if isinstance(s, BuiltinSampler) else s for s in chain]
+    order = _compose(chain, population, 0)
+    rising = orders.sorted_rows(order)
+    if not np.diff(rising.rows(np.arange(order.length), 0)).all():
+        raise ValueError(
+            "the sampler gives some rows more than once, so the parts of a split would share "
+            "them. Split first, and give the sampler to a part with use_sampler."
+        )
+    return rising if random else order
 
 
 def labels_of(node: Node, column: str) -> np.ndarray:
@@ -85,16 +109,18 @@ def labels_of(node: Node, column: str) -> np.ndarray:
     return np.array(parts)
 
 
-def _compose(chain: list[Sampler], size: int, seed: OrderSeed, labels: Labels, epoch: int) -> Order:
+def _compose(chain: list[Sampler], whole: Population, epoch: int) -> Order:
     """The order of a chain. Users' samplers and a later ``PKSampler`` make it that of ``epoch``."""
-    order: Order = orders.Span(0, size)
+    order: Order = orders.Span(0, whole.size)
     for depth, sampler in enumerate(chain):
         if isinstance(sampler, BuiltinSampler):
 
             def chosen_labels(column: str, order: Order = order) -> np.ndarray:
-                return labels(column)[order.rows(np.arange(order.length), epoch)]
+                return whole.labels(column)[order.rows(np.arange(order.length), epoch)]
 
-            population = Population(order.length, seed.salted(depth), chosen_labels)
+            population = Population(
+                order.length, whole.seed.salted(depth), chosen_labels, whole.first_rules
+            )
             outer = orders.first(sampler.order(population), sampler.num_samples)
         else:
             rows = np.concatenate([np.zeros(0, np.int64), *_pieces(sampler, order.length, 1)])
@@ -118,28 +144,29 @@ class _Chosen(Stream):
 
     runs_user_code = True
 
-    def __init__(
-        self, context: Context, chain: list[Sampler], size: int, seed: OrderSeed, labels: Labels
-    ) -> None:
-        self.chain, self.size, self.seed, self.labels = chain, size, seed, labels
+    def __init__(self, context: Context, chain: list[Sampler], population: Population) -> None:
+        self.chain, self.population, self.seed = chain, population, population.seed
         self.batch_rows = context.batch_rows
+        self.sets_epochs = not (context.probing or context.first_rules)
 
     def predicted_length(self) -> int | None:
         last: Any = getattr(self.chain[-1], "sampler", self.chain[-1])
         if len(self.chain) > 1 or not isinstance(last, Sized):
             return None
-        self.chain[-1].dataset_size = self.size
+        self.chain[-1].dataset_size = self.population.size
         return min(len(last), self.chain[-1].num_samples or len(last))
 
     def _rows(self, epoch: int) -> Iterator[tuple[np.ndarray, Order]]:
         *inner, last = self.chain
+        for sampler in self.chain if self.sets_epochs else ():
+            sampler_epochs.advance(sampler, epoch)
         if isinstance(last, BuiltinSampler):
-            order = _compose(self.chain, self.size, self.seed, self.labels, epoch)
+            order = _compose(self.chain, self.population, epoch)
             step = self.batch_rows * -(-_ROWS_AT_ONCE // self.batch_rows)
             for start in range(0, order.length, step):
                 yield np.arange(start, min(start + step, order.length)), order
         else:
-            order = _compose(inner, self.size, self.seed, self.labels, epoch)
+            order = _compose(inner, self.population, epoch)
             for piece in _pieces(last, order.length, self.batch_rows):
                 yield piece, order
 

@@ -76,7 +76,7 @@ class Saving(Pipeline):
         first: dict[str, Values] = {}
         done = 0
         with closing(self._session(context, plan)) as session:
-            for block in _gathered(session.blocks(self._epochs.upcoming(self.is_sharded))):
+            for block in _gathered(session.blocks(self._epochs.upcoming(self))):
                 numbers, count = np.arange(done, done + len(block)), len(writer.paths)
                 files = (
                     np.minimum(numbers * count // total, count - 1) if total else numbers % count

@@ -53,7 +53,8 @@ class Sharding(Pipeline):
             )
             child = self._plan(shared)
             if not isinstance(child, Node):  # a draw may decide which rows a stream has
-                child = self._plan(shared.but(seed=seed))
+                shared = shared.but(shared_seed=seed)
+                child = self._plan(shared.deciding_rows() if context.first_rules else shared)
             return sharding.shard(child, here, remainder, padded_column)
 
         dataset = self._derive(names, plan)

@@ -7,9 +7,9 @@ from typing import Any
 
 from mploader import checks
 from mploader.declared import Declared
-from mploader.pipeline.base import Step
 from mploader.pipeline.dataset import Dataset
 from mploader.pipeline.sampling import sampled
+from mploader.pipeline.steps import Step
 from mploader.plan.base import Context, Rows
 from mploader.plan.source import Read, Source
 from mploader.samplers import (
@@ -66,6 +66,9 @@ class SourceDataset(RootDataset):
         self.source = source
         self._sampler = choose_sampler(num_samples, shuffle, sampler, num_shards, shard_id)
         self._first_sampler = self._sampler
+
+    def _sources(self) -> list[Source]:
+        return [self.source]
 
     def _plan(self, context: Context) -> Rows:
         return sampled(context, self._sampler, lambda c: Read(c, self.source, self._columns))

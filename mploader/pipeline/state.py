@@ -31,6 +31,7 @@ class Position:
     delivered: int = 0
     base: Progress | None = None
     trail: Trail = dataclasses.field(default_factory=Trail, compare=False)
+    first_rules: bool = False  # the epoch was begun by version 0.1: see ``Context``
 
     @property
     def anchor(self) -> Anchor | None:
@@ -56,6 +57,8 @@ class Identity:
     rank: int
     world: int
     skips: bool = False  # bad samples
+    files: list[str] = dataclasses.field(default_factory=list)  # each source's names and sizes
+    corrected: str | None = None  # why version 0.1 gave this pipeline wrong rows, if it did
 
 
 def step_text(name: str, arguments: Mapping[str, Any]) -> str:
@@ -70,6 +73,7 @@ def save(position: Position, identity: Identity, progress: Progress | None) -> d
     parts = {name: copy.copy(getattr(position, name)) for name in _POSITION}
     parts |= {name: copy.copy(getattr(identity, name)) for name in _IDENTITY}
     parts |= {"progress": None, "skipped": list(anchor)} if anchor else {"progress": progress}
+    parts |= {"files": list(identity.files), "first_rules": position.first_rules}
     return {_VERSION_KEY: STATE_VERSION, **parts}
 
 
@@ -90,7 +94,15 @@ def load(state: Any, here: Identity, own_seed: int | None, elastic: bool) -> Pos
         base, progress = state["base"], state["progress"]
     except KeyError as error:
         raise ValueError(f"the state has lost its key {error}") from None
-    for theirs, ours in itertools.zip_longest(saved.steps, here.steps, fillvalue="nothing"):
+    from_first_version = "files" not in state
+    if from_first_version and here.corrected:
+        raise ValueError(
+            f"the state was saved by mploader 0.1, whose rows were wrong for this pipeline: "
+            f"{here.corrected}. It cannot be resumed exactly. Call set_epoch({epoch}) in its place."
+        )
+    lists = (saved.steps, here.steps), (state.get("files", here.files), here.files)
+    pairs = (pair for both in lists for pair in itertools.zip_longest(*both, fillvalue="nothing"))
+    for theirs, ours in pairs:
         if theirs != ours:
             raise ValueError(
                 f"the state is of another pipeline: it had {theirs}, where this has {ours}"
@@ -99,6 +111,7 @@ def load(state: Any, here: Identity, own_seed: int | None, elastic: bool) -> Pos
         seed = own_seed  # ranks may each have their own
     if not delivered and base is None:
         return Position(epoch, seed)
+    first_rules = from_first_version or bool(state.get("first_rules"))
     anchor = Anchor(*state["skipped"]) if state.get("skipped") else None
     if anchor and not (here.skips and (saved.rank, saved.world) == (here.rank, here.world)):
         raise ValueError(
@@ -110,11 +123,11 @@ def load(state: Any, here: Identity, own_seed: int | None, elastic: bool) -> Pos
             raise ValueError(
                 f"the state counts batches of {saved.batch_sizes}, but these are {here.batch_sizes}"
             )
-        return Position(epoch, seed, delivered, base, Trail(anchor))
+        return Position(epoch, seed, delivered, base, Trail(anchor), first_rules)
     if progress is None or not elastic:
         raise ValueError(
             f"the state is from the middle of an epoch on {saved.world} rank(s), and there are now "
             f"{here.world}. That needs rows with positions, divided by shard() or "
             "DistributedSampler, with only map, project, rename, batch and repeat after that."
         )
-    return Position(epoch, seed, 0, progress)
+    return Position(epoch, seed, 0, progress, first_rules=first_rules)

@@ -135,6 +135,11 @@ class Origins:
         self._locators: list[Callable[[int], str]] = []
         self._files: list[Callable[[int], str | None] | None] = []
 
+    @property
+    def upcoming(self) -> int:
+        """The origin of row 0 of the next source to be registered."""
+        return len(self._locators) << ROW_BITS
+
     def register(
         self, locate: Callable[[int], str], file_at: Callable[[int], str | None] | None = None
     ) -> int:
@@ -161,6 +166,12 @@ class Context:
     probing: bool = False  # a getter is asking, which must change nothing that the user can see
     before_shard: bool = False  # every rank builds the same rows here
     one_pass: bool = False  # an endless repeat counts once
+    in_order: bool = False  # nothing shuffles, so rows come as their sources hold them
+    choice: OrderSeed | None = None  # before a split: the seed of any random choice of rows
+    shuffles: dict[int, int] = field(default_factory=dict)  # a zip's number for each, by ``id``
+    shared_seed: int | None = None  # before a shard: for draws that decide which rows there are
+    later_repeats: tuple[int | None, ...] = ()  # the count of each repeat after this step
+    first_rules: bool = False  # finishing an epoch that version 0.1 began, as that would have
     origins: Origins = field(default_factory=Origins)
     _operators: list[int] = field(default_factory=list)
 
@@ -174,4 +185,8 @@ class Context:
 
     def same_order_everywhere(self, seed: int) -> Context:
         """For what ranks divide among them: no order may depend on a seed of their own."""
-        return self if self.order.frozen else self.but(order=OrderSeed(seed))
+        return self.but(order=OrderSeed(seed))
+
+    def deciding_rows(self) -> Context:
+        """For a step that decides by their values which rows there are, and those before it."""
+        return self if self.shared_seed is None else self.but(seed=self.shared_seed)

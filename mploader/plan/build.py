@@ -30,17 +30,30 @@ def window(child: Rows, start: int, count: int | None) -> Rows:
     return streams.Window(child, start, count)
 
 
+def random_window(child: Rows, start: int, count: int | None, seed: OrderSeed) -> Rows:
+    """As many rows as ``window`` gives, chosen once at random and left in their order."""
+    if not isinstance(child, Node) or child.length == ENDLESS:
+        return window(child, start, count)
+    span = orders.Span(start, streams.window_length(child.length, start, count))
+    chosen = orders.Composed(span, orders.permutation(child.length, seed))
+    return nodes.Reordered(child, orders.sorted_rows(chosen))
+
+
 def repeat(child: Rows, count: int | None) -> Rows:
     if child.length == ENDLESS:
         return child
     return nodes.Repeated(child, count) if isinstance(child, Node) else streams.Passes(child, count)
 
 
-def shuffle(context: Context, child: Rows, buffer_size: int) -> Rows:
-    # Salted by what lies beneath and not by place in the tree, so that zipped datasets which are
-    # shuffled alike stay aligned.
+def shuffle(context: Context, child: Rows, buffer_size: int, number: int = 0) -> Rows:
+    """Shuffles with different ``number``s are independent."""
+    if context.in_order:
+        return child
+    # Salted by what lies beneath and not by place in the tree, so that a dataset which is zipped
+    # with itself stays aligned.
     reorderings = sum(isinstance(plan, nodes.Reordered | ShuffleBuffer) for plan in child.walk())
     seed = context.order.salted(-1 - reorderings)
+    seed = seed.salted(number) if number else seed
     if isinstance(child, Node) and child.length != ENDLESS:
         return nodes.Reordered(child, orders.permutation(child.length, seed))
     return ShuffleBuffer(child, buffer_size, seed)
@@ -72,13 +85,3 @@ def groups(
         sizes = grouping.Sized(child.length, size, drop_remainder, seed)
         return streams.Parallel(sizes, [grouping.FetchGroups(child, numbered)])
     return grouping.Regrouped(child, size, drop_remainder, numbered, seed)
-
-
-def part(child: Rows, total: int, ranks: range, seed: OrderSeed | None) -> Rows:
-    """One part of a split. With ``seed``, its rows are a random choice that never changes."""
-    order = orders.Span(0, total) if seed is None else orders.permutation(total, seed)
-    if not isinstance(child, Node):
-        return streams.Part(child, order, ranks)
-    if child.length != total:
-        raise ValueError(f"split divided {total} rows, but the dataset now has {child.length}")
-    return nodes.Reordered(child, orders.Composed(orders.Span(ranks.start, len(ranks)), order))

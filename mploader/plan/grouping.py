@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,9 @@ from mploader.blocks.block import Block
 from mploader.blocks.columns import Column, Selection, Virtual
 from mploader.blocks.draws import mix
 from mploader.blocks.seeding import PrivateRandomness
-from mploader.plan.base import ENDLESS, Node, Rows, Run, Stream
+from mploader.plan.base import ENDLESS, Node, Rows, Run, Stage, Stream
 from mploader.plan.cursor import Cursor
+from mploader.plan.nodes import epoch_of_loop
 from mploader.plan.stages import Fetch
 from mploader.plan.streams import After
 
@@ -39,6 +40,27 @@ class BatchInfo:
     def get_batch_num(self) -> int:
         """The batch's number within its epoch, from 0."""
         return self.batch
+
+
+def told_loops_epoch(
+    size: Callable[[BatchInfo], int], repeats: Sequence[int | None]
+) -> Callable[[BatchInfo], int]:
+    """``size``, given the loop's epoch and not the pass of the ``repeats`` that come later."""
+    return lambda info: size(BatchInfo(epoch_of_loop(info.epoch, repeats), info.batch))
+
+
+class LoopsEpoch(Stage):
+    """The same for the ``BatchInfo`` that ``per_batch_map`` is given."""
+
+    trivial = True
+
+    def __init__(self, repeats: Sequence[int | None]) -> None:
+        self.repeats = repeats
+
+    def __call__(self, block: Block) -> Block:
+        infos: Any = block.columns[INFO]
+        told = [BatchInfo(epoch_of_loop(info.epoch, self.repeats), info.batch) for info in infos]
+        return Block(block.columns | {INFO: told}, block.tags)
 
 
 class Groups(Virtual):

@@ -12,6 +12,7 @@ from mploader.blocks import columns
 from mploader.blocks.block import Block
 from mploader.blocks.draws import mix, scramble
 from mploader.blocks.seeding import PrivateRandomness
+from mploader.plan import sampler_epochs
 from mploader.plan.base import Context, Node, Run, Stage, Stream
 from mploader.plan.grouping import grouped
 from mploader.plan.rereading import understudy
@@ -34,6 +35,7 @@ class Lists(Stream):
     ) -> None:
         self.lists = understudy(lists, 3) if context.probing else lists
         self.check, self.seed = check, context.order
+        self.sets_epochs = not (context.probing or context.first_rules)
         self.first_origin = context.origins.register(lambda n: f"batch {n} of batch_sampler")
 
     def predicted_length(self) -> int | None:
@@ -41,6 +43,8 @@ class Lists(Stream):
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
         randomness, lists, seen = PrivateRandomness(self.seed.at(epoch)), None, 0
+        if self.sets_epochs:
+            sampler_epochs.advance(self.lists, epoch)
         while True:
             with randomness:
                 lists = lists or map(self.check, self.lists)

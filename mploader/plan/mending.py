@@ -79,7 +79,7 @@ class Mended(After):
             count = 1 if rows is None else len(rows)
             seen += count
             if rows is None and fills:
-                yield from filler.gap()
+                yield from filler.gap(part.origin if isinstance(part, Gap) else None)
             elif rows is None:
                 self._lose(tally, given)
             elif count:
@@ -151,7 +151,7 @@ class Persisting(Stream):
             gaps = {}
             while found and found[0].at < seen + len(block):
                 fault = found.pop(0)
-                gaps[fault.at - seen] = Gap([fault])
+                gaps[fault.at - seen] = Gap([fault], origin=fault.at + source.first_origin)
                 fault.at += source.first_origin
             seen += len(block)
             yield split_at(block, gaps)

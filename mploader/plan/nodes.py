@@ -67,6 +67,13 @@ def epoch_of_pass(epoch: int, count: int | None, number: int) -> int:
     return (epoch << _PASS_BITS if count is None else epoch * count) + number
 
 
+def epoch_of_loop(epoch: int, counts: Sequence[int | None]) -> int:
+    """The inverse of ``epoch_of_pass``, through repeats with these ``counts``."""
+    for count in counts:
+        epoch = epoch >> _PASS_BITS if count is None else epoch // count
+    return epoch
+
+
 def repeated_length(length: int, count: int | None) -> int:
     return min(length * (ENDLESS if count is None else count), ENDLESS)
 

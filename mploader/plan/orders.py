@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from abc import abstractmethod
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -37,19 +39,23 @@ class PerEpoch(Generic[T]):
 
     def __init__(self, seed: OrderSeed, build: Callable[[np.random.Generator], T]) -> None:
         self._seed, self._build = seed, build
-        self._kept: dict[int, T] = {}
+        self._kept: OrderedDict[int, T] = OrderedDict()
+        self._latest = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_kept": {}}
+        return vars(self) | {"_kept": OrderedDict()}
 
     def __call__(self, epoch: int) -> T:
         value = (kept := self._kept).get(epoch)
         if value is None:
             value = self._build(np.random.default_rng(self._seed.at(epoch)))
             # Those are the passes of a repeat, with a shuffle after it.
-            mixed = len(kept) > 1 and epoch < max(kept)
+            mixed, self._latest = epoch < self._latest, max(epoch, self._latest)
             grows = len(kept) < 2 or (mixed and len(kept) * _nbytes(value) < _MOST_KEPT_BYTES)
-            self._kept = (kept if grows else dict([*kept.items()][1:])) | {epoch: value}
+            if not grows:
+                with contextlib.suppress(KeyError):  # another thread has emptied it
+                    kept.popitem(last=False)
+            kept[epoch] = value
         return value
 
 
@@ -188,6 +194,12 @@ class Stretches(Order):
         if is_last.any():
             rows[is_last] = self.length - self.last.length + self.last.rows(inside[is_last], epoch)
         return rows
+
+
+def sorted_rows(order: Order) -> Listed:
+    """The rows of an order that is the same in every epoch, from the lowest to the highest."""
+    rows = order.rows(np.arange(order.length), 0) if order.length else np.zeros(0, np.int64)
+    return Listed(order.length, np.sort(rows))
 
 
 def first(order: Order, count: int | None) -> Order:

@@ -33,6 +33,7 @@ class Gap(NamedTuple):
     faults: Sequence[Fault] = ()
     row: Block | None = None
     unbroken: bool = True  # no good sample lay among them
+    origin: int | None = None  # of the row that is missing, where that is known
 
 
 class Damaged(Block):
@@ -98,6 +99,7 @@ class Level:
         return Damaged(parts)
 
     def _one(self, compute: Callable[[int, int], Block], index: int) -> Block | Gap:
+        origin = None
         with carefully() as found:
             try:
                 row = compute(index, index + 1)
@@ -105,10 +107,11 @@ class Level:
                 if not is_samples_fault(error):
                     raise
                 row, found.faults = None, found.faults + self.faults_of(error)
+                origin = blamed(error).get("origin")
         if row is not None and not found.faults:
             return row
         unbroken = not found.any_good or any(fault.of_batch for fault in found.faults)
-        return Gap(found.faults, row, unbroken)
+        return Gap(found.faults, row, unbroken, origin)
 
 
 class Filler:
@@ -117,10 +120,15 @@ class Filler:
     def __init__(self, markers: Sequence[str], marks: bool) -> None:
         self._markers, self._marks = markers, marks
         self._last: Block | None = None
-        self.owed = 0
+        self._owed: list[int | None] = []
 
-    def gap(self) -> list[Block]:
-        self.owed += 1
+    @property
+    def owed(self) -> int:
+        return len(self._owed)
+
+    def gap(self, origin: int | None = None) -> list[Block]:
+        """A marked copy takes the bad row's ``origin``, by which a split knows its part."""
+        self._owed.append(origin)
         return [] if self._last is None else self.pay(self._last)
 
     def before(self, rows: Block) -> list[Block]:
@@ -129,8 +137,11 @@ class Filler:
         return self.pay(rows.take(slice(0, 1))) if self.owed else []
 
     def pay(self, row: Block) -> list[Block]:
-        copies, self.owed = [copy.deepcopy(row) for _ in range(self.owed)], 0
-        for block in copies:
+        origins, self._owed = self._owed, []
+        copies = [copy.deepcopy(row) for _ in origins]
+        for block, origin in zip(copies, origins, strict=True):
+            if self._marks and origin is not None:
+                block.tags[:, 1] = origin
             block.tags[:, 1] |= STAND_IN * self._marks
             for name in block.columns.keys() & self._markers:
                 block.columns[name] = np.ones_like(columns.rows(block.columns[name])[0])[None]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,13 @@ class Source(ABC):
     def file_at(self, row: int) -> str | None:
         """The path of the file that holds a row, for the list of bad samples."""
         return None
+
+    def file_sizes(self) -> Iterable[tuple[str, int | None]]:
+        """The path and size of each file, for a saved state to be checked against.
+
+        The size is None for a file that may change without becoming another dataset's.
+        """
+        return ()
 
     def labels(self, column: str) -> np.ndarray | None:
         """Every row's class, for ``PKSampler``, if that is quicker than reading the rows."""

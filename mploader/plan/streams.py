@@ -13,7 +13,6 @@ from mploader.blocks.draws import mix
 from mploader.plan.base import ENDLESS, Node, Rows, Run, Stage, Stream
 from mploader.plan.cursor import Cursor
 from mploader.plan.nodes import Seam, epoch_of_pass, repeated_length, side_by_side
-from mploader.plan.orders import Order
 
 _LOCAL_ROWS = 32  # enough to spread the cost of a call, and little to wait for
 
@@ -112,31 +111,7 @@ class Window(After):
 
 
 class Part(After):
-    """The rows whose rank in ``order`` is within ``ranks``, in the stream's own order."""
-
-    def __init__(self, child: Rows, order: Order, ranks: range) -> None:
-        super().__init__(child)
-        self.order, self.ranks = order, ranks
-
-    def predicted_length(self) -> int | None:
-        return len(self.ranks)
-
-    def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
-        seen = 0
-        for block in self.child.blocks(run, epoch):
-            seen += len(block)
-            if seen > self.order.length:
-                break
-            ranks = self.order.rows(np.arange(seen - len(block), seen), epoch)
-            if (
-                ours := np.flatnonzero((ranks >= self.ranks.start) & (ranks < self.ranks.stop))
-            ).size:
-                yield block.movable().take(ours)
-        if seen != self.order.length:
-            raise ValueError(
-                f"split divided {self.order.length} rows, but the dataset now has another number. "
-                "Split before any step that keeps different rows in each epoch."
-            )
+    """A stream that keeps the rows of one part of a split: see ``plan.splitting``."""
 
 
 class Passes(After):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -43,6 +43,10 @@ class FileSource(Source):
 
     def file_at(self, row: int) -> str:
         return str(self.files[int(self.file_of(row))].path)
+
+    def file_sizes(self) -> Iterable[tuple[str, int | None]]:
+        originals = (file.original or file for file in self.files)
+        return ((str(file.path), file.size) for file in originals)
 
     def verified(self, read: Callable[..., T], rows: np.ndarray, *more: Any) -> T:
         """``read(rows, *more)``, unless a file of those rows changed before it was over."""

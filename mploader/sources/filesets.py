@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import glob
 import os
 from collections.abc import Iterator, Sequence
@@ -90,6 +91,24 @@ class Runs(Order):
         return rows
 
 
+class _FilesExchanged(Order):
+    """In each epoch, files with equally many rows take each other's places at random."""
+
+    def __init__(self, counts: np.ndarray, seed: OrderSeed) -> None:
+        self._bounds = bounds = bounds_of(counts)
+        self.length = int(bounds[-1])
+
+        def shifts(rng: np.random.Generator) -> np.ndarray:
+            mixed, partners = rng.permutation(len(counts)), np.empty(len(counts), np.int64)
+            partners[counts.argsort(kind="stable")] = mixed[counts[mixed].argsort(kind="stable")]
+            return bounds[partners] - bounds[:-1]
+
+        self._shifts = orders.PerEpoch(seed, shifts)
+
+    def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray:
+        return positions + self._shifts(epoch)[self._bounds[1:].searchsorted(positions, "right")]
+
+
 def parts_of(bounds: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, list[int]]:
     """The part that each row is in, and those parts, each once."""
     first, last = bounds[1:].searchsorted([rows.min(), rows.max()], "right").tolist()
@@ -118,7 +137,7 @@ class FileSampler(BuiltinSampler, abstract=True):
 
     With ``equal_rows`` a shard is one run of ``ceil(rows / num_shards)`` positions, wrapping round
     to the first; or, by ``remainder``, the rows left over are dropped, or spread over the shards.
-    Without it, a shard is every ``num_shards``-th file.
+    Without it, a shard is every ``num_shards``-th file, and a shuffle deals the files anew.
 
     With ``runs``, the lengths of each file's pieces, a global shuffle moves only whole pieces.
     Of over ``MOST_MIXED_FILES`` it shuffles the files, and mixes a quarter of that many at a time.
@@ -154,11 +173,32 @@ class FileSampler(BuiltinSampler, abstract=True):
                 "Give shard_equal_rows=True to share their rows."
             )
 
+    def keeps_every_row(self) -> bool:
+        return self.num_shards == 1
+
+    def unshuffled(self) -> FileSampler:
+        twin = copy.copy(self)
+        twin.shuffles, twin.mode, twin.runs, twin.within_files = False, Shuffle.FALSE, None, False
+        return twin
+
+    def settings(self) -> list[object]:
+        by_rows = self.mode is Shuffle.GLOBAL and self.runs is None and not self.within_files
+        if self.shuffles and not (by_rows and len(self.counts) <= MOST_MIXED_FILES):
+            layout = self.counts.tolist(), [run.tolist() for run in self.runs or ()]
+        else:
+            layout = [] if self.equal_rows else self.counts.tolist(), []
+            if self.num_shards == 1:
+                return super().settings()
+        shard = self.num_shards, self.shard_id, self.equal_rows, self.remainder
+        return [self.mode, self.within_files, shard, layout]
+
     def order(self, population: Population) -> Order:
         order, shard, shards = self._unsharded(population), self.shard_id, self.num_shards
         total = order.length
         if shards == 1:
             return order
+        if not self.equal_rows and self.mode and not population.first_rules:
+            order = orders.Composed(order, _FilesExchanged(self.counts, population.seed.salted(1)))
         if not self.equal_rows:  # its own stretch of keys, so that ranks augment differently
             start, length = -(-2 * shard * population.size // max(total, 1)) * total, total
         elif self.remainder == "spread":

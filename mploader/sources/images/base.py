@@ -206,6 +206,12 @@ class ImageFiles(Source):
     def file_at(self, row: int) -> str:
         return self.image.path(row)
 
+    def file_sizes(self) -> Iterable[tuple[str, int | None]]:
+        """An image is read as it is then, so only its name counts."""
+        yield from ((os.path.basename(str(file.path)), file.size) for file in self.lists)
+        for name in self.image.names[np.arange(len(self))]:
+            yield name.removeprefix(os.path.join(self.image.root, "")), None
+
     def labels(self, column: str) -> np.ndarray | None:
         field = self.fields[checks.columns("class_column", column, self.columns)[0]]
         if isinstance(field, Labels) and field.shapes.all():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -73,6 +74,9 @@ class CriteoDataset(RootDataset):
             self._batches = records.flatten(batch_size, _WIDTHS, line_per_sample, _DTYPES, True)
         super().__init__(self._batches.get_col_names(), build=self._batches._plan)
         self._batch_size = batch_size
+
+    def _sources(self) -> list[Source]:
+        return self._batches._sources()
 
     def _is_sharded(self) -> bool:
         return super()._is_sharded() or self._batches.is_sharded()
@@ -168,6 +172,9 @@ class Parts(Source):
 
     def file_at(self, row: int) -> str:
         return self.inputs.file_at(row)
+
+    def file_sizes(self) -> Iterable[tuple[str, int | None]]:
+        return [*self.inputs.file_sizes(), *self.outputs.file_sizes()]
 
     def batches(
         self, size: int, shuffle_rows: bool, shuffle_parts: bool, ranks: int = 1, rank: int = 0

@@ -13,6 +13,7 @@ import numpy as np
 from mploader import checks
 from mploader.blocks import columns, exact
 from mploader.blocks.columns import Column
+from mploader.blocks.strings import Strings
 from mploader.blocks.undecoded import Decode, Dtypes
 from mploader.formats import mindrecord
 from mploader.formats.channels import Feature
@@ -109,7 +110,8 @@ class MindSource(RecordSource):
         read, parts = MindSource(self.files, [column]).open(), []
         for start in range(0, len(self), _LABEL_ROWS):
             rows = np.arange(start, min(start + _LABEL_ROWS, len(self)))
-            parts.append(np.array(columns.settle(read(rows)[column])))
+            values = columns.settle(read(rows)[column])
+            parts.append(np.array(values.tolist() if isinstance(values, Strings) else values))
         return np.concatenate(parts) if parts else None
 
 

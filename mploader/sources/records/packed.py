@@ -10,7 +10,7 @@ import numpy as np
 from mploader.blocks.block import Block
 from mploader.pipeline.source import SourceDataset
 from mploader.plan import streams
-from mploader.plan.base import Context, Rows, Run
+from mploader.plan.base import Context, Node, Rows, Run
 from mploader.plan.cursor import Cursor
 from mploader.plan.shuffling import ShuffleBuffer
 from mploader.plan.source import Source
@@ -70,8 +70,18 @@ class PackedDataset(SourceDataset, abstract=True):
         super().__init__(source, num_parallel_workers=workers, sampler=sampler)
         self._packing = packing
 
+    def _reads_in_runs(self) -> bool:
+        return bool(self._packing) and isinstance(self._sampler, FileSampler)
+
     def _plan(self, context: Context) -> Rows:
+        # In order, a zip or a split needs the positions.
         rows = super()._plan(context)
+        return rows if context.in_order else self._streamed(context, rows)
+
+    def _ordered(self, context: Context, rows: Node) -> Rows:
+        return self._streamed(context, super()._ordered(context, rows))
+
+    def _streamed(self, context: Context, rows: Rows) -> Rows:
         if self._packing and isinstance(self._sampler, FileSampler):
             return self._packing.stream(context, rows, self._sampler)
         return rows

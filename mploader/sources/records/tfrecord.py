@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import itertools
 import json
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from mploader.blocks.exact import BadRow
 from mploader.blocks.undecoded import Decode, Dtypes
 from mploader.formats import compressed, tfrecord
 from mploader.formats.channels import Feature
+from mploader.pipeline.base import refuse_unequal_steps
 from mploader.samplers import Shuffle
 from mploader.sources import damage
 from mploader.sources.derived import cached_index
@@ -316,12 +316,11 @@ def is_tfrecord(path: Path) -> bool:
 
 def _needs_equal_rows(counts: np.ndarray, shards: int, shuffle: Shuffle) -> bool:
     rows = [int(counts[shard::shards].sum()) for shard in range(shards)]
-    if len(counts) < shards or len(set(rows)) == 1:
+    if len(set(rows)) == 1:
         return False
-    if not shuffle:
-        warnings.warn(
+    if not shuffle and len(counts) >= shards:
+        refuse_unequal_steps(
             f"whole files give the shards {min(rows):,} to {max(rows):,} rows, so ranks will take "
-            "different numbers of steps. Set shard_equal_rows to True, or to False to accept that.",
-            stacklevel=3,
+            "different numbers of steps. Set shard_equal_rows to True, or to False to accept that."
         )
     return bool(shuffle)

@@ -1,0 +1,192 @@
+"""The operator that divides a dataset into parts that never overlap."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from mploader import checks
+from mploader.pipeline import arguments, steps
+from mploader.pipeline.base import Pipeline
+from mploader.pipeline.operator import operator
+from mploader.plan import build, nodes, orders, splitting
+from mploader.plan.base import ENDLESS, Context, Node, OrderSeed, Rows
+from mploader.plan.source import Read
+from mploader.plan.splitting import Checksums, Numbering
+
+if TYPE_CHECKING:
+    from mploader.pipeline.dataset import Dataset
+
+_BUFFER_ROWS = 1000  # reshuffles a part of a stream that had to be read in order
+
+
+class _Cut(NamedTuple):
+    """Unless it is ``of_source``, it cuts one shuffled order, as some saved pipelines do."""
+
+    seed: int
+    of_source: bool
+
+    @property
+    def order(self) -> OrderSeed:
+        return OrderSeed(self.seed, frozen=True)
+
+    def fixed(self, context: Context) -> Context:
+        """For a plan that gives the same rows in the same order in every epoch."""
+        if self.of_source:
+            return context.but(in_order=True, choice=self.order)
+        return context.but(order=self.order)
+
+
+class _Listing(NamedTuple):
+    numbering: Numbering
+    checksums: list[Checksums]
+
+
+class Splitting(Pipeline):
+    def split(
+        self, sizes: Sequence[int] | Sequence[float], randomize: bool = True, seed: int = 0
+    ) -> tuple[Dataset, ...]:
+        """Divide the rows into parts that never overlap, whether or not the source shuffles.
+
+        If this dataset is shuffled, each part gets a new order in each epoch. A stream is read
+        once now, and a Python iterable twice, to learn which rows it has.
+
+        Args:
+            sizes: The rows in each part, or fractions that add up to 1.
+            randomize: Whether the parts are random choices. If not, they are runs of the source's
+                rows, so the last part holds the end.
+            seed: Decides which part a row is in, alike in every epoch, process and run.
+
+        Raises:
+            ValueError: If a row could fall into two parts, as after ``repeat`` or sharding.
+
+        Example:
+            >>> days = ml.NumpySlicesDataset({"day": range(10)})
+            >>> train, test = days.split([8, 2], randomize=False)
+            >>> sorted(int(day) for (day,) in test)
+            [8, 9]
+        """
+        self._check_rows_come_once()
+        cut = _Cut(checks.integer("seed", seed), True)
+        rows = self._plan(cut.fixed(self._context(probing=True)))
+        total = rows.length if isinstance(rows, Node) else len(self._listing(cut).numbering)
+        counts = arguments.split_sizes(sizes, total)
+        return tuple(self._part(counts, part, randomize, seed, True) for part in range(len(counts)))
+
+    @operator("Split")
+    def _part(
+        self, sizes: Sequence[int], part: int, randomize: bool, seed: int, of_source: bool = False
+    ) -> Dataset:
+        self._check_not_sharded()
+        start = sum(sizes[: checks.integer("part", part, 0, len(sizes) - 1)])
+        ranks, total = range(start, start + sizes[part]), sum(sizes)
+        cut = _Cut(checks.integer("seed", seed), checks.flag("of_source", of_source))
+        order: orders.Order = orders.Span(0, total)
+        if checks.flag("randomize", randomize):
+            order = orders.permutation(total, cut.order.salted(total))
+
+        def plan(context: Context) -> Rows:
+            free = cut.of_source and not context.in_order and self._may_come_in_any_order()
+            trial = self._plan(self._context(probing=True).but(choice=cut.order)) if free else None
+            # A stream keeps its own shuffle, which mixes it better than a buffer would.
+            free = free and not isinstance(trial, Node)
+            base = context.origins.upcoming
+            rows = self._plan(context.but(choice=cut.order) if free else cut.fixed(context))
+            if isinstance(rows, Node):
+                _check_total(total, rows.length)
+                chosen = orders.Composed(orders.Span(ranks.start, len(ranks)), order)
+                rows = nodes.Reordered(rows, chosen)
+            else:
+                numbering, checksums = self._listing(cut)
+                _check_total(total, len(numbering))
+                rows = splitting.checked(rows, checksums, context.order, False)
+                rows = splitting.StreamPart(rows, base, numbering, order, ranks)
+            mixed = not self.is_shuffled() or (free and not self._has_step("FlatMap"))
+            return rows if mixed else build.shuffle(context, rows, _BUFFER_ROWS)
+
+        return self._derive(self._columns, plan)
+
+    def _check_not_sharded(self) -> None:
+        if self.is_sharded():
+            raise ValueError("split before sharding, or each rank would have its own split")
+
+    def _check_rows_come_once(self) -> None:
+        self._check_not_sharded()
+        if any(dataset._repeat_count not in (None, 1) for dataset in self._lineage()):
+            endless = self._plan(self._context(probing=True)).length == ENDLESS
+            raise ValueError(
+                f"{'an endless' if endless else 'a repeated'} dataset cannot be split, since its "
+                "parts would share rows. Split it before repeat()."
+            )
+        whole = [*_whole_sources(self)]
+        if len(set(map(id, whole))) < len(whole):
+            raise ValueError(
+                "this concat holds one source twice, so the parts of a split would share its "
+                "rows. Split the source first, and concat what you make of each part."
+            )
+
+    def _may_come_in_any_order(self) -> bool:
+        """Whether it has the same rows, with the same origins, however its sources shuffle."""
+        datasets = list(self._lineage())
+        reshuffles = self._has_step("Shuffle") or self._has_step("Split")
+        if self._has_step("FlatMap") and reshuffles:  # rows with one origin must keep their order
+            return False
+        return all(
+            (d._step.name in steps.ORDER_FREE if d._children else not d._batch_size)
+            and not (d._sampler is not None and d._sampler.picks_at_random())
+            for d in datasets
+        )
+
+    def _listing(self, cut: _Cut) -> _Listing:
+        if cut not in self._listings:
+            self._listings[cut] = self._list_rows(cut)
+        return self._listings[cut]
+
+    def _list_rows(self, cut: _Cut) -> _Listing:
+        """Find which rows a stream has, by reading it unless they are all those of its sources."""
+        rows = self._plan(cut.fixed(self._context(probing=True)))
+        leaves = [plan for plan in rows.walk() if not plan.children]
+        reads = [plan for plan in leaves if isinstance(plan, Read)]
+        samplers = [d._sampler for d in self._lineage() if d._sampler is not None]
+        if (
+            cut.of_source
+            and self._may_come_in_any_order()
+            and all(sampler.only_reorders() for sampler in samplers)
+            and reads == leaves
+            and rows.length == sum(read.length for read in reads)
+        ):
+            origins = [np.arange(read.length) + read.first_origin for read in reads]
+            return _Listing(Numbering(np.concatenate(origins)), [])
+        checksums = [Checksums(iterable.label) for iterable in splitting.iterables_in(rows)]
+        for seed in range(2 if checksums else 1):
+            context, origins = cut.fixed(Context(0, OrderSeed(0), probing=True)), []
+            rows = splitting.checked(self._plan(context), checksums, OrderSeed(seed), True)
+            with closing(self._session(context, splitting.OriginList(rows, 0, origins))) as session:
+                list(session.blocks(0))
+        for each in checksums:
+            each.compare_passes()
+        numbering = Numbering(np.concatenate([np.zeros(0, np.int64), *origins]))
+        if cut.of_source and numbering.has_repeats() and not self._has_step("FlatMap"):
+            raise ValueError(
+                "the sampler gives some rows more than once, so the parts of a split would share "
+                "them. Split first, and give the sampler to a part with use_sampler."
+            )
+        return _Listing(numbering, checksums)
+
+
+def _check_total(total: int, found: int) -> None:
+    if found != total:
+        raise ValueError(f"split divided {total} rows, but the dataset now has {found}")
+
+
+def _whole_sources(dataset: Pipeline) -> Iterator[Pipeline]:
+    """The sources that give ``dataset`` all of their rows, each as often as it does."""
+    name = dataset._step.name
+    if not dataset._children:
+        yield dataset
+    elif dataset._sampler is None and (name in steps.ROW_WISE or name in ("Concat", "Shuffle")):
+        for child in dataset._children:
+            yield from _whole_sources(child)
