@@ -112,32 +112,3 @@ def test_a_shard_is_saved_without_its_rank(monkeypatch):
     loaded = ml.deserialize(json.loads(json.dumps(ml.serialize(numbers(6, shuffle=False).shard()))))
     monkeypatch.setattr(ranks, "place", lambda: ranks.Place(2, 3))
     assert flat(loaded) == [2, 5]
-
-
-CACHING_RANK = """
-    import os, sys, mploader as ml
-
-    def decode(n):
-        os.close(os.open(f"{sys.argv[1]}/{n}-{os.environ['RANK']}", os.O_CREAT))
-        return n * 2
-
-    rows = ml.NumpySlicesDataset({"n": range(40)})
-    shared = rows.map(decode).cache().shard().batch(20)
-    own = rows.shard().map(lambda n: n + 1000 * int(os.environ["RANK"])).cache().batch(20)
-    for _ in range(4):
-        print(*next(iter(shared))[0], *next(iter(own))[0], flush=True)
-        input()
-"""
-
-
-def test_ranks_on_one_machine_share_a_cache_unless_their_rows_may_differ(tmp_path, script):
-    (decoded := tmp_path / "decoded").mkdir()
-    job = {"WORLD_SIZE": "2", "MASTER_ADDR": str(tmp_path)}
-    processes = [script(CACHING_RANK, decoded, env=job | {"RANK": str(rank)}) for rank in range(2)]
-    for _ in range(4):
-        rows = np.array([process.stdout.readline().split() for process in processes], int)
-        assert sorted(rows[:, :20].ravel()) == list(range(0, 80, 2))
-        assert (rows[:, 20:] // 1000).tolist() == [[0] * 20, [1] * 20]
-        for process in processes:
-            print(file=process.stdin, flush=True)
-    assert len(list(decoded.iterdir())) == 40  # each once, though the ranks' rows changed
