@@ -390,8 +390,8 @@ LAYERS = [
     {"transforms"},
     {"formats"},
     {"blocks", "packed", "config", "device"},
-    {"workers", "kernels", "checks", "declared", "extras", "jsonfile", "ranks", "version"},
-    {"tracing"},
+    {"workers", "kernels", "checks", "declared", "extras", "jsonfile", "version"},
+    {"ranks", "tracing"},
 ]
 
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from mploader import ranks
 from mploader.workers import memory, rendezvous, shipping, system
 
 ALIGNMENT = 8
@@ -31,7 +32,7 @@ class Arena:
     def __init__(self, budget: int | None, name: object = None) -> None:
         self.name = name
         if name is None:
-            self._create(budget, system.local_ranks())
+            self._create(budget, ranks.local_count())
         elif offer := rendezvous.agree(name, self, lambda: self._create(budget, 1)):
             (self.size, self._floor), (descriptor,) = offer
             self._attach(descriptor)

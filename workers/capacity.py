@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import resource
 
+from mploader import ranks
 from mploader.workers import memory, system
 from mploader.workers.executors import WORKER_BYTES, log
 
@@ -28,7 +29,7 @@ def affordable(wanted: int, start_method: str | None) -> int:
         each += int(ours.memory_info().rss * (_COPIED_BY_FORK if start_method == "fork" else 1))
         if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) != resource.RLIM_INFINITY:
             room["`ulimit -n`"] = (limit - ours.num_fds()) / _DESCRIPTORS
-    room["the free memory"] = memory.available() / system.local_ranks() / each
+    room["the free memory"] = memory.available() / ranks.local_count() / each
     scarcest = min(room, key=room.__getitem__)
     fitting = max(int(room[scarcest] * _SHARE), cpus)
     if fitting < wanted:

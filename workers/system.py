@@ -22,6 +22,7 @@ from typing import Any
 
 import numpy as np
 
+from mploader import ranks
 from mploader.workers import memory as free_memory
 
 _LINUX = sys.platform == "linux"
@@ -32,13 +33,6 @@ _RTLD_DI_LINKMAP = 2
 _HUGE_PAGE = 2 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _WATCH_INTERVAL_S = 0.5
-# torchrun, Open MPI, MPICH and Slurm, in that order.
-_LOCAL_RANK_COUNTS = (
-    "LOCAL_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "SLURM_NTASKS_PER_NODE",
-)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -230,21 +224,15 @@ def allow_more_descriptors() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def local_ranks() -> int:
-    """How many ranks the launcher started on this machine."""
-    counts = (os.environ.get(name, "") for name in _LOCAL_RANK_COUNTS)
-    return next((int(count) for count in counts if count.isdigit()), 1) or 1
-
-
 def usable_cpus() -> int:
     """The CPUs that this rank may use, given its affinity, cgroup quota and sibling ranks."""
     machine = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else machine
-    ranks = local_ranks()
+    count = ranks.local_count()
     # Launchers that pin each rank to its own share have divided the machine already.
-    pinned_by_launcher = allowed * ranks <= machine and "LOCAL_WORLD_SIZE" not in os.environ
-    share = allowed if pinned_by_launcher else allowed / ranks
-    return max(1, math.floor(min(share, cpu_quota() / ranks) + 0.5))
+    pinned_by_launcher = allowed * count <= machine and ranks.may_be_pinned()
+    share = allowed if pinned_by_launcher else allowed / count
+    return max(1, math.floor(min(share, cpu_quota() / count) + 0.5))
 
 
 def cpu_quota(root: Path = Path("/sys/fs/cgroup")) -> float:

@@ -19,7 +19,7 @@ import numpy as np
 
 from mploader import ranks
 from mploader.extras import require
-from mploader.workers import memory, shipping, system
+from mploader.workers import memory, shipping
 from mploader.workers.arena import ALIGNMENT, Arena
 
 MOST_BYTES = 4 << 30
@@ -51,7 +51,7 @@ class ScanIndex:
             return
         self._tried, job, budget = True, ranks.job(), self._budget
         if budget is None:
-            sharers = _SHARE_OF_MEMORY * (1 if job else system.local_ranks())
+            sharers = _SHARE_OF_MEMORY * (1 if job else ranks.local_count())
             budget = min(memory.available() // sharers, MOST_BYTES)
         with contextlib.suppress(OSError):
             arena = Arena(budget, job and (job, "JPEG index"))
