@@ -37,6 +37,14 @@ def jitter_all(rows, info):
     return [jitter(n) for n in rows]
 
 
+def spread(n):
+    return numbers(int(jitter(40)))
+
+
+def by_epoch(rows, info):
+    return [n + info.get_epoch_num() for n in rows]
+
+
 class Jittered:
     def __len__(self):
         return 40
@@ -71,6 +79,9 @@ DRAWING = {
     "own generator": ("Shuffling", lambda: ml.GeneratorDataset(Shuffling(), "n")),
     "inner cache": ("jitter", lambda: numbers().map(jitter).cache().map(abs)),
     "stream": ("jitter", lambda: ml.GeneratorDataset(counting, "n").map(jitter)),
+    "flat_map": ("spread", lambda: numbers(1).flat_map(spread)),
+    "shuffled flat_map": ("lambda", lambda: numbers(1).flat_map(lambda _: numbers(shuffle=True))),
+    "epoch": ("get_epoch_num", lambda: numbers().batch(4, per_batch_map=by_epoch)),
     "batched stream": ("coin", lambda: numbers().filter(coin).batch(4)),
 }
 

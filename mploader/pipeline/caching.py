@@ -158,11 +158,21 @@ def _check_repeatable(dataset: Pipeline) -> None:
             _check_repeatable(each)
     if step.name == "SyncWait":
         raise ValueError("cache() would hide each sync_update; call it before sync_wait")
-    if step.name == "Map":
-        operations = declared.bind(step.function, *step.given)["operations"]
-        for transform in as_transforms("operations", operations):
-            for part in reversed([part for part in transform.parts() if part.random]):
-                raise ValueError(
-                    f"cache() comes after {part.label}, which is random, so every epoch would get "
-                    "the same draw. Call cache() first, and map the random transforms after it."
-                )
+    for label in reversed(_random_transforms(dataset)):
+        raise ValueError(
+            f"cache() comes after {label}, which is random, so every epoch would get the same "
+            "draw. Call cache() first, and map the random transforms after it."
+        )
+
+
+def _random_transforms(dataset: Pipeline) -> list[str]:
+    if (step := dataset._step).name != "Map":
+        return []
+    operations = declared.bind(step.function, *step.given)["operations"]
+    parts = (part for each in as_transforms("operations", operations) for part in each.parts())
+    return [part.label for part in parts if part.random]
+
+
+def varies(pipeline: Pipeline) -> bool:
+    """Whether a shuffle or a built-in transform makes one epoch differ from another."""
+    return pipeline.is_shuffled() or any(map(_random_transforms, pipeline._lineage()))

@@ -10,6 +10,7 @@ from typing import Any
 
 from mploader import checks, config
 from mploader.blocks import columns as block_columns
+from mploader.blocks import watching
 from mploader.blocks.block import Block, blame
 from mploader.blocks.draws import mix
 from mploader.blocks.seeding import PrivateRandomness
@@ -19,7 +20,7 @@ from mploader.pipeline import arguments, forms, serialization
 from mploader.pipeline import offload as offloading
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.batching import Batching
-from mploader.pipeline.caching import Caching
+from mploader.pipeline.caching import Caching, varies
 from mploader.pipeline.flattening import Flattening
 from mploader.pipeline.identity import identity
 from mploader.pipeline.operator import operator
@@ -34,6 +35,7 @@ from mploader.pipeline.zipping import Zipping
 from mploader.plan import build, stages, streams
 from mploader.plan.base import Context, Rows, Stage
 from mploader.plan.gate import Gate, Gated
+from mploader.plan.redrawing import call_watched
 from mploader.samplers import DistributedSampler
 from mploader.transforms.combinators import Operation, as_steps
 
@@ -249,7 +251,7 @@ class Dataset(
         checks.function("func", func)
 
         def dataset_for(*row: Any) -> Dataset:
-            if not isinstance(result := func(*row), Dataset):
+            if not isinstance(result := call_watched(func, *row), Dataset):
                 raise TypeError(f"flat_map's function must return a Dataset, not {result!r:.100}")
             return result
 
@@ -270,6 +272,8 @@ class Dataset(
                         )
                     if set(inner._columns) != set(names):
                         raise ValueError(f"got the columns {inner._columns}, and earlier {names}")
+                    if watching.is_watched() and varies(inner):
+                        watching.note_draw(f"the dataset that {name_of(func)} returns")
                     own = Context(mix(seed, key), context.order.salted(int(row.origins[0])))
                     own = own.but(in_order=context.in_order or context.choice is not None)
                     inline = dataclasses.replace(config.current(), executor="inline")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks import columns
+from mploader.blocks import columns, watching
 from mploader.blocks.block import Block
 from mploader.blocks.columns import Column, Selection, Virtual
 from mploader.blocks.draws import mix
@@ -35,6 +35,7 @@ class BatchInfo:
 
     def get_epoch_num(self) -> int:
         """The epoch's number, from 0."""
+        watching.note_draw("a function that calls get_epoch_num()")  # a cache would freeze it too
         return self.epoch
 
     def get_batch_num(self) -> int:

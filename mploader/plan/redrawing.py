@@ -52,8 +52,9 @@ class Passes:
 def refusal(function: str | None) -> Exception:
     return final(
         ValueError(
-            f"cache() comes after {function or 'a function'}, which draws random numbers, so every "
-            "epoch would get the same draws. Call cache() first, and do what is random after it."
+            f"cache() comes after {function or 'a function'}, which draws random numbers or "
+            "follows the epoch, so every epoch would get the first one's rows. Call cache() first, "
+            "and do what varies after it."
         )
     )
 
