@@ -250,6 +250,42 @@ def test_the_boxes_and_masks_of_a_source_are_known(tmp_path):
         assert (mask.shape, set(np.unique(mask))) == ((17, 23), {0, 9})
 
 
+def test_an_image_is_not_delivered_with_annotations_left_behind(tmp_path):
+    coco, voc, flip = coco_in(tmp_path), voc_in(tmp_path), vision.RandomHorizontalFlip()
+    boxed = scenes().map(vision.RandomHorizontalFlipWithBBox(), ["image", "bbox"])
+    for rows in (
+        coco.map(FLIP),
+        coco.map(v2.Resize(5)).rename("bbox", "b").batch(1),
+        coco.map([transforms.RandomApply([FLIP]), np.copy]),
+        voc.map(flip, "image").map(flip, "target"),
+        voc.map(vision.Resize(8), "image").map(vision.Resize(9), "target"),
+        boxed.map(vision.Resize(8), "image"),
+    ):
+        with pytest.raises(ValueError, match="not moved with it"):
+            list(rows)
+    with pytest.raises(ValueError, match="not moved with it"):
+        coco.map(FLIP).save(tmp_path / "saved")
+    cropped = coco.map(vision.RandomCropWithBBox(5), ["image", "bbox", "category_id"])
+    with pytest.raises(ValueError, match="entries in 'iscrowd'"):
+        list(cropped)
+
+
+def test_annotations_that_are_moved_dropped_or_the_users_are_delivered(tmp_path):
+    coco, voc = coco_in(tmp_path), voc_in(tmp_path)
+    either = transforms.RandomChoice([vision.ResizeWithBBox(8), vision.RandomCropWithBBox(5)])
+    names = coco.get_col_names()
+    for rows in (
+        coco.map(FLIP).project(["image", "category_id"]),
+        coco.map(FLIP).map(lambda x: x, "bbox"),
+        coco.map(either, names).map(vision.ToTensor()).map(transforms.PadEnd([9, 4]), "bbox"),
+        coco.map(vision.RandomCropWithBBox(5), names[:2]),
+        coco.map(vision.ResizeWithBBox(8), names[:2]).take(1) + coco.skip(1),
+        voc.map(vision.WithMask([transforms.RandomApply([FLIP])]), ["image", "target"]),
+        voc.map(transforms.RandomOrder([FLIP, vision.RandomCrop(5)]), ["image", "target"]),
+    ):
+        assert len(list(rows)) == 1
+
+
 # torchvision
 
 

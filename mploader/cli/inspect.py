@@ -103,7 +103,7 @@ def _columns(data: Any, rows: list[Row]) -> list[dict[str, str]]:
 
 
 def _column(name: str, values: list[np.ndarray]) -> dict[str, str]:
-    kinds = {"U": "str", "T": "str", "S": "bytes"}
+    kinds = {"U": "str", "T": "str", "S": "bytes", "V": "bytes"}
     dtypes = sorted({kinds.get(value.dtype.kind, value.dtype.name) for value in values})
     filled, summary = [value for value in values if value.size], ""
     if all(map(is_encoded, values)):

@@ -12,7 +12,7 @@ import numpy as np
 from mploader.blocks import exact
 from mploader.blocks.columns import Column, bounds_of
 from mploader.blocks.exact import BadRow, cut
-from mploader.blocks.strings import Strings
+from mploader.blocks.strings import Strings, bytes_array
 from mploader.workers import slots
 
 _INT32, _INT64, _BYTE = map(np.dtype, ("int32", "int64", "uint8"))
@@ -135,7 +135,7 @@ def _strings(feature: Feature, data: np.ndarray, lengths: np.ndarray, counts: np
     _, shapes = exact.flat(name, exact.shaped(name, lengths, counts, feature.shape))
     if feature.dtype.kind == "S":
         rows = cut(cut(data.tobytes(), bounds), bounds_of(counts))
-        return [np.array(row, "S").reshape(shape) for row, shape in zip(rows, shapes, strict=True)]
+        return [bytes_array(row).reshape(shape) for row, shape in zip(rows, shapes, strict=True)]
     # Valid text end to end can still be cut inside a character.
     starts = bounds[:-1][lengths > 0]
     wrong = np.maximum(starts[data[starts] >> 6 == 2][:1] - 1, 0).tolist()

@@ -11,6 +11,7 @@ from mploader.blocks.block import Block
 from mploader.engine.session import Session
 from mploader.pipeline import holdout, state
 from mploader.pipeline.agreement import SharedLoop
+from mploader.pipeline.forms import check_annotations
 from mploader.pipeline.state import Position
 from mploader.plan.base import Context, Rows
 from mploader.plan.progress import Progress, progress_of, rest_of
@@ -35,6 +36,7 @@ class Loops:
         """The next epoch. The caller counts its rows in ``position.delivered``."""
         pipeline, epochs = self._pipeline, self._epochs
         pipeline._check_in_step()
+        check_annotations(pipeline)
         resumed, self._resuming, self._measured = self._resuming, False, None
         self._take_back_lone_loop()
         position = self.position if resumed and self.position else self._upcoming()

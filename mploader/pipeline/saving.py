@@ -21,6 +21,7 @@ from mploader.formats.mindrecord_writer import MindRecordWriter
 from mploader.formats.tfrecord_writer import TFRecordWriter
 from mploader.formats.writers import Values, Writer
 from mploader.pipeline.base import Pipeline
+from mploader.pipeline.forms import check_annotations
 from mploader.plan.base import ENDLESS
 
 _WRITERS: dict[str, type[Writer]] = {
@@ -69,6 +70,7 @@ class Saving(Pipeline):
         return [str(target.parent / name) for name in names]
 
     def _write(self, writer: Writer, target: Path) -> None:
+        check_annotations(self)
         context = self._context()
         plan = self._plan(context)
         if (total := plan.length) == ENDLESS:

@@ -101,7 +101,7 @@ class Seam:
     def join(self, part: int, block: Block) -> Block:
         for name, column in block.columns.items():
             dtype = np.asarray(column[0]).dtype if isinstance(column, list) else column.dtype
-            kind = {"U": "str", "T": "str", "S": "bytes"}.get(dtype.kind, dtype.name)
+            kind = {"U": "str", "T": "str", "S": "bytes", "V": "bytes"}.get(dtype.kind, dtype.name)
             other, known = self._dtypes.setdefault(name, (part, kind))
             if known != kind and other != part:
                 problem = (

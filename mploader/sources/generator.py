@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from mploader import checks, config
 from mploader.blocks.columns import Column
+from mploader.blocks.values import family
 from mploader.blocks.writer import RowWriter, as_array
 from mploader.declared import name_of
 from mploader.pipeline import arguments
@@ -75,7 +76,7 @@ def _type_checker(names: Sequence[str], dtypes: Sequence[np.dtype[Any]]) -> RowC
         values = row if isinstance(row, SEVERAL) else (row,)
         for name, dtype, value in zip(names, dtypes, values, strict=False):
             found = as_array(value).dtype
-            if found != dtype and not found.kind == dtype.kind in "SU":
+            if found != dtype and not family(found) == family(dtype) != "numbers":
                 raise TypeError(f"column {name!r} is declared {dtype.name}, but is {found.name}")
         return row
 
