@@ -59,3 +59,12 @@ def test_a_broken_link_does_not_renumber_the_classes(tmp_path):
     (tmp_path / "cat").symlink_to(tmp_path / "unmounted/cat")
     with pytest.raises(FileNotFoundError, match="cat is a link"):
         ml.ImageFolderDataset(tmp_path)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_parquet_integers_are_not_rounded_to_suit_another_file(tmp_path, shuffle):
+    pq.write_table(pa.table({"a": [ODD]}), tmp_path / "0.parquet")
+    pq.write_table(pa.table({"a": [0.5]}), tmp_path / "1.parquet")
+    with pytest.raises(ValueError, match="column_types"):
+        list(ml.ParquetDataset(tmp_path, shuffle=shuffle))
+    assert len(list(ml.ParquetDataset(tmp_path, column_types={"a": "float64"}))) == 2

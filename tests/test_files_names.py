@@ -46,3 +46,11 @@ def test_a_key_that_was_not_found_stays_as_it_was(workers):
     with pytest.raises(KeyError) as caught:
         list(rows)
     assert caught.value.args == (NAME,)
+
+
+@pytest.mark.parametrize("source", [ml.JsonlDataset, ml.ParquetDataset, ml.TFRecordDataset])
+def test_an_error_while_a_dataset_is_built_is_safe(tmp_path, source):
+    (tmp_path / NAME).write_bytes(b"junk" * 9)
+    with pytest.raises(ValueError) as caught:
+        source(str(tmp_path / "*"))
+    assert_is_safe("".join(traceback.format_exception(caught.value)))

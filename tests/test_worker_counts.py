@@ -42,10 +42,21 @@ def two_cpus(monkeypatch):
     monkeypatch.setattr(system, "usable_cpus", lambda: 2)
 
 
-def test_a_setting_past_the_limit_is_refused():
-    ml.config.set_num_parallel_workers(MANY)
+@pytest.mark.parametrize(
+    "ask",
+    [
+        ml.config.set_num_parallel_workers,
+        lambda n: ml.NumpySlicesDataset([1], num_parallel_workers=n),
+        lambda n: ml.GeneratorDataset([(1,)], ["x"], num_parallel_workers=n),
+        lambda n: rows_of("array", 1).map(abs, num_parallel_workers=n),
+        lambda n: rows_of("array", 1).filter(bool, num_parallel_workers=n),
+        lambda n: rows_of("array", 1).batch(1, num_parallel_workers=n),
+    ],
+)
+def test_a_number_past_the_limit_is_refused(ask):
+    ask(MANY)
     with pytest.raises(ValueError, match="at most 1024, but it is 1025"):
-        ml.config.set_num_parallel_workers(MANY + 1)
+        ask(MANY + 1)
 
 
 @pytest.mark.parametrize("executor", ["processes", "threads"])

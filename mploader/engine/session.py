@@ -50,7 +50,8 @@ class Session:
         plans = list(self.root.walk())
         # Nothing of the user's can change under it, so it may work ahead and serve later loops.
         self._sealed = not any(plan.runs_user_code or plan.reads_user_state for plan in plans)
-        self._sealed |= settings.prefetch_epochs  # then the dataset looks out for changes
+        # With this setting the dataset looks out for changes, which costs more than a plain gather.
+        self._sealed |= settings.prefetch_epochs and warmup.bytes_to_gather(self.root) is None
         parallels = [plan for plan in plans if isinstance(plan, Parallel)]
         self._ended = False
         self._policy = Policy(

@@ -79,6 +79,7 @@ class Field:
     path: tuple[str, ...]
     dtype: np.dtype[Any]
     fill: Any = None
+    cast: bool = True  # the user chose the dtype, so integers may be rounded to it
 
     def column(self, table: Any) -> Column:
         """From an Arrow table or record batch. A list adds an axis, and so do bytes."""
@@ -147,9 +148,12 @@ class Field:
         if array.type != kind and not (self.dtype == TEXT and array.type == "large_string"):
             try:
                 # Safe casts refuse to round, which a float may do.
-                array = array.cast(kind, safe=self.dtype.kind != "f")
+                exact = not self.cast and arrow().types.is_integer(array.type)
+                array = array.cast(kind, safe=exact or self.dtype.kind != "f")
             except (ValueError, NotImplementedError) as error:
-                raise ValueError(f"{self.name!r} cannot be read as {kind}: {error}") from None
+                remedy = "" if self.cast else ". Choose its type with column_types."
+                problem = f"{self.name!r} cannot be read as {kind}: {error}{remedy}"
+                raise ValueError(problem) from None
         return array.fill_null(self.fill) if array.null_count else array
 
     def _numbers(self, array: Any) -> np.ndarray:

@@ -6,7 +6,7 @@ import copy
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -112,8 +112,7 @@ class Pipeline:
             found += link.settings() if isinstance(link, BuiltinSampler) else [id(own)]
             if link.num_samples and not (may_end_early and link is chain[-1]):
                 found.append(link.num_samples)
-        rows = [len(getattr(d, "source", ())) for d in self._lineage() if d._sampler is not None]
-        return found and [*found, rows]
+        return found and [*found, self._source_lengths()]
 
     def _known_length(self) -> int | None:
         """The rows in an epoch, if none must be read to count them."""
@@ -174,8 +173,11 @@ class Pipeline:
 
     def _conditions(self) -> object:
         """What is computed from this dataset is kept only while this stays equal."""
-        indexed = (d for d in self._lineage() if d._sampler is not None and not d._children)
-        return config.current(), self._places(), [len(getattr(d, "source", ())) for d in indexed]
+        return config.current(), self._places(), self._source_lengths()
+
+    def _source_lengths(self) -> list[int]:
+        sources = (getattr(dataset, "source", None) for dataset in self._lineage())
+        return [len(s) for s in sources if isinstance(s, Sized) and not isinstance(s, Pipeline)]
 
     def _samplers_now(self) -> list[object]:
         """It differs once the user has changed a built-in sampler, as by its weights."""

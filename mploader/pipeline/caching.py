@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -39,10 +38,6 @@ class _Cache:
         self._basis: object = None
         self._readers: dict[object, Reader] = {}
 
-    def lengths(self) -> list[int]:
-        sized = (s for s in self.sources if isinstance(s, Sized) and not isinstance(s, Pipeline))
-        return [len(source) for source in sized]
-
     def reader(self, pipeline: Pipeline) -> Reader:
         """Pipelines with the same operators are one reader: a loop may build its own each time."""
         operators = tuple(dataset._step.name for dataset in pipeline._lineage())
@@ -73,7 +68,13 @@ class _Cache:
         """It starts empty again after a change of the data, of a sampler or of the rank."""
         samplers = [dataset._sampler for dataset in self.before._lineage()]
         versions = [_version(source) for source in changeable]
-        basis = samplers, self.before._places(), ranks.place(), self.lengths(), versions
+        basis = (
+            samplers,
+            self.before._places(),
+            ranks.place(),
+            self.before._source_lengths(),
+            versions,
+        )
         if basis != self._basis:
             self.kept, self._basis = Kept(self.budget, ranks.proven_job()), basis
         return self.kept
@@ -96,9 +97,6 @@ class Caching(Pipeline):
     def _caches(self) -> list[_Cache]:
         """The last comes first."""
         return [cache for d in self._lineage() if (cache := getattr(d, "_cache", None))]
-
-    def _conditions(self) -> object:
-        return super()._conditions(), [cache.lengths() for cache in self._caches()]
 
     def _context(self, **options: Any) -> Context:
         for cache in self._caches():

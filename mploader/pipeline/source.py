@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,19 @@ from mploader.samplers import (
     SequentialSampler,
     as_sampler,
 )
+from mploader.workers.terminal import escape_error
+
+
+def _escaping(build: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(build)
+    def escaping(*args: Any, **kwargs: Any) -> None:
+        try:
+            build(*args, **kwargs)
+        except Exception as error:
+            escape_error(error)
+            raise
+
+    return escaping
 
 
 class RootDataset(Dataset, Declared, abstract=True):
@@ -26,6 +41,12 @@ class RootDataset(Dataset, Declared, abstract=True):
 
     recognition_rank = 0  # higher for a source that many folders would fit
     _first_sampler: Sampler | None = None  # the one that the constructor's arguments make
+
+    def __init_subclass__(cls, abstract: bool = False) -> None:
+        super().__init_subclass__(abstract)
+        reads_files = sum("from_path" in vars(base) for base in cls.__mro__) > 1
+        if reads_files and "__init__" in vars(cls):  # its errors name the files that it finds
+            cls.__init__ = _escaping(cls.__init__)  # type: ignore[method-assign]
 
     @property
     def _step(self) -> Step:  # type: ignore[override]

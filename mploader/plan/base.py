@@ -99,8 +99,8 @@ class Stage:
     def preload(self) -> None:
         """See ``Plan.preload``."""
 
-    def goes_to_workers(self) -> None:
-        """Called if each worker will have its own copy of what the user's functions hold."""
+    def forget_generators(self) -> None:
+        """Have the user's functions searched again, since they may hold other generators by now."""
 
     def users_objects(self) -> list[Any]:
         """The user's functions and transforms in it."""

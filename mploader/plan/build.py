@@ -11,11 +11,11 @@ from mploader.plan.shuffling import ShuffleBuffer
 
 
 def stage(context: Context, child: Rows, stage: Stage, in_workers: bool = True) -> Rows:
+    stage.forget_generators()
     if any(isinstance(plan, Gated) for plan in child.walk()):
         return streams.Local(child, stage)
     if not in_workers and stage.runs_user_code:
         return streams.Local(child, stage, context.batch_rows)
-    stage.goes_to_workers()
     if isinstance(child, Node) and stage.exact:
         return nodes.Mapped(child, stage)
     if isinstance(child, streams.Parallel):

@@ -55,7 +55,7 @@ class Map(Stage):
         for part in self._parts():
             part.preload()
 
-    def goes_to_workers(self) -> None:
+    def forget_generators(self) -> None:
         for part in self._parts():
             if isinstance(part, PythonFunctions):
                 part.generators = None
@@ -107,8 +107,8 @@ class Measure(Stage):
     def preload(self) -> None:
         self.map.preload()
 
-    def goes_to_workers(self) -> None:
-        self.map.goes_to_workers()
+    def forget_generators(self) -> None:
+        self.map.forget_generators()
 
     def users_objects(self) -> list[Any]:
         return self.map.users_objects()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -186,7 +187,7 @@ def _by_function(apply: Function) -> Function:
 
 
 def _on_rows(function: Function, rows: list[int]) -> Function:
-    name, watch, unread = name_of(function), local.watch, iter(rows)
+    name, watch, unread = name_of(function), local.watch, itertools.cycle(rows)
     stage = reading(name) if name == "__getitem__" else (TRANSFORM, step_name(function))
 
     def call(*row: Any) -> Any:

@@ -88,7 +88,8 @@ class Choice:
             kinds = {where: kind for where, (_, kind) in found.items()}
             dtype = _dtype(name, kinds, types.get(name), fills.get(name))
             fill = None if name not in fills else _checked_fill(name, fills[name], dtype)
-            columns.append([Field(name, path, dtype, fill) for path, _ in found.values()])
+            cast = name in types
+            columns.append([Field(name, path, dtype, fill, cast) for path, _ in found.values()])
         return list(zip(*columns, strict=True))
 
 
