@@ -23,6 +23,7 @@ from mploader.workers.terminal import escaped
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 _MACHINE = platform.node()
+_RECOVERED = "lost+found"  # root keeps one, closed, at the top of each disk
 _SECOND_NS = 10**9
 _MOST_SUMMED_BYTES = 1 << 20  # reading a file this small costs about as much as opening it
 _TICK_NS = _SECOND_NS // 100  # the most by which the kernel's clock for files lags
@@ -61,8 +62,18 @@ def files_below(place: Path) -> Iterator[Path]:
     yield from (path for path in paths if not path.is_dir())
     list_ahead(inner)
     for path in inner:
-        if is_remote(path) or (not path.is_symlink() and os.access(path, os.R_OK | os.X_OK)):
+        if is_remote(path) or (not path.is_symlink() and path.name != _RECOVERED):
+            refuse_closed_folder(path)
             yield from files_below(path)
+
+
+def refuse_closed_folder(path: PathLike, needed: int = os.R_OK | os.X_OK) -> None:
+    """Raise for a folder that this user cannot search, since its files would be left out."""
+    if not is_remote(path) and not os.access(path, needed) and Path(path).name != _RECOVERED:
+        raise PermissionError(
+            f"{escaped(str(path))} cannot be read, so any data in it would be left out. Change its "
+            "permissions, or name the files or folders that you want."
+        )
 
 
 def refuse_broken_link(path: PathLike) -> None:

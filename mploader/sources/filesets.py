@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import functools
 import glob
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -16,40 +18,77 @@ from mploader.plan import orders
 from mploader.plan.base import OrderSeed
 from mploader.plan.orders import Order
 from mploader.samplers import BuiltinSampler, Population, Shuffle
-from mploader.sources.files import DataFile, PathLike, refuse_broken_link, resolve
+from mploader.sources.files import (
+    DataFile,
+    PathLike,
+    refuse_broken_link,
+    refuse_closed_folder,
+    resolve,
+)
 from mploader.sources.remote import RemotePath, fetch_ahead, is_url, look_up
 
 Patterns = PathLike | Sequence[PathLike]
 MOST_MIXED_FILES = 4096  # among more, a full shuffle would open a file for each row
 
 
-def expand(name: str, patterns: Patterns) -> list[DataFile]:
-    """The files that paths, URLs and glob patterns name, sorted. Each pattern must match some."""
-    listed: Any = patterns if isinstance(patterns, list | tuple) else [patterns]
-    if not listed or not all(isinstance(item, str | os.PathLike) for item in listed):
+def expand(name: str, patterns: Patterns, keep_order: bool = False) -> list[DataFile]:
+    """The files that paths, URLs and glob patterns name. Each pattern must match some.
+
+    They are sorted, or with ``keep_order`` only those of each pattern are. A file comes once
+    however many patterns match it, but a path or a pattern that is repeated repeats its files.
+    """
+    given = patterns if isinstance(patterns, list | tuple) else [patterns]
+    if not given or not all(isinstance(item, str | os.PathLike) for item in given):
         raise TypeError(f"{name} must be a path or a list of paths, but it is {patterns!r:.100}")
-    found: list[Any] = []
-    listed = [resolve(item) if is_url(item) else item for item in listed]
+    listed = [resolve(item) if is_url(item) else item for item in given]
     look_up(listed)
-    for pattern in listed:
-        remote = isinstance(pattern, RemotePath)
-        pattern = pattern if remote else os.path.expanduser(pattern)
-        if pattern.is_dir() if remote else os.path.isdir(pattern):
-            raise IsADirectoryError(
-                f"{name} {pattern} is a folder; name its files, as in {pattern}/*"
-            )
-        if remote:
-            files = [path for path in pattern.matches() if path.is_file()]
-        else:
-            matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
-            files = [path for path in matches if os.path.isfile(path)]
-            for other in sorted(set(matches) - set(files)):
-                refuse_broken_link(other)
-        if not files:
-            raise FileNotFoundError(f"{name} {pattern} matches no file")
-        found += files
+    real_folder = functools.cache(os.path.realpath)
+
+    def identity(path: PathLike) -> PathLike:
+        if isinstance(path, RemotePath):
+            return path
+        parent, own = os.path.split(path)
+        return os.path.join(real_folder(parent), own)
+
+    found: list[PathLike] = []
+    taken = Counter[PathLike]()
+    asked = Counter[tuple[PathLike | None, PathLike]]()  # by each pattern, and by plain paths
+    for item in listed:
+        pattern = item if isinstance(item, RemotePath) else os.path.expanduser(item)
+        files = sorted(_matches(name, pattern), key=str, reverse=True)
+        for key, path in reversed({identity(path): path for path in files}.items()):
+            asked[asker := (None if path == pattern else pattern, key)] += 1
+            if asked[asker] > taken[key]:
+                taken[key] += 1
+                found.append(path)
     fetch_ahead(found)
-    return [DataFile.at(path) for path in sorted(found, key=str)]
+    return [DataFile.at(path) for path in (found if keep_order else sorted(found, key=str))]
+
+
+def _matches(name: str, pattern: str | RemotePath) -> Sequence[PathLike]:
+    if pattern.is_dir() if isinstance(pattern, RemotePath) else os.path.isdir(pattern):
+        raise IsADirectoryError(f"{name} {pattern} is a folder; name its files, as in {pattern}/*")
+    files: Sequence[PathLike]
+    if isinstance(pattern, RemotePath):
+        files = [path for path in pattern.matches() if path.is_file()]
+    else:
+        matches = [pattern] if os.path.exists(pattern) else _glob(pattern)
+        files = [path for path in matches if os.path.isfile(path)]
+        for other in sorted(set(matches) - set(files)):
+            refuse_broken_link(other)
+    if not files:
+        raise FileNotFoundError(f"{name} {pattern} matches no file")
+    return files
+
+
+def _glob(pattern: str) -> list[str]:
+    """As ``glob.glob``, but a folder that cannot be searched is an error and is not passed over."""
+    parts = pattern.split("/")
+    for depth, part in enumerate(parts):
+        above = "/".join(parts[: depth + (part == "**")])
+        for place in glob.iglob(f"{above}/", recursive=True) if above else ():
+            refuse_closed_folder(place, os.X_OK | os.R_OK * glob.has_magic(part))
+    return glob.glob(pattern, recursive=True)
 
 
 class Runs(Order):

@@ -197,7 +197,17 @@ class Annotations:
         keys = ["id"] + ["isthing"] * (self.task == "Panoptic")
         numbers = [self._converted(self.categories, key, _whole, "a whole number") for key in keys]
         names = [str(self._get(category, "name", "a category")) for category in self.categories]
-        return dict(zip(names, np.column_stack(numbers).tolist(), strict=True))
+        rows: list[list[int]] = np.column_stack(numbers).tolist()
+        ids: dict[str, set[int]] = {}
+        for name, row in zip(names, rows, strict=True):
+            ids.setdefault(name, set()).add(row[0])
+        classes = {}
+        for name, row in zip(names, rows, strict=True):
+            key = name  # categories that share a name are told apart by their ids
+            while key in ids and (key != name or len(ids[name]) > 1):
+                key = f"{key} ({row[0]})"
+            classes[key] = row
+        return classes
 
 
 class CocoDataset(ImageDataset):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import json
 import os
 import re
@@ -84,10 +84,38 @@ def _record(value: Any) -> tuple[str, str, list[str]]:
 
 
 def _root(manifest: Path, sources: list[str]) -> Path:
-    """The folder that relative paths start from: the first that has the first of them."""
-    places = [Path.cwd()] * (not is_remote(manifest)) + [manifest.parent, manifest.parent.parent]
-    relative = itertools.islice((s for s in sources if not os.path.isabs(s)), 8)
-    return next((p for source in relative for p in places if (p / source).exists()), places[0])
+    """The folder that relative paths start from: the manifest's, its parent, or the current one."""
+    relative = [source for source in sources if not os.path.isabs(source)]
+    places = [manifest.parent, manifest.parent.parent]
+    if not is_remote(manifest):
+        places.append(here := Path.cwd())
+        held = {place: _present(place, relative) for place in places}
+        own = max(places[:2], key=lambda place: len(held[place]))
+        if len(held[own]) > len(held[here]):
+            return own
+        for source in sorted(held[own] & held[here]) if not own.samefile(here) else ():
+            if os.path.realpath(own / source) != os.path.realpath(here / source):
+                raise ValueError(
+                    f"{manifest} lists {source!r}, which could be {own / source} or "
+                    f"{here / source}. Run from another folder, or list absolute paths."
+                )
+        if held[here]:
+            return here
+    # A web server has no listings, and a disk may ignore the case of names.
+    return next((p for source in relative[:8] for p in places if (p / source).exists()), places[0])
+
+
+def _present(place: Path, sources: list[str]) -> set[str]:
+    """Those of the relative paths that lead to something from ``place``."""
+    by_folder: dict[str, list[str]] = {}
+    for source in sources:
+        by_folder.setdefault(source.rpartition("/")[0], []).append(source)
+    found: set[str] = set()
+    for inner, listed in by_folder.items():
+        with contextlib.suppress(OSError, ValueError):
+            names = set(os.listdir(place / inner))
+            found.update(source for source in listed if source.rpartition("/")[2] in names)
+    return found
 
 
 def _files(manifest: Path, sources: list[str]) -> Files:

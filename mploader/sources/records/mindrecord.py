@@ -135,7 +135,7 @@ def _padding(field: Feature, sample: Mapping[str, Any]) -> Column:
 def find_shards(given: Patterns) -> list[DataFile]:
     """A list is those files in that order. One name is every shard of its set."""
     if isinstance(given, list | tuple):
-        listed = [file for name in given or [[]] for file in expand("dataset_files", name)]
+        listed = expand("dataset_files", given, keep_order=True)
         return [file for file in listed if not _is_index(file.path)]
     name: Any = given
     if isinstance(name, str | os.PathLike) and not (stem := resolve(name)).exists():
