@@ -199,8 +199,8 @@ def test_a_vocabulary_from_data_is_ranked_by_count_and_then_by_spelling():
 @pytest.mark.parametrize(
     ("content", "options", "refusal"),
     [
-        ("\ufeffa\r\n\r\n,\r\n\u2028", {}, None),
-        ('a,3\n",",2\n,\n\u2028,1\n', {"delimiter": ","}, None),
+        ("\ufeffa\r\n,\r\n\u2028\r\n\r\n", {}, None),
+        ('a,3\n",",2\n\u2028,1\n,\n', {"delimiter": ","}, None),
         ("a\t3\n,\t2\n\u2028\t1\n", {"delimiter": "\t"}, r"line 1.*delimiter='\\t'"),
         (
             "word;count\na;3\n,;2\n\u2028;1\n",
@@ -216,6 +216,23 @@ def test_vocabulary_files_as_people_save_them(tmp_path, content, options, refusa
     if refusal:
         with pytest.raises(ValueError, match=refusal):
             text.Vocab.from_file(path, **dict(list(options.items())[:-1]))
+
+
+@pytest.mark.parametrize("blanks", [[""], ["", "", ""], ["\t", " ", "  "]])
+def test_blank_lines_of_a_vocabulary_take_ids_as_in_bert(tmp_path, blanks):
+    bert = pytest.importorskip("transformers.models.bert.tokenization_bert")
+    lines = [*blanks[1:], "[UNK]", "my", blanks[0], "favor", "##ite"]
+    (path := tmp_path / "vocab.txt").write_text("\n".join(lines) + "\n")
+    vocab, theirs = text.Vocab.from_file(path), bert.load_vocab(path)
+    assert vocab.vocab() == theirs
+    ids = text.Lookup(vocab)(text.BertTokenizer(vocab)("my favorite"))
+    assert ids.tolist() == [theirs["my"], theirs["favor"], theirs["##ite"]]
+
+
+def test_blank_rows_of_a_table_take_ids_and_count_towards_its_size(tmp_path):
+    (path := tmp_path / "counts.csv").write_text("word,count\na,3\n,\n\nb,2\nc,1\n")
+    vocab = text.Vocab.from_file(path, ",", 4, ["<pad>"], False, skip_rows=1)
+    assert vocab.tokens_to_ids(["a", "b", "c", "<pad>"]) == [0, 3, -1, 4]
 
 
 def test_sentencepiece_is_trained_saved_and_run_in_new_processes(tmp_path):

@@ -71,11 +71,9 @@ class Vocab(Declared):
         special_first: bool = True,
     ) -> Vocab:
         """Tokens numbered in order."""
-        words, special = _listed("word_list", word_list), _listed("special_tokens", special_tokens)
-        tokens = special + words if checks.flag("special_first", special_first) else words + special
-        if twice := [token for token, count in Counter(tokens).items() if count > 1]:
-            raise ValueError(f"{twice[0]!r} is twice among the words and special_tokens")
-        return cls({token: number for number, token in enumerate(tokens)})
+        words = _listed("word_list", word_list)
+        _check_distinct(words)
+        return cls._numbered(words, special_tokens, special_first)
 
     @classmethod
     def from_file(
@@ -89,23 +87,37 @@ class Vocab(Declared):
         encoding: str = "utf-8",
         skip_rows: int = 0,
     ) -> Vocab:
-        """The first ``vocab_size`` lines that are not empty, each up to any ``delimiter``."""
+        """The first ``vocab_size`` lines, each up to any ``delimiter``."""
         size = None if vocab_size == -1 else checks.optional_integer("vocab_size", vocab_size, 1)
         lines = _lines(file_path, encoding)[checks.integer("skip_rows", skip_rows) :]
         check_text("delimiter", delimiter)
-        # One space can be a token.
-        lines = [(n, x) for n, x in lines if x.replace(delimiter, "").strip(" \t") or x == " "]
-        if not lines:
+        filled = [(number, line) for number, line in lines if not _is_blank(line, delimiter)]
+        if not filled:
             raise ValueError(f"{file_path} holds no tokens")
-        _check_layout(file_path, lines, delimiter)
+        _check_layout(file_path, filled, delimiter)
+        lines = lines[: filled[-1][0] - skip_rows][:size]
         places: dict[str, int] = {}
-        for number, line in lines[:size]:
-            word = _first_field(line, delimiter)
+        words = []
+        for number, line in lines:
+            if _is_blank(line, delimiter):  # it takes an id too, or all later ids would shift
+                words.append("" if delimiter else line)
+                continue
+            words.append(word := _first_field(line, delimiter))
             if places.setdefault(word, number) != number:
                 raise ValueError(
                     f"{file_path}, line {number}: {word!r} is also on line {places[word]}"
                 )
-        return cls.from_list(list(places), special_tokens, special_first)
+        return cls._numbered(words, special_tokens, special_first)
+
+    @classmethod
+    def _numbered(
+        cls, words: list[str], special_tokens: Sequence[str] | None, special_first: bool
+    ) -> Vocab:
+        """Give each word its position as its id. A word that repeats keeps the last, as in BERT."""
+        special = _listed("special_tokens", special_tokens)
+        _check_distinct([*dict.fromkeys(words), *special])
+        tokens = special + words if checks.flag("special_first", special_first) else words + special
+        return cls({token: number for number, token in enumerate(tokens)})
 
     @classmethod
     def from_dataset(
@@ -177,6 +189,16 @@ def _listed(name: str, tokens: Any) -> list[str]:
     if isinstance(tokens, str):
         raise TypeError(f"{name} must be a list of strings, but it is {tokens!r:.100}")
     return [] if tokens is None else [check_text(f"each of {name}", token) for token in tokens]
+
+
+def _check_distinct(tokens: list[str]) -> None:
+    if twice := [token for token, count in Counter(tokens).items() if count > 1]:
+        raise ValueError(f"{twice[0]!r} is twice among the words and special_tokens")
+
+
+def _is_blank(line: str, delimiter: str) -> bool:
+    """Whether a line holds only delimiters, spaces and tabs. A single space is a token."""
+    return not line.replace(delimiter, "").strip(" \t") and line != " "
 
 
 def _lines(path: str | os.PathLike[str], encoding: str) -> list[tuple[int, str]]:
