@@ -56,7 +56,12 @@ class Declared:
 
     @classmethod
     def from_mindspore(cls, saved: dict[str, Any], dialect: str) -> dict[str, Any]:
-        """Our arguments for those that MindSpore saved. ``dialect`` is "1.0" or "1.2"."""
+        """Convert the arguments that MindSpore saved in a pipeline file to this class's own.
+
+        Args:
+            saved: The arguments as the file has them, by MindSpore's names.
+            dialect: The version of MindSpore's file format, "1.0" or "1.2".
+        """
         return saved
 
     def __repr__(self) -> str:

@@ -1,17 +1,23 @@
 """What users can name is documented and listed, and a new source or transform is one file."""
 
+import doctest
+import enum
 import importlib
 import inspect
+import re
 import runpy
 import shutil
 import textwrap
 
+import numpy as np
 import pytest
 from conftest import ROOT
 
 import mploader as ml
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
+# The packages whose docstrings must name every argument and have examples that run.
+DOCUMENTED = ("mploader.text", "mploader.transforms")
 STUBS = runpy.run_path(str(ROOT / "scripts/stubs.py"))
 
 
@@ -32,7 +38,7 @@ def public_names():
         iter(ml.DataLoader([])),
     )
     returned += (iter(rows.to_device("cpu")),)
-    yield from ((type(value).__name__, type(value)) for value in returned)
+    yield from ((f"mploader.{type(value).__name__}", type(value)) for value in returned)
 
 
 def undocumented_members(kind):
@@ -53,6 +59,88 @@ def test_every_public_name_method_and_property_has_a_docstring():
     for kind in filter(inspect.isclass, names.values()):
         missing.update(undocumented_members(kind))
     assert not missing, "\n".join(sorted(missing))
+
+
+def names_in(package):
+    """The classes and functions of a package, without those of the packages inside it."""
+    found = {name: value for name, value in public_names() if name.rpartition(".")[0] == package}
+    assert found, f"{package} has no public names"
+    return {name: value for name, value in found.items() if callable(value)}
+
+
+def docstrings_in(package):
+    """Those of a package's classes and functions, and of the methods that its classes offer.
+
+    Each name has its docstring, and the function that takes its arguments if there is one.
+    """
+    found = {}
+    for name, value in names_in(package).items():
+        if not inspect.isclass(value):
+            found[name] = value.__doc__, value
+            continue
+        is_ours = getattr(value.__init__, "__module__", "").startswith("mploader.")
+        takes_arguments = is_ours and not issubclass(value, enum.Enum)
+        found[name] = value.__doc__, value.__init__ if takes_arguments else None
+        for base in (base for base in value.__mro__ if base.__module__.startswith("mploader.")):
+            for key, member in vars(base).items():
+                function = member.fget if isinstance(member, property) else member
+                function = getattr(function, "__func__", function)
+                is_public = key == "__call__" or not key.startswith("_")
+                if is_public and inspect.isfunction(function) and function.__doc__:
+                    found[f"{base.__module__}.{base.__name__}.{key}"] = function.__doc__, function
+    return {
+        name: (inspect.cleandoc(doc or ""), function) for name, (doc, function) in found.items()
+    }
+
+
+def arguments_described(docstring):
+    """The names under ``Args:``. One entry may describe several, as in ``width, height: ...``."""
+    section = re.search(r"^Args:\n((?: .*\n?)+)", docstring, re.M)
+    entries = re.findall(r"^ {4}(\S[^:\n]*):\s+\S", section[1] if section else "", re.M)
+    return {name.strip(" *") for entry in entries for name in entry.split(",")}
+
+
+@pytest.mark.parametrize("package", DOCUMENTED)
+def test_docstrings_describe_every_argument_and_no_other(package):
+    wrong = []
+    for name, (docstring, function) in docstrings_in(package).items():
+        parameters = inspect.signature(function).parameters if function else {}
+        taken, described = set(parameters) - {"self", "cls"}, arguments_described(docstring)
+        wrong += [f"{name} does not describe {missing}" for missing in sorted(taken - described)]
+        if function and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            wrong += [f"{name} does not take {extra}" for extra in sorted(described - taken)]
+    assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize("package", DOCUMENTED)
+def test_every_class_and_function_has_an_example_that_shows_a_result(package):
+    def has_example(value):
+        example = (value.__doc__ or "").partition("Example:")[2]
+        return any(step.want for step in doctest.DocTestParser().get_examples(example))
+
+    missing = [name for name, value in names_in(package).items() if not has_example(value)]
+    assert not missing, "\n".join(missing)
+
+
+EXAMPLES = {
+    name: docstring
+    for package in DOCUMENTED
+    for name, (docstring, _) in docstrings_in(package).items()
+    if ">>>" in docstring
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_example_gives_what_it_shows(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"np": np, "torch": torch, "ml": ml}
+    names |= {"text": ml.text, "transforms": ml.transforms, "vision": ml.vision}
+    example = doctest.DocTestParser().get_doctest(EXAMPLES[name], names, name, None, 0)
+    runner = doctest.DocTestRunner(
+        verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    )
+    report = []
+    assert not runner.run(example, out=report.append).failed, "".join(report)
 
 
 @pytest.mark.parametrize("package", STUBS["PACKAGES"])

@@ -1,4 +1,4 @@
-"""What text transforms share: their rows arrive packed, in whatever form they were."""
+"""The base of the text transforms, which work on all of a block's strings at once."""
 
 from __future__ import annotations
 
@@ -15,14 +15,22 @@ from mploader.transforms.base import Transform, in_groups
 
 
 class PackedTransform(Transform, abstract=True):
-    """Written for whole columns of ``Strings``."""
+    """A transform whose columns are packed, with all their strings in one buffer."""
 
     @abstractmethod
     def packed(self, *values: Any) -> list[Column]:
-        """Transform a block. Each of ``values`` is what ``pack`` made of a column."""
+        """Transform a block, and return the new columns.
+
+        Args:
+            values: What ``pack`` made of each input column.
+        """
 
     def pack(self, column: Column) -> Any:
-        """The form that ``packed`` takes, or None if the rows are too unlike for one."""
+        """Convert a column for ``packed``. Returns None if its rows must be taken one at a time.
+
+        Args:
+            column: One of the input columns.
+        """
         return as_strings(column)
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
@@ -35,7 +43,12 @@ class PackedTransform(Transform, abstract=True):
         return self.packed(*packed)
 
     def need_rank(self, value: Strings | Ragged, *ranks: int) -> None:
-        """Refuse rows that have none of these numbers of axes."""
+        """Raise a ``ValueError`` unless the rows have an allowed number of axes.
+
+        Args:
+            value: A packed column.
+            ranks: The allowed numbers: 0 for one string, and 1 for a vector.
+        """
         if value.shapes.shape[1] not in ranks:
             wanted = " or ".join(("one string", "a vector")[rank] for rank in ranks)
             raise ValueError(
@@ -46,7 +59,7 @@ class PackedTransform(Transform, abstract=True):
 
 
 def numbers_like(values: np.ndarray, model: Strings) -> Column:
-    """A number in the place of each string."""
+    """Arrange ``values``, one for each string of ``model``, in rows of the same shapes."""
     return Ragged(values, model.shapes) if model.rank else values
 
 

@@ -29,7 +29,7 @@ Token = tuple[str, int, int]  # with the offsets of its first byte and of the on
 
 
 def _collected(rows: Iterable[Iterable[Token]]) -> tuple[Strings, np.ndarray]:
-    """What ``tokenize`` returns, from each row's tokens."""
+    """Pack each row's tokens into the tokens and offsets that ``tokenize`` returns."""
     listed = [list(row) or [("", 0, 0)] for row in rows]
     texts, starts, stops = zip(*(token for row in listed for token in row), strict=True)
     shapes = np.array([[len(row)] for row in listed])
@@ -37,7 +37,7 @@ def _collected(rows: Iterable[Iterable[Token]]) -> tuple[Strings, np.ndarray]:
 
 
 def _placed(pieces: Sequence[str], start: int = 0) -> Iterator[Token]:
-    """Pieces that lie end to end, with their offsets."""
+    """Give byte offsets to pieces that lie end to end, the first at ``start``."""
     for piece in pieces:
         yield piece, start, (start := start + len(piece.encode()))
 
@@ -110,7 +110,7 @@ class _Wordpiece:
 
 
 class _WordByWord(Tokenizer):
-    """A line's tokens are those of its words, which are remembered."""
+    """A tokenizer that splits each distinct word once, and remembers its tokens."""
 
     def __init__(self, with_offsets: bool, needs_whole_lines: bool = False) -> None:
         super().__init__(with_offsets)
@@ -118,10 +118,18 @@ class _WordByWord(Tokenizer):
 
     @abstractmethod
     def tokens(self, text: str) -> list[Token]:
-        """Those of one word, or of a whole line."""
+        """Return the tokens of a text, each with its start and end in bytes.
+
+        Args:
+            text: One word, or a whole line.
+        """
 
     def words(self, lines: Strings) -> Strings:
-        """The parts of each line whose tokens do not depend on their neighbours."""
+        """Split each line into parts that can be tokenized without their neighbours.
+
+        Args:
+            lines: The block's strings.
+        """
         return split_words(lines, ideographs=True)
 
     def preload(self) -> None:
@@ -142,11 +150,24 @@ class _WordByWord(Tokenizer):
 
 
 class BasicTokenizer(_WordByWord):
-    """Split at white space, and around punctuation and Chinese characters.
+    """Splits a string at white space, and around punctuation and Chinese characters, as BERT does.
 
-    ``lower_case`` folds case and strips accents, in place of ``normalization_form``.
-    ``preserve_unused_token`` keeps [CLS], [SEP], [UNK], [PAD], [MASK] and [unused1] whole.
-    Offsets are in the normalized text.
+    It needs the ``text`` extra. A string with no tokens gives ``[""]``.
+
+    Args:
+        lower_case: Whether to fold case and strip accents. If so, ``normalization_form`` is not
+            used.
+        keep_whitespace: Whether each run of white space is a token too.
+        normalization_form: The Unicode normalization to apply first, a ``NormalizeForm`` or its
+            name.
+        preserve_unused_token: Whether [CLS], [SEP], [UNK], [PAD], [MASK] and tokens such as
+            [unused1] stay whole.
+        with_offsets: Whether to give two more columns, of uint32: the byte where each token starts
+            in the normalized text, and the byte after its end.
+
+    Example:
+        >>> text.BasicTokenizer(lower_case=True)("[CLS] Café, please!").tolist()
+        ['[CLS]', 'cafe', ',', 'please', '!']
     """
 
     def __init__(
@@ -165,10 +186,21 @@ class BasicTokenizer(_WordByWord):
 
 
 class WordpieceTokenizer(_WordByWord):
-    """Split each word into the longest pieces in ``vocab``, the later ones with a prefix.
+    """Splits a word, or each of a vector of words, into the longest pieces that a vocabulary has.
 
-    A word that has no such pieces, or more than ``max_bytes_per_token``, is ``unknown_token``, or
-    itself if that is empty. Offsets are in each word.
+    Args:
+        vocab: The pieces.
+        suffix_indicator: The prefix that marks a piece which continues a word.
+        max_bytes_per_token: A word of more UTF-8 bytes than this is unknown.
+        unknown_token: The token for a word that is too long or cannot be split. With "", such a
+            word is kept as it is.
+        with_offsets: Whether to give two more columns, of uint32: the byte where each piece starts
+            in its word, and the byte after its end.
+
+    Example:
+        >>> vocab = text.Vocab.from_list(["my", "favor", "##ite"])
+        >>> text.WordpieceTokenizer(vocab)(["my", "favorite", "book"]).tolist()
+        ['my', 'favor', '##ite', '[UNK]']
     """
 
     ranks = (0, 1)
@@ -192,7 +224,32 @@ class WordpieceTokenizer(_WordByWord):
 
 
 class BertTokenizer(_WordByWord):
-    """``BasicTokenizer`` and then ``WordpieceTokenizer``, with the arguments of both."""
+    """Splits a string into BERT's tokens: ``BasicTokenizer`` and then ``WordpieceTokenizer``.
+
+    It needs the ``text`` extra. It adds no [CLS] or [SEP], so use ``AddToken`` for those, and then
+    ``Lookup`` for the ids.
+
+    Args:
+        vocab: The pieces, as from ``Vocab.from_file("vocab.txt")``.
+        suffix_indicator: The prefix that marks a piece which continues a word.
+        max_bytes_per_token: A word of more UTF-8 bytes than this is unknown.
+        unknown_token: The token for a word that is too long or cannot be split. With "", such a
+            word is kept as it is.
+        lower_case: Whether to fold case and strip accents. If so, ``normalization_form`` is not
+            used.
+        keep_whitespace: Whether each run of white space is a token too.
+        normalization_form: The Unicode normalization to apply first, a ``NormalizeForm`` or its
+            name.
+        preserve_unused_token: Whether [CLS], [SEP], [UNK], [PAD], [MASK] and tokens such as
+            [unused1] stay whole.
+        with_offsets: Whether to give two more columns, of uint32: the byte where each token starts
+            in the normalized text, and the byte after its end.
+
+    Example:
+        >>> vocab = text.Vocab.from_list(["[UNK]", "my", "favor", "##ite"])
+        >>> text.BertTokenizer(vocab, lower_case=True)("My favorite!").tolist()
+        ['my', 'favor', '##ite', '[UNK]']
+    """
 
     def __init__(
         self,

@@ -24,7 +24,15 @@ _IGNORABLE = re.compile(
 
 
 class NormalizeForm(Option):
-    """A Unicode normalization form."""
+    """A Unicode normalization form. ``NONE`` leaves text as it is.
+
+    ``NFC`` joins letters with their accents, and ``NFD`` separates them. ``NFKC`` and ``NFKD`` also
+    replace variants, such as ligatures and full-width letters, by the plain characters.
+
+    Example:
+        >>> len(str(text.NormalizeUTF8(text.NormalizeForm.NFD)("é")))
+        2
+    """
 
     NONE, NFC, NFKC, NFD, NFKD = range(5)
 
@@ -34,7 +42,7 @@ def normalized(text: str, form: NormalizeForm) -> str:
 
 
 def case_folded(text: str) -> str:
-    """Unicode's NFKC_Casefold."""
+    """Apply Unicode's NFKC_Casefold mapping."""
     if text.isascii():
         return text.lower()
     folded = unicodedata.normalize("NFKC", text).casefold()
@@ -42,7 +50,7 @@ def case_folded(text: str) -> str:
 
 
 def compiled(name: str, pattern: str) -> Any:
-    """A regular expression, with ICU's ``\\p{Han}`` and ``\\x{4E00}``."""
+    r"""Compile the argument ``name`` as a regular expression that may use ICU's ``\x{4E00}``."""
 
     def spelled(match: re.Match[str]) -> str:
         return rf"\U{int(match[1], 16):08x}" if match[1] else match[0]
@@ -59,21 +67,38 @@ def compiled(name: str, pattern: str) -> Any:
 class _Rewriting(PackedTransform):
     @abstractmethod
     def rewrite(self, text: str) -> str:
-        """The result for one string."""
+        """Return the result for one string.
+
+        Args:
+            text: The string.
+        """
 
     def packed(self, strings: Strings) -> list[Column]:
         return [Strings.of(list(map(self.rewrite, strings.tolist())), strings.shapes)]
 
 
 class CaseFold(_Rewriting):
-    """Lower case for matching: "Straße" is "strasse". It also normalizes to NFKC."""
+    """Puts text of any shape in lower case for matching, and normalizes it to NFKC.
+
+    Example:
+        >>> text.CaseFold()(["Hello", "Straße"]).tolist()
+        ['hello', 'strasse']
+    """
 
     def rewrite(self, text: str) -> str:
         return case_folded(text)
 
 
 class NormalizeUTF8(_Rewriting):
-    """Text in one Unicode normalization form."""
+    """Puts text of any shape in one Unicode normalization form.
+
+    Args:
+        normalize_form: A ``NormalizeForm`` or its name.
+
+    Example:
+        >>> text.NormalizeUTF8()(["ﬁne", "x²"]).tolist()
+        ['fine', 'x2']
+    """
 
     def __init__(self, normalize_form: NormalizeForm | str = NormalizeForm.NFKC) -> None:
         self.form = NormalizeForm(normalize_form)  # type: ignore[arg-type]
@@ -83,9 +108,22 @@ class NormalizeUTF8(_Rewriting):
 
 
 class RegexReplace(_Rewriting):
-    """Replace each match of ``pattern``, or only the first unless ``replace_all``.
+    """Replaces the matches of a regular expression in text of any shape.
 
-    In ``replace``, ``$1`` and ``${name}`` are groups, and a backslash escapes the next character.
+    It needs the ``text`` extra.
+
+    Args:
+        pattern: The expression, in the syntax of the ``regex`` library.
+        replace: The new text. ``$1`` and ``${name}`` stand for groups, and a backslash escapes the
+            next character.
+        replace_all: Whether to replace every match. If not, only the first is replaced.
+
+    Raises:
+        ValueError: If ``pattern`` is invalid, or ``replace`` names a group that it lacks.
+
+    Example:
+        >>> text.RegexReplace("([0-9]+)%", "$1 percent")(["up 5%"]).tolist()
+        ['up 5 percent']
     """
 
     def __init__(self, pattern: str, replace: str, replace_all: bool = True) -> None:
@@ -110,7 +148,19 @@ class RegexReplace(_Rewriting):
 
 
 class ToNumber(PackedTransform):
-    """The number that each string spells. One that ``data_type`` cannot hold is an error."""
+    """Reads each string as a number. It takes text of any shape.
+
+    Args:
+        data_type: The dtype of the result, an integer or a float.
+
+    Raises:
+        ValueError: When it runs, if a string is not a number that ``data_type`` can hold, such as
+            "1.9" for an integer.
+
+    Example:
+        >>> text.ToNumber(np.int32)(["12", "-3"]).tolist()
+        [12, -3]
+    """
 
     def __init__(self, data_type: Any) -> None:
         self.dtype = checks.dtype("data_type", data_type)

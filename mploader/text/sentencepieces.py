@@ -22,13 +22,26 @@ PathLike = str | os.PathLike[str]
 
 
 class SentencePieceModel(Option):
-    """The algorithm that chooses the pieces."""
+    """The algorithm that chooses a ``SentencePieceVocab``'s pieces.
+
+    ``UNIGRAM`` is a unigram language model, and ``BPE`` is byte-pair encoding. With ``CHAR`` each
+    piece is a character, and with ``WORD`` it is a word.
+
+    Example:
+        >>> text.SentencePieceModel("bpe") is text.SentencePieceModel.BPE
+        True
+    """
 
     UNIGRAM, BPE, CHAR, WORD = range(4)
 
 
 class SPieceTokenizerOutType(Option):
-    """Whether tokens are pieces of text or their ids."""
+    """What ``SentencePieceTokenizer`` gives: pieces of text (``STRING``), or their ids (``INT``).
+
+    Example:
+        >>> text.SPieceTokenizerOutType("int") is text.SPieceTokenizerOutType.INT
+        True
+    """
 
     STRING, INT = range(2)
 
@@ -44,10 +57,21 @@ def _processor(model: bytes, what: str) -> Any:
 
 
 class SentencePieceVocab(Declared):
-    """A trained model, as the bytes of its file.
+    """A trained SentencePiece model. Train one with ``from_file`` or ``from_dataset``.
 
-    In training, ``character_coverage`` is the share of characters that get pieces (1.0 suits
-    alphabets, 0.9995 Chinese), and ``params`` holds further options of sentencepiece's trainer.
+    It needs the ``text`` extra. ``len(vocab)`` counts its pieces.
+
+    Args:
+        model: The bytes of a model file.
+
+    Raises:
+        ValueError: If the bytes are not a SentencePiece model.
+
+    Example:
+        >>> lines = ml.NumpySlicesDataset({"text": ["a cat", "a hat"]})
+        >>> trained = text.SentencePieceVocab.from_dataset(lines, "text", 8, model_type="char")
+        >>> text.SentencePieceVocab(trained.model)
+        <SentencePieceVocab of 8 pieces>
     """
 
     def __init__(self, model: bytes) -> None:
@@ -69,7 +93,25 @@ class SentencePieceVocab(Declared):
         model_type: SentencePieceModel | str = SentencePieceModel.UNIGRAM,
         params: Mapping[str, Any] | None = None,
     ) -> SentencePieceVocab:
-        """Train on the sentences in a dataset's columns."""
+        """Train a model on the sentences in a dataset, which is read once now.
+
+        Args:
+            dataset: The dataset.
+            col_names: The name or names of its columns of sentences. None means all.
+            vocab_size: The number of pieces, including <unk>, <s> and </s>.
+            character_coverage: The share of the text's characters that get pieces, from 0.98 to 1.
+                Use 1 for an alphabet, and 0.9995 for Chinese or Japanese.
+            model_type: The algorithm, a ``SentencePieceModel`` or its name.
+            params: More options of sentencepiece's trainer, such as ``{"pad_id": 3}``.
+
+        Raises:
+            ValueError: If training fails, as when there is too little text for ``vocab_size``.
+
+        Example:
+            >>> lines = ml.NumpySlicesDataset({"text": ["a cat", "a hat"]})
+            >>> len(text.SentencePieceVocab.from_dataset(lines, "text", 10, model_type="bpe"))
+            10
+        """
         blocks = (strings.tolist() for strings in strings_in(dataset, "col_names", col_names))
         sentences = itertools.chain.from_iterable(blocks)
         return cls._trained(sentences, vocab_size, character_coverage, model_type, params)
@@ -83,7 +125,26 @@ class SentencePieceVocab(Declared):
         model_type: SentencePieceModel | str = SentencePieceModel.UNIGRAM,
         params: Mapping[str, Any] | None = None,
     ) -> SentencePieceVocab:
-        """Train on the lines of UTF-8 files. For other files use ``from_dataset``."""
+        r"""Train a model on the lines of UTF-8 files. For other encodings use ``from_dataset``.
+
+        Args:
+            file_path: The path of a file with a sentence on each line, or a list of paths.
+            vocab_size: The number of pieces, including <unk>, <s> and </s>.
+            character_coverage: The share of the text's characters that get pieces, from 0.98 to 1.
+                Use 1 for an alphabet, and 0.9995 for Chinese or Japanese.
+            model_type: The algorithm, a ``SentencePieceModel`` or its name.
+            params: More options of sentencepiece's trainer, such as ``{"pad_id": 3}``.
+
+        Raises:
+            ValueError: If a line is not UTF-8, or training fails, as when there is too little text
+                for ``vocab_size``.
+
+        Example:
+            >>> with open("corpus.txt", "w") as file:
+            ...     print("a cat", "a hat", sep="\n", file=file)
+            >>> len(text.SentencePieceVocab.from_file("corpus.txt", 10, model_type="bpe"))
+            10
+        """
 
         def sentences() -> Iterator[str]:
             for path in [file_path] if isinstance(file_path, str | os.PathLike) else file_path:
@@ -130,12 +191,42 @@ class SentencePieceVocab(Declared):
 
     @classmethod
     def save_model(cls, vocab: SentencePieceVocab, path: PathLike, filename: str) -> None:
-        """Write the model to ``filename`` in the folder ``path``."""
+        """Write a model to a file, which ``SentencePieceTokenizer`` and sentencepiece can read.
+
+        Args:
+            vocab: The model.
+            path: A folder that exists.
+            filename: The name of the file in that folder. A file of that name is replaced.
+
+        Example:
+            >>> lines = ml.NumpySlicesDataset({"text": ["a cat", "a hat"]})
+            >>> vocab = text.SentencePieceVocab.from_dataset(lines, "text", 8, model_type="char")
+            >>> text.SentencePieceVocab.save_model(vocab, ".", "chars.model")
+            >>> text.SentencePieceTokenizer("chars.model")("cat").tolist()
+            ['▁', 'c', 'a', 't']
+        """
         Path(path, filename).write_bytes(vocab.model)
 
 
 class SentencePieceTokenizer(PackedTransform):
-    """A vector of pieces, or of int32 ids. ``mode`` is a ``SentencePieceVocab`` or a model file."""
+    """Splits a string with a SentencePiece model, into a vector of pieces or of their ids.
+
+    It needs the ``text`` extra.
+
+    Args:
+        mode: The model: a ``SentencePieceVocab``, or the path of a model file.
+        out_type: A ``SPieceTokenizerOutType`` or its name: "string" for pieces, or "int" for int32
+            ids.
+
+    Raises:
+        ValueError: If the file is not a SentencePiece model.
+
+    Example:
+        >>> lines = ml.NumpySlicesDataset({"text": ["a cat", "a hat"]})
+        >>> vocab = text.SentencePieceVocab.from_dataset(lines, "text", 8, model_type="char")
+        >>> text.SentencePieceTokenizer(vocab)("a hat").tolist()
+        ['▁', 'a', '▁', 'h', 'a', 't']
+    """
 
     def __init__(
         self,

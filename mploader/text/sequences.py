@@ -40,7 +40,7 @@ def _surrounded(tokens: Strings, before: Sequence[str], after: Sequence[str]) ->
 
 
 class _VectorTransform(PackedTransform):
-    """Takes a vector of text or of numbers."""
+    """A transform whose rows are vectors of text or of numbers."""
 
     def pack(self, column: Column) -> Vectors | None:
         vectors: Vectors | None
@@ -62,7 +62,15 @@ class _VectorTransform(PackedTransform):
 
 
 class Truncate(_VectorTransform):
-    """The first ``max_seq_len`` items."""
+    """Cuts a vector of tokens or ids to a greatest length.
+
+    Args:
+        max_seq_len: The number of items to keep from the start, at least 1.
+
+    Example:
+        >>> text.Truncate(2)(["a", "b", "c"]).tolist()
+        ['a', 'b']
+    """
 
     def __init__(self, max_seq_len: int) -> None:
         self.most = checks.integer("max_seq_len", max_seq_len, 1)
@@ -72,7 +80,17 @@ class Truncate(_VectorTransform):
 
 
 class TruncateSequencePair(_VectorTransform):
-    """Cut the longer of two columns, or on a tie the second, until both fit in ``max_length``."""
+    """Cuts two columns of vectors so that together they have a greatest length.
+
+    Items are dropped one at a time from the end of the longer vector, or on a tie from the second.
+
+    Args:
+        max_length: The most items in both vectors together.
+
+    Example:
+        >>> [part.tolist() for part in text.TruncateSequencePair(4)([1, 2, 3, 4], [5, 6])]
+        [[1, 2], [5, 6]]
+    """
 
     inputs = outputs = 2
 
@@ -86,7 +104,16 @@ class TruncateSequencePair(_VectorTransform):
 
 
 class SlidingWindow(_VectorTransform):
-    """Each run of ``width`` items as a row of a matrix. A shorter vector gives an empty one."""
+    """Turns a vector into a matrix, with a row for each run of neighbouring items.
+
+    Args:
+        width: The number of items in a run. A vector with fewer gives an empty vector.
+        axis: 0 or -1, which both mean a vector's only axis.
+
+    Example:
+        >>> text.SlidingWindow(2)([1, 2, 3, 4]).tolist()
+        [[1, 2], [2, 3], [3, 4]]
+    """
 
     def __init__(self, width: int, axis: int = 0) -> None:
         self.width = checks.integer("width", width, 1)
@@ -103,7 +130,16 @@ class SlidingWindow(_VectorTransform):
 
 
 class AddToken(PackedTransform):
-    """Put ``token`` at the start of a vector of tokens, or at its end unless ``begin``."""
+    """Adds a token to one end of a vector of tokens.
+
+    Args:
+        token: The token to add.
+        begin: Whether it goes at the start. If not, it goes at the end.
+
+    Example:
+        >>> text.AddToken("[CLS]")(["good", "film"]).tolist()
+        ['[CLS]', 'good', 'film']
+    """
 
     def __init__(self, token: str, begin: bool = True) -> None:
         added = [check_text("token", token)]
@@ -115,9 +151,18 @@ class AddToken(PackedTransform):
 
 
 class Ngram(PackedTransform):
-    """Each run of ``n`` tokens joined by ``separator``; for a list, those of each ``n`` in turn.
+    """Turns a vector of tokens into its n-grams: each run of ``n`` tokens, joined as one string.
 
-    A pad is a token and how many of it to put at that end, up to ``n - 1``. Too few tokens give "".
+    Args:
+        n: The number of tokens in a run. A list gives the n-grams of each number in turn. Where
+            there are too few tokens for a number, it gives one empty string.
+        left_pad: A token, and how many of it to put before the others. At most ``n - 1`` are used.
+        right_pad: The same, for after the others.
+        separator: What to put between the tokens of a run.
+
+    Example:
+        >>> text.Ngram(2, left_pad=("<s>", 1))(["a", "good", "film"]).tolist()
+        ['<s> a', 'a good', 'good film']
     """
 
     def __init__(

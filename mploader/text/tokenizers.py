@@ -18,10 +18,7 @@ from mploader.transforms.python import PythonFunctions
 
 
 class Tokenizer(PackedTransform, abstract=True):
-    """Gives a vector of tokens, which is ``[""]`` if there are none.
-
-    ``with_offsets`` adds two columns of uint32: each token's first byte, and the one after it.
-    """
+    """The base of the tokenizers. A string gives a vector of tokens, or ``[""]`` if it has none."""
 
     ranks: tuple[int, ...] = (0,)
 
@@ -31,7 +28,14 @@ class Tokenizer(PackedTransform, abstract=True):
 
     @abstractmethod
     def tokenize(self, lines: Strings) -> tuple[Strings, np.ndarray | None]:
-        """The tokens, and their offsets (n, 2) unless they are spans of the lines' own bytes."""
+        """Return the tokens, and their byte offsets as an array (tokens, 2).
+
+        The offsets may be None if the tokens point into the buffer of ``lines``, which shows where
+        they are.
+
+        Args:
+            lines: The block's strings.
+        """
 
     def packed(self, lines: Strings) -> list[Column]:
         self.need_rank(lines, *self.ranks)
@@ -44,14 +48,34 @@ class Tokenizer(PackedTransform, abstract=True):
 
 
 class WhitespaceTokenizer(Tokenizer):
-    """Split at Unicode white space."""
+    """Splits a string at Unicode white space. A string with no tokens gives ``[""]``.
+
+    Args:
+        with_offsets: Whether to give two more columns, of uint32: the UTF-8 byte where each token
+            starts, and the byte after its end.
+
+    Example:
+        >>> text.WhitespaceTokenizer()("a  good film").tolist()
+        ['a', 'good', 'film']
+        >>> [part.tolist() for part in text.WhitespaceTokenizer(with_offsets=True)("so good")]
+        [['so', 'good'], [0, 3], [2, 7]]
+    """
 
     def tokenize(self, lines: Strings) -> tuple[Strings, None]:
         return split_words(lines), None
 
 
 class UnicodeCharTokenizer(Tokenizer):
-    """Split into code points."""
+    """Splits a string into its Unicode code points. An empty string gives ``[""]``.
+
+    Args:
+        with_offsets: Whether to give two more columns, of uint32: the UTF-8 byte where each token
+            starts, and the byte after its end.
+
+    Example:
+        >>> text.UnicodeCharTokenizer()("né 字").tolist()
+        ['n', 'é', ' ', '字']
+    """
 
     def tokenize(self, lines: Strings) -> tuple[Strings, np.ndarray]:
         lines = lines.compact()
@@ -64,7 +88,7 @@ def _character_bounds(lines: Strings) -> np.ndarray:
 
 
 def _tokens_at(lines: Strings, spans: np.ndarray, counts: np.ndarray) -> tuple[Strings, np.ndarray]:
-    """What ``tokenize`` returns, from that many ``spans`` of each line's bytes."""
+    """Build the result of ``tokenize`` from byte ``spans``, of which each line has ``counts``."""
     empty = counts == 0
     spans = np.insert(spans, counts.cumsum()[empty], lines.spans[empty][:, :1], axis=0)
     offsets = spans - np.repeat(lines.spans[:, :1], counts + empty, axis=0)
@@ -72,7 +96,24 @@ def _tokens_at(lines: Strings, spans: np.ndarray, counts: np.ndarray) -> tuple[S
 
 
 class RegexTokenizer(Tokenizer):
-    """Split at matches of ``delim_pattern``. Those that match ``keep_delim_pattern`` are tokens."""
+    """Splits a string at the matches of a regular expression.
+
+    It needs the ``text`` extra. Empty tokens are dropped, but a string with no others gives
+    ``[""]``.
+
+    Args:
+        delim_pattern: Matches the delimiters, in the syntax of the ``regex`` library.
+        keep_delim_pattern: A delimiter that matches this as a whole is a token too. "" keeps none.
+        with_offsets: Whether to give two more columns, of uint32: the UTF-8 byte where each token
+            starts, and the byte after its end.
+
+    Raises:
+        ValueError: If a pattern is invalid.
+
+    Example:
+        >>> text.RegexTokenizer("[ ,]", keep_delim_pattern=",")("slow, but good").tolist()
+        ['slow', ',', 'but', 'good']
+    """
 
     def __init__(
         self, delim_pattern: str, keep_delim_pattern: str = "", with_offsets: bool = False
@@ -106,14 +147,26 @@ class RegexTokenizer(Tokenizer):
 
 
 class PythonTokenizer(PythonFunctions):
-    """Split with ``tokenizer``, your function from a ``str`` to a list of them."""
+    """Splits a string with a function of your own.
+
+    Args:
+        tokenizer: A function from a ``str`` to its tokens, such as ``str.split`` or ``jieba.lcut``.
+
+    Example:
+        >>> text.PythonTokenizer(lambda line: line.split("/"))("usr/local/bin").tolist()
+        ['usr', 'local', 'bin']
+    """
 
     def __init__(self, tokenizer: Callable[[str], Iterable[str]]) -> None:
         self.tokenizer = checks.function("tokenizer", tokenizer)
         super().__init__(self.tokenize)
 
     def tokenize(self, text: np.ndarray) -> np.ndarray:
-        """One row's tokens, on a new last axis."""
+        """Return one row's tokens, on a new last axis.
+
+        Args:
+            text: The row's string, as an array.
+        """
         lines = to_str(np.asarray(text))
         rows = [list(self.tokenizer(line)) for line in lines.ravel().tolist()]
         return np.array(rows, str).reshape(*lines.shape, len(rows[0]))

@@ -26,7 +26,10 @@ _WORD_AND_NUMBER = re.compile(r".+?([\t,;| ]) *-?\d[\d.,e+-]*\s*")
 
 
 def strings_in(dataset: Any, argument: str, names: checks.Names | None) -> Iterator[Strings]:
-    """The text of a dataset's columns, a block at a time."""
+    """Yield the text of a dataset's columns, a block at a time.
+
+    ``argument`` is the caller's name for ``names``, for use in errors.
+    """
     if not hasattr(dataset, "_one_pass"):
         raise TypeError(f"dataset must be a Dataset, but it is {dataset!r:.100}")
     known = dataset.get_col_names()
@@ -44,9 +47,17 @@ def strings_in(dataset: Any, argument: str, names: checks.Names | None) -> Itera
 
 
 class Vocab(Declared):
-    """Tokens and their ids. Make one with a ``from_`` method.
+    """A vocabulary: tokens and their ids. The ``from_`` methods build one from other things.
 
-    Those put ``special_tokens`` before the others, or after them unless ``special_first``.
+    ``len(vocab)`` counts the tokens, and ``token in vocab`` tests for one.
+
+    Args:
+        word_dict: Each token's id, from 0 to 2**31 - 1. None gives an empty vocabulary.
+
+    Example:
+        >>> vocab = text.Vocab({"<unk>": 0, "cat": 1})
+        >>> len(vocab), "cat" in vocab, vocab.tokens_to_ids("cat")
+        (2, True, 1)
     """
 
     def __init__(self, word_dict: Mapping[str, int] | None = None) -> None:
@@ -60,7 +71,15 @@ class Vocab(Declared):
 
     @classmethod
     def from_dict(cls, word_dict: Mapping[str, int]) -> Vocab:
-        """Tokens with the ids given."""
+        """Build a vocabulary whose ids are given.
+
+        Args:
+            word_dict: Each token's id, from 0 to 2**31 - 1.
+
+        Example:
+            >>> text.Vocab.from_dict({"cat": 5, "dog": 9}).ids_to_tokens(9)
+            'dog'
+        """
         return cls(word_dict)
 
     @classmethod
@@ -70,7 +89,21 @@ class Vocab(Declared):
         special_tokens: Sequence[str] | None = None,
         special_first: bool = True,
     ) -> Vocab:
-        """Tokens numbered in order."""
+        """Build a vocabulary by numbering tokens in order, from 0.
+
+        Args:
+            word_list: The tokens.
+            special_tokens: More tokens, such as "<pad>" and "<unk>".
+            special_first: Whether the special tokens take the first ids. If not, they take the
+                last.
+
+        Raises:
+            ValueError: If a token occurs twice.
+
+        Example:
+            >>> text.Vocab.from_list(["cat", "dog"], special_tokens=["<pad>"]).vocab()
+            {'<pad>': 0, 'cat': 1, 'dog': 2}
+        """
         words = _listed("word_list", word_list)
         _check_distinct(words)
         return cls._numbered(words, special_tokens, special_first)
@@ -87,7 +120,31 @@ class Vocab(Declared):
         encoding: str = "utf-8",
         skip_rows: int = 0,
     ) -> Vocab:
-        """The first ``vocab_size`` lines, each up to any ``delimiter``."""
+        r"""Read a vocabulary from a file with a token on each line, such as BERT's vocab.txt.
+
+        Lines are numbered from 0, after any special tokens that come first. As in BERT, a blank
+        line takes an id too. Blank lines after the last token are ignored.
+
+        Args:
+            file_path: The path of the file.
+            delimiter: Each token ends at the first of these on its line. "" takes whole lines.
+            vocab_size: The most lines to take. None or -1 takes all.
+            special_tokens: More tokens, such as "<pad>" and "<unk>".
+            special_first: Whether the special tokens take the first ids. If not, they take the
+                last.
+            encoding: The file's encoding.
+            skip_rows: The number of lines to skip at the top, such as a header. They take no ids.
+
+        Raises:
+            ValueError: If a token occurs twice, there is none, the encoding is wrong, or the file
+                looks like a table that needs ``delimiter`` or ``skip_rows``.
+
+        Example:
+            >>> with open("vocab.txt", "w") as file:
+            ...     print("[UNK]", "cat", "dog", sep="\n", file=file)
+            >>> text.Vocab.from_file("vocab.txt").vocab()
+            {'[UNK]': 0, 'cat': 1, 'dog': 2}
+        """
         size = None if vocab_size == -1 else checks.optional_integer("vocab_size", vocab_size, 1)
         lines = _lines(file_path, encoding)[checks.integer("skip_rows", skip_rows) :]
         check_text("delimiter", delimiter)
@@ -129,9 +186,27 @@ class Vocab(Declared):
         special_tokens: Sequence[str] | None = None,
         special_first: bool = True,
     ) -> Vocab:
-        """The ``top_k`` commonest strings in ``columns``, then in alphabetical order.
+        """Build a vocabulary from the strings in a dataset, which is read once now.
 
-        ``freq_range`` is the least and the most times that one may occur, each None for any.
+        The commonest token has the lowest id, and ties are in alphabetical order.
+
+        Args:
+            dataset: The dataset. Tokenize it first, or each whole line is a token.
+            columns: The name or names of the columns to count. None means all.
+            freq_range: The least and the most times that a token may occur, both inclusive. None,
+                for the pair or for either, sets no limit.
+            top_k: The most tokens to keep, not counting the special ones. None keeps all.
+            special_tokens: More tokens, such as "<pad>" and "<unk>".
+            special_first: Whether the special tokens take the first ids. If not, they take the
+                last.
+
+        Raises:
+            TypeError: If one of the columns is not text.
+
+        Example:
+            >>> words = ml.NumpySlicesDataset({"word": ["to", "be", "or", "to"]})
+            >>> text.Vocab.from_dataset(words, top_k=2).vocab()
+            {'to': 0, 'be': 1}
         """
         least, most = (checks.optional_integer("freq_range", n) for n in freq_range or (0, None))
         if most is not None and (least or 0) > most:
@@ -160,17 +235,40 @@ class Vocab(Declared):
         return token in self._ids
 
     def vocab(self) -> dict[str, int]:
-        """Each token's id."""
+        """Return a new dict of each token's id.
+
+        Example:
+            >>> text.Vocab.from_list(["cat", "dog"]).vocab()
+            {'cat': 0, 'dog': 1}
+        """
         return dict(self._ids)
 
     def tokens_to_ids(self, tokens: str | Sequence[str] | np.ndarray) -> int | list[int]:
-        """The ids, with -1 for an unknown token. As in MindSpore, one alone is not in a list."""
+        """Return the ids of tokens, with -1 for an unknown one.
+
+        Args:
+            tokens: A token, or a list or array of them. As in MindSpore, the result for exactly one
+                token is a number and not a list.
+
+        Example:
+            >>> text.Vocab.from_list(["cat", "dog"]).tokens_to_ids(["dog", "bird"])
+            [1, -1]
+        """
         listed = [tokens] if isinstance(tokens, str) else np.ravel(tokens).tolist()
         ids = [self._ids.get(check_text("a token", token), -1) for token in listed]
         return ids[0] if len(ids) == 1 else ids
 
     def ids_to_tokens(self, ids: int | Sequence[int] | np.ndarray) -> str | list[str]:
-        """The tokens, with "" for an unknown id. As in MindSpore, one alone is not in a list."""
+        """Return the tokens that have these ids, with "" for an unknown one.
+
+        Args:
+            ids: An id, or a list or array of them. As in MindSpore, the result for exactly one id
+                is a string and not a list.
+
+        Example:
+            >>> text.Vocab.from_list(["cat", "dog"]).ids_to_tokens([1, 7])
+            ['dog', '']
+        """
         tokens = [self._tokens.get(checks.integer("an id", n), "") for n in np.ravel(ids).tolist()]
         return tokens[0] if len(tokens) == 1 else tokens
 
@@ -202,7 +300,10 @@ def _is_blank(line: str, delimiter: str) -> bool:
 
 
 def _lines(path: str | os.PathLike[str], encoding: str) -> list[tuple[int, str]]:
-    """With their numbers. Characters such as U+2028 are tokens in some files, and end no line."""
+    """Return each line with its number.
+
+    Characters such as U+2028 are tokens in some files, so they do not end a line.
+    """
     remedy = 'Give the file\'s encoding, as in encoding="cp1252" or encoding="utf-16".'
     try:
         text = Path(path).read_text(encoding)
@@ -238,7 +339,7 @@ def _check_layout(path: Any, lines: list[tuple[int, str]], delimiter: str) -> No
 
 
 def _first_field(line: str, delimiter: str) -> str:
-    """The delimiter can itself be a token, bare or in quotes."""
+    """Return a line's token. The delimiter can itself be the token, bare or in quotes."""
     if not delimiter:
         return line
     if quoted := re.match(rf'"((?:[^"]|"")+)"(?:{re.escape(delimiter)}|\Z)', line):
@@ -247,7 +348,23 @@ def _first_field(line: str, delimiter: str) -> str:
 
 
 class Lookup(PackedTransform):
-    """Each token's id. One that is not in ``vocab`` is ``unknown_token``, or else an error."""
+    """Replaces each token by its id in a vocabulary. It takes text of any shape.
+
+    Args:
+        vocab: The vocabulary.
+        unknown_token: The token whose id is given to those that are not in ``vocab``. With None,
+            they are an error.
+        data_type: The dtype of the ids, an integer or a float.
+
+    Raises:
+        ValueError: If ``unknown_token`` is not in ``vocab``, or ``data_type`` cannot hold an id.
+            When it runs, if a token is unknown and there is no ``unknown_token``.
+
+    Example:
+        >>> vocab = text.Vocab.from_list(["<unk>", "cat", "dog"])
+        >>> text.Lookup(vocab, "<unk>")(["dog", "bird", "cat"]).tolist()
+        [2, 0, 1]
+    """
 
     def __init__(
         self, vocab: Vocab, unknown_token: str | None = None, data_type: Any = np.int32

@@ -25,7 +25,7 @@ from mploader.workers import slots
 
 
 class _Sequential(UniformTransform, abstract=True):
-    """It has a way for numbers of any length, such as token ids, that need not sort them by it."""
+    """A transform with a fast path for numeric rows of different lengths, such as token ids."""
 
     keeps_form = True
 
@@ -38,7 +38,14 @@ class _Sequential(UniformTransform, abstract=True):
         return super().apply(draws, values) if result is None else [result]
 
     def ragged(self, draws: Draws, *values: Ragged) -> Column | None:
-        """None if these rows need the general way. By default, each number is taken on its own."""
+        """Transform rows of any lengths at once, or return None to have them grouped by shape.
+
+        By default each number is transformed on its own, whichever row it is in.
+
+        Args:
+            draws: The source of each row's random numbers.
+            values: The input columns, each with its rows packed end to end.
+        """
         (rows,) = values
         if getattr(self, "dtype", rows.dtype).kind not in "biufc":  # text is as wide as each row's
             return None
@@ -47,7 +54,7 @@ class _Sequential(UniformTransform, abstract=True):
 
 
 def _as_ragged(column: Column) -> Ragged | None:
-    """Unless that would copy heavy rows, or do work that was put off."""
+    """Pack the rows end to end. Returns None if that would copy large rows or run lazy work."""
     if isinstance(column, list):
         return Ragged.of(column) if columns.nbytes(column) < ROW_BYTES * len(column) else None
     if isinstance(column, np.ndarray | Picked) and not columns.is_heavy(column):
@@ -56,7 +63,18 @@ def _as_ragged(column: Column) -> Ragged | None:
 
 
 class TypeCast(_Sequential):
-    """Casts to ``data_type``, as ``ndarray.astype`` does, but no integer is wrapped around."""
+    """Casts to another dtype, as ``ndarray.astype`` does, but never wraps an integer around.
+
+    Args:
+        data_type: Anything that ``numpy.dtype`` takes, a MindSpore dtype, or "string".
+
+    Raises:
+        ValueError: When it runs, if an integer does not fit in an integer ``data_type``.
+
+    Example:
+        >>> transforms.TypeCast(np.float32)(np.array([1, 2]))
+        array([1., 2.], dtype=float32)
+    """
 
     def __init__(self, data_type: DTypeLike) -> None:
         self.dtype = checks.dtype("data_type", data_type)
@@ -89,9 +107,25 @@ class TypeCast(_Sequential):
 
 
 class OneHot(ArrayTransform):
-    """Turns class numbers into vectors of their dtype, or of float64 if they are smoothed.
+    """Turns class numbers into one-hot vectors.
 
-    A scalar, or a vector of one label, gives shape (num_classes,). Other shapes gain a last axis.
+    A scalar, or a vector of one label, gives the shape (num_classes,). Other shapes lose their axes
+    of size 1 and gain a last axis. The result has the labels' dtype, or float64 if it is smoothed.
+
+    Args:
+        num_classes: The length of each vector. Labels run from 0 to ``num_classes - 1``.
+        smoothing_rate: The share, from 0 to 1, that is taken from the true class and spread evenly
+            over all classes.
+
+    Raises:
+        TypeError: When it runs, if the labels are not integers.
+        ValueError: When it runs, if a label is out of range.
+
+    Example:
+        >>> transforms.OneHot(4)(2).tolist()
+        [0, 0, 1, 0]
+        >>> transforms.OneHot(2, smoothing_rate=0.5)(0).tolist()
+        [0.75, 0.25]
     """
 
     def __init__(self, num_classes: int, smoothing_rate: float = 0.0) -> None:
@@ -116,7 +150,15 @@ class OneHot(ArrayTransform):
 
 
 class Fill(_Sequential):
-    """Replaces every element by ``fill_value``."""
+    """Replaces every element by one value, and keeps the shape.
+
+    Args:
+        fill_value: A number for a column of numbers, or a string for a column of text.
+
+    Example:
+        >>> transforms.Fill(7)(np.array([1, 2, 3])).tolist()
+        [7, 7, 7]
+    """
 
     def __init__(self, fill_value: float | str | bytes) -> None:
         self.value = _scalar("fill_value", fill_value)
@@ -130,9 +172,21 @@ class Fill(_Sequential):
 
 
 class Slice(_Sequential, ArrayTransform):
-    """Keeps part of each axis: a slice, an index, a list of indices, or ``None`` for all of it.
+    """Keeps part of each axis of a row.
 
-    An index keeps its axis, and ``...`` stands for one whole axis.
+    Args:
+        slices: One for each of the first axes: a ``slice``, an index, a list of indices, or
+            ``None`` or ``...`` for the whole axis. Unlike in NumPy, an index keeps its axis.
+
+    Raises:
+        IndexError: When it runs, if an index is beyond its axis.
+        ValueError: When it runs, if the row has fewer axes than there are ``slices``.
+
+    Example:
+        >>> transforms.Slice(slice(1, 3))(np.array([10, 11, 12, 13])).tolist()
+        [11, 12]
+        >>> transforms.Slice(None, [0, 2])(np.array([[1, 2, 3], [4, 5, 6]])).tolist()
+        [[1, 3], [4, 6]]
     """
 
     def __init__(self, *slices: Any) -> None:
@@ -174,7 +228,18 @@ class Slice(_Sequential, ArrayTransform):
 
 
 class PadEnd(_Sequential, ArrayTransform):
-    """Pads or cuts the end of each axis to ``pad_shape``, in which None leaves an axis as it is."""
+    """Pads or cuts the end of each axis, to give every row one shape. A scalar is left as it is.
+
+    Args:
+        pad_shape: The new size of each axis. None or -1 leaves that axis as it is.
+        pad_value: What to pad with. None means 0 for numbers, and "" for text.
+
+    Example:
+        >>> transforms.PadEnd([4], -1)(np.array([1, 2])).tolist()
+        [1, 2, -1, -1]
+        >>> transforms.PadEnd([2])(np.array([1, 2, 3])).tolist()
+        [1, 2]
+    """
 
     def __init__(self, pad_shape: Sequence[int | None], pad_value: Any = None) -> None:
         self.shape = [checks.optional_integer("a size in pad_shape", n, -1) for n in pad_shape]
@@ -201,7 +266,21 @@ class PadEnd(_Sequential, ArrayTransform):
 
 
 class Concatenate(_Sequential, ArrayTransform):
-    """Joins ``prepend``, the input columns and ``append``, which are all vectors, into one."""
+    """Joins the input columns, which are all vectors, into one column.
+
+    Args:
+        axis: 0 or -1, which both mean a vector's only axis.
+        prepend: A vector to put before each row, or None for nothing.
+        append: A vector to put after each row, or None for nothing.
+
+    Raises:
+        TypeError: When it runs, if text would be joined to numbers.
+        ValueError: If ``prepend``, ``append`` or a row is not a vector.
+
+    Example:
+        >>> transforms.Concatenate(prepend=[101], append=[102])(np.array([7, 8])).tolist()
+        [101, 7, 8, 102]
+    """
 
     inputs, keeps_form = None, False
 
@@ -265,13 +344,33 @@ def _end_to_end(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 class Relational(Option):
-    """The comparisons of ``Mask``."""
+    """The comparisons of ``Mask``.
+
+    ``EQ`` is ==, ``NE`` is !=, ``GT`` is >, ``GE`` is >=, ``LT`` is < and ``LE`` is <=.
+
+    Example:
+        >>> transforms.Mask(transforms.Relational.GE, 2)(np.array([1, 2, 3])).tolist()
+        [False, True, True]
+    """
 
     EQ, NE, GT, GE, LT, LE = range(6)
 
 
 class Mask(_Sequential, ArrayTransform):
-    """Compares each element with ``constant``, and gives the answers as ``dtype``."""
+    """Compares each element with a constant, and gives the answers.
+
+    Args:
+        operator: The comparison, a ``Relational`` or its name. The element is on its left.
+        constant: A number for a column of numbers, or a string for a column of text.
+        dtype: The dtype of the answers. In a numeric one they are 1 and 0.
+
+    Raises:
+        TypeError: When it runs, if text would be compared with a number.
+
+    Example:
+        >>> transforms.Mask(transforms.Relational.NE, 0, np.int32)(np.array([5, 9, 0])).tolist()
+        [1, 1, 0]
+    """
 
     def __init__(self, operator: Relational, constant: Any, dtype: DTypeLike = bool) -> None:
         self.compare = getattr(compare, Relational(operator).name.lower())
@@ -286,7 +385,13 @@ class Mask(_Sequential, ArrayTransform):
 
 
 class Duplicate(Transform):
-    """Gives the column and a copy of it."""
+    """Gives two columns: the input and a copy of it.
+
+    Example:
+        >>> rows = ml.NumpySlicesDataset({"x": [5]}).map(transforms.Duplicate(), "x", ["x", "y"])
+        >>> [(int(x), int(y)) for x, y in rows]
+        [(5, 5)]
+    """
 
     outputs, keeps_form = 2, True
 
@@ -298,8 +403,15 @@ class Duplicate(Transform):
 
 
 class Unique(ArrayTransform):
-    """Gives a row's distinct values in order of appearance, each element's place among them, and
-    how often each occurs."""
+    """Finds the distinct values of each row, which is flattened first.
+
+    It gives three columns: the distinct values in order of appearance, each element's index among
+    them, and how often each occurs. The last two are int32.
+
+    Example:
+        >>> [column.tolist() for column in transforms.Unique()(np.array([7, 3, 7, 7]))]
+        [[7, 3], [0, 1, 0, 0], [3, 1]]
+    """
 
     outputs = 3
 

@@ -19,7 +19,11 @@ from mploader.transforms.forms import Forms, after_function
 
 
 class Transform(Declared, ABC, abstract=True):
-    """A row's result must depend on that row and its draws alone, not on the rest of the block."""
+    """The base of all transforms: a function from columns to columns, a block of rows at a time.
+
+    A row's result must depend on that row and its random draws alone, and not on the rest of the
+    block.
+    """
 
     random = False
     runs_user_code = False
@@ -29,40 +33,70 @@ class Transform(Declared, ABC, abstract=True):
 
     @abstractmethod
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
-        """Transform a block of at least one row."""
+        """Transform a block of at least one row, and return the new columns. Subclasses write this.
+
+        Args:
+            draws: The source of each row's random numbers.
+            values: The input columns.
+        """
 
     def preload(self) -> None:
         """Load what is slow to load, so that forked workers inherit it."""
 
     def followed_by(self, steps: list[Transform]) -> list[Transform]:
-        """The later ``steps`` of the same list, if this one changes how they must act."""
+        """Return the steps after this one, changed if this one affects how they must act.
+
+        Args:
+            steps: The later transforms of the same list.
+        """
         return steps
 
     def given(self, forms: Forms) -> tuple[Transform, Forms]:
-        """This transform for columns of these forms, and the forms of its results."""
+        """Return this transform fitted to its input columns, and the forms of its results.
+
+        Args:
+            forms: What is known of each input column, such as where its channels are.
+        """
         return self, forms if self.keeps_form else after_function(forms)
 
     def act(self, draws: Draws, values: list[Column]) -> list[Column]:
-        """``apply``, to columns of the forms that it has been ``given``."""
+        """Call ``apply``, first arranging the columns as it expects them.
+
+        Args:
+            draws: The source of each row's random numbers.
+            values: The input columns, which have the forms that were passed to ``given``.
+        """
         return self.apply(draws, values)
 
     def parts(self) -> Iterator[Transform]:
-        """This transform and all those inside it."""
+        """Yield this transform and all those inside it."""
         yield self
 
     @property
     def label(self) -> str:
-        """Its name in errors and profiles."""
+        """The name of this transform in errors and profiles."""
         return type(self).__name__
 
     def columns_after(self, count: int | None) -> int | None:
-        """How many columns come of ``count``, as far as can be known without running."""
+        """Return the number of output columns, or None if it cannot be known without running.
+
+        Args:
+            count: The number of input columns, or None if that is unknown.
+
+        Raises:
+            ValueError: If this transform does not take that many columns.
+        """
         if None not in (count, self.inputs) and count != self.inputs:
             raise ValueError(f"{self.label} takes {self.inputs} column(s), but is given {count}")
         return self.outputs
 
     def run(self, draws: Draws, values: list[Column]) -> list[Column]:
-        """``act``, with errors naming this transform."""
+        """Call ``act``, and add this transform's name and the failing row to any error.
+
+        Args:
+            draws: The source of each row's random numbers.
+            values: The input columns.
+        """
         unused = draws.take(slice(None))
         try:
             self.columns_after(len(values))
@@ -83,23 +117,44 @@ class Transform(Declared, ABC, abstract=True):
         return None
 
     def __call__(self, *values: Any) -> Any:
-        """Transform one row. Returns a value, or a tuple if there are several."""
+        """Transform one row outside a pipeline. Returns a value, or a tuple if there are several.
+
+        Args:
+            values: The row's value in each input column, such as an array or a string.
+
+        Example:
+            >>> transforms.OneHot(3)(1).tolist()
+            [0, 1, 0]
+        """
         self.columns_after(len(values))
         results = self.act(Draws.fresh(), [self.column_of(value) for value in values])
         row = tuple(columns.rows(result)[0] for result in results)
         return row[0] if len(row) == 1 else row
 
     def column_of(self, value: Any) -> Column:
-        """A caller's value as a column of one row."""
+        """Wrap an argument of a direct call as a column of one row.
+
+        Args:
+            value: What the caller passed.
+        """
         return [value] if isinstance(value, dict) else as_array(value).copy()[None]
 
 
 class UniformTransform(Transform, abstract=True):
-    """Written for rows of one shape and dtype. Other blocks are sorted into such groups."""
+    """A transform written for rows of one shape and dtype.
+
+    A block whose rows differ is sorted into groups that are alike, and each is transformed in turn.
+    """
 
     @abstractmethod
     def uniform(self, draws: Draws, *values: Any) -> Column | tuple[Column, ...]:
-        """Each of ``values`` is an array (rows, ...), or a ``Virtual`` with a ``row_shape``."""
+        """Transform rows that have one shape and dtype. Returns a column, or a tuple of them.
+
+        Args:
+            draws: The source of each row's random numbers.
+            values: The input columns. Each is an array (rows, ...), or a lazy column that has a
+                ``row_shape``.
+        """
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
         if all(columns.row_shape(value) is not None for value in values):
@@ -117,11 +172,16 @@ class UniformTransform(Transform, abstract=True):
 
 
 class ArrayTransform(UniformTransform, abstract=True):
-    """Written in NumPy, for arrays whose first axis is the row."""
+    """A transform written in NumPy, for arrays whose first axis is the row."""
 
     @abstractmethod
     def arrays(self, draws: Draws, *values: Any) -> Column | tuple[Column, ...]:
-        """The arrays belong to the block, so they may be changed or returned."""
+        """Transform whole arrays. Returns a column, or a tuple of them.
+
+        Args:
+            draws: The source of each row's random numbers.
+            values: An array (rows, ...) for each input column. It may be changed or returned.
+        """
 
     def uniform(self, draws: Draws, *values: Any) -> Column | tuple[Column, ...]:
         return self.arrays(draws, *map(columns.settle, values))

@@ -23,6 +23,7 @@ Operation = Callable[..., Any]  # a transform, or a function of one row
 
 
 def as_transforms(name: str, operations: Operation | Sequence[Operation]) -> list[Transform]:
+    """Check the argument ``name``, and wrap each plain function in it as a transform."""
     listed: Any = operations if isinstance(operations, list | tuple) else [operations]
     if not listed:
         raise ValueError(f"{name} must hold at least one transform or function")
@@ -34,7 +35,10 @@ def as_transforms(name: str, operations: Operation | Sequence[Operation]) -> lis
 
 
 def as_steps(name: str, operations: Operation | Sequence[Operation]) -> list[Transform]:
-    """Transforms to run in turn. Neighbouring functions pass any object to each other."""
+    """Return transforms to run in turn.
+
+    Neighbouring functions become one step, so that they can pass any object to each other.
+    """
     steps: list[Transform] = []
     for transform in as_transforms(name, operations):
         for step in transform.transforms if type(transform) is Compose else [transform]:
@@ -47,7 +51,7 @@ def as_steps(name: str, operations: Operation | Sequence[Operation]) -> list[Tra
 
 
 def in_turn(steps: Sequence[Transform], forms: Forms) -> tuple[list[Transform], Forms]:
-    """``Transform.given``, for steps that run one after another."""
+    """Call ``Transform.given`` on steps that run one after another."""
     fitted = []
     for step in steps:
         functions = step.functions if isinstance(step, PythonFunctions) else ()
@@ -62,13 +66,13 @@ def in_turn(steps: Sequence[Transform], forms: Forms) -> tuple[list[Transform], 
 
 
 def any_one(steps: Sequence[Transform], forms: Forms) -> tuple[list[Transform], Forms]:
-    """The same, for steps of which one runs."""
+    """Call ``Transform.given`` on steps of which just one runs for each row."""
     each = [in_turn([step], forms) for step in steps]
     return [step for (step,), _ in each], one_of([after for _, after in each], object())
 
 
 def in_any_order(steps: Sequence[Transform], forms: Forms) -> tuple[list[Transform], Forms]:
-    """The same, for steps of which any may have run before another."""
+    """Call ``Transform.given`` on steps of which any may run before another."""
     for _ in steps[:2]:
         forms = one_of([forms, any_one(steps, forms)[1]], object())
     return any_one(steps, forms)[0], forms
@@ -113,12 +117,22 @@ class _Combinator(Transform):
 
 
 def _is_object(value: Any) -> bool:
-    """Something that a function would rather have as it is, such as a PIL image."""
+    """Whether a function should get this value as it is, like a PIL image, and not as an array."""
     return not isinstance(value, np.ndarray | np.generic | list | tuple | int | float)
 
 
 class Compose(_Combinator):
-    """Runs transforms and functions in turn."""
+    """Runs transforms and functions in turn, each on the result of the one before.
+
+    Args:
+        transforms: At least one transform or function of a row. A function returns a tuple to give
+            several columns.
+
+    Example:
+        >>> steps = transforms.Compose([lambda x: x + 1, transforms.OneHot(3)])
+        >>> steps(1).tolist()
+        [0, 0, 1]
+    """
 
     def __init__(self, transforms: Sequence[Operation]) -> None:
         super().__init__(as_steps("transforms", transforms))
@@ -136,7 +150,17 @@ class Compose(_Combinator):
 
 
 class RandomApply(_Combinator):
-    """Runs all of ``transforms`` on a row with probability ``prob``, and otherwise none."""
+    """Runs either all of its transforms on a row, or none of them.
+
+    Args:
+        transforms: The transforms and functions to run in turn.
+        prob: The probability, from 0 to 1, that they run on a row.
+
+    Example:
+        >>> sometimes = transforms.RandomApply([lambda x: -x], prob=0.5)
+        >>> sorted({int(sometimes(3)) for _ in range(50)})
+        [-3, 3]
+    """
 
     random = True
 
@@ -153,7 +177,16 @@ class RandomApply(_Combinator):
 
 
 class RandomChoice(_Combinator):
-    """Runs one of ``transforms`` on each row."""
+    """Runs one of its transforms on each row.
+
+    Args:
+        transforms: The transforms and functions to choose from. All are equally likely.
+
+    Example:
+        >>> either = transforms.RandomChoice([lambda x: x + 1, lambda x: x * 10])
+        >>> sorted({int(either(3)) for _ in range(50)})
+        [4, 30]
+    """
 
     random = True
 
@@ -165,7 +198,16 @@ class RandomChoice(_Combinator):
 
 
 class RandomOrder(_Combinator):
-    """Runs all of ``transforms`` on each row, in an order drawn for that row."""
+    """Runs all of its transforms on each row, in an order drawn for that row.
+
+    Args:
+        transforms: The transforms and functions to run. All orders are equally likely.
+
+    Example:
+        >>> both = transforms.RandomOrder([lambda x: x + 1, lambda x: x * 10])
+        >>> sorted({int(both(3)) for _ in range(50)})
+        [31, 40]
+    """
 
     random = True
 

@@ -21,7 +21,10 @@ from mploader.workers.status import ITEM, NO_ITEM
 
 
 class PythonFunctions(Transform, abstract=True):
-    """Calls ``functions`` in turn, each on what the last returned. A tuple is several columns."""
+    """Calls the user's functions on each row in turn, each on what the one before returned.
+
+    A function returns a tuple to give several columns.
+    """
 
     runs_user_code = True
     inputs = outputs = None
@@ -46,11 +49,19 @@ class PythonFunctions(Transform, abstract=True):
         return tracked
 
     def arguments_in(self, column: Column) -> Iterable[Any]:
-        """What the first function is given of this column, for each row."""
+        """Return the value that the first function is given for each row.
+
+        Args:
+            column: One of the input columns.
+        """
         return column.arguments() if isinstance(column, Virtual) else columns.each_row(column)
 
     def writer(self, capacity: int) -> RowWriter:
-        """What gathers the results of that many rows into columns."""
+        """Return the object that gathers the functions' results into columns.
+
+        Args:
+            capacity: The number of rows in the block.
+        """
         return RowWriter(capacity)
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
