@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import fcntl
 import os
-import re
 import stat
 import sys
-
-from mploader.workers import system
+import warnings
 
 Position = tuple[int, os.stat_result, int]  # a descriptor, its file, and its offset
-
-_OPENMP = re.compile(rb"/lib(?:gomp|omp|iomp5)\b[^/]*$")
 
 
 def limit_native_threads() -> None:
@@ -25,13 +20,11 @@ def limit_native_threads() -> None:
         torch.set_num_threads(1)
     if cv2 := sys.modules.get("cv2"):
         cv2.setNumThreads(0)  # 1 would join the missing threads
-    for path in _openmp_runtimes():  # each wheel brings its own
-        with contextlib.suppress(OSError, AttributeError):
-            ctypes.CDLL(path, os.RTLD_NOLOAD).omp_set_num_threads(1)
+    import threadpoolctl  # it sets a variable of the environment, so only workers import it
 
-
-def _openmp_runtimes() -> list[str]:
-    return [os.fsdecode(path) for path in system.loaded_libraries() if _OPENMP.search(path)]
+    # It warns when two kinds of runtime are loaded, which is the same in every worker.
+    with warnings.catch_warnings(action="ignore"):
+        threadpoolctl.threadpool_limits(1, "openmp")  # each wheel brings its own runtime
 
 
 def file_positions() -> list[Position]:

@@ -29,7 +29,6 @@ _LINUX = sys.platform == "linux"
 _MAP_FIXED, _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 0x10, 1, 2
 _F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 22, 23, 25
-_RTLD_DI_LINKMAP = 2
 _HUGE_PAGE = 2 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _WATCH_INTERVAL_S = 0.5
@@ -156,28 +155,6 @@ def pipeline_start_method(chosen: str | None) -> str:
     """
     method, default = start_method(chosen), multiprocessing.get_all_start_methods()[0]
     return "fork" if _LINUX and chosen is None and method == default else method
-
-
-class _LinkMap(ctypes.Structure):
-    _fields_ = (
-        ("base", ctypes.c_void_p),
-        ("path", ctypes.c_char_p),
-        ("dynamic", ctypes.c_void_p),
-        ("next", ctypes.c_void_p),
-    )
-
-
-def loaded_libraries() -> list[bytes]:
-    """Their paths, where the loader lists them. Reading /proc/self/maps takes milliseconds."""
-    first, paths = ctypes.c_void_p(), []
-    if _LINUX:
-        _libc.dlinfo(ctypes.c_void_p(_libc._handle), _RTLD_DI_LINKMAP, ctypes.byref(first))
-    address = first.value
-    while address:
-        library = _LinkMap.from_address(address)
-        paths.append(library.path)
-        address = library.next
-    return paths
 
 
 def kill_on_close(lifeline: int, pid: int) -> None:
