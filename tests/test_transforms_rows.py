@@ -1,4 +1,4 @@
-"""What Python code gives for each row arrives as it was, with the kernels for rows or without."""
+"""What Python code gives for each row arrives as it was."""
 
 import collections
 import copy
@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import mploader as ml
-from mploader.blocks import columns, payback
+from mploader.blocks import columns
 from mploader.blocks.writer import RowWriter
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -60,12 +60,6 @@ VALUES = [
 ]
 
 
-@pytest.fixture(params=[True, False], ids=["kernel", "Python"])
-def either_way(request, monkeypatch):
-    monkeypatch.setattr(payback.python_rows, "is_due", lambda rows: request.param)
-    assert (type(RowWriter(1).adder()) is type(len)) == request.param
-
-
 def described(value):
     if isinstance(value, dict):
         return [(key, described(item)) for key, item in value.items()]
@@ -82,14 +76,14 @@ def written(rows, **options):
     return [list(map(described, columns.rows(column))) for column in writer.finish()]
 
 
-def test_a_value_of_any_kind_may_follow_any_other(either_way):
+def test_a_value_of_any_kind_may_follow_any_other():
     for usual in VALUES:
         for odd in VALUES:
             values = [usual(0), usual(1), usual(2), odd(3), usual(4), odd(5)]
             assert written(values) == [list(map(described, values))]
 
 
-def test_rows_of_any_sequence_are_split_into_columns(either_way):
+def test_rows_of_any_sequence_are_split_into_columns():
     rng = random.Random(0)
     for _ in range(300):
         makers, kinds = rng.choices(VALUES, k=2), [tuple, tuple, list, Pair._make]
@@ -98,13 +92,13 @@ def test_rows_of_any_sequence_are_split_into_columns(either_way):
         assert written(rows, several=(tuple, list)) == expected
 
 
-def test_a_list_is_one_value_unless_it_comes_from_a_source(either_way):
+def test_a_list_is_one_value_unless_it_comes_from_a_source():
     assert written([[1], [2], (3,), [4]]) == [list(map(described, [[1], [2], 3, [4]]))]
     assert written([[1], [2], 3, [4]], several=(tuple, list)) == [[*map(described, [1, 2, 3, 4])]]
 
 
 @pytest.mark.parametrize("odd", [(1,), (1, 2, 3), 1, (1, None), (1, {"a": None})])
-def test_a_bad_row_raises_and_leaves_the_rows_before_it(either_way, odd):
+def test_a_bad_row_raises_and_leaves_the_rows_before_it(odd):
     writer = RowWriter(4)
     add = writer.adder()
     for n in range(3):
@@ -115,29 +109,13 @@ def test_a_bad_row_raises_and_leaves_the_rows_before_it(either_way, odd):
     assert first == [row["a"] for row in second] == [0, 1, 2]
 
 
-def test_more_rows_than_there_is_room_for_are_refused(either_way):
+def test_more_rows_than_there_is_room_for_are_refused():
     add = RowWriter(3).adder()
     with pytest.raises(IndexError):
         collections.deque(map(add, GRID))
 
 
-def test_the_kernel_survives_a_row_that_changes_while_it_is_written(monkeypatch):
-    monkeypatch.setattr(payback.python_rows, "is_due", lambda rows: True)
-
-    class Vandal:
-        def __array__(self, dtype=None, copy=None):
-            row.clear()
-            return np.array(2)
-
-    writer = RowWriter(3)
-    add = writer.adder()
-    add({"a": 0, "b": 0.5})
-    add({"a": 1, "b": 1.5})
-    add(row := {"a": Vandal(), "b": float("2.5")})
-    assert [each["b"] for each in columns.rows(writer.finish()[0])] == [0.5, 1.5, 2.5]
-
-
-def test_no_reference_is_kept_or_lost(either_way):
+def test_no_reference_is_kept_or_lost():
     array, text, number = np.ones(3), "".join(["te", "xt"]), 2**40 + len(VALUES)
     tensor, ragged = torch.ones(2), np.ones(2)
     row = array, {text: number, "inner": {"text": text}}, tensor, ragged
@@ -160,7 +138,7 @@ def test_no_reference_is_kept_or_lost(either_way):
     assert [*map(sys.getrefcount, watched)] == before
 
 
-def test_a_buffer_that_the_source_reuses_is_copied_at_once(either_way):
+def test_a_buffer_that_the_source_reuses_is_copied_at_once():
     def generate():
         row = [np.zeros(3), {"n": 0}]
         for n in range(200):

@@ -7,14 +7,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy import ndarray  # NumPy's module has a __getattr__, which slows each lookup in it
 
-from mploader.blocks import bulk, payback
+from mploader.blocks import bulk
 from mploader.blocks.columns import Column, rows
 from mploader.blocks.fields import Fields
 from mploader.blocks.values import as_array as as_array
 from mploader.workers import slots
 
 _MAX_GUESS_BYTES = 1 << 30
+_NO_ROWS = np.empty(0)
 _NUMBERS = {bool, int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")}
 
 
@@ -37,53 +39,34 @@ def _converter(kind: Any) -> Callable[[Any], np.ndarray]:
     return kind.numpy if kind is tensor else as_array
 
 
-class _Writer:
-    """What ``kernels.writing`` reads."""
-
-    __slots__ = (
-        "_array",
-        "_convert",
-        "_count",
-        "_dtype",
-        "_fields",
-        "_foreign",
-        "_keys",
-        "_usual",
-        "_values",
-    )
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._array: Any = None
-        self._convert: Any = None  # makes an array of a value of the type ``_foreign``
-        self._foreign: type | None = None
-        self._dtype: np.dtype[Any] | None = None
-        self._fields: list[ColumnWriter] = []
-        self._keys: list[Any] | None = None
-        self._usual: type | None = None
-        self._values: list[Any] | None = None
-
-
-class ColumnWriter(_Writer):
+class ColumnWriter:
     """Takes up to ``capacity`` rows, in the most compact form that suits them all.
 
     That is one array while they are alike, a writer for each key while they are dicts with the
     same keys, and otherwise a list. Given a pool ``apart``, each heavy row gets a slot of it.
     """
 
-    __slots__ = ("_apart", "_capacity", "_scalar", "_shape", "_start")
-
     def __init__(self, capacity: int, apart: slots.Pool | None = None) -> None:
-        super().__init__()
-        self._capacity, self._apart = capacity, apart
-        self._start = 0  # of the array, if its rows are copied in bulk
+        self._capacity, self._apart, self._count = capacity, apart, 0
+        # While the rows are alike:
+        self._array = _NO_ROWS
+        self._start = 0  # the array's address, if its rows are copied in bulk
         self._shape: tuple[int, ...] | None = None
+        self._dtype: np.dtype | None = None
         self._scalar: type | None = None  # a type whose every value has that shape and dtype
+        # While they are dicts:
+        self._keys: list[Any] | None = None
+        self._fields: list[ColumnWriter] = []
+        # Otherwise:
+        self._values: list[np.ndarray | str | dict[str, object]] | None = None
+        # The last type that was not NumPy's, such as a tensor, and what makes an array of it.
+        self._foreign: type | None = None
+        self._convert: Callable[[object], np.ndarray] = as_array
 
     def add(self, value: Any) -> None:
         kind = type(value)
         if kind is self._scalar or (
-            kind is np.ndarray and value.shape == self._shape and value.dtype is self._dtype
+            kind is ndarray and value.shape == self._shape and value.dtype is self._dtype
         ):
             if self._start and value.flags.c_contiguous:
                 bulk.copy_row(self._start + self._count * value.nbytes, value)
@@ -96,7 +79,7 @@ class ColumnWriter(_Writer):
         elif kind is self._foreign:
             self.add(self._convert(value))
         elif (values := self._values) is not None:
-            plain = kind is np.ndarray and not value.dtype.hasobject
+            plain = kind is ndarray and not value.dtype.hasobject
             values.append(self._copy(value) if plain else value if kind is str else as_value(value))
         elif kind is dict and list(value) == self._keys:
             for writer, item in zip(self._fields, value.values()):  # noqa: B905
@@ -114,7 +97,6 @@ class ColumnWriter(_Writer):
     def _add_other(self, value: Any) -> None:
         if type(value) is dict and value and not self._count:
             self._keys, self._fields = list(value), [ColumnWriter(self._capacity) for _ in value]
-            self._usual = dict
             return self.add(value)
         if self._keys or (type(value) is not list and isinstance(value, (str, Mapping))):
             return self._add_to_list(value)
@@ -135,17 +117,12 @@ class ColumnWriter(_Writer):
         if bulk.suits(self._array[0, ...]):
             self._start = bulk.address(self._array)
         elif type(value) in _NUMBERS and array.dtype == np.dtype(type(value)):
-            self._usual = self._scalar = type(value)
-        elif array.nbytes and not array.dtype.hasobject:
-            self._usual = np.ndarray
+            self._scalar = type(value)
 
     def _add_to_list(self, value: Any) -> None:
         value = as_value(value)
         self._values = [*rows(self.finish(self._count)), value]
         self._shape = self._scalar = self._keys = None
-        light = type(value) is np.ndarray and (self._apart is None or value.nbytes < bulk.ROW_BYTES)
-        self._usual = np.ndarray if light else str
-        self._dtype = value.dtype if light and not value.dtype.hasobject else None
 
     def finish(self, count: int) -> Column:
         """The first ``count`` rows."""
@@ -154,16 +131,14 @@ class ColumnWriter(_Writer):
         if self._keys:
             parts = (writer.finish(count) for writer in self._fields)
             return Fields(dict(zip(self._keys, parts, strict=True)))
-        return [] if self._array is None else self._array[:count]
+        return [] if self._array is _NO_ROWS else self._array[:count]
 
 
-class RowWriter(_Writer):
+class RowWriter:
     """A ``ColumnWriter`` for each value of a row. ``width`` is their number, if it is known.
 
     A row of one of the types ``several`` is a value for each column. Any other is a single value.
     """
-
-    __slots__ = ("_capacity", "_several")
 
     def __init__(
         self,
@@ -172,22 +147,32 @@ class RowWriter(_Writer):
         several: tuple[type, ...] = (tuple,),
         apart: slots.Pool | None = None,
     ) -> None:
-        super().__init__()
         self._capacity, self._several = capacity, several
-        self._fields = [ColumnWriter(capacity, apart) for _ in range(width)]
+        self._columns = [ColumnWriter(capacity, apart) for _ in range(width)]
+        self.count = 0
 
-    @property
-    def count(self) -> int:
-        return self._count
-
-    def adder(self) -> Callable[[Any], Any]:
-        """``add``, or a kernel that does the same."""
-        bind = _kernel() if payback.python_rows.is_due(self._capacity) else None
-        return bind(self) if bind else self.add
+    def adder(self) -> Callable[[object], None]:
+        return self.add
 
     def add(self, row: Any) -> None:
-        writers, kind = self._fields, type(row)
-        values: Any = row if isinstance(row, self._several) else (row,)
+        writers = self._columns
+        # One column and two are the usual cases, and a loop would add a third to their time.
+        if type(row) is tuple:
+            if len(row) == 2 == len(writers):
+                writers[0].add(row[0])
+                writers[1].add(row[1])
+            else:
+                self._add_each(row)
+        elif isinstance(row, self._several):
+            self._add_each(row)
+        elif len(writers) == 1:
+            writers[0].add(row)
+        else:
+            self._add_each((row,))
+        self.count += 1
+
+    def _add_each(self, values: Any) -> None:
+        writers = self._columns
         if len(values) != len(writers):
             if writers:
                 raise ValueError(
@@ -197,15 +182,6 @@ class RowWriter(_Writer):
             writers += [ColumnWriter(self._capacity) for _ in values]
         for writer, value in zip(writers, values):  # noqa: B905  (the keyword is slow)
             writer.add(value)
-        self._count += 1
-        if (values is row) == (kind is tuple or kind is list):  # as the kernel would take it
-            self._usual = kind
 
     def finish(self) -> list[Column]:
-        return [writer.finish(self._count) for writer in self._fields]
-
-
-def _kernel() -> Callable[[_Writer], Callable[[Any], Any]] | None:
-    from mploader.kernels import writing
-
-    return writing.add(_Writer)
+        return [writer.finish(self.count) for writer in self._columns]
