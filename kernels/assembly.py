@@ -94,9 +94,9 @@ class Variable(Word):
 class Function:
     """The one function of a module. Its ``arguments`` are words."""
 
-    def __init__(self, name: str, argument_count: int, result: Any = _NOTHING) -> None:
+    def __init__(self, name: str, argument_count: int) -> None:
         self.module = ir.Module()
-        signature = ir.FunctionType(result, [WORD] * argument_count)
+        signature = ir.FunctionType(_NOTHING, [WORD] * argument_count)
         function = ir.Function(self.module, signature, name)
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.arguments = [Word(self.builder, argument) for argument in function.args]
@@ -157,6 +157,5 @@ class Function:
 
     def finish(self) -> str:
         """The module's text."""
-        if not self.builder.block.is_terminated:
-            self.builder.ret_void()
+        self.builder.ret_void()
         return str(self.module)

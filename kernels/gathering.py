@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
 
-from mploader.kernels import objects
-from mploader.kernels.assembly import Word
-from mploader.kernels.objects import DATA, HEADER_BYTES, SHAPE, STRIDES, Method
+from mploader.kernels import native
+from mploader.kernels.assembly import Function, Word
 
-_NAME = "take_rows"
+_NAME, _ARGUMENT_COUNT = "take_rows", 7
 _LINE_BYTES = 64
 _MOST_AHEAD, _AHEAD_BYTES = 128, 6 << 10  # in rows, and in all
 _LONG_ROW_BYTES = 2 << 10  # the processor reads ahead by itself within these
@@ -20,28 +18,23 @@ _SCALAR_BYTES, _SCALARS_AT_ONCE = 8, 8
 
 
 @functools.cache
-def take_rows() -> Callable[[Any], Any] | None:
-    """The kernel ``((table, indices, out))``, or None if arrays are not as we think.
+def take_rows() -> Callable[..., None]:
+    """The kernel ``(table, last, step, indices, count, out, size)``. Arrays are given by address.
 
-    The last two, and each row of the table, are in C order and not empty. Indices are int64, and
-    are clipped to the table.
+    It copies ``count`` rows of ``size`` bytes to ``out``, end to end. The table's rows are ``step``
+    bytes apart. Indices are int64, and are clipped to ``last``. Neither count nor size may be 0.
     """
-    if not objects.are_known():
-        return None
-    return objects.load(_NAME, lambda: _Take().text(), "gathering")(None)
+    return native.load(_NAME, _ARGUMENT_COUNT, lambda: _Take().text(), "gathering")
 
 
-class _Take(Method):
+class _Take(Function):
     def __init__(self) -> None:
-        super().__init__(_NAME)
-        arrays = [self.python("PyTuple_GetItem", self.arguments[1], n) for n in range(3)]
-        table, indices, out = (array + HEADER_BYTES for array in arrays)
-        self.table, self.indices, self.out = table[DATA], indices[DATA], out[DATA]
-        self.last, self.step = table[SHAPE][0] - 1, table[STRIDES][0]
-        self.count, self.size = out[SHAPE][0], out[STRIDES][0]
+        super().__init__(_NAME, _ARGUMENT_COUNT)
+        self.table, self.last, self.step = self.arguments[:3]
+        self.indices, self.count, self.out, self.size = self.arguments[3:]
 
     def text(self) -> str:
-        thread, size, done = self.python("PyEval_SaveThread"), self.size, self.variable(0)
+        size, done = self.size, self.variable(0)
         with self.when(size > _LONG_ROW_BYTES), self.each(0, self.count) as number:
             self.move(self.out + number * size, self._row(number), size)
             done.set(number + 1)
@@ -51,8 +44,6 @@ class _Take(Method):
                     done.set(self._scalars(width))
             with self.when((size > width - 1) & (size.at_most(_LINE_BYTES) < 2 * width)):
                 self._rows(width, done)
-        self.python("PyEval_RestoreThread", thread)
-        self.succeed()
         return self.finish()
 
     def _row(self, number: Word) -> Word:

@@ -36,11 +36,12 @@ def cpu() -> tuple[str, str]:
 
 
 def load(
-    name: str, argument_count: int, write: Callable[[], str], source: str
+    name: str, argument_count: int, write: Callable[[], str], source: str, keep_gil: bool = False
 ) -> Callable[..., None]:
     """The function ``name`` of the LLVM module that ``write`` gives.
 
-    Its arguments are int64. ``source`` is the module of this folder that generates it.
+    Its arguments are int64. ``source`` is the module of this folder that generates it. A kernel
+    that runs for each row should ``keep_gil``, since taking it back may wait for another thread.
     """
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
@@ -55,13 +56,14 @@ def load(
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * argument_count)
+    kind = ctypes.PYFUNCTYPE if keep_gil else ctypes.CFUNCTYPE
+    signature = kind(None, *[ctypes.c_int64] * argument_count)
     function: Any = signature(engine.get_function_address(name))
     function.engine = engine  # which owns the code
     return function
 
 
-def _compile(text: str, machine: Any) -> bytes:
+def _compile(text: str, machine: binding.TargetMachine) -> bytes:
     module = binding.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     # The loops and vectors are written out, so the full pipeline would take long and gain nothing.

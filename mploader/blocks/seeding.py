@@ -7,10 +7,10 @@ row's state is written into them directly, from ``kernels.stirring``.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
-import itertools
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -123,30 +123,38 @@ def seeded_rows(seeds: np.ndarray) -> Iterator[Iterator[Any]]:
 def _written(
     seeds: np.ndarray, python: memoryview, spare: memoryview, torch: memoryview, own: Twisters
 ) -> Iterator[None]:
+    """Seeds by writing into the generators' memory."""
     numpy, head, generator = twisters.words_of(own.row_bits), twisters.TORCH_HEAD.size, own.torch
     states = [state[:_STATE_BYTES] for state in (numpy, python[4:], torch[head:])]
-    positions = [p.cast("I") for p in (numpy[-4:], python[:4], torch[head - 4 : head])]
+    numpy_at, python_at = numpy[-4:].cast("I"), python[:4].cast("I")
+    torch_at = torch[head - 4 : head].cast("I")
+    by_kernel = payback.python_rows.is_due(len(seeds))
+    write = _write_by_kernel if by_kernel else _write_by_numpy
+    rows, is_first = write(seeds, states, torch[:8].cast("Q")), True
+    for _ in range(len(seeds)):
+        # One that the last row drew from has moved on, and may hold a spare normal deviate.
+        if numpy_at[0] or python_at[0] or torch_at[0] or is_first:
+            own.python.gauss_next, spare[0] = None, 0
+            if generator and (is_first or torch_at[0]):
+                generator.manual_seed(0)
+            numpy_at[0], python_at[0], is_first = 0, 0, False
+        yield next(rows)
 
-    def forget(always: bool = False) -> None:
-        """Each may hold a normal deviate from the last row."""
-        own.python.gauss_next, spare[0] = None, 0
-        positions[0][0] = positions[1][0] = 0
-        if generator and (always or positions[2][0]):
-            generator.manual_seed(0)
 
-    forget(always=True)
-    if not payback.python_rows.is_due(len(seeds)):
-        return _written_by_numpy(seeds, states, torch[:8].cast("Q"), forget)
+def _write_by_kernel(
+    seeds: np.ndarray, states: list[memoryview], torch_seed: memoryview
+) -> Iterator[None]:
     from mploader.kernels.twisters import seed_twisters
 
     seeds = seeds.astype(np.uint64)
-    table = np.array([*map(system.address, (seeds, _noise(), torch, *states, *positions))])
-    seed_next = seed_twisters()((forget, system.address(table), table, seeds))
-    return map(seed_next, itertools.repeat(None, len(seeds)))
+    table = np.array([*map(system.address, (seeds, _noise(), torch_seed, *states))])
+    write, address = seed_twisters(), ctypes.c_int64(system.address(table))
+    while True:
+        yield write(address)
 
 
-def _written_by_numpy(
-    seeds: np.ndarray, states: list[memoryview], torch_seed: memoryview, forget: Callable[[], None]
+def _write_by_numpy(
+    seeds: np.ndarray, states: list[memoryview], torch_seed: memoryview
 ) -> Iterator[None]:
     (numpy, python, torch), size = states, _STATE_BYTES
     for start in range(0, len(seeds), _ROWS_AT_ONCE):
@@ -155,7 +163,6 @@ def _written_by_numpy(
         found = stirring.states(_noise(), low, high, _CONSTANTS)
         first, second, third = (words.data.cast("B") for words in found)
         for at, seed in zip(range(0, len(first), size), some.tolist(), strict=True):
-            forget()
             numpy[:], python[:] = first[at : at + size], second[at : at + size]
             torch[:], torch_seed[0] = third[at : at + size], seed
             yield None
