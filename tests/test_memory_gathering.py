@@ -7,7 +7,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 import mploader as ml
-from mploader.blocks import payback, streaming
+from mploader.blocks import gathering, streaming
 
 
 @pytest.mark.parametrize("width", [4, 3000, 20_000])  # inline, on threads, and copied in bulk
@@ -26,7 +26,8 @@ def test_plain_gathers_fork_nothing_and_see_every_change(width):
 
 @pytest.fixture
 def by_the_kernel(monkeypatch):
-    monkeypatch.setattr(payback.gathers, "is_due", lambda rows: True)
+    monkeypatch.setattr(gathering, "KERNEL_TABLE_BYTES", 0)
+    monkeypatch.setattr(gathering, "KERNEL_ROWS", 0)
 
 
 @pytest.mark.parametrize("count", [1, 7, 8, 137, 1003])

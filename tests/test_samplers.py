@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import mploader as ml
-from mploader.blocks import payback
 from mploader.plan import orders
 from mploader.plan.base import OrderSeed
 
@@ -31,8 +30,8 @@ def is_uniform(counts):
 @pytest.mark.parametrize("length", [1, 2, 3, 100, 4096, 4097, 8191, 8192, 65_537, 200_003])
 def test_a_permutation_has_each_row_once_with_or_without_its_kernel(monkeypatch, length):
     order, found = orders.permutation(length, OrderSeed(length)), []
-    for due in (False, True):
-        monkeypatch.setattr(payback.shuffles, "is_due", lambda rows, due=due: due)
+    for shortest in (length + 1, length):
+        monkeypatch.setattr(orders, "KERNEL_LENGTH", shortest)
         found.append(order.rows(np.arange(length)[::-1], 3))
     assert np.array_equal(*found)
     assert np.array_equal(np.sort(found[0]), np.arange(length))

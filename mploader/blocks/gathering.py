@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mploader.blocks import payback
 from mploader.workers import slots, system
 
+# The kernel gains by asking for rows early, so only where they are many and not in cache.
+KERNEL_TABLE_BYTES, KERNEL_ROWS = 2 << 20, 128
 _LONG_ROW_BYTES = 2 << 10  # ``take`` is as quick as the kernel for these
 
 
@@ -17,16 +18,24 @@ def taken(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """``array[indices]`` in C order, and in reused memory. The indices are in range."""
     if array.nbytes < slots.SMALL_BYTES and len(indices) <= len(array):
         return array.take(indices, 0, None, "wrap")  # the quickest mode
-    return take_into(array, indices, slots.empty((len(indices), *array.shape[1:]), array.dtype))
+    out = slots.empty((len(indices), *array.shape[1:]), array.dtype)
+    return _take(array, indices, out, KERNEL_TABLE_BYTES)
 
 
 def take_into(array: np.ndarray, indices: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """As ``taken``, into an array in C order. Returns ``out``."""
+    """Fills and returns ``out``, which is in C order. This is ``taken`` for a ``DataLoader``.
+
+    Its workers would load the kernel again in every epoch, so only a much larger table uses it.
+    """
+    return _take(array, indices, out, 64 * KERNEL_TABLE_BYTES)
+
+
+def _take(array: np.ndarray, indices: np.ndarray, out: np.ndarray, kernel_bytes: int) -> np.ndarray:
     flags = array.flags
     is_plain = flags.c_contiguous and flags.aligned  # or ``take`` would copy all of it first
     gains = out.strides[0] <= _LONG_ROW_BYTES if is_plain else array[:1].flags.c_contiguous
     suits = gains and out.size and not array.dtype.hasobject
-    if suits and payback.gathers.is_due(len(indices) + out.nbytes // 128):
+    if suits and array.nbytes >= kernel_bytes and len(indices) >= KERNEL_ROWS:
         _take_by_kernel(array, np.array(indices, np.int64), out)
     elif is_plain:
         array.take(indices, 0, out, "wrap")  # "raise" copies twice

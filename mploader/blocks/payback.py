@@ -21,5 +21,4 @@ class Payback:
         self._left = 0
 
 
-python_rows, shuffles = Payback(20_000), Payback(2_000_000)
-gathers = Payback(4_000_000)  # every 128 bytes count as another row
+python_rows = Payback(20_000)

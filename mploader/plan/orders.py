@@ -11,7 +11,6 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from mploader.blocks import payback
 from mploader.blocks.draws import scramble, unit_floats
 from mploader.kernels import feistel
 from mploader.plan.base import ENDLESS, OrderSeed
@@ -20,6 +19,7 @@ from mploader.workers import system
 
 T = TypeVar("T")
 _LARGEST_ARRAY = 1 << 12  # up to here, shuffling a whole array is quicker than computing
+KERNEL_LENGTH = 1 << 15  # a shorter shuffle would not win back the time that LLVM takes to load
 _MOST_KEPT_BYTES = 64 << 20
 
 
@@ -162,7 +162,7 @@ class _Feistel(Order):
 
     def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray:
         tables = self.tables(epoch)
-        if payback.shuffles.is_due(len(positions)):
+        if self.length >= KERNEL_LENGTH:
             from mploader.kernels.shuffling import shuffle
 
             rows, table = positions.astype(np.int64), system.address(tables.for_the_kernel)
