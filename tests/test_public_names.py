@@ -17,7 +17,7 @@ import mploader as ml
 
 torch = pytest.importorskip("torch")
 # The packages whose docstrings must name every argument and have examples that run.
-DOCUMENTED = ("mploader.text", "mploader.transforms")
+DOCUMENTED = ("mploader.text", "mploader.transforms", "mploader.vision")
 STUBS = runpy.run_path(str(ROOT / "scripts/stubs.py"))
 
 
@@ -86,7 +86,8 @@ def docstrings_in(package):
                 function = member.fget if isinstance(member, property) else member
                 function = getattr(function, "__func__", function)
                 is_public = key == "__call__" or not key.startswith("_")
-                if is_public and inspect.isfunction(function) and function.__doc__:
+                is_method = inspect.isfunction(function) and function.__name__ == key
+                if is_public and is_method and function.__doc__:
                     found[f"{base.__module__}.{base.__name__}.{key}"] = function.__doc__, function
     return {
         name: (inspect.cleandoc(doc or ""), function) for name, (doc, function) in found.items()

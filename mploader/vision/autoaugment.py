@@ -13,7 +13,12 @@ from mploader.vision.policies import STEPS, Policy
 
 
 class AutoAugmentPolicy(Option):
-    """The dataset that a policy was learnt on."""
+    """The dataset that an ``AutoAugment`` policy was learnt on: ImageNet, CIFAR-10 or SVHN.
+
+    Example:
+        >>> vision.AutoAugment(vision.AutoAugmentPolicy.SVHN)
+        AutoAugment(policy=AutoAugmentPolicy.SVHN)
+    """
 
     IMAGENET, CIFAR10, SVHN = range(3)
 
@@ -57,7 +62,23 @@ _PAIRS = {
 
 
 class AutoAugment(Policy):
-    """Draws one of the ``policy``'s pairs of steps for each image, and runs each by its chance."""
+    """Augments a uint8 image with one of the policies that AutoAugment learnt.
+
+    A policy is 25 pairs of steps, such as a rotation and a change of colour. Each image draws one
+    pair, and runs each of its steps with that step's own probability.
+
+    Args:
+        policy: An ``AutoAugmentPolicy`` or its name.
+        interpolation: The filter of the rotations, shears and shifts: any ``Inter`` but
+            ``ANTIALIAS``.
+        fill_value: The colour of what comes into view: a level from 0 to 255, or (red, green,
+            blue).
+
+    Example:
+        >>> image = np.zeros((32, 32, 3), np.uint8)
+        >>> vision.AutoAugment(vision.AutoAugmentPolicy.CIFAR10)(image).shape
+        (32, 32, 3)
+    """
 
     def __init__(
         self,

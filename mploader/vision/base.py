@@ -26,9 +26,20 @@ Range = float | Sequence[float]
 
 
 class Inter(Option):
-    """How pixels are interpolated. ``NEAREST`` to ``AREA`` are OpenCV's filters.
+    """How pixels are interpolated. Wherever one is taken, so is its name, such as "cubic".
 
-    The others are Pillow's, and but for ``PILNEAREST`` they antialias. ``ANTIALIAS`` is Lanczos.
+    ``NEAREST``, ``LINEAR`` (or ``BILINEAR``), ``CUBIC`` (or ``BICUBIC``) and ``AREA`` are OpenCV's
+    filters. Of those only ``AREA`` antialiases, when both sides shrink.
+
+    ``PILLINEAR``, ``PILCUBIC`` and ``ANTIALIAS`` (Lanczos) are Pillow's, and antialias. Use
+    ``PILLINEAR`` to match torchvision. ``PILNEAREST`` takes the pixel under each centre.
+
+    Example:
+        >>> image = np.uint8([[0, 100]])
+        >>> vision.Resize((1, 4), vision.Inter.NEAREST)(image).tolist()
+        [[0, 0, 100, 100]]
+        >>> vision.Resize((1, 4), vision.Inter.LINEAR)(image).tolist()
+        [[0, 25, 75, 100]]
     """
 
     NEAREST = 0
@@ -49,7 +60,7 @@ _SAVED_INTER = {
 
 
 def integers(name: str, value: Any, counts: Sequence[int], least: int = 0) -> tuple[int, ...]:
-    """One of ``counts`` integers, repeated to the largest count."""
+    """Check that an argument has one of ``counts`` integers, and repeat them to the most."""
     listed = value if isinstance(value, list | tuple) else [value]
     if len(listed) not in counts:
         raise ValueError(f"{name} must be {' or '.join(map(str, counts))} integers, not {value!r}")
@@ -59,7 +70,7 @@ def integers(name: str, value: Any, counts: Sequence[int], least: int = 0) -> tu
 
 
 def colour(name: str, value: Any) -> tuple[int, ...]:
-    """Red, green and blue, from three numbers or one."""
+    """Check a colour argument of three levels or one, and return its red, green and blue."""
     values = integers(name, value, (1, 3))
     checks.integer(name, max(values), 0, 255)
     return values
@@ -68,7 +79,7 @@ def colour(name: str, value: Any) -> tuple[int, ...]:
 def interval(
     name: str, value: Any, least: float = -1e30, most: float = 1e30
 ) -> tuple[float, float]:
-    """A pair of numbers, the smaller first."""
+    """Check that an argument is a pair of numbers with the smaller first, and return it."""
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise TypeError(f"{name} must be a pair (smallest, largest), but it is {value!r}")
     low, high = (checks.number(name, item, least, most) for item in value)
@@ -78,13 +89,13 @@ def interval(
 
 
 def uniforms(draws: Draws, count: int) -> np.ndarray:
-    """(count, rows) floats in [0, 1), at the cost of two draws."""
+    """Return an array (count, rows) of random floats in [0, 1), at the cost of two draws."""
     keys = draws.bits().view(np.int64) + np.arange(count)[:, None]
     return unit_floats(scramble(keys, 0))
 
 
 def sizes_of(column: Column) -> np.ndarray:
-    """The height and width of each image."""
+    """Return the height and width of each image, as an array (rows, 2)."""
     if isinstance(column, Regions):
         return column.sizes
     shape = columns.row_shape(column)
@@ -102,7 +113,7 @@ def not_an_image(shape: Any) -> ValueError:
 
 
 def require_one_size(values: list[Column]) -> None:
-    """Each row's images must be of one size, if they are to share a draw."""
+    """Raise an error if a row's images differ in size, since they could not share a draw."""
     first = sizes_of(values[0])
     for sizes in map(sizes_of, values[1:]):
         for row in np.flatnonzero((sizes != first).any(axis=1)):
@@ -113,22 +124,30 @@ def require_one_size(values: list[Column]) -> None:
 
 
 class OnImages(Transform, abstract=True):
-    """Its ``apply`` is written for a first column of images with their channels last."""
+    """A transform whose ``apply`` is given a first column of images with their channels last."""
 
     forms: Forms = (Form(),)  # of its columns
 
     def but(self, **attributes: Any) -> Self:
-        """A copy with these attributes changed."""
+        """Return a copy with some attributes changed.
+
+        Args:
+            attributes: The new values, by name.
+        """
         twin = copy.copy(self)
         vars(twin).update(attributes)
         return twin
 
     def taking(self, forms: Forms) -> Self:
-        """A copy for columns of these forms."""
+        """Return a copy that is fitted to its input columns.
+
+        Args:
+            forms: What is known of each input column, such as where its channels are.
+        """
         return self.but(forms=tuple(replace(form, moves=(), drops=()) for form in forms))
 
     def move(self) -> Hashable:
-        """Equal for two steps only if they move the pixels of equal images alike."""
+        """Return a key that two steps share only if they move the pixels of equal images alike."""
         if self.random:
             return object()
         arguments = {k: v for k, v in self.arguments().items() if k not in _NOT_GEOMETRY}
@@ -141,7 +160,7 @@ class OnImages(Transform, abstract=True):
 
 
 class ImageTransform(OnImages, UniformTransform, abstract=True):
-    """Takes one column of images or several, which then share each random draw."""
+    """A transform of one column of images, or of several that then share each random draw."""
 
     inputs: ClassVar[int | None] = None
     outputs: ClassVar[int | None] = None
@@ -187,14 +206,24 @@ class ImageTransform(OnImages, UniformTransform, abstract=True):
         return form.role not in ANNOTATIONS or self.moves_pixels
 
     def form_after(self, form: Form, move: Hashable, is_first: bool) -> Form:
-        """That of a column that it has acted on."""
+        """Return what is known of a column after this transform has acted on it.
+
+        Args:
+            form: What was known of the column before.
+            move: The result of ``move``, if this transform moves pixels.
+            is_first: Whether it is the first input column.
+        """
         checked = is_first and self.reads_axes and not self.checks_axes
         if self.gives or (checked and form.layout is Layout.UNKNOWN):
             form = replace(form, layout=self.gives or Layout.LAST)
         return form.moved(move) if self.moves_pixels else form
 
     def is_given(self, layout: Layout) -> bool:
-        """Whether all the columns that it acts on are known to have this layout."""
+        """Whether all the columns that this transform acts on are known to have a layout.
+
+        Args:
+            layout: Where the channels would be.
+        """
         return all(form.layout is layout for form in self.forms if self._acts_on(form))
 
     def act(self, draws: Draws, values: list[Column]) -> list[Column]:
@@ -217,14 +246,19 @@ class ImageTransform(OnImages, UniformTransform, abstract=True):
         return list((dict(enumerate(values)) | dict(zip(forms, results, strict=True))).values())
 
     def _for(self, form: Form) -> ImageTransform:
-        """A mask holds classes, which are never interpolated."""
+        """Return the transform for a column of this form. A mask's classes are not interpolated."""
         if self.moves_pixels and form.role in ANNOTATIONS:
             twin: ImageTransform = self.for_mask(getattr(self, "fill", (0,))[0])
             return twin
         return self
 
     def restored(self, view: View, result: Column) -> Column:
-        """Its ``result`` for the view's images, in the layout that the next step expects."""
+        """Put a result's axes in the layout that the next step expects.
+
+        Args:
+            view: The view that showed the input with its channels last.
+            result: What this transform made of the view's images.
+        """
         return result if self.gives else view.restored(result)
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
@@ -235,22 +269,37 @@ class ImageTransform(OnImages, UniformTransform, abstract=True):
     def together(
         self, draws: Draws, values: list[Column], steps: Sequence[ImageTransform]
     ) -> list[Column]:
-        """Each column through its step, which is this one or its twin for masks, on one draw."""
+        """Transform several columns with the same random draws.
+
+        Args:
+            draws: The source of each row's random numbers.
+            values: The columns of images and masks.
+            steps: The transform for each column: this one, or the result of ``for_mask``.
+        """
         if self.random and self.moves_pixels:
             require_one_size(values)
         seed, pairs = draws.seed(), zip(steps, values, strict=True)
         return [step.column(Draws(draws.tags, seed), images) for step, images in pairs]
 
     def column(self, draws: Draws, images: Column) -> Column:
-        """Transform one column of images, which may differ in size."""
+        """Transform one column of images.
+
+        Args:
+            draws: The source of each row's random numbers.
+            images: The images, which may differ in size.
+        """
         return super().apply(draws, [images])[0]
 
     def for_mask(self, fill: int) -> Any:
-        """The transform that makes a mask follow, with the same draws. None if it stays put."""
+        """Return the transform that moves a mask as this one moves its image, or None if none.
+
+        Args:
+            fill: The class to give the pixels that come from outside the mask.
+        """
         return self.but(fill=(fill,)) if self.moves_pixels else None
 
     def for_pillow(self) -> Self:
-        """The transform as it acts after ``ToPIL``."""
+        """Return this transform as it acts after ``ToPIL``."""
         return self
 
     @classmethod
@@ -266,14 +315,20 @@ class ImageTransform(OnImages, UniformTransform, abstract=True):
 
 
 class BlockTransform(ImageTransform, abstract=True):
-    """Written for an array (images, height, width, channels). Frames of a row share its draws."""
+    """A transform written for one array of images. The frames of a clip share their row's draws."""
 
     def preload(self) -> None:
         opencv()
 
     @abstractmethod
     def images(self, draws: Draws, images: np.ndarray) -> Column:
-        """``images`` is contiguous and may be changed if it is writable."""
+        """Transform images of one size.
+
+        Args:
+            draws: The source of each image's random numbers.
+            images: A contiguous array (images, height, width, channels), which may be changed if it
+                is writable.
+        """
 
     def uniform(self, draws: Draws, *values: Any) -> Column:
         array = np.ascontiguousarray(columns.settle(values[0]))

@@ -25,7 +25,7 @@ from mploader.vision.resizing import RandomResize, RandomResizedCrop, Resize
 
 
 def _tables(column: Column) -> list[np.ndarray]:
-    """Each image's boxes, checked."""
+    """Return each image's boxes as a checked array (boxes, 4 or more)."""
     tables = [np.asarray(boxes) for boxes in columns.rows(column)]
     for row, boxes in enumerate(tables):
         if boxes.ndim == 2 and boxes.shape[1] >= 4 and boxes.dtype.kind in "iuf":
@@ -40,7 +40,10 @@ def _tables(column: Column) -> list[np.ndarray]:
 
 
 def _with_roles(label: str, forms: Forms) -> Forms:
-    """Of an image, its boxes and what else. Any not known as such is taken to fit the image."""
+    """Mark the columns as an image, its boxes, and their masks or entries.
+
+    A column that had no such role before is assumed to line up with the image as it is now.
+    """
     image, boxes = replace(forms[0], role=Role.IMAGE), form_at(forms, 1)
     others = forms[2:] or (Form(),)
     if any(form.role is Role.POINTS for form in forms) or any(f.role is Role.BOXES for f in others):
@@ -82,7 +85,14 @@ class _WithBoxes(ImageTransform):
 
     @abstractmethod
     def mapping(self, draws: Draws, sizes: np.ndarray) -> tuple[Any, Any, Any]:
-        """A scale and then an offset, (y, x) for each image, and the new size if it is a crop."""
+        """Return how coordinates move: a scale, an offset to add after it, and the crop's size.
+
+        The first two are (y, x), for each image or for all. The size is None if nothing is cropped.
+
+        Args:
+            draws: The same random numbers that moved the images.
+            sizes: The images' heights and widths, as an array (images, 2).
+        """
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
         seed, sizes, tables = draws.seed(), sizes_of(values[0]), _tables(values[1])
@@ -131,7 +141,10 @@ class _WithBoxes(ImageTransform):
     def _followed(
         self, tags: np.ndarray, seed: int, column: Column, sizes: np.ndarray, counts: np.ndarray
     ) -> tuple[list[Any], list[bool]]:
-        """A later column's rows with any masks moved, and which are one mask for all boxes."""
+        """Move the masks in a column after the boxes.
+
+        Returns its rows, and for each whether it is one mask for the whole image.
+        """
         rows, whole, masks = columns.rows(column), [], []
         if all(getattr(row, "ndim", 0) < 2 for row in rows):
             return rows, [False] * len(rows)
@@ -163,15 +176,68 @@ class _ResizedBoxes(_WithBoxes, Resize):
 
 
 class ResizeWithBBox(_ResizedBoxes):
-    """``Resize``, of an image and its boxes."""
+    """Scales an image to a new size, and its boxes with it.
+
+    It takes a column of images, then one of boxes as rows of (x, y, width, height, ...) in pixels,
+    and then any masks or columns with an entry for each box. Integer boxes become float32.
+
+    Args:
+        size: The result's (height, width) in pixels. One number is the length of the shorter side,
+            and the image keeps its proportions.
+        interpolation: The filter, an ``Inter`` or its name. ``Inter.PILLINEAR`` antialiases as
+            torchvision does.
+
+    Example:
+        >>> image, boxes = np.zeros((20, 40, 3), np.uint8), np.float32([[4, 2, 10, 8]])
+        >>> image, boxes = vision.ResizeWithBBox(10)(image, boxes)
+        >>> image.shape, boxes.tolist()
+        ((10, 20, 3), [[2.0, 1.0, 5.0, 4.0]])
+    """
 
 
 class RandomResizeWithBBox(_ResizedBoxes, RandomResize):
-    """``RandomResize``, of an image and its boxes."""
+    """Scales an image and its boxes with a random filter: linear, nearest, cubic or area.
+
+    It takes a column of images, then one of boxes as rows of (x, y, width, height, ...) in pixels,
+    and then any masks or columns with an entry for each box. Integer boxes become float32.
+
+    Args:
+        size: The result's (height, width) in pixels. One number is the length of the shorter side,
+            and the image keeps its proportions.
+
+    Example:
+        >>> image, boxes = np.zeros((20, 40, 3), np.uint8), np.float32([[4, 2, 10, 8]])
+        >>> image, boxes = vision.RandomResizeWithBBox(10)(image, boxes)
+        >>> image.shape, boxes.tolist()
+        ((10, 20, 3), [[2.0, 1.0, 5.0, 4.0]])
+    """
 
 
 class RandomResizedCropWithBBox(_WithBoxes, RandomResizedCrop):
-    """``RandomResizedCrop``, of an image and its boxes, which are cut to the window."""
+    """Applies ``RandomResizedCrop`` to an image, and cuts its boxes to the window.
+
+    It takes a column of images, then one of boxes as rows of (x, y, width, height, ...) in pixels,
+    and then any masks or columns with an entry for each box. Integer boxes become float32.
+
+    A box outside the window is dropped with its entries. If it has none, and only four numbers, it
+    stays as four zeros, so that labels in other columns keep their order.
+
+    Args:
+        size: The result's (height, width) in pixels, or one number for a square.
+        scale: The range (least, most) of the window's share of the image's area.
+        ratio: The range (least, most) of the window's width over its height, which is drawn
+            log-uniformly.
+        interpolation: The filter, an ``Inter`` or its name. ``Inter.PILLINEAR`` antialiases as
+            torchvision does.
+        max_attempts: How many windows to draw, from 1 to 1000, in search of one that fits. If none
+            does, the largest middle window within ``ratio`` is kept.
+
+    Example:
+        >>> image, boxes = np.zeros((30, 40, 3), np.uint8), np.float32([[0, 0, 40, 30]])
+        >>> image, boxes = vision.RandomResizedCropWithBBox(16)(image, boxes)
+        >>> image.shape, boxes.tolist()
+        ((16, 16, 3), [[0.0, 0.0, 16.0, 16.0]])
+    """
 
     crops = True
 
@@ -182,7 +248,32 @@ class RandomResizedCropWithBBox(_WithBoxes, RandomResizedCrop):
 
 
 class RandomCropWithBBox(_WithBoxes, RandomCrop):
-    """``RandomCrop``, of an image and its boxes, which are cut to the window."""
+    """Applies ``RandomCrop`` to an image, and cuts its boxes to the window.
+
+    It takes a column of images, then one of boxes as rows of (x, y, width, height, ...) in pixels,
+    and then any masks or columns with an entry for each box. Integer boxes become float32.
+
+    A box outside the window is dropped with its entries. If it has none, and only four numbers, it
+    stays as four zeros, so that labels in other columns keep their order.
+
+    Args:
+        size: The result's (height, width) in pixels, or one number for a square.
+        padding: A margin to add first, in pixels: one number for all sides, (left and right, top
+            and bottom), or (left, top, right, bottom). None adds none.
+        pad_if_needed: Whether an image that is still too small is padded at the bottom and right.
+        fill_value: The colour for ``Border.CONSTANT``: a level from 0 to 255, or (red, green,
+            blue).
+        padding_mode: What to pad with, a ``Border`` or its name.
+
+    Raises:
+        ValueError: When it runs, if the image is too small and ``pad_if_needed`` is not set.
+
+    Example:
+        >>> image, boxes = np.zeros((30, 40, 3), np.uint8), np.float32([[0, 0, 40, 30]])
+        >>> image, boxes, labels = vision.RandomCropWithBBox(16)(image, boxes, [7])
+        >>> image.shape, boxes.tolist(), labels.tolist()
+        ((16, 16, 3), [[0.0, 0.0, 16.0, 16.0]], [7])
+    """
 
     crops = True
 
@@ -202,21 +293,58 @@ class _FlippedBoxes(_WithBoxes):
 
 
 class RandomHorizontalFlipWithBBox(_FlippedBoxes, RandomHorizontalFlip):
-    """``RandomHorizontalFlip``, of an image and its boxes."""
+    """Mirrors some images from left to right, and their boxes with them.
+
+    It takes a column of images, then one of boxes as rows of (x, y, width, height, ...) in pixels,
+    and then any masks or columns with an entry for each box. Integer boxes become float32.
+
+    Args:
+        prob: The probability, from 0 to 1, that an image is changed.
+
+    Example:
+        >>> image, boxes = np.zeros((20, 40, 3), np.uint8), np.float32([[0, 0, 10, 8]])
+        >>> vision.RandomHorizontalFlipWithBBox(prob=1)(image, boxes)[1].tolist()
+        [[30.0, 0.0, 10.0, 8.0]]
+    """
 
     axes = 0, 1
 
 
 class RandomVerticalFlipWithBBox(_FlippedBoxes, RandomVerticalFlip):
-    """``RandomVerticalFlip``, of an image and its boxes."""
+    """Mirrors some images from top to bottom, and their boxes with them.
+
+    It takes a column of images, then one of boxes as rows of (x, y, width, height, ...) in pixels,
+    and then any masks or columns with an entry for each box. Integer boxes become float32.
+
+    Args:
+        prob: The probability, from 0 to 1, that an image is changed.
+
+    Example:
+        >>> image, boxes = np.zeros((20, 40, 3), np.uint8), np.float32([[0, 0, 10, 8]])
+        >>> vision.RandomVerticalFlipWithBBox(prob=1)(image, boxes)[1].tolist()
+        [[0.0, 12.0, 10.0, 8.0]]
+    """
 
     axes = 1, 0
 
 
 class BoundingBoxAugment(OnImages):
-    """Runs ``transform`` on the inside of each box with probability ``ratio``.
+    """Runs a transform on the insides of some of an image's boxes.
 
-    A result of another size is scaled to fit. Where boxes overlap, the later works on the earlier.
+    It takes two columns: the image, and its boxes as rows of (x, y, width, height) in pixels. The
+    boxes are unchanged. Where they overlap, the later one works on the result of the earlier.
+
+    Args:
+        transform: A transform or function of an image. A result of another size is scaled to fit.
+        ratio: The probability, from 0 to 1, that a box is changed.
+
+    Raises:
+        ValueError: When it runs, if ``transform`` changes the dtype or the number of channels.
+
+    Example:
+        >>> augment = vision.BoundingBoxAugment(vision.Invert(), ratio=1)
+        >>> augment(np.uint8([[0, 0, 0, 0]]), np.float32([[1, 0, 2, 1]]))[0].tolist()
+        [[0, 255, 255, 0]]
     """
 
     random = True

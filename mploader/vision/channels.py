@@ -18,7 +18,14 @@ from mploader.workers import slots
 
 
 class ConvertMode(Option):
-    """OpenCV's conversions between grey, RGB and BGR, with alpha or without."""
+    """The conversions of ``ConvertColor`` between grey, RGB and BGR, by OpenCV's names.
+
+    A name is ``COLOR_``, the order of the channels before, ``2``, and the order after. A is alpha.
+
+    Example:
+        >>> vision.ConvertColor(vision.ConvertMode.COLOR_RGB2RGBA)(np.uint8([[[1, 2, 3]]])).tolist()
+        [[[1, 2, 3, 255]]]
+    """
 
     COLOR_BGR2BGRA = COLOR_RGB2RGBA = 0
     COLOR_BGRA2BGR = COLOR_RGBA2RGB = 1
@@ -42,7 +49,19 @@ class _Converting(BlockTransform):
 
 
 class ConvertColor(_Converting):
-    """Converts uint8, uint16 or float32 images. A grey result has no channel axis."""
+    """Converts an image between grey, RGB and BGR. A grey result has no channel axis.
+
+    Args:
+        convert_mode: A ``ConvertMode`` or its name.
+
+    Raises:
+        ValueError: When it runs, if the image is not uint8, uint16 or float32, or does not have the
+            number of channels that the mode converts from.
+
+    Example:
+        >>> vision.ConvertColor(vision.ConvertMode.COLOR_BGR2RGB)(np.uint8([[[1, 2, 3]]])).tolist()
+        [[[3, 2, 1]]]
+    """
 
     def __init__(self, convert_mode: ConvertMode) -> None:
         self.mode = ConvertMode(convert_mode)
@@ -66,7 +85,15 @@ class ConvertColor(_Converting):
 
 
 class Grayscale(_Converting):
-    """Gives the image's grey in 1 channel or 3."""
+    """Turns an RGB image grey, as ``0.299 * red + 0.587 * green + 0.114 * blue``.
+
+    Args:
+        num_output_channels: 1, or 3 to repeat the grey in three channels.
+
+    Example:
+        >>> vision.Grayscale()(np.uint8([[[255, 0, 0]]])).tolist()
+        [[[76]]]
+    """
 
     def __init__(self, num_output_channels: int = 1) -> None:
         self.channels = checks.choice("num_output_channels", num_output_channels, (1, 3))

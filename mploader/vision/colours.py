@@ -22,7 +22,13 @@ from mploader.workers import slots
 class _Recolouring(BlockTransform):
     @abstractmethod
     def edit(self, draws: Draws, images: Iterable[np.ndarray]) -> None:
-        """Change the images in place, going through all of them."""
+        """Change the images in place.
+
+        Args:
+            draws: The source of each image's random numbers.
+            images: Contiguous uint8 images. Every one must be taken from the iterable, even if it
+                is not changed, since taking it may be what copies it to the result.
+        """
 
     def preload(self) -> None:
         draws = Draws(np.arange(64).reshape(-1, 2), 0)
@@ -61,7 +67,11 @@ class _Tone(_Recolouring):
     prob = 1.0
 
     def amounts(self, draws: Draws) -> Iterable[Any]:
-        """What to give ``change`` for each image."""
+        """Return the amount to pass to ``change`` for each image.
+
+        Args:
+            draws: The source of each image's random numbers.
+        """
         return itertools.repeat(self.amount)
 
     def edit(self, draws: Draws, images: Iterable[np.ndarray]) -> None:
@@ -81,33 +91,69 @@ class _Sometimes(_Tone):
 
 
 class Invert(_Tone):
-    """Gives ``255 - image``."""
+    """Turns a uint8 image into its negative, ``255 - image``.
+
+    Example:
+        >>> vision.Invert()(np.uint8([[0, 55, 255]])).tolist()
+        [[255, 200, 0]]
+    """
 
     change = tones.invert
 
 
 class RandomInvert(_Sometimes):
-    """``Invert`` with probability ``prob``."""
+    """Turns some uint8 images into their negatives, ``255 - image``.
+
+    Args:
+        prob: The probability, from 0 to 1, that an image is changed.
+
+    Example:
+        >>> vision.RandomInvert(prob=1)(np.uint8([[0, 55, 255]])).tolist()
+        [[255, 200, 0]]
+    """
 
     change = tones.invert
 
 
 class Equalize(_Tone):
-    """Flattens each channel's histogram."""
+    """Spreads the levels of a uint8 image so that each channel's histogram is flat.
+
+    Example:
+        >>> image = np.uint8([[10, 11, 12, 13]]).repeat(255, axis=0)
+        >>> vision.Equalize()(image)[0].tolist()
+        [0, 85, 170, 255]
+    """
 
     change = tones.equalize
 
 
 class RandomEqualize(_Sometimes):
-    """``Equalize`` with probability ``prob``."""
+    """Applies ``Equalize``, which flattens each channel's histogram, to some uint8 images.
+
+    Args:
+        prob: The probability, from 0 to 1, that an image is changed.
+
+    Example:
+        >>> image = np.uint8([[10, 11, 12, 13]]).repeat(255, axis=0)
+        >>> vision.RandomEqualize(prob=1)(image)[0].tolist()
+        [0, 85, 170, 255]
+    """
 
     change = tones.equalize
 
 
 class AutoContrast(_Tone):
-    """Stretches each channel to span 0 to 255.
+    """Stretches each channel of a uint8 image so that its levels span 0 to 255.
 
-    The levels ``ignore``, and ``cutoff`` percent of the pixels at each end, are left out of count.
+    Args:
+        cutoff: The percentage, from 0 to 50, of the darkest pixels and of the lightest that is left
+            out in finding the range.
+        ignore: A level from 0 to 255, or a list of them, that is left out too, such as the
+            background's.
+
+    Example:
+        >>> vision.AutoContrast()(np.uint8([[100, 110, 151]])).tolist()
+        [[0, 50, 255]]
     """
 
     change = tones.stretch
@@ -119,7 +165,19 @@ class AutoContrast(_Tone):
 
 
 class RandomAutoContrast(AutoContrast):
-    """``AutoContrast`` with probability ``prob``."""
+    """Applies ``AutoContrast``, which stretches each channel to 0 to 255, to some uint8 images.
+
+    Args:
+        cutoff: The percentage, from 0 to 50, of the darkest pixels and of the lightest that is left
+            out in finding the range.
+        ignore: A level from 0 to 255, or a list of them, that is left out too, such as the
+            background's.
+        prob: The probability, from 0 to 1, that an image is changed.
+
+    Example:
+        >>> vision.RandomAutoContrast(prob=1)(np.uint8([[100, 110, 151]])).tolist()
+        [[0, 50, 255]]
+    """
 
     random = True
 
@@ -129,7 +187,15 @@ class RandomAutoContrast(AutoContrast):
 
 
 class Posterize(_Tone):
-    """Keeps the highest ``bits`` of each value."""
+    """Reduces the number of levels in a uint8 image, by clearing the low bits of each value.
+
+    Args:
+        bits: The number of high bits to keep, from 0 to 8.
+
+    Example:
+        >>> vision.Posterize(2)(np.uint8([[63, 100, 255]])).tolist()
+        [[0, 64, 192]]
+    """
 
     change = tones.posterize
 
@@ -138,7 +204,17 @@ class Posterize(_Tone):
 
 
 class RandomPosterize(_Tone):
-    """``Posterize`` to a number of bits drawn from the inclusive range ``bits``."""
+    """Clears the low bits of each value in a uint8 image, keeping a random number of high ones.
+
+    Args:
+        bits: The inclusive range (least, most) of the bits to keep, from 1 to 8, or one number. The
+            default keeps all.
+
+    Example:
+        >>> posterize = vision.RandomPosterize((1, 2))
+        >>> sorted({posterize(np.uint8([[255]])).item() for _ in range(50)})
+        [128, 192]
+    """
 
     change, random = tones.posterize, True
     saved_names: ClassVar = {"bit_range": "bits"}
@@ -155,7 +231,16 @@ def _solarized(low: float, high: float) -> tuple[int, int]:
 
 
 class Solarize(_Tone):
-    """Inverts the values from ``threshold`` up, or those in the inclusive range (low, high)."""
+    """Inverts the values of a uint8 image that lie in a range.
+
+    Args:
+        threshold: The inclusive range (low, high), from 0 to 255. One number, or two equal ones,
+            means from there up.
+
+    Example:
+        >>> vision.Solarize(128)(np.uint8([[100, 200]])).tolist()
+        [[100, 55]]
+    """
 
     change = tones.solarize
 
@@ -165,7 +250,16 @@ class Solarize(_Tone):
 
 
 class RandomSolarize(_Tone):
-    """``Solarize`` between two levels drawn from the inclusive range ``threshold``."""
+    """Inverts the values of a uint8 image that lie between two random levels.
+
+    Args:
+        threshold: The inclusive range (low, high), from 0 to 255, that both levels are drawn from.
+            If they are equal, the values from there up are inverted.
+
+    Example:
+        >>> vision.RandomSolarize((200, 200))(np.uint8([[100, 250]])).tolist()
+        [[100, 5]]
+    """
 
     change, random = tones.solarize, True
 
@@ -178,7 +272,15 @@ class RandomSolarize(_Tone):
 
 
 class AdjustBrightness(_Tone):
-    """Multiplies by the factor."""
+    """Multiplies a uint8 image by a factor, and clips the result at 255.
+
+    Args:
+        brightness_factor: At least 0. With 0 the image is black, and with 1 it is unchanged.
+
+    Example:
+        >>> vision.AdjustBrightness(2)(np.uint8([[50, 200]])).tolist()
+        [[100, 255]]
+    """
 
     change = tones.brightness
 
@@ -187,7 +289,15 @@ class AdjustBrightness(_Tone):
 
 
 class AdjustContrast(_Tone):
-    """A factor of 0 gives the image's mean grey, and 1 the image itself."""
+    """Scales the distance of each value in a uint8 image from the image's mean grey.
+
+    Args:
+        contrast_factor: At least 0. With 0 the image is plain grey, and with 1 it is unchanged.
+
+    Example:
+        >>> vision.AdjustContrast(2)(np.uint8([[90, 110]])).tolist()
+        [[80, 120]]
+    """
 
     change = tones.contrast
 
@@ -196,7 +306,16 @@ class AdjustContrast(_Tone):
 
 
 class AdjustSaturation(_Tone):
-    """A factor of 0 gives the image in grey, and 1 the image itself."""
+    """Makes the colours of a uint8 RGB image weaker or stronger. A grey image is unchanged.
+
+    Args:
+        saturation_factor: At least 0. With 0 the image is in shades of grey, and with 1 it is
+            unchanged.
+
+    Example:
+        >>> vision.AdjustSaturation(0)(np.uint8([[[255, 0, 0]]])).tolist()
+        [[[76, 76, 76]]]
+    """
 
     change = tones.saturation
 
@@ -205,7 +324,15 @@ class AdjustSaturation(_Tone):
 
 
 class AdjustHue(_Tone):
-    """Moves each hue round the colour wheel, by -0.5 to 0.5 of a turn."""
+    """Moves each colour of a uint8 RGB image round the colour wheel. A grey image is unchanged.
+
+    Args:
+        hue_factor: The share of a turn, from -0.5 to 0.5. A third of a turn takes red to green.
+
+    Example:
+        >>> vision.AdjustHue(1 / 3)(np.uint8([[[255, 0, 0]]])).tolist()
+        [[[0, 255, 0]]]
+    """
 
     change = tones.hue
 
@@ -214,7 +341,16 @@ class AdjustHue(_Tone):
 
 
 class AdjustGamma(_Tone):
-    """Gives ``255 * gain * (image / 255) ** gamma``."""
+    """Applies gamma correction to a uint8 image: ``255 * gain * (image / 255) ** gamma``.
+
+    Args:
+        gamma: The power, at least 0. Above 1 it darkens the image, and below 1 it lightens it.
+        gain: The factor, at least 0. The result is clipped at 255.
+
+    Example:
+        >>> vision.AdjustGamma(2)(np.uint8([[0, 128, 255]])).tolist()
+        [[0, 64, 255]]
+    """
 
     change = tones.gamma
 
@@ -223,7 +359,17 @@ class AdjustGamma(_Tone):
 
 
 class AdjustSharpness(_Tone):
-    """A factor of 0 gives a smoothed image, 1 the image itself, and more a sharper one."""
+    """Blurs or sharpens a uint8 image. Its outermost pixels are unchanged.
+
+    Args:
+        sharpness_factor: At least 0. With 0 the image is smoothed, with 1 it is unchanged, and with
+            more it is sharper.
+
+    Example:
+        >>> dot = np.uint8([[0, 0, 0], [0, 130, 0], [0, 0, 0]])
+        >>> vision.AdjustSharpness(2)(dot)[1].tolist()
+        [0, 210, 0]
+    """
 
     change = tones.sharpness
 
@@ -232,7 +378,18 @@ class AdjustSharpness(_Tone):
 
 
 class RandomAdjustSharpness(_Sometimes):
-    """``AdjustSharpness`` by ``degree``, with probability ``prob``."""
+    """Blurs or sharpens some uint8 images by a fixed factor, as ``AdjustSharpness`` does.
+
+    Args:
+        degree: At least 0. With 0 the image is smoothed, with 1 it is unchanged, and with more it
+            is sharper.
+        prob: The probability, from 0 to 1, that an image is changed.
+
+    Example:
+        >>> dot = np.uint8([[0, 0, 0], [0, 130, 0], [0, 0, 0]])
+        >>> vision.RandomAdjustSharpness(2, prob=1)(dot)[1].tolist()
+        [0, 210, 0]
+    """
 
     change = tones.sharpness
 
@@ -252,19 +409,46 @@ class _ByDegrees(_Tone):
 
 
 class RandomColor(_ByDegrees):
-    """``AdjustSaturation`` by a factor drawn from the range ``degrees``."""
+    """Changes the saturation of a uint8 image by a random factor, as ``AdjustSaturation`` does.
+
+    Args:
+        degrees: The range (least, most) of the factor, which is at least 0. With 0 the image is in
+            shades of grey, and with 1 it is unchanged.
+
+    Example:
+        >>> vision.RandomColor((0, 0.001))(np.uint8([[[255, 0, 0]]])).tolist()
+        [[[76, 76, 76]]]
+    """
 
     change = tones.saturation
 
 
 class RandomSharpness(_ByDegrees):
-    """``AdjustSharpness`` by a factor drawn from the range ``degrees``."""
+    """Blurs or sharpens a uint8 image by a random factor, as ``AdjustSharpness`` does.
+
+    Args:
+        degrees: The range (least, most) of the factor, which is at least 0. With 0 the image is
+            smoothed, with 1 it is unchanged, and with more it is sharper.
+
+    Example:
+        >>> dot = np.uint8([[0, 0, 0], [0, 130, 0], [0, 0, 0]])
+        >>> vision.RandomSharpness((3, 4))(dot)[1].tolist()
+        [0, 255, 0]
+    """
 
     change = tones.sharpness
 
 
 class RandomGrayscale(_Sometimes):
-    """With probability ``prob``, gives every channel the image's grey."""
+    """Turns some uint8 RGB images grey. They keep their three channels.
+
+    Args:
+        prob: The probability, from 0 to 1, that an image is changed.
+
+    Example:
+        >>> vision.RandomGrayscale(prob=1)(np.uint8([[[255, 0, 0]]])).tolist()
+        [[[76, 76, 76]]]
+    """
 
     change = tones.grey
 
@@ -273,9 +457,23 @@ class RandomGrayscale(_Sometimes):
 
 
 class RandomColorAdjust(_Recolouring):
-    """Adjusts four things in a random order, each by a factor drawn from its range.
+    """Changes a uint8 image's brightness, contrast, saturation and hue by random amounts.
 
-    One number is the distance on either side of 1, or for ``hue`` of 0.
+    It is torchvision's ``ColorJitter``. The four are changed in a random order, and by default each
+    is left as it is.
+
+    Args:
+        brightness: The range (least, most) of ``AdjustBrightness``'s factor. One number ``x`` means
+            ``(max(0, 1 - x), 1 + x)``.
+        contrast: The same, for ``AdjustContrast``.
+        saturation: The same, for ``AdjustSaturation``.
+        hue: The range of ``AdjustHue``'s share of a turn, from -0.5 to 0.5. One number ``x`` means
+            ``(-x, x)``.
+
+    Example:
+        >>> jitter = vision.RandomColorAdjust(brightness=0.1)
+        >>> sorted({jitter(np.uint8([[10]])).item() for _ in range(100)})
+        [9, 10, 11]
     """
 
     random = True
@@ -306,7 +504,19 @@ class RandomColorAdjust(_Recolouring):
 
 
 class RandomLighting(_Tone):
-    """AlexNet's noise: a shift along each of ImageNet's principal colours, ``alpha`` in spread."""
+    """Adds AlexNet's lighting noise to a uint8 RGB image.
+
+    All pixels get the same random shift along each principal component of ImageNet's colours.
+
+    Args:
+        alpha: The standard deviation of each shift, as a multiple of its component's eigenvalue.
+            AlexNet used 0.1, and 0 leaves the image as it is.
+
+    Example:
+        >>> lit = vision.RandomLighting(0.1)(np.full((2, 2, 3), 128, np.uint8))
+        >>> lit.shape, bool((lit == lit[0, 0]).all())
+        ((2, 2, 3), True)
+    """
 
     random = True
     change = tones.shift

@@ -28,7 +28,7 @@ _BUFFERS = (bytes, bytearray, memoryview)
 
 
 class PillowImages(Virtual):
-    """Arrays that a Python function is given as Pillow's images."""
+    """A column of arrays that become Pillow's images when a Python function is given them."""
 
     def __init__(self, images: Column) -> None:
         self.images, self.row_shape = images, columns.row_shape(images)
@@ -63,9 +63,9 @@ class _Conversion(ImageTransform):
 
 
 def _on_pillow(steps: list[Transform], held: bool = False) -> tuple[list[Transform], bool]:
-    """``steps`` as they act on Pillow's images, and whether their results are still such.
+    """Return ``steps`` as they act on Pillow's images, and whether their results are still such.
 
-    ``held`` says that the first is given them already, and not the arrays that stand for them.
+    ``held`` says that the first step's input is a ``PillowImages`` column already.
     """
     adapted: list[Transform] = []
     for number, step in enumerate(steps):
@@ -87,10 +87,27 @@ def _on_pillow(steps: list[Transform], held: bool = False) -> tuple[list[Transfo
 
 
 class Decode(_Conversion):
-    """Decodes JPEG, PNG, BMP, GIF, TIFF, WebP, PPM, AVIF or JPEG 2000 bytes to uint8 RGB.
+    """Decodes the bytes of an image file, by default to uint8 RGB of shape (height, width, 3).
 
-    Alpha is dropped, and EXIF orientation is ignored unless ``apply_exif``. ``mode`` may also be
-    "L" for grey, or "stored" for the file's own values, such as the class numbers of a mask.
+    It reads JPEG, PNG, BMP, GIF, TIFF, WebP, PPM, AVIF and JPEG 2000, which it tells by their
+    content. Alpha is dropped. If a crop follows, only that part of a JPEG is decoded.
+
+    Args:
+        to_pil: Whether later steps act as after ``ToPIL``, so that a function gets Pillow's images.
+        apply_exif: Whether to turn the image upright as its EXIF orientation says.
+        mode: "RGB", "L" for grey, or "stored" for the file's own values, such as a mask's class
+            numbers, 16 bits or alpha.
+
+    Raises:
+        TypeError: When it runs, if a row is not ``bytes`` or a uint8 vector.
+        ValueError: When it runs, if the file is damaged, too large or in no known format.
+
+    Example:
+        >>> from PIL import Image
+        >>> Image.new("RGB", (3, 2), "red").save("red.bmp")
+        >>> image = vision.Decode()(np.fromfile("red.bmp", np.uint8))
+        >>> image.shape, image[0, 0].tolist()
+        ((2, 3, 3), [255, 0, 0])
     """
 
     reads_axes, gives = False, Layout.LAST
@@ -102,14 +119,24 @@ class Decode(_Conversion):
         self._index: ScanIndex | None = ScanIndex()
 
     def preload(self) -> None:
-        """Load the decoders, and share the index of JPEG files with workers that start later."""
+        """Load the decoders, and share the index of JPEG files with workers that start later.
+
+        A pipeline does this itself. Call it once if your own ``__getitem__`` calls this object.
+        """
         require("PIL.Image", "vision").init()
         album.preload()
         if self._index is not None:
             self._index.open()
 
     def __call__(self, *values: Any) -> Any:
-        """One whole image is not worth loading the JPEG kernels for, unless after ``preload``."""
+        """Decode one file outside a pipeline.
+
+        Unless ``preload`` has been called it uses libjpeg-turbo, which is quicker to load than the
+        JPEG kernels and gives the same pixels.
+
+        Args:
+            values: The file's contents, as ``bytes`` or a uint8 vector.
+        """
         return Transform.__call__(self if self._index else self.but(_index=None), *values)
 
     def followed_by(self, steps: list[Transform]) -> list[Transform]:
@@ -156,7 +183,16 @@ def _file_bytes(value: Any) -> np.ndarray:
 
 
 class ToPIL(_Conversion):
-    """The later steps of its list work as on Pillow's images, and a function is given those."""
+    """Makes the later steps of its list work as they would on Pillow's images.
+
+    Resizes then use Pillow's filters, and the next function of your own is given a
+    ``PIL.Image.Image``. Iterators still give arrays.
+
+    Example:
+        >>> steps = transforms.Compose([vision.ToPIL(), lambda image: image.size])
+        >>> [int(side) for side in steps(np.zeros((2, 5, 3), np.uint8))]
+        [5, 2]
+    """
 
     keeps_pillow = False  # it sees to the steps after it itself
     gives = Layout.LAST
@@ -172,7 +208,13 @@ class ToPIL(_Conversion):
 
 
 class ToNumpy(_Conversion):
-    """Gives arrays for Pillow's images."""
+    """Ends the effect of ``ToPIL``, so that later steps are given arrays again.
+
+    Example:
+        >>> steps = transforms.Compose([vision.ToPIL(), vision.ToNumpy(), lambda image: image.size])
+        >>> int(steps(np.zeros((2, 5, 3), np.uint8)))
+        30
+    """
 
     keeps_pillow = reads_axes = False
 

@@ -24,11 +24,20 @@ class _Blotting(ImageTransform):
 
     @abstractmethod
     def channels_first(self, shape: tuple[int, ...]) -> bool:
-        """Whether an image of this shape has its channels first."""
+        """Whether an image has its channels first, where no earlier step shows that.
+
+        Args:
+            shape: The sizes of its last three axes.
+        """
 
     @abstractmethod
     def blot(self, draws: Draws, images: np.ndarray) -> None:
-        """``images`` is a view (rows, ..., height, width, channels)."""
+        """Overwrite the rectangles in place.
+
+        Args:
+            draws: The source of each image's random numbers.
+            images: A view of shape (rows, ..., height, width, channels).
+        """
 
     def uniform(self, draws: Draws, *values: Any) -> Column:
         array = np.require(columns.settle(values[0]), requirements="W")
@@ -47,7 +56,20 @@ def _looks_planar(shape: tuple[int, ...]) -> bool:
 
 
 class CutOut(_Blotting):
-    """Sets to zero ``num_patches`` squares of side ``length``, each centred on a random pixel."""
+    """Sets random squares of an image to zero.
+
+    Each is centred on a random pixel, so it may lie partly outside the image.
+
+    Args:
+        length: The side of each square, in pixels.
+        num_patches: The number of squares, which may overlap.
+        is_hwc: Whether the channels are last. After ``ToTensor`` or ``HWC2CHW`` they are known to
+            be first, whatever this says.
+
+    Example:
+        >>> int((vision.CutOut(1)(np.ones((8, 8), np.uint8)) == 0).sum())
+        1
+    """
 
     def __init__(self, length: int, num_patches: int = 1, is_hwc: bool = True) -> None:
         self.length = checks.integer("length", length, 1)
@@ -76,12 +98,26 @@ class CutOut(_Blotting):
 
 
 class RandomErasing(_Blotting):
-    """With probability ``prob``, sets a rectangle to ``value``: numbers, or "random" noise.
+    """Overwrites a random rectangle in some images.
 
-    Its share of the area is uniform in ``scale``, and its width over its height log-uniform in
-    ``ratio``. Where no earlier step shows where the channels are, they come first, unless only
-    the last axis is short enough to hold them.
-    ``inplace`` lets a direct call change the caller's array; a pipeline never needs a copy.
+    Where no earlier step shows where the channels are, they are taken to be first, unless only the
+    last axis is short enough to hold them.
+
+    Args:
+        prob: The probability, from 0 to 1, that an image is changed.
+        scale: The range (least, most) of the rectangle's share of the area, from 0 to 1.
+        ratio: The range (least, most) of its width over its height, which is drawn log-uniformly.
+        value: What to write: a number, one for each channel, or "random" for noise. The noise is
+            standard normal in a float image, and uniform from 0 to 255 in any other.
+        inplace: Whether a direct call changes the caller's array. It makes no difference in a
+            pipeline.
+        max_attempts: How many rectangles to draw, from 1 to 1000, in search of one that fits. If
+            none does, the image is unchanged.
+
+    Example:
+        >>> erase = vision.RandomErasing(prob=1, scale=(0.25, 0.25), ratio=(1, 1))
+        >>> int((erase(np.ones((8, 8), np.uint8)) == 0).sum())
+        16
     """
 
     def __init__(
@@ -142,7 +178,19 @@ class RandomErasing(_Blotting):
 
 
 class Erase(RandomErasing):
-    """Sets one rectangle to ``value``: a number, or one for each channel."""
+    """Overwrites one fixed rectangle of an image. Any part of it outside the image is ignored.
+
+    Args:
+        top, left: The rectangle's first row and column.
+        height, width: Its size in pixels.
+        value: What to write: a number, or one for each channel.
+        inplace: Whether a direct call changes the caller's array. It makes no difference in a
+            pipeline.
+
+    Example:
+        >>> vision.Erase(0, 1, 1, 2, value=9)(np.uint8([[1, 2, 3], [4, 5, 6]])).tolist()
+        [[1, 9, 9], [4, 5, 6]]
+    """
 
     random, reads_axes = False, True
 
@@ -171,7 +219,7 @@ class Erase(RandomErasing):
 
 
 def _noise(seed: int, like: np.ndarray) -> np.ndarray:
-    """Standard normal for floats, and otherwise uniform from 0 to 255."""
+    """Return noise shaped as ``like``: standard normal for floats, or else uniform in 0 to 255."""
     generator = np.random.default_rng(seed)
     if like.dtype.kind == "f":
         return generator.standard_normal(like.shape, np.float32)

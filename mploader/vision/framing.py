@@ -23,7 +23,19 @@ from mploader.vision.fused import PixelTransform
 
 
 class Border(Option):
-    """Padding is one colour, the edge pixel, or a mirror image without or with the edge."""
+    """What an image is padded with.
+
+    ``CONSTANT`` is one colour, and ``EDGE`` repeats the outermost pixel. ``REFLECT`` mirrors the
+    image without repeating that pixel, and ``SYMMETRIC`` mirrors it with it.
+
+    Example:
+        >>> for border in vision.Border:
+        ...     print(border.name, vision.Pad((2, 0), padding_mode=border)(np.uint8([[1, 2, 3]])))
+        CONSTANT [[0 0 1 2 3 0 0]]
+        EDGE [[1 1 1 2 3 3 3]]
+        REFLECT [[3 2 1 2 3 2 1]]
+        SYMMETRIC [[2 1 1 2 3 3 2]]
+    """
 
     CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
 
@@ -34,7 +46,19 @@ class _Framing(PixelTransform):
 
 
 class Pad(_Framing):
-    """Pads by one number, (left and right, top and bottom), or (left, top, right, bottom)."""
+    """Adds a margin round an image.
+
+    Args:
+        padding: The margin in pixels: one number for all sides, (left and right, top and bottom),
+            or (left, top, right, bottom).
+        fill_value: The colour for ``Border.CONSTANT``: a level from 0 to 255, or (red, green,
+            blue).
+        padding_mode: What to pad with, a ``Border`` or its name.
+
+    Example:
+        >>> vision.Pad((1, 0, 2, 0), fill_value=9)(np.uint8([[1, 2]])).tolist()
+        [[9, 1, 2, 9, 9]]
+    """
 
     def __init__(
         self, padding: Size, fill_value: Size = 0, padding_mode: Border = Border.CONSTANT
@@ -48,7 +72,23 @@ class Pad(_Framing):
 
 
 class PadToSize(Pad):
-    """Pads to ``size``, with the image in the middle or at the ``offset`` (top, left)."""
+    """Pads an image to a fixed size.
+
+    Args:
+        size: The result's (height, width) in pixels, or one number for a square.
+        offset: Where the image's corner goes: (top, left), or one number for both. None puts the
+            image in the middle.
+        fill_value: The colour for ``Border.CONSTANT``: a level from 0 to 255, or (red, green,
+            blue).
+        padding_mode: What to pad with, a ``Border`` or its name.
+
+    Raises:
+        ValueError: When it runs, if the image does not fit.
+
+    Example:
+        >>> vision.PadToSize((2, 3), offset=0)(np.uint8([[1, 2]])).tolist()
+        [[1, 2, 0], [0, 0, 0]]
+    """
 
     def __init__(
         self,
@@ -82,10 +122,19 @@ class _Cropping(_Framing):
 
     @abstractmethod
     def corner(self, draws: Draws, height: Any, width: Any) -> tuple[Any, Any]:
-        """The top and left, in images of that size: numbers, or one for each."""
+        """Return the crop's top and left, each as a number or an array with one for each image.
+
+        Args:
+            draws: The source of each image's random numbers.
+            height, width: The size of the padded images, as numbers or as such arrays.
+        """
 
     def padded(self, images: Pixels) -> Pixels:
-        """The images as they are just before the crop."""
+        """Return the images with any padding that comes before the crop.
+
+        Args:
+            images: The images as they arrive.
+        """
         return images
 
     def column(self, draws: Draws, images: Column) -> Column:
@@ -111,9 +160,24 @@ class _Cropping(_Framing):
 
 
 class RandomCrop(_Cropping):
-    """Pads as ``Pad`` does, then keeps a random window of ``size``: a side, or (height, width).
+    """Keeps a window of an image at a random place, after any padding.
 
-    With ``pad_if_needed``, an image that is still too small is padded at the bottom and right.
+    Args:
+        size: The result's (height, width) in pixels, or one number for a square.
+        padding: A margin to add first, in pixels: one number for all sides, (left and right, top
+            and bottom), or (left, top, right, bottom). None adds none.
+        pad_if_needed: Whether an image that is still too small is padded at the bottom and right.
+        fill_value: The colour for ``Border.CONSTANT``: a level from 0 to 255, or (red, green,
+            blue).
+        padding_mode: What to pad with, a ``Border`` or its name.
+
+    Raises:
+        ValueError: When it runs, if the image is too small and ``pad_if_needed`` is not set.
+
+    Example:
+        >>> crop = vision.RandomCrop((1, 2))
+        >>> sorted({str(crop(np.uint8([[1, 2, 3]]))) for _ in range(50)})
+        ['[[1 2]]', '[[2 3]]']
     """
 
     random = True
@@ -143,7 +207,15 @@ class RandomCrop(_Cropping):
 
 
 class CenterCrop(_Cropping):
-    """Keeps the middle ``size`` pixels. A smaller image is padded with zeros."""
+    """Keeps the middle of an image. One that is too small is padded with zeros.
+
+    Args:
+        size: The result's (height, width) in pixels, or one number for a square.
+
+    Example:
+        >>> vision.CenterCrop((1, 2))(np.uint8([[1, 2, 3, 4]])).tolist()
+        [[2, 3]]
+    """
 
     def __init__(self, size: Size) -> None:
         self.height, self.width = integers("size", size, (1, 2), 1)
@@ -158,7 +230,19 @@ class CenterCrop(_Cropping):
 
 
 class Crop(_Cropping):
-    """Keeps ``size`` pixels from ``coordinates``, which are (top, left)."""
+    """Keeps a fixed window of an image.
+
+    Args:
+        coordinates: The window's first row and column, (top, left).
+        size: The result's (height, width) in pixels, or one number for a square.
+
+    Raises:
+        ValueError: When it runs, if the window reaches outside the image.
+
+    Example:
+        >>> vision.Crop((1, 0), (1, 2))(np.uint8([[1, 2, 3], [4, 5, 6]])).tolist()
+        [[4, 5]]
+    """
 
     def __init__(self, coordinates: Sequence[int], size: Size) -> None:
         self.top, self.left = integers("coordinates", coordinates, (2,))
@@ -186,7 +270,19 @@ class _Corner(_Cropping):
 
 
 class FiveCrop(OnImages):
-    """Gives five columns of ``size``: the top corners, the bottom corners, and the middle."""
+    """Gives five columns: the top left, top right, bottom left, bottom right and middle crops.
+
+    Args:
+        size: Each crop's (height, width) in pixels, or one number for a square.
+
+    Raises:
+        ValueError: When it runs, if the image is smaller than that.
+
+    Example:
+        >>> image = np.uint8([[1, 2, 3], [4, 5, 6], [7, 8, 9]])
+        >>> [crop.item() for crop in vision.FiveCrop(1)(image)]
+        [1, 3, 7, 9, 5]
+    """
 
     outputs: ClassVar[int] = 5
 
@@ -212,7 +308,20 @@ class FiveCrop(OnImages):
 
 
 class TenCrop(FiveCrop):
-    """Gives ``FiveCrop``'s columns, and then those of the flipped image."""
+    """Gives ten columns: ``FiveCrop``'s of the image, and then those of the flipped image.
+
+    Args:
+        size: Each crop's (height, width) in pixels, or one number for a square.
+        use_vertical_flip: Whether the flip swaps top and bottom. If not, it swaps left and right.
+
+    Raises:
+        ValueError: When it runs, if the image is smaller than ``size``.
+
+    Example:
+        >>> image = np.uint8([[1, 2, 3], [4, 5, 6], [7, 8, 9]])
+        >>> [crop.item() for crop in vision.TenCrop(1)(image)]
+        [1, 3, 7, 9, 5, 3, 1, 9, 7, 5]
+    """
 
     outputs = 10
 
@@ -231,14 +340,24 @@ class TenCrop(FiveCrop):
 
 
 class HorizontalFlip(_Framing):
-    """Swaps left and right."""
+    """Mirrors an image from left to right.
+
+    Example:
+        >>> vision.HorizontalFlip()(np.uint8([[1, 2], [3, 4]])).tolist()
+        [[2, 1], [4, 3]]
+    """
 
     def edit(self, draws: Draws, images: Pixels) -> Pixels:
         return images.flip_horizontally()
 
 
 class VerticalFlip(_Framing):
-    """Swaps top and bottom."""
+    """Mirrors an image from top to bottom.
+
+    Example:
+        >>> vision.VerticalFlip()(np.uint8([[1, 2], [3, 4]])).tolist()
+        [[3, 4], [1, 2]]
+    """
 
     def edit(self, draws: Draws, images: Pixels) -> Pixels:
         return images.flip_vertically()
@@ -252,14 +371,30 @@ class _RandomFlip(_Framing):
 
 
 class RandomHorizontalFlip(_RandomFlip):
-    """Swaps left and right with probability ``prob``."""
+    """Mirrors some images from left to right.
+
+    Args:
+        prob: The probability, from 0 to 1, that an image is changed.
+
+    Example:
+        >>> vision.RandomHorizontalFlip(prob=1)(np.uint8([[1, 2], [3, 4]])).tolist()
+        [[2, 1], [4, 3]]
+    """
 
     def edit(self, draws: Draws, images: Pixels) -> Pixels:
         return images.flip_horizontally(draws.chance(self.prob))
 
 
 class RandomVerticalFlip(_RandomFlip):
-    """Swaps top and bottom with probability ``prob``."""
+    """Mirrors some images from top to bottom.
+
+    Args:
+        prob: The probability, from 0 to 1, that an image is changed.
+
+    Example:
+        >>> vision.RandomVerticalFlip(prob=1)(np.uint8([[1, 2], [3, 4]])).tolist()
+        [[3, 4], [1, 2]]
+    """
 
     def edit(self, draws: Draws, images: Pixels) -> Pixels:
         return images.flip_vertically(draws.chance(self.prob))

@@ -14,13 +14,18 @@ from mploader.vision.base import ImageTransform
 
 
 class PixelTransform(ImageTransform, abstract=True):
-    """Edits a description of the images, and touches no pixel."""
+    """A transform that only adds a step to a lazy column. One pass later runs all the steps."""
 
     planar_input: bool | None = False  # see ``Pixels.of``
 
     @abstractmethod
     def edit(self, draws: Draws, images: Pixels) -> Pixels:
-        """The description with this step added."""
+        """Return the lazy column with this transform's step added.
+
+        Args:
+            draws: The source of each image's random numbers.
+            images: The images, with the steps so far.
+        """
 
     def uniform(self, draws: Draws, *values: Any) -> Column:
         return self.edit(draws, Pixels.of(values[0], self.planar_input))

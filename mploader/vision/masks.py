@@ -44,10 +44,26 @@ def _for_mask(transform: Any, fill: int) -> Transform:
 
 
 class WithMask(Transform):
-    """Runs ``transforms`` on an image, and moves the masks in the columns after it the same way.
+    """Runs transforms on an image, and moves its segmentation masks in the same way.
 
-    A mask is never interpolated or recoloured, and is padded with ``fill_value``. It is (height,
-    width), (height, width, channels), or (objects, height, width).
+    It takes a column of images and then one or more of masks. A mask is (height, width), (height,
+    width, channels) or (objects, height, width), and is never interpolated or recoloured.
+
+    Args:
+        transforms: The image transforms to run in turn. They may be inside a ``Compose``, a
+            ``RandomApply`` or the like.
+        fill_value: The class, from 0 to 255, for a mask's pixels that come from outside it, such as
+            the index that the loss ignores.
+
+    Raises:
+        TypeError: If a step is a function of your own or a transform of boxes, since what it should
+            do to a mask is unknown.
+
+    Example:
+        >>> both = vision.WithMask([vision.Pad((1, 0, 0, 0)), vision.Invert()], fill_value=99)
+        >>> image, mask = both(np.uint8([[10, 20]]), np.uint8([[1, 2]]))
+        >>> image.tolist(), mask.tolist()
+        ([[255, 245, 235]], [[99, 1, 2]])
     """
 
     inputs = outputs = None

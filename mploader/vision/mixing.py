@@ -17,7 +17,15 @@ from mploader.transforms.base import Transform
 
 
 class ImageBatchFormat(Option):
-    """Whether a batch has its channels last or first."""
+    """Where a batch of images has its channels.
+
+    ``NHWC`` is (images, height, width, channels), and ``NCHW`` is (images, channels, height,
+    width).
+
+    Example:
+        >>> vision.CutMixBatch(vision.ImageBatchFormat.NCHW)
+        CutMixBatch(image_batch_format=ImageBatchFormat.NCHW)
+    """
 
     NHWC, NCHW = range(2)
 
@@ -31,7 +39,14 @@ class _Mixing(Transform):
 
     @abstractmethod
     def mix(self, generator: np.random.Generator, images: np.ndarray, order: np.ndarray) -> Any:
-        """Mix each image in ``order`` with the next. Returns the share of each that is its own."""
+        """Mix a batch in place, and return the share of each image that is still its own.
+
+        Args:
+            generator: The source of this batch's random numbers.
+            images: The batch.
+            order: A permutation of the images. Each is mixed with the next, and the last with the
+                first.
+        """
 
     def preload(self) -> None:
         self(np.zeros((2, 1, 1), np.float32), np.zeros((2, 1)))
@@ -59,9 +74,23 @@ class _Mixing(Transform):
 
 
 class MixUpBatch(_Mixing):
-    """Blends each image and one-hot label with another of its batch.
+    """Blends each image with another of its batch, and their labels likewise (mixup).
 
-    One share for the whole batch is drawn from Beta(``alpha``, ``alpha``).
+    It takes two columns, the images and their one-hot labels, so it goes after ``OneHot`` and
+    ``batch``. The images keep their dtype, and the labels become float32.
+
+    Args:
+        alpha: Above 0. The share that each image keeps is drawn once for the batch, from
+            Beta(``alpha``, ``alpha``). A smaller value mixes less.
+
+    Raises:
+        ValueError: When it runs, if it is not given a batch of images with one-hot labels.
+
+    Example:
+        >>> images = np.float32([0, 1]).reshape(2, 1, 1, 1)
+        >>> images, labels = vision.MixUpBatch(alpha=0.2)(images, np.eye(2))
+        >>> np.allclose(images.ravel(), labels[:, 1], atol=1e-6)  # labels follow pixels
+        True
     """
 
     def mix(self, generator: np.random.Generator, images: np.ndarray, order: np.ndarray) -> Any:
@@ -78,9 +107,26 @@ class MixUpBatch(_Mixing):
 
 
 class CutMixBatch(_Mixing):
-    """With probability ``prob``, gives an image a rectangle from another of its batch.
+    """Pastes into each image a rectangle from another of its batch, and mixes their labels.
 
-    The share to keep is drawn from Beta(``alpha``, ``alpha``). One-hot labels follow the true area.
+    It takes two columns, the images and their one-hot labels, so it goes after ``OneHot`` and
+    ``batch``. The labels become float32, and are mixed by the area that was really pasted.
+
+    Args:
+        image_batch_format: Where the channels are, an ``ImageBatchFormat`` or its name.
+        alpha: Above 0. The share of its area that an image keeps is drawn from Beta(``alpha``,
+            ``alpha``).
+        prob: The probability, from 0 to 1, that an image is changed.
+
+    Raises:
+        ValueError: When it runs, if it is not given a batch of images in that format with one-hot
+            labels.
+
+    Example:
+        >>> images = np.stack([np.zeros((8, 8, 3), np.uint8), np.ones((8, 8, 3), np.uint8)])
+        >>> images, labels = vision.CutMixBatch(vision.ImageBatchFormat.NHWC)(images, np.eye(2))
+        >>> np.allclose(images.mean(axis=(1, 2, 3)), labels[:, 1])  # labels follow area
+        True
     """
 
     def __init__(

@@ -27,7 +27,17 @@ from mploader.vision.warping import Warping, inverse_maps, middle
 
 
 class UniformAugment(RandomChoice):
-    """Picks ``num_ops`` of ``transforms``, and runs each, in the order given, half of the time."""
+    """Picks some of its transforms for each row, and runs each with a probability of one half.
+
+    Args:
+        transforms: The transforms and functions to pick from. Those picked run in this order.
+        num_ops: How many to pick, from 1 to the number of ``transforms``.
+
+    Example:
+        >>> augment = vision.UniformAugment([vision.Invert(), vision.Posterize(1)], num_ops=1)
+        >>> sorted({augment(np.uint8([[200]])).item() for _ in range(100)})
+        [55, 128, 200]
+    """
 
     saved_as = "UniformAug"
 
@@ -47,7 +57,17 @@ class UniformAugment(RandomChoice):
 
 
 class RandomSelectSubpolicy(RandomChoice):
-    """Picks one list of (transform, probability) from ``policy``, and runs each by its chance."""
+    """Picks one list of steps for each row, and runs each of them with its own probability.
+
+    Args:
+        policy: The lists, which are equally likely. A step is a pair (transform, probability).
+
+    Example:
+        >>> policy = [[(vision.Invert(), 1.0)], [(vision.Posterize(1), 1.0), (vision.Invert(), 0)]]
+        >>> augment = vision.RandomSelectSubpolicy(policy)
+        >>> sorted({augment(np.uint8([[200]])).item() for _ in range(50)})
+        [55, 128]
+    """
 
     def __init__(self, policy: Sequence[Sequence[tuple[Operation, float]]]) -> None:
         try:
@@ -92,7 +112,10 @@ _TONES: tuple[tones.Change, ...] = (
 
 
 class Policy(Warping, abstract=True):
-    """Each step is one of ``STEPS``, at a strength from 0 to 1, in either direction."""
+    """The base of ``AutoAugment`` and its relatives, which draw steps from ``STEPS``.
+
+    Each step runs at a strength from 0 to 1, and in a random direction if it has two.
+    """
 
     random = True
     changes_tone = True
@@ -103,12 +126,20 @@ class Policy(Warping, abstract=True):
         self.bins = checks.integer("num_magnitude_bins", num_magnitude_bins, 2)
 
     def limits(self, height: int, width: int) -> _Limits:
-        """The strongest form of each step, for images of this size."""
+        """Return the strongest form of each step.
+
+        Args:
+            height, width: The size of the images, in pixels.
+        """
         return _Limits(0.3, (150 / 331 * width, 150 / 331 * height), 30, 0.9, 4)
 
     @abstractmethod
     def choices(self, draws: Draws) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each step in turn: which it is for each image, and its magnitude."""
+        """Yield two arrays for each step in turn: each image's index in ``STEPS``, and magnitude.
+
+        Args:
+            draws: The source of each image's random numbers.
+        """
 
     def for_mask(self, fill: int) -> Any:
         return super().for_mask(fill).but(changes_tone=False)
@@ -135,7 +166,7 @@ class Policy(Warping, abstract=True):
     def _plan(
         self, draws: Draws, steps: np.ndarray, magnitudes: np.ndarray, height: int, width: int
     ) -> tuple[Any, Any, Any]:
-        """For each image: the step, its matrix if it is a warp, and otherwise its amount."""
+        """Return each image's step, its matrix in case it is a warp, and its amount otherwise."""
         limits, strengths = self.limits(height, width), magnitudes / (self.bins - 1)
         signed = np.where(draws.chance(0.5), -strengths, strengths)
         shear_x, shear_y, x, y, turn = (steps == np.arange(_WARPS)[:, None]) * signed
@@ -157,13 +188,31 @@ class Policy(Warping, abstract=True):
 
 
 def _any_step(draws: Draws) -> np.ndarray:
-    """All but inversion are equally likely."""
+    """Draw a step for each image. All are equally likely, but inversion is never drawn."""
     steps = draws.below(_NONE)
     return np.where(steps == _INVERT, _NONE, steps)
 
 
 class RandAugment(Policy):
-    """Runs ``num_ops`` random steps on each image, all at one ``magnitude``."""
+    """Runs several random steps on a uint8 image, all at one magnitude, as RandAugment does.
+
+    A step is a shear, a shift, a rotation, a change of brightness, saturation, contrast or
+    sharpness, ``Posterize``, ``Solarize``, ``AutoContrast``, ``Equalize`` or nothing.
+
+    Args:
+        num_ops: The number of steps for each image.
+        magnitude: Their strength, from 0 to ``num_magnitude_bins - 1``. The greatest turns an image
+            by 30 degrees.
+        num_magnitude_bins: The number of levels of strength, at least 2.
+        interpolation: The filter of the rotations, shears and shifts: any ``Inter`` but
+            ``ANTIALIAS``.
+        fill_value: The colour of what comes into view: a level from 0 to 255, or (red, green,
+            blue).
+
+    Example:
+        >>> vision.RandAugment(num_ops=2, magnitude=9)(np.zeros((32, 32, 3), np.uint8)).shape
+        (32, 32, 3)
+    """
 
     def __init__(
         self,
@@ -183,7 +232,21 @@ class RandAugment(Policy):
 
 
 class TrivialAugmentWide(Policy):
-    """Runs one random step on each image, at a random magnitude."""
+    """Runs one random step on a uint8 image, at a random magnitude, as TrivialAugment does.
+
+    The steps are those of ``RandAugment``, with wider ranges: a rotation reaches 135 degrees.
+
+    Args:
+        num_magnitude_bins: The number of levels of strength, at least 2.
+        interpolation: The filter of the rotations, shears and shifts: any ``Inter`` but
+            ``ANTIALIAS``.
+        fill_value: The colour of what comes into view: a level from 0 to 255, or (red, green,
+            blue).
+
+    Example:
+        >>> vision.TrivialAugmentWide()(np.zeros((32, 32, 3), np.uint8)).shape
+        (32, 32, 3)
+    """
 
     def __init__(
         self,

@@ -23,7 +23,7 @@ from mploader.vision.decoding import Decode, PillowImages
 
 
 class Resizing(BlockTransform, abstract=True):
-    """Edits a description of images of any sizes."""
+    """The base of the resizes, which add a crop and a new size to a lazy column of images."""
 
     moves_pixels = True
     method: str
@@ -40,7 +40,12 @@ class Resizing(BlockTransform, abstract=True):
 
     @abstractmethod
     def edit(self, draws: Draws, images: Regions) -> Column:
-        """The images with the crop and the new size that this step asks for."""
+        """Return the images with the crop and the new size that this transform asks for.
+
+        Args:
+            draws: The source of each image's random numbers.
+            images: The lazy column, whose images may differ in size.
+        """
 
     def column(self, draws: Draws, images: Column) -> Column:
         regions = Regions.of(images.images if isinstance(images, PillowImages) else images)
@@ -51,7 +56,19 @@ class Resizing(BlockTransform, abstract=True):
 
 
 class Resize(Resizing):
-    """Scales to ``size``: (height, width), or one number for the shorter side."""
+    """Scales an image to a new size.
+
+    Args:
+        size: The result's (height, width) in pixels. One number is the length of the shorter side,
+            and the image keeps its proportions.
+        interpolation: The filter, an ``Inter`` or its name. ``Inter.PILLINEAR`` antialiases as
+            torchvision does.
+
+    Example:
+        >>> image = np.zeros((20, 40, 3), np.uint8)
+        >>> vision.Resize(10)(image).shape, vision.Resize((10, 10))(image).shape
+        ((10, 20, 3), (10, 10, 3))
+    """
 
     saved_names: ClassVar = {"py_size": "size"}
 
@@ -61,7 +78,11 @@ class Resize(Resizing):
         self.method = METHODS[Inter(interpolation)]
 
     def targets(self, sizes: np.ndarray) -> np.ndarray:
-        """The new height and width for each of ``sizes``."""
+        """Return the new height and width of each image.
+
+        Args:
+            sizes: Their heights and widths now, as an array (images, 2).
+        """
         if not self.keeps_shape:
             return np.broadcast_to(self.size, sizes.shape)
         targets = sizes * self.size[0] // np.maximum(sizes.min(axis=1, keepdims=True), 1)
@@ -75,7 +96,16 @@ class Resize(Resizing):
 
 
 class RandomResize(Resize):
-    """``Resize`` with a filter drawn for each image: linear, nearest, cubic or area."""
+    """Scales an image to a fixed size with a random filter: linear, nearest, cubic or area.
+
+    Args:
+        size: The result's (height, width) in pixels. One number is the length of the shorter side,
+            and the image keeps its proportions.
+
+    Example:
+        >>> vision.RandomResize(10)(np.zeros((20, 40, 3), np.uint8)).shape
+        (10, 20, 3)
+    """
 
     random = True
     methods: tuple[str, ...] = ("linear", "nearest", "cubic", "area")
@@ -97,7 +127,23 @@ class RandomResize(Resize):
 
 
 class ResizedCrop(Resizing):
-    """Keeps a window, and scales it to ``size``: a side, or (height, width)."""
+    """Keeps a fixed window of an image, and scales it to a new size.
+
+    Args:
+        top, left: The window's first row and column.
+        height, width: The window's size in pixels.
+        size: The result's (height, width) in pixels, or one number for a square.
+        interpolation: The filter, an ``Inter`` or its name. ``Inter.PILLINEAR`` antialiases as
+            torchvision does.
+
+    Raises:
+        ValueError: When it runs, if the window reaches outside the image.
+
+    Example:
+        >>> zoom = vision.ResizedCrop(0, 1, 1, 2, (1, 4), vision.Inter.NEAREST)
+        >>> zoom(np.uint8([[1, 2, 3], [4, 5, 6]])).tolist()
+        [[2, 2, 3, 3]]
+    """
 
     def __init__(
         self,
@@ -124,10 +170,21 @@ class ResizedCrop(Resizing):
 
 
 class RandomResizedCrop(Resizing):
-    """Keeps a random window, and scales it to ``size``: a side, or (height, width).
+    """Keeps a window of random size, shape and place, and scales it to a fixed size.
 
-    The window's share of the area is uniform in ``scale``, and its width over its height is
-    log-uniform in ``ratio``. If ``max_attempts`` draws do not fit, the middle is kept.
+    Args:
+        size: The result's (height, width) in pixels, or one number for a square.
+        scale: The range (least, most) of the window's share of the image's area.
+        ratio: The range (least, most) of the window's width over its height, which is drawn
+            log-uniformly.
+        interpolation: The filter, an ``Inter`` or its name. ``Inter.PILLINEAR`` antialiases as
+            torchvision does.
+        max_attempts: How many windows to draw, from 1 to 1000, in search of one that fits. If none
+            does, the largest middle window within ``ratio`` is kept.
+
+    Example:
+        >>> vision.RandomResizedCrop(16)(np.zeros((30, 40, 3), np.uint8)).shape
+        (16, 16, 3)
     """
 
     random = True
@@ -146,7 +203,12 @@ class RandomResizedCrop(Resizing):
         self.max_attempts = checks.integer("max_attempts", max_attempts, 1, 1000)
 
     def windows(self, draws: Draws, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Tops, lefts, heights and widths."""
+        """Draw a window for each image, and return their tops, lefts, heights and widths.
+
+        Args:
+            draws: The source of each image's random numbers.
+            sizes: The images' heights and widths, as an array (images, 2).
+        """
         units = uniforms(draws, 2 + 2 * self.max_attempts)
         extent, found = random_extents(units[2:], sizes, self.scale, self.ratio)
         corner = (units[:2] * (sizes.T - extent + 1)).astype(np.int64)
@@ -164,7 +226,29 @@ class RandomResizedCrop(Resizing):
 
 
 class RandomCropDecodeResize(RandomResizedCrop):
-    """``Decode`` and then ``RandomResizedCrop``, which fuse just the same when written apart."""
+    """Decodes the bytes of an image file, and then applies ``RandomResizedCrop``.
+
+    Only the window of a JPEG is decoded. ``Decode`` followed by ``RandomResizedCrop`` is as quick.
+
+    Args:
+        size: The result's (height, width) in pixels, or one number for a square.
+        scale: The range (least, most) of the window's share of the image's area.
+        ratio: The range (least, most) of the window's width over its height, which is drawn
+            log-uniformly.
+        interpolation: The filter, an ``Inter`` or its name. ``Inter.PILLINEAR`` antialiases as
+            torchvision does.
+        max_attempts: How many windows to draw, from 1 to 1000, in search of one that fits. If none
+            does, the largest middle window within ``ratio`` is kept.
+
+    Raises:
+        ValueError: When it runs, if the file is damaged, too large or in no known format.
+
+    Example:
+        >>> from PIL import Image
+        >>> Image.new("RGB", (40, 30), "red").save("red.bmp")
+        >>> vision.RandomCropDecodeResize(16)(np.fromfile("red.bmp", np.uint8)).shape
+        (16, 16, 3)
+    """
 
     decode: Decode
     reads_axes, gives = False, Layout.LAST
@@ -195,9 +279,10 @@ def random_extents(
     ratio: Sequence[float],
     spare: int = 0,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Heights and widths (2, rows) of the first attempt that fits, and whether one did.
+    """Return the heights and widths (2, rows) of the first attempt that fits, and whether one did.
 
-    ``units`` has two rows for each attempt. One fits if it leaves ``spare`` pixels each way.
+    ``units`` holds uniform random numbers, two rows for each attempt. An attempt fits if it leaves
+    ``spare`` pixels each way.
     """
     areas = (scale[0] + units[::2] * (scale[1] - scale[0])) * sizes.prod(axis=1)
     ratios = ratio[0] * np.exp(units[1::2] * math.log(ratio[1] / ratio[0]))

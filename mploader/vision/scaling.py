@@ -27,7 +27,16 @@ class _Finishing(PixelTransform):
 
 
 class Rescale(_Finishing):
-    """Gives ``image * rescale + shift`` in float32. It takes arrays of any shape."""
+    """Computes ``image * rescale + shift`` in float32. It takes arrays of any shape.
+
+    Args:
+        rescale: The factor, such as ``1 / 255``.
+        shift: What to add after multiplying.
+
+    Example:
+        >>> vision.Rescale(0.5, -1)(np.uint8([[0, 2, 4]])).tolist()
+        [[-1.0, 0.0, 1.0]]
+    """
 
     planar_input, reads_axes = None, False
 
@@ -52,10 +61,23 @@ class Rescale(_Finishing):
 
 
 class Normalize(_Finishing):
-    """Gives ``(image - mean) / std`` in float32, with a value for each channel or one for all.
+    """Computes ``(image - mean) / std`` in float32, for each channel.
 
-    Channels come last, or first after ``ToTensor`` or ``HWC2CHW`` or with ``is_hwc=False``. It
-    multiplies by ``1 / std``, so a result may differ from a division's in its last bit.
+    It multiplies by ``1 / std``, so a result may differ from a division's in its last bit.
+
+    Args:
+        mean: A value for each channel, or one for all. It is in the image's own units: 0 to 255
+            after ``Decode``, and 0 to 1 after ``ToTensor``.
+        std: As many standard deviations, in the same units and above 0.
+        is_hwc: Whether the channels are last. After ``ToTensor`` or ``HWC2CHW`` they are known to
+            be first, whatever this says.
+
+    Raises:
+        ValueError: When it runs, if the image has another number of channels.
+
+    Example:
+        >>> vision.Normalize([10, 20, 30], [2, 2, 2])(np.uint8([[[10, 22, 26]]])).tolist()
+        [[[0.0, 1.0, -2.0]]]
     """
 
     checks_axes = True
@@ -91,7 +113,23 @@ class Normalize(_Finishing):
 
 
 class NormalizePad(Normalize):
-    """``Normalize`` to "float32" or "float16", with one more channel of zeros."""
+    """Applies ``Normalize``, and adds a last channel of zeros, so that RGB has four channels.
+
+    Args:
+        mean: A value for each channel, or one for all. It is in the image's own units: 0 to 255
+            after ``Decode``, and 0 to 1 after ``ToTensor``.
+        std: As many standard deviations, in the same units and above 0.
+        dtype: The result's dtype, "float32" or "float16".
+        is_hwc: Whether the channels are last. After ``ToTensor`` or ``HWC2CHW`` they are known to
+            be first, whatever this says.
+
+    Raises:
+        ValueError: When it runs, if the image has another number of channels than ``mean``.
+
+    Example:
+        >>> vision.NormalizePad([10, 20, 30], [2, 2, 2])(np.uint8([[[10, 22, 26]]])).tolist()
+        [[[0.0, 1.0, -2.0, 0.0]]]
+    """
 
     def __init__(
         self,
@@ -112,11 +150,27 @@ class NormalizePad(Normalize):
 
 
 class ToType(TypeCast):
-    """Another name for ``transforms.TypeCast``."""
+    """Casts to another dtype without scaling. It is another name for ``transforms.TypeCast``.
+
+    Args:
+        data_type: Anything that ``numpy.dtype`` takes, or a MindSpore dtype.
+
+    Raises:
+        ValueError: When it runs, if an integer does not fit in an integer ``data_type``.
+
+    Example:
+        >>> vision.ToType(np.float32)(np.uint8([[0, 255]]))
+        array([[  0., 255.]], dtype=float32)
+    """
 
 
 class HWC2CHW(_Finishing):
-    """Moves the channel axis to the front. An image without one is left as it is."""
+    """Moves an image's channel axis to the front. An image without one is left as it is.
+
+    Example:
+        >>> vision.HWC2CHW()(np.zeros((20, 40, 3), np.uint8)).shape
+        (3, 20, 40)
+    """
 
     saved_as = "HwcToChw"
     gives, suits_masks = Layout.FIRST, True
@@ -129,7 +183,17 @@ class HWC2CHW(_Finishing):
 
 
 class ToTensor(_Finishing):
-    """Gives ``image / 255`` in ``output_type``, with the channels first, even if there is one."""
+    """Divides an image by 255 and moves its channels to the front. The result is a NumPy array.
+
+    An image of shape (height, width) becomes (1, height, width).
+
+    Args:
+        output_type: The result's dtype.
+
+    Example:
+        >>> vision.ToTensor()(np.uint8([[0, 255]]))
+        array([[[0., 1.]]], dtype=float32)
+    """
 
     gives = Layout.FIRST
 

@@ -35,7 +35,10 @@ _FILTERS |= {Inter.CUBIC: _CUBIC, Inter.PILCUBIC: _CUBIC}
 def _on_any_image(
     function: Callable[[np.ndarray, Any], np.ndarray], image: np.ndarray, out: np.ndarray
 ) -> None:
-    """Fill ``out`` by an OpenCV ``function`` of a source and a target, which may be None."""
+    """Fill ``out`` by an OpenCV function, whatever the image's dtype and number of channels.
+
+    ``function`` takes a source and a target. If the target is None, it allocates its result.
+    """
     if image.dtype == np.uint8 and image.shape[2] <= 4:
         function(image, out)
         return
@@ -60,9 +63,10 @@ def _pixel(fill: tuple[int, ...], channels: int, dtype: np.dtype[Any]) -> np.nda
 def inverse_maps(
     centre: Any, degrees: Any = 0.0, shift: Any = (0, 0), scale: Any = 1.0, shear: Any = (0, 0)
 ) -> np.ndarray:
-    """(n, 2, 3) matrices from an output's (x, y, 1) to its source. Any argument may vary by image.
+    """Return matrices (n, 2, 3) that map an output pixel's (x, y, 1) to its place in the source.
 
-    The image is sheared, scaled and turned clockwise about ``centre``, and then shifted.
+    The image is sheared, scaled and turned clockwise about ``centre``, and then shifted. Each
+    argument may be one value for all images, or an array with one for each.
     """
     turn, (skew_x, skew_y) = np.radians(degrees), np.radians(shear)
     a, c = np.cos(turn - skew_y) / np.cos(skew_y), np.sin(turn - skew_y) / np.cos(skew_y)
@@ -78,7 +82,7 @@ def middle(height: int, width: int) -> tuple[float, float]:
 
 
 class Warping(BlockTransform, abstract=True):
-    """Has a filter, and a colour for what lies outside the source."""
+    """The base of the warps, which have a filter and a colour for what lies outside the source."""
 
     moves_pixels = True
 
@@ -95,7 +99,13 @@ class Warping(BlockTransform, abstract=True):
         self.warp(image, np.eye(2, 3), image.copy())
 
     def warp(self, image: np.ndarray, inverse: np.ndarray, out: np.ndarray) -> None:
-        """All three are contiguous."""
+        """Warp one image. All three arrays must be contiguous.
+
+        Args:
+            image: The source, (height, width, channels).
+            inverse: The matrix (2, 3) from an output pixel's (x, y, 1) to its place in the source.
+            out: The array to fill.
+        """
         if image.nbytes in _WORTH_FETCHING:  # in order, as the CPU cannot foresee a slanting path
             image.reshape(-1).view(np.uint8)[::_LINE_BYTES].max()
         if self.filter == _NEAREST:
@@ -107,7 +117,13 @@ class Warping(BlockTransform, abstract=True):
         _on_any_image(lambda source, to: function(source, inverse, size, to, *options), image, out)
 
     def warp_all(self, images: np.ndarray, inverses: np.ndarray, sizes: np.ndarray) -> Column:
-        """``inverses`` and ``sizes`` have a row for each image, or one for all."""
+        """Warp a block of images.
+
+        Args:
+            images: The sources, (images, height, width, channels).
+            inverses: The matrix that ``warp`` takes for each image, or one for all.
+            sizes: The height and width of each result, or one pair for all.
+        """
         count, channels = len(images), images.shape[3]
         out: Any
         if (sizes == sizes[0]).all():
@@ -129,7 +145,11 @@ class _Rotation(Warping):
 
     @abstractmethod
     def angles(self, draws: Draws) -> np.ndarray:
-        """Degrees anticlockwise: one for each image, or one for all."""
+        """Return the degrees to turn anticlockwise: one for each image, or one for all.
+
+        Args:
+            draws: The source of each image's random numbers.
+        """
 
     def images(self, draws: Draws, images: np.ndarray) -> Column:
         degrees, (height, width) = self.angles(draws), images.shape[1:3]
@@ -158,7 +178,22 @@ def _either_way(name: str, value: Range) -> tuple[float, float]:
 
 
 class Rotate(_Rotation):
-    """Turns anticlockwise about ``center`` (x, y). With ``expand`` it grows to hold the corners."""
+    """Turns an image anticlockwise by a fixed angle.
+
+    Args:
+        degrees: The angle. A negative one turns clockwise.
+        resample: The filter: any ``Inter`` but ``ANTIALIAS``.
+        expand: Whether the result grows to hold the whole image. If not, it keeps its size and the
+            corners are cut off.
+        center: The point (x, y) to turn about, in pixels from the top left. None means the middle.
+            It makes no difference with ``expand``.
+        fill_value: The colour of what comes into view: a level from 0 to 255, or (red, green,
+            blue).
+
+    Example:
+        >>> vision.Rotate(90, expand=True)(np.uint8([[1, 2, 3], [4, 5, 6]])).tolist()
+        [[3, 6], [2, 5], [1, 4]]
+    """
 
     saved_names: ClassVar = {"degree": "degrees"}
 
@@ -178,7 +213,23 @@ class Rotate(_Rotation):
 
 
 class RandomRotation(_Rotation):
-    """``Rotate`` by an angle drawn from the range ``degrees``, or up to that far either way."""
+    """Turns an image anticlockwise by a random angle.
+
+    Args:
+        degrees: The range (least, most) to draw the angle from. One number means up to that far
+            either way.
+        resample: The filter: any ``Inter`` but ``ANTIALIAS``.
+        expand: Whether the result grows to hold the whole image. If not, it keeps its size and the
+            corners are cut off.
+        center: The point (x, y) to turn about, in pixels from the top left. None means the middle.
+            It makes no difference with ``expand``.
+        fill_value: The colour of what comes into view: a level from 0 to 255, or (red, green,
+            blue).
+
+    Example:
+        >>> vision.RandomRotation((170, 190))(np.uint8([[1, 2], [3, 4]])).tolist()
+        [[4, 3], [2, 1]]
+    """
 
     random = True
 
@@ -198,10 +249,25 @@ class RandomRotation(_Rotation):
 
 
 class RandomAffine(Warping):
-    """Shears, scales, turns clockwise and shifts, each by an amount drawn from its range.
+    """Shears, scales, turns and then shifts an image by random amounts. It keeps its size.
 
-    ``translate``, in shares of the width and height, and ``shear``, in degrees, are (least x,
-    most x) or (least x, most x, least y, most y). One number means up to that far either way.
+    Args:
+        degrees: The range (least, most) of the clockwise angle. One number means up to that far
+            either way.
+        translate: The range of the shift, in shares of the width and height from -1 to 1: (least x,
+            most x) or (least x, most x, least y, most y). Unlike in torchvision, two numbers shift
+            along x alone. None means no shift.
+        scale: The range (least, most) of the factor, which is above 0. None means 1.
+        shear: The range of the shear in degrees: (least x, most x) or (least x, most x, least y,
+            most y). One number means up to that far either way along x. None means no shear.
+        resample: The filter: any ``Inter`` but ``ANTIALIAS``.
+        fill_value: The colour of what comes into view: a level from 0 to 255, or (red, green,
+            blue).
+
+    Example:
+        >>> right = vision.RandomAffine(0, translate=(0.2, 0.3))
+        >>> right(np.uint8([[1, 2, 3, 4]])).tolist()
+        [[0, 1, 2, 3]]
     """
 
     random = True
@@ -247,7 +313,21 @@ def _along_both(name: str, value: Any, most: float) -> list[tuple[float, float]]
 
 
 class Affine(RandomAffine):
-    """``RandomAffine`` by fixed amounts. ``translate`` and ``shear`` are (x, y)."""
+    """Shears, scales, turns and then shifts an image by fixed amounts. It keeps its size.
+
+    Args:
+        degrees: The clockwise angle, about the middle.
+        translate: The shift (right, down), in shares of the width and height from -1 to 1.
+        scale: The factor to enlarge by, above 0.
+        shear: The shear in degrees, from -180 to 180: (x, y), or one number for x alone.
+        resample: The filter: any ``Inter`` but ``ANTIALIAS``.
+        fill_value: The colour of what comes into view: a level from 0 to 255, or (red, green,
+            blue).
+
+    Example:
+        >>> vision.Affine(0, (0.5, 0), 1, 0, fill_value=9)(np.uint8([[1, 2, 3, 4]])).tolist()
+        [[9, 9, 1, 2]]
+    """
 
     random = False
 
@@ -269,7 +349,12 @@ class Affine(RandomAffine):
 class _Projecting(Warping):
     @abstractmethod
     def corners(self, draws: Draws, height: int, width: int) -> np.ndarray:
-        """(images, 2, 4, 2): four points (x, y) of the source, and where they go."""
+        """Return an array (images, 2, 4, 2): four points (x, y) of the source, and where they go.
+
+        Args:
+            draws: The source of each image's random numbers.
+            height, width: The size of the images, in pixels.
+        """
 
     def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:
         cv2, (height, width) = opencv(), images.shape[1:3]
@@ -302,7 +387,18 @@ class _Projecting(Warping):
 
 
 class Perspective(_Projecting):
-    """Moves four ``start_points`` (x, y) to the ``end_points``. What comes into view is black."""
+    """Warps an image so that four points move to four others. What comes into view is black.
+
+    Args:
+        start_points: Four points (x, y), in pixels from the image's top left corner.
+        end_points: Where each of them goes. The image keeps its size.
+        interpolation: The filter: any ``Inter`` but ``ANTIALIAS``.
+
+    Example:
+        >>> corners, mirrored = [(0, 0), (2, 0), (2, 2), (0, 2)], [(2, 0), (0, 0), (0, 2), (2, 2)]
+        >>> vision.Perspective(corners, mirrored)(np.uint8([[1, 2], [3, 4]])).tolist()
+        [[2, 1], [4, 3]]
+    """
 
     def __init__(
         self,
@@ -322,8 +418,18 @@ class Perspective(_Projecting):
 
 
 class RandomPerspective(_Projecting):
-    """With probability ``prob``, draws each corner in by up to ``distortion_scale`` of the way to
-    the middle."""
+    """Warps an image by moving each corner a random way inwards. What comes into view is black.
+
+    Args:
+        distortion_scale: The most that a corner moves along each axis, as a share from 0 to 1 of
+            its way to the middle.
+        prob: The probability, from 0 to 1, that an image is changed.
+        interpolation: The filter: any ``Inter`` but ``ANTIALIAS``.
+
+    Example:
+        >>> vision.RandomPerspective(0.3, prob=1)(np.zeros((32, 48, 3), np.uint8)).shape
+        (32, 48, 3)
+    """
 
     random = True
 
@@ -342,9 +448,16 @@ class RandomPerspective(_Projecting):
 
 
 class GaussianBlur(BlockTransform):
-    """Blurs with an odd ``kernel_size`` and a ``sigma``, each one number or (across, down).
+    """Blurs an image with a Gaussian kernel.
 
-    Without a ``sigma``, it is ``0.15 * kernel_size + 0.35``.
+    Args:
+        kernel_size: The kernel's odd size in pixels: one number, or (width, height).
+        sigma: The standard deviation in pixels: one number, or (across, down). None or 0 means
+            ``0.15 * kernel_size + 0.35``.
+
+    Example:
+        >>> vision.GaussianBlur(3, sigma=0.85)(np.uint8([[0, 0, 100, 0, 0]])).tolist()
+        [[0, 25, 50, 25, 0]]
     """
 
     def __init__(self, kernel_size: Size, sigma: Range | None = None) -> None:
