@@ -1,30 +1,33 @@
 """A multiprocess shared-memory data loader. Importing it loads neither torch nor numba.
 
-Its names are loaded on first use, so that the command line starts at once. Type checkers read
-them from ``__init__.pyi``.
+Its names are listed in ``__init__.pyi``, and each is imported when it is first used.
 """
 
 import importlib
 import importlib.util
-from typing import Any
+
+import lazy_loader
 
 from mploader.version import __version__ as __version__
 
+_load, _, _names = lazy_loader.attach_stub(__name__, __file__)
 _NEED_TORCH = ("DataLoader", "install", "uninstall")
+# `from mploader import *` leaves out what needs torch or is slow to import.
+__all__ = [name for name in _names if name not in (*_NEED_TORCH, "criteo", "profiling")]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in _NEED_TORCH:
         importlib.import_module("mploader.extras").require("torch", "torch")
-        return getattr(importlib.import_module("mploader.loader"), name)
-    if name == "__all__" or (name.isidentifier() and not name.startswith("_")):
-        if name.islower() and importlib.util.find_spec(f"mploader.{name}"):
-            return importlib.import_module(f"mploader.{name}")
-        public = importlib.import_module("mploader.public")
-        if name == "__all__" or name in public.__all__:
-            return globals().setdefault(name, getattr(public, name))
+    if name in _names:
+        return _load(name)
+    could_be_module = name.isidentifier() and name.islower() and not name.startswith("_")
+    if could_be_module and importlib.util.find_spec(f"mploader.{name}"):  # such as samplers
+        return importlib.import_module(f"mploader.{name}")
     raise AttributeError(f"module 'mploader' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__getattr__("__all__")})
+    # help() reads every name that is listed, so one that cannot be imported would stop it.
+    has_torch = importlib.util.find_spec("torch") is not None
+    return [name for name in _names if has_torch or name not in _NEED_TORCH]

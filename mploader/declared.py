@@ -1,17 +1,48 @@
-"""Objects that remember how they were made. Declaring one is all it takes to export and save it."""
+"""Objects that remember their constructor's arguments, so that they can be shown and saved."""
 
 from __future__ import annotations
 
 import enum
+import functools
 import importlib
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
+_PACKAGES = ("mploader.sources", "mploader.text", "mploader.transforms", "mploader.vision")
+_classes: dict[str, type[Declared]] = {}  # those that have been imported so far
+
+
+@functools.cache
+def import_builtins() -> None:
+    """Import every module of sources and transforms, which are otherwise imported on first use."""
+    for package in _PACKAGES:
+        for entry in pkgutil.walk_packages(
+            importlib.import_module(package).__path__, f"{package}."
+        ):
+            importlib.import_module(entry.name)
+
+
+class _Registry(Mapping[str, "type[Declared]"]):
+    """Every built-in class by name. Neither its contents nor their order depend on past imports."""
+
+    def __getitem__(self, name: str) -> type[Declared]:
+        import_builtins()
+        return _classes[name]
+
+    def __iter__(self) -> Iterator[str]:
+        import_builtins()
+        return iter(sorted(_classes, key=lambda name: _classes[name].__module__))
+
+    def __len__(self) -> int:
+        import_builtins()
+        return len(_classes)
+
+
 # The only classes that a pipeline file can name.
-REGISTRY: dict[str, type[Declared]] = {}
+REGISTRY = _Registry()
 
 
 def is_builtin(kind: type) -> bool:
@@ -19,14 +50,14 @@ def is_builtin(kind: type) -> bool:
 
 
 def bind(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> dict[str, Any]:
-    """A method's arguments by name, defaults included and ``self`` left out."""
+    """Return a method call's arguments by name, with the defaults and without ``self``."""
     bound = inspect.signature(function).bind(None, *args, **kwargs)
     bound.apply_defaults()
     return dict(list(bound.arguments.items())[1:])
 
 
 def parameters(maker: Any) -> dict[str, inspect.Parameter]:
-    """Those of a class or a method, without ``self``."""
+    """Return the parameters of a method or of a class's constructor, without ``self``."""
     found = inspect.signature(maker.__init__ if inspect.isclass(maker) else maker).parameters
     return {name: parameter for name, parameter in found.items() if name != "self"}
 
@@ -40,7 +71,7 @@ class Declared:
     def __init_subclass__(cls, abstract: bool = False) -> None:
         cls.saved_as = vars(cls).get("saved_as", cls.__name__)
         if is_builtin(cls) and not abstract and not cls.__name__.startswith("_"):
-            REGISTRY[cls.__name__] = REGISTRY[cls.saved_as] = cls
+            _classes[cls.__name__] = _classes[cls.saved_as] = cls
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
@@ -51,7 +82,7 @@ class Declared:
         pass
 
     def arguments(self) -> dict[str, Any]:
-        """What to call the class with to get an equal object."""
+        """Return the arguments, by name, that would construct an equal object."""
         return bind(type(self).__init__, *self._given)
 
     @classmethod
@@ -69,7 +100,7 @@ class Declared:
 
 
 def describe(name: str, function: Callable[..., Any], given: tuple[Any, Any]) -> str:
-    """A call as the user wrote it, with long values cut short."""
+    """Format a call as the user wrote it, with long values cut short."""
     parameters = inspect.signature(function).parameters
     shown = [
         f"{key}={_brief(value)}"
@@ -107,24 +138,11 @@ class Option(enum.IntEnum):
         raise ValueError(f"{value!r} is not a {cls.__name__}; use one of {list(cls.__members__)}")
 
 
-def export(package: str, namespace: dict[str, Any]) -> list[str]:
-    """Import every module under ``package``, put its public names in ``namespace``, and list them.
+def add_mindspore_aliases(package: str) -> None:
+    """Make ``package.transforms`` and ``package.utils`` other names for the package itself.
 
-    Those are a module's ``__all__`` if it has one, or else its registered classes and options.
+    MindSpore's programs use those, as in ``from mindspore.dataset.vision.utils import Inter``.
     """
-    found: dict[str, Any] = {}
-    for entry in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
-        members = vars(importlib.import_module(entry.name))
-        own = [
-            name
-            for name, value in members.items()
-            if isinstance(value, type)
-            and value.__module__ == entry.name
-            and (REGISTRY.get(name) is value or issubclass(value, Option))
-        ]
-        found |= {name: members[name] for name in members.get("__all__", own)}
-    namespace |= found
-    if namespace is vars(module := sys.modules[package]):
-        for inner in ("transforms", "utils"):  # as in mindspore.dataset.vision.utils.Inter
-            namespace[inner] = sys.modules[f"{package}.{inner}"] = module
-    return sorted(found)
+    module = sys.modules[package]
+    for alias in ("transforms", "utils"):
+        vars(module)[alias] = sys.modules[f"{package}.{alias}"] = module

@@ -5,30 +5,32 @@ import enum
 import importlib
 import inspect
 import re
-import runpy
 import shutil
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
 from conftest import ROOT
 
 import mploader as ml
+from mploader import declared
 
 torch = pytest.importorskip("torch")
 # The packages whose docstrings must name every argument and have examples that run.
 DOCUMENTED = ("mploader.text", "mploader.transforms", "mploader.vision")
-STUBS = runpy.run_path(str(ROOT / "scripts/stubs.py"))
+PACKAGES = ("mploader", "mploader.text", "mploader.transforms", "mploader.vision")
+NOT_IN_STAR = ("DataLoader", "criteo", "install", "profiling", "uninstall")
 
 
 def public_names():
-    for package in [*STUBS["PACKAGES"], "mploader.config", "mploader.criteo", "mploader.profiling"]:
+    for package in [*PACKAGES, "mploader.config", "mploader.criteo", "mploader.profiling"]:
         module = importlib.import_module(package)
         own = [name for name, v in vars(module).items() if getattr(v, "__module__", "") == package]
         for name in getattr(module, "__all__", own):
             if not name.startswith("_"):
                 yield f"{package}.{name}", getattr(module, name)
-    for name in STUBS["ON_REQUEST"]:
+    for name in NOT_IN_STAR:
         yield f"mploader.{name}", getattr(ml, name)
     rows = ml.NumpySlicesDataset([1])
     returned = (
@@ -144,9 +146,71 @@ def test_the_example_gives_what_it_shows(name, tmp_path, monkeypatch):
     assert not runner.run(example, out=report.append).failed, "".join(report)
 
 
-@pytest.mark.parametrize("package", STUBS["PACKAGES"])
-def test_the_stubs_list_every_public_name(package):
-    assert STUBS["path_of"](package).read_text() == STUBS["stub"](package), "run scripts/stubs.py"
+def test_every_source_transform_and_option_is_listed_in_its_stub():
+    kinds = {*declared.REGISTRY.values(), *declared.Option.__subclasses__()}
+    exported = [value for _, value in public_names()]
+    unlisted = {kind.__name__ for kind in kinds if kind not in exported}
+    assert unlisted == {"CriteoDataset"}, "add a line to __init__.pyi"  # create_dataset makes it
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_dir_lists_the_public_names_and_no_others(package):
+    module = importlib.import_module(package)
+    listed = re.findall(r" as (\w+)$", Path(module.__file__).with_suffix(".pyi").read_text(), re.M)
+    assert all(getattr(module, name) is not None for name in listed)
+    assert dir(module) == sorted(listed)
+    assert set(module.__all__) == set(listed) - set(NOT_IN_STAR)
+
+
+def test_help_and_a_star_import_work_without_torch(run_script):
+    source = """
+        import pydoc, sys
+        sys.modules["torch"] = None
+        import mploader
+        from mploader import *
+        print("DataLoader" in dir(mploader), CSVDataset.__name__ in pydoc.render_doc(mploader))
+    """
+    assert run_script(source) == "False True\n"
+
+
+def test_any_name_can_be_the_first_that_is_used(run_script):
+    """Its module is then the first of ours to be imported, which would show up an import cycle."""
+    source = """
+        import importlib, sys
+        import numpy, psutil
+
+        for module in sys.argv[1:]:
+            for name in [name for name in sys.modules if name.startswith("mploader")]:
+                del sys.modules[name]
+            print(importlib.import_module(module).__name__)
+    """
+    values = [getattr(ml, name) for name in ml.__all__ if callable(getattr(ml, name))]
+    modules = sorted({value.__module__ for value in values})
+    assert run_script(source, *modules).split() == modules
+
+
+def test_a_pipeline_file_finds_classes_that_were_never_imported(tmp_path, run_script):
+    (tmp_path / "lines.txt").write_text("Cat\n")
+    words = ml.TextFileDataset(tmp_path / "lines.txt").map(ml.text.CaseFold())
+    images = ml.FakeImageDataset(1, (4, 4, 3)).map([ml.vision.HWC2CHW()], "image")
+    ml.serialize(words.zip(images).map(ml.transforms.OneHot(10), "label"), tmp_path / "saved.json")
+    source = """
+        import sys, mploader as ml
+        ((word, image, label),) = ml.deserialize(json_filepath=sys.argv[1])
+        print(word, image.shape, label.shape)
+    """
+    assert run_script(source, tmp_path / "saved.json") == "cat (3, 4, 4) (10,)\n"
+
+
+def test_mindspores_inner_modules_are_the_packages_themselves(run_script):
+    source = """
+        import mploader.text.transforms as text
+        from mploader.transforms.transforms import OneHot
+        from mploader.vision.utils import Inter
+        from mploader import vision
+        print(text.__name__, OneHot.__name__, vision.transforms.Inter is Inter)
+    """
+    assert run_script(source) == "mploader.text OneHot True\n"
 
 
 NEW_SOURCE = """
@@ -186,7 +250,7 @@ NEW_TRANSFORM = """
             return values * self.factor
 """
 USE_THEM = """
-    import os, runpy, sys
+    import os, sys
 
     import mploader as ml
     from mploader.cli import main
@@ -197,21 +261,23 @@ USE_THEM = """
     print(*next(iter(ml.deserialize(json_filepath="pipeline.json")))[0])
     for target in ("pi.digits", "pipeline.json"):
         main(["inspect", target], standalone_mode=False)
-    print(runpy.run_path(sys.argv[2])["stub"]("mploader.transforms"))
 """
 
 
-def test_a_new_source_or_transform_is_one_file(tmp_path, run_script):
+def test_a_new_source_or_transform_is_one_file_and_one_line(tmp_path, run_script):
     package = tmp_path / "mploader"
     shutil.copytree(ROOT / "mploader", package, ignore=shutil.ignore_patterns("__pycache__"))
     (package / "sources/digits.py").write_text(textwrap.dedent(NEW_SOURCE))
     (package / "transforms/times.py").write_text(textwrap.dedent(NEW_TRANSFORM))
+    with open(package / "__init__.pyi", "a") as stub:
+        stub.write("from .sources.digits import DigitsDataset as DigitsDataset\n")
+    with open(package / "transforms/__init__.pyi", "a") as stub:
+        stub.write("from .times import Times as Times\n")
     (tmp_path / "pi.digits").write_text("31415")
-    lines = run_script(USE_THEM, tmp_path, ROOT / "scripts/stubs.py").splitlines()
+    lines = run_script(USE_THEM, tmp_path).splitlines()
     assert {
         "6 2 8",
         "Format: DigitsDataset",
         "Rows: 5",
         "Format: DigitsDataset > Map > Batch",
-        "from mploader.transforms.times import Times as Times",
     } <= set(lines)

@@ -1,5 +1,8 @@
 """Vocabularies, tokenizers and other text transforms. Give them to ``map``, or call one."""
 
-from mploader.declared import export as _export
+import lazy_loader
 
-__all__ = _export(__name__, globals())
+from mploader.declared import add_mindspore_aliases
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+add_mindspore_aliases(__name__)
