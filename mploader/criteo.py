@@ -24,11 +24,32 @@ def create_dataset(
     rank_size: int | None = None,
     rank_id: int | None = None,
 ) -> Dataset:
-    """Batches of int32 ids, float32 values and float32 labels, shuffled if ``train_mode``.
+    """Return Criteo's batches of int32 ids, float32 values and float32 labels.
 
-    One loop over the result is ``epochs`` epochs. Each TFRecord or MindRecord record packs
-    ``line_per_sample`` rows, and a last, short batch is dropped. H5 parts hold plain rows, and give
-    every one. With ``rank_size`` and ``rank_id``, every rank takes the same number of steps.
+    A row has 39 ids, 39 values and one label. From TFRecord and MindRecord files, a last, short
+    batch is dropped. H5 parts hold plain rows, and give every one.
+
+    Args:
+        data_dir: The folder of the files, which are named as ``DataType`` says.
+        train_mode: True reads the training files and shuffles them. False reads the test files in
+            order.
+        epochs: One loop over the result is this many epochs.
+        batch_size: The rows in a batch. Except for H5, it is a multiple of ``line_per_sample``.
+        data_type: The format of the files: a ``DataType``, or its name.
+        line_per_sample: The rows that each TFRecord or MindRecord record packs.
+        rank_size: The number of ranks that divide the rows. Each takes the same number of steps.
+        rank_id: This rank's number, from 0. Give it with ``rank_size``.
+
+    Raises:
+        FileNotFoundError: If the folder has no such files.
+
+    Example:
+        >>> ids, values = np.ones((4, 39), np.int32), np.ones((4, 39), np.float32)
+        >>> rows = {"feat_ids": ids, "feat_vals": values, "label": values[:, :1]}
+        >>> paths = ml.NumpySlicesDataset(rows).save("train.tfrecord")
+        >>> train = ml.criteo.create_dataset(".", batch_size=2, line_per_sample=1)
+        >>> len(train), train.output_shapes()
+        (2, [[2, 39], [2, 39], [2, 1]])
     """
     epochs = checks.integer("epochs", epochs, 1)
     kind = int(DataType(data_type))
@@ -39,7 +60,33 @@ def create_dataset(
 
 
 class H5Dataset:
-    """The H5 parts in ``data_path``, which have ``data_size`` rows in all."""
+    """Criteo's H5 parts, as a generator of batches for each epoch.
+
+    Args:
+        data_path: The folder of ``train_input_part_N.h5``, with 39 ids and 39 values in each row,
+            and ``train_output_part_N.h5``, with the labels. Each holds one pandas frame.
+        train_mode: False reads the files that are named with ``test`` instead.
+
+    Attributes:
+        data_size: The rows in all the parts.
+        input_length: The ids in a row, which is 39.
+
+    Raises:
+        FileNotFoundError: If the folder has no such files.
+
+    Example:
+        >>> import h5py
+        >>> for kind, width in [("input", 78), ("output", 1)]:
+        ...     with h5py.File(f"train_{kind}_part_0.h5", "w") as file:
+        ...         frame = file.create_group("frame")  # as DataFrame.to_hdf lays it out
+        ...         frame.attrs.update(pandas_type="frame", nblocks=1)
+        ...         frame["axis0"] = frame["block0_items"] = np.arange(width)
+        ...         frame["axis1"], frame["block0_values"] = np.arange(3), np.ones((3, width))
+        ...         frame["block0_values"].attrs["transposed"] = 1
+        >>> parts = ml.criteo.H5Dataset(".")
+        >>> parts.data_size, [ids.shape for ids, weights, labels in parts.batch_generator(2)]
+        (3, [(2, 39), (1, 39)])
+    """
 
     input_length = FIELDS
 
@@ -51,9 +98,12 @@ class H5Dataset:
     def batch_generator(
         self, batch_size: int = 1000, random_sample: bool = False, shuffle_block: bool = False
     ) -> Iterator[tuple[np.ndarray, ...]]:
-        """One epoch of ``(ids, weights, labels)``. Each call has a new order.
+        """Return one epoch of ``(ids, weights, labels)``. Each call shuffles anew, if asked to.
 
-        ``random_sample`` shuffles the rows inside each part, and ``shuffle_block`` the parts.
+        Args:
+            batch_size: The rows in a batch. The last may have fewer.
+            random_sample: Whether the rows inside each part are shuffled.
+            shuffle_block: Whether the order of the parts is shuffled.
         """
         rows = checks.flag("random_sample", random_sample)
         options = batch_size, rows, checks.flag("shuffle_block", shuffle_block)

@@ -23,11 +23,19 @@ def _unpack(packed: memoryview) -> Any:
 
 
 class PackedList(Sequence[T]):
-    """A read-only list of picklable items, kept in two flat arrays.
+    """A read-only list of picklable items, kept in two flat arrays that all workers share.
 
-    Reading a Python object writes its reference count, so each forked worker slowly copies a
-    plain list that it reads. A packed list stays one copy, under every start method. Each access
-    builds a new item, so changing that item does not change the list.
+    Reading a Python object writes its reference count, so each forked worker slowly copies a plain
+    list that it reads. A packed list stays one copy, under every start method. Each access builds a
+    new item, so changing that item does not change the list.
+
+    Args:
+        items: Any iterable of strings or other picklable objects. It is read once, now.
+
+    Example:
+        >>> samples = ml.PackedList((f"{number}.jpg", number % 2) for number in range(1000))
+        >>> len(samples), samples[-1], list(samples[:2])
+        (1000, ('999.jpg', 1), [('0.jpg', 0), ('1.jpg', 1)])
     """
 
     def __init__(self, items: Iterable[T] = ()) -> None:
@@ -43,7 +51,7 @@ class PackedList(Sequence[T]):
 
     @property
     def nbytes(self) -> int:
-        """The memory that the list takes."""
+        """The bytes of memory that the list takes."""
         return self._data.nbytes + self._starts.nbytes + self._starts.itemsize
 
     def __len__(self) -> int:
@@ -66,7 +74,15 @@ class PackedList(Sequence[T]):
         return _unpack(packed)
 
     def take(self, indices: np.ndarray) -> list[T]:
-        """The items at these indices, which must not be negative."""
+        """Return several items as a plain list.
+
+        Args:
+            indices: An array of their indices, which must not be negative.
+
+        Example:
+            >>> ml.PackedList(["a", "b", "c"]).take(np.array([2, 0]))
+            ['c', 'a']
+        """
         offsets, data = self._arrays[1], self._data
         spans = zip(offsets[indices].tolist(), offsets[indices + 1].tolist(), strict=True)
         return [_unpack(data[start:stop]) for start, stop in spans]

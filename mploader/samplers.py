@@ -26,7 +26,21 @@ from mploader.ranks import Place
 
 
 class Shuffle(Option):
-    """What is shuffled: nothing, the order of the files, or all rows."""
+    r"""What a source of files shuffles in each epoch. A member's name works too.
+
+    Attributes:
+        FALSE: Nothing.
+        FILES: The order of the files, and not the rows in each.
+        GLOBAL: All rows of all files.
+
+    Example:
+        >>> for name in "ab":
+        ...     with open(f"{name}.txt", "w") as file:
+        ...         print(name + "1", name + "2", sep="\n", file=file)
+        >>> lines = ml.TextFileDataset("*.txt", shuffle=ml.Shuffle.FILES)
+        >>> "".join(str(line) for (line,) in lines) in ("a1a2b1b2", "b1b2a1a2")
+        True
+    """
 
     FALSE, FILES, GLOBAL = range(3)
 
@@ -42,7 +56,24 @@ class Population:
 
 
 class Sampler(Declared, abstract=True):
-    """Subclass it with an ``__iter__`` that yields row numbers below ``self.dataset_size``."""
+    """The base of all samplers, which choose a source's rows and their order.
+
+    Subclass it with an ``__iter__`` that yields row numbers below ``self.dataset_size``. That is
+    called anew for each epoch, in the training process.
+
+    Args:
+        num_samples: The most rows to keep. It never makes an epoch longer. None or 0 keeps all.
+
+    Attributes:
+        dataset_size: The number of rows to choose from. It is set before ``__iter__`` is called.
+
+    Example:
+        >>> class Backwards(ml.Sampler):
+        ...     def __iter__(self):
+        ...         return reversed(range(self.dataset_size))
+        >>> [int(n) for (n,) in ml.NumpySlicesDataset(range(5), sampler=Backwards(num_samples=3))]
+        [4, 3, 2]
+    """
 
     num_samples: int | None = None
     child_sampler: Sampler | None = None
@@ -56,10 +87,23 @@ class Sampler(Declared, abstract=True):
         raise NotImplementedError(f"{type(self).__name__} must define __iter__")
 
     def reset(self) -> None:
-        """Called after each complete epoch."""
+        """Do nothing. It is called after each complete epoch, for a subclass to override."""
 
     def add_child(self, sampler: Any) -> None:
-        """Let ``sampler`` choose first, so that this one chooses among its rows."""
+        """Let another sampler choose first, so that this one chooses among its rows.
+
+        Args:
+            sampler: A ``Sampler``, or an iterable of row numbers.
+
+        Raises:
+            ValueError: If this sampler has a child already, or would become its own descendant.
+
+        Example:
+            >>> sampler = ml.SequentialSampler(num_samples=2)
+            >>> sampler.add_child(ml.SubsetSampler([9, 7, 5]))
+            >>> [int(n) for (n,) in ml.NumpySlicesDataset(range(10), sampler=sampler)]
+            [9, 7]
+        """
         child = as_sampler(sampler)
         if any(link is self for link in child.chain()):
             raise ValueError("a sampler cannot be its own descendant")
@@ -69,19 +113,19 @@ class Sampler(Declared, abstract=True):
         config.change()
 
     def get_child(self) -> Sampler | None:
-        """The sampler that chooses before this one, or None."""
+        """Return the sampler that chooses before this one, or None."""
         return self.child_sampler
 
     def get_num_samples(self) -> int | None:
-        """The tightest ``num_samples`` of this sampler and its children."""
+        """Return the smallest ``num_samples`` of this sampler and its children, or None."""
         return min((s.num_samples for s in self.chain() if s.num_samples), default=None)
 
     def is_shuffled(self) -> bool:
-        """Whether it or a child gives a random order."""
+        """Return whether it or a child is a built-in sampler that gives a random order."""
         return any(isinstance(s, BuiltinSampler) and s.shuffles for s in self.chain())
 
     def is_sharded(self) -> bool:
-        """Whether it or a child keeps only one rank's share."""
+        """Return whether it or a child keeps only one rank's share."""
         return any(sampler.shared_seed is not None for sampler in self.chain())
 
     def is_users(self) -> bool:
@@ -112,7 +156,18 @@ class Sampler(Declared, abstract=True):
 
 
 class IterSampler(Sampler):
-    """The row numbers that ``sampler`` yields. It is iterated anew in each epoch."""
+    """A sampler of the row numbers that an iterable yields, such as one of torch's samplers.
+
+    Args:
+        sampler: The iterable. It is iterated anew in each epoch, and the numbers of a generator
+            object are kept so that they can be repeated.
+        num_samples: The most rows to keep. It never makes an epoch longer. None or 0 keeps all.
+
+    Example:
+        >>> sampler = ml.IterSampler(n * n for n in range(4))
+        >>> [int(n) for (n,) in ml.NumpySlicesDataset(range(10), sampler=sampler)]
+        [0, 1, 4, 9]
+    """
 
     def __init__(self, sampler: Iterable[int], num_samples: int | None = None) -> None:
         super().__init__(num_samples)
@@ -131,7 +186,11 @@ class BuiltinSampler(Sampler, abstract=True):
 
     @abstractmethod
     def order(self, population: Population) -> Order:
-        """The rows that it chooses in one epoch."""
+        """Return the rows that it chooses, as an order that can be computed for any epoch.
+
+        Args:
+            population: The number of rows to choose from, their labels and the seed.
+        """
 
     def keeps_every_row(self) -> bool:
         """Whether ``order`` has each row once."""
@@ -208,7 +267,20 @@ def row_numbers(name: str, values: Any, size: int | None = None) -> np.ndarray:
 
 
 class SequentialSampler(BuiltinSampler):
-    """The rows in order, from ``start_index``."""
+    """A sampler of the rows in their own order.
+
+    Args:
+        start_index: The row to start from, by default 0.
+        num_samples: The most rows to keep. It never makes an epoch longer. None or 0 keeps all.
+
+    Raises:
+        IndexError: In the loop, if ``start_index`` is past the last row.
+
+    Example:
+        >>> sampler = ml.SequentialSampler(start_index=2, num_samples=3)
+        >>> [int(n) for (n,) in ml.NumpySlicesDataset(range(10), sampler=sampler)]
+        [2, 3, 4]
+    """
 
     def __init__(self, start_index: int | None = None, num_samples: int | None = None) -> None:
         super().__init__(num_samples)
@@ -226,7 +298,21 @@ class SequentialSampler(BuiltinSampler):
 
 
 class RandomSampler(BuiltinSampler):
-    """Each row once in a random order, or with ``replacement`` as many independent draws."""
+    """A sampler of each row once, in a new random order for each epoch.
+
+    Args:
+        replacement: True makes as many independent draws instead, so a row may come twice.
+        num_samples: The most rows to keep. It never makes an epoch longer. None or 0 keeps all.
+        shuffle: False or ``Shuffle.FALSE`` gives the rows in their own order.
+
+    Raises:
+        ValueError: If ``replacement`` is asked for without ``shuffle``.
+
+    Example:
+        >>> rows = ml.NumpySlicesDataset(range(100), sampler=ml.RandomSampler(num_samples=10))
+        >>> len({int(n) for (n,) in rows})
+        10
+    """
 
     def __init__(
         self,
@@ -258,7 +344,20 @@ def _shuffles(shuffle: Any) -> bool:
 
 
 class SubsetSampler(BuiltinSampler):
-    """The rows ``indices``, in that order."""
+    """A sampler of the listed rows, in the order that they are listed.
+
+    Args:
+        indices: The row numbers, which may repeat. A change to them shows in the next epoch.
+        num_samples: The most rows to keep. It never makes an epoch longer. None or 0 keeps all.
+
+    Raises:
+        IndexError: If a number is negative or, in the loop, past the last row.
+
+    Example:
+        >>> rows = ml.NumpySlicesDataset(["a", "b", "c"], sampler=ml.SubsetSampler([2, 0, 2]))
+        >>> [str(letter) for (letter,) in rows]
+        ['c', 'a', 'c']
+    """
 
     def __init__(self, indices: Iterable[int], num_samples: int | None = None) -> None:
         super().__init__(num_samples)
@@ -286,7 +385,20 @@ class SubsetSampler(BuiltinSampler):
 
 
 class SubsetRandomSampler(SubsetSampler):
-    """The rows ``indices``, in a random order."""
+    """A sampler of the listed rows, in a new random order for each epoch.
+
+    Args:
+        indices: The row numbers, which may repeat. A change to them shows in the next epoch.
+        num_samples: The most rows to keep. It never makes an epoch longer. None or 0 keeps all.
+
+    Raises:
+        IndexError: If a number is negative or, in the loop, past the last row.
+
+    Example:
+        >>> rows = ml.NumpySlicesDataset(range(10), sampler=ml.SubsetRandomSampler([8, 2, 5]))
+        >>> sorted(int(n) for (n,) in rows)
+        [2, 5, 8]
+    """
 
     shuffles = True
 
@@ -301,7 +413,24 @@ def _weights(given: Any) -> np.ndarray:
 
 
 class WeightedRandomSampler(BuiltinSampler):
-    """Draws row ``i`` in proportion to ``weights[i]``, and a row of weight 0 never."""
+    """A sampler that draws row ``i`` in proportion to ``weights[i]``.
+
+    Args:
+        weights: A weight for each row, which need not add up to 1. A row of weight 0, or past the
+            last weight, never comes. A change to them shows in the next epoch.
+        num_samples: The most rows to keep. It never makes an epoch longer. None or 0 keeps all.
+        replacement: With True, an epoch has as many draws as the source has rows. With False, each
+            row of some weight comes once, and heavier ones tend to come first.
+
+    Raises:
+        ValueError: If a weight is negative or not finite, or all are 0. In the loop, if there are
+            more weights than rows.
+
+    Example:
+        >>> sampler = ml.WeightedRandomSampler([0, 5, 0])
+        >>> [str(letter) for (letter,) in ml.NumpySlicesDataset(["a", "b", "c"], sampler=sampler)]
+        ['b', 'b', 'b']
+    """
 
     shuffles = draws = True
 
@@ -342,10 +471,22 @@ class WeightedRandomSampler(BuiltinSampler):
 
 
 class PKSampler(BuiltinSampler):
-    """``num_val`` random rows of each class, or of ``num_class`` random classes.
+    """A sampler of the same number of random rows from each class.
 
-    A class with too few rows repeats them. The classes come in order, unless ``shuffle`` mixes
-    all the rows.
+    Args:
+        num_val: The rows of each class. A class with too few repeats them.
+        num_class: The number of classes, chosen at random in each epoch. By default all are taken.
+        shuffle: Whether all the rows are mixed. If not, the classes come in order.
+        class_column: The column that holds each row's class.
+        num_samples: The most rows to keep. It never makes an epoch longer. None or 0 keeps all.
+
+    Raises:
+        ValueError: In the loop, if there are fewer classes than ``num_class``.
+
+    Example:
+        >>> rows = ml.NumpySlicesDataset({"label": [1, 1, 1, 1, 0]}, sampler=ml.PKSampler(2))
+        >>> [int(label) for (label,) in rows]
+        [0, 0, 1, 1]
     """
 
     draws = True
@@ -381,11 +522,26 @@ class PKSampler(BuiltinSampler):
 
 
 class DistributedSampler(BuiltinSampler):
-    """Every ``num_shards``-th row from ``shard_id``, wrapping round so that shards are equal.
+    """A sampler of one rank's share: every ``num_shards``-th row, from ``shard_id``.
 
-    With ``offset`` at 0 or more nothing wraps, and position ``p`` goes to shard
-    ``(p + offset) % num_shards``. The order follows ``seed`` and the epoch, and not
-    ``config.set_seed``, which ranks may give different values.
+    It wraps round to the first rows, so that the shards are equal.
+
+    Args:
+        num_shards: The number of ranks that divide the rows.
+        shard_id: This rank's number, from 0.
+        shuffle: Whether the rows get a new random order in each epoch, before they are divided.
+        num_samples: The most rows to keep in this shard. None or 0 keeps all.
+        offset: At 0 or more nothing wraps, and position ``p`` goes to shard
+            ``(p + offset) % num_shards``.
+        seed: The order follows it and the epoch, and not ``config.set_seed``, which ranks may give
+            different values. It must be the same on all ranks.
+
+    Example:
+        >>> def share(rank):
+        ...     sampler = ml.DistributedSampler(2, rank, shuffle=False)
+        ...     return [int(n) for (n,) in ml.NumpySlicesDataset(range(5), sampler=sampler)]
+        >>> share(0), share(1)
+        ([0, 2, 4], [1, 3, 0])
     """
 
     def __init__(
