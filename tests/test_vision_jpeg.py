@@ -279,3 +279,20 @@ def test_one_whole_image_does_not_load_the_compiler(run_script, tmp_path):
         print(*vision.Decode()(open(sys.argv[1], "rb").read()).shape, "numba" in sys.modules)
     """
     assert run_script(source, tmp_path / "a.jpg").split() == ["200", "200", "3", "False"]
+
+
+def test_no_damage_reaches_outside_an_array(run_script, tmp_path):
+    """The tests of damage again, with kernels that raise at any access out of bounds."""
+    source = """
+        import sys
+        import numpy as np, pytest
+        from mploader.kernels.checksums import masked_crc
+        with pytest.raises(IndexError):  # the checks are on
+            masked_crc(np.zeros(15, np.uint8), 0, 16)
+        chosen = "past_its_end or one_outcome or wrong_marks or any_window_has"
+        sys.exit(pytest.main([*sys.argv[1:], "-qx", "-k", chosen, "-p", "no:cacheprovider"]))
+    """
+    arguments = __file__, "--basetemp", tmp_path / "inner"
+    assert f"{len(OURS) + 3} passed" in run_script(
+        source, *arguments, env={"NUMBA_BOUNDSCHECK": "1"}
+    )
