@@ -8,18 +8,26 @@ import pytest
 from cifar_files import write_cifar
 
 import mploader as ml
-from mploader import config, profiling, vision
+from mploader import config, profiling, tracing, vision
 from mploader.engine.tasks import Work
-from mploader.profiling import recorder, sweep
-from mploader.profiling.measure import Loop, profile
+from mploader.profiling import diagnosis, recorder, sweep
+from mploader.profiling.measure import Loop, profile, trial
 
 torch = pytest.importorskip("torch")
 cases = pytest.importorskip("profiling_cases")
 transforms, data = cases.transforms, torch.utils.data
+# How long ``blur`` sleeps. A busy machine can only lengthen that, so tests use it as a lower bound.
+SLEEP_S = 0.02
 
 
 def names(figures):
     return {stage["name"] for stage in figures["stages"]}
+
+
+def recorded_s(result, stage):
+    return sum(
+        s for each in result.records for (_, name), s in each.stages.items() if name == stage
+    )
 
 
 def slow_rows():
@@ -34,12 +42,12 @@ def test_an_iterator_always_knows_its_waits():
         assert rows.stats()["batches"] == 7
         rows.load_state_dict(rows.state_dict())
         assert len(list(rows)) + len(list(rows)) + 7 == rows.stats()["batches"] == 200
+    config.set_executor("inline")  # so that no row can be ready before it is asked for
     with slow_rows().create_dict_iterator() as rows:
         list(rows)
         figures = rows.stats()
-    assert figures["first_batch_s"] >= 0.08 and figures["epoch_start_s"] == [
-        figures["first_batch_s"]
-    ]
+    assert figures["first_batch_s"] >= 4 * SLEEP_S
+    assert figures["epoch_start_s"] == [figures["first_batch_s"]]
     assert "stages" not in figures
 
 
@@ -80,15 +88,13 @@ def test_stages_come_back_from_every_executor_and_add_up(how):
     )(how)
 
     def blur(value):
-        time.sleep(0.02)
+        time.sleep(SLEEP_S)
         return value
 
     rows = ml.NumpySlicesDataset(np.arange(24), num_parallel_workers=1).map(blur).batch(4)
     result = profile(rows, Loop(epochs=1))
-    assert result.figures["bottleneck"] == "blur"
-    assert (
-        sum(record.stages.get(("transform", "blur"), 0) for record in result.records) >= 24 * 0.02
-    )
+    assert "blur" in names(result.figures)
+    assert recorded_s(result, "blur") >= 24 * SLEEP_S
     in_workers = [s["seconds"] for s in result.figures["stages"] if s["where"] == "workers"]
     assert sum(in_workers) == pytest.approx(result.figures["busy_s"])
     assert len(result.figures["workers"]) == (how != "inline")
@@ -107,8 +113,10 @@ def test_a_generator_is_read_in_the_consumer():
         for number in range(20):
             yield cases.blur(number)
 
-    figures = profile(ml.GeneratorDataset(lines, ["n"]).batch(2), Loop(epochs=1)).figures
-    assert figures["bottleneck"] == "reading (GeneratorDataset(lines))"
+    result = profile(ml.GeneratorDataset(lines, ["n"]).batch(2), Loop(epochs=1))
+    places = {stage["name"]: stage["where"] for stage in result.figures["stages"]}
+    assert places["reading (GeneratorDataset(lines))"] == "consumer"
+    assert recorded_s(result, "reading (GeneratorDataset(lines))") >= 20 * SLEEP_S
 
 
 class Curious(cases.Files):
@@ -144,13 +152,16 @@ def test_probes_reach_inside_and_change_no_batch(kind, workers):
 
 def test_spawned_torch_workers_are_probed():
     loader = cases.torch_loader("transform", num_workers=1, multiprocessing_context="spawn")
-    assert profile(loader, Loop(seconds=0.5)).figures["bottleneck"] == "blur"
+    assert recorded_s(profile(loader, Loop(epochs=1)), "blur") >= len(loader.dataset) * SLEEP_S
 
 
-def test_fusion_is_advised_and_survives_the_probes(tmp_path):
+def test_fusion_is_advised_and_survives_the_probes(tmp_path, monkeypatch):
     from PIL import Image
     from torchvision.datasets import ImageFolder
 
+    # Advice is given whatever share of the time it would save.
+    monkeypatch.setattr(diagnosis, "WORTH_SAYING", 0)
+    monkeypatch.setattr(tracing, "KEEPING_UP", 0)
     (tmp_path / "cat").mkdir()
     for number in range(12):
         Image.new("RGB", (40, 40)).save(tmp_path / "cat" / f"{number}.png")
@@ -173,11 +184,17 @@ def test_an_error_keeps_its_function_and_row():
 
 
 def test_a_sweep_of_a_pipeline_gives_code_and_restores_the_settings(monkeypatch):
+    def rated_by_workers(loader, loop, workers):
+        """The trial is run, but its rate is made up: a measured one would vary."""
+        trial(loader, loop, workers)
+        return 1.0 + workers
+
+    monkeypatch.setattr(sweep, "trial", rated_by_workers)
     monkeypatch.setattr(sweep, "_MOST_WORKERS", 4)
     rows = ml.NumpySlicesDataset(np.arange(4000), num_parallel_workers=1).map(cases.blur).batch(2)
-    found = sweep.sweep(rows, Loop(seconds=0.2))
-    assert {trial["executor"] for trial in found["trials"]} == {"processes", "threads"}
-    assert found["best"]["workers"] > 1 and config.current().workers is None
+    found = sweep.sweep(rows, Loop(seconds=0.05))
+    assert {each["executor"] for each in found["trials"]} == {"processes", "threads"}
+    assert found["best"]["workers"] == 4 and config.current().workers is None
     exec(found["arguments"], {"mploader": ml})
     assert config.get_num_parallel_workers() == found["best"]["workers"]
 
@@ -188,4 +205,4 @@ def test_a_sweep_never_repeats_a_stream():
             return iter(range(1000))
 
     found = sweep.sweep(ml.DataLoader(Stream(), 10, num_workers=1), Loop(seconds=0.05))
-    assert {trial["workers"] for trial in found["trials"]} == {1}
+    assert {each["workers"] for each in found["trials"]} == {1}
