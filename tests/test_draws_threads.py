@@ -106,3 +106,43 @@ def test_workers_forked_while_another_thread_is_in_its_function_are_seeded():
         found = run()
         done.set()
     assert found == expected
+
+
+@pytest.mark.parametrize("loop_on", ["main", "other"])
+def test_an_interrupt_during_a_draw_leaves_numpys_generator_usable(run_script, loop_on):
+    source = """
+        import faulthandler, signal, sys, threading
+        import numpy as np
+        import mploader as ml
+
+        faulthandler.dump_traceback_later(60, exit=True)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        inside, done = threading.Event(), threading.Event()
+
+        def draw_until_interrupted():
+            signal.setitimer(signal.ITIMER_REAL, 0.002)
+            while True:
+                np.random.rand(5000)
+
+        def rows(work):
+            return [row for row in ml.GeneratorDataset(lambda: [work()], "x")]
+
+        def wait():
+            inside.set()
+            return done.wait()
+
+        on_main = sys.argv[1] == "main"
+        threading.Thread(target=wait if on_main else lambda: rows(wait)).start()
+        inside.wait()
+        for seed in range(20):
+            try:
+                np.random.seed(seed)
+                rows(draw_until_interrupted) if on_main else draw_until_interrupted()
+            except KeyboardInterrupt:
+                # Another thread, since the lock may let its holder in again.
+                (other := threading.Thread(target=np.random.rand, args=(0,))).start()
+                other.join()
+                print(not on_main or np.random.rand() == np.random.RandomState(seed).rand())
+        done.set()
+    """
+    assert run_script(source, loop_on).split() == ["True"] * 20

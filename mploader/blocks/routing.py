@@ -1,8 +1,11 @@
 """Gives a thread global generators of its own, so that seeding them disturbs no other thread.
 
-While any thread is ``apart``, each library's global draws pass a hook that looks at who is asking.
-The hooks lie beneath the functions, so that they also catch ``from random import random``. The
-layouts that they rely on are checked first, as in ``twisters``.
+None of ``random``, NumPy and torch has generators for each thread, and a function's draws must
+follow from its row alone. So while any thread is inside ``apart``, every global draw passes a hook
+that looks at which thread is asking. A program with one thread installs none.
+
+The hooks lie beneath the functions, so that they also catch ``from random import random``. They
+rely on layouts that are not published. Each is checked first, and an unknown one is an error.
 """
 
 from __future__ import annotations
@@ -33,9 +36,11 @@ _NUMPY_ACCESSORS = ("seed", "get_state", "set_state")
 
 
 class _Thread(threading.local):
-    own: Twisters | None = None  # while it is apart
-    kept: Twisters | None = None
-    depth = 0  # in NumPy's lock
+    def __init__(self) -> None:
+        self.own: Twisters | None = None  # its generators, while it is inside ``apart``
+        self.kept: Twisters | None = None  # the same, for the next time
+        self.held: list[threading.Lock] = []  # NumPy's lock, for each time that it has taken it
+        self.swapped = False  # whether NumPy's global generator has this thread's state
 
 
 _thread = _Thread()
@@ -55,8 +60,12 @@ def _has_company() -> bool:
         return True
     if threading.active_count() == 1 or multiprocessing.current_process().daemon:
         return False
-    idle = (t.name.startswith(("mploader-", "tqdm_monitor")) for t in threading.enumerate())
-    return sum(not each for each in idle) > 1
+    return sum(map(_may_draw, threading.enumerate())) > 1
+
+
+def _may_draw(thread: threading.Thread) -> bool:
+    """Ours draw only inside ``apart``, and tqdm's monitor never does."""
+    return not thread.name.startswith("mploader-") and type(thread).__module__ != "tqdm._monitor"
 
 
 @contextlib.contextmanager
@@ -76,6 +85,7 @@ def apart() -> Iterator[Twisters]:
         with _torch_routed(own):
             yield own
     finally:
+        end_interrupted_draw()
         _thread.own = None
         with _changing:
             _users -= 1
@@ -90,18 +100,20 @@ def _install() -> None:
             "with these versions of Python and NumPy, your code cannot be seeded while other "
             "threads run. Loop on the main thread alone, or run it in worker processes."
         )
-    _hooks.enter_context(_replaced(twisters.python, "__class__", _RoutedRandom))
-    for slot, ours in definitions:
-        _hooks.callback(setattr, slot, "value", slot.value)
-        slot.value = ctypes.addressof(ours)
-    _hooks.callback(_set_numpy_lock, None)
-    _set_numpy_lock(_SwappingLock())
-    for name in _NUMPY_ACCESSORS:
-        _hooks.enter_context(_replaced(np.random, name, _accessor(name, getattr(np.random, name))))
+    with contextlib.ExitStack() as hooks:  # all of them, or none
+        hooks.enter_context(_replaced(twisters.python, "__class__", _RoutedRandom))
+        for slot, ours in definitions:
+            hooks.enter_context(_replaced(slot, "value", ctypes.addressof(ours)))
+        hooks.callback(_set_numpy_lock, None)
+        _set_numpy_lock(_SwappingLock())
+        for name in _NUMPY_ACCESSORS:
+            shared = getattr(np.random, name)
+            hooks.enter_context(_replaced(np.random, name, _accessor(name, shared)))
+        _hooks.push(hooks.pop_all())
 
 
 @contextlib.contextmanager
-def _replaced(holder: Any, name: str, value: Any) -> Iterator[None]:
+def _replaced(holder: object, name: str, value: object) -> Iterator[None]:
     was = getattr(holder, name)
     setattr(holder, name, value)
     try:
@@ -188,30 +200,50 @@ def _numpy_places() -> tuple[int, int] | None:
 
 
 class _SwappingLock:
-    """NumPy draws under a lock. A thread that is apart has its own state put in for that long."""
+    """Replaces the lock that NumPy draws under, and puts in a thread's own state for that long.
+
+    Ctrl-C can stop Python code at any call, even at the start of ``__exit__``. So other threads
+    get the real lock's methods, and a thread that is apart ends with ``end_interrupted_draw``.
+    """
 
     def __init__(self) -> None:
         self.real: Any = twisters.numpy._bit_generator.lock
 
-    def __enter__(self) -> None:
-        self.real.acquire()
-        if own := _thread.own:
-            _thread.depth += 1
-            if _thread.depth == 1:
-                self._alive = own.numpy._bit_generator, twisters.numpy._bit_generator
-                _swap_with(own)
+    @property
+    def __enter__(self) -> Callable[[], object]:
+        return self._acquire if _thread.own else self.real.__enter__
 
-    def __exit__(self, *_: object) -> None:
-        if own := _thread.own:
-            _thread.depth -= 1
-            if not _thread.depth:
-                _swap_with(own)
-        self.real.release()
+    @property
+    def __exit__(self) -> Callable[..., object]:
+        return _release if _thread.own else self.real.__exit__
+
+    def _acquire(self) -> None:
+        # One call takes the lock and notes that, so Ctrl-C cannot come between the two.
+        _thread.held.extend(filter(type(self.real).acquire, [self.real]))
+        if (own := _thread.own) and not _thread.swapped:
+            self._alive = own.numpy._bit_generator, twisters.numpy._bit_generator
+            _swap_with(own)
+
+
+def _release(*_: object) -> None:
+    held = _thread.held
+    if len(held) == 1 and _thread.swapped and _thread.own:
+        _swap_with(_thread.own)
+    lock = held[-1]
+    del held[-1]  # Ctrl-C could follow a call of ``pop``
+    lock.release()
+
+
+def end_interrupted_draw() -> None:
+    """Gives back NumPy's lock and state, if Ctrl-C stopped this thread while it had them."""
+    while _thread.held:
+        _release()
 
 
 def _swap_with(own: Twisters) -> None:
-    for mine, shared in _pairs(own):
-        mine[:], shared[:] = bytes(shared), bytes(mine)
+    (bits, shared_bits), (spare, shared_spare) = _pairs(own)
+    new = bytes(shared_bits), bytes(bits), bytes(shared_spare), bytes(spare), not _thread.swapped
+    bits[:], shared_bits[:], spare[:], shared_spare[:], _thread.swapped = new
 
 
 @functools.lru_cache(64)

@@ -58,6 +58,7 @@ def _borrowed() -> Iterator[Twisters]:
         try:
             yield own
         finally:
+            routing.end_interrupted_draw()
             saved.restore(own)
 
 
@@ -92,6 +93,7 @@ class PrivateRandomness:
 
     def __exit__(self, *_: object) -> None:
         with self._entered:
+            routing.end_interrupted_draw()
             self._inside = _Saved(self._own)
 
 
