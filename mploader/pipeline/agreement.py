@@ -10,6 +10,7 @@ import hashlib
 import os
 import sys
 import time
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from mploader.workers import enclosing
@@ -26,10 +27,10 @@ class SharedLoop:
 
     def __init__(self, name: str, shards: int, epoch: int, was_set: bool) -> None:
         self.epoch, self._name, self._shards, self._was_set = epoch, name, shards, was_set
-        self._c10d = c10d = sys.modules["torch.distributed"].distributed_c10d
-        self._group, self._store = c10d.group.WORLD, c10d._get_default_store()
+        self._c10d = sys.modules["torch.distributed"].distributed_c10d
+        self._group = weakref.ref(self._c10d.group.WORLD)  # whose threads must end with it
         self._process, self._collectives = os.getpid(), self._collectives_of_all_groups()
-        self._start: int = self._group._get_sequence_number_for_group()
+        self._start = self._collectives_of_the_world()
         self._compared = was_set
         self._left: str | None = None  # the key that counts the ranks which left where this did
         self._ended = self._in_step = False
@@ -56,7 +57,7 @@ class SharedLoop:
     def advance(self) -> None:
         """Once a collective has run, every rank is in this loop, and must be in this epoch."""
         if not self._compared and self._is_live():
-            self._compared = self._group._get_sequence_number_for_group() != self._start
+            self._compared = self._collectives_of_the_world() != self._start
             if self._compared:
                 self._compare("step")
 
@@ -100,7 +101,15 @@ class SharedLoop:
             )
 
     def _is_live(self) -> bool:
-        return self._process == os.getpid() and self._c10d.group.WORLD is self._group
+        world = self._c10d.group.WORLD
+        return self._process == os.getpid() and world is not None and world is self._group()
+
+    @property
+    def _store(self) -> Any:
+        return self._c10d._get_default_store()
+
+    def _collectives_of_the_world(self) -> int:
+        return int(self._c10d.group.WORLD._get_sequence_number_for_group())
 
     def _collectives_of_all_groups(self) -> int:
         groups: list[Any] = list(self._c10d._world.pg_map)

@@ -13,7 +13,7 @@ from mploader import checks
 from mploader.blocks import columns
 from mploader.blocks.block import Block
 from mploader.blocks.draws import mix, scramble
-from mploader.blocks.seeding import PrivateRandomness
+from mploader.blocks.tracking import StreamRandomness
 from mploader.plan import nodes, orders, sampler_epochs
 from mploader.plan.base import Context, Node, Rows, Run, Stream
 from mploader.plan.orders import Order
@@ -171,9 +171,10 @@ class _Chosen(Stream):
                 yield piece, order
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
-        randomness, pieces, seen = PrivateRandomness(self.seed.at(epoch)), self._rows(epoch), 0
+        randomness = StreamRandomness(self.chain, self.seed.at(epoch), epoch, "the sampler")
+        pieces, seen = self._rows(epoch), 0
         while True:
-            with randomness:
+            with randomness.entered():
                 positions, order = next(pieces, (None, None))
             if positions is None or order is None:
                 return

@@ -11,7 +11,7 @@ import numpy as np
 from mploader.blocks import columns
 from mploader.blocks.block import Block
 from mploader.blocks.draws import mix, scramble
-from mploader.blocks.seeding import PrivateRandomness
+from mploader.blocks.tracking import StreamRandomness
 from mploader.plan import sampler_epochs
 from mploader.plan.base import Context, Node, Run, Stage, Stream
 from mploader.plan.grouping import grouped
@@ -42,11 +42,12 @@ class Lists(Stream):
         return len(self.lists) if isinstance(self.lists, Sized) else None
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
-        randomness, lists, seen = PrivateRandomness(self.seed.at(epoch)), None, 0
+        randomness = StreamRandomness(self.lists, self.seed.at(epoch), epoch, "batch_sampler")
+        lists, seen = None, 0
         if self.sets_epochs:
             sampler_epochs.advance(self.lists, epoch)
         while True:
-            with randomness:
+            with randomness.entered():
                 lists = lists or map(self.check, self.lists)
                 piece = list(itertools.islice(lists, min(seen + 1, _MOST_AT_ONCE)))
             if not piece:
