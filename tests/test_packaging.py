@@ -82,7 +82,7 @@ ml.CSVDataset()  # call-arg
 vision.RandomCrop("32")  # arg-type
 ml.transforms.OneHot()  # call-arg
 ml.criteo.create_dataset("data", batch_size="1")  # arg-type
-ml.install(1, 2, 3)  # call-arg
+ml.install(True, 2, 3)  # call-arg
 DataLoader([1], num_workers="all")  # arg-type
 """
 

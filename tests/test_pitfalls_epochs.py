@@ -78,7 +78,7 @@ def test_a_pipelines_workers_see_the_datasets_epoch(front):
 
 @pytest.mark.parametrize("counts", [(10, 10, 3), (7,)])
 @pytest.mark.parametrize("kind", ["text", "tfrecord"])
-def test_ranks_with_uneven_files_take_equal_steps_or_are_refused(tmp_path, counts, kind):
+def test_ranks_with_uneven_files_take_equal_steps(tmp_path, counts, kind):
     config.set_num_parallel_workers(4)
     files = [str(tmp_path / f"{number}.{kind}") for number in range(len(counts))]
     for file, count in zip(files, counts, strict=True):
@@ -88,11 +88,7 @@ def test_ranks_with_uneven_files_take_equal_steps_or_are_refused(tmp_path, count
             ml.NumpySlicesDataset({"n": range(count)}, num_parallel_workers=0).save(file, 1, kind)
     source = ml.TextFileDataset if kind == "text" else ml.TFRecordDataset
     ways = [lambda rank: source(files).shard(2, rank)]
-    if kind == "tfrecord" and len(files) < 2:
-        with pytest.raises(ValueError, match="shard"):
-            source(files, num_shards=2, shard_id=0)
-    else:
-        ways.append(lambda rank: source(files, num_shards=2, shard_id=rank))
+    ways.append(lambda rank: source(files, num_shards=2, shard_id=rank))
     for divide in ways:
         ranks = [front(divide(rank).batch(2)) for rank, front in enumerate(FRONTS.values())]
         assert len({count for rank in ranks for count in (len(rank), len(list(rank)))}) == 1

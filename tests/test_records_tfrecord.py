@@ -211,7 +211,8 @@ def test_shards(tmp_path):
     assert len(one) == len(two) == 12
     assert {*one, *two} == set(range(23))
     with pytest.raises(ValueError, match="shard_equal_rows=True"):
-        shards(4)
+        shards(4, shuffle=False)
+    assert [len(shard) for shard in shards(4)] == [6] * 4
 
 
 def test_large_compressed_data_is_shuffled_and_sharded_as_a_stream(tmp_path, monkeypatch):

@@ -335,7 +335,7 @@ class Dataset(
         """A copy is built again from its declaration, and has workers of its own."""
         return *serialization.reduce(self), self._epochs.carried(self)
 
-    def __setstate__(self, state: tuple[int, int, bool]) -> None:
+    def __setstate__(self, state: tuple[int, int | None]) -> None:
         self._epochs.carry_on(*state)
 
 

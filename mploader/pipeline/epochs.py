@@ -94,15 +94,15 @@ class Epochs:
         for dataset, chain in _chains_of(pipeline):
             dataset._epochs._chains = {**dataset._epochs._chains, chain: self._count}
 
-    def carried(self, pipeline: Pipeline) -> tuple[int, int, bool]:
+    def carried(self, pipeline: Pipeline) -> tuple[int, int | None]:
         """What a copy in another process needs, for ``carry_on``."""
         count = self._current(pipeline)
-        return self.seed(pipeline), count.epoch, count.was_set
+        return self.seed(pipeline), count.epoch if count.was_set else None
 
-    def carry_on(self, seed: int, epoch: int, was_set: bool) -> None:
+    def carry_on(self, seed: int, epoch: int | None) -> None:
+        """Its own count starts again, unless the epoch was set."""
         self.own_seed = seed
-        self._count = Count(epoch, next(_clock), config.current().times_seeded, seed)
-        if was_set:
+        if epoch is not None:
             self.set_upcoming(epoch)
 
     def _current(self, pipeline: Pipeline) -> Count:

@@ -81,9 +81,10 @@ class Loops:
         context = self._pipeline._context(first_rules=position.first_rules)
         plan, before = self._plan_from(context, position.base), position.delivered
         with closing(self._pipeline._session(context, plan, position)) as session:
+            was_counted = session.root.length is not None
             session.reusable = False  # the next epoch is a whole one
             yield from self._deliveries(session, position.epoch)
-        if position.delivered == before and session.root.length is None:  # saved after the last row
+        if position.delivered == before and not was_counted:  # saved after the last row
             yield from self.begin()
 
     def _deliveries(self, session: Session, epoch: int) -> Generator[Delivery, None, None]:

@@ -19,6 +19,7 @@ from mploader.plan.base import Context, Node, Rows, Run, Stream
 from mploader.plan.orders import Order
 from mploader.plan.rereading import understudy
 from mploader.plan.source import Read
+from mploader.plan.splitting import RepeatedRows
 from mploader.plan.stages import Fetch
 from mploader.plan.streams import Parallel
 from mploader.samplers import (
@@ -84,10 +85,7 @@ def _once_each(sampler: Sampler, population: Population) -> Order:
     order = _compose(chain, population, 0)
     rising = orders.sorted_rows(order)
     if not np.diff(rising.rows(np.arange(order.length), 0)).all():
-        raise ValueError(
-            "the sampler gives some rows more than once, so the parts of a split would share "
-            "them. Split first, and give the sampler to a part with use_sampler."
-        )
+        raise RepeatedRows.by_sampler()
     return rising if random else order
 
 

@@ -15,7 +15,7 @@ from mploader.pipeline.operator import operator
 from mploader.plan import build, nodes, orders, splitting
 from mploader.plan.base import ENDLESS, Context, Node, OrderSeed, Rows
 from mploader.plan.source import Read
-from mploader.plan.splitting import Checksums, Numbering
+from mploader.plan.splitting import Checksums, Numbering, RepeatedRows
 
 if TYPE_CHECKING:
     from mploader.pipeline.dataset import Dataset
@@ -24,7 +24,7 @@ _BUFFER_ROWS = 1000  # reshuffles a part of a stream that had to be read in orde
 
 
 class _Cut(NamedTuple):
-    """Unless it is ``of_source``, it cuts one shuffled order, as some saved pipelines do."""
+    """Unless it is ``of_source``, it cuts one order of the rows, as the files of 0.1 do."""
 
     seed: int
     of_source: bool
@@ -69,12 +69,23 @@ class Splitting(Pipeline):
             >>> sorted(int(day) for (day,) in test)
             [8, 9]
         """
-        self._check_rows_come_once()
+        self._check_not_sharded()
         cut = _Cut(checks.integer("seed", seed), True)
-        rows = self._plan(cut.fixed(self._context(probing=True)))
-        total = rows.length if isinstance(rows, Node) else len(self._listing(cut).numbering)
+        try:
+            self._check_rows_come_once()
+            total = self._rows_to_cut(cut)
+        except RepeatedRows:
+            if randomize or self.is_shuffled():
+                raise
+            # Nothing is random, so this is a sequence of the user's own making, cut where asked.
+            total = self._rows_to_cut(cut := cut._replace(of_source=False))
         counts = arguments.split_sizes(sizes, total)
-        return tuple(self._part(counts, part, randomize, seed, True) for part in range(len(counts)))
+        parts = range(len(counts))
+        return tuple(self._part(counts, part, randomize, seed, cut.of_source) for part in parts)
+
+    def _rows_to_cut(self, cut: _Cut) -> int:
+        rows = self._plan(cut.fixed(self._context(probing=True)))
+        return rows.length if isinstance(rows, Node) else len(self._listing(cut).numbering)
 
     @operator("Split")
     def _part(
@@ -114,19 +125,14 @@ class Splitting(Pipeline):
             raise ValueError("split before sharding, or each rank would have its own split")
 
     def _check_rows_come_once(self) -> None:
-        self._check_not_sharded()
         if any(dataset._repeat_count not in (None, 1) for dataset in self._lineage()):
-            endless = self._plan(self._context(probing=True)).length == ENDLESS
-            raise ValueError(
-                f"{'an endless' if endless else 'a repeated'} dataset cannot be split, since its "
-                "parts would share rows. Split it before repeat()."
-            )
+            if self._known_length() == ENDLESS:
+                raise ValueError("an endless dataset cannot be split. Split it before repeat().")
+            raise RepeatedRows.of("the dataset is repeated", "Split it before repeat()")
         whole = [*_whole_sources(self)]
         if len(set(map(id, whole))) < len(whole):
-            raise ValueError(
-                "this concat holds one source twice, so the parts of a split would share its "
-                "rows. Split the source first, and concat what you make of each part."
-            )
+            remedy = "Split the source first, and concat what you make of each part"
+            raise RepeatedRows.of("a concat holds one source twice", remedy)
 
     def _may_come_in_any_order(self) -> bool:
         """Whether it has the same rows, with the same origins, however its sources shuffle."""
@@ -170,10 +176,7 @@ class Splitting(Pipeline):
             each.compare_passes()
         numbering = Numbering(np.concatenate([np.zeros(0, np.int64), *origins]))
         if cut.of_source and numbering.has_repeats() and not self._has_step("FlatMap"):
-            raise ValueError(
-                "the sampler gives some rows more than once, so the parts of a split would share "
-                "them. Split first, and give the sampler to a part with use_sampler."
-            )
+            raise RepeatedRows.by_sampler()
         return _Listing(numbering, checksums)
 
 

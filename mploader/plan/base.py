@@ -102,9 +102,21 @@ class Stage:
     def forget_generators(self) -> None:
         """Have the user's functions searched again, since they may hold other generators by now."""
 
+    def inner_parts(self) -> Iterable[Plan | Stage]:
+        """The plans and stages that it runs itself."""
+        return ()
+
     def users_objects(self) -> list[Any]:
         """The user's functions and transforms in it."""
         return []
+
+
+def parts_of(plan: Plan) -> Iterator[Plan | Stage]:
+    """Every plan and stage in the order that rows pass them, those inside caches included."""
+    for each in plan.walk():
+        yield each
+        for stage in each.own_stages():
+            yield from (*stage.inner_parts(), stage)
 
 
 class Run(Protocol):

@@ -15,6 +15,7 @@ from mploader.blocks.block import Block
 from mploader.blocks.columns import Column, Selection, Virtual
 from mploader.blocks.draws import mix
 from mploader.blocks.seeding import PrivateRandomness
+from mploader.declared import name_of
 from mploader.plan.base import ENDLESS, Node, Rows, Run, Stage, Stream
 from mploader.plan.cursor import Cursor
 from mploader.plan.nodes import epoch_of_loop
@@ -47,7 +48,12 @@ def told_loops_epoch(
     size: Callable[[BatchInfo], int], repeats: Sequence[int | None]
 ) -> Callable[[BatchInfo], int]:
     """``size``, given the loop's epoch and not the pass of the ``repeats`` that come later."""
-    return lambda info: size(BatchInfo(epoch_of_loop(info.epoch, repeats), info.batch))
+
+    def told(info: BatchInfo) -> int:
+        return size(BatchInfo(epoch_of_loop(info.epoch, repeats), info.batch))
+
+    told.__name__ = name_of(size)
+    return told
 
 
 class LoopsEpoch(Stage):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mploader.plan import build, grouping, nodes, streams
-from mploader.plan.base import ENDLESS, Node, Plan, Rows, Stage, Stream
+from mploader.plan.base import ENDLESS, Node, Plan, Rows, Stage, Stream, parts_of
 from mploader.plan.buckets import Buckets
 from mploader.plan.grouping import Batched, FetchGroups
 from mploader.plan.iterated import Iterated
@@ -176,11 +176,11 @@ def _can_fail(plan: streams.Local) -> bool:
 def _markers(plan: Plan) -> tuple[str, ...]:
     """The present names of the ``padded_column``s."""
     names: set[str | None] = set()
-    for each in plan.walk():
+    for each in parts_of(plan):
         if isinstance(each, Beyond | Dealt):
             names.add(each.name if isinstance(each, Beyond) else each.marker)
-        for select in (stage for stage in each.own_stages() if isinstance(stage, Select)):
-            names |= {new for new, old in select.sources.items() if old in names}
+        elif isinstance(each, Select):
+            names |= {new for new, old in each.sources.items() if old in names}
     return tuple(filter(None, names))
 
 

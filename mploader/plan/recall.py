@@ -18,7 +18,7 @@ from mploader.blocks.seeding import watch_draws
 from mploader.blocks.shelf import ABSENT, DROPPED, Columns, Shelf
 from mploader.blocks.strings import Strings
 from mploader.plan import contents, redrawing
-from mploader.plan.base import STAND_IN, Node, Rows, Run, Stage
+from mploader.plan.base import STAND_IN, Node, Plan, Rows, Run, Stage, parts_of
 from mploader.plan.source import Read
 from mploader.plan.streams import After
 from mploader.plan.tolerance import Policy
@@ -86,6 +86,12 @@ class Recall(Stage):
         self._firsts = np.array([recipe.first for recipe in recipes])
         self._piece = 1
 
+    def inner_parts(self) -> Iterator[Plan | Stage]:
+        for recipe in self.recipes:
+            yield from parts_of(recipe.node)
+            for stage in recipe.stages:
+                yield from (*stage.inner_parts(), stage)
+
     def preload(self) -> None:
         for recipe in self.recipes:
             for plan in recipe.node.walk():
@@ -100,7 +106,7 @@ class Recall(Stage):
         sources = [p.source for p in plans if isinstance(p, Read) and p.reads_user_state]
         return [*sources, *(each for stage in stages for each in stage.users_objects())]
 
-    def __call__(self, block: Block) -> Block:
+    def __call__(self, block: Block, keeps_keys: bool = False) -> Block:
         numbers, tags = np.asarray(block.columns[_NUMBER]), block.tags
         refuses_draws = numbers < 0 if self._may_draw else None
         if refuses_draws is not None:
@@ -122,7 +128,10 @@ class Recall(Stage):
             rows = computed.keys.searchsorted(numbers[which])
             if len(rows):
                 others.append((which, _chosen(computed, rows)))
-        return self._restored(self.shelf.get(places, others), tags)
+        restored = self._restored(self.shelf.get(places, others), tags)
+        if keeps_keys:
+            restored.tags[:, 0] = tags[:, 0]
+        return restored
 
     def _forget_changed(self, numbers: np.ndarray, stamps: Shelf) -> None:
         for recipe in self.recipes:
@@ -177,7 +186,9 @@ class Recall(Stage):
         tags = block.tags - np.column_stack([positions + mix(0), np.full(len(block), self.base)])
         block.tags[:, 0] = numbers
         for stage in recipe.stages:
-            if not len(block := stage(block)):
+            # The stage may be an earlier cache, whose rows have keys of their own.
+            block = stage(block, keeps_keys=True) if isinstance(stage, Recall) else stage(block)
+            if not len(block):
                 return block
         settled = {name: columns.settle(column) for name, column in block.columns.items()}
         for name, column in block.columns.items():

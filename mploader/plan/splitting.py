@@ -20,6 +20,19 @@ from mploader.plan.tolerance import final
 _UNKNOWN = -1  # the checksum of a row that was bad
 
 
+class RepeatedRows(ValueError):
+    """The dataset gives some rows more than once."""
+
+    @classmethod
+    def of(cls, cause: str, remedy: str) -> RepeatedRows:
+        return cls(f"{cause}, so the parts of a split would share rows. {remedy}.")
+
+    @classmethod
+    def by_sampler(cls) -> RepeatedRows:
+        remedy = "Split first, and give the sampler to a part with use_sampler"
+        return cls.of("the sampler gives some rows more than once", remedy)
+
+
 class Numbering:
     """Numbers a stream's rows by their ``origins``, in whatever order they come later.
 
