@@ -74,7 +74,7 @@ def pipeline(fault):
     workers = 1 if fault == "workers" else 2
     rows = ml.GeneratorDataset(files, ["image", "n"], shuffle=False, num_parallel_workers=workers)
     if fault == "transform":
-        rows = rows.map([np.abs, np.negative, blur, ml.vision.HWC2CHW(), np.copy], "image")
+        rows = rows.map([np.abs, np.transpose, blur, ml.vision.HWC2CHW(), np.copy], "image")
     if fault == "workers":
         rows = rows.map(naps(), "image")
     if fault == "collate":

@@ -265,10 +265,11 @@ def test_a_built_in_transform_names_the_row_too():
 
 
 LOOPING = """
-    import re, sys, time, numpy as np, mploader as ml
+    import os, re, sys, time, numpy as np, mploader as ml
 
     def work(x):
         if sys.argv[2] == "stuck" and x == 50:
+            os.write(1, b"running\\n")
             re.match("(a+)+$", "a" * 99 + "b")  # holds the GIL for ever
         return np.full(20_000, x)
 
@@ -276,7 +277,7 @@ LOOPING = """
         ml.config.set_multiprocessing_start_method(sys.argv[1])
         dataset = ml.NumpySlicesDataset(range(99), shuffle=False, num_parallel_workers=2).map(work)
         for step, _ in enumerate(dataset.repeat()):
-            if step == 20:
+            if step == 20 and sys.argv[2] != "stuck":
                 print("running", flush=True)
                 time.sleep(60 if sys.argv[2] == "idle" else 0)
 """

@@ -101,7 +101,7 @@ class Epochs:
 
     def carry_on(self, seed: int, epoch: int | None) -> None:
         """Its own count starts again, unless the epoch was set."""
-        self.own_seed = seed
+        self.own_seed, self._inherited = seed, []
         if epoch is not None:
             self.set_upcoming(epoch)
 
