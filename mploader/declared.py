@@ -9,8 +9,9 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+_Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional and keyword arguments
 _PACKAGES = ("mploader.sources", "mploader.text", "mploader.transforms", "mploader.vision")
 _classes: dict[str, type[Declared]] = {}  # those that have been imported so far
 
@@ -49,14 +50,16 @@ def is_builtin(kind: type) -> bool:
     return kind.__module__.startswith("mploader.")
 
 
-def bind(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> dict[str, Any]:
+def bind(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
     """Return a method call's arguments by name, with the defaults and without ``self``."""
     bound = inspect.signature(function).bind(None, *args, **kwargs)
     bound.apply_defaults()
     return dict(list(bound.arguments.items())[1:])
 
 
-def parameters(maker: Any) -> dict[str, inspect.Parameter]:
+def parameters(maker: Callable[..., object]) -> dict[str, inspect.Parameter]:
     """Return the parameters of a method or of a class's constructor, without ``self``."""
     found = inspect.signature(maker.__init__ if inspect.isclass(maker) else maker).parameters
     return {name: parameter for name, parameter in found.items() if name != "self"}
@@ -66,7 +69,7 @@ class Declared:
     """Records its constructor's arguments. Built-in subclasses register themselves by name."""
 
     saved_as: ClassVar[str]  # set it only where MindSpore writes another name than the class's
-    _given: tuple[tuple[Any, ...], dict[str, Any]]
+    _given: _Call
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         cls.saved_as = vars(cls).get("saved_as", cls.__name__)
@@ -99,7 +102,7 @@ class Declared:
         return describe(type(self).__name__, type(self).__init__, self._given)
 
 
-def describe(name: str, function: Callable[..., Any], given: tuple[Any, Any]) -> str:
+def describe(name: str, function: Callable[..., Any], given: _Call) -> str:
     """Format a call as the user wrote it, with long values cut short."""
     parameters = inspect.signature(function).parameters
     shown = [
@@ -110,7 +113,7 @@ def describe(name: str, function: Callable[..., Any], given: tuple[Any, Any]) ->
     return f"{name}({', '.join(shown)})"
 
 
-def name_of(function: Any) -> str:
+def name_of(function: object) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
@@ -131,8 +134,12 @@ def _brief(value: Any) -> str:
 class Option(enum.IntEnum):
     """An enumeration numbered as in MindSpore's files, which also takes its members' names."""
 
+    if TYPE_CHECKING:
+
+        def __new__(cls, value: int | str) -> Self: ...
+
     @classmethod
-    def _missing_(cls, value: object) -> Any:
+    def _missing_(cls, value: object) -> Self:
         if isinstance(value, str) and value.upper() in cls.__members__:
             return cls[value.upper()]
         raise ValueError(f"{value!r} is not a {cls.__name__}; use one of {list(cls.__members__)}")

@@ -63,7 +63,7 @@ def numbers_like(values: np.ndarray, model: Strings) -> Column:
     return Ragged(values, model.shapes) if model.rank else values
 
 
-def check_text(name: str, value: Any) -> str:
+def check_text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, but it is {value!r:.100}")
     return value

@@ -45,7 +45,9 @@ def _placed(pieces: Sequence[str], start: int = 0) -> Iterator[Token]:
 class _Basic:
     """Normalizes a text and splits it."""
 
-    def __init__(self, lower_case: bool, keep_whitespace: bool, form: Any, special: bool) -> None:
+    def __init__(
+        self, lower_case: bool, keep_whitespace: bool, form: NormalizeForm | str, special: bool
+    ) -> None:
         self.lower_case = checks.flag("lower_case", lower_case)
         self.keep_whitespace = checks.flag("keep_whitespace", keep_whitespace)
         self.form, self.special = NormalizeForm(form), checks.flag("preserve_unused_token", special)

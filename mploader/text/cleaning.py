@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 import unicodedata
 from abc import abstractmethod
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mploader import checks, extras
 from mploader.blocks.columns import Column
@@ -49,7 +49,7 @@ def case_folded(text: str) -> str:
     return unicodedata.normalize("NFKC", _IGNORABLE.sub("", folded))
 
 
-def compiled(name: str, pattern: str) -> Any:
+def compiled(name: str, pattern: str) -> re.Pattern[str]:
     r"""Compile the argument ``name`` as a regular expression that may use ICU's ``\x{4E00}``."""
 
     def spelled(match: re.Match[str]) -> str:
@@ -101,7 +101,7 @@ class NormalizeUTF8(_Rewriting):
     """
 
     def __init__(self, normalize_form: NormalizeForm | str = NormalizeForm.NFKC) -> None:
-        self.form = NormalizeForm(normalize_form)  # type: ignore[arg-type]
+        self.form = NormalizeForm(normalize_form)
 
     def rewrite(self, text: str) -> str:
         return normalized(text, self.form)
@@ -162,7 +162,7 @@ class ToNumber(PackedTransform):
         [12, -3]
     """
 
-    def __init__(self, data_type: Any) -> None:
+    def __init__(self, data_type: DTypeLike) -> None:
         self.dtype = checks.dtype("data_type", data_type)
         checks.choice("the kind of data_type", self.dtype.kind, "iuf")
 

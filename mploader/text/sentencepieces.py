@@ -16,7 +16,7 @@ from mploader.blocks.columns import Column, Ragged
 from mploader.blocks.strings import Strings
 from mploader.declared import Declared, Option
 from mploader.text.base import PackedTransform
-from mploader.text.vocab import strings_in
+from mploader.text.vocab import Rows, strings_in
 
 PathLike = str | os.PathLike[str]
 
@@ -86,12 +86,12 @@ class SentencePieceVocab(Declared):
     @classmethod
     def from_dataset(
         cls,
-        dataset: Any,
+        dataset: Rows,
         col_names: checks.Names | None,
         vocab_size: int,
         character_coverage: float = 0.9995,
         model_type: SentencePieceModel | str = SentencePieceModel.UNIGRAM,
-        params: Mapping[str, Any] | None = None,
+        params: Mapping[str, object] | None = None,
     ) -> SentencePieceVocab:
         """Train a model on the sentences in a dataset, which is read once now.
 
@@ -123,7 +123,7 @@ class SentencePieceVocab(Declared):
         vocab_size: int,
         character_coverage: float = 0.9995,
         model_type: SentencePieceModel | str = SentencePieceModel.UNIGRAM,
-        params: Mapping[str, Any] | None = None,
+        params: Mapping[str, object] | None = None,
     ) -> SentencePieceVocab:
         r"""Train a model on the lines of UTF-8 files. For other encodings use ``from_dataset``.
 
@@ -162,7 +162,12 @@ class SentencePieceVocab(Declared):
 
     @classmethod
     def _trained(
-        cls, sentences: Iterable[str], size: int, coverage: float, kind: Any, params: Any
+        cls,
+        sentences: Iterable[str],
+        size: int,
+        coverage: float,
+        kind: SentencePieceModel | str,
+        params: Mapping[str, object] | None,
     ) -> SentencePieceVocab:
         options = {
             "vocab_size": checks.integer("vocab_size", size, 1),
@@ -235,7 +240,7 @@ class SentencePieceTokenizer(PackedTransform):
     ) -> None:
         model = mode.model if isinstance(mode, SentencePieceVocab) else Path(mode).read_bytes()
         self._processor = _processor(model, str(mode))
-        self.out_type = SPieceTokenizerOutType(out_type)  # type: ignore[arg-type]
+        self.out_type = SPieceTokenizerOutType(out_type)
 
     def packed(self, lines: Strings) -> list[Column]:
         self.need_rank(lines, 0)

@@ -177,7 +177,7 @@ class Ngram(PackedTransform):
         self.left, self.right = self._pad("left_pad", left_pad), self._pad("right_pad", right_pad)
         self.separator = check_text("separator", separator)
 
-    def _pad(self, name: str, pad: Any) -> list[str]:
+    def _pad(self, name: str, pad: object) -> list[str]:
         if not isinstance(pad, list | tuple) or len(pad) != 2:
             raise TypeError(f"{name} must be (token, count), but it is {pad!r}")
         count = min(checks.integer(f"{name}'s count", pad[1]), self.sizes.max() - 1)

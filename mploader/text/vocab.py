@@ -9,12 +9,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mploader import checks
 from mploader.blocks import columns as block_columns
+from mploader.blocks.block import Block
 from mploader.blocks.columns import Column
 from mploader.blocks.strings import Strings, as_strings
 from mploader.declared import Declared
@@ -25,7 +27,15 @@ from mploader.workers import slots
 _WORD_AND_NUMBER = re.compile(r".+?([\t,;| ]) *-?\d[\d.,e+-]*\s*")
 
 
-def strings_in(dataset: Any, argument: str, names: checks.Names | None) -> Iterator[Strings]:
+class Rows(Protocol):
+    """Stands for ``Dataset`` in annotations, since that class's package imports this one."""
+
+    def get_col_names(self) -> list[str]: ...
+
+    def _one_pass(self) -> Iterator[Block]: ...
+
+
+def strings_in(dataset: Rows, argument: str, names: checks.Names | None) -> Iterator[Strings]:
     """Yield the text of a dataset's columns, a block at a time.
 
     ``argument`` is the caller's name for ``names``, for use in errors.
@@ -34,7 +44,8 @@ def strings_in(dataset: Any, argument: str, names: checks.Names | None) -> Itera
         raise TypeError(f"dataset must be a Dataset, but it is {dataset!r:.100}")
     known = dataset.get_col_names()
     chosen = checks.columns(argument, names or known, known)
-    with closing(dataset.project(chosen)._one_pass()) as blocks:
+    projected = dataset.project(chosen)  # type: ignore[attr-defined]
+    with closing(projected._one_pass()) as blocks:
         for block in blocks:
             for name in chosen:
                 column = block.columns[name]
@@ -179,7 +190,7 @@ class Vocab(Declared):
     @classmethod
     def from_dataset(
         cls,
-        dataset: Any,
+        dataset: Rows,
         columns: checks.Names | None = None,
         freq_range: tuple[int | None, int | None] | None = None,
         top_k: int | None = None,
@@ -277,13 +288,13 @@ class Vocab(Declared):
         return {number: token for token, number in self._ids.items()}
 
 
-def check_vocab(vocab: Any) -> Vocab:
+def check_vocab(vocab: object) -> Vocab:
     if not isinstance(vocab, Vocab):
         raise TypeError(f"vocab must be a Vocab, but it is {vocab!r:.100}")
     return vocab
 
 
-def _listed(name: str, tokens: Any) -> list[str]:
+def _listed(name: str, tokens: Sequence[str] | None) -> list[str]:
     if isinstance(tokens, str):
         raise TypeError(f"{name} must be a list of strings, but it is {tokens!r:.100}")
     return [] if tokens is None else [check_text(f"each of {name}", token) for token in tokens]
@@ -315,7 +326,9 @@ def _lines(path: str | os.PathLike[str], encoding: str) -> list[tuple[int, str]]
     return list(enumerate(text.removeprefix("\ufeff").split("\n"), 1))
 
 
-def _check_layout(path: Any, lines: list[tuple[int, str]], delimiter: str) -> None:
+def _check_layout(
+    path: str | os.PathLike[str], lines: list[tuple[int, str]], delimiter: str
+) -> None:
     """Refuse a table of words and counts whose counts or title would become part of the tokens."""
     matches = [_WORD_AND_NUMBER.fullmatch(line[:200]) for _, line in lines[:50]]
     last = matches[-1] and matches[-1][1]
@@ -367,7 +380,7 @@ class Lookup(PackedTransform):
     """
 
     def __init__(
-        self, vocab: Vocab, unknown_token: str | None = None, data_type: Any = np.int32
+        self, vocab: Vocab, unknown_token: str | None = None, data_type: DTypeLike = np.int32
     ) -> None:
         self._ids, self.dtype = check_vocab(vocab).vocab(), checks.dtype("data_type", data_type)
         checks.choice("the kind of data_type", self.dtype.kind, "iuf")

@@ -1,4 +1,4 @@
-"""Words by number, so that work on a word is done once and not each time it occurs."""
+"""Numbers distinct words, so that work on a word is done once and not each time it occurs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MOST_REMEMBERED_BYTES = 16 << 20
 
 
 def split_words(lines: Strings, ideographs: bool = False) -> Strings:
-    """A vector of words for each string. See the kernel of this name."""
+    """Split each string at white space, and with ``ideographs`` round Chinese characters too."""
     from mploader.kernels import tokens
 
     count = len(lines.spans)
@@ -30,7 +30,7 @@ def split_words(lines: Strings, ideographs: bool = False) -> Strings:
 
 
 def with_room(array: np.ndarray, size: int) -> np.ndarray:
-    """The array, or if it is shorter than ``size`` a copy followed by enough zeros."""
+    """Return ``array``, or if it is shorter than ``size`` a copy that is padded with zeros."""
     if size <= len(array):
         return array
     longer = np.zeros((max(size, 2 * len(array)), *array.shape[1:]), array.dtype)
@@ -63,7 +63,7 @@ class WordTable:
         return Strings(self._data, spans, shapes)
 
     def numbers(self, strings: Strings, adding: bool = False) -> np.ndarray:
-        """Each string's number. One that is new gets -1, or if ``adding`` the next number."""
+        """Return each string's number. A new one gets the next number if ``adding``, or else -1."""
         from mploader.kernels.tokens import number_words
 
         data, spans = frozen(strings.data), frozen(strings.spans)
@@ -85,7 +85,10 @@ class WordTable:
 
 
 class _Memory:
-    """Word ``n`` became the ``pieces`` whose numbers are ``numbers[bounds[n] : bounds[n + 1]]``."""
+    """The pieces that each word was split into.
+
+    Those of word ``n`` are the entries ``numbers[bounds[n] : bounds[n + 1]]`` of ``pieces``.
+    """
 
     def __init__(self) -> None:
         self.words, self.pieces = WordTable(), WordTable()
@@ -109,7 +112,7 @@ class Expansions(threading.local):
         return Expansions, ()
 
     def expand(self, words: Strings, pieces_of: Callable[[str], Sequence[str]]) -> Strings:
-        """A vector for each row, which is one empty string if the row has no pieces."""
+        """Return a vector of pieces for each row of words, or one empty string if it has none."""
         memory, self._memory = self._memory or _Memory(), None  # forgotten if this fails
         known = len(memory.words)
         found = memory.words.numbers(words, True)

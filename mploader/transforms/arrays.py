@@ -6,10 +6,11 @@ import copy
 import math
 import operator as compare
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from mploader import checks
 from mploader.blocks import columns, padding
@@ -20,8 +21,10 @@ from mploader.blocks.pixels import Pixels
 from mploader.blocks.runs import copy_runs, joined_runs
 from mploader.blocks.values import as_array, common_dtype, family, is_untyped, mixes_signs
 from mploader.declared import Option
-from mploader.transforms.base import ArrayTransform, Transform, UniformTransform
+from mploader.transforms.base import ArrayTransform, Transform, Uniform, UniformTransform
 from mploader.workers import slots
+
+Scalar = float | str | bytes | np.generic
 
 
 class _Sequential(UniformTransform, abstract=True):
@@ -66,7 +69,7 @@ class TypeCast(_Sequential):
     """Casts to another dtype, as ``ndarray.astype`` does, but never wraps an integer around.
 
     Args:
-        data_type: Anything that ``numpy.dtype`` takes, a MindSpore dtype, or "string".
+        data_type: DTypeLikething that ``numpy.dtype`` takes, a MindSpore dtype, or "string".
 
     Raises:
         ValueError: When it runs, if an integer does not fit in an integer ``data_type``.
@@ -79,10 +82,11 @@ class TypeCast(_Sequential):
     def __init__(self, data_type: DTypeLike) -> None:
         self.dtype = checks.dtype("data_type", data_type)
 
-    def uniform(self, draws: Draws, *values: Any) -> Column:
-        (column,) = values
-        narrows = self.dtype.kind in "iu" and not np.can_cast(column.dtype, self.dtype)
-        if narrows and column.dtype.kind in "iu":
+    def uniform(self, draws: Draws, *values: Uniform) -> Column:
+        column: Column = values[0]
+        dtype = values[0].dtype
+        narrows = self.dtype.kind in "iu" and not np.can_cast(dtype, self.dtype)
+        if narrows and dtype.kind in "iu":
             column = columns.settle(column)
             self._check_range(np.asarray(column))
         if isinstance(column, Pixels) and self.dtype.kind in "iuf" and self.dtype.isnative:
@@ -98,7 +102,7 @@ class TypeCast(_Sequential):
             if not limits.min <= extreme <= limits.max:
                 raise ValueError(f"{self.dtype.name} cannot hold {extreme}. Cast to a wider type.")
 
-    def _cast(self, array: Any) -> np.ndarray:
+    def _cast(self, array: np.ndarray) -> np.ndarray:
         if not self.dtype.itemsize or array.dtype == self.dtype:
             return array.astype(self.dtype, copy=False)
         out = slots.empty(array.shape, self.dtype)
@@ -132,7 +136,7 @@ class OneHot(ArrayTransform):
         self.num_classes = checks.integer("num_classes", num_classes, 1)
         self.smoothing_rate = checks.number("smoothing_rate", smoothing_rate, 0, 1)
 
-    def arrays(self, draws: Draws, *values: Any) -> Column:
+    def arrays(self, draws: Draws, *values: np.ndarray) -> Column:
         (labels,) = values
         if labels.dtype.kind not in "iu":
             raise TypeError(f"OneHot takes integer labels, but these are {labels.dtype.name}")
@@ -160,10 +164,10 @@ class Fill(_Sequential):
         [7, 7, 7]
     """
 
-    def __init__(self, fill_value: float | str | bytes) -> None:
+    def __init__(self, fill_value: Scalar) -> None:
         self.value = _scalar("fill_value", fill_value)
 
-    def uniform(self, draws: Draws, *values: Any) -> Column:
+    def uniform(self, draws: Draws, *values: Uniform) -> Column:
         (column,) = values
         shape = columns.row_shape(column) or ()
         if column.dtype == np.float64 and not len(column) * math.prod(shape):  # as of empty lists
@@ -189,7 +193,9 @@ class Slice(_Sequential, ArrayTransform):
         [[1, 3], [4, 6]]
     """
 
-    def __init__(self, *slices: Any) -> None:
+    def __init__(
+        self, *slices: slice | int | Sequence[int] | np.ndarray | EllipsisType | None
+    ) -> None:
         self.slices: list[slice | list[int]] = []
         for item in slices:
             if item is None or item is Ellipsis:
@@ -213,7 +219,7 @@ class Slice(_Sequential, ArrayTransform):
         firsts = rows.bounds()[:-1] + starts * item
         return Ragged(joined_runs(rows.values, firsts, shapes[:, 0] * item), shapes)
 
-    def arrays(self, draws: Draws, *values: Any) -> Column:
+    def arrays(self, draws: Draws, *values: np.ndarray) -> Column:
         (array,) = values
         if len(self.slices) >= array.ndim:
             raise ValueError(f"cannot slice {len(self.slices)} axes of shape {array.shape[1:]}")
@@ -241,7 +247,7 @@ class PadEnd(_Sequential, ArrayTransform):
         [1, 2]
     """
 
-    def __init__(self, pad_shape: Sequence[int | None], pad_value: Any = None) -> None:
+    def __init__(self, pad_shape: Sequence[int | None], pad_value: Scalar | None = None) -> None:
         self.shape = [checks.optional_integer("a size in pad_shape", n, -1) for n in pad_shape]
         self.value = None if pad_value is None else _scalar("pad_value", pad_value)
 
@@ -255,7 +261,7 @@ class PadEnd(_Sequential, ArrayTransform):
         out = padding.padded_ends(rows, np.full(len(rows), shape[0]), self.value)
         return out.reshape(len(rows), *shape)
 
-    def arrays(self, draws: Draws, *values: Any) -> Column:
+    def arrays(self, draws: Draws, *values: np.ndarray) -> Column:
         (array,) = values
         if array.ndim == 1:
             return array
@@ -284,7 +290,9 @@ class Concatenate(_Sequential, ArrayTransform):
 
     inputs, keeps_form = None, False
 
-    def __init__(self, axis: int = 0, prepend: Any = None, append: Any = None) -> None:
+    def __init__(
+        self, axis: int = 0, prepend: ArrayLike | None = None, append: ArrayLike | None = None
+    ) -> None:
         checks.choice("axis", axis, (0, -1))
         self.prepend, self.append = (
             [] if vector is None else [as_array(vector).copy()] for vector in (prepend, append)
@@ -317,7 +325,7 @@ class Concatenate(_Sequential, ArrayTransform):
             places = places + lengths
         return Ragged(out, shapes)
 
-    def arrays(self, draws: Draws, *values: Any) -> Column:
+    def arrays(self, draws: Draws, *values: np.ndarray) -> Column:
         if shapes := [array.shape[1:] for array in values if array.ndim != 2]:
             raise ValueError(f"Concatenate joins vectors, but a row has the shape {shapes[0]}")
         before, after = (
@@ -372,12 +380,14 @@ class Mask(_Sequential, ArrayTransform):
         [1, 1, 0]
     """
 
-    def __init__(self, operator: Relational, constant: Any, dtype: DTypeLike = bool) -> None:
+    def __init__(
+        self, operator: Relational | str, constant: Scalar, dtype: DTypeLike = bool
+    ) -> None:
         self.compare = getattr(compare, Relational(operator).name.lower())
         self.constant = _scalar("constant", constant)
         self.dtype = checks.dtype("dtype", dtype)
 
-    def arrays(self, draws: Draws, *values: Any) -> Column:
+    def arrays(self, draws: Draws, *values: np.ndarray) -> Column:
         (array,) = values
         if (array.dtype.kind in "SUT") != isinstance(self.constant, str | bytes):
             raise TypeError(f"Mask cannot compare {array.dtype.name} with {self.constant!r}")
@@ -415,7 +425,7 @@ class Unique(ArrayTransform):
 
     outputs = 3
 
-    def arrays(self, draws: Draws, *values: Any) -> tuple[Column, ...]:
+    def arrays(self, draws: Draws, *values: np.ndarray) -> tuple[Column, ...]:
         flat = values[0].reshape(len(values[0]), values[0][0, ...].size)
         count, width = flat.shape
         order = np.argsort(flat, axis=1, kind="stable")
@@ -434,7 +444,7 @@ class Unique(ArrayTransform):
         return Ragged(flat.ravel()[is_first], distinct), places.astype(np.int32), counts
 
 
-def _scalar(name: str, value: Any) -> Any:
+def _scalar(name: str, value: object) -> Scalar:
     if not isinstance(value, int | float | str | bytes | np.generic):
         raise TypeError(f"{name} must be a number or a string, but it is {value!r}")
     return value

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from mploader.blocks.draws import Draws
 from mploader.blocks.values import as_array
 from mploader.declared import Declared
 from mploader.transforms.forms import Forms, after_function
+
+Uniform = np.ndarray | Virtual  # a column whose rows have one shape and dtype
 
 
 class Transform(Declared, ABC, abstract=True):
@@ -116,7 +118,7 @@ class Transform(Declared, ABC, abstract=True):
                 return int(draws.origins[index])
         return None
 
-    def __call__(self, *values: Any) -> Any:
+    def __call__(self, *values: object) -> Any:
         """Transform one row outside a pipeline. Returns a value, or a tuple if there are several.
 
         Args:
@@ -131,7 +133,7 @@ class Transform(Declared, ABC, abstract=True):
         row = tuple(columns.rows(result)[0] for result in results)
         return row[0] if len(row) == 1 else row
 
-    def column_of(self, value: Any) -> Column:
+    def column_of(self, value: object) -> Column:
         """Wrap an argument of a direct call as a column of one row.
 
         Args:
@@ -147,7 +149,7 @@ class UniformTransform(Transform, abstract=True):
     """
 
     @abstractmethod
-    def uniform(self, draws: Draws, *values: Any) -> Column | tuple[Column, ...]:
+    def uniform(self, draws: Draws, *values: Uniform) -> Column | tuple[Column, ...]:
         """Transform rows that have one shape and dtype. Returns a column, or a tuple of them.
 
         Args:
@@ -158,9 +160,9 @@ class UniformTransform(Transform, abstract=True):
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
         if all(columns.row_shape(value) is not None for value in values):
-            return _listed(self.uniform(draws, *values))
+            return _listed(self.uniform(draws, *cast("list[Uniform]", values)))
         tables = [[as_array(row) for row in columns.rows(value)] for value in values]
-        groups: defaultdict[Any, list[int]] = defaultdict(list)
+        groups: defaultdict[Hashable, list[int]] = defaultdict(list)
         for index, row in enumerate(zip(*tables, strict=True)):
             groups[*[(array.shape, array.dtype) for array in row]].append(index)
 
@@ -175,7 +177,7 @@ class ArrayTransform(UniformTransform, abstract=True):
     """A transform written in NumPy, for arrays whose first axis is the row."""
 
     @abstractmethod
-    def arrays(self, draws: Draws, *values: Any) -> Column | tuple[Column, ...]:
+    def arrays(self, draws: Draws, *values: np.ndarray) -> Column | tuple[Column, ...]:
         """Transform whole arrays. Returns a column, or a tuple of them.
 
         Args:
@@ -183,8 +185,8 @@ class ArrayTransform(UniformTransform, abstract=True):
             values: An array (rows, ...) for each input column. It may be changed or returned.
         """
 
-    def uniform(self, draws: Draws, *values: Any) -> Column | tuple[Column, ...]:
-        return self.arrays(draws, *map(columns.settle, values))
+    def uniform(self, draws: Draws, *values: Uniform) -> Column | tuple[Column, ...]:
+        return self.arrays(draws, *cast("Iterator[np.ndarray]", map(columns.settle, values)))
 
 
 def _stacked(arrays: list[np.ndarray]) -> np.ndarray:

@@ -24,7 +24,7 @@ Operation = Callable[..., Any]  # a transform, or a function of one row
 
 def as_transforms(name: str, operations: Operation | Sequence[Operation]) -> list[Transform]:
     """Check the argument ``name``, and wrap each plain function in it as a transform."""
-    listed: Any = operations if isinstance(operations, list | tuple) else [operations]
+    listed: Sequence[Any] = operations if isinstance(operations, list | tuple) else [operations]
     if not listed:
         raise ValueError(f"{name} must hold at least one transform or function")
     for operation in listed:
@@ -99,7 +99,7 @@ class _Combinator(Transform):
         for transform in self.transforms:
             yield from transform.parts()
 
-    def column_of(self, value: Any) -> Column:
+    def column_of(self, value: object) -> Column:
         first = self.transforms[0]
         return [value] if first.runs_user_code and _is_object(value) else first.column_of(value)
 
@@ -116,7 +116,7 @@ class _Combinator(Transform):
         return in_groups([np.flatnonzero(choices == c) for c in np.unique(choices)], transform)
 
 
-def _is_object(value: Any) -> bool:
+def _is_object(value: object) -> bool:
     """Whether a function should get this value as it is, like a PIL image, and not as an array."""
     return not isinstance(value, np.ndarray | np.generic | list | tuple | int | float)
 

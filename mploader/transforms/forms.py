@@ -17,7 +17,7 @@ class Layout(enum.Enum):
 
 
 class Role(enum.Enum):
-    """What a column is to the image in its row. The values are words for errors."""
+    """What a column is to the image in its row. Errors use the values as its name."""
 
     NONE = "values"
     IMAGE = "image"  # that other columns annotate
@@ -33,7 +33,11 @@ ANNOTATIONS = *COORDINATES, Role.MASK, Role.ENTRIES
 
 @dataclass(frozen=True)
 class Form:
-    """Two columns line up if they have equal ``moves``, or for boxes and entries ``drops``."""
+    """What is known of one column: its layout, its role, and the geometry applied to it.
+
+    An image and its annotations line up if their ``moves`` are equal. Boxes and their entries
+    line up if their ``drops`` are equal.
+    """
 
     layout: Layout = Layout.UNKNOWN
     role: Role = Role.NONE
@@ -51,7 +55,7 @@ class Form:
         return replace(self, moves=(*self.moves, move))
 
 
-# Those of a step's columns. A function may give any number, so the last stands for any more.
+# The forms of a step's columns. A function may give any number, so the last stands for the rest.
 Forms = tuple[Form, ...]
 
 
@@ -60,7 +64,10 @@ def form_at(forms: Forms, number: int) -> Form:
 
 
 def after_function(forms: Forms) -> Forms:
-    """Annotations that the user's function has been given are the user's to keep in line."""
+    """Return the forms after a user's function, of whose results little is known.
+
+    Annotations that the function was given lose their role: keeping them in line is then up to it.
+    """
     planar = any(form.layout in (Layout.FIRST, Layout.EITHER) for form in forms)
     axes, first = max(form.batch_axes for form in forms), forms[0]
     plain = Form(Layout.EITHER if planar else Layout.UNKNOWN, Role.NONE, axes, axes > 0)
@@ -70,7 +77,10 @@ def after_function(forms: Forms) -> Forms:
 
 
 def one_of(choices: Sequence[Forms], chooser: Hashable) -> Forms:
-    """For rows that each come one of several ways. ``chooser`` stands for what picks the way."""
+    """Return the forms of columns whose rows each take one of several branches.
+
+    ``chooser`` identifies the random draw that picks the branch.
+    """
     count = max(map(len, choices))
     return tuple(_one_of([form_at(c, n) for c in choices], chooser) for n in range(count))
 

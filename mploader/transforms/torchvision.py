@@ -23,15 +23,15 @@ _GIVE_TENSORS |= {"ToPureTensor", "VideoClassification"}
 _MOVES = re.compile("Affine|Aug|Classif|Crop|Elastic|Flip|Pad|Perspective|Rotat|Scale|[sS]ize|Zoom")
 
 
-def _kind(step: Any) -> str | None:
-    """The name of torchvision's class that it is or derives from."""
+def _kind(step: object) -> str | None:
+    """Return the name of the torchvision class that ``step`` is an instance of, if any."""
     for kind in type(step).__mro__:
         if kind.__module__.startswith("torchvision.transforms"):
             return kind.__name__
     return None
 
 
-def _is_sequential(step: Any) -> bool:
+def _is_sequential(step: object) -> bool:
     return type(step) is getattr(sys.modules.get("torch.nn"), "Sequential", None)
 
 
@@ -41,13 +41,13 @@ def _inside(step: Any) -> Sequence[Any]:
     return list(step.transforms) if _kind(step) in _CONTAINERS else []
 
 
-def _kinds(step: Any) -> list[str]:
+def _kinds(step: object) -> list[str]:
     own = [kind] if (kind := _kind(step)) else []
     return own + [kind for part in _inside(step) for kind in _kinds(part)]
 
 
 def adapted(function: Callable[..., Any]) -> Callable[..., Any]:
-    """``function``, or if it is made of torchvision's transforms, one that takes arrays."""
+    """Wrap ``function`` to take arrays if it is made of torchvision's transforms."""
     return OnArrays(function) if _kinds(function) else function
 
 

@@ -82,8 +82,8 @@ class AutoAugment(Policy):
 
     def __init__(
         self,
-        policy: AutoAugmentPolicy = AutoAugmentPolicy.IMAGENET,
-        interpolation: Inter = Inter.NEAREST,
+        policy: AutoAugmentPolicy | str = AutoAugmentPolicy.IMAGENET,
+        interpolation: Inter | str = Inter.NEAREST,
         fill_value: Size = 0,
     ) -> None:
         super().__init__(10, interpolation, fill_value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from mploader.blocks.pixels import USUAL_CHANNELS, Pixels
 from mploader.blocks.regions import Regions
 from mploader.transforms.forms import Form, Layout, Role
 
+T = TypeVar("T")
 Shape = tuple[int, ...]
 _LEAST_WIDTH = 6  # of an image that is taken to have its channels first
 _TABLE_WIDTH = 8  # a box's four numbers, and what else may follow them
@@ -29,7 +30,7 @@ _ALL_LAST = [Axes.LAST]
 
 
 def _shapes(column: Column) -> list[Shape]:
-    """Each row's, or one for all."""
+    """Return each row's shape, or a list of one if the column has a single shape."""
     if (shape := columns.row_shape(column)) is not None:
         return [shape]
     if isinstance(column, Regions):
@@ -45,7 +46,11 @@ def _shapes(column: Column) -> list[Shape]:
 
 
 def _axes(shape: Shape, form: Form, strict: bool, size: Shape | None) -> Axes:
-    """``size`` is that of the row's image, for a later column. With ``strict``, doubt raises."""
+    """Decide where an array of this shape has its channels.
+
+    For a column after the first, ``size`` is the height and width of the row's image. With
+    ``strict``, a shape that could be read in two ways is an error.
+    """
     if len(shape) < 3:
         return Axes.LAST
     rank, (first, middle, last) = len(shape) - form.batch_axes, shape[-3:]
@@ -84,7 +89,7 @@ def _axes(shape: Shape, form: Form, strict: bool, size: Shape | None) -> Axes:
 
 
 class View:
-    """``images`` is ``column`` with its channels last.
+    """Presents ``column`` as ``images``, with the channels last, and can undo that on a result.
 
     For a column after the first, ``sizes`` gives the height and width of each row's image.
     """
@@ -122,7 +127,10 @@ class View:
         return self._axes.count(axes) == len(self._axes)
 
     def restored(self, result: Column, planar: bool = False) -> Column:
-        """What a transform made of ``images``, which is ``planar`` if it put the channels first."""
+        """Give a transform's result the axes that the column had.
+
+        ``planar`` says that the transform has itself put the channels first.
+        """
         if self._axes is _ALL_LAST or (planar and Axes.PLANES not in self._axes):
             return result
         shape = columns.row_shape(result)
@@ -133,7 +141,7 @@ class View:
         return [_as_before(row, *was, planar) for row, was in zip(rows, before, strict=True)]
 
 
-def _each(values: list[Any], count: int) -> list[Any]:
+def _each(values: list[T], count: int) -> list[T]:
     return values * count if len(values) == 1 else values
 
 
@@ -154,7 +162,10 @@ def _as_before(array: np.ndarray, shape: Shape, axes: Axes, planar: bool) -> np.
 
 
 def refuse_tables(label: str, values: Sequence[Column], batch_axes: int) -> None:
-    """Boxes have two axes as a grey image does, but are narrow and not of their image's size."""
+    """Raise an error if a column beside an image looks like a table of boxes.
+
+    Such a table has two axes, as a grey image does, but it is narrow and not of its image's size.
+    """
 
     def is_table(shape: Shape) -> bool:
         return shape in ((0,), (4,)) or (len(shape) == 2 and shape[1] <= _TABLE_WIDTH)

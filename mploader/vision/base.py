@@ -59,7 +59,7 @@ _SAVED_INTER = {
 }
 
 
-def integers(name: str, value: Any, counts: Sequence[int], least: int = 0) -> tuple[int, ...]:
+def integers(name: str, value: object, counts: Sequence[int], least: int = 0) -> tuple[int, ...]:
     """Check that an argument has one of ``counts`` integers, and repeat them to the most."""
     listed = value if isinstance(value, list | tuple) else [value]
     if len(listed) not in counts:
@@ -69,7 +69,7 @@ def integers(name: str, value: Any, counts: Sequence[int], least: int = 0) -> tu
     )
 
 
-def colour(name: str, value: Any) -> tuple[int, ...]:
+def colour(name: str, value: object) -> tuple[int, ...]:
     """Check a colour argument of three levels or one, and return its red, green and blue."""
     values = integers(name, value, (1, 3))
     checks.integer(name, max(values), 0, 255)
@@ -77,7 +77,7 @@ def colour(name: str, value: Any) -> tuple[int, ...]:
 
 
 def interval(
-    name: str, value: Any, least: float = -1e30, most: float = 1e30
+    name: str, value: object, least: float = -1e30, most: float = 1e30
 ) -> tuple[float, float]:
     """Check that an argument is a pair of numbers with the smaller first, and return it."""
     if not isinstance(value, list | tuple) or len(value) != 2:
@@ -106,7 +106,7 @@ def sizes_of(column: Column) -> np.ndarray:
     return np.broadcast_to(sizes, (len(column), 2))
 
 
-def not_an_image(shape: Any) -> ValueError:
+def not_an_image(shape: tuple[int, ...]) -> ValueError:
     return ValueError(
         f"an image has 2 or more dimensions, but this has the shape {shape}. Is Decode() missing?"
     )
@@ -128,7 +128,7 @@ class OnImages(Transform, abstract=True):
 
     forms: Forms = (Form(),)  # of its columns
 
-    def but(self, **attributes: Any) -> Self:
+    def but(self, **attributes: object) -> Self:
         """Return a copy with some attributes changed.
 
         Args:
@@ -248,8 +248,7 @@ class ImageTransform(OnImages, UniformTransform, abstract=True):
     def _for(self, form: Form) -> ImageTransform:
         """Return the transform for a column of this form. A mask's classes are not interpolated."""
         if self.moves_pixels and form.role in ANNOTATIONS:
-            twin: ImageTransform = self.for_mask(getattr(self, "fill", (0,))[0])
-            return twin
+            return self.for_mask(getattr(self, "fill", (0,))[0]) or self
         return self
 
     def restored(self, view: View, result: Column) -> Column:
@@ -290,7 +289,7 @@ class ImageTransform(OnImages, UniformTransform, abstract=True):
         """
         return super().apply(draws, [images])[0]
 
-    def for_mask(self, fill: int) -> Any:
+    def for_mask(self, fill: int) -> ImageTransform | None:
         """Return the transform that moves a mask as this one moves its image, or None if none.
 
         Args:
@@ -330,7 +329,7 @@ class BlockTransform(ImageTransform, abstract=True):
                 is writable.
         """
 
-    def uniform(self, draws: Draws, *values: Any) -> Column:
+    def uniform(self, draws: Draws, *values: Column) -> Column:
         array = np.ascontiguousarray(columns.settle(values[0]))
         shape = array.shape[1:]
         if len(shape) < 2:

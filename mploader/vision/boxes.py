@@ -6,9 +6,10 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mploader import checks
 from mploader.blocks import columns
@@ -22,6 +23,8 @@ from mploader.vision.axes import View
 from mploader.vision.base import ImageTransform, OnImages, sizes_of
 from mploader.vision.framing import RandomCrop, RandomHorizontalFlip, RandomVerticalFlip
 from mploader.vision.resizing import RandomResize, RandomResizedCrop, Resize
+
+_Motion = tuple[ArrayLike, ArrayLike, tuple[int, int] | None]  # scale, offset, size of the crop
 
 
 def _tables(column: Column) -> list[np.ndarray]:
@@ -62,7 +65,7 @@ def _with_roles(label: str, forms: Forms) -> Forms:
 
 
 class _WithBoxes(ImageTransform):
-    """Takes the images, the boxes, and any masks or columns that have an entry for each box."""
+    """A transform of images, their boxes, and any masks or columns with an entry for each box."""
 
     crops = False
 
@@ -80,11 +83,11 @@ class _WithBoxes(ImageTransform):
             raise ValueError(f"{self.label} takes a column of images and then one of boxes")
         return count
 
-    def for_mask(self, fill: int) -> Any:
+    def for_mask(self, fill: int) -> NoReturn:
         raise TypeError(f"WithMask takes images and masks, and {self.label} takes boxes")
 
     @abstractmethod
-    def mapping(self, draws: Draws, sizes: np.ndarray) -> tuple[Any, Any, Any]:
+    def mapping(self, draws: Draws, sizes: np.ndarray) -> _Motion:
         """Return how coordinates move: a scale, an offset to add after it, and the crop's size.
 
         The first two are (y, x), for each image or for all. The size is None if nothing is cropped.
@@ -100,7 +103,7 @@ class _WithBoxes(ImageTransform):
         scale, offset, limit = self.mapping(Draws(draws.tags, seed), sizes)
         counts = np.array([len(boxes) for boxes in tables])
 
-        def each_box(pairs: Any) -> np.ndarray:
+        def each_box(pairs: ArrayLike) -> np.ndarray:
             return np.broadcast_to(pairs, sizes.shape)[:, ::-1].repeat(counts, axis=0)
 
         boxes = np.concatenate([boxes[:, :4] for boxes in tables], dtype=np.float64)
@@ -111,7 +114,7 @@ class _WithBoxes(ImageTransform):
         if limit is not None:
             corners = corners.clip(0, each_box(limit))
         moved = np.hstack([corners[0], corners[1] - corners[0]])
-        seen: Any = (moved[:, 2:] > 0).all(axis=1) | (limit is None)
+        seen = np.asarray((moved[:, 2:] > 0).all(axis=1) | (limit is None))
         moved[~seen] = 0
 
         followed = [self._followed(draws.tags, seed, c, sizes, counts) for c in values[2:]]
@@ -160,18 +163,20 @@ class _WithBoxes(ImageTransform):
                     f"with the image. Masks are {(count, *size)} or {tuple(size)}. If it holds "
                     "no masks or points, reshape it to two axes."
                 )
+        twin = super().for_mask(0)
+        assert twin is not None  # it moves pixels
         # Read as a batch, a mask for each box is never mistaken for one with channels.
         for each in (False, True):
             if chosen := [row for row in masks if whole[row] != each]:
                 view = View([rows[row] for row in chosen], Form(Layout.LAST, batch_axes=each))
-                result = super().for_mask(0).column(Draws(tags[chosen], seed), view.images)
+                result = twin.column(Draws(tags[chosen], seed), view.images)
                 for row, mask in zip(chosen, columns.rows(view.restored(result)), strict=True):
                     rows[row] = mask
         return rows, whole
 
 
 class _ResizedBoxes(_WithBoxes, Resize):
-    def mapping(self, draws: Draws, sizes: np.ndarray) -> tuple[Any, Any, Any]:
+    def mapping(self, draws: Draws, sizes: np.ndarray) -> _Motion:
         return self.targets(sizes) / sizes, 0, None
 
 
@@ -241,7 +246,7 @@ class RandomResizedCropWithBBox(_WithBoxes, RandomResizedCrop):
 
     crops = True
 
-    def mapping(self, draws: Draws, sizes: np.ndarray) -> tuple[Any, Any, Any]:
+    def mapping(self, draws: Draws, sizes: np.ndarray) -> _Motion:
         windows, size = np.array(self.windows(draws, sizes)).T, (self.height, self.width)
         scale = size / windows[:, 2:]
         return scale, -windows[:, :2] * scale, size
@@ -277,7 +282,7 @@ class RandomCropWithBBox(_WithBoxes, RandomCrop):
 
     crops = True
 
-    def mapping(self, draws: Draws, sizes: np.ndarray) -> tuple[Any, Any, Any]:
+    def mapping(self, draws: Draws, sizes: np.ndarray) -> _Motion:
         (left, top, right, bottom), size = self.margins, (self.height, self.width)
         padded = np.maximum(sizes + np.array([top + bottom, left + right]), size)
         return 1, (top, left) - np.array(self.corner(draws, *padded.T)).T, size
@@ -287,7 +292,7 @@ class _FlippedBoxes(_WithBoxes):
     axes: ClassVar[tuple[int, int]]
     prob: float
 
-    def mapping(self, draws: Draws, sizes: np.ndarray) -> tuple[Any, Any, Any]:
+    def mapping(self, draws: Draws, sizes: np.ndarray) -> _Motion:
         flipped = draws.chance(self.prob)[:, None] * self.axes
         return 1 - 2 * flipped, flipped * sizes, None
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from mploader import checks
+from mploader.blocks.columns import Column
 from mploader.blocks.draws import Draws
 from mploader.blocks.resampling import opencv
 from mploader.declared import Option
@@ -63,13 +63,13 @@ class ConvertColor(_Converting):
         [[[3, 2, 1]]]
     """
 
-    def __init__(self, convert_mode: ConvertMode) -> None:
+    def __init__(self, convert_mode: ConvertMode | str) -> None:
         self.mode = ConvertMode(convert_mode)
         spaces = self.mode.name.removeprefix("COLOR_").split("2")
         self.before, self.after = (1 if space == "GRAY" else len(space) for space in spaces)
 
-    def uniform(self, draws: Draws, *values: Any) -> Any:
-        result: Any = super().uniform(draws, *values)
+    def uniform(self, draws: Draws, *values: Column) -> Column:
+        result = np.asarray(super().uniform(draws, *values))
         return result[..., 0] if self.after == 1 else result
 
     def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:

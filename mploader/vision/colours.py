@@ -6,7 +6,7 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -62,11 +62,11 @@ def _copied(source: np.ndarray, target: np.ndarray) -> np.ndarray:
 class _Tone(_Recolouring):
     """Makes one ``change`` to each image, by ``amount`` or by what is drawn for it."""
 
-    change: ClassVar[Any]  # a ``tones.Change``
-    amount: Any = None
+    change: ClassVar[tones.Change]
+    amount: object = None
     prob = 1.0
 
-    def amounts(self, draws: Draws) -> Iterable[Any]:
+    def amounts(self, draws: Draws) -> Iterable[object]:
         """Return the amount to pass to ``change`` for each image.
 
         Args:
@@ -76,7 +76,7 @@ class _Tone(_Recolouring):
 
     def edit(self, draws: Draws, images: Iterable[np.ndarray]) -> None:
         change = type(self).change
-        chosen: Iterable[Any] = zip(images, self.amounts(draws), strict=False)
+        chosen: Iterable[tuple[np.ndarray, object]] = zip(images, self.amounts(draws), strict=False)
         if self.prob < 1:
             chosen = itertools.compress(chosen, draws.chance(self.prob).tolist())
         for image, amount in chosen:
@@ -222,7 +222,7 @@ class RandomPosterize(_Tone):
     def __init__(self, bits: Size = (8, 8)) -> None:
         self.low, self.high = map(int, interval("bits", integers("bits", bits, (1, 2)), 1, 8))
 
-    def amounts(self, draws: Draws) -> Iterable[Any]:
+    def amounts(self, draws: Draws) -> Iterable[object]:
         return (self.low + draws.below(self.high - self.low + 1)).tolist()
 
 
@@ -266,7 +266,7 @@ class RandomSolarize(_Tone):
     def __init__(self, threshold: Sequence[int] = (0, 255)) -> None:
         self.low, self.high = map(int, interval("threshold", threshold, 0, 255))
 
-    def amounts(self, draws: Draws) -> Iterable[Any]:
+    def amounts(self, draws: Draws) -> Iterable[object]:
         levels = np.sort([self.low + draws.below(self.high - self.low + 1) for _ in "ab"], axis=0)
         return map(_solarized, *levels.tolist())
 
@@ -404,7 +404,7 @@ class _ByDegrees(_Tone):
     def __init__(self, degrees: Sequence[float] = (0.1, 1.9)) -> None:
         self.degrees = interval("degrees", degrees, 0)
 
-    def amounts(self, draws: Draws) -> Iterable[Any]:
+    def amounts(self, draws: Draws) -> Iterable[object]:
         return draws.uniform(*self.degrees).tolist()
 
 
@@ -527,7 +527,7 @@ class RandomLighting(_Tone):
     def __init__(self, alpha: float = 0.05) -> None:
         self.alpha = checks.number("alpha", alpha, 0)
 
-    def amounts(self, draws: Draws) -> Iterable[Any]:
+    def amounts(self, draws: Draws) -> Iterable[object]:
         radii, turns = uniforms(draws, 6).reshape(2, 3, -1)
         normals = np.sqrt(-2 * np.log1p(-radii)) * np.cos(2 * np.pi * turns)  # Box and Muller
         return (self._COMPONENTS @ normals * self.alpha).T.tolist()

@@ -41,7 +41,7 @@ class PillowImages(Virtual):
         return PillowImages(columns.take(self.images, selection))
 
     @classmethod
-    def join(cls, parts: Sequence[Any]) -> Column:
+    def join(cls, parts: Sequence[PillowImages]) -> Column:
         return cls(columns.concat([part.images for part in parts]))
 
     def settle(self) -> Column:
@@ -58,7 +58,7 @@ class PillowImages(Virtual):
 class _Conversion(ImageTransform):
     suits_masks = True
 
-    def uniform(self, draws: Draws, *values: Any) -> Column:
+    def uniform(self, draws: Draws, *values: Column) -> Column:
         return self.column(draws, values[0])
 
 
@@ -128,7 +128,7 @@ class Decode(_Conversion):
         if self._index is not None:
             self._index.open()
 
-    def __call__(self, *values: Any) -> Any:
+    def __call__(self, *values: object) -> Any:
         """Decode one file outside a pipeline.
 
         Unless ``preload`` has been called it uses libjpeg-turbo, which is quicker to load than the
@@ -142,17 +142,17 @@ class Decode(_Conversion):
     def followed_by(self, steps: list[Transform]) -> list[Transform]:
         return _on_pillow(steps, held=True)[0] if self.to_pil else steps
 
-    def for_mask(self, fill: int) -> Any:
+    def for_mask(self, fill: int) -> Decode:
         return self.but(mode="stored", to_pil=False)
 
-    def column_of(self, value: Any) -> Column:
+    def column_of(self, value: object) -> Column:
         return [_file_bytes(value)]
 
     def column(self, draws: Draws, images: Column) -> Column:
         if self._index is not None:
             self._index.expect(len(images))
         files = [*map(_file_bytes, columns.rows(images))]
-        decoded: Any
+        decoded: Column
         if self.mode == "stored":
             decoded = [Picture(file, self.mode, self.apply_exif).pixels().copy() for file in files]
         else:
@@ -167,7 +167,7 @@ class Decode(_Conversion):
         return super().from_mindspore({k: v for k, v in saved.items() if k != "rgb"}, dialect)
 
 
-def _file_bytes(value: Any) -> np.ndarray:
+def _file_bytes(value: object) -> np.ndarray:
     if isinstance(value, _BUFFERS):
         return np.frombuffer(value, np.uint8)
     array = np.asarray(value)

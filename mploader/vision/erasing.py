@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class _Blotting(ImageTransform):
             images: A view of shape (rows, ..., height, width, channels).
         """
 
-    def uniform(self, draws: Draws, *values: Any) -> Column:
+    def uniform(self, draws: Draws, *values: Column) -> Column:
         array = np.require(columns.settle(values[0]), requirements="W")
         if array.ndim < 3:
             raise not_an_image(array.shape[1:])
@@ -147,7 +147,7 @@ class RandomErasing(_Blotting):
         twin.planar = known[0] is Layout.FIRST if known and not planes else None
         return twin
 
-    def column_of(self, value: Any) -> Column:
+    def column_of(self, value: object) -> Column:
         return np.asarray(value)[None] if self.inplace else super().column_of(value)
 
     def channels_first(self, shape: tuple[int, ...]) -> bool:

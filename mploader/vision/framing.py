@@ -12,7 +12,7 @@ from mploader import checks
 from mploader.blocks import columns
 from mploader.blocks.columns import Column
 from mploader.blocks.draws import Draws
-from mploader.blocks.pixels import Pixels
+from mploader.blocks.pixels import PerImage, Pixels
 from mploader.blocks.regions import Regions
 from mploader.declared import Option
 from mploader.transforms.base import Transform
@@ -61,7 +61,7 @@ class Pad(_Framing):
     """
 
     def __init__(
-        self, padding: Size, fill_value: Size = 0, padding_mode: Border = Border.CONSTANT
+        self, padding: Size, fill_value: Size = 0, padding_mode: Border | str = Border.CONSTANT
     ) -> None:
         self.margins = integers("padding", padding, (1, 2, 4))
         self.fill = colour("fill_value", fill_value)
@@ -95,7 +95,7 @@ class PadToSize(Pad):
         size: Size,
         offset: Size | None = None,
         fill_value: Size = 0,
-        padding_mode: Border = Border.CONSTANT,
+        padding_mode: Border | str = Border.CONSTANT,
     ) -> None:
         super().__init__(0, fill_value, padding_mode)
         self.size = integers("size", size, (1, 2), 1)
@@ -121,7 +121,7 @@ class _Cropping(_Framing):
     margins: tuple[int, ...] = ()
 
     @abstractmethod
-    def corner(self, draws: Draws, height: Any, width: Any) -> tuple[Any, Any]:
+    def corner(self, draws: Draws, height: PerImage, width: PerImage) -> tuple[PerImage, PerImage]:
         """Return the crop's top and left, each as a number or an array with one for each image.
 
         Args:
@@ -188,7 +188,7 @@ class RandomCrop(_Cropping):
         padding: Size | None = None,
         pad_if_needed: bool = False,
         fill_value: Size = 0,
-        padding_mode: Border = Border.CONSTANT,
+        padding_mode: Border | str = Border.CONSTANT,
     ) -> None:
         self.height, self.width = integers("size", size, (1, 2), 1)
         pad = Pad(0 if padding is None else padding, fill_value, padding_mode)
@@ -202,7 +202,7 @@ class RandomCrop(_Cropping):
         missing = max(self.width - images.width, 0), max(self.height - images.height, 0)
         return images.pad((0, 0, *missing), self.mode, self.fill)
 
-    def corner(self, draws: Draws, height: Any, width: Any) -> tuple[Any, Any]:
+    def corner(self, draws: Draws, height: PerImage, width: PerImage) -> tuple[PerImage, PerImage]:
         return draws.below(height - self.height + 1), draws.below(width - self.width + 1)
 
 
@@ -225,7 +225,7 @@ class CenterCrop(_Cropping):
         margins = across - across // 2, down - down // 2, across // 2, down // 2
         return images.pad(margins, "constant", self.fill)
 
-    def corner(self, draws: Draws, height: Any, width: Any) -> tuple[Any, Any]:
+    def corner(self, draws: Draws, height: PerImage, width: PerImage) -> tuple[PerImage, PerImage]:
         return (height - self.height) // 2, (width - self.width) // 2
 
 
@@ -248,7 +248,7 @@ class Crop(_Cropping):
         self.top, self.left = integers("coordinates", coordinates, (2,))
         self.height, self.width = integers("size", size, (1, 2), 1)
 
-    def corner(self, draws: Draws, height: Any, width: Any) -> tuple[Any, Any]:
+    def corner(self, draws: Draws, height: PerImage, width: PerImage) -> tuple[PerImage, PerImage]:
         return self.top, self.left
 
     @classmethod
@@ -261,7 +261,7 @@ class _Corner(_Cropping):
         self.height, self.width = integers("size", size, (1, 2), 1)
         self.shares = down, across
 
-    def corner(self, draws: Draws, height: Any, width: Any) -> tuple[Any, Any]:
+    def corner(self, draws: Draws, height: PerImage, width: PerImage) -> tuple[PerImage, PerImage]:
         down, across = (
             (height - self.height) * self.shares[0],
             (width - self.width) * self.shares[1],

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Any
 
 import numpy as np
 
@@ -27,7 +26,7 @@ class PixelTransform(ImageTransform, abstract=True):
             images: The images, with the steps so far.
         """
 
-    def uniform(self, draws: Draws, *values: Any) -> Column:
+    def uniform(self, draws: Draws, *values: Column) -> Column:
         return self.edit(draws, Pixels.of(values[0], self.planar_input))
 
     def preload(self) -> None:

@@ -28,7 +28,7 @@ class _Unchanged(Transform):
         return values
 
 
-def _for_mask(transform: Any, fill: int) -> Transform:
+def _for_mask(transform: Transform, fill: int) -> Transform:
     if isinstance(transform, ImageTransform):
         return transform.for_mask(fill) or _Unchanged()
     if isinstance(transform, TypeCast):
@@ -38,7 +38,7 @@ def _for_mask(transform: Any, fill: int) -> Transform:
             f"WithMask cannot tell what {transform.label} should do to a mask. "
             "Give that step a map() of its own."
         )
-    twin = copy.copy(transform)
+    twin: Any = copy.copy(transform)
     twin.transforms = [_for_mask(part, fill) for part in transform.transforms]
     return twin
 
@@ -83,7 +83,7 @@ class WithMask(Transform):
         return twin, twin._fit(forms)
 
     def _fit(self, forms: Forms) -> Forms:
-        """Make the steps suit these forms, and return those of the results."""
+        """Fit the steps to input columns of these forms, and return the forms of the results."""
         image, steps, before = replace(forms[0], role=Role.IMAGE), [], []
         for step, twin in self.steps:
             before.append(replace(image, moves=()))
@@ -104,7 +104,7 @@ class WithMask(Transform):
         for step, _ in self.steps:
             yield from step.parts()
 
-    def column_of(self, value: Any) -> Column:
+    def column_of(self, value: object) -> Column:
         return self.steps[0][0].column_of(value)
 
     def columns_after(self, count: int | None) -> int | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Any
 
 import numpy as np
 
@@ -38,7 +37,9 @@ class _Mixing(Transform):
         self.alpha = checks.number("alpha", alpha, 1e-6, 1e30)
 
     @abstractmethod
-    def mix(self, generator: np.random.Generator, images: np.ndarray, order: np.ndarray) -> Any:
+    def mix(
+        self, generator: np.random.Generator, images: np.ndarray, order: np.ndarray
+    ) -> float | np.ndarray:
         """Mix a batch in place, and return the share of each image that is still its own.
 
         Args:
@@ -59,7 +60,9 @@ class _Mixing(Transform):
         rows = zip(draws.bits().tolist(), batches, columns.rows(values[1]), strict=True)
         return [images, [self._labels(np.random.default_rng(seed), *row) for seed, *row in rows]]
 
-    def _labels(self, generator: Any, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def _labels(
+        self, generator: np.random.Generator, images: np.ndarray, labels: np.ndarray
+    ) -> np.ndarray:
         if images.ndim not in (3, 4) or labels.ndim < 2 or len(images) != len(labels):
             raise ValueError(
                 "it takes a batch of images and a batch of one-hot labels, not the shapes "
@@ -93,7 +96,9 @@ class MixUpBatch(_Mixing):
         True
     """
 
-    def mix(self, generator: np.random.Generator, images: np.ndarray, order: np.ndarray) -> Any:
+    def mix(
+        self, generator: np.random.Generator, images: np.ndarray, order: np.ndarray
+    ) -> float | np.ndarray:
         from mploader.kernels.mixing import blend
 
         share, flat = generator.beta(self.alpha, self.alpha), images.reshape(len(images), -1)
@@ -130,13 +135,15 @@ class CutMixBatch(_Mixing):
     """
 
     def __init__(
-        self, image_batch_format: ImageBatchFormat, alpha: float = 1.0, prob: float = 1.0
+        self, image_batch_format: ImageBatchFormat | str, alpha: float = 1.0, prob: float = 1.0
     ) -> None:
         super().__init__(alpha)
         self.planar = ImageBatchFormat(image_batch_format) is ImageBatchFormat.NCHW
         self.prob = checks.number("prob", prob, 0, 1)
 
-    def mix(self, generator: np.random.Generator, images: np.ndarray, order: np.ndarray) -> Any:
+    def mix(
+        self, generator: np.random.Generator, images: np.ndarray, order: np.ndarray
+    ) -> float | np.ndarray:
         from mploader.kernels.mixing import paste
 
         count, planes, (height, width) = len(images), 1, images.shape[1:3]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -121,7 +121,9 @@ class Policy(Warping, abstract=True):
     changes_tone = True
     tone_changes = _TONES
 
-    def __init__(self, num_magnitude_bins: int, interpolation: Inter, fill_value: Size) -> None:
+    def __init__(
+        self, num_magnitude_bins: int, interpolation: Inter | str, fill_value: Size
+    ) -> None:
         super().__init__(interpolation, fill_value)
         self.bins = checks.integer("num_magnitude_bins", num_magnitude_bins, 2)
 
@@ -141,7 +143,7 @@ class Policy(Warping, abstract=True):
             draws: The source of each image's random numbers.
         """
 
-    def for_mask(self, fill: int) -> Any:
+    def for_mask(self, fill: int) -> Self:
         return super().for_mask(fill).but(changes_tone=False)
 
     def preload(self) -> None:
@@ -165,7 +167,7 @@ class Policy(Warping, abstract=True):
 
     def _plan(
         self, draws: Draws, steps: np.ndarray, magnitudes: np.ndarray, height: int, width: int
-    ) -> tuple[Any, Any, Any]:
+    ) -> tuple[list[int], np.ndarray, list[object]]:
         """Return each image's step, its matrix in case it is a warp, and its amount otherwise."""
         limits, strengths = self.limits(height, width), magnitudes / (self.bins - 1)
         signed = np.where(draws.chance(0.5), -strengths, strengths)
@@ -175,7 +177,7 @@ class Policy(Warping, abstract=True):
         centre = [np.where(steps < 2, -0.5, place) for place in middle(height, width)]
         inverses = inverse_maps(centre, turn * limits.degrees, shift, 1.0, shear)
 
-        amounts: list[Any] = (1 + signed * limits.blend).tolist()
+        amounts: list[object] = (1 + signed * limits.blend).tolist()
         for row in np.flatnonzero((steps >= _WARPS + len(_BLENDS)) & (steps < _EQUALIZE)).tolist():
             strength, change = float(strengths[row]), _TONES[steps[row] - _WARPS]
             if change is tones.posterize:
@@ -219,7 +221,7 @@ class RandAugment(Policy):
         num_ops: int = 2,
         magnitude: int = 9,
         num_magnitude_bins: int = 31,
-        interpolation: Inter = Inter.NEAREST,
+        interpolation: Inter | str = Inter.NEAREST,
         fill_value: Size = 0,
     ) -> None:
         super().__init__(num_magnitude_bins, interpolation, fill_value)
@@ -251,7 +253,7 @@ class TrivialAugmentWide(Policy):
     def __init__(
         self,
         num_magnitude_bins: int = 31,
-        interpolation: Inter = Inter.NEAREST,
+        interpolation: Inter | str = Inter.NEAREST,
         fill_value: Size = 0,
     ) -> None:
         super().__init__(num_magnitude_bins, interpolation, fill_value)

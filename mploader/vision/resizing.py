@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
@@ -29,13 +29,14 @@ class Resizing(BlockTransform, abstract=True):
     method: str
 
     def preload(self) -> None:
-        sample: Any = Regions.of(np.zeros((1, 1, 1, 3), np.uint8))
+        sample = Regions.of(np.zeros((1, 1, 1, 3), np.uint8))
+        assert sample is not None
         sample.resize(2, 2, self.method).settle()
 
     def for_pillow(self) -> Self:
         return self.but(method=f"pil{self.method}") if f"pil{self.method}" in METHODS else self
 
-    def for_mask(self, fill: int) -> Any:
+    def for_mask(self, fill: int) -> Self:
         return self.but(method="nearest" if self.method == "nearest" else "pilnearest")
 
     @abstractmethod
@@ -72,7 +73,7 @@ class Resize(Resizing):
 
     saved_names: ClassVar = {"py_size": "size"}
 
-    def __init__(self, size: Size, interpolation: Inter = Inter.LINEAR) -> None:
+    def __init__(self, size: Size, interpolation: Inter | str = Inter.LINEAR) -> None:
         self.size = integers("size", size, (1, 2), 1)
         self.keeps_shape = np.size(size) == 1
         self.method = METHODS[Inter(interpolation)]
@@ -113,7 +114,7 @@ class RandomResize(Resize):
     def __init__(self, size: Size) -> None:
         super().__init__(size)
 
-    def for_mask(self, fill: int) -> Any:
+    def for_mask(self, fill: int) -> Self:
         return self.but(methods=("pilnearest", "nearest", "pilnearest", "pilnearest"))
 
     def edit(self, draws: Draws, images: Regions) -> Column:
@@ -152,7 +153,7 @@ class ResizedCrop(Resizing):
         height: int,
         width: int,
         size: Size,
-        interpolation: Inter = Inter.BILINEAR,
+        interpolation: Inter | str = Inter.BILINEAR,
     ) -> None:
         self.top, self.left = checks.integer("top", top), checks.integer("left", left)
         self.extent = checks.integer("height", height, 1), checks.integer("width", width, 1)
@@ -194,7 +195,7 @@ class RandomResizedCrop(Resizing):
         size: Size,
         scale: Sequence[float] = (0.08, 1.0),
         ratio: Sequence[float] = (3 / 4, 4 / 3),
-        interpolation: Inter = Inter.BILINEAR,
+        interpolation: Inter | str = Inter.BILINEAR,
         max_attempts: int = 10,
     ) -> None:
         self.height, self.width = integers("size", size, (1, 2), 1)
@@ -262,10 +263,10 @@ class RandomCropDecodeResize(RandomResizedCrop):
         self.decode.preload()
         super().preload()
 
-    def for_mask(self, fill: int) -> Any:
+    def for_mask(self, fill: int) -> NoReturn:
         raise TypeError("for a mask, write Decode and RandomResizedCrop as two steps")
 
-    def column_of(self, value: Any) -> Column:
+    def column_of(self, value: object) -> Column:
         return self.decode.column_of(value)
 
     def act(self, draws: Draws, values: list[Column]) -> list[Column]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -52,10 +52,10 @@ class Rescale(_Finishing):
         images = images.compute("multiply", self.rescale)
         return images.compute("add", self.shift) if self.shift else images
 
-    def uniform(self, draws: Draws, *values: Any) -> Column:
+    def uniform(self, draws: Draws, *values: Column) -> Column:
         if is_image(values[0]):
             return super().uniform(draws, *values)
-        array: Any = columns.settle(values[0])
+        array = np.asarray(columns.settle(values[0]))
         out = np.multiply(array, self.rescale, slots.empty(array.shape, "f4"), dtype=np.float32)
         return np.add(out, self.shift, out)
 
@@ -141,8 +141,8 @@ class NormalizePad(Normalize):
         super().__init__(mean, std, is_hwc)
         self.dtype = checks.choice("dtype", dtype, ("float32", "float16"))
 
-    def uniform(self, draws: Draws, *values: Any) -> Column:
-        images: Any = columns.settle(super().uniform(draws, *values))
+    def uniform(self, draws: Draws, *values: Column) -> Column:
+        images = np.asarray(columns.settle(super().uniform(draws, *values)))
         axis = -3 if self.planar_input else -1
         images = np.expand_dims(images, axis) if images.ndim == 3 else images
         zeros = np.zeros_like(images.take([0], axis))
@@ -153,7 +153,7 @@ class ToType(TypeCast):
     """Casts to another dtype without scaling. It is another name for ``transforms.TypeCast``.
 
     Args:
-        data_type: Anything that ``numpy.dtype`` takes, or a MindSpore dtype.
+        data_type: DTypeLikething that ``numpy.dtype`` takes, or a MindSpore dtype.
 
     Raises:
         ValueError: When it runs, if an integer does not fit in an integer ``data_type``.

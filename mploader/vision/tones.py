@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ _DETAIL = np.diag(np.array([0, 1, 0], np.float32)) - _SMOOTH
 
 
 def _flat(image: np.ndarray) -> np.ndarray:
-    """As one channel, which is the form that OpenCV is quickest with."""
+    """View an image as having one channel, which is the form that OpenCV is quickest with."""
     return image.reshape(len(image), -1)
 
 
@@ -68,7 +69,7 @@ def _hues(width: int) -> np.ndarray:
 
 
 def sharpness(image: np.ndarray, factor: float) -> None:
-    """The outermost pixels stay as they are."""
+    """Blend an image with a smoothed copy. The outermost pixels stay as they are."""
     filtered = opencv().filter2D(image, -1, _SMOOTH + factor * _DETAIL)
     image[1:-1, 1:-1] = filtered.reshape(image.shape)[1:-1, 1:-1]
 
@@ -124,7 +125,7 @@ def _channels(image: np.ndarray) -> int:
 
 
 @functools.cache
-def _kernels() -> Any:
+def _kernels() -> ModuleType:
     from mploader.kernels import tones
 
     return tones
@@ -136,7 +137,7 @@ def _counted(ignored: tuple[int, ...]) -> np.ndarray:
 
 
 def editable(images: np.ndarray) -> np.ndarray:
-    """``images`` or a copy, which the changes above can be made to."""
+    """Check that ``images`` are uint8, and copy them unless they are contiguous and writable."""
     if images.dtype != np.uint8:
         raise TypeError(
             f"it takes uint8 images, not {images.dtype}. "

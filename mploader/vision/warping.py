@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mploader import checks
 from mploader.blocks.columns import Column
@@ -25,6 +26,7 @@ from mploader.vision.base import (
 )
 from mploader.workers import slots
 
+_Amount = float | np.ndarray  # one for all images, or one for each
 _NEAREST, _LINEAR, _CUBIC, _INVERSE_MAP = 0, 1, 2, 16  # OpenCV's flags
 _LINE_BYTES, _WORTH_FETCHING = 64, range(32 << 10, 2 << 20)
 _FILTERS = {Inter.NEAREST: _NEAREST, Inter.PILNEAREST: _NEAREST, Inter.LINEAR: _LINEAR}
@@ -33,7 +35,9 @@ _FILTERS |= {Inter.CUBIC: _CUBIC, Inter.PILCUBIC: _CUBIC}
 
 
 def _on_any_image(
-    function: Callable[[np.ndarray, Any], np.ndarray], image: np.ndarray, out: np.ndarray
+    function: Callable[[np.ndarray, np.ndarray | None], np.ndarray],
+    image: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """Fill ``out`` by an OpenCV function, whatever the image's dtype and number of channels.
 
@@ -49,7 +53,7 @@ def _on_any_image(
 
 
 @functools.cache
-def _nearest(size: int) -> Any:
+def _nearest(size: int) -> Callable[..., None]:
     from mploader.kernels.warping import specialise
 
     return specialise(size)
@@ -61,7 +65,11 @@ def _pixel(fill: tuple[int, ...], channels: int, dtype: np.dtype[Any]) -> np.nda
 
 
 def inverse_maps(
-    centre: Any, degrees: Any = 0.0, shift: Any = (0, 0), scale: Any = 1.0, shear: Any = (0, 0)
+    centre: Sequence[_Amount],
+    degrees: _Amount = 0.0,
+    shift: Sequence[_Amount] = (0, 0),
+    scale: _Amount = 1.0,
+    shear: ArrayLike = (0, 0),
 ) -> np.ndarray:
     """Return matrices (n, 2, 3) that map an output pixel's (x, y, 1) to its place in the source.
 
@@ -86,11 +94,11 @@ class Warping(BlockTransform, abstract=True):
 
     moves_pixels = True
 
-    def __init__(self, resample: Inter, fill_value: Size) -> None:
+    def __init__(self, resample: Inter | str, fill_value: Size) -> None:
         self.filter = _FILTERS[checks.choice("the interpolation", Inter(resample), _FILTERS)]
         self.fill = colour("fill_value", fill_value)
 
-    def for_mask(self, fill: int) -> Any:
+    def for_mask(self, fill: int) -> Self:
         return self.but(filter=_NEAREST, fill=(fill,) * 3)
 
     def preload(self) -> None:
@@ -125,7 +133,7 @@ class Warping(BlockTransform, abstract=True):
             sizes: The height and width of each result, or one pair for all.
         """
         count, channels = len(images), images.shape[3]
-        out: Any
+        out: np.ndarray | list[np.ndarray]
         if (sizes == sizes[0]).all():
             out = slots.empty((count, *sizes[0].tolist(), channels), images.dtype)
         else:
@@ -137,7 +145,7 @@ class Warping(BlockTransform, abstract=True):
 
 class _Rotation(Warping):
     def __init__(
-        self, resample: Inter, expand: bool, center: Sequence[float] | None, fill_value: Size
+        self, resample: Inter | str, expand: bool, center: Sequence[float] | None, fill_value: Size
     ) -> None:
         super().__init__(resample, fill_value)
         self.expand = checks.flag("expand", expand)
@@ -165,7 +173,7 @@ class _Rotation(Warping):
         )
 
 
-def _pair(name: str, value: Any, most: float = 1e30) -> tuple[float, ...]:
+def _pair(name: str, value: object, most: float = 1e30) -> tuple[float, ...]:
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise TypeError(f"{name} must be a pair (x, y), but it is {value!r}")
     return tuple(checks.number(name, item, -most, most) for item in value)
@@ -200,7 +208,7 @@ class Rotate(_Rotation):
     def __init__(
         self,
         degrees: float,
-        resample: Inter = Inter.NEAREST,
+        resample: Inter | str = Inter.NEAREST,
         expand: bool = False,
         center: Sequence[float] | None = None,
         fill_value: Size = 0,
@@ -236,7 +244,7 @@ class RandomRotation(_Rotation):
     def __init__(
         self,
         degrees: Range,
-        resample: Inter = Inter.NEAREST,
+        resample: Inter | str = Inter.NEAREST,
         expand: bool = False,
         center: Sequence[float] | None = None,
         fill_value: Size = 0,
@@ -280,7 +288,7 @@ class RandomAffine(Warping):
         translate: Sequence[float] | None = None,
         scale: Sequence[float] | None = None,
         shear: Range | None = None,
-        resample: Inter = Inter.NEAREST,
+        resample: Inter | str = Inter.NEAREST,
         fill_value: Size = 0,
     ) -> None:
         super().__init__(resample, fill_value)
@@ -305,7 +313,7 @@ class RandomAffine(Warping):
         return self.warp_all(images, inverses, np.array([[height, width]]))
 
 
-def _along_both(name: str, value: Any, most: float) -> list[tuple[float, float]]:
+def _along_both(name: str, value: object, most: float) -> list[tuple[float, float]]:
     value = (0, 0) if value is None else value
     if not isinstance(value, list | tuple) or len(value) not in (2, 4):
         raise TypeError(f"{name} must be 2 or 4 numbers, but it is {value!r}")
@@ -337,7 +345,7 @@ class Affine(RandomAffine):
         translate: Sequence[float],
         scale: float,
         shear: Range,
-        resample: Inter = Inter.NEAREST,
+        resample: Inter | str = Inter.NEAREST,
         fill_value: Size = 0,
     ) -> None:
         x, y = _pair("translate", translate, 1)
@@ -360,7 +368,7 @@ class _Projecting(Warping):
         cv2, (height, width) = opencv(), images.shape[1:3]
         options = self.filter | _INVERSE_MAP, 0, (*self.fill, self.fill[0])
 
-        def project(source: np.ndarray, to: Any) -> np.ndarray:
+        def project(source: np.ndarray, to: np.ndarray | None) -> np.ndarray:
             return cv2.warpPerspective(source, inverse, (width, height), to, *options)
 
         def pick(image: np.ndarray) -> np.ndarray:
@@ -404,7 +412,7 @@ class Perspective(_Projecting):
         self,
         start_points: Sequence[Sequence[int]],
         end_points: Sequence[Sequence[int]],
-        interpolation: Inter = Inter.BILINEAR,
+        interpolation: Inter | str = Inter.BILINEAR,
     ) -> None:
         super().__init__(interpolation, 0)
         given = {"start_points": start_points, "end_points": end_points}
@@ -434,7 +442,10 @@ class RandomPerspective(_Projecting):
     random = True
 
     def __init__(
-        self, distortion_scale: float = 0.5, prob: float = 0.5, interpolation: Inter = Inter.BICUBIC
+        self,
+        distortion_scale: float = 0.5,
+        prob: float = 0.5,
+        interpolation: Inter | str = Inter.BICUBIC,
     ) -> None:
         super().__init__(interpolation, 0)
         self.scale = checks.number("distortion_scale", distortion_scale, 0, 1)
