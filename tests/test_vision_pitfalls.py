@@ -185,7 +185,7 @@ def test_claimed_sizes_are_refused_under_a_cap_on_memory_and_time(tmp_path, run_
         import pathlib, resource, sys
         import psutil
         from PIL import Image
-        from mploader import vision
+        from mploader.vision import Decode
         Image.init()
         Image.MAX_IMAGE_PIXELS = None  # as many programs do
         room = psutil.Process().memory_info().vms + (100 << 20)
@@ -194,7 +194,7 @@ def test_claimed_sizes_are_refused_under_a_cap_on_memory_and_time(tmp_path, run_
         resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
         for path in pathlib.Path(sys.argv[1]).iterdir():
             try:
-                vision.Decode()(path.read_bytes())
+                Decode()(path.read_bytes())
             except ValueError as error:
                 print(error)
     """
