@@ -36,19 +36,25 @@ def cpu() -> tuple[str, str]:
 
 
 def load(
-    name: str, argument_count: int, write: Callable[[], str], source: str, keep_gil: bool = False
+    name: str,
+    argument_count: int,
+    write: Callable[[], str],
+    source: str | Path,
+    keep_gil: bool = False,
 ) -> Callable[..., None]:
     """The function ``name`` of the LLVM module that ``write`` gives.
 
-    Its arguments are int64. ``source`` is the module of this folder that generates it. A kernel
-    that runs for each row should ``keep_gil``, since taking it back may wait for another thread.
+    Its arguments are int64. ``source`` is the module that generates it: its name in this folder, or
+    its path. A kernel that runs for each row should ``keep_gil``, since taking it back may wait for
+    another thread.
     """
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     machine = binding.Target.from_default_triple().create_target_machine(*cpu(), jit=True)
     facts = repr((FORMAT_VERSION, sys.version, llvmlite.__version__, machine.triple, cpu(), name))
     digest = hashlib.sha256(facts.encode()).hexdigest()[:24]
-    entry = Entry(f"{source}-{digest}.kernel", Path(__file__).with_name(f"{source}.py"))
+    path = source if isinstance(source, Path) else Path(__file__).with_name(f"{source}.py")
+    entry = Entry(f"{path.stem}-{digest}.kernel", path)
     if not (code := entry.read()):
         with entry.turn():
             if not (code := entry.read()):

@@ -1,113 +1,74 @@
-"""Compiled kernels on disk. A file is used only if it is whole, current and trusted."""
+"""Compiled kernels in the disk cache. One is used only if it is whole, current and trusted."""
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import os
 import re
-import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from mploader.kernels.cachedir import cache_folder, private_folder
+from mploader.storage.cache_folders import cache_folder, private_folder
+from mploader.storage.disk_cache import DiskCache
 
 _HERE = Path(__file__).parent
 _IMPORT = re.compile(r"^from mploader\.kernels(?:\.(\w+) import| import ([\w, ]+))", re.MULTILINE)
-_SEAL_BYTES = 32
-_LONGEST_WAIT_S, _POLL_S = 30.0, 0.005
+_CHECKSUM_BYTES = 32
+_LONGEST_WAIT_S = 30.0
 
 
 @dataclass(frozen=True)
 class Entry:
-    """The file ``name``, whose code follows from the module ``source`` and those it imports."""
+    """The file ``name``, whose code follows from the module ``source`` and the other kernels."""
 
     name: str
     source: Path
 
-    def _seal(self, content: bytes) -> bytes:
+    def _checksum(self, content: bytes) -> bytes:
         return hashlib.sha256(self.name.encode() + _stamp(self.source) + content).digest()
 
     def read(self) -> bytes:
         """What was written, or nothing."""
-        for folder in _folders():
+        for cache in _caches():
             with contextlib.suppress(OSError):
-                stored = _read_trusted(folder / self.name)
-                if stored[:_SEAL_BYTES] == self._seal(content := stored[_SEAL_BYTES:]):
+                stored = found.read() if (found := cache.find(self.name)) else b""
+                if stored[:_CHECKSUM_BYTES] == self._checksum(content := stored[_CHECKSUM_BYTES:]):
                     return content
-            if os.access(folder, os.W_OK):
+            if os.access(cache.folder, os.W_OK):
                 break
         return b""
 
     def write(self, content: bytes) -> None:
         """Keep it, if anywhere has room."""
-        if folder := _writable_folder():
-            with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(dir=folder) as out:
-                out.write(self._seal(content) + content)
-                out.flush()
-                os.chmod(out.fileno(), 0o644)  # whoever shares the installation may use it
-                os.replace(out.name, folder / self.name)
-
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """Held to compile, so that ranks which start together wait for one and then ``read``.
-
-        It only saves time, so a lock that cannot be had, or not soon, is done without.
-        """
-        with contextlib.ExitStack() as held:
+        if cache := _writable_cache():
             with contextlib.suppress(OSError):
-                if folder := _writable_folder():
-                    path = folder / f"{self.name}.lock"
-                    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-                    held.callback(os.close, descriptor)
-                    held.callback(_remove, path)
-                    _lock(descriptor)
-            yield
+                cache.put(self.name, lambda out: out.write(self._checksum(content) + content))
+
+    def turn(self) -> contextlib.AbstractContextManager[object]:
+        """Held to compile, so that ranks which start together wait for one and then ``read``."""
+        cache = _writable_cache()
+        return cache.lock(self.name, _LONGEST_WAIT_S) if cache else contextlib.nullcontext()
 
 
-def _lock(descriptor: int) -> None:
-    deadline = time.monotonic() + _LONGEST_WAIT_S
-    while time.monotonic() < deadline:
-        try:
-            return fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # no fork inherits it
-        except (BlockingIOError, PermissionError):
-            time.sleep(_POLL_S)
-    return None
+def _writable_cache() -> DiskCache | None:
+    return next((cache for cache in _caches() if os.access(cache.folder, os.W_OK)), None)
 
 
-def _remove(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()
-
-
-def _writable_folder() -> Path | None:
-    return next((folder for folder in _folders() if os.access(folder, os.W_OK)), None)
-
-
-def _folders() -> Iterator[Path]:
-    """Where kernels are looked for, up to the first that can be written."""
+def _caches() -> Iterator[DiskCache]:
+    """Where kernels are looked for, up to the first place that can be written."""
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
         with contextlib.suppress(OSError):
-            yield private_folder(Path(chosen, f"mploader-{os.geteuid()}"))
+            yield DiskCache(private_folder(Path(chosen, f"mploader-{os.geteuid()}")))
     with contextlib.suppress(OSError):
         (_HERE / "__pycache__").mkdir(exist_ok=True)
-        yield _HERE / "__pycache__"
+        # Whoever owns our code may compile it for all who share the installation.
+        yield DiskCache(_HERE / "__pycache__", owner=os.stat(__file__).st_uid)
     with contextlib.suppress(OSError):
         installation = hashlib.sha256(os.fsencode(_HERE)).hexdigest()[:12]
-        (folder := cache_folder() / f"kernels-{installation}").mkdir(0o700, exist_ok=True)
-        yield folder
-
-
-def _read_trusted(path: Path) -> bytes:
-    """Nothing, unless only this user or the owner of our own code can have written the file."""
-    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-        found = os.fstat(file.fileno())
-        ours = found.st_uid in (os.geteuid(), os.stat(__file__).st_uid)
-        return file.read() if ours and not found.st_mode & 0o022 else b""
+        yield DiskCache(private_folder(cache_folder() / f"kernels-{installation}"))
 
 
 @functools.cache

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import mploader as ml
-from mploader.sources.files import DataFile
+from mploader.storage.file import File
 
 
 def assert_same_rows(actual, expected):
@@ -133,10 +133,10 @@ def check_file_source(write, folder):
         path, build, _ = write(folder, numbers := numbers + 1)
         dataset, waiting = build(shuffle=False, num_parallel_workers=0), [change]
 
-        def check_then_change(file, *record, check=DataFile.check, waiting=waiting, path=path):
+        def check_then_change(file, *record, check=File.check, waiting=waiting, path=path):
             check(file, *record)
             if file.path == str(path) and waiting:
                 waiting.pop()(path)
 
-        with mock.patch.object(DataFile, "check", check_then_change):
+        with mock.patch.object(File, "check", check_then_change):
             _assert_refused(dataset.repeat(2), place, np.tile(numbers, 2), path)

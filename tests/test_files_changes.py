@@ -2,16 +2,18 @@
 
 import os
 import signal
-import time
+import threading
 
 import numpy as np
 import pytest
-from conftest import ROOT
+from conftest import ROOT, eventually
 from contract import EXECUTORS, check_file_source, numbers_of
 from file_cases import CASES
 
 import mploader as ml
-from mploader.sources import mappings
+from mploader.sources.images import base as images
+from mploader.storage import file as files
+from mploader.storage import mappings
 
 NUMBERS = np.arange(24)
 PRELUDE = f"import sys; sys.path.append({str(ROOT / 'tests')!r})\nif True:"
@@ -43,7 +45,6 @@ def test_an_image_is_read_as_it_is_in_each_epoch(tmp_path, executor, loader):
     rows = ml.DataLoader(dataset, None) if loader else dataset
     for epoch in range(3):
         assert list(numbers_of(rows, 0)) == [epoch] * 6
-        time.sleep(0.05)  # for the work that is done ahead
         for path in paths:
             path.write_bytes(bytes([epoch + 1]))
     paths[3].unlink()
@@ -56,9 +57,44 @@ def test_an_image_is_read_as_it_is_in_each_epoch(tmp_path, executor, loader):
     ml.config.set_error_samples_mode("skip")
     ml.config.set_error_samples_limit(1.0)
     assert len(list(rows)) == 5
-    time.sleep(0.05)
     paths[3].write_bytes(b"\3")
     assert list(numbers_of(rows, 0)) == [3] * 6
+
+
+@pytest.mark.parametrize("executor", ["threads", "processes"])
+@pytest.mark.parametrize("loader", [False, True])
+@pytest.mark.parametrize("was_missing", [False, True])
+def test_an_image_that_was_read_ahead_is_read_again_if_it_has_changed(
+    tmp_path, monkeypatch, executor, loader, was_missing
+):
+    ml.config.set_executor(executor)
+    ml.config.set_error_samples_mode("skip")
+    ml.config.set_error_samples_limit(1.0)
+    (tmp_path / "images/a").mkdir(parents=True)
+    paths = [tmp_path / f"images/a/{number}.jpg" for number in range(6)]
+    for path in paths:
+        path.write_bytes(b"\1")
+    (log := tmp_path / "log").touch()
+    read_file, here = images.read_file, (os.getpid(), threading.get_ident())
+
+    def read_and_tell(path):
+        try:
+            return read_file(path)
+        finally:
+            if (os.getpid(), threading.get_ident()) != here:
+                with open(log, "a") as out:
+                    print(path, file=out)
+
+    monkeypatch.setattr(images, "read_file", read_and_tell)
+    dataset = ml.ImageFolderDataset(tmp_path / "images", num_parallel_workers=1, shuffle=False)
+    rows = ml.DataLoader(dataset, None) if loader else dataset
+    if was_missing:
+        paths[0].unlink()
+    assert list(numbers_of(rows, 0)) == [1] * (6 - was_missing)
+    assert eventually(lambda: "0.jpg" in log.read_text().partition("5.jpg")[2])  # the next epoch
+    for path in paths:
+        path.write_bytes(b"\2")
+    assert list(numbers_of(rows, 0)) == [2] * 6
 
 
 @pytest.mark.parametrize("executor", EXECUTORS)
@@ -123,7 +159,7 @@ def test_a_copy_that_is_removed_names_its_original(tmp_path):
 
 
 def test_small_files_are_read_when_no_more_can_be_mapped(tmp_path, monkeypatch):
-    monkeypatch.setattr("mploader.kernels.buserrors.MOST_MAPPINGS", 0)
+    monkeypatch.setattr("mploader.storage.sigbus.MOST_MAPPINGS", 0)
     _, build, _ = CASES["tfrecord-plain"](tmp_path, NUMBERS)
     assert sorted(numbers_of(build(num_parallel_workers=0), 0)) == NUMBERS.tolist()
 
@@ -154,7 +190,7 @@ def test_a_file_cut_at_any_moment_never_kills_the_training_process(run_script, t
         import faulthandler, itertools, os, pathlib, random, threading, numpy as np, mploader as ml
         from contract import numbers_of
         from file_cases import CASES
-        from mploader.kernels import buserrors
+        from mploader.storage import sigbus
 
         random.seed(0)
         names = "cifar10-binary", "mnist-plain", "tfrecord-plain", "mindrecord", "hdf5-plain"
@@ -175,7 +211,7 @@ def test_a_file_cut_at_any_moment_never_kills_the_training_process(run_script, t
                     assert (batch.reshape(100, 40, -1) == numbers[:, None]).all()
             except OSError as error:
                 assert f"{path.name} has changed" in str(error), error
-                faults += bool(buserrors.failed_rows())
+                faults += bool(sigbus.failed_rows())
             cut.join()
         print(faults)
     """
@@ -186,15 +222,15 @@ def test_a_file_cut_at_any_moment_never_kills_the_training_process(run_script, t
 def test_any_other_bus_error_still_ends_the_process(script, tmp_path, how):
     source = """
         import faulthandler, os, resource, signal, sys, numpy as np
-        from mploader.sources.files import DataFile
+        from mploader.storage.file import File
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         path, how = sys.argv[1:]
         np.ones(9999).tofile(path)
-        DataFile.at(path).map()  # its addresses are free for the user's own mapping
+        File.at(path).map()  # its addresses are free for the user's own mapping
         if "faulthandler" in how:
             faulthandler.enable()
-        theirs, ours = np.memmap(path, mode="r"), DataFile.at(path).map()
+        theirs, ours = np.memmap(path, mode="r"), File.at(path).map()
         os.truncate(path, 0)
         print(ours.sum(), flush=True)
         os.kill(os.getpid(), signal.SIGBUS) if how == "sent" else theirs.sum()
@@ -229,3 +265,45 @@ def test_a_new_mode_or_link_does_not_hide_a_rewrite(tmp_path, pairs, cover, read
     os.utime(path, (0, 0))
     with pytest.raises(OSError, match=r"lines\.txt has changed"):
         list(rows)
+
+
+@pytest.mark.parametrize("pairs", [1, 200_000])
+@pytest.mark.parametrize("under_ray", [False, True])
+def test_a_replica_on_another_machine_must_have_the_same_bytes(
+    tmp_path, monkeypatch, pairs, under_ray
+):
+    def replace(text):
+        (copy := tmp_path / "copy").write_text(
+            "aaa\nbbbbb\n" * (pairs // 2) + text * -(-pairs // 2)
+        )
+        os.utime(copy, (0, 0))
+        copy.replace(path)
+
+    path = tmp_path / "lines.txt"
+    replace("aaa\nbbbbb\n")
+    os.link(path, tmp_path / "original")  # so that no replica gets its inode
+    ml.config.set_executor("ray" if under_ray else "inline")
+    rows = ml.TextFileDataset(path, shuffle=False).take(2)
+    ml.config.set_executor("inline")
+    monkeypatch.setattr(files, "_MACHINE", "another")
+    replace("aaa\nbbbbb\n")
+    if under_ray or pairs == 1:
+        assert [str(line) for (line,) in rows] == ["aaa", "bbbbb"]
+    else:
+        with pytest.raises(OSError, match="nothing shows that it has the same bytes"):
+            list(rows)
+    replace("ccccc\nddd\n")
+    with pytest.raises(OSError, match=r"lines\.txt (has changed|is a copy)"):
+        list(rows)
+
+
+def test_ranges_of_a_local_file_are_of_one_version(tmp_path):
+    (path := tmp_path / "a").write_bytes(b"0123456789")
+    file = files.File.at(path)
+    assert file.read_ranges([(7, 10), (2, 2), (0, 8)]) == [b"789", b"", b"01234567"]
+    with pytest.raises(ValueError, match="has 10 bytes"):
+        file.read_ranges([(7, 11)])
+    path.write_bytes(b"9876543210")
+    assert files.File.at(path).version != file.version
+    with pytest.raises(OSError, match="has changed"):
+        file.read_ranges([(0, 1)])

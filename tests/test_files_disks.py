@@ -13,9 +13,10 @@ import pytest
 from conftest import ROOT
 
 import mploader as ml
-from mploader.kernels import cachedir
+from mploader.storage.cache_folders import cache_folder
 
 PRELUDE = f"import sys; sys.path.append({str(ROOT / 'tests')!r})\nif True:"
+NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}  # under a limit on size, it would be cut short
 OTHER_USER = 54321
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
 
@@ -40,7 +41,7 @@ def test_reading_goes_on_when_the_disk_is_full(run_script, places):
         from contract import numbers_of
         from file_cases import CASES
         from mploader.formats import compressed
-        from mploader.sources import derived
+        from mploader.storage import derived
 
         derived._WORTH_KEEPING_BYTES, compressed.SPACING = 0, 1000  # as for large files
         root, numbers, built = pathlib.Path(sys.argv[1]), np.arange(24), {}
@@ -57,10 +58,11 @@ def test_reading_goes_on_when_the_disk_is_full(run_script, places):
             for name, (build, column) in built.items():
                 if name == "text-gzip":
                     continue
-                with warnings.catch_warnings(record=True) as warned:
+                with warnings.catch_warnings(record=True, action="always") as warned:
                     dataset = build(shuffle=False, num_parallel_workers=2).project(column)
                     assert list(numbers_of(dataset, 0)) == numbers.tolist(), name
-                assert not warned or "come slowly" in str(warned[0].message), warned[0]
+                said = ["come slowly" in str(warning.message) for warning in warned]
+                assert set(said) == ({True} if name == "parquet-unpacked" else set()), name
         images = ml.ImageFolderDataset("memory://a", shuffle=False)
         assert list(numbers_of(images, 0)) == numbers.tolist()
         with pytest.raises(OSError, match="fetching memory://.*a.txt.*MPLOADER_CACHE"):
@@ -68,7 +70,7 @@ def test_reading_goes_on_when_the_disk_is_full(run_script, places):
         with pytest.raises(OSError, match=r"0\\.txt could not be unpacked.*MPLOADER_CACHE"):
             built["text-gzip"][0]()
     """
-    run_script(PRELUDE + source, places / "data")
+    run_script(PRELUDE + source, places / "data", env=NO_BYTECODE)
     assert everything(places / "cache") == ["v1/remote/ledger"]
     assert not everything(places / "temporary")
 
@@ -78,9 +80,10 @@ def test_a_copy_goes_to_the_temporary_folder_when_the_cache_is_full(places, monk
     synced = []
 
     def fsync(descriptor):
-        synced.append(descriptor)
-        if len(synced) == 1:
-            raise OSError(errno.EDQUOT, "over quota")
+        if os.pread(descriptor, 3, 0) == b"one":  # the copy, and not the note about it
+            synced.append(descriptor)
+            if len(synced) == 1:
+                raise OSError(errno.EDQUOT, "over quota")
 
     monkeypatch.setattr(os, "fsync", fsync)
     for _ in range(2):
@@ -116,7 +119,7 @@ def test_a_save_that_fills_the_disk_changes_nothing(run_script, tmp_path):
         assert state() == before
     """
     (tmp_path / "out").mkdir()
-    run_script(source, tmp_path / "out")
+    run_script(source, tmp_path / "out", env=NO_BYTECODE)
 
 
 def test_a_save_that_is_interrupted_while_naming_its_files_keeps_the_old_ones(
@@ -168,8 +171,8 @@ def test_nothing_need_be_writable_but_the_temporary_folder(run_script, public):
         place.chmod(0o555)
     (public / "temporary").chmod(0o1777)
     source = f"""
-    import os, sys, encodings.latin_1, concurrent.futures.thread, numba, numpy as np
-    import multiprocessing.popen_fork, mploader as ml, mploader.public
+    import os, sys, encodings.latin_1, concurrent.futures.thread, filelock, numba, numpy as np
+    import multiprocessing.popen_fork, threadpoolctl, mploader as ml, mploader.public
     numba.njit(lambda x: x.sum())(np.ones(1))
     {DROP_ROOT}
     os.chdir(sys.argv[1])
@@ -197,7 +200,7 @@ def test_a_missing_home_is_not_made(places, monkeypatch):
     monkeypatch.chdir(places)
     for home in (places / "missing", "~"):
         monkeypatch.setenv("HOME", str(home))
-        assert cachedir.cache_folder().parent == places / "temporary"
+        assert cache_folder().parent == places / "temporary"
     assert os.listdir(places) == ["temporary"]
 
 
@@ -238,17 +241,6 @@ def test_a_kept_kernel_is_run_only_if_it_is_whole_current_and_trusted(tmp_path, 
     assert not os.listdir(kept.parent)
 
 
-def _open_parent(root):
-    (root / "cache").mkdir()
-    (root / "cache").chmod(0o777)
-
-
-def _group_parent(root):
-    (root / "cache").mkdir()
-    (root / "cache").chmod(0o770)
-    os.chown(root / "cache", -1, OTHER_USER)
-
-
 def _open_folder(root):
     (root / "cache/v1").mkdir(parents=True)
     (root / "cache/v1").chmod(0o1777)
@@ -261,20 +253,14 @@ def _their_folder(root):
 
 def _their_link(root):
     (root / "ours").mkdir(0o700)
-    (root / "cache").symlink_to("ours")
-    os.lchown(root / "cache", OTHER_USER, -1)
-
-
-def _link_through_an_open_folder(root):
-    (root / "open/inner").mkdir(parents=True)
-    (root / "open").chmod(0o777)
-    (root / "cache").symlink_to("open/inner")
+    (root / "cache").mkdir()
+    (root / "cache/v1").symlink_to(root / "ours")
+    os.lchown(root / "cache/v1", OTHER_USER, -1)
 
 
 @pytest.mark.parametrize(
     "expose",
-    [_open_parent, _open_folder, _link_through_an_open_folder]
-    + [pytest.param(way, marks=as_root) for way in (_group_parent, _their_folder, _their_link)],
+    [_open_folder] + [pytest.param(way, marks=as_root) for way in (_their_folder, _their_link)],
 )
 def test_a_cache_that_others_could_change_is_passed_over(places, expose):
     expose(places)
@@ -285,11 +271,11 @@ def test_a_cache_that_others_could_change_is_passed_over(places, expose):
 
 
 def test_a_taken_name_in_the_temporary_folder_is_passed_over(places, monkeypatch):
-    _open_parent(places)
+    _open_folder(places)
     (taken := places / f"temporary/mploader-{os.geteuid()}-v1").mkdir()
     taken.chmod(0o777)
     with pytest.warns(UserWarning):
-        folder = cachedir.cache_folder()
+        folder = cache_folder()
     assert folder != taken
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 

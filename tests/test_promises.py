@@ -390,9 +390,12 @@ LAYERS = [
     {"vision", "text"},
     {"transforms"},
     {"formats"},
+    {"storage"},
     {"blocks", "packed", "config", "device"},
     {"workers", "kernels", "checks", "declared", "extras", "jsonfile", "version"},
     {"ranks", "tracing"},
+    {"storage.disk_cache"},  # which kernels are kept in
+    {"storage.cache_folders"},
 ]
 
 
@@ -405,14 +408,18 @@ def test_kernels_import_numba_before_its_parts_so_that_threads_may_load_them_at_
 def test_imports_point_downward():
     level = {name: number for number, names in enumerate(LAYERS) for name in names}
     upward = []
+
+    def layer(names):
+        return ".".join(names[:2]) if ".".join(names[:2]) in level else names[0]
+
     for folder, _, files in os.walk(ROOT / "mploader", followlinks=True):
         for path in (ROOT / folder / name for name in files if name.endswith(".py")):
-            part = path.relative_to(ROOT / "mploader").parts[0].removesuffix(".py")
+            part = layer(path.relative_to(ROOT / "mploader").with_suffix("").parts)
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.Import | ast.ImportFrom):
                     prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                     for package, *inside in ((prefix + a.name).split(".") for a in node.names):
                         assert package not in ("kernels", "workers"), path
-                        if package == "mploader" and inside[0] != part:
-                            upward += [(path.name, inside[0])] * (level[inside[0]] <= level[part])
+                        if package == "mploader" and (used := layer(inside)) != part:
+                            upward += [(path.name, used)] * (level[used] <= level[part])
     assert not upward

@@ -8,9 +8,9 @@ import pytest
 import mploader as ml
 from mploader.plan.base import OrderSeed
 from mploader.samplers import Population
-from mploader.sources import derived
-from mploader.sources.files import DataFile
 from mploader.sources.filesets import FileSampler, expand
+from mploader.storage import derived
+from mploader.storage.file import File
 
 COUNTS = [5, 0, 9, 3, 6]
 
@@ -70,7 +70,7 @@ def first_byte(path, scans):
         scans.append(path)
         return np.fromfile(path, np.uint8, 1)
 
-    return derived.cached_index(DataFile.at(path), "test", scan).tolist()
+    return derived.cached_index(File.at(path), "test", scan).tolist()
 
 
 def test_an_index_is_kept_but_never_stale(data):
@@ -92,14 +92,14 @@ def test_an_index_is_kept_but_never_stale(data):
 def test_of_ranks_that_start_at_once_one_scans(data, run_script):
     source = """
         import os, sys, time, numpy as np
-        from mploader.sources.files import DataFile
-        from mploader.sources.derived import cached_index
+        from mploader.storage.file import File
+        from mploader.storage.derived import cached_index
         def scan():
             os.write(1, b"scan ")
             time.sleep(0.2)
             return np.arange(1000)
         os.fork(), os.fork()
-        os.write(1, b"%d " % cached_index(DataFile.at(sys.argv[1]), "test", scan).sum())
+        os.write(1, b"%d " % cached_index(File.at(sys.argv[1]), "test", scan).sum())
     """
     assert sorted(run_script(source, data).split()) == ["499500"] * 4 + ["scan"]
 

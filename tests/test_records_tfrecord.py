@@ -242,7 +242,7 @@ def test_large_compressed_data_is_shuffled_and_sharded_as_a_stream(tmp_path, mon
 
 
 def test_more_files_than_may_be_open(tmp_path, monkeypatch):
-    monkeypatch.setattr("mploader.sources.mappings.MOST_KEPT", 2)
+    monkeypatch.setattr("mploader.storage.mappings.MOST_KEPT", 2)
     dataset = ml.TFRecordDataset(numbered(tmp_path, [4] * 9), num_parallel_workers=0)
     assert sorted(ids(dataset)) == sorted(ids(dataset)) == list(range(36))
 

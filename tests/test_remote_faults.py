@@ -13,8 +13,8 @@ import pytest
 from conftest import eventually, workers_alive
 
 import mploader as ml
-from mploader.sources import remote_store
-from mploader.sources.remote_cache import DiskCache
+from mploader.storage import object_store
+from mploader.storage.remote import downloads
 
 ROWS = [f"line {number}" for number in range(2000)]
 BODY = "\n".join(ROWS).encode()
@@ -60,7 +60,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def empty_cache_and_short_waits(default_settings, monkeypatch, tmp_path):
     monkeypatch.setenv("MPLOADER_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(remote_store, "FIRST_WAIT_S", 0.001)
+    monkeypatch.setattr(object_store, "FIRST_WAIT_S", 0.001)
 
 
 @pytest.fixture(autouse=True)
@@ -86,12 +86,12 @@ def read(url):
 
 
 def kept():
-    return list(DiskCache().folder.glob("??/*"))
+    return list(downloads().folder.glob("??/*"))
 
 
 @pytest.mark.parametrize("faults", [["busy", "cut", "short"], ["no ranges"], [None, "cut"]])
 def test_passing_faults_are_survived(web, faults, monkeypatch):
-    monkeypatch.setattr(remote_store, "RANGE_BYTES", 4096)
+    monkeypatch.setattr(object_store, "RANGE_BYTES", 4096)
     web.faults = list(faults)
     assert read(f"{web.url}/a.txt") == ROWS
     assert not web.faults
@@ -109,7 +109,7 @@ def test_retries_end_and_leave_nothing_and_tell_no_secret(web, fault):
 
 
 def test_an_object_replaced_between_ranges_is_refused(web, monkeypatch):
-    monkeypatch.setattr(remote_store, "RANGE_BYTES", 4096)
+    monkeypatch.setattr(object_store, "RANGE_BYTES", 4096)
     web.faults = ["replaced"]
     with pytest.raises(OSError, match="has changed"):
         read(f"{web.url}/a.txt")
@@ -161,49 +161,49 @@ def test_forked_workers_make_their_own_connections(web, tmp_path):
 
 
 def fill(cache, name, size=4096):
-    return cache.get(name, size, lambda descriptor: os.pwrite(descriptor, b"x" * size, 0))
+    return cache.get(f"ab/{name}", lambda out: out.write(b"x" * size), size)
 
 
 def test_eviction_takes_the_oldest_that_is_not_in_use(monkeypatch):
     monkeypatch.setenv("MPLOADER_REMOTE_CACHE_GB", str(10 * 4096 / 1e9))
-    cache = DiskCache()
+    cache = downloads()
     held = fill(cache, "held")
     for number in range(30):
         fill(cache, f"n{number}")
         assert len(kept()) <= 10
     assert os.path.exists(held.path)
-    assert cache.find("n29", 4096)
-    assert not cache.find("n0", 4096)
+    assert cache.find("ab/n29", 4096)
+    assert not cache.find("ab/n0", 4096)
 
 
 def test_a_killed_download_leaves_no_lock_and_is_not_served(script):
     process = script("""
         import os, time
-        from mploader.sources.remote_cache import DiskCache
+        from mploader.storage.remote import downloads
 
-        def write(descriptor):
-            os.write(descriptor, b"half")
+        def write(out):
+            os.write(out.fileno(), b"half")
             print(flush=True)
             time.sleep(100)
 
-        DiskCache().get("entry", 8, write)
+        downloads().get("ab/entry", write, 8)
     """)
     process.stdout.readline()
-    assert DiskCache().find("entry", 8) is None
+    assert downloads().find("ab/entry", 8) is None
     threading.Timer(0.1, process.kill).start()
-    assert os.pread(fill(DiskCache(), "entry", 8).descriptor, 100, 0) == b"x" * 8
+    assert os.pread(fill(downloads(), "entry", 8).descriptor, 100, 0) == b"x" * 8
     process.wait()
 
 
 def test_processes_racing_in_a_small_cache_read_the_right_bytes(run_script):
     source = """
         import multiprocessing, os, random
-        from mploader.sources.remote_cache import DiskCache
+        from mploader.storage.remote import downloads
 
         def race(seed):
             for number in random.Random(seed).choices(range(12), k=150):
                 data = bytes([number + 1]) * 4096
-                entry = DiskCache().get(f"n{number}", 4096, lambda out: os.pwrite(out, data, 0))
+                entry = downloads().get(f"ab/n{number}", lambda out: out.write(data), 4096)
                 with open(entry.path, "rb") as file:
                     assert file.read() == data
 

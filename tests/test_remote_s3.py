@@ -23,7 +23,7 @@ from test_records_criteo import clicks, write
 
 import mploader as ml
 from mploader import criteo
-from mploader.sources import remote_store
+from mploader.storage import object_store
 
 RNG = np.random.default_rng(0)
 
@@ -243,7 +243,7 @@ def test_small_objects_are_fetched_together_and_once(tmp_path, upload, server):
 
 
 def test_a_large_object_is_fetched_in_ranges(tmp_path, upload, server, monkeypatch):
-    monkeypatch.setattr(remote_store, "RANGE_BYTES", 4096)
+    monkeypatch.setattr(object_store, "RANGE_BYTES", 4096)
     put(tmp_path, {"data_batch_1.bin": RNG.bytes(20 * 3073)})
     url = upload(tmp_path)
     counts(server)

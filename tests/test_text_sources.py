@@ -10,8 +10,8 @@ import pytest
 from contract import check_source
 
 import mploader as ml
-from mploader.kernels.cachedir import cache_folder
 from mploader.sources.tables import parquet
+from mploader.storage.cache_folders import cache_folder
 
 
 def listed(dataset):

@@ -11,10 +11,10 @@ from mploader.blocks import freshness, overheads
 from mploader.blocks.columns import bounds_of
 from mploader.blocks.freshness import FileChanged
 from mploader.plan.source import Source
-from mploader.sources import mappings
-from mploader.sources.files import DataFile
 from mploader.sources.filesets import parts_of
 from mploader.sources.perfile import shared
+from mploader.storage import mappings
+from mploader.storage.file import File
 
 T = TypeVar("T")
 _FEW_FILES = 8
@@ -26,7 +26,7 @@ class FileSource(Source):
     A subclass passes every read through ``verified``, and is then safe from files that change.
     """
 
-    def __init__(self, files: Sequence[DataFile], counts: Sequence[int] | np.ndarray) -> None:
+    def __init__(self, files: Sequence[File], counts: Sequence[int] | np.ndarray) -> None:
         self.files, self.counts = shared(files), np.array(counts, np.int64)
         self.bounds = bounds_of(self.counts)
 

@@ -16,8 +16,9 @@ from mploader.formats.pickles import load_plain
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
 from mploader.sources.base import FileSource
-from mploader.sources.files import DataFile, PathLike, folder
-from mploader.sources.remote import fetch_ahead
+from mploader.sources.files import PathLike, folder
+from mploader.storage.file import File
+from mploader.storage.remote import fetch_ahead
 
 _PLANES = (3, 32, 32)
 _IMAGE_BYTES = 3072
@@ -28,7 +29,7 @@ Part = tuple[np.ndarray, np.ndarray]  # a file's images (n, 3072) and labels (n,
 class CifarSource(FileSource):
     """A record is a byte for each label, then a red, a green and a blue plane."""
 
-    def __init__(self, files: list[DataFile], label_names: tuple[str, ...]) -> None:
+    def __init__(self, files: list[File], label_names: tuple[str, ...]) -> None:
         self.label_names, self.columns = label_names, ("image", *label_names)
         # A pickle has no records to map, so it is read once, and workers share that copy.
         self.pickled = [] if _is_binary(files[0].path) else [self._unpickle(f) for f in files]
@@ -59,7 +60,7 @@ class CifarSource(FileSource):
         records = (file.map().reshape(-1, count + _IMAGE_BYTES) for file in self.files)
         return self.pickled or [(part[:, count:], part[:, :count]) for part in records]
 
-    def _count(self, file: DataFile) -> int:
+    def _count(self, file: File) -> int:
         record = len(self.label_names) + _IMAGE_BYTES
         count, extra = divmod(file.size, record)
         if extra or not count:
@@ -70,7 +71,7 @@ class CifarSource(FileSource):
             )
         return count
 
-    def _unpickle(self, file: DataFile) -> Part:
+    def _unpickle(self, file: File) -> Part:
         content = file.verified(lambda: _pickled_dict(file))
         keys = [_PICKLE_KEYS[name] for name in self.label_names]
         if missing := [key for key in ("data", *keys) if key not in content]:
@@ -94,7 +95,7 @@ class CifarSource(FileSource):
         return np.ascontiguousarray(images), np.column_stack(labels)
 
 
-def _pickled_dict(file: DataFile) -> dict[Any, Any]:
+def _pickled_dict(file: File) -> dict[Any, Any]:
     with open(file.path, "rb") as opened:
         try:
             content = load_plain(opened, "bytes")
@@ -149,7 +150,7 @@ class _CifarDataset(SourceDataset):
                 f"It holds {present[:8]}{' and more' * (len(present) > 8)}."
             )
         fetch_ahead(paths)
-        source = CifarSource([DataFile.at(path) for path in paths], self.label_names)
+        source = CifarSource([File.at(path) for path in paths], self.label_names)
         order = shuffle, sampler, num_shards, shard_id
         super().__init__(source, None, num_samples, num_parallel_workers, *order)
 

@@ -18,20 +18,15 @@ from mploader.plan import orders
 from mploader.plan.base import OrderSeed
 from mploader.plan.orders import Order
 from mploader.samplers import BuiltinSampler, Population, Shuffle
-from mploader.sources.files import (
-    DataFile,
-    PathLike,
-    refuse_broken_link,
-    refuse_closed_folder,
-    resolve,
-)
-from mploader.sources.remote import RemotePath, fetch_ahead, is_url, look_up
+from mploader.sources.files import PathLike, refuse_broken_link, refuse_closed_folder, resolve
+from mploader.storage.file import File
+from mploader.storage.remote import RemotePath, fetch_ahead, is_url, look_up
 
 Patterns = PathLike | Sequence[PathLike]
 MOST_MIXED_FILES = 4096  # among more, a full shuffle would open a file for each row
 
 
-def expand(name: str, patterns: Patterns, keep_order: bool = False) -> list[DataFile]:
+def expand(name: str, patterns: Patterns, keep_order: bool = False) -> list[File]:
     """The files that paths, URLs and glob patterns name. Each pattern must match some.
 
     They are sorted, or with ``keep_order`` only those of each pattern are. A file comes once
@@ -62,7 +57,7 @@ def expand(name: str, patterns: Patterns, keep_order: bool = False) -> list[Data
                 taken[key] += 1
                 found.append(path)
     fetch_ahead(found)
-    return [DataFile.at(path) for path in (found if keep_order else sorted(found, key=str))]
+    return [File.at(path) for path in (found if keep_order else sorted(found, key=str))]
 
 
 def _matches(name: str, pattern: str | RemotePath) -> Sequence[PathLike]:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mploader.packed import PackedList
-from mploader.sources.files import DataFile
+from mploader.storage.file import File
 
 T = TypeVar("T")
 MOST_OBJECTS = 4096
@@ -24,14 +24,14 @@ def shared(items: Sequence[T]) -> Sequence[T]:
     """Packed if they are many, which makes each a little slower to get."""
     if not isinstance(items, list) or len(items) <= MOST_OBJECTS:
         return items
-    return _Files(map(tuple, items)) if isinstance(items[0], DataFile) else PackedList(items)
+    return _Files(map(tuple, items)) if isinstance(items[0], File) else PackedList(items)
 
 
 class _Files(PackedList[Any]):
     """As plain tuples, which unpickle several times sooner."""
 
     def __getitem__(self, index: Any) -> Any:
-        return DataFile._make(super().__getitem__(index))
+        return File._make(super().__getitem__(index))
 
 
 class Indexes:

@@ -8,7 +8,7 @@ import resource
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from mploader.sources.files import without_waiting
+from mploader.storage.file import without_waiting
 
 T = TypeVar("T")
 _AHEAD_BYTES = 1 << 20  # of each file; the kernel reads ahead by itself in a longer one

@@ -21,12 +21,12 @@ from mploader.plan.base import Context, Rows
 from mploader.plan.source import Read, Reader, Source
 from mploader.plan.stages import Map
 from mploader.sources.damage import Damage
-from mploader.sources.files import DataFile, without_waiting
 from mploader.sources.images.fields import Field, Labels, Texts
 from mploader.sources.perfile import shared
 from mploader.sources.readahead import read_each
-from mploader.sources.remote import Objects, RemotePath, fetch_ahead, read_all
-from mploader.sources.remote_store import OBJECTS_AT_ONCE
+from mploader.storage.file import File, without_waiting
+from mploader.storage.object_store import OBJECTS_AT_ONCE
+from mploader.storage.remote import Objects, RemotePath, fetch_ahead, read_all
 
 FILE_NAME = "_meta-filename"  # the column that ``extra_metadata`` adds
 LARGEST_FILE = 4 << 30
@@ -177,8 +177,8 @@ class ImageFiles(Source):
         self,
         image: Files,
         fields: Mapping[str, Field],
-        lists: Sequence[DataFile] = (),
-        notes: Sequence[DataFile] = (),
+        lists: Sequence[File] = (),
+        notes: Sequence[File] = (),
     ) -> None:
         self.image, self.fields = image, {"image": image, **fields}
         self.lists, self.notes, self.damage = lists, shared(notes), Damage()

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.sources.files import DataFile, PathLike, folder
+from mploader.sources.files import PathLike, folder
 from mploader.sources.images.base import (
     IMAGE_EXTENSIONS,
     Decrypt,
@@ -24,6 +24,7 @@ from mploader.sources.images.base import (
     endings,
     text_lines,
 )
+from mploader.storage.file import File
 
 _ATTRIBUTES, _PARTITIONS = "list_attr_celeba", "list_eval_partition"
 _USAGES: dict[float | None, str] = {0: "train", 1: "valid", 2: "test"}
@@ -154,13 +155,13 @@ class CelebADataset(ImageDataset):
         root = folder("dataset_dir", dataset_dir)
         if (path := _list_file(root, _ATTRIBUTES)) is None:
             raise FileNotFoundError(f"{root} has no {_ATTRIBUTES}.txt")
-        lists = [DataFile.at(path)]
+        lists = [File.at(path)]
         images, values, self.attribute_names = _attributes(path, encoding)
         keep = np.ones(len(images), bool)
         if usage != "all":
             if (partitions := _list_file(root, _PARTITIONS)) is None:
                 raise FileNotFoundError(f"{root} has no {_PARTITIONS}.txt, which a usage needs")
-            lists.append(DataFile.at(partitions))
+            lists.append(File.at(partitions))
             keep &= np.array(_usages(partitions, images, encoding)) == usage
         if extensions:
             suffixes = endings(extensions)

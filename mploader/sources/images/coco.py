@@ -11,9 +11,10 @@ import numpy as np
 
 from mploader import checks
 from mploader.jsonfile import read_json
-from mploader.sources.files import DataFile, PathLike, folder, resolve
+from mploader.sources.files import PathLike, folder, resolve
 from mploader.sources.images.base import FILE_NAME, Decrypt, Files, ImageDataset, ImageFiles
 from mploader.sources.images.fields import Arrays, Field, Texts, TextTables
+from mploader.storage.file import File
 
 Note = dict[str, Any]
 _TASKS = ("Detection", "Stuff", "Panoptic", "Keypoint", "Captioning")
@@ -244,7 +245,7 @@ class CocoDataset(ImageDataset):
     ) -> None:
         task = checks.choice("task", str(task).capitalize(), _TASKS)
         root = folder("dataset_dir", dataset_dir)
-        file = DataFile.at(path := resolve(annotation_file))
+        file = File.at(path := resolve(annotation_file))
         found = file.verified(lambda: Annotations(path, task, encoding))
         fields, self._classes = found.columns(), found.classes()
         if checks.flag("extra_metadata", extra_metadata):

@@ -19,7 +19,7 @@ from mploader.sources.images.base import (
     is_stray,
     number_classes,
 )
-from mploader.sources.remote import list_ahead
+from mploader.storage.remote import list_ahead
 
 _SPLITS = ("train", "training", "val", "valid", "validation", "eval", "test", "testing")
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mploader.sources.files import DataFile, PathLike, is_remote, resolve
+from mploader.sources.files import PathLike, is_remote, resolve
 from mploader.sources.images.base import (
     Files,
     ImageDataset,
@@ -23,7 +23,8 @@ from mploader.sources.images.base import (
     text_lines,
 )
 from mploader.sources.images.fields import Labels
-from mploader.sources.remote import is_url
+from mploader.storage.file import File
+from mploader.storage.remote import is_url
 
 _BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
 _decode_json = json.JSONDecoder().raw_decode
@@ -156,7 +157,7 @@ class ManifestDataset(ImageDataset):
         encoding: str = "utf-8",
     ) -> None:
         path, wanted = resolve(dataset_file), loosely(usage)
-        file = DataFile.at(path)
+        file = File.at(path)
         sources, counts, ours, names, usages = [], [], [], set(), set()
         for line, value in _objects(path, encoding):
             try:

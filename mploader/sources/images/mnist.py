@@ -16,7 +16,8 @@ from mploader.formats import compressed
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
 from mploader.sources.base import FileSource
-from mploader.sources.files import DataFile, PathLike, folder
+from mploader.sources.files import PathLike, folder
+from mploader.storage.file import File
 
 _PREFIXES = {"test": "t10k", "train": "train"}  # in the order that "all" has
 
@@ -25,7 +26,7 @@ class IdxFile:
     """An array of bytes with ``rank`` axes. Labels, and what is gzipped, are read once for all."""
 
     def __init__(self, path: Path, rank: int) -> None:
-        self.file, self.start = DataFile.at(path), 4 + 4 * rank
+        self.file, self.start = File.at(path), 4 + 4 * rank
         self.content: np.ndarray | None = None
         self.file.verified(lambda: self._read(rank))
 

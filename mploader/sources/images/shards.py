@@ -19,10 +19,10 @@ from mploader.formats import tar
 from mploader.plan.source import Reader
 from mploader.sources import damage
 from mploader.sources.base import FileSource
-from mploader.sources.derived import cached_index
-from mploader.sources.files import DataFile, without_waiting
 from mploader.sources.filesets import Patterns, expand
 from mploader.sources.images.base import IMAGE_EXTENSIONS, ImageDataset, is_stray
+from mploader.storage.derived import cached_index
+from mploader.storage.file import File, without_waiting
 
 KEY = "__key__"
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
@@ -86,7 +86,7 @@ def _parser(kind: str) -> Callable[[np.ndarray], Any]:
 class TarShards(FileSource):
     """``wanted`` gives the endings that may stand for each column."""
 
-    def __init__(self, files: list[DataFile], wanted: Mapping[str, list[str]] | None) -> None:
+    def __init__(self, files: list[File], wanted: Mapping[str, list[str]] | None) -> None:
         indexes = [cached_index(f, "webdataset 1", lambda f=f: _scan(f.path)) for f in files]  # type: ignore[misc]
         keys = [index["key"][np.diff(index["sample"], prepend=-1) > 0] for index in indexes]
         self.keys = np.concatenate(keys)

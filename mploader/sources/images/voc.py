@@ -14,7 +14,7 @@ import numpy as np
 
 from mploader import checks
 from mploader.sources import damage
-from mploader.sources.files import DataFile, PathLike, entries, folder
+from mploader.sources.files import PathLike, entries, folder
 from mploader.sources.images.base import (
     FILE_NAME,
     IMAGE_EXTENSIONS,
@@ -29,7 +29,8 @@ from mploader.sources.images.base import (
     text_lines,
 )
 from mploader.sources.images.fields import Arrays, Field, Texts
-from mploader.sources.remote import fetch_ahead
+from mploader.storage.file import File
+from mploader.storage.remote import fetch_ahead
 
 _LISTS = {"Detection": "Main", "Segmentation": "Segmentation"}
 _FLAGS = {"": 0, "0": 0, "false": 0, "unspecified": 0, "1": 1, "true": 1}
@@ -167,10 +168,10 @@ class VOCDataset(ImageDataset):
                 f"task {task!r} and usage {usage!r} need {listing}; the lists are {present[:8]}"
             )
         images = _Folder(child(root, "JPEGImages"), IMAGE_EXTENSIONS)
-        lists, read = [DataFile.at(listing)], list[DataFile]()
+        lists, read = [File.at(listing)], list[File]()
         stems = _listed(listing, images, encoding or "utf-8")
         fields: dict[str, Field]
-        causes: dict[DataFile, str] = {}
+        causes: dict[File, str] = {}
         if task == "Detection":
             notes = _Folder(child(root, "Annotations"), (".xml",))
             stems, read, fields = self._boxes(notes, stems, class_indexing, encoding, causes)
@@ -195,8 +196,8 @@ class VOCDataset(ImageDataset):
         stems: list[tuple[str, str]],
         class_indexing: Mapping[str, int] | None,
         encoding: str | None,
-        causes: dict[DataFile, str],
-    ) -> tuple[list[tuple[str, str]], list[DataFile], dict[str, Field]]:
+        causes: dict[File, str],
+    ) -> tuple[list[tuple[str, str]], list[File], dict[str, Field]]:
         """The images that stay, their annotation files, and their columns.
 
         ``causes`` receives what is wrong with each damaged file.
@@ -205,7 +206,7 @@ class VOCDataset(ImageDataset):
         fetch_ahead(
             notes.path / name for name in (files if class_indexing else notes.names.values())
         )
-        read = [DataFile.at(notes.path / name) for name in files]
+        read = [File.at(notes.path / name) for name in files]
         each: list[list[Object]] = []
         for file, name in zip(read, files, strict=True):
             try:

@@ -16,14 +16,15 @@ from mploader.pipeline.dataset import Dataset
 from mploader.pipeline.source import RootDataset
 from mploader.plan.source import Reader, Source
 from mploader.samplers import Shuffle
-from mploader.sources.files import DataFile, PathLike, files_below, folder
+from mploader.sources.files import PathLike, files_below, folder
 from mploader.sources.filesets import FileSampler
 from mploader.sources.records.hdf5 import HDF5Source
 from mploader.sources.records.mindrecord import MindSource, find_shards
 from mploader.sources.records.packed import PackedDataset
 from mploader.sources.records.tfrecord import TFRecordSource, is_tfrecord
-from mploader.sources.remote import fetch_ahead
 from mploader.sources.schema import Field
+from mploader.storage.file import File
+from mploader.storage.remote import fetch_ahead
 
 __all__: list[str] = []  # none of it belongs at the top level
 
@@ -100,7 +101,7 @@ def _none_found(root: Path, wanted: str) -> FileNotFoundError:
     )
 
 
-def _tfrecord_files(root: Path, train: bool) -> list[DataFile]:
+def _tfrecord_files(root: Path, train: bool) -> list[File]:
     found = []
     for path in files_below(root):
         name = path.name.lower()
@@ -117,12 +118,12 @@ def _tfrecord_files(root: Path, train: bool) -> list[DataFile]:
     if not found:
         raise _none_found(root, f"file whose name holds {_usage(train)!r} and 'tfrecord'")
     fetch_ahead(found)
-    return [DataFile.at(path) for path in sorted(found)]
+    return [File.at(path) for path in sorted(found)]
 
 
-def _mindrecord_files(root: Path, train: bool) -> list[DataFile]:
+def _mindrecord_files(root: Path, train: bool) -> list[File]:
     stem = f"{_usage(train)}_input_part.mindrecord"
-    shards: dict[str, DataFile] = {}
+    shards: dict[str, File] = {}
     for path in sorted(root.iterdir()):
         name = path.name.lower()
         if name.startswith(stem) and not name.endswith(_SIDECARS) and str(path) not in shards:
@@ -152,8 +153,8 @@ class Parts(Source):
         if not inputs:
             raise _none_found(root, f"{_usage(train)}_input_part_N.h5")
         fetch_ahead([*inputs.values(), *outputs.values()])
-        self.inputs = HDF5Source([DataFile.at(inputs[n]) for n in sorted(inputs)], _features)
-        self.outputs = HDF5Source([DataFile.at(outputs[n]) for n in sorted(inputs)], _labels)
+        self.inputs = HDF5Source([File.at(inputs[n]) for n in sorted(inputs)], _features)
+        self.outputs = HDF5Source([File.at(outputs[n]) for n in sorted(inputs)], _labels)
         for part in np.flatnonzero(self.inputs.counts != self.outputs.counts).tolist():
             raise ValueError(
                 f"{self.inputs.files[part].path} has {self.inputs.counts[part]:,} rows, but "

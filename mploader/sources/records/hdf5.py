@@ -21,12 +21,12 @@ from mploader.formats.hdf5 import Catalog, Layout, Stored
 from mploader.formats.hdf5_rows import Target
 from mploader.pipeline.source import choose_sampler
 from mploader.samplers import Sampler, Shuffle
-from mploader.sources.derived import cached_index
-from mploader.sources.files import DataFile
 from mploader.sources.filesets import MOST_MIXED_FILES, FileSampler, Patterns, by_part, expand
 from mploader.sources.perfile import shared
 from mploader.sources.records.indexed import RecordSource
 from mploader.sources.records.packed import HELD_BYTES, PackedDataset, Packing
+from mploader.storage.derived import cached_index
+from mploader.storage.file import File
 from mploader.workers import slots
 
 _LARGEST_SLAB = 4 << 30
@@ -41,10 +41,10 @@ class HDF5Source(RecordSource):
     """``choose`` picks the columns from each file's catalog."""
 
     def __init__(
-        self, files: Sequence[DataFile], choose: Callable[[Catalog], dict[str, Layout]]
+        self, files: Sequence[File], choose: Callable[[Catalog], dict[str, Layout]]
     ) -> None:
         layouts: list[dict[str, Layout]] = []
-        self.linked: dict[int, list[DataFile]] = {}
+        self.linked: dict[int, list[File]] = {}
         counts = []
         for file in files:
             catalog = file.verified(functools.partial(hdf5.read_catalog, file.path))
@@ -104,7 +104,7 @@ def _count(layouts: Mapping[str, Layout]) -> int:
     return next(iter(lengths.values()))
 
 
-def _linked(file: DataFile, layouts: Mapping[str, Layout]) -> list[DataFile]:
+def _linked(file: File, layouts: Mapping[str, Layout]) -> list[File]:
     """The files behind virtual and external datasets. For one that is missing, HDF5 gives zeros."""
     found = []
     for name in sorted({name for stored in _datasets(layouts) for name in stored.linked}):
@@ -114,7 +114,7 @@ def _linked(file: DataFile, layouts: Mapping[str, Layout]) -> list[DataFile]:
         ]
         if (path := next(filter(os.path.isfile, [*places, name]), None)) is None:
             raise ValueError(f"rows are kept in the file {name}, which is not beside it")
-        found.append(DataFile.at(path))
+        found.append(File.at(path))
     return found
 
 
@@ -292,6 +292,6 @@ class HDF5Dataset(PackedDataset):
         for file in sorted(path.glob("[!.]*")) if path.is_dir() else [path]:
             with contextlib.suppress(OSError), open(file, "rb") as opened:
                 found += [file] * (opened.read(8) == _SIGNATURE)
-        names = [list(hdf5.read_catalog(DataFile.at(file).path).columns) for file in found]
+        names = [list(hdf5.read_catalog(File.at(file).path).columns) for file in found]
         alike = [file for file, own in zip(found, names, strict=True) if own == names[0]]
         return cls(alike) if alike else None

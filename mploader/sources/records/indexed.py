@@ -12,18 +12,18 @@ from mploader.blocks.columns import Column
 from mploader.blocks.exact import BadRow
 from mploader.blocks.undecoded import Decode, Dtypes, undecoded
 from mploader.plan.source import Reader
-from mploader.sources import mappings
 from mploader.sources.base import FileSource
-from mploader.sources.files import DataFile
 from mploader.sources.filesets import parts_of
-from mploader.sources.remote import most_mapped
+from mploader.storage import mappings
+from mploader.storage.file import File
+from mploader.storage.remote import most_mapped
 
 
 class RecordSource(FileSource):
     """Rows that lie in ``files``, and are decoded when they are needed."""
 
     def __init__(
-        self, files: Sequence[DataFile], counts: Sequence[int] | np.ndarray, dtypes: Dtypes
+        self, files: Sequence[File], counts: Sequence[int] | np.ndarray, dtypes: Dtypes
     ) -> None:
         super().__init__(files, counts)
         self.dtypes, self.columns = dtypes, tuple(dtypes)

@@ -21,12 +21,13 @@ from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle
 from mploader.sources import damage
-from mploader.sources.derived import cached_index
-from mploader.sources.files import DataFile, resolve
+from mploader.sources.files import resolve
 from mploader.sources.filesets import FileSampler, Patterns, expand
 from mploader.sources.perfile import Indexes, shared
 from mploader.sources.records.indexed import Locator, RecordSource
-from mploader.sources.remote import fetch_ahead
+from mploader.storage.derived import cached_index
+from mploader.storage.file import File
+from mploader.storage.remote import fetch_ahead
 
 _LABEL_ROWS = 1 << 16
 
@@ -36,7 +37,7 @@ class MindSource(RecordSource):
 
     def __init__(
         self,
-        files: Sequence[DataFile],
+        files: Sequence[File],
         columns_list: checks.Names | None = None,
         sample: Mapping[str, Any] | None = None,
         padding: int = 0,
@@ -132,7 +133,7 @@ def _padding(field: Feature, sample: Mapping[str, Any]) -> Column:
         raise ValueError(f"in padded_sample, {error}") from None
 
 
-def find_shards(given: Patterns) -> list[DataFile]:
+def find_shards(given: Patterns) -> list[File]:
     """A list is those files in that order. One name is every shard of its set."""
     if isinstance(given, list | tuple):
         listed = expand("dataset_files", given, keep_order=True)
@@ -141,7 +142,7 @@ def find_shards(given: Patterns) -> list[DataFile]:
     if isinstance(name, str | os.PathLike) and not (stem := resolve(name)).exists():
         firsts = (stem.parent / (stem.name + "0" * n) for n in range(1, 5))
         name = next((first for first in firsts if first.is_file()), name)  # as given to ``save``
-    shards: dict[str, DataFile] = {}
+    shards: dict[str, File] = {}
     for file in expand("dataset_files", name):
         if file.path in shards or _is_index(file.path):
             continue
@@ -154,7 +155,7 @@ def find_shards(given: Patterns) -> list[DataFile]:
                     f"{file.path} belongs to a set with the shard {path}, which is missing or "
                     "was renamed. Give a list of files to read exactly those."
                 )
-            shard = DataFile.at(path)
+            shard = File.at(path)
             shards[shard.path] = shard
     fetch_ahead(shards)
     return list(shards.values())

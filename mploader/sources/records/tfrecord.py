@@ -20,13 +20,14 @@ from mploader.formats.channels import Feature
 from mploader.pipeline.base import refuse_unequal_steps
 from mploader.samplers import Shuffle
 from mploader.sources import damage
-from mploader.sources.derived import cached_index
-from mploader.sources.files import DataFile, PathLike
+from mploader.sources.files import PathLike
 from mploader.sources.filesets import FileSampler, Patterns, by_part, expand
 from mploader.sources.perfile import Indexes, shared
 from mploader.sources.records.indexed import Locator, RecordSource
 from mploader.sources.records.packed import HELD_BYTES, PackedDataset, Packing
 from mploader.sources.schema import Field, Schema
+from mploader.storage.derived import cached_index
+from mploader.storage.file import File
 
 _ITEMS: Dtypes = {"bytes": np.dtype("u1"), "floats": np.dtype("f4"), "integers": np.dtype("i8")}
 _DESCRIBED_RECORDS = 100  # searched for the type of a feature that the first leaves empty
@@ -35,7 +36,7 @@ _DESCRIBED_RECORDS = 100  # searched for the type of a feature that the first le
 class TFRecordSource(RecordSource):
     def __init__(
         self,
-        files: Sequence[DataFile],
+        files: Sequence[File],
         fields: Sequence[Field] | None,
         columns_list: checks.Names | None = None,
         compression: str | None = None,
@@ -192,7 +193,7 @@ class TFRecordSource(RecordSource):
         return Packing(runs, self.content_bytes // len(self))
 
 
-def _is_compressed(file: DataFile, stated: str | None) -> bool:
+def _is_compressed(file: File, stated: str | None) -> bool:
     with open(file.path, "rb") as opened:
         head = opened.read(12)
     found = compressed.wrapping(head)
@@ -231,7 +232,7 @@ class _Inflater:
         return records
 
     def _inflate(
-        self, file: DataFile, bounds: np.ndarray, points: np.ndarray, numbers: np.ndarray
+        self, file: File, bounds: np.ndarray, points: np.ndarray, numbers: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """These records end to end, and where each starts."""
         if self._reader is None or self._reader.path != file.path:

@@ -18,10 +18,10 @@ from mploader.plan.source import Reader
 from mploader.samplers import Shuffle
 from mploader.sources import damage
 from mploader.sources.base import FileSource
-from mploader.sources.files import DataFile, without_waiting
 from mploader.sources.filesets import FileSampler
 from mploader.sources.perfile import Indexes, shared
 from mploader.sources.tables.textfiles import Scan, TextFile
+from mploader.storage.file import File, without_waiting
 from mploader.transforms.base import in_groups
 from mploader.workers import slots
 
@@ -40,9 +40,7 @@ def groups_of(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 class SpanSource(FileSource):
     """Rows that are each a span of bytes."""
 
-    def fetch(
-        self, rows: np.ndarray, stored: Callable[[int], tuple[DataFile, np.ndarray]]
-    ) -> Strings:
+    def fetch(self, rows: np.ndarray, stored: Callable[[int], tuple[File, np.ndarray]]) -> Strings:
         """The records' bytes, in order, with nothing but line feeds between them.
 
         ``stored`` gives a file and the spans of its records. Files are read and not mapped, so

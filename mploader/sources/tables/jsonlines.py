@@ -17,11 +17,11 @@ from mploader.blocks.strings import Strings
 from mploader.formats.arrow import Field, arrow, is_list, leaves
 from mploader.samplers import Shuffle
 from mploader.sources import damage
-from mploader.sources.derived import cached_index
 from mploader.sources.filesets import Patterns, expand
 from mploader.sources.tables.base import FileDataset, ParsedSource
 from mploader.sources.tables.fields import Choice, by_column, find, folded
 from mploader.sources.tables.textfiles import Scan, TextFile, check_encoding, line_scan
+from mploader.storage.derived import cached_index
 
 MAX_DEPTH, MAX_KEYS = 64, 10_000
 _MOST_CELLS = 1 << 24  # pyarrow gives every object room for every key

@@ -20,14 +20,15 @@ from mploader.blocks.columns import Column, bounds_of
 from mploader.formats import rowwise
 from mploader.formats.arrow import arrow, from_numpy
 from mploader.formats.compressed import FREE_BYTES, MOST_GAIN
-from mploader.kernels.cachedir import cache_folder
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle
-from mploader.sources.derived import NoRoom, cached_copy
-from mploader.sources.files import DataFile, is_remote, resolve
+from mploader.sources.files import is_remote, resolve
 from mploader.sources.filesets import Patterns, expand
 from mploader.sources.tables.base import FileDataset, SpanSource, groups_of, naming_the_row
 from mploader.sources.tables.fields import Choice
+from mploader.storage.cache_folders import cache_folder
+from mploader.storage.derived import NoRoom, cached_copy
+from mploader.storage.file import File
 from mploader.transforms.base import in_groups
 from mploader.workers import system
 
@@ -52,7 +53,7 @@ def _blaming(where: str) -> Iterator[None]:
         raise ValueError(f"{where} is damaged, cut short or not Parquet: {error}") from None
 
 
-def _open(file: DataFile, metadata: Any = None) -> Any:
+def _open(file: File, metadata: Any = None) -> Any:
     file.check()
     with _blaming(file.path):
         return arrow("parquet").ParquetFile(
@@ -67,7 +68,7 @@ def _open(file: DataFile, metadata: Any = None) -> Any:
 class ParquetSource(SpanSource):
     """``scattered`` says that rows will be asked for in no order."""
 
-    def __init__(self, files: list[DataFile], choice: Choice, scattered: bool) -> None:
+    def __init__(self, files: list[File], choice: Choice, scattered: bool) -> None:
         self.scattered = scattered
         schemas, sizes = {}, []
         for file in files:
@@ -200,7 +201,7 @@ class _Unpacked:
 
     def __init__(self, source: ParquetSource) -> None:
         self.source, self._in_order = source, _InOrder(source)
-        self._copies: dict[int, tuple[DataFile, np.ndarray]] = {}
+        self._copies: dict[int, tuple[File, np.ndarray]] = {}
         self._formats: list[rowwise.RowFormat] = []
         self._format_of = np.full(len(source.files), -1)
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from mploader.formats import compressed
 from mploader.sources import damage
-from mploader.sources.derived import cached_copy, cached_index
-from mploader.sources.files import DataFile
+from mploader.storage.derived import cached_copy, cached_index
+from mploader.storage.file import File
 
 MAX_RECORD_BYTES = 256 << 20
 _CHUNK = 1 << 20
@@ -70,10 +70,10 @@ class Decoding:
 class TextFile:
     """``plain`` is the file itself, or for gzip and other encodings a copy in UTF-8."""
 
-    plain: DataFile
+    plain: File
 
     @classmethod
-    def of(cls, file: DataFile, encoding: str) -> TextFile:
+    def of(cls, file: File, encoding: str) -> TextFile:
         with open(file.path, "rb") as stream:
             magic = stream.read(16)
         for start, kind in _OTHER_CONTAINERS.items():
@@ -124,7 +124,7 @@ class TextFile:
         return self.path
 
 
-def _pieces(file: DataFile, stop: int) -> Iterator[bytes]:
+def _pieces(file: File, stop: int) -> Iterator[bytes]:
     with open(file.path, "rb") as stream:
         while piece := stream.read(min(_CHUNK, stop - stream.tell())):
             yield piece

@@ -11,6 +11,7 @@ import ctypes
 import mmap
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 from llvmlite import binding
@@ -97,7 +98,7 @@ class _Action(ctypes.Structure):
     )
 
 
-_handle = native.load("mploader_bus_error", 3, lambda: _HANDLE, "buserrors")
+_handle = native.load("mploader_bus_error", 3, lambda: _HANDLE, Path(__file__))
 _HANDLER = ctypes.cast(_handle, ctypes.c_void_p).value  # type: ignore[arg-type]
 _flag = _any_failed.data
 _OURS = ctypes.byref(_Action(_HANDLER, flags=_SA_SIGINFO))

@@ -7,34 +7,51 @@ import copy
 import fnmatch
 import functools
 import glob
+import math
 import os
 import re
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO, Literal
 
 import numpy as np
 
-from mploader.kernels.cachedir import NO_ROOM, digest
-from mploader.sources.remote_cache import LIMIT_VARIABLE, DiskCache, Entry, limit_bytes
-from mploader.sources.remote_store import (
+from mploader.storage.cache_folders import cache_folder
+from mploader.storage.disk_cache import NO_ROOM, DiskCache, Entry, digest
+from mploader.storage.object_store import (
     FOLDER,
     OBJECTS_AT_ONCE,
     RANGE_BYTES,
     UNVERSIONED,
     Info,
+    Range,
     Store,
     concurrently,
     without_credentials,
 )
 from mploader.workers.terminal import escaped
 
+LIMIT_VARIABLE = "MPLOADER_REMOTE_CACHE_GB"
+_DEFAULT_GB = "50"
 _URL = re.compile(r"(\w+::)*[a-z][a-z0-9+.-]*://")
 _SIGNATURE = re.compile(r"(?<=[?&])(x-amz-|x-goog-|signature=|expires=)[^&]*", re.IGNORECASE)
 _LARGE_OBJECTS_AT_ONCE = 4  # each holds several ranges in memory
 _pinned = threading.local()
+
+
+def limit_bytes() -> int:
+    text = os.environ.get(LIMIT_VARIABLE) or _DEFAULT_GB
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return max(int(float(text) * 1e9), 1)
+    raise ValueError(f"{LIMIT_VARIABLE} must be a number above 0, but it is {text!r}")
+
+
+def downloads() -> DiskCache:
+    """The part of the disk cache that holds objects and ranges of objects."""
+    return DiskCache(cache_folder() / "remote", limit_bytes())
 
 
 def is_url(path: object) -> bool:
@@ -83,7 +100,7 @@ class RemotePath:
         return RemotePath(self.store, key)
 
     def __fspath__(self) -> str:
-        _pinned.entry = self.fetch(DiskCache())  # not evicted before this thread has opened it
+        _pinned.entry = self.fetch(downloads())  # not evicted before this thread has opened it
         return str(_pinned.entry.path)
 
     @property
@@ -174,7 +191,7 @@ class RemotePath:
             RemotePath(self.store, self.key[: magic.start()]).glob(self.key[magic.start() + 1 :])
         )
 
-    def open(self, mode: str = "rb") -> Any:
+    def open(self, mode: Literal["rb"] = "rb") -> BinaryIO:
         return open(self, mode)
 
     def read_bytes(self) -> bytes:
@@ -184,37 +201,84 @@ class RemotePath:
         return Path(self).read_text(encoding)
 
     def origin(self) -> str:
-        """Names the object, however a request for it is signed, and can be written to disk."""
+        """A name for the object, however a request for it is signed, that holds no secret."""
         unsigned = _SIGNATURE.sub("", self.url) if self.store.is_web else self.url
         # Two looks at an object with no version cannot be told to be of one thing.
         version = self.file_info().version
         return f"{self}#{digest(unsigned, version.startswith(UNVERSIONED) and version)}"
 
     def identity(self) -> str:
-        """Names this version of the object."""
+        """A name for this version of the object."""
         return digest(self.origin(), *self.file_info())
 
+    def is_versioned(self) -> bool:
+        """Whether its server tells when it has changed."""
+        return not self.file_info().version.startswith(UNVERSIONED)
+
+    def _name(self, part: Range | None = None) -> str:
+        """The name in the cache of the object, or of a part of it."""
+        is_whole = part in (None, (0, self.file_info().size))
+        name = self.identity() if is_whole else digest(self.identity(), part)
+        return f"{name[:2]}/{name}"
+
     def cached(self, cache: DiskCache) -> Entry | None:
-        """Makes no request."""
-        return self._info and cache.find(self.identity(), self._info.size)
+        """The whole object, if it is in the cache. This makes no request."""
+        return self._info and cache.find(self._name(), self._info.size)
+
+    def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
+        """Each range's bytes, from the cache or else from the server.
+
+        A range is kept under its own start and stop, so readers should ask for the same ones.
+        """
+        cache, info = downloads(), self.file_info()
+        # Without a version, ranges that came at different times could be of different objects.
+        if whole := self.cached(cache) if self.is_versioned() else self.fetch(cache):
+            with whole.open() as file:
+                return [file.read(stop - file.seek(start)) for start, stop in ranges]
+        found = {part: b"" for part in ranges if part[0] == part[1]}
+
+        def missing() -> list[Range]:
+            for part in set(ranges) - found.keys():
+                if entry := cache.find(self._name(part), part[1] - part[0]):
+                    found[part] = entry.read()
+            return sorted(set(ranges) - found.keys())
+
+        with contextlib.ExitStack() as locks:
+            for part in missing():  # in one order everywhere, so that no two wait for each other
+                locks.enter_context(cache.lock(self._name(part)))
+            if wanted := missing():
+                pieces = self.store.read_ranges(self.key, info, wanted)
+                for part, piece in zip(wanted, pieces, strict=True):
+                    is_whole = len(piece) == info.size
+                    found[part] = piece[slice(*part)] if is_whole else piece
+                    _keep(cache, self._name(None if is_whole else part), piece)
+        return [found[part] for part in ranges]
 
     def fetch(self, cache: DiskCache) -> Entry:
+        """The whole object, which is downloaded unless it is in the cache."""
         info = self.file_info()
-        if info.size > cache.limit:
+        if info.size > (limit := limit_bytes()):
             raise OSError(
-                f"{self} has {info.size:,} bytes, and the cache may hold {cache.limit:,}. "
+                f"{self} has {info.size:,} bytes, and the cache may hold {limit:,}. "
                 f"Raise {LIMIT_VARIABLE}."
             )
 
-        def write(descriptor: int) -> None:
-            self.store.download(self.key, info, functools.partial(os.pwrite, descriptor))
+        def write(out: BinaryIO) -> None:
+            self.store.download(self.key, info, functools.partial(os.pwrite, out.fileno()))
 
         try:
-            return cache.get(self.identity(), info.size, write)
+            return cache.get(self._name(), write, info.size)
         except OSError as error:
             if error.errno is not None:
                 error.add_note(f"This was fetching {self} into {cache.folder}; see MPLOADER_CACHE.")
             raise
+
+
+def _keep(cache: DiskCache, name: str, data: bytes) -> None:
+    """Put bytes in the cache, if there is room. They need not be kept to be read."""
+    if len(data) <= limit_bytes():
+        with contextlib.suppress(OSError):
+            cache.put(name, lambda out: out.write(data), len(data))
 
 
 def list_ahead(folders: Iterable[object]) -> None:
@@ -240,11 +304,12 @@ def fetch_ahead(paths: Iterable[object]) -> None:
     if not (remote := [path for path in paths if isinstance(path, RemotePath)]):
         return
     look_up(path for path in remote if path._info is None)
-    cache, sizes = DiskCache(), [path.file_info().size for path in remote]
-    if sum(sizes) > cache.limit:
+    cache, limit = downloads(), limit_bytes()
+    sizes = [path.file_info().size for path in remote]
+    if sum(sizes) > limit:
         warnings.warn(
             f"{escaped(str(remote[0]))} and the files with it have {sum(sizes):,} bytes, and the "
-            f"cache may hold {cache.limit:,}, so they will be fetched again and again: in every "
+            f"cache may hold {limit:,}, so they will be fetched again and again: in every "
             f"batch, if rows are shuffled across files. Raise {LIMIT_VARIABLE}, or shuffle only "
             "the files.",
             stacklevel=2,
@@ -290,10 +355,10 @@ def _put(data: np.ndarray, piece: memoryview, start: int) -> int:
 def read_all(paths: Sequence[RemotePath]) -> list[np.ndarray]:
     """Each object's bytes. Those that are not in the cache are fetched at once."""
 
-    def read(entry: Entry | None) -> np.ndarray | None:
-        return np.fromfile(entry.path, np.uint8) if entry else None
+    def read(entry: Entry) -> np.ndarray:
+        return np.fromfile(entry.path, np.uint8)
 
-    def fetch(place: int) -> np.ndarray | None:
+    def fetch(place: int) -> np.ndarray:
         path = paths[place]
         try:
             return read(path.fetch(cache))
@@ -304,12 +369,12 @@ def read_all(paths: Sequence[RemotePath]) -> list[np.ndarray]:
         path.store.download(path.key, path.file_info(), functools.partial(_put, data))
         return data
 
-    cache = DiskCache()
-    found: list[Any] = [read(path.cached(cache)) for path in paths]
-    missing = [place for place, data in enumerate(found) if data is None]
-    fetched = concurrently(fetch, missing, OBJECTS_AT_ONCE)
-    for place, data in zip(missing, fetched, strict=True):
-        found[place] = data
+    cache = downloads()
+    cached = enumerate(path.cached(cache) for path in paths)
+    known = {place: read(entry) for place, entry in cached if entry}
+    missing = [place for place in range(len(paths)) if place not in known]
+    known.update(zip(missing, concurrently(fetch, missing, OBJECTS_AT_ONCE), strict=True))
+    found = [known[place] for place in range(len(paths))]
     for path, data in zip(paths, found, strict=True):
         if not len(data):
             raise ValueError(f"{path} is empty")

@@ -1,8 +1,7 @@
-"""Requests to an fsspec file system: listings and whole objects, retried and verified."""
+"""Requests to an fsspec file system: listings, objects and ranges, retried and verified."""
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
 import random
@@ -10,15 +9,19 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mploader.extras import require
 
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
 T = TypeVar("T")
 R = TypeVar("R")
+Range = tuple[int, int]  # a start and a stop
 
 ATTEMPTS = 4
 FIRST_WAIT_S = 0.25
@@ -37,7 +40,7 @@ _QUERY = re.compile(r"\?[^\s'\"/]*=[^\s'\"]*")
 _SECRET_OPTION = re.compile("key|secret|token|pass|auth|credential|connection", re.IGNORECASE)
 
 # A forked worker keeps its parent's too, unused: collecting one would close shared sockets.
-_connections: dict[tuple[int, str], Any] = {}
+_connections: dict[tuple[int, str], AbstractFileSystem] = {}
 _locks: dict[int, threading.Lock] = {}
 
 
@@ -54,7 +57,7 @@ def without_credentials(text: str) -> str:
 
 
 def concurrently(work: Callable[[T], R], items: Iterable[T], most: int) -> list[R]:
-    """In threads that end with the call, so that none is lost in a fork."""
+    """Do the work in threads that end with the call, so that none is lost in a fork."""
     if len(listed := list(items)) < 2:
         return [work(item) for item in listed]
     with ThreadPoolExecutor(most, "mploader-remote") as pool:
@@ -86,15 +89,15 @@ class Store:
         return vars(self) | {"listings": {}}
 
     def url(self, key: str) -> str:
-        """It may hold credentials, so it is for digests and not for messages."""
+        """The whole URL. It may hold credentials, so it is for digests and not for messages."""
         return self._prefix + key
 
     def shown(self, key: str) -> str:
         url = self.url(key)
         return without_credentials(url.partition("?")[0] if self.is_web else url)
 
-    def _connection(self) -> Any:
-        """This process's own: fsspec's event loop and connections do not survive a fork."""
+    def _connection(self) -> AbstractFileSystem:
+        """This process's own file system, since fsspec's connections do not survive a fork."""
         name = os.getpid(), repr((self.protocol, self.options))
         with _locks.setdefault(name[0], threading.Lock()):
             if name not in _connections:
@@ -111,7 +114,7 @@ class Store:
                 _connections[name] = system
             return _connections[name]
 
-    def _request(self, key: str, send: Callable[[Any], T]) -> T:
+    def _request(self, key: str, send: Callable[[AbstractFileSystem], T]) -> T:
         for attempt in range(ATTEMPTS):
             if attempt:  # not the global generator, which is the user's
                 time.sleep(FIRST_WAIT_S * 2 ** (attempt - 1) * random.SystemRandom().uniform(1, 2))
@@ -130,7 +133,7 @@ class Store:
         raise (final or OSError)(message)
 
     def info(self, key: str) -> Info | None:
-        """Asks the server. None if there is no such object or folder."""
+        """Ask the server. The answer is None if there is no such object or folder."""
         try:
             details = self._request(key, lambda system: system.info(key))
         except (FileNotFoundError, NotADirectoryError):
@@ -160,16 +163,11 @@ class Store:
     def download(self, key: str, info: Info, put: Callable[[memoryview, int], int]) -> None:
         """Write exactly this version of the object, or raise. ``put`` acts as ``os.pwrite``."""
 
-        def receive(start: int, stop: int, system: Any) -> bytes:
-            data: bytes = system.cat_file(key, start=start, end=stop)
-            # A server that knows nothing of ranges sends it all.
-            if len(data) != stop - start and (start or len(data) != info.size):
-                raise OSError(f"{len(data):,} bytes came, of {stop - start:,}")
-            return data
-
         def copy(start: int, length: int = RANGE_BYTES) -> memoryview:
-            send = functools.partial(receive, start, min(start + length, info.size))
-            rest = data = memoryview(self._request(key, send))
+            (piece,) = self._receive(key, info, [(start, min(start + length, info.size))])
+            rest = data = memoryview(piece)
+            if start and len(data) == info.size:
+                rest = data = data[start : start + length]
             while rest:
                 rest = rest[put(rest, start + len(data) - len(rest)) :]
             return data
@@ -187,6 +185,29 @@ class Store:
         # S3's version of a plain object is its MD5, which saves asking again.
         if starts or hashlib.md5(first, usedforsecurity=False).hexdigest() != info.version:
             self._check(key, info)
+
+    def read_ranges(self, key: str, info: Info, ranges: Sequence[Range]) -> list[bytes]:
+        """Fetch ranges of exactly this version of the object, or raise.
+
+        A server that knows nothing of ranges gives the whole object for each.
+        """
+        try:
+            return self._receive(key, info, ranges)
+        finally:
+            self._check(key, info)
+
+    def _receive(self, key: str, info: Info, ranges: Sequence[Range]) -> list[bytes]:
+        def send(system: AbstractFileSystem) -> list[bytes]:
+            starts, stops = map(list, zip(*ranges, strict=True))
+            pieces = system.cat_ranges([key] * len(ranges), starts, stops)
+            for piece, (start, stop) in zip(pieces, ranges, strict=True):
+                if isinstance(piece, Exception):
+                    raise piece
+                if len(piece) not in (stop - start, info.size):
+                    raise OSError(f"{len(piece):,} bytes came, of {stop - start:,}")
+            return pieces
+
+        return self._request(key, send)
 
     def _check(self, key: str, then: Info) -> None:
         if (now := self.info(key)) is None:

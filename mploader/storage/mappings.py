@@ -1,7 +1,7 @@
 """Mapped files that may be cut short, or lose their disk, while they are being read.
 
-Such a mapping turns to zeros instead of killing the process (see ``kernels.buserrors``), so whoever
-has read one must then ask whether it ``has_failed``. ``DataFile.check`` does.
+Such a mapping turns to zeros instead of killing the process (see ``sigbus``), so whoever
+has read one must then ask whether it ``has_failed``. ``File.check`` does.
 """
 
 from __future__ import annotations
@@ -9,7 +9,8 @@ from __future__ import annotations
 import itertools
 import mmap
 import weakref
-from typing import Any, BinaryIO
+from types import ModuleType
+from typing import BinaryIO
 
 import numpy as np
 
@@ -20,7 +21,7 @@ _MOST_COPIED_BYTES = 16 << 20
 _owners: dict[int, object] = {}  # by row of the handler's table
 _free_rows: list[int] = []
 _new_rows = itertools.count()
-_handler: Any = None  # its module, which is slow to import
+_handler: ModuleType | None = None  # imported with the first mapping, since that is slow
 
 
 def mapped(file: BinaryIO, size: int, owner: object) -> np.ndarray:
@@ -28,16 +29,16 @@ def mapped(file: BinaryIO, size: int, owner: object) -> np.ndarray:
     global _handler
     if not size:
         return np.zeros(0, np.uint8)
-    from mploader.kernels import buserrors
+    from mploader.storage import sigbus
 
-    _handler = buserrors
+    _handler = sigbus
     guard()
     try:
         row = _free_rows.pop()
     except IndexError:
         row = next(_new_rows)
-    if row >= buserrors.MOST_MAPPINGS:
-        return _copied(file, size)
+    if row >= sigbus.MOST_MAPPINGS:
+        return _copied(file, size, sigbus.MOST_MAPPINGS)
     try:
         memory = system.map_file(file.fileno(), size, access=mmap.PROT_READ)
     except OSError as error:
@@ -47,21 +48,22 @@ def mapped(file: BinaryIO, size: int, owner: object) -> np.ndarray:
     _owners[row] = owner
     weakref.finalize(memory, _release, row).atexit = False
     start = data.ctypes.data
-    buserrors.TABLE[row, buserrors.START] = start
-    buserrors.TABLE[row, buserrors.STOP] = start + size + -size % mmap.PAGESIZE
+    sigbus.TABLE[row, sigbus.START] = start
+    sigbus.TABLE[row, sigbus.STOP] = start + size + -size % mmap.PAGESIZE
     return data
 
 
 def _release(row: int) -> None:
+    assert _handler
     _handler.TABLE[row, _handler.STOP :] = 0
     del _owners[row]
     _free_rows.append(row)
 
 
-def _copied(file: BinaryIO, size: int) -> np.ndarray:
+def _copied(file: BinaryIO, size: int, most: int) -> np.ndarray:
     if size > _MOST_COPIED_BYTES:
         raise OSError(
-            f"{file.name} cannot be mapped beside {_handler.MOST_MAPPINGS:,} other files, which is "
+            f"{file.name} cannot be mapped beside {most:,} other files, which is "
             "the limit. Use smaller batches, or shuffle=Shuffle.FILES."
         )
     file.seek(0)
@@ -81,4 +83,4 @@ def guard() -> None:
 
 def has_failed(owner: object) -> bool:
     """Whether one of its mappings has turned to zeros."""
-    return bool(_owners) and owner in map(_owners.get, _handler.failed_rows())
+    return _handler is not None and owner in map(_owners.get, _handler.failed_rows())
