@@ -6,7 +6,6 @@ import contextlib
 import functools
 import hashlib
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,6 @@ from mploader.storage.cache_folders import cache_folder, private_folder
 from mploader.storage.disk_cache import DiskCache
 
 _HERE = Path(__file__).parent
-_IMPORT = re.compile(r"^from mploader\.kernels(?:\.(\w+) import| import ([\w, ]+))", re.MULTILINE)
 _CHECKSUM_BYTES = 32
 _LONGEST_WAIT_S = 30.0
 
@@ -73,8 +71,6 @@ def _caches() -> Iterator[DiskCache]:
 
 @functools.cache
 def _stamp(source: Path) -> bytes:
-    """A digest of a module, and of the modules here that it imports."""
-    text = source.read_bytes()
-    names = {n for found in _IMPORT.findall(text.decode()) for n in re.findall(r"\w+", str(found))}
-    imported = (_HERE / f"{name}.py" for name in sorted(names - {"jit", "store"}))
-    return hashlib.sha256(text + b"".join(map(_stamp, imported))).digest()
+    """A digest of a module and of all the kernels' source, any of which it may import."""
+    texts = (path.read_bytes() for path in [source, *sorted(_HERE.rglob("*.py"))])
+    return hashlib.sha256(b"\0".join(texts)).digest()

@@ -210,7 +210,7 @@ def test_a_kept_kernel_is_run_only_if_it_is_whole_current_and_trusted(tmp_path, 
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "numba"))
     monkeypatch.setattr(store, "_HERE", tmp_path)
     (tmp_path / "inner.py").write_text("")
-    text = "'''\nfrom mploader.kernels.inner import x\n'''\ndef twice(x):\n    return 2 * x\n"
+    text = "def twice(x):\n    return 2 * x\n"
     (source := tmp_path / "outer.py").write_text(text)
 
     def compiles():
@@ -239,6 +239,32 @@ def test_a_kept_kernel_is_run_only_if_it_is_whole_current_and_trusted(tmp_path, 
     monkeypatch.setattr(os, "replace", no_room)
     assert [compiles(), compiles()] == [True, True]
     assert not os.listdir(kept.parent)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "del caching.NullCache",
+        "del compiler.CompileResult._rebuild",
+        "del compiler.CompileResult._reduce",
+    ],
+)
+def test_kernels_run_when_numbas_private_classes_change(run_script, tmp_path, change):
+    source = f"""
+        import numba
+        from numba.core import caching, compiler, dispatcher
+
+        numba.njit(lambda: 0)()
+        {change}
+        from mploader.kernels.jit import kernel
+
+        def twice(x):
+            return 2 * x
+
+        for compiled in (kernel(twice), kernel(twice)):
+            print(compiled(4), len(compiled.stats.cache_misses))
+    """
+    assert run_script(source, env={"NUMBA_CACHE_DIR": str(tmp_path)}).split() == ["8", "1"] * 2
 
 
 def _open_folder(root):
