@@ -2,6 +2,7 @@
 
 import gc
 import gzip
+import io
 import json
 import os
 import threading
@@ -9,6 +10,8 @@ import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from conftest import eventually, workers_alive
 
@@ -114,6 +117,35 @@ def test_an_object_replaced_between_ranges_is_refused(web, monkeypatch):
     with pytest.raises(OSError, match="has changed"):
         read(f"{web.url}/a.txt")
     assert not kept()
+
+
+def serve_parquet(web):
+    pq.write_table(pa.table({"a": range(20_000), "b": range(20_000)}), out := io.BytesIO())
+    web.body = out.getvalue()
+    return ml.ParquetDataset(f"{web.url}/a.parquet", "a", shuffle=False).batch(20_000)
+
+
+@pytest.mark.parametrize(
+    ("faults", "headers", "gets"),
+    [
+        (["cut", None, "busy", "short"], {"ETag": "1"}, 5),
+        (["no ranges"], {"ETag": "1"}, 1),
+        ([], {}, 1),
+    ],
+)
+def test_parquet_from_servers_that_fail_or_lack_ranges_or_versions(web, faults, headers, gets):
+    web.faults, web.headers = list(faults), headers
+    assert [a.tolist() for (a,) in serve_parquet(web)] == [list(range(20_000))]
+    assert len(web.gets) == gets
+
+
+def test_a_server_that_fails_does_not_make_parquet_rows_bad_samples(web):
+    ml.config.set_error_samples_mode("skip")
+    ml.config.set_error_samples_limit(1.0)
+    dataset = serve_parquet(web)
+    web.faults = ["busy"] * 100
+    with pytest.raises(OSError, match=r"a\.parquet could not be read in 4 attempts"):
+        list(dataset)
 
 
 def test_an_object_without_a_version_is_fetched_for_each_dataset(web):

@@ -23,7 +23,7 @@ from test_records_criteo import clicks, write
 
 import mploader as ml
 from mploader import criteo
-from mploader.storage import object_store
+from mploader.storage import object_store, ranges
 
 RNG = np.random.default_rng(0)
 
@@ -250,6 +250,58 @@ def test_a_large_object_is_fetched_in_ranges(tmp_path, upload, server, monkeypat
     remote, local = (list(ml.Cifar10Dataset(at, shuffle=False)) for at in (url, tmp_path))
     assert_same_rows(remote, local)
     assert counts(server)["gets"] == 16
+
+
+def wide_table(root):
+    """Three columns of 800 KB that do not compress, and one of 80 KB, in four row groups."""
+    columns = {name: RNG.integers(1 << 62, size=(10_000, 10)) for name in "abc"}
+    columns["n"] = RNG.integers(1 << 62, size=10_000)
+    table = pa.table({name: values.tolist() for name, values in columns.items()})
+    pq.write_table(table, root / "a.parquet", row_group_size=2500, use_dictionary=["n"])
+    return columns
+
+
+@pytest.mark.parametrize(("shuffle", "workers"), [(False, 0), (False, 2), (True, 2)])
+def test_one_parquet_column_is_read_without_fetching_the_others(
+    tmp_path, upload, server, monkeypatch, shuffle, workers
+):
+    monkeypatch.setattr(ranges, "BLOCK_BYTES", 150_000)
+    ml.config.set_executor("processes" if workers else "inline")
+    expected = wide_table(tmp_path)["b"].tolist()
+    footer = pq.read_metadata(tmp_path / "a.parquet")
+    column_bytes = sum(footer.row_group(n).column(1).total_compressed_size for n in range(4))
+    url, tail_bytes = upload(tmp_path), 64 << 10  # which pyarrow reads to find the footer
+    counts(server)
+    for fetched in (column_bytes + tail_bytes, 0):
+        dataset = ml.ParquetDataset(url, "b", shuffle=shuffle, num_parallel_workers=workers)
+        rows = [row for (batch,) in dataset.batch(500) for row in batch.tolist()]
+        assert sorted(rows) == sorted(expected) if shuffle else rows == expected
+        assert counts(server)["bytes"] == fetched
+
+
+def test_parquet_may_be_larger_than_the_cache(tmp_path, upload, monkeypatch):
+    monkeypatch.setattr(ranges, "BLOCK_BYTES", 150_000)
+    columns, url = wide_table(tmp_path), upload(tmp_path)
+    monkeypatch.setenv("MPLOADER_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("MPLOADER_REMOTE_CACHE_GB", "0.002")
+    dataset = ml.ParquetDataset(url, shuffle=False, num_parallel_workers=0)
+    assert_same_rows(list(dataset.batch(10_000)), [list(columns.values())])
+    assert 0 < sum(map(os.path.getsize, tmp_path.glob("cache/*/remote/??/*"))) <= 2_000_000
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_parquet_that_changes_after_its_footer_is_read_is_no_bad_sample(
+    tmp_path, upload, server, shuffle
+):
+    ml.config.set_error_samples_mode("skip")
+    ml.config.set_error_samples_limit(1.0)
+    wide_table(tmp_path)
+    dataset = ml.ParquetDataset(url := upload(tmp_path), "a", shuffle=shuffle)
+    content = bytearray((tmp_path / "a.parquet").read_bytes())
+    content[50_000] ^= 1
+    server.s3.pipe(f"{url}/a.parquet", bytes(content))
+    with pytest.raises(OSError, match=r"a\.parquet has changed since"):
+        next(iter(dataset))
 
 
 def test_a_changed_object_is_never_taken_for_the_old_one(tmp_path, upload, server):

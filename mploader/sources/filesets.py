@@ -26,11 +26,14 @@ Patterns = PathLike | Sequence[PathLike]
 MOST_MIXED_FILES = 4096  # among more, a full shuffle would open a file for each row
 
 
-def expand(name: str, patterns: Patterns, keep_order: bool = False) -> list[File]:
+def expand(
+    name: str, patterns: Patterns, keep_order: bool = False, fetch: bool = True
+) -> list[File]:
     """The files that paths, URLs and glob patterns name. Each pattern must match some.
 
     They are sorted, or with ``keep_order`` only those of each pattern are. A file comes once
     however many patterns match it, but a path or a pattern that is repeated repeats its files.
+    With ``fetch``, remote files are downloaded now, all at once.
     """
     given = patterns if isinstance(patterns, list | tuple) else [patterns]
     if not given or not all(isinstance(item, str | os.PathLike) for item in given):
@@ -56,7 +59,8 @@ def expand(name: str, patterns: Patterns, keep_order: bool = False) -> list[File
             if asked[asker] > taken[key]:
                 taken[key] += 1
                 found.append(path)
-    fetch_ahead(found)
+    if fetch:
+        fetch_ahead(found)
     return [File.at(path) for path in (found if keep_order else sorted(found, key=str))]
 
 

@@ -140,16 +140,17 @@ class File(NamedTuple):
         self.check()
         return found
 
-    def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
+    def read_ranges(self, ranges: Sequence[Range], ahead: Sequence[Range] = ()) -> list[bytes]:
         """The bytes from each start up to its stop. Those of a URL are fetched together, and kept.
 
+        If a request must be made, the ranges ``ahead`` are fetched into the cache by it too.
         If the file has changed or its server fails, this raises ``FileChanged``.
         """
         if not all(0 <= start <= stop <= self.size for start, stop in ranges):
             raise ValueError(f"{self.path} has {self.size:,} bytes, and lacks one of {ranges}")
         if self.remote:
             try:
-                return self.remote.read_ranges(ranges)
+                return self.remote.read_ranges(ranges, ahead)
             except OSError as error:
                 raise FileChanged(str(error)) from None
 

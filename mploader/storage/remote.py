@@ -225,8 +225,8 @@ class RemotePath:
         """The whole object, if it is in the cache. This makes no request."""
         return self._info and cache.find(self._name(), self._info.size)
 
-    def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
-        """Each range's bytes, from the cache or else from the server.
+    def read_ranges(self, ranges: Sequence[Range], ahead: Sequence[Range] = ()) -> list[bytes]:
+        """Each range's bytes, from the cache or else from the server. See ``File.read_ranges``.
 
         A range is kept under its own start and stop, so readers should ask for the same ones.
         """
@@ -237,16 +237,20 @@ class RemotePath:
                 return [file.read(stop - file.seek(start)) for start, stop in ranges]
         found = {part: b"" for part in ranges if part[0] == part[1]}
 
-        def missing() -> list[Range]:
-            for part in set(ranges) - found.keys():
-                if entry := cache.find(self._name(part), part[1] - part[0]):
+        def missing(parts: Iterable[Range]) -> list[Range]:
+            absent = []
+            for part in sorted(set(parts) - found.keys()):
+                if not (entry := cache.find(self._name(part), part[1] - part[0])):
+                    absent.append(part)
+                elif part in ranges:
                     found[part] = entry.read()
-            return sorted(set(ranges) - found.keys())
+            return absent
 
+        wanted = missing(ranges) and missing([*ranges, *ahead])
         with contextlib.ExitStack() as locks:
-            for part in missing():  # in one order everywhere, so that no two wait for each other
+            for part in wanted:  # sorted, so that no two readers wait for each other
                 locks.enter_context(cache.lock(self._name(part)))
-            if wanted := missing():
+            if missing(ranges) and (wanted := missing([*ranges, *wanted])):
                 pieces = self.store.read_ranges(self.key, info, wanted)
                 for part, piece in zip(wanted, pieces, strict=True):
                     is_whole = len(piece) == info.size

@@ -5,20 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import glob
+import math
 import os
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
 from mploader import checks
 from mploader.blocks import columns
 from mploader.blocks.columns import Column, bounds_of
+from mploader.blocks.freshness import FileChanged
 from mploader.formats import rowwise
-from mploader.formats.arrow import arrow, from_numpy
+from mploader.formats.arrow import Field, arrow, from_numpy
 from mploader.formats.compressed import FREE_BYTES, MOST_GAIN
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle
@@ -29,9 +31,16 @@ from mploader.sources.tables.fields import Choice
 from mploader.storage.cache_folders import cache_folder
 from mploader.storage.derived import NoRoom, cached_copy
 from mploader.storage.file import File
+from mploader.storage.object_store import OBJECTS_AT_ONCE, Range, concurrently
+from mploader.storage.ranges import RangeReader, blocks_of
 from mploader.transforms.base import in_groups
 from mploader.workers import system
 
+if TYPE_CHECKING:
+    from pyarrow import RecordBatch, Schema
+    from pyarrow.parquet import FileMetaData, ParquetFile
+
+_NO_BLOCKS = blocks_of([], 0)
 _PIECE_BYTES = 4 << 20  # decoded at a time, however large the row group
 _PIECE_ROWS = 1 << 16
 _FIRST_PIECE_ROWS = 64
@@ -48,16 +57,19 @@ def _blaming(where: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError) as error:
-        if getattr(error, "errno", None):
+        if getattr(error, "errno", None) or isinstance(error, FileChanged):
             raise
         raise ValueError(f"{where} is damaged, cut short or not Parquet: {error}") from None
 
 
-def _open(file: File, metadata: Any = None) -> Any:
+def _open(
+    file: File, blocks: np.ndarray = _NO_BLOCKS, metadata: FileMetaData | None = None
+) -> ParquetFile:
+    """A remote file is not downloaded: its footer is fetched, and then ``blocks`` as needed."""
     file.check()
     with _blaming(file.path):
         return arrow("parquet").ParquetFile(
-            file.path,
+            RangeReader(file, blocks) if file.remote else file.path,
             metadata=metadata,
             buffer_size=1 << 20,
             pre_buffer=False,
@@ -65,28 +77,49 @@ def _open(file: File, metadata: Any = None) -> Any:
         )
 
 
+def _describe(file: File) -> tuple[Schema, list[int]]:
+    """The file's schema, and the number of rows in each of its row groups."""
+    with _open(file) as opened:
+        about = opened.metadata
+        return opened.schema_arrow, [
+            about.row_group(n).num_rows for n in range(about.num_row_groups)
+        ]
+
+
+def _column_chunks(opened: ParquetFile, names: list[str]) -> Iterator[Range]:
+    """Where the values of these top-level columns lie, in every row group."""
+    leaves = [n for n, path in enumerate(opened.reader.column_paths) if path[0] in names]
+    for group in map(opened.metadata.row_group, range(opened.num_row_groups)):
+        for chunk in map(group.column, leaves):
+            start = min(chunk.data_page_offset, chunk.dictionary_page_offset or math.inf)
+            yield start, start + chunk.total_compressed_size
+
+
 class ParquetSource(SpanSource):
-    """``scattered`` says that rows will be asked for in no order."""
+    """The rows of Parquet files. ``scattered`` says that they will be asked for in no order."""
 
     def __init__(self, files: list[File], choice: Choice, scattered: bool) -> None:
         self.scattered = scattered
+        self._blocks: dict[int, np.ndarray] = {}  # of each remote file that has been read
+        arrow("parquet")  # before any thread asks for it
+        is_far = any(file.remote for file in files)
+        footers = (
+            concurrently(_describe, files, OBJECTS_AT_ONCE) if is_far else map(_describe, files)
+        )
         schemas, sizes = {}, []
-        for file in files:
-            with _open(file) as opened:
-                schemas[file.path], about = opened.schema_arrow, opened.metadata
-                sizes.append([about.row_group(n).num_rows for n in range(about.num_row_groups)])
+        for file, (schema, counts) in zip(files, footers, strict=True):
+            schemas[file.path] = schema
+            sizes.append(counts)
             if (
-                not 0
-                <= min(sizes[-1], default=0)
-                <= sum(sizes[-1])
-                <= _FREE_ROWS + _MOST_ROWS_A_BYTE * file.size
+                min(counts, default=0) < 0
+                or sum(counts) > _FREE_ROWS + _MOST_ROWS_A_BYTE * file.size
             ):
                 raise ValueError(
-                    f"{file.path} claims {sum(sizes[-1]):,} rows, and the limit is "
+                    f"{file.path} claims {sum(counts):,} rows, and the limit is "
                     f"{_MOST_ROWS_A_BYTE:,} for each of its bytes"
                 )
         by_path = dict(zip(schemas, choice.fields(schemas), strict=True))
-        alike: dict[Any, Any] = {}  # one object for all the files that agree
+        alike: dict[tuple[Field, ...], tuple[Field, ...]] = {}  # one object for files that agree
         self.fields = [alike.setdefault(by_path[f.path], by_path[f.path]) for f in files]
         self.columns = tuple(field.name for field in self.fields[0])
         # Row groups are numbered through all files.
@@ -114,17 +147,30 @@ class ParquetSource(SpanSource):
 
         return lambda rows: dict(zip(self.columns, self.verified(read, rows), strict=True))
 
-    def pieces(self, opened: Any, number: int, group: int) -> Iterator[tuple[int, Any]]:
+    def open_file(self, number: int, metadata: FileMetaData | None = None) -> ParquetFile:
+        """Open a file to decode the chosen columns. No others are fetched if it is remote."""
+        file = self.files[number]
+        if file.remote and number not in self._blocks:
+            with _open(file) as opened, _blaming(file.path):
+                chunks = _column_chunks(opened, self._names(number))
+                self._blocks[number], metadata = blocks_of(chunks, file.size), opened.metadata
+        return _open(file, self._blocks.get(number, _NO_BLOCKS), metadata)
+
+    def _names(self, number: int) -> list[str]:
+        return list(dict.fromkeys(field.path[0] for field in self.fields[number]))
+
+    def pieces(
+        self, opened: ParquetFile, number: int, group: int
+    ) -> Iterator[tuple[int, RecordBatch]]:
         """A row group of file ``number`` as record batches, each with its first row."""
         local, first = int(group - self.first_groups[number]), int(self.group_bounds[group])
-        names = list(dict.fromkeys(field.path[0] for field in self.fields[number]))
         stop, about = int(self.group_bounds[group + 1]), opened.metadata.row_group(local)
         fitting = _PIECE_BYTES * about.num_rows // max(about.total_byte_size, 1)
         most = max(min(fitting, about.num_rows, _PIECE_ROWS), 1)
         # Only decoding tells the size of a row, which may be a long entry of a dictionary.
         size = least = most if most <= 16 * _FIRST_PIECE_ROWS else _FIRST_PIECE_ROWS
         with _blaming(f"{self.files[number].path}, row group {local},"):
-            for piece in opened.iter_batches(size, [local], names, use_threads=False):
+            for piece in opened.iter_batches(size, [local], self._names(number), use_threads=False):
                 if first + piece.num_rows > stop:
                     break
                 if size < most:
@@ -138,7 +184,9 @@ class ParquetSource(SpanSource):
             if first != stop:
                 raise ValueError("it does not hold the number of rows that the footer claims")
 
-    def convert(self, number: int, first: int, piece: Any, rows: np.ndarray) -> list[Column]:
+    def convert(
+        self, number: int, first: int, piece: RecordBatch, rows: np.ndarray
+    ) -> list[Column]:
         """Those ``rows``, in ascending order, of one of the ``pieces``."""
         if (np.diff(rows) == 1).all():
             part = piece.slice(rows[0] - first, len(rows))
@@ -152,10 +200,10 @@ class _InOrder:
 
     def __init__(self, source: ParquetSource) -> None:
         self.source = source
-        self._opened: tuple[int, Any] = -1, None
+        self._opened: tuple[int, ParquetFile | None] = -1, None
         self._group, self._first, self._stop = -1, 0, 0
-        self._piece: Any = None
-        self._pieces: Iterator[tuple[int, Any]] = iter(())
+        self._piece: RecordBatch | None = None
+        self._pieces: Iterator[tuple[int, RecordBatch]] = iter(())
         self._allowance = 4 * int(np.diff(source.group_bounds).max(initial=0))
 
     def is_wasteful(self) -> bool:
@@ -184,7 +232,7 @@ class _InOrder:
         number = int(source.file_of(row))
         group = int(source.group_bounds[1:].searchsorted(row, "right"))
         if self._opened[0] != number:
-            self._opened = number, _open(source.files[number])
+            self._opened = number, source.open_file(number)
         if group != self._group or row < self._first:
             self._pieces, self._stop = source.pieces(self._opened[1], number, group), 0
         self._group = -1  # in case decoding fails
@@ -227,7 +275,7 @@ class _Unpacked:
 
     def _prepare(self, number: int) -> None:
         pa, file, fields = arrow(), self.source.files[number], self.source.fields[number]
-        with _open(file) as opened:
+        with self.source.open_file(number) as opened:
             schema, metadata = opened.schema_arrow, opened.metadata
         nothing = pa.RecordBatch.from_arrays([pa.nulls(0, f.type) for f in schema], schema.names)
         form = rowwise.RowFormat([field.column(nothing) for field in fields])
@@ -239,13 +287,15 @@ class _Unpacked:
             self._formats.append(form)
         self._format_of[number] = self._formats.index(form)
 
-    def _write(self, number: int, metadata: Any, form: rowwise.RowFormat, out: BinaryIO) -> None:
+    def _write(
+        self, number: int, metadata: FileMetaData, form: rowwise.RowFormat, out: BinaryIO
+    ) -> None:
         """Row groups are decoded on threads, which have ended before anything can fork."""
         source, lock, stopped = self.source, threading.Lock(), threading.Event()
         file, failures = source.files[number], 0
         index = np.zeros((source.counts[number], 2), np.int64)  # a row that is wrong stays empty
 
-        def pack(first: int, piece: Any, rows: np.ndarray) -> None:
+        def pack(first: int, piece: RecordBatch, rows: np.ndarray) -> None:
             nonlocal failures
             try:
                 data, spans = form.pack(source.convert(number, first, piece, rows))
@@ -263,7 +313,7 @@ class _Unpacked:
                 out.write(data.data)
 
         def unpack(group: int) -> None:
-            with _open(file, metadata) as opened, contextlib.suppress(ValueError):
+            with source.open_file(number, metadata) as opened, contextlib.suppress(ValueError):
                 for first, piece in source.pieces(opened, number, group):
                     if stopped.is_set():
                         return
@@ -312,5 +362,7 @@ class ParquetDataset(FileDataset):
                 dataset_files = os.path.join(glob.escape(str(root)), inside)
         scattered = shuffle is True or Shuffle(shuffle) is Shuffle.GLOBAL
         choice = Choice(columns_list, column_types, fill_values)
-        source = ParquetSource(expand("dataset_files", dataset_files), choice, scattered)
+        source = ParquetSource(
+            expand("dataset_files", dataset_files, fetch=False), choice, scattered
+        )
         super().__init__(source, num_samples, num_parallel_workers, shuffle, num_shards, shard_id)

@@ -1,0 +1,79 @@
+"""A file object over ``File.read_ranges``, for libraries that read some parts of a remote file."""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+from collections.abc import Iterable
+
+import numpy as np
+
+from mploader.storage.file import File
+from mploader.storage.object_store import RANGES_AT_ONCE, Range
+
+BLOCK_BYTES = 4 << 20
+_GAP_BYTES = 4096  # which cost less to fetch than a request does
+_BLOCKS_HELD = 8
+
+
+def blocks_of(ranges: Iterable[Range], size: int) -> np.ndarray:
+    """The start and stop of each request that it takes to fetch these ranges of a file.
+
+    Neighbouring ranges are joined, and long ones are cut.
+    """
+    runs: list[list[int]] = []
+    for start, stop in sorted((max(start, 0), min(stop, size)) for start, stop in ranges):
+        if runs and start - runs[-1][1] <= _GAP_BYTES:
+            runs[-1][1] = max(runs[-1][1], stop)
+        else:
+            runs.append([start, stop])
+    blocks = [
+        (first, min(first + BLOCK_BYTES, stop))
+        for start, stop in runs
+        for first in range(start, stop, BLOCK_BYTES)
+    ]
+    return np.array(blocks, np.int64).reshape(-1, 2)
+
+
+class RangeReader(io.RawIOBase):
+    """Reads ``file`` in whole ``blocks``, and what lies outside them exactly as it is asked for.
+
+    All readers of the same blocks share them through the cache. One that must be fetched brings
+    the next few with it.
+    """
+
+    def __init__(self, file: File, blocks: np.ndarray) -> None:
+        self._file, self._position = file, 0
+        self._starts, self._stops = np.ascontiguousarray(blocks.T)
+        self._block = functools.lru_cache(_BLOCKS_HELD)(
+            functools.partial(_read_block, file, blocks)
+        )
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        stop = self._file.size if size < 0 else min(self._position + size, self._file.size)
+        pieces = []
+        while (start := self._position) < stop:
+            number = int(self._stops.searchsorted(start, "right"))
+            first = int(self._starts[number]) if number < len(self._starts) else stop
+            if first <= start:
+                pieces.append(self._block(number)[start - first : stop - first])
+            else:
+                pieces += self._file.read_ranges([(start, min(first, stop))])
+            self._position += len(pieces[-1])
+        return b"".join(pieces)
+
+
+def _read_block(file: File, blocks: np.ndarray, number: int) -> bytes:
+    wanted, *ahead = map(tuple, blocks[number : number + RANGES_AT_ONCE].tolist())
+    return file.read_ranges([wanted], ahead)[0]
