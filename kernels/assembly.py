@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from llvmlite import ir
 
@@ -19,7 +18,7 @@ def _operator(name: str, *first: str) -> Callable[[Word, Word | int], Word]:
     return emit
 
 
-def raw(word: Word | int) -> Any:
+def raw(word: Word | int) -> ir.Value:
     """The LLVM value."""
     return word.value if isinstance(word, Word) else WORD(word)
 
@@ -27,11 +26,11 @@ def raw(word: Word | int) -> Any:
 class Word:
     """An int64 or a truth value in the generated code. Python's operators emit its arithmetic."""
 
-    def __init__(self, builder: Any, value: Any) -> None:
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder, self._value = builder, value
 
     @property
-    def value(self) -> Any:
+    def value(self) -> ir.Value:
         return self._value
 
     __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
@@ -63,10 +62,10 @@ class Word:
     def __setitem__(self, index: Word | int, item: Word | int) -> None:
         self.builder.store(raw(item), self._pointer(index))
 
-    def _pointer(self, index: Word | int) -> Any:
+    def _pointer(self, index: Word | int) -> ir.Value:
         return (self + index * 8).pointer(WORD)
 
-    def pointer(self, kind: Any) -> Any:
+    def pointer(self, kind: ir.Type) -> ir.Value:
         """This address as an LLVM pointer."""
         return self.builder.inttoptr(self.value, kind.as_pointer())
 
@@ -74,13 +73,13 @@ class Word:
 class Variable(Word):
     """A word that can be set again. It is read anew wherever it is used."""
 
-    def __init__(self, builder: Any, first: Word | int) -> None:
+    def __init__(self, builder: ir.IRBuilder, first: Word | int) -> None:
         with builder.goto_entry_block():
             super().__init__(builder, builder.alloca(WORD))
         self.set(first)
 
     @property
-    def value(self) -> Any:
+    def value(self) -> ir.Value:
         return self.builder.load(self._value)
 
     def get(self) -> Word:
@@ -108,10 +107,12 @@ class Function:
         """The address of that many words on the stack."""
         return Word(self.builder, self.builder.ptrtoint(self.builder.alloca(WORD, words), WORD))
 
-    def when(self, condition: Word) -> Any:
+    def when(self, condition: Word) -> contextlib.AbstractContextManager[None]:
         return self.builder.if_then(condition.value)
 
-    def either(self, condition: Word) -> Any:
+    def either(
+        self, condition: Word
+    ) -> contextlib.AbstractContextManager[tuple[contextlib.AbstractContextManager[None], ...]]:
         """Gives two contexts: for when it holds, and for when it does not."""
         return self.builder.if_else(condition.value)
 
@@ -149,7 +150,7 @@ class Function:
         hints = map(ir.IntType(32), (0, 0 if once else 3, 1))  # to read, its locality, and as data
         self.call("llvm.prefetch.p0", _NOTHING, address.pointer(WORD), *hints)
 
-    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+    def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
         """One of LLVM's intrinsics or a library's functions, on LLVM values."""
         if name not in self.module.globals:
             ir.Function(self.module, ir.FunctionType(result, [a.type for a in arguments]), name)

@@ -11,12 +11,13 @@ plus a bias from the table. Whatever a sound scan would not hold stops the readi
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic, register_jitable
 
+from mploader.kernels.bytewise import Values
 from mploader.kernels.vectors import BYTES, I32, I64, Emitter, ir
 
 # A table has a word for each value of the next few bits. These are the shifts of its bytes: the
@@ -49,7 +50,9 @@ inlined = register_jitable(_nrt=False, forceinline=True)
 def _word(_, stream, at):  # type: ignore[no-untyped-def]
     """Eight bytes, the first one highest."""
 
-    def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
+    def generate(
+        context: BaseContext, b: ir.IRBuilder, signature: Signature, values: Values
+    ) -> ir.Value:
         e = Emitter(context, b)
         return b.bswap(e.load(I64, e.address(stream, values[0], values[1], 8)))
 
@@ -60,7 +63,9 @@ def _word(_, stream, at):  # type: ignore[no-untyped-def]
 def _copy_to_escape(_, source, at, target, to):  # type: ignore[no-untyped-def]
     """Copy 32 bytes, and return how many of them come before any 0xFF."""
 
-    def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
+    def generate(
+        context: BaseContext, b: ir.IRBuilder, signature: Signature, values: Values
+    ) -> ir.Value:
         e = Emitter(context, b)
         run = e.load(BYTES, e.address(source, values[0], values[1], 32))
         e.store(run, e.address(target, values[2], values[3], 32))

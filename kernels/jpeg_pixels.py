@@ -5,12 +5,13 @@ Those are its accurate inverse DCT and its triangular ("fancy") enlargement of t
 
 from __future__ import annotations
 
-from typing import Any
-
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
+from mploader.kernels.bytewise import Values
 from mploader.kernels.vectors import (
     BYTES,
     HALF_BYTES,
@@ -33,11 +34,11 @@ _OF_5_AND_3 = (-4176, -20995), (-20995, 4177)
 _OF_ODD_SUMS = (-6436, 9633), (9633, 6437)  # of 7 + 3 and 5 + 1
 
 
-def _weighed(e: Emitter, pairs: Any, weights: tuple[tuple[int, int], ...]) -> list[Any]:
+def _weighed(e: Emitter, pairs: ir.Value, weights: tuple[tuple[int, int], ...]) -> list[ir.Value]:
     return [e.dot_pairs(pairs, WORDS(list(two) * 8)) for two in weights]
 
 
-def _transform(e: Emitter, f: list[Any], shift: int) -> list[Any]:
+def _transform(e: Emitter, f: list[ir.Value], shift: int) -> list[ir.Value]:
     """Eight samples from eight frequencies, in every lane, rounded to ``shift`` fewer bits."""
     b, results = e.builder, []
     paired = [(f[0], f[4]), (f[2], f[6]), (f[7], f[1]), (f[5], f[3])]
@@ -55,7 +56,7 @@ def _transform(e: Emitter, f: list[Any], shift: int) -> list[Any]:
     return list(map(e.narrow, *results))
 
 
-def _transposed(e: Emitter, rows: list[Any]) -> list[Any]:
+def _transposed(e: Emitter, rows: list[ir.Value]) -> list[ir.Value]:
     """The 8 by 8 items that each half of ``rows`` holds, turned over."""
     for _ in range(len(rows).bit_length() - 1):
         half = len(rows) // 2
@@ -70,7 +71,9 @@ def two_blocks(_, blocks, one, other, steps, table, planes, at, apart, pitch):  
     The row ``table`` of ``steps`` holds their quantiser's.
     """
 
-    def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
+    def generate(
+        context: BaseContext, b: ir.IRBuilder, signature: Signature, values: Values
+    ) -> None:
         e = Emitter(context, b)
         at, apart, pitch = values[6:]
         sources = [e.address(blocks, values[0], b.mul(n, I64(64)), 64) for n in values[1:3]]
@@ -105,7 +108,9 @@ def two_blocks(_, blocks, one, other, steps, table, planes, at, apart, pitch):  
 def blend_rows(_, planes, near, far, groups, sums, to):  # type: ignore[no-untyped-def]
     """Three times the samples at ``near`` and once those at ``far``, 16 to a group."""
 
-    def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
+    def generate(
+        context: BaseContext, b: ir.IRBuilder, signature: Signature, values: Values
+    ) -> None:
         e, count = Emitter(context, b), b.mul(values[3], I64(16))
         sources = [e.address(planes, values[0], start, count) for start in values[1:3]]
         target = e.address(sums, values[4], values[5], count)
@@ -119,14 +124,14 @@ def blend_rows(_, planes, near, far, groups, sums, to):  # type: ignore[no-untyp
     return types.void(planes, *[types.int64] * 3, sums, types.int64), generate
 
 
-def _scaled(e: Emitter, values: Any, factor: int) -> Any:
+def _scaled(e: Emitter, values: ir.Value, factor: int) -> ir.Value:
     """Times ``factor / 65536``, rounded."""
     b, wide = e.builder, ir.VectorType(I32, 16)
     product = b.mul(b.sext(b.add(values, values), wide), wide(factor))
     return b.ashr(b.add(b.trunc(b.ashr(product, wide(16)), WORDS), WORDS(1)), WORDS(1))
 
 
-def _colours(e: Emitter, luma: Any, blue: Any, red: Any) -> list[Any]:
+def _colours(e: Emitter, luma: ir.Value, blue: ir.Value, red: ir.Value) -> list[ir.Value]:
     """R, G and B. The standard's factors are split into whole numbers and 16-bit remainders."""
     b = e.builder
     greens = (_weighed(e, pairs, ((-22554, 18734),))[0] for pairs in e.interleave(blue, red))
@@ -138,7 +143,9 @@ def _colours(e: Emitter, luma: Any, blue: Any, red: Any) -> list[Any]:
     ]
 
 
-def _store_pixels(e: Emitter, channels: list[Any], places: list[int], target: Any) -> None:
+def _store_pixels(
+    e: Emitter, channels: list[ir.Value], places: list[int], target: ir.Value
+) -> None:
     """Interleave 32 pixels. In each half of a channel, the nth one is at ``places[n]``."""
     red, green, blue = channels
     for part in range(3):
@@ -160,7 +167,9 @@ def to_rgb(_, spread, planes, at, groups, sums, blue, red, even_bias, odd_bias, 
     """
     width = spread.literal_value
 
-    def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
+    def generate(
+        context: BaseContext, b: ir.IRBuilder, signature: Signature, values: Values
+    ) -> None:
         e, groups = Emitter(context, b), values[3]
         lumas = e.address(planes, values[1], values[2], b.mul(groups, I64(32)))
         target = e.address(line, values[9], I64(0), b.mul(groups, I64(96)))
@@ -168,7 +177,7 @@ def to_rgb(_, spread, planes, at, groups, sums, blue, red, even_bias, odd_bias, 
         sources = [e.address(sums, values[4], b.sub(n, I64(1)), reach) for n in values[5:7]]
         biases = [e.splat(b.sub(bias, I64(128 * 16)), WORDS) for bias in values[7:9]]
 
-        def chroma(source: Any, group: Any) -> list[Any]:
+        def chroma(source: ir.Value, group: ir.Value) -> list[ir.Value]:
             start = e.offset(source, group, 64 // width)
             if width == 1:
                 sides = [e.load(WORDS, e.offset(start, 1 + 16 * i, 2)) for i in (0, 1)]
@@ -200,7 +209,9 @@ def to_rgb(_, spread, planes, at, groups, sums, blue, red, even_bias, odd_bias, 
 
 @intrinsic
 def copy_run(_, source, at, target, to, count):  # type: ignore[no-untyped-def]
-    def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
+    def generate(
+        context: BaseContext, b: ir.IRBuilder, signature: Signature, values: Values
+    ) -> None:
         e = Emitter(context, b)
         count = values[4]
         ends = e.address(target, *values[2:]), e.address(source, values[0], values[1], count)

@@ -6,7 +6,6 @@ They become AVX2, SSE or NEON as the CPU allows. The arithmetic is NumPy's, bit 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -18,7 +17,7 @@ from mploader.kernels.pixels import ARITHMETIC, LINE_BYTES, Recipe
 _BYTE, _INT32 = ir.IntType(8), ir.IntType(32)
 
 
-def _scalar(dtype: np.dtype[Any]) -> Any:
+def _scalar(dtype: np.dtype) -> ir.Type:
     if dtype.kind == "f":
         return {2: ir.IntType(16), 4: ir.FloatType(), 8: ir.DoubleType()}[dtype.itemsize]
     return ir.IntType(8 * dtype.itemsize)
@@ -37,23 +36,27 @@ class Emitter:
         self.channels = recipe.channels
         self.has_fma = "+fma" in native.cpu()[1].split(",")
 
-    def move(self, source: Word, plane: Word, backward: bool, operands: Word) -> list[Any]:
+    def move(self, source: Word, plane: Word, backward: bool, operands: Word) -> list[ir.Value]:
         """The finished pixels."""
         return self.compute(self.load(source.value, plane.value, backward), operands.value)
 
-    def fill(self, colour: Word) -> list[Any]:
+    def fill(self, colour: Word) -> list[ir.Value]:
         return self.constants(colour.value, np.dtype(self.recipe.target), 0)
 
-    def pointer(self, address: Any, kind: Any, stride: Any = None, index: int = 0) -> Any:
-        if index:
+    def pointer(
+        self, address: ir.Value, kind: ir.Type, stride: ir.Value | None = None, index: int = 0
+    ) -> ir.Value:
+        if index and stride is not None:
             address = self.builder.add(address, self.builder.mul(stride, stride.type(index)))
         return self.builder.inttoptr(address, kind.as_pointer())
 
-    def shuffle(self, vector: Any, picks: Sequence[int], other: Any = None) -> Any:
+    def shuffle(
+        self, vector: ir.Value, picks: Sequence[int], other: ir.Value | None = None
+    ) -> ir.Value:
         mask = ir.Constant(ir.VectorType(_INT32, len(picks)), list(picks))
         return self.builder.shuffle_vector(vector, vector if other is None else other, mask)
 
-    def join(self, vectors: list[Any]) -> Any:
+    def join(self, vectors: list[ir.Value]) -> ir.Value:
         """End to end, with unused lanes after them. A shuffle takes only two, of equal width."""
         while len(vectors) > 1:
             vectors = vectors + [vectors[0].type(ir.Undefined)] * (len(vectors) % 2)
@@ -61,7 +64,7 @@ class Emitter:
             vectors = [self.shuffle(a, range(2 * a.type.count), b) for a, b in pairs]
         return vectors[0]
 
-    def in_target_order(self, planes: list[Any]) -> list[Any]:
+    def in_target_order(self, planes: list[ir.Value]) -> list[ir.Value]:
         if self.recipe.planar_target:
             return planes
         step, groups = min(self.lanes, 16), []  # byte shuffles work within 16 bytes
@@ -71,7 +74,7 @@ class Emitter:
             groups.append(self.shuffle(self.join(pieces), picks))
         return [self.shuffle(self.join(groups), range(self.lanes * self.channels))]
 
-    def constants(self, address: Any, dtype: np.dtype[Any], first: int) -> list[Any]:
+    def constants(self, address: ir.Value, dtype: np.dtype, first: int) -> list[ir.Value]:
         """A value a channel, from a table that does not change while the kernel runs."""
         kind, planes = _scalar(dtype), []
         for index in range(first, first + self.channels):
@@ -82,7 +85,7 @@ class Emitter:
             planes.append(self.shuffle(single, [0] * self.lanes))
         return self.in_target_order(planes)
 
-    def load(self, address: Any, plane: Any, backward: bool) -> list[Any]:
+    def load(self, address: ir.Value, plane: ir.Value, backward: bool) -> list[ir.Value]:
         planar, channels = self.recipe.planar_source, range(self.channels)
         width = self.lanes if planar else self.lanes * self.channels
         kind = ir.VectorType(_scalar(np.dtype(self.recipe.source)), width)
@@ -96,7 +99,7 @@ class Emitter:
             planes = [self.shuffle(vector, range(self.lanes)[::-1]) for vector in planes]
         return self.in_target_order(planes)
 
-    def prefetch(self, address: Any, plane: Any) -> None:
+    def prefetch(self, address: ir.Value, plane: ir.Value) -> None:
         """Ask for the pixels at ``address``, as memory that will be read only once."""
         count = self.channels
         if not self.recipe.planar_source:
@@ -106,11 +109,11 @@ class Emitter:
             pointer = self.pointer(address, _BYTE, plane, index)
             self.call("llvm.prefetch.p0", ir.VoidType(), pointer, *map(_INT32, (0, 0, 1)))
 
-    def store(self, vectors: list[Any], address: Any, plane: Any) -> None:
+    def store(self, vectors: list[ir.Value], address: ir.Value, plane: ir.Value) -> None:
         for index, vector in enumerate(vectors):
             self.builder.store(vector, self.pointer(address, vector.type, plane, index), align=1)
 
-    def stream(self, vectors: list[Any], address: Any, plane: Any) -> None:
+    def stream(self, vectors: list[ir.Value], address: ir.Value, plane: ir.Value) -> None:
         """Store without first reading the old contents, which doubles the rate to main memory."""
         builder, piece_type = self.builder, ir.VectorType(ir.IntType(64), 2)
         count = 16 // np.dtype(self.recipe.target).itemsize
@@ -124,7 +127,7 @@ class Emitter:
                 store = builder.store(piece, pointer, align=16)
                 store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
 
-    def cast(self, vector: Any, source: np.dtype[Any], target: np.dtype[Any]) -> Any:
+    def cast(self, vector: ir.Value, source: np.dtype, target: np.dtype) -> ir.Value:
         builder, lanes = self.builder, vector.type.count
         kind, widens = ir.VectorType(_scalar(target), lanes), target.itemsize > source.itemsize
         if target == np.float16:
@@ -143,12 +146,12 @@ class Emitter:
             return (builder.sext if source.kind == "i" else builder.zext)(vector, kind)
         return builder.trunc(vector, kind)
 
-    def halve(self, vector: Any) -> Any:
+    def halve(self, vector: ir.Value) -> ir.Value:
         """The float16 bits nearest to float32 values. Not every CPU has an instruction for it."""
         b, lanes = self.builder, vector.type.count
         words = ir.VectorType(_INT32, lanes)
 
-        def word(value: int) -> Any:
+        def word(value: int) -> ir.Value:
             return words([value] * lanes)
 
         bits = b.bitcast(vector, words)
@@ -164,7 +167,7 @@ class Emitter:
         half = b.or_(half, b.and_(b.lshr(bits, word(16)), word(0x8000)))
         return b.trunc(half, ir.VectorType(ir.IntType(16), lanes))
 
-    def divide_finite(self, value: Any, divisor: Any, reciprocal: Any) -> Any:
+    def divide_finite(self, value: ir.Value, divisor: ir.Value, reciprocal: ir.Value) -> ir.Value:
         """The correctly rounded quotient, from a reciprocal and one correction. It is quicker."""
         builder, kind = self.builder, value.type
         fma = f"llvm.fma.v{kind.count}f32"
@@ -172,7 +175,7 @@ class Emitter:
         error = self.call(fma, kind, builder.fneg(estimate), divisor, value)
         return self.call(fma, kind, error, reciprocal, estimate)
 
-    def compute(self, vectors: list[Any], operands: Any) -> list[Any]:
+    def compute(self, vectors: list[ir.Value], operands: ir.Value) -> list[ir.Value]:
         dtype, used = np.dtype(self.recipe.source), 0
         finite = dtype.kind != "f"
         for step in self.recipe.steps:

@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.dispatcher import Dispatcher
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from mploader.kernels.bytewise import kernel
+from mploader.kernels.bytewise import Values, kernel
 from mploader.kernels.vectors import (
     BYTES,
     HALF_BYTES,
@@ -37,7 +39,13 @@ _WEIGHT_BITS = 14
 
 
 class _Emitter(Emitter):
-    def weigh(self, pairs: Any, shift: int, count: int, terms: Callable[[Any], Any]) -> list[Any]:
+    def weigh(
+        self,
+        pairs: ir.Value,
+        shift: int,
+        count: int,
+        terms: Callable[[ir.Value], Iterable[ir.Value]],
+    ) -> list[ir.Value]:
         """``count`` sums of ``terms(pair)``, rounded to ``shift`` fewer bits."""
         b = self.builder
         half = SUMS(1 << shift - 1)
@@ -47,7 +55,7 @@ class _Emitter(Emitter):
                 b.store(b.add(b.load(total), term), total)
         return [b.ashr(b.load(total), SUMS(shift)) for total in sums]
 
-    def unrolled(self, pairs: Any, emit: Callable[[Any], None], small: int = 1) -> None:
+    def unrolled(self, pairs: ir.Value, emit: Callable[[ir.Value], None], small: int = 1) -> None:
         """Emit a version for each of the commonest numbers of pairs, and one for any."""
         if small > 2:
             return emit(pairs)
@@ -66,18 +74,20 @@ def _across(  # type: ignore[no-untyped-def]
     """Resize one row to int16, in groups of four pixels. It reads and writes a little too far."""
     depth, shift = channels.literal_value, _WEIGHT_BITS - extra.literal_value
 
-    def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
+    def generate(
+        context: BaseContext, b: ir.IRBuilder, signature: Signature, values: Values
+    ) -> None:
         line, ahead, starts, weights, pairs, groups, target = values[2:]
         e = _Emitter(context, b)
 
-        def row(pairs: Any) -> None:
+        def row(pairs: ir.Value) -> None:
             with cgutils.for_range(b, groups) as loop:
                 first = e.offset(starts, loop.index, 32)
                 origins = [b.add(line, e.load(I64, e.offset(first, i, 8))) for i in range(4)]
                 soon = b.inttoptr(b.add(origins[0], ahead), I8.as_pointer())
                 e.call("llvm.prefetch.p0", ir.VoidType(), soon, *map(I32, (0, 3, 1)))
 
-                def terms(pair: Any) -> Any:
+                def terms(pair: ir.Value) -> Iterable[ir.Value]:
                     pixels = [e.load(HALF_BYTES, e.offset(at, pair, 2 * depth)) for at in origins]
                     table = e.offset(weights, b.add(b.mul(loop.index, pairs), pair), 64)
                     taps = [tap * depth + min(c, depth - 1) for c in range(4) for tap in (0, 1)]
@@ -104,20 +114,22 @@ def _across(  # type: ignore[no-untyped-def]
 def _down(_, extra, rows, weights, pairs, groups, target):  # type: ignore[no-untyped-def]
     """Blend the int16 rows whose addresses are at ``rows`` to uint8, in groups of 32 values."""
 
-    def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
+    def generate(
+        context: BaseContext, b: ir.IRBuilder, signature: Signature, values: Values
+    ) -> None:
         rows, weights, pairs, groups, target = values[1:]
         e = _Emitter(context, b)
 
-        def operands(pair: Any) -> list[Any]:
+        def operands(pair: ir.Value) -> list[ir.Value]:
             both = b.bitcast(e.splat(e.load(I32, e.offset(weights, pair, 4)), SUMS), WORDS)
             first = e.offset(rows, pair, 16)
             return [both, e.load(I64, first), e.load(I64, e.offset(first, 1, 8))]
 
-        def row(pairs: Any) -> None:
+        def row(pairs: ir.Value) -> None:
             fixed = operands(I64(0)) if getattr(pairs, "constant", 0) == 1 else None
             with cgutils.for_range(b, groups) as loop:
 
-                def terms(pair: Any) -> Any:
+                def terms(pair: ir.Value) -> Iterable[ir.Value]:
                     both, *lines = fixed or operands(pair)
                     for part in (0, 1):
                         upper, lower = (
@@ -198,7 +210,7 @@ def _weigh(method, size, scaled, skipped, count, starts, weights, exact):  # typ
 
 
 @functools.cache
-def specialise(channels: int, pillow: bool) -> Any:
+def specialise(channels: int, pillow: bool) -> Dispatcher:
     """The kernel for images of 1 to 4 channels. See ``resample`` below for its arguments."""
     # Pillow rounds and clips between the passes. For OpenCV's filters six more bits are kept.
     extra = 0 if pillow else 6

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
-from mploader.kernels.bytewise import LINE, ir, kernel, move, prefetch, view
+from mploader.kernels.bytewise import LINE, Intrinsic, Values, ir, kernel, move, prefetch, view
 
 OFFSET, COUNT, CONVERSION, ADDRESS, STRIDE = range(5)  # a move; COPY counts bytes
 COPY = 0
@@ -17,7 +20,9 @@ _LANES, _ROWS_AHEAD, _BYTES_AHEAD = 8, 8, 1024
 _TYPES = {"f8": ir.DoubleType(), "f4": ir.FloatType(), "i8": ir.IntType(64), "i4": ir.IntType(32)}
 
 
-def _step(builder: Any, source: str, target: str, lanes: int, at: Any, to: Any) -> Any:
+def _step(
+    builder: ir.IRBuilder, source: str, target: str, lanes: int, at: ir.Value, to: ir.Value
+) -> ir.Value:
     """Converts ``lanes`` numbers between two addresses, and gives a vector of which did not fit."""
     wide, narrow = ir.VectorType(_TYPES[source], lanes), ir.VectorType(_TYPES[target], lanes)
     values = builder.load(builder.inttoptr(at, wide.as_pointer()), align=1)
@@ -41,15 +46,19 @@ def _step(builder: Any, source: str, target: str, lanes: int, at: Any, to: Any) 
     )
 
 
-def _narrowing(lanes: int) -> Any:
+def _narrowing(lanes: int) -> Callable[..., Any]:
     @intrinsic
-    def narrow(_: Any, conversion: Any, to: Any, at: Any, first: Any) -> Any:
+    def narrow(
+        _: Context, conversion: types.Type, to: types.Type, at: types.Type, first: types.Type
+    ) -> Intrinsic | None:
         """Convert numbers from the ``first``. True if one may have been lost."""
         if not isinstance(conversion, types.IntegerLiteral):
             return None
         source, target = next(k for k, v in CONVERSIONS.items() if v == conversion.literal_value)
 
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def emit(
+            context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values
+        ) -> ir.Value:
             _, to, at, first = arguments
             at = builder.add(at, builder.mul(first, first.type(int(source[1]))))
             to = builder.add(to, builder.mul(first, first.type(int(target[1]))))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import numpy as np
+from numba.core.dispatcher import Dispatcher
 
 from mploader.kernels.jit import kernel
 from mploader.kernels.vectors import copy_bytes
@@ -15,7 +15,7 @@ _HALF = 0.5001  # a little over, so that rounding errors cannot send ties both w
 
 
 @functools.cache
-def specialise(size: int) -> Any:
+def specialise(size: int) -> Dispatcher:
     """The kernel for pixels of ``size`` bytes."""
 
     def nearest(image, inverse, fill, out):  # type: ignore[no-untyped-def]

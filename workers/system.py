@@ -57,11 +57,11 @@ def memory_file(size: int) -> int:
         os.ftruncate(descriptor, size)
     except OSError as error:
         os.close(descriptor)
-        raise _refused(error.errno, size) from None
+        raise _refused(error.errno or errno.ENOMEM, size) from None
     return descriptor
 
 
-def _refused(code: Any, size: int) -> OSError:
+def _refused(code: int, size: int) -> OSError:
     """The error for memory that was not to be had, with the figures that explain it."""
     text = (
         f"{os.strerror(code)}: {size:,} bytes were needed and {free_memory.available():,} are free"
@@ -83,7 +83,7 @@ def map_file(
     try:
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE, access)
     except OSError as error:
-        raise _refused(error.errno, size) from None
+        raise _refused(error.errno or errno.ENOMEM, size) from None
     start = np.frombuffer(memory, np.uint8).ctypes.data
     if _libc.mmap(start, size, access, flags | _MAP_FIXED, descriptor, 0) != start:
         code = ctypes.get_errno()

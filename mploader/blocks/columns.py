@@ -16,7 +16,7 @@ import math
 import operator
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, Self, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from mploader.workers import slots
 
 Column: TypeAlias = "np.ndarray | list[Any] | Virtual"
 Selection: TypeAlias = "np.ndarray | slice"  # row numbers, or a slice without a step
+T = TypeVar("T")
 _DTYPE, _RANK, _SHAPE = map(operator.attrgetter, ("dtype", "ndim", "shape"))
 _SIZES: dict[type, Callable[[Any], int]] = {str: len, np.ndarray: operator.attrgetter("nbytes")}
 _KEEPS_NULLS = np.dtypes.StringDType()  # dtype U drops those at the end
@@ -37,7 +38,7 @@ _OWN_BUFFER_BYTES = 1 << 20  # rows this large travel as they are, which spares 
 class Virtual:
     """A column that is neither an array nor a list. As an ``ABC``, ``isinstance`` would be slow."""
 
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     row_shape: tuple[int, ...] | None = None  # if every row has the same
 
     @abstractmethod
@@ -76,7 +77,7 @@ class Virtual:
         return None
 
 
-def are_alike(trait: Callable[[Any], Any], values: Sequence[Any]) -> bool:
+def are_alike(trait: Callable[[T], object], values: Sequence[T]) -> bool:
     """Whether ``trait`` is the same for all. If it is a built-in, no Python runs for each."""
     count = len(values)
     return count == 1 or operator.countOf(map(trait, values), trait(values[0])) == count
@@ -143,7 +144,7 @@ class Ragged(Virtual):
     def settle(self) -> Column:
         return self
 
-    def rows(self) -> list[Any]:
+    def rows(self) -> list[np.ndarray]:
         values, stop = self.values, 0
         if self.shapes.shape[1] == 1:
             return [values[stop : (stop := stop + size)] for size in self.shapes.ravel().tolist()]
@@ -153,7 +154,7 @@ class Ragged(Virtual):
         ]
 
     @classmethod
-    def join(cls, parts: Sequence[Any]) -> Column | None:
+    def join(cls, parts: Sequence[Self]) -> Column | None:
         if len({(part.dtype, part.shapes.shape[1]) for part in parts}) > 1:
             return None
         values = _concatenate([part.values for part in parts])
@@ -241,7 +242,7 @@ class Picked(Virtual):
         return out
 
     @classmethod
-    def join(cls, parts: Sequence[Any]) -> Column | None:
+    def join(cls, parts: Sequence[Self]) -> Column | None:
         if any(part.table is not parts[0].table for part in parts):
             return None
         return Picked(parts[0].table, np.concatenate([part.indices for part in parts]))
@@ -271,7 +272,7 @@ def readable(column: Column) -> Column:
     return column.views() if is_heavy_pick(column) else settle(column)
 
 
-def stacked(arrays: Sequence[np.ndarray], dtype: np.dtype[Any]) -> np.ndarray:
+def stacked(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
     """Arrays of one shape as the rows of a new one."""
     out = slots.empty((len(arrays), *arrays[0].shape), dtype)
     if is_heavy(out):
@@ -375,7 +376,7 @@ def nbytes(column: Column) -> int:
     return sum(map(quick or _value_bytes, column))
 
 
-def _value_bytes(value: Any) -> int:
+def _value_bytes(value: object) -> int:
     if type(value) is dict:
         return sum(map(_value_bytes, value.values()))
     return len(value) if type(value) is str else getattr(value, "nbytes", 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,13 @@ from mploader.workers import slots
 class BadRow(ValueError):
     """Row ``position`` of those at hand is wrong. Whoever knows where it is from names it."""
 
-    def __init__(self, position: Any, cause: str) -> None:
+    def __init__(self, position: int | np.integer, cause: str) -> None:
         super().__init__(cause)
         self.position = int(position)
 
 
 def cast(
-    name: str, values: np.ndarray, counts: Any, dtype: np.dtype[Any], rounding: bool = True
+    name: str, values: np.ndarray, counts: int | np.ndarray, dtype: np.dtype, rounding: bool = True
 ) -> np.ndarray:
     """``values`` is a vector with ``counts`` in each row. With ``rounding``, a float may be
     the nearest one, but it may still not overflow."""
@@ -99,12 +99,18 @@ def cut(items: Any, bounds: np.ndarray) -> list[Any]:
     return [items[start:stop] for start, stop in itertools.pairwise(bounds.tolist())]
 
 
-def kind(dtype: np.dtype[Any]) -> str:
+def kind(dtype: np.dtype) -> str:
     """What two dtypes have in common if they differ at most in the width of their strings."""
     return {"S": "S", "U": "U", "T": "U"}.get(dtype.kind, dtype.name)
 
 
-def changed(name: str, dtype: Any, shape: Any, first_dtype: Any, first_shape: Any) -> str:
+def changed(
+    name: str,
+    dtype: np.dtype,
+    shape: Iterable[int],
+    first_dtype: np.dtype,
+    first_shape: Iterable[int],
+) -> str:
     return (
         f"{name!r} is {dtype} {list(map(int, shape))}, "
         f"but in an earlier row it is {first_dtype} {list(map(int, first_shape))}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -33,12 +33,12 @@ class Fields(Virtual):
     def settle(self) -> Fields:
         return Fields({key: columns.packed(packed_text(part)) for key, part in self.parts.items()})
 
-    def rows(self) -> list[Any]:
+    def rows(self) -> list[dict[Any, object]]:
         values = zip(*map(columns.rows, self.parts.values()), strict=True)
         return [dict(zip(self.parts, row, strict=True)) for row in values]
 
     @classmethod
-    def join(cls, parts: Sequence[Any]) -> Column | None:
+    def join(cls, parts: Sequence[Self]) -> Column | None:
         if len({tuple(part.parts) for part in parts}) > 1:
             return None
         keys = parts[0].parts

@@ -38,22 +38,22 @@ class _Unknown(Exception):
     """Something is too large to read, or does not show what it holds."""
 
 
-def fingerprint(root: Any) -> list[Any]:
+def fingerprint(root: object) -> list[object]:
     """It differs after any change to what ``root`` holds or names, down to one element.
 
     If that cannot be told, it equals no other.
     """
     try:
-        return _Digest(root).sums
+        return [*_Digest(root).sums]
     except Exception:
         return [object()]
 
 
 class _Digest:
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: object) -> None:
         self.sums: list[int] = []
         self._bytes = 0
-        self._read: dict[int, Any] = {}
+        self._read: dict[int, object] = {}
         self._shared: list[Any] = []
         self._counters: set[str] = set()
         reach = Reach(root, self._visit, _is_closed)
@@ -69,7 +69,7 @@ class _Digest:
             keys = chain.from_iterable(each for each in sized if isinstance(each, dict))
             self._add(array.array("q", map(hash, keys)))
 
-    def _add(self, data: Any) -> None:
+    def _add(self, data: bytes | array.array[int] | np.ndarray) -> None:
         self.sums.append(crc32(data))
 
     def _visit(self, objects: list[Any], kinds: list[type], distinct: set[type]) -> None:
@@ -122,10 +122,10 @@ class _Digest:
         self.sums.append(id(value.__code__))
         self._counters.update(naming.counters_in(value.__code__))
 
-    def of_shared(self, value: Any) -> None:
+    def of_shared(self, value: object) -> None:
         self._shared.append(value)
 
-    def of_native(self, value: Any) -> None:
+    def of_native(self, value: object) -> None:
         self._add(pickle.dumps(value))
 
 

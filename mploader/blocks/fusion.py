@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -69,7 +69,13 @@ class _Converter:
     """
 
     def __init__(
-        self, pixels: Pixels, actions: tuple[Any, ...], row: int, pixel: int, plane: int, most: int
+        self,
+        pixels: Pixels,
+        actions: tuple[np.dtype | str, ...],
+        row: int,
+        pixel: int,
+        plane: int,
+        most: int,
     ) -> None:
         ys, xs, channels, dtype = pixels.ys, pixels.xs, pixels.channels, pixels.source.dtype
         area, size, target_size = ys.size * xs.size, dtype.itemsize, pixels.dtype.itemsize
@@ -124,7 +130,7 @@ class _Converter:
 
 
 @functools.cache
-def _supported(source: np.dtype[Any], channels: int, actions: tuple[Any, ...]) -> bool:
+def _supported(source: np.dtype, channels: int, actions: tuple[np.dtype | str, ...]) -> bool:
     casts = [action for action in actions if not isinstance(action, str)]
     dtypes = [source, *casts]
     if dtypes[-2:] == [np.float32, np.float16]:
@@ -137,14 +143,14 @@ def _supported(source: np.dtype[Any], channels: int, actions: tuple[Any, ...]) -
 
 @functools.cache
 def _kernel(
-    source: np.dtype[Any],
+    source: np.dtype,
     channels: int,
     planar_source: bool,
-    actions: tuple[Any, ...],
+    actions: tuple[np.dtype | str, ...],
     planar_target: bool,
     streaming: bool,
     whole: bool = False,
-) -> Any:
+) -> Callable[..., None]:
     from mploader.kernels.pixels import Recipe, specialise
 
     steps = tuple(map(str, actions))
@@ -153,7 +159,7 @@ def _kernel(
 
 
 @functools.lru_cache(256)
-def _operands(given: tuple[Any, ...], channels: int) -> np.ndarray:
+def _operands(given: tuple[float | tuple[float, ...], ...], channels: int) -> np.ndarray:
     """The kernel's table of operands."""
     table = np.ones((len(given), 2, channels), np.float32)
     for (values, reciprocals), operand in zip(table, given, strict=True):

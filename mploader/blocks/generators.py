@@ -21,7 +21,7 @@ _KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.B
 _PCG_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645  # spreads a seed over the 128 bits
 _LOCK = type(np.random.PCG64(0).lock)
 _LONGEST_WAIT_S = 300
-_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_locks: weakref.WeakValueDictionary[int, threading.RLock] = weakref.WeakValueDictionary()
 _making_lock = threading.Lock()
 
 
@@ -30,12 +30,12 @@ def is_generator(kind: type) -> bool:
     return issubclass(kind, kinds) and not issubclass(kind, random.SystemRandom)
 
 
-def core_of(rng: Any) -> Any:
+def core_of(rng: object) -> Any:
     """What has the state. Several of NumPy's generators may share one."""
     return getattr(rng, "_bit_generator", rng)
 
 
-def is_private(rng: Any) -> bool:
+def is_private(rng: object) -> bool:
     """Whether it is on the CPU, and not one of the global generators."""
     torch = sys.modules.get("torch")
     if torch and isinstance(rng, torch.Generator):
@@ -55,7 +55,7 @@ def census() -> int:
     return sum(map(sys.getrefcount, [*kinds, _LOCK]))
 
 
-def seeder(rng: Any) -> Callable[[int], Any]:
+def seeder(rng: Any) -> Callable[[int], object]:
     if isinstance(rng, random.Random):
         return rng.seed
     bits = core_of(rng)
@@ -87,7 +87,7 @@ def restorer(rng: Any) -> functools.partial[Any]:
     return functools.partial(rng.set_state, rng.get_state())
 
 
-def state_of(rng: Any) -> bytes:
+def state_of(rng: object) -> bytes:
     state = restorer(rng).args[-1]
     return bytes(state.numpy()) if hasattr(state, "numpy") else pickle.dumps(state)
 
@@ -113,7 +113,7 @@ def _has_systems_key(words: Sequence[int] | np.ndarray) -> bool:
     return bool(words[0] == 1 << 31) and len(set(key.tolist())) > len(words) // 2  # until a draw
 
 
-def seeding_all(generators: Sequence[Any], salts: Sequence[int]) -> Callable[[int], None]:
+def seeding_all(generators: Sequence[object], salts: Sequence[int]) -> Callable[[int], None]:
     seeders = list(zip(salts, map(seeder, generators), strict=True))
 
     def reseed(seed: int) -> None:
@@ -124,7 +124,7 @@ def seeding_all(generators: Sequence[Any], salts: Sequence[int]) -> Callable[[in
 
 
 @contextlib.contextmanager
-def borrowed(generators: Sequence[Any]) -> Iterator[None]:
+def borrowed(generators: Sequence[object]) -> Iterator[None]:
     """No other thread of ours uses them meanwhile. On leaving, they are as they were."""
     with contextlib.ExitStack() as stack:
         for key in sorted({id(core_of(rng)) for rng in generators}):
@@ -150,7 +150,7 @@ def turn_at(key: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def reseeding(generators: Sequence[Any]) -> Iterator[Callable[[int], None]]:
+def reseeding(generators: Sequence[object]) -> Iterator[Callable[[int], None]]:
     """Gives the function that seeds each of them differently. On leaving, they are as they were."""
     with borrowed(generators):
         yield seeding_all(generators, [mix(number) for number in range(len(generators))])

@@ -22,7 +22,7 @@ _CONTAINERS = (list, tuple, dict)
 _ENTRY_POINTS = ("__getitem__", "__call__")
 
 
-def nearest(root: Any, name: str, opaque: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
+def nearest(root: object, name: str, opaque: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
     """``root`` and the first objects that it holds or its code names, each with its path."""
     seen: set[int] = set()
     queue = deque([(name, root)])

@@ -34,7 +34,7 @@ class Search:
     """All the generators of ``root``, less the global ones. See ``Reach`` for ``shallow``."""
 
     def __init__(
-        self, root: Any, name: str, opaque: tuple[type, ...] = (), shallow: bool = False
+        self, root: object, name: str, opaque: tuple[type, ...] = (), shallow: bool = False
     ) -> None:
         self._name, self._opaque = name, opaque
         self._found: dict[int, Any] = {}
@@ -98,7 +98,7 @@ def _torchs() -> type | None:
     return getattr(sys.modules.get("torch"), "Generator", None)
 
 
-def _is_bare(rng: Any) -> bool:
+def _is_bare(rng: object) -> bool:
     return isinstance(rng, np.random.BitGenerator)
 
 
@@ -108,7 +108,9 @@ def _is_of_interest(kind: type) -> bool:
     return kind in code or generators.is_generator(kind)
 
 
-def generators_in(root: Any, name: str, opaque: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:
+def generators_in(
+    root: object, name: str, opaque: tuple[type, ...] = ()
+) -> Iterator[tuple[str, Any]]:
     """Every generator that ``root`` holds or its code names, less the global ones, with its path.
 
     A bare ``BitGenerator`` comes inside a ``Generator``.

@@ -14,7 +14,7 @@ from mploader.blocks.runs import copy_runs
 from mploader.workers import slots
 
 
-def _filler(dtype: np.dtype[Any], value: Any) -> np.ndarray:
+def _filler(dtype: np.dtype, value: Any) -> np.ndarray:
     """``value``, which for None is zero or empty text, as ``dtype``. Text widens to hold it."""
     text = dtype.kind in "SUT"
     if value is None:
@@ -30,7 +30,7 @@ def _filler(dtype: np.dtype[Any], value: Any) -> np.ndarray:
     return np.array(value).astype(dtype)
 
 
-def _holds(dtype: np.dtype[Any], value: Any) -> bool:
+def _holds(dtype: np.dtype, value: Any) -> bool:
     """A fraction may become the nearest float. Nothing else may change."""
     if isinstance(value, list):
         return all(_holds(dtype, item) for item in value)
@@ -42,29 +42,29 @@ def _holds(dtype: np.dtype[Any], value: Any) -> bool:
     return bool(least <= value <= most and value == int(value))
 
 
-def is_empty_list(dtype: np.dtype[Any], shape: Sequence[int]) -> bool:
+def is_empty_list(dtype: np.dtype, shape: Sequence[int]) -> bool:
     """Whether this is what NumPy makes of ``[]``. Once padded, it has the padding's dtype."""
     return dtype == np.float64 and tuple(shape) == (0,)
 
 
-def dtype_of(value: Any) -> np.dtype[Any]:
+def dtype_of(value: object) -> np.dtype:
     """That of an array which holds nothing but the padding ``value``."""
     return np.asarray(0 if value is None else value).dtype
 
 
-def filled(shape: Sequence[int], dtype: np.dtype[Any], value: Any) -> np.ndarray:
+def filled(shape: Sequence[int], dtype: np.dtype, value: object) -> np.ndarray:
     filler = _filler(dtype, value)
     out = slots.empty(shape, filler.dtype)
     out[...] = filler
     return out
 
 
-def padded(array: np.ndarray, shape: Sequence[int], value: Any) -> np.ndarray:
+def padded(array: np.ndarray, shape: Sequence[int], value: object) -> np.ndarray:
     return padded_rows([array], shape, array.dtype, value)[0]
 
 
 def padded_rows(
-    arrays: Sequence[np.ndarray], shape: Sequence[int], dtype: np.dtype[Any], value: Any
+    arrays: Sequence[np.ndarray], shape: Sequence[int], dtype: np.dtype, value: object
 ) -> np.ndarray:
     """Each array cut or filled to ``shape``, as the rows of one."""
     filler = _filler(dtype, value)
@@ -93,7 +93,7 @@ def inner_shape(rows: Ragged) -> tuple[int, ...] | None:
     return tuple(inner[0].tolist()) if (inner == inner[0]).all() else None
 
 
-def padded_ends(rows: Ragged, lengths: np.ndarray, value: Any) -> np.ndarray:
+def padded_ends(rows: Ragged, lengths: np.ndarray, value: object) -> np.ndarray:
     """Rows with an ``inner_shape``, each cut or filled to its length, end to end in a vector."""
     item = int(rows.shapes[0, 1:].prod())
     kept, bounds = np.minimum(rows.shapes[:, 0], lengths), columns.bounds_of(lengths * item)

@@ -23,7 +23,7 @@ USUAL_CHANNELS = 4  # grey, RGB and RGBA have no more, so a longer axis is proba
 _FLOAT32 = np.dtype(np.float32)
 PerImage = np.ndarray | int
 # A dtype to cast to, or a NumPy function with its operand: one number, or one a channel.
-Step = tuple[np.dtype[Any] | str, Any]
+Step = tuple[np.dtype | str, float | tuple[float, ...] | None]
 
 
 @dataclass(slots=True)
@@ -85,7 +85,7 @@ class Pixels(Virtual):
     source: Any  # a ``Picked``, or ``Regions`` of one size
     ys: Axis
     xs: Axis
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     steps: tuple[Step, ...] = ()
     colour: np.ndarray | None = None  # of constant padding
     colour_after: int = 0  # steps that came before the padding
@@ -147,12 +147,12 @@ class Pixels(Virtual):
         ys, xs = self.ys.take(selection), self.xs.take(selection)
         return self._but(source=self.source.take(selection), ys=ys, xs=xs)
 
-    def _but(self, **changes: Any) -> Pixels:
+    def _but(self, **changes: object) -> Pixels:
         changed = object.__new__(Pixels)  # dataclasses.replace is ten times slower
         changed.__dict__ = self.__dict__ | changes
         return changed
 
-    def _each_frame(self, value: Any) -> PerImage:
+    def _each_frame(self, value: PerImage) -> PerImage:
         if not isinstance(value, np.ndarray):
             return int(value)
         return value.repeat(math.prod(self.frames)) if self.frames else value
@@ -192,7 +192,7 @@ class Pixels(Virtual):
     def to_interleaved(self) -> Pixels:
         return self._but(planar=False)
 
-    def cast(self, dtype: np.dtype[Any]) -> Pixels:
+    def cast(self, dtype: np.dtype) -> Pixels:
         if dtype == self.dtype:
             return self
         return self._but(steps=(*self.steps, (dtype, None)), dtype=dtype)

@@ -34,7 +34,7 @@ _AT_ONCE, _FEW = 4096, 1000
 _HAS_OBJECTS = attrgetter("dtype.hasobject")
 
 # Is shown some objects, their types, and the set of those.
-Visitor = Callable[[list[Any], list[type], set[type]], None]
+Visitor = Callable[[list[object], list[type], set[type]], None]
 
 
 def _of_array(array: np.ndarray) -> Named:
@@ -75,14 +75,14 @@ class Reach:
     """
 
     def __init__(
-        self, root: Any, visit: Visitor, is_closed: Callable[[type], bool], shallow: bool = False
+        self, root: object, visit: Visitor, is_closed: Callable[[type], bool], shallow: bool = False
     ) -> None:
         self._visit, self._is_closed, self._shallow = visit, is_closed, shallow
         self._open: set[type] = set()
         self._known, self._special = set(ATOMS), set[type]()
         self._seen: set[int] = set()
         self._named: dict[int, Named] = {}
-        self._levels: list[list[Any]] = []
+        self._levels: list[list[object]] = []
         level = self._sift([root])
         while level:
             self._levels.append(level)
@@ -90,7 +90,7 @@ class Reach:
                 _make_dicts(level)
             level = [each for some in _pieces(level) for each in self._sift(self._held_by(some))]
 
-    def _sift(self, objects: list[Any]) -> list[Any]:
+    def _sift(self, objects: list[object]) -> list[object]:
         """Those to look inside."""
         kinds = list(map(type, objects))
         distinct = set(kinds)
@@ -109,7 +109,7 @@ class Reach:
             chosen = [v for v in chosen if not _is_long(v)]
         return self._unseen(chosen)
 
-    def _unseen(self, objects: list[Any]) -> list[Any]:
+    def _unseen(self, objects: list[object]) -> list[object]:
         # What has one owner cannot be met again, and most data has.
         shared = list(map(gt, map(sys.getrefcount, objects), repeat(_ONE_OWNER)))
         if not any(shared):
@@ -121,7 +121,7 @@ class Reach:
             seen.add(key)
         return list(compress(objects, keep))
 
-    def _held_by(self, objects: list[Any]) -> list[Any]:
+    def _held_by(self, objects: list[object]) -> list[object]:
         if self._special.isdisjoint(map(type, objects)):
             return gc.get_referents(*objects)
         held = gc.get_referents(*(v for v in objects if type(v) not in self._special))
@@ -132,13 +132,13 @@ class Reach:
                 held += [each for _, each in self._named[id(value)]]
         return held
 
-    def holders(self) -> Iterator[list[Any]]:
+    def holders(self) -> Iterator[list[object]]:
         """All that was looked inside, some at a time."""
         return (some for level in self._levels for some in _pieces(level))
 
-    def paths(self, targets: Collection[Any]) -> dict[int, str]:
+    def paths(self, targets: Collection[object]) -> dict[int, str]:
         """The shortest way from the root to each of ``targets``, by its id."""
-        ways: dict[int, tuple[Any, str]] = {}  # an object's first holder, and its name there
+        ways: dict[int, tuple[object, str]] = {}  # an object's first holder, and its name there
         wanted = set(map(id, targets))
         while wanted := wanted - ways.keys() - {id(level[0]) for level in self._levels[:1]}:
             self._find_holders(wanted, ways)
@@ -155,7 +155,7 @@ class Reach:
             found[id(target)] = path
         return found
 
-    def _find_holders(self, wanted: set[int], ways: dict[int, tuple[Any, str]]) -> None:
+    def _find_holders(self, wanted: set[int], ways: dict[int, tuple[object, str]]) -> None:
         left = set(wanted)
         for some in self.holders():
             if left.isdisjoint(map(id, self._held_by(some))):
@@ -180,7 +180,7 @@ def _owners_of_a_lone_object() -> int:
 _ONE_OWNER = _owners_of_a_lone_object()
 
 
-def _pieces(objects: list[Any]) -> Iterator[list[Any]]:
+def _pieces(objects: list[object]) -> Iterator[list[object]]:
     return (objects[start : start + _AT_ONCE] for start in range(0, len(objects), _AT_ONCE))
 
 
@@ -188,7 +188,7 @@ def _is_long(value: Any) -> bool:
     return type(value) in CONTAINERS and len(value) > _FEW
 
 
-def _make_dicts(objects: list[Any]) -> None:
+def _make_dicts(objects: list[object]) -> None:
     """An instance has its ``__dict__`` only once asked, and that must not change the paths."""
     for value in objects:
         if type(value).__dictoffset__:
@@ -196,7 +196,7 @@ def _make_dicts(objects: list[Any]) -> None:
                 object.__getattribute__(value, "__dict__")
 
 
-def _is_an_instances(way: tuple[Any, str] | None) -> bool:
+def _is_an_instances(way: tuple[object, str] | None) -> bool:
     return way is not None and not way[1] and not isinstance(way[0], CONTAINERS)
 
 
@@ -221,7 +221,7 @@ def _names_in(holder: Any, wanted: set[int]) -> Named:
     return named
 
 
-def _key(key: Any) -> str:
+def _key(key: object) -> str:
     """Without an address, which differs from run to run."""
     if type(key) is tuple:
         return ", ".join(map(_key, key))

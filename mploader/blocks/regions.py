@@ -9,9 +9,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mploader.blocks import columns, resampling
 from mploader.blocks.columns import Column, Picked, Ragged, Selection, Table, Virtual
@@ -38,7 +39,7 @@ class Encoded(Protocol):
     def take(self, selection: Selection) -> Encoded: ...
 
     @classmethod
-    def join(cls, parts: Sequence[Any]) -> Encoded: ...
+    def join(cls, parts: Sequence[Self]) -> Encoded: ...
 
     def reader(self, windows: np.ndarray, needed: np.ndarray, offsets: np.ndarray) -> Reader:
         """Each of ``windows`` goes that far after the origin. Only its ``needed`` part matters."""
@@ -56,7 +57,7 @@ class Regions(Virtual):
         sources: Any,
         cuts: np.ndarray,
         depth: tuple[int, ...],
-        dtype: np.dtype[Any],
+        dtype: np.dtype,
         method: str | None = None,
     ) -> None:
         self.sources, self.cuts, self.depth, self.dtype = sources, cuts, depth, dtype
@@ -107,7 +108,7 @@ class Regions(Virtual):
         return taken
 
     @classmethod
-    def join(cls, parts: Sequence[Any]) -> Column | None:
+    def join(cls, parts: Sequence[Self]) -> Column | None:
         kinds = {(part.depth, part.dtype, part.method, type(part.sources)) for part in parts}
         first, sources = parts[0], [part.sources for part in parts]
         if len(kinds) > 1 or isinstance(first.sources, Picked):
@@ -220,7 +221,7 @@ class Regions(Virtual):
         return table
 
 
-def _uncut(count: int, sizes: Any) -> np.ndarray:
+def _uncut(count: int, sizes: ArrayLike) -> np.ndarray:
     cuts = np.zeros((count, 10), np.int64)
     cuts[:, 2:4] = cuts[:, SCALED] = cuts[:, 8:] = sizes
     return cuts

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -23,14 +23,14 @@ _OPENCV_DTYPES = ("uint8", "uint16", "int16", "float32", "float64")
 
 
 @functools.cache
-def opencv() -> Any:
+def opencv() -> ModuleType:
     """OpenCV without its threads, which would hang a forked worker and crowd the others."""
     cv2 = require("cv2", "vision")
     cv2.setNumThreads(0)
     return cv2
 
 
-def kernel_suits(dtype: np.dtype[Any], depth: tuple[int, ...], method: str | None) -> bool:
+def kernel_suits(dtype: np.dtype, depth: tuple[int, ...], method: str | None) -> bool:
     return dtype == np.uint8 and method is not None and depth in _KERNEL_DEPTHS
 
 
@@ -120,7 +120,7 @@ def for_opencv(image: np.ndarray) -> np.ndarray:
     return image if known else image.astype(np.float64)
 
 
-def rounded(values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+def rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The nearest values of ``dtype``."""
     if values.dtype != dtype and dtype.kind != "f":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -142,7 +142,7 @@ class _RoutedRandom(random.Random, _Router):
         """What the built-in ``random.random`` and ``random.getrandbits`` are pointed at."""
         return self.getrandbits(*bits) if bits else self.random()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return random.Random, (), self.getstate()
 
     @property
@@ -279,8 +279,8 @@ def _lock_in_use() -> Any:
     return ctypes.py_object.from_address(id(twisters.numpy) + offset).value
 
 
-def _accessor(name: str, shared: Callable[..., Any]) -> Callable[..., Any]:
-    def access(*args: Any, **kwargs: Any) -> Any:
+def _accessor(name: str, shared: Callable[..., object]) -> Callable[..., object]:
+    def access(*args: object, **kwargs: object) -> object:
         return (getattr(own.numpy, name) if (own := _thread.own) else shared)(*args, **kwargs)
 
     return access
@@ -289,7 +289,7 @@ def _accessor(name: str, shared: Callable[..., Any]) -> Callable[..., Any]:
 class _TorchDefault:
     """What ``torch.manual_seed`` and its like find in place of the default generator."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(current().torch, name)
 
 

@@ -39,7 +39,13 @@ class _Mode(_python_dispatch.TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         kwargs = kwargs or {}
         seeded, place = _with_generator(func)
         if seeded is None or not _is_on_cpu(args, kwargs):
@@ -52,7 +58,7 @@ class _Mode(_python_dispatch.TorchDispatchMode):
         return seeded(*args, **kwargs | {_NAME: self.generator})
 
 
-def _is_on_cpu(args: Any, kwargs: dict[str, Any]) -> bool:
+def _is_on_cpu(args: tuple[object, ...], kwargs: dict[str, Any]) -> bool:
     tensors = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor))
     device = kwargs.get("device") or next((each.device for each in tensors), "cpu")
     return torch.device(device).type == "cpu"

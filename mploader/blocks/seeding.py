@@ -109,7 +109,7 @@ def preload() -> None:
 
 
 @contextlib.contextmanager
-def seeded_rows(seeds: np.ndarray) -> Iterator[Iterator[Any]]:
+def seeded_rows(seeds: np.ndarray) -> Iterator[Iterator[None]]:
     """Gives an iterator that seeds the generators for the next row at each step.
 
     ``seeds`` is a uint64 a row. On leaving, the generators are as they were.

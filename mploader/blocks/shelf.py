@@ -34,11 +34,11 @@ class _Entry(NamedTuple):
 
     name: str
     form: str  # "array", or else "text" or "pickle" in a vector of bytes
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     rank: int
 
 
-class _Views(list[Any]):
+class _Views(list[np.ndarray]):
     """Heavy rows, which may be the arena's own memory. ``_lent`` makes a column of them."""
 
 
@@ -64,9 +64,9 @@ class Shelf:
     def _forget(self) -> None:
         self._layouts: dict[int, tuple[_Entry, ...]] = {}
         self._written: dict[tuple[_Entry, ...], int] = {}
-        self._tables: dict[tuple[Any, ...], Table] = {}
+        self._tables: dict[tuple[np.dtype, tuple[int, ...]], Table] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_layouts": {}, "_written": {}, "_tables": {}}
 
     @property
@@ -179,7 +179,7 @@ class Shelf:
             starts = starts + _padded(sizes * entry.dtype.itemsize) // ALIGNMENT
         return rows
 
-    def _table(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Table:
+    def _table(self, dtype: np.dtype, shape: tuple[int, ...]) -> Table:
         """The arena as a row of this shape at every word, each overlapping the next."""
         if (table := self._tables.get((dtype, shape))) is None:
             if len(self._tables) > _MOST_TABLES:
@@ -233,7 +233,7 @@ def _encoded(name: str, column: Column) -> tuple[_Entry, Ragged]:
     return _Entry(name, "text" if is_text else "pickle", _BYTE, 1), vector
 
 
-def _is_text(value: Any) -> bool:
+def _is_text(value: object) -> bool:
     return type(value) is str or (
         type(value) is np.ndarray and not value.ndim and value.dtype.kind == "U"
     )
@@ -276,7 +276,7 @@ def _is_heavy(part: Column) -> bool:
     return is_numbers and columns.nbytes(part) > _HEAVY_BYTES * len(part)
 
 
-def _unmoved(part: Column) -> list[Any]:
+def _unmoved(part: Column) -> list[np.ndarray]:
     if isinstance(part, Picked):
         return [part.table.parts[0][index] for index in part.indices.tolist()]
     return part if isinstance(part, _Views) else columns.rows(part)

@@ -14,6 +14,7 @@ from mploader.blocks.columns import Column, Selection, Virtual, bounds_of
 from mploader.blocks.runs import joined_runs
 from mploader.workers import slots
 
+_Size = int | np.ndarray
 # Dtype U pads every string to the longest. An array gets StringDType instead when that padding
 # would pass both of these.
 _HARMLESS_CHARACTERS = 1 << 20
@@ -23,7 +24,7 @@ _WIDENED_AT_ONCE = 1 << 17  # characters, which are then still in cache when the
 _SHORT_ROW_BYTES = 16 << 10  # a longer array travels as cheaply as it is
 
 
-def _is_wasteful(count: Any, longest: Any, total: Any) -> Any:
+def _is_wasteful(count: _Size, longest: _Size, total: _Size) -> bool | np.ndarray:
     return (count * longest > _HARMLESS_CHARACTERS) & (count * longest > _MOST_PADDING * total)
 
 
@@ -43,7 +44,7 @@ def bytes_array(items: Sequence[bytes]) -> np.ndarray:
     return np.array(items, f"V{len(items[0])}" if columns.are_alike(len, items) else object)
 
 
-def are_all_str(values: Sequence[Any]) -> bool:
+def are_all_str(values: Sequence[object]) -> bool:
     return not len(values) or (type(values[0]) is str and columns.are_alike(type, values))
 
 
@@ -149,7 +150,7 @@ class Strings(Virtual):
             return [text[start:stop] for start, stop in pairs]
         return [raw[start:stop].decode(errors="surrogatepass") for start, stop in pairs]
 
-    def rows(self) -> list[Any]:
+    def rows(self) -> list[np.ndarray]:
         if not self.rank:
             return columns.rows(self.tolist())
         if len(self.spans) >= _WORTH_A_KERNEL:
@@ -158,7 +159,7 @@ class Strings(Virtual):
         shapes = self.shapes.tolist()
         return [text_array(texts[a:b]).reshape(s) for (a, b), s in zip(runs, shapes, strict=True)]
 
-    def each(self) -> Iterator[Any]:
+    def each(self) -> Iterator[np.ndarray]:
         many = self.rank and len(self.spans) >= _WORTH_A_KERNEL
         return self._widened() if many else iter(self.rows())
 
@@ -187,7 +188,7 @@ class Strings(Virtual):
                     yield text_array(texts).reshape(shapes[row])
 
     @classmethod
-    def join(cls, parts: Sequence[Any]) -> Column | None:
+    def join(cls, parts: Sequence[Strings]) -> Column | None:
         if len({part.rank for part in parts}) > 1:
             return None
         parts = [part.settle() for part in parts]

@@ -17,7 +17,7 @@ from mploader.blocks.owned import Search
 T = TypeVar("T")
 _NAME, _MOST_TRIES = "functions", 16
 # Those that a function made while it ran. Whether one exists yet must not change any number.
-_made: dict[int, Any] = {}
+_made: dict[int, object] = {}
 
 
 def _salt(text: bytes) -> int:
@@ -27,14 +27,14 @@ def _salt(text: bytes) -> int:
 class Tracked:
     """The generators of ``functions``. Search before a fork, since that writes to every page."""
 
-    def __init__(self, functions: Any, late: frozenset[str] = frozenset()) -> None:
+    def __init__(self, functions: object, late: frozenset[str] = frozenset()) -> None:
         self._functions, self._searched = functions, False
         self._late = late  # the paths of those that were made by running the functions
         self._remade: set[str] = set()  # and of those that they make anew for each row
         self._salted: dict[int, tuple[Any, int]] = {}
         self._runs = self._false_alarms = 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A spawned worker imports modules anew, so it must search for itself."""
         return Tracked, (self._functions, self._late)
 
@@ -99,7 +99,9 @@ class Tracked:
         self._false_alarms = 0
 
     @contextlib.contextmanager
-    def seeded_rows(self, seeds: np.ndarray, label: Callable[[], str]) -> Iterator[Iterator[Any]]:
+    def seeded_rows(
+        self, seeds: np.ndarray, label: Callable[[], str]
+    ) -> Iterator[Iterator[object]]:
         """``seeding.seeded_rows``, for these generators as well as the global ones."""
         with seeding.seeded_rows(seeds) as steps:
             if not self._salted and not watching.is_watched():
@@ -123,7 +125,7 @@ class StreamRandomness:
     and the epoch. So ranks that shuffle alike to share out a stream still agree.
     """
 
-    def __init__(self, owner: Any, seed: int, epoch: int, label: str) -> None:
+    def __init__(self, owner: object, seed: int, epoch: int, label: str) -> None:
         self._global, self._label = seeding.PrivateRandomness(seed), label
         search = Search(owner, "source", (Tracked,))
         named = search.named(search.all())

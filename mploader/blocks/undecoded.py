@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
 from mploader.blocks import columns
 from mploader.blocks.columns import Column, Selection, Virtual
 
-Dtypes = Mapping[str, np.dtype[Any]]
+Dtypes = Mapping[str, np.dtype]
 Decode = Callable[[np.ndarray, Dtypes], Mapping[str, Column]]  # row numbers, and what is wanted
 
 
@@ -30,7 +29,7 @@ class Undecoded(Virtual):
         decode: Decode,
         numbers: np.ndarray,
         name: str,
-        dtype: np.dtype[Any],
+        dtype: np.dtype,
         siblings: list[weakref.ref[Undecoded]],
     ) -> None:
         self._decode, self._numbers, self._name, self.dtype = decode, numbers, name, dtype
@@ -41,7 +40,7 @@ class Undecoded(Virtual):
     def __len__(self) -> int:
         return len(self._numbers)
 
-    def retype(self, dtype: np.dtype[Any]) -> None:
+    def retype(self, dtype: np.dtype) -> None:
         """Decode integers straight to ``dtype``, if it is not too late. Each must fit."""
         if self._decoded is None and self.dtype.kind == dtype.kind == "i":
             self.dtype = dtype

@@ -16,7 +16,7 @@ _ROUNDING = np.dtype(np.float64), np.dtype(np.complex128)  # what NumPy promotes
 _FAMILIES = {"U": "text", "T": "text", "S": "bytes", "V": "bytes", "O": "bytes"}
 
 
-def as_array(value: Any) -> np.ndarray:
+def as_array(value: object) -> np.ndarray:
     """``numpy.asarray``, except where that would round an integer or cut or add a null."""
     array = np.asarray(value)
     kind = array.dtype.kind
@@ -38,7 +38,7 @@ def as_array(value: Any) -> np.ndarray:
     return array
 
 
-def _are_small_floats(value: Sequence[Any], array: np.ndarray) -> bool:
+def _are_small_floats(value: Sequence[object], array: np.ndarray) -> bool:
     """Whether it holds a float, and nothing so large that it could be a rounded integer."""
     first = value[0]
     while isinstance(first, (list, tuple)):
@@ -46,7 +46,7 @@ def _are_small_floats(value: Sequence[Any], array: np.ndarray) -> bool:
     return np.asarray(first).dtype.kind in "fc" and bool(np.abs(array).max() < _WHOLE_FLOATS)
 
 
-def _items(value: Sequence[Any]) -> Iterator[Any]:
+def _items(value: Sequence[object]) -> Iterator[object]:
     for item in value:
         if isinstance(item, (str, bytes, int, float, complex)):
             yield item
@@ -56,11 +56,11 @@ def _items(value: Sequence[Any]) -> Iterator[Any]:
             yield from np.asarray(item).ravel().tolist()
 
 
-def _of_items(items: list[Any], array: np.ndarray, value: Any) -> np.ndarray:
+def _of_items(items: list[Any], array: np.ndarray, value: object) -> np.ndarray:
     """``array`` is what NumPy made of ``value``, whose innermost ``items`` are these."""
     kinds = set(map(type, items))
 
-    def are_all(kind: Any) -> bool:
+    def are_all(kind: type) -> bool:
         return bool(kinds) and all(issubclass(each, kind) for each in kinds)
 
     if are_all(str):
@@ -90,13 +90,13 @@ def _rounded(integer: int) -> str:
     return f"the integer {integer} would be rounded to go with the floats"
 
 
-def _integer_dtype(least: int, most: int) -> np.dtype[Any] | None:
+def _integer_dtype(least: int, most: int) -> np.dtype | None:
     if least >= -(2**63) and most < 2**63:
         return np.dtype(np.int64)
     return np.dtype(np.uint64) if least >= 0 and most < 2**64 else None
 
 
-def family(dtype: np.dtype[Any]) -> str:
+def family(dtype: np.dtype) -> str:
     """Arrays can be joined only within one of "text", "bytes" and "numbers"."""
     return "numbers" if dtype.names else _FAMILIES.get(dtype.kind, "numbers")
 
@@ -106,12 +106,12 @@ def is_untyped(array: np.ndarray) -> bool:
     return not array.size and array.dtype == np.float64
 
 
-def mixes_signs(dtypes: Sequence[np.dtype[Any]]) -> bool:
+def mixes_signs(dtypes: Sequence[np.dtype]) -> bool:
     """Whether these are integers that NumPy would promote to floats."""
     return all(dtype.kind in "biu" for dtype in dtypes) and np.result_type(*dtypes).kind == "f"
 
 
-def common_dtype(arrays: Sequence[np.ndarray]) -> np.dtype[Any]:
+def common_dtype(arrays: Sequence[np.ndarray]) -> np.dtype:
     """NumPy's, but one that holds every value. ``BadRow`` numbers an array that prevents it."""
     if len(dtypes := {array.dtype for array in arrays}) == 1:
         return dtypes.pop()

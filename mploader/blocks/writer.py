@@ -20,7 +20,7 @@ _NO_ROWS = np.empty(0)
 _NUMBERS = {bool, int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")}
 
 
-def as_value(value: Any) -> Any:
+def as_value(value: object) -> Any:
     """A row's value that shares no memory with ``value``, whose owner may reuse it."""
     if isinstance(value, str):
         return str(value)
@@ -29,7 +29,7 @@ def as_value(value: Any) -> Any:
     return as_array(value).copy()
 
 
-def _as_field(value: Any) -> Any:
+def _as_field(value: object) -> Any:
     return as_array(value) if isinstance(value, str) else as_value(value)
 
 
@@ -111,7 +111,7 @@ class ColumnWriter:
         self._dtype = array.dtype  # equal, and now the same object, which is quicker to check
         return self.add(array)
 
-    def _begin_array(self, value: Any, array: np.ndarray) -> None:
+    def _begin_array(self, value: object, array: np.ndarray) -> None:
         self._shape, self._dtype = array.shape, array.dtype
         self._array = slots.empty((self._capacity, *array.shape), array.dtype)
         if bulk.suits(self._array[0, ...]):

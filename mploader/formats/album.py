@@ -5,11 +5,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NoReturn, Self
 
 import numpy as np
 
-from mploader.blocks import columns
 from mploader.blocks.block import blame
 from mploader.blocks.columns import Selection
 from mploader.blocks.regions import Reader
@@ -27,9 +26,9 @@ class Album:
 
     def __init__(
         self,
-        files: Any,
+        files: list[np.ndarray],
         found: np.ndarray,
-        pictures: Any,
+        pictures: list[Picture | None],
         origins: np.ndarray,
         depth: tuple[int, ...],
         index: ScanIndex | None,
@@ -58,7 +57,7 @@ class Album:
                     pictures[number], found[number] = picture, 0
         return cls(files, found, pictures, origins, depth, index)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("its survey holds addresses, so decode the images before copying them")
 
     def __len__(self) -> int:
@@ -71,12 +70,13 @@ class Album:
         return sizes
 
     def take(self, selection: Selection) -> Album:
-        files, pictures = (columns.take(each, selection) for each in (self.files, self.pictures))
+        chosen = np.arange(len(self))[selection].tolist()
+        files, pictures = [self.files[n] for n in chosen], [self.pictures[n] for n in chosen]
         found, origins = self.found[selection], self.origins[selection]
         return Album(files, found, pictures, origins, self.depth, self.index)
 
     @classmethod
-    def join(cls, parts: Sequence[Any]) -> Album:
+    def join(cls, parts: Sequence[Self]) -> Album:
         files = [file for part in parts for file in part.files]
         pictures = [picture for part in parts for picture in part.pictures]
         found = np.concatenate([part.found for part in parts])

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -64,7 +65,7 @@ def decode(data: memoryview, out: np.ndarray) -> bool:
 
 
 @functools.cache
-def simplejpeg() -> Any:
+def simplejpeg() -> ModuleType:
     return require("simplejpeg", "vision")
 
 

@@ -9,7 +9,7 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -79,7 +79,7 @@ def decoder(
 
 
 @functools.cache
-def _kernels() -> Any:
+def _kernels() -> ModuleType:
     from mploader.kernels import jpeg
 
     return jpeg

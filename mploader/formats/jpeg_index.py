@@ -12,8 +12,8 @@ import contextlib
 import functools
 import os
 import struct
+from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
-from typing import Any
 
 import numpy as np
 
@@ -61,7 +61,7 @@ class ScanIndex:
                 self._arena, self._start = arena, start
                 self._heads = heads  # last, since other threads may be looking
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if get_spawning_popen() is None:
             return ScanIndex, (self._budget,)
         self.open()
@@ -73,10 +73,11 @@ class ScanIndex:
     def find(self, data: memoryview, marks: np.ndarray) -> tuple[bytes, bool]:
         """A file's key, and whether its marks are known. If so they are copied to ``marks``."""
         key = _hash()(data)
-        arena: Any = self._arena
+        arena = self._arena
+        assert arena is not None
         at = int(arena.words[self._head(key)])
         while at:
-            found, following, count = _ENTRY.unpack_from(arena.bytes, at)
+            found, following, count = _ENTRY.unpack_from(arena.bytes.data, at)
             if found == key and count == len(marks):
                 first = (at + _ENTRY.size) // ALIGNMENT
                 marks[:] = arena.words[first : first + count]
@@ -86,7 +87,8 @@ class ScanIndex:
 
     def add(self, key: bytes, marks: np.ndarray) -> None:
         """Keep a file's marks, if there is room."""
-        arena: Any = self._arena
+        arena = self._arena
+        assert arena is not None
         head = self._head(key)
         entry = _ENTRY.pack(key, arena.words[head], len(marks)) + marks.tobytes()
         if arena.write(at := arena.claim(len(entry)), entry):
@@ -97,7 +99,7 @@ class ScanIndex:
 
 
 @functools.cache
-def _hash() -> Any:
+def _hash() -> Callable[[memoryview], bytes]:
     return require("xxhash", "vision").xxh3_128_digest
 
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _decoding: set[int] = set()  # the threads that are in ``strictly``
 
 
@@ -20,7 +21,7 @@ class _ForOthersOnly:
         return threading.get_ident() not in _decoding
 
 
-def strictly(function: Callable[..., Any], *arguments: Any) -> Any:
+def strictly(function: Callable[..., T], *arguments: object) -> T:
     settings: Any = sys.modules.get("PIL.ImageFile")
     if not getattr(settings, "LOAD_TRUNCATED_IMAGES", False):
         return function(*arguments)

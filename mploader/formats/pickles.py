@@ -21,7 +21,7 @@ _MOST_HASHED = 1000  # items in a tuple at any depth, each of which a dict's key
 class _Dtype:
     """Stands in for ``numpy.dtype``, whose own unpickling trusts its input."""
 
-    def __init__(self, name: str | bytes, *_: Any) -> None:
+    def __init__(self, name: str | bytes, *_: object) -> None:
         self.dtype = np.dtype(_name(name))
         if self.dtype.kind not in "biuf":
             raise ValueError(f"it holds an array of {self.dtype}")
@@ -31,7 +31,7 @@ class _Dtype:
 
 
 class _Array:
-    def __init__(self, *_: Any) -> None:
+    def __init__(self, *_: object) -> None:
         self.array = np.zeros(0)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -39,17 +39,17 @@ class _Array:
         self.array = _from_buffer(data, dtype, shape, "F" if fortran else "C")
 
 
-def _from_buffer(data: bytes, dtype: _Dtype, shape: Any, order: Any) -> np.ndarray:
+def _from_buffer(data: bytes, dtype: _Dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
     return np.frombuffer(data, dtype.dtype).reshape(shape, order=order)
 
 
-def _name(value: Any) -> Any:
+def _name(value: object) -> Any:
     if not isinstance(value, str | bytes) or len(value) > 16:
         raise ValueError("it holds a damaged dtype")
     return value.decode("latin-1") if isinstance(value, bytes) else value
 
 
-_STAND_INS: dict[str, Callable[..., Any]] = {
+_STAND_INS: dict[str, Callable[..., object]] = {
     "numpy.dtype": _Dtype,
     "numpy.ndarray": _Array,
     "numpy.core.multiarray._reconstruct": _Array,
@@ -75,8 +75,8 @@ class _Bounded:
 _Base: Any = pickle._Unpickler
 
 
-def _small_tuple(load: Callable[[Any], None]) -> Callable[[Any], None]:
-    def checked(self: Any) -> None:
+def _small_tuple(load: Callable[[_Unpickler], None]) -> Callable[[_Unpickler], None]:
+    def checked(self: _Unpickler) -> None:
         load(self)
         waiting, count = [self.stack[-1]], 0
         while waiting:
@@ -88,11 +88,11 @@ def _small_tuple(load: Callable[[Any], None]) -> Callable[[Any], None]:
     return checked
 
 
-def _bytearray(self: Any) -> None:
+def _bytearray(self: _Unpickler) -> None:
     self.append(self.read(int.from_bytes(self.read(8), "little")))
 
 
-def _refuse(self: Any) -> None:
+def _refuse(self: _Unpickler) -> None:
     raise ValueError("it holds a set or an object, which is not plain data")
 
 
@@ -108,14 +108,14 @@ class _Unpickler(_Base):  # type: ignore[misc]
         super().__init__(bounded := _Bounded(file), encoding=encoding)
         self._room = _MOST_GAIN * bounded.size + 1000
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
         known = _STAND_INS | {"_codecs.encode": self._bytes}  # bytes, before protocol 3
         stand_in = known.get(f"{module.replace('._core', '.core')}.{name}")
         if stand_in is None:
             raise ValueError(f"it asks to run {module:.80}.{name:.80}, which is not data")
         return lambda *arguments: stand_in(*arguments)
 
-    def _bytes(self, text: str, _: Any) -> bytes:
+    def _bytes(self, text: str, _: object) -> bytes:
         self._spend(len(text))
         return str.encode(text, "latin-1")
 
@@ -124,7 +124,7 @@ class _Unpickler(_Base):  # type: ignore[misc]
         if self._room < 0:
             raise ValueError(f"it unfolds to over {_MOST_GAIN} times its size, which is the limit")
 
-    def plain(self, value: Any, depth: int = 0) -> Any:
+    def plain(self, value: Any, depth: int = 0) -> object:
         """With arrays for their stand-ins. A value that is referred to twice counts twice."""
         if depth > MAX_DEPTH:
             raise ValueError(f"it is nested more than {MAX_DEPTH} deep")

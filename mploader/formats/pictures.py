@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import io
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from mploader.extras import require
 from mploader.formats import bitmaps, jpeg, leniency, png
 from mploader.workers import slots
 
+T = TypeVar("T")
 MAX_PIXELS = 175_000_000  # just under Pillow's own limit
 MODES = ("RGB", "L", "stored")
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
@@ -124,7 +127,7 @@ class Picture:
 
 
 @functools.cache
-def _pillow() -> tuple[Any, list[str]]:
+def _pillow() -> tuple[ModuleType, list[str]]:
     """With those of our formats that it was built for."""
     (pillow := require("PIL.Image", "vision")).init()
     return pillow, [name for name in _FORMATS if name in pillow.OPEN]
@@ -137,7 +140,7 @@ def _check_size(height: int, width: int) -> None:
         )
 
 
-def _guarded(function: Any, *arguments: Any) -> Any:
+def _guarded(function: Callable[..., T], *arguments: object) -> T:
     try:
         return leniency.strictly(function, *arguments)
     except (ImportError, MemoryError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from isal import isal_zlib
@@ -87,7 +87,7 @@ def _chunks(data: memoryview) -> tuple[bytes, bytes]:
 
 
 @functools.cache
-def _unfilter() -> Callable[..., Any]:
+def _unfilter() -> Callable[..., bool]:
     from mploader.kernels.png import unfilter
 
     return unfilter

@@ -42,7 +42,7 @@ class PerEpoch(Generic[T]):
         self._kept: OrderedDict[int, T] = OrderedDict()
         self._latest = 0
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_kept": OrderedDict()}
 
     def __call__(self, epoch: int) -> T:

@@ -30,7 +30,7 @@ from mploader.sources.files import PathLike
 from mploader.sources.schema import Schema
 from mploader.transforms.python import PythonFunctions
 
-RowCheck = Callable[[Any], Any]  # which returns the row
+RowCheck = Callable[[object], object]  # which returns the row
 _INDEX = "index"
 
 
@@ -42,7 +42,7 @@ class _Indices(Source):
     def __init__(self, source: Sized, label: str) -> None:
         self.source, self.label = source, label
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """The object itself need not go to the workers."""
         return _Indices, (range(len(self)), self.label)
 
@@ -58,7 +58,7 @@ class _Indices(Source):
 
 class _Lookup(PythonFunctions):
     def __init__(self, source: Any, check: RowCheck | None, width: int) -> None:
-        def __getitem__(index: int) -> Any:
+        def __getitem__(index: int) -> object:
             return check and check(source[index])
 
         super().__init__(__getitem__ if check else source.__getitem__)
@@ -67,12 +67,12 @@ class _Lookup(PythonFunctions):
     def writer(self, capacity: int) -> RowWriter:
         return RowWriter(capacity, self.width, SEVERAL)
 
-    def arguments_in(self, column: Column) -> Iterable[Any]:
+    def arguments_in(self, column: Column) -> list[int]:
         return np.asarray(column).tolist()
 
 
-def _type_checker(names: Sequence[str], dtypes: Sequence[np.dtype[Any]]) -> RowCheck:
-    def checked(row: Any) -> Any:
+def _type_checker(names: Sequence[str], dtypes: Sequence[np.dtype]) -> RowCheck:
+    def checked(row: object) -> object:
         values = row if isinstance(row, SEVERAL) else (row,)
         for name, dtype, value in zip(names, dtypes, values, strict=False):
             found = as_array(value).dtype
@@ -91,7 +91,7 @@ def _owners_of_a_new_iterator() -> int:
 _ONE_OWNER = _owners_of_a_new_iterator()
 
 
-def _is_indexable(source: Any) -> bool:
+def _is_indexable(source: object) -> bool:
     # torch's IterableDataset inherits a __getitem__ that only raises.
     streams = any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)
     return hasattr(source, "__getitem__") and hasattr(source, "__len__") and not streams
@@ -170,7 +170,7 @@ class GeneratorDataset(RootDataset):
         self._iterable = Replay(source) if is_one_shot(source) else source
         self._rewinds = _Rewinds()
 
-    def _take_batch_sampler(self, lists: Any, has_another_order: bool) -> None:
+    def _take_batch_sampler(self, lists: object, has_another_order: bool) -> None:
         if has_another_order:
             raise ValueError(
                 "batch_sampler decides the order, so leave out num_samples, shuffle, sampler, "
@@ -208,7 +208,7 @@ class GeneratorDataset(RootDataset):
         read, lookup = self._lookup(context)
         names, collate = self._columns, Collate("batch_sampler", {})
 
-        def check(numbers: Any) -> np.ndarray:
+        def check(numbers: object) -> np.ndarray:
             if not len(rows := row_numbers("batch_sampler", numbers, read.length)):
                 raise ValueError("batch_sampler gave an empty batch")
             return rows
@@ -237,7 +237,7 @@ class GeneratorDataset(RootDataset):
         check, length = self._check, self._stated_size
         rewinds = self._rewinds if source is self._iterable else _Rewinds()
 
-        def start() -> Iterator[Any]:
+        def start() -> Iterator[object]:
             rows = iter(source if isinstance(source, Iterable) else source())
             # An iterator that the source keeps may be the one that the last epoch used up.
             if isinstance(source, Iterator) or sys.getrefcount(rows) > _ONE_OWNER:
@@ -253,13 +253,13 @@ class GeneratorDataset(RootDataset):
 class _Next:
     """An iterator that has begun. Its own ``__iter__`` might start it once more."""
 
-    def __init__(self, rows: Iterator[Any]) -> None:
+    def __init__(self, rows: Iterator[object]) -> None:
         self._rows = rows
 
     def __iter__(self) -> _Next:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         return next(self._rows)
 
 
@@ -269,11 +269,11 @@ class _Rewinds:
     def __init__(self) -> None:
         self._had_rows = False
 
-    def checked(self, source: Iterator[Any]) -> Iterator[Any]:
+    def checked(self, source: Iterator[object]) -> Iterator[object]:
         """Not a generator, which could not go on after a bad row."""
         empty = True
 
-        def seen(item: Any) -> Any:
+        def seen(item: object) -> object:
             nonlocal empty
             empty, self._had_rows = False, True
             return item
