@@ -44,7 +44,7 @@ class Word:
         raise TypeError("its value is known only when the kernel runs")
 
     def choose(self, if_true: Word | int, if_false: Word | int) -> Word:
-        """Both are computed."""
+        """Selects one of two values by this truth value. Both are computed."""
         return Word(self.builder, self.builder.select(self.value, raw(if_true), raw(if_false)))
 
     def at_most(self, limit: Word | int) -> Word:
@@ -146,7 +146,7 @@ class Function:
         self.call("llvm.memmove.p0.p0.i64", _NOTHING, *ends, nbytes.value, ir.IntType(1)(0))
 
     def prefetch(self, address: Word, once: bool = False) -> None:
-        """Any address is safe. What is used ``once`` pushes nothing else out of the cache."""
+        """Asks for memory early, at any address. What is used ``once`` is not kept in cache."""
         hints = map(ir.IntType(32), (0, 0 if once else 3, 1))  # to read, its locality, and as data
         self.call("llvm.prefetch.p0", _NOTHING, address.pointer(WORD), *hints)
 

@@ -29,7 +29,7 @@ _BYTES, _WORDS, _LANES = ir.VectorType(_I8, 16), ir.VectorType(_I16, 8), ir.Vect
 
 
 def kernel(function: Callable[..., Any]) -> Dispatcher:
-    """``jit.kernel`` for what must allocate nothing, and is quicker for it."""
+    """Works as ``jit.kernel`` does, for a function that allocates nothing. That is quicker."""
     compiled = jit.kernel(function)
     # Counting references would cost more than parsing a small record.
     compiled.targetoptions.update(_nrt=False, no_cfunc_wrapper=True)
@@ -72,7 +72,7 @@ def _has_sse4(context: BaseContext) -> bool:
 
 @intrinsic
 def has_sse4(_: Context) -> Intrinsic:
-    """A constant. Without it, ``crc_word`` and the ``spread_`` steps must not be reached."""
+    """Whether the CPU has the instructions that ``crc_word`` and the ``spread_`` steps need."""
     return types.boolean(), lambda context, *_: cgutils.bool_t(_has_sse4(context))
 
 
@@ -142,7 +142,7 @@ def top_bits(_: Context, data: types.Type, at: types.Type) -> Intrinsic:
 
 @intrinsic
 def prefetch(_: Context, address: types.Type) -> Intrinsic:
-    """Only a hint, so any address will do."""
+    """Asks for the memory at ``address`` early. It is only a hint, so any address is safe."""
 
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values

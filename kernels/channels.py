@@ -73,7 +73,7 @@ def find_name(table: np.ndarray, names: np.ndarray, data: np.ndarray, at: int, s
 
 @inlined
 def put_bytes(out: np.ndarray, to: int, data: np.ndarray, at: int, stop: int) -> int:
-    """Like every ``put_``, it returns the offset after what it wrote, or a status."""
+    """Appends bytes to a channel. Each ``put_`` returns the offset after them, or a status."""
     if stop - at > len(out) - to:
         return FULL
     if stop - at >= _STREAMED_BYTES:
@@ -111,7 +111,7 @@ def big_endian(data: np.ndarray, at: int, size: int) -> int:
 
 @inlined
 def look_ahead(records: np.ndarray, record: int) -> None:
-    """Shuffled records are far apart, so a later one is asked for now."""
+    """Prefetches a later record, since shuffled records lie far apart."""
     ahead = min(record + _RECORDS_AHEAD, len(records) - 1)
     for at in range(0, min(records[ahead, 1], _BYTES_AHEAD) + LINE, LINE):
         prefetch(records[ahead, 0] + at)

@@ -46,7 +46,7 @@ def _past_stripe(crc: int) -> int:
 
 @kernel
 def masked_crc(data: np.ndarray, at: int, stop: int) -> int:
-    """Of ``data[at:stop]``. ``stop`` is at least 8."""
+    """Returns the masked CRC-32C of ``data[at:stop]``. ``stop`` is at least 8."""
     crc: Any = _ALL
     while stop - at >= 3 * _STRIPE:
         second = third = _NONE

@@ -8,7 +8,9 @@ ROUNDS = 4
 
 
 def scrambled(index: Any, bits: Any, wrapped: Any, masks: Any, shifts: Any) -> Any:
-    """The index is split at ``bits``, and each part is changed in turn by a function of the other.
+    """Maps an index to its row by a Feistel network, which is one to one.
+
+    The index is split at ``bits``, and each part is changed in turn by a function of the other.
 
     Each round has a table of ``masks`` for the low part, and one of ``shifts`` for the high part.
     ``wrapped`` brings a shifted part back into its range.

@@ -1,4 +1,4 @@
-"""``numpy.take`` for rows at any distance. It asks for each early, so it seldom waits for one."""
+"""A kernel that does what ``numpy.take`` does, and prefetches each row so that it seldom waits."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class _Take(Function):
         return self.table + self.indices[number].clipped(self.last) * self.step
 
     def _scalars(self, size: int) -> Word:
-        """Several at a time, since a load may wait for each store before it. Gives how many."""
+        """Copies scalars in groups, since a load may wait for each store. Returns how many."""
         kind, groups = ir.IntType(8 * size), self.count // _SCALARS_AT_ONCE
         with self.each(0, groups) as group:
             first = group * _SCALARS_AT_ONCE
@@ -64,7 +64,7 @@ class _Take(Function):
         return groups * _SCALARS_AT_ONCE
 
     def _rows(self, width: int, first: Word) -> None:
-        """In moves of ``width`` bytes, of which the last may overlap the one before."""
+        """Copies rows in moves of ``width`` bytes. A row's last move may overlap the one before."""
         kind, size = ir.VectorType(ir.IntType(8), width), self.size
         distance = (self.variable(_AHEAD_BYTES) // size + 1).at_most(_MOST_AHEAD)
         with self.each(first, self.count) as number:

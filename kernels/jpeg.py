@@ -30,7 +30,10 @@ _ZIGZAG = np.array(jpeg_huffman.ZIGZAG, np.uint8)
 
 
 def workspace(width: int, scan_bytes: int) -> tuple[np.ndarray, ...]:
-    """For files up to that wide and long. The first two are for ``jpeg_header.survey`` too."""
+    """Allocates the arrays that decoding needs, for files up to that wide and that long.
+
+    ``jpeg_header.survey`` uses the first two as well.
+    """
     pitch = _pitch(width + 32)
     return (
         np.empty(jpeg_header.HEADER_WORDS, np.int64),
@@ -110,7 +113,7 @@ def _set_tables(data, header, blocks, scan_bytes, tables, built, steps):  # type
 
 @inlined
 def _is_built(record, lists, bits):  # type: ignore[no-untyped-def]
-    """If it is not, ``record`` takes the lists, and has no bits."""
+    """Whether a table is built from these ``lists``. If not, ``record`` notes them as unbuilt."""
     differs = record[-1] < bits
     for i in range(len(lists)):
         differs, record[i] = differs | (record[i] != lists[i]), lists[i]
@@ -120,7 +123,10 @@ def _is_built(record, lists, bits):  # type: ignore[no-untyped-def]
 
 @inlined
 def _pitch(width):  # type: ignore[no-untyped-def]
-    """Room for the vectors that overshoot. Rows at a power of two would evict one another."""
+    """Returns the bytes between rows, with room for the vectors that overshoot.
+
+    It is no power of two, since such rows would evict one another from the cache.
+    """
     return (width + 64) // 64 * 64 + 96
 
 

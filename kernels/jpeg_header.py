@@ -123,7 +123,7 @@ def _lay_out(data, frame, scan, header, blocks):  # type: ignore[no-untyped-def]
 
 @kernel
 def survey(found, channels, header, blocks):  # type: ignore[no-untyped-def]
-    """Each row of ``found`` ends with a file's address and length.
+    """Reads each file's header into its row of ``found``, which ends with its address and length.
 
     If that file is ours, and grey if there is only one of ``channels``, the row's first four become
     its height, width, units and bytes of scan.

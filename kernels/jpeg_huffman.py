@@ -48,7 +48,7 @@ inlined = register_jitable(_nrt=False, forceinline=True)
 
 @intrinsic
 def _word(_, stream, at):  # type: ignore[no-untyped-def]
-    """Eight bytes, the first one highest."""
+    """Loads eight bytes as a big-endian integer."""
 
     def generate(
         context: BaseContext, b: ir.IRBuilder, signature: Signature, values: Values
@@ -179,13 +179,13 @@ def _filled(stream, ahead, at, count):  # type: ignore[no-untyped-def]
 
 @inlined
 def _value(ahead, entry):  # type: ignore[no-untyped-def]
-    """That of an entry's last symbol."""
+    """Returns the coefficient that the last symbol of a table's entry stands for."""
     return np.int16(np.int64(ahead >> _u(-entry & 63)) + (entry >> _BIAS))
 
 
 @inlined
 def _long_symbol(table, ahead):  # type: ignore[no-untyped-def]
-    """Its run, its value and its bits. The run is -1 if there is no such code."""
+    """Decodes a code too long for the table to its run, value and bits. The run is -1 if bad."""
     front, listed = np.int64(ahead >> _u(48)), np.int64(_CODES)
     if front >= _SEVEN_ONES:
         listed = _LONG + front - _SEVEN_ONES

@@ -125,14 +125,14 @@ def blend_rows(_, planes, near, far, groups, sums, to):  # type: ignore[no-untyp
 
 
 def _scaled(e: Emitter, values: ir.Value, factor: int) -> ir.Value:
-    """Times ``factor / 65536``, rounded."""
+    """Multiplies by ``factor / 65536``, and rounds."""
     b, wide = e.builder, ir.VectorType(I32, 16)
     product = b.mul(b.sext(b.add(values, values), wide), wide(factor))
     return b.ashr(b.add(b.trunc(b.ashr(product, wide(16)), WORDS), WORDS(1)), WORDS(1))
 
 
 def _colours(e: Emitter, luma: ir.Value, blue: ir.Value, red: ir.Value) -> list[ir.Value]:
-    """R, G and B. The standard's factors are split into whole numbers and 16-bit remainders."""
+    """Converts to R, G and B. Each factor is split into a whole number and a 16-bit remainder."""
     b = e.builder
     greens = (_weighed(e, pairs, ((-22554, 18734),))[0] for pairs in e.interleave(blue, red))
     green = e.narrow(*(b.ashr(b.add(sums, SUMS(32768)), SUMS(16)) for sums in greens))

@@ -61,7 +61,7 @@ _RULES, _TOTALS = _width_tables()
 
 @kernel
 def _put_packed(out: np.ndarray, to: int, size: int, data: np.ndarray, at: int, stop: int) -> int:
-    """A count, two bits of width for each integer, and the integers."""
+    """Unpacks integers that are stored as a count, two bits of width for each, and the values."""
     if stop - at < 4:
         return MALFORMED
     count, codes = big_endian(data, at, np.int64(4)), at + 4
@@ -100,7 +100,7 @@ def _length_is_sound(data: np.ndarray) -> bool:
 def parse_blobs(
     spans: np.ndarray, records: np.ndarray, first: int, channels: np.ndarray, sizes: np.ndarray
 ) -> tuple[int, int, int]:
-    """``spans`` is scratch space with a row of two for each blob field."""
+    """Parses the rows' blob fields. ``spans`` is scratch space with a row of two for each."""
     for record in range(first, len(records)):
         look_ahead(records, record)
         data = view(records[record, 0], records[record, 1])
@@ -179,7 +179,7 @@ def _value(data: np.ndarray, at: int) -> tuple[int, int, int]:
 
 @kernel
 def _put_value(out: np.ndarray, to: int, mode: int, data: np.ndarray, at: int) -> int:
-    """Numbers are written with eight bytes."""
+    """Appends a MessagePack value to its channel. Numbers are written with eight bytes."""
     kind, number, stop = _value(data, at)
     if kind == BYTES and mode == BYTES:
         return put_bytes(out, to, data, stop - number, stop)
@@ -212,7 +212,7 @@ def parse_scalars(
     channels: np.ndarray,
     sizes: np.ndarray,
 ) -> tuple[int, int, int]:
-    """``places`` is scratch space with an entry for each name."""
+    """Parses the rows' scalar fields. ``places`` is scratch space with an entry for each name."""
     for record in range(first, len(records)):
         look_ahead(records, record)
         data = view(records[record, 0], records[record, 1])

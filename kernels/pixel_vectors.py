@@ -37,7 +37,7 @@ class Emitter:
         self.has_fma = "+fma" in native.cpu()[1].split(",")
 
     def move(self, source: Word, plane: Word, backward: bool, operands: Word) -> list[ir.Value]:
-        """The finished pixels."""
+        """Loads some pixels, does the recipe's steps to them, and returns the resulting vectors."""
         return self.compute(self.load(source.value, plane.value, backward), operands.value)
 
     def fill(self, colour: Word) -> list[ir.Value]:
@@ -57,7 +57,7 @@ class Emitter:
         return self.builder.shuffle_vector(vector, vector if other is None else other, mask)
 
     def join(self, vectors: list[ir.Value]) -> ir.Value:
-        """End to end, with unused lanes after them. A shuffle takes only two, of equal width."""
+        """Joins vectors end to end, with unused lanes after them. A shuffle takes two at a time."""
         while len(vectors) > 1:
             vectors = vectors + [vectors[0].type(ir.Undefined)] * (len(vectors) % 2)
             pairs = zip(vectors[::2], vectors[1::2], strict=True)

@@ -1,4 +1,4 @@
-"""The arithmetic that turns a seed into states. It runs on arrays, and on a kernel's vectors."""
+"""The arithmetic that turns a seed into Mersenne Twister states, on arrays or in a kernel."""
 
 from __future__ import annotations
 

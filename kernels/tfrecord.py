@@ -71,7 +71,7 @@ _SHUFFLES, _COUNTS = _varint_tables()
 
 @inlined
 def _varint(data: np.ndarray, at: int, stop: int) -> tuple[int, int]:
-    """Its value and the offset after it, which is past ``stop`` if it is broken."""
+    """Returns a varint and the offset after it, which is past ``stop`` if it is bad."""
     if at < stop and load(data, at, np.int8) >= 0:  # as tags and most lengths are
         return load(data, at, np.uint8), at + 1
     value = shift = 0
@@ -207,7 +207,7 @@ def parse(
     channels: np.ndarray,
     sizes: np.ndarray,
 ) -> tuple[int, int, int]:
-    """``spans`` is scratch space with a row of two for each name."""
+    """Parses records into channels. ``spans`` is scratch space with a row of two for each name."""
     for record in range(first, len(records)):
         look_ahead(records, record)
         data = view(records[record, 0], records[record, 1])

@@ -135,7 +135,7 @@ def keep_freed_memory() -> None:
 
 @functools.cache
 def expect_to_free(nbytes: int) -> None:
-    """``keep_freed_memory`` for the user's process, by no more than any program might do.
+    """Makes glibc keep freed blocks in the user's process, without changing its settings.
 
     Once glibc has freed a block of this size, it keeps up to twice as much of smaller ones.
     """

@@ -1,4 +1,4 @@
-"""A run of rows, and where each came from."""
+"""A block is a run of rows that the engine handles together, and where each came from."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _PACKED = (np.ndarray, columns.Ragged)
 
 
 class Block:
-    """``columns`` by name, with two int64 tags a row that follow it through every operator.
+    """Holds ``columns`` by name, and two int64 tags for each row that follow it through the plan.
 
     A row's *key* seeds its random draws. Its *origin* names it in errors.
     """
@@ -62,6 +62,7 @@ class Block:
         return self.tags.take(selection, 0)  # ten times quicker than indexing
 
     def packed(self) -> Block:
+        """Returns the block computed and in few buffers, ready to be sent to another process."""
         packed = {
             name: c if type(c) in _PACKED else columns.packed(packed_text(c))
             for name, c in self.columns.items()
@@ -69,10 +70,11 @@ class Block:
         return Block(packed, self.tags)
 
     def movable(self) -> Block:
-        """For rows that will wait and be moved about: see ``columns.movable``."""
+        """Returns the block in a form whose rows can be reordered without copying large ones."""
         return Block({name: columns.movable(c) for name, c in self.columns.items()}, self.tags)
 
     def detached(self) -> Block:
+        """Returns a block whose rows do not keep larger arrays in memory."""
         return Block({name: columns.detached(c) for name, c in self.columns.items()}, self.tags)
 
     @staticmethod

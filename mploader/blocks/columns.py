@@ -1,4 +1,6 @@
-"""A column of a block, in whichever form is cheapest, and what can be done to any of them.
+"""The forms that a block's column can take, and functions that work on all of them.
+
+A column is one of these:
 
 * an array whose first axis is the row, when all rows have one shape and dtype;
 * a list of each row's value: an array, a ``str``, or a dict of those;
@@ -36,7 +38,10 @@ _OWN_BUFFER_BYTES = 1 << 20  # rows this large travel as they are, which spares 
 
 
 class Virtual:
-    """A column that is neither an array nor a list. As an ``ABC``, ``isinstance`` would be slow."""
+    """The base of columns that pack their rows, or compute them only when they are needed.
+
+    It is not an ``ABC``, because that would make ``isinstance`` slow.
+    """
 
     dtype: np.dtype
     row_shape: tuple[int, ...] | None = None  # if every row has the same
@@ -52,15 +57,15 @@ class Virtual:
         """Do the work that was put off. The result refers to no source, and can be pickled."""
 
     def rows(self) -> list[Any]:
-        """Each row's value. A class whose ``settle`` returns itself overrides this."""
+        """Returns each row's value. A class whose ``settle`` returns itself must override this."""
         return rows(self.settle())
 
     def each(self) -> Iterator[Any]:
-        """``rows``, for a settled column that can make them as they are asked for."""
+        """Iterates over the rows. A subclass may make each one only when it is asked for."""
         return iter(self.rows())
 
     def arguments(self) -> Iterator[Any]:
-        """Each row as the user's functions are given it."""
+        """Iterates over the rows in the form that the user's functions are given."""
         return each_row(self)
 
     @property
@@ -69,11 +74,11 @@ class Virtual:
 
     @classmethod
     def join(cls, parts: Sequence[Any]) -> Column | None:
-        """``parts`` of this class as one column, if there is a quicker way than row by row."""
+        """Concatenates columns of this class, or returns None to have it done row by row."""
         return None
 
     def stack(self, bounds: np.ndarray) -> Column | None:
-        """A row for each run ``bounds[i]:bounds[i + 1]``, if there is a quicker way."""
+        """Makes a batch of each run ``bounds[i]:bounds[i + 1]``, or returns None if it cannot."""
         return None
 
 
@@ -84,13 +89,16 @@ def are_alike(trait: Callable[[T], object], values: Sequence[T]) -> bool:
 
 
 def bounds_of(lengths: np.ndarray) -> np.ndarray:
+    """Returns where each run starts if runs of these lengths lie end to end, and then the total."""
     bounds = np.zeros(len(lengths) + 1, np.int64)
     np.add.accumulate(lengths, 0, np.int64, bounds[1:])
     return bounds
 
 
 class Ragged(Virtual):
-    """Arrays of one dtype and rank, end to end in the vector ``values``.
+    """A column of arrays that differ in shape, stored end to end in the vector ``values``.
+
+    They have one dtype and one number of dimensions.
 
     ``shapes`` is (n, rank).
     """
@@ -136,7 +144,7 @@ class Ragged(Virtual):
         return self.pick(selection, bounds)
 
     def pick(self, chosen: np.ndarray, bounds: np.ndarray) -> Ragged:
-        """Rows by number, for a caller that has kept ``bounds()``."""
+        """Returns the rows with these numbers. ``bounds`` is the result of ``bounds()``."""
         starts = bounds[chosen]
         values = joined_runs(self.values, starts, bounds[chosen + 1] - starts)
         return Ragged(values, self.shapes[chosen])
@@ -191,22 +199,23 @@ class Table:
 
     @functools.cached_property
     def _origins(self) -> np.ndarray:
-        """Where row 0 of the table would be, if each part reached back that far."""
+        """For each part, the address that row 0 would have if the part began with that row."""
         starts = np.array([part.ctypes.data for part in self.parts])
         return starts - self.bounds[:-1] * self.parts[0].strides[0]
 
     @functools.cached_property
     def plain(self) -> np.ndarray | None:
-        """Its one array, if its rows are not heavy."""
+        """The table's only array, or None if it has several or its rows are large."""
         return None if len(self.parts) > 1 or is_heavy(self.parts[0]) else self.parts[0]
 
     @functools.cached_property
     def alike(self) -> bool:
+        """Whether all the parts have the same strides."""
         return len({part.strides for part in self.parts}) == 1
 
 
 class Picked(Virtual):
-    """Rows of a ``Table``, not yet copied. ``indices`` must be in range."""
+    """Chosen rows of a ``Table``, copied only when needed. ``indices`` must be in range."""
 
     row_shape: tuple[int, ...]
 
@@ -221,7 +230,7 @@ class Picked(Virtual):
         return Picked(self.table, self.indices[selection])
 
     def views(self) -> list[np.ndarray]:
-        """Each row where it lies. These must not be written to, nor handed to the user."""
+        """Returns a view of each row. These must not be written to, nor handed to the user."""
         parts, table = self.table.part_of(self.indices), self.table
         places = zip(parts.tolist(), (self.indices - table.bounds[parts]).tolist(), strict=True)
         return [table.parts[part][row, ...] for part, row in places]
@@ -256,7 +265,7 @@ def is_heavy(column: Column) -> bool:
 
 
 def is_heavy_pick(column: Column) -> TypeGuard[Picked]:
-    """Whether settling it would only copy large rows."""
+    """Whether this is a ``Picked`` of large rows, which are better read in place than copied."""
     return type(column) is Picked and is_heavy(column)
 
 
@@ -268,12 +277,12 @@ def copy_of(column: Column) -> Column:
 
 
 def readable(column: Column) -> Column:
-    """Settled, or if that would only copy large rows, a list of them that must not be written."""
+    """Computes a column for reading only. Large rows may come as views of their source."""
     return column.views() if is_heavy_pick(column) else settle(column)
 
 
 def stacked(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
-    """Arrays of one shape as the rows of a new one."""
+    """Stacks arrays of one shape as the rows of a new array."""
     out = slots.empty((len(arrays), *arrays[0].shape), dtype)
     if is_heavy(out):
         return bulk.copy_rows(arrays, out)
@@ -312,6 +321,7 @@ def take(column: Column, selection: Selection) -> Column:
 
 
 def settle(column: Column) -> Column:
+    """Does any work that a lazy column has put off. Other columns are returned as they are."""
     return column.settle() if isinstance(column, Virtual) else column
 
 
@@ -330,7 +340,7 @@ def rows(column: Column) -> list[Any]:
 
 
 def each_row(column: Column) -> Iterator[Any]:
-    """``rows``, made as they are asked for."""
+    """Iterates over the values that ``rows`` would return, making each when it is asked for."""
     if type(column) is Ragged:
         return iter(column.rows())
     if not isinstance(column, np.ndarray):
@@ -383,7 +393,7 @@ def _value_bytes(value: object) -> int:
 
 
 def packed(column: Column) -> Column:
-    """Settled, and in few buffers, to cross to another process."""
+    """Computes a column and puts it in few buffers, ready to be sent to another process."""
     column = settle(column)
     if isinstance(column, list) and 1 < len(column) > nbytes(column) // _OWN_BUFFER_BYTES:
         return Ragged.of(column) or column
@@ -391,7 +401,7 @@ def packed(column: Column) -> Column:
 
 
 def movable(column: Column) -> Column:
-    """Settled, with heavy rows in a list, where they are moved without being copied."""
+    """Computes a column, and puts large rows in a list so that reordering them copies nothing."""
     column = settle(column)
     if isinstance(column, list) or column.nbytes < bulk.ROW_BYTES * len(column):
         return column
@@ -399,7 +409,7 @@ def movable(column: Column) -> Column:
 
 
 def detached(column: Column) -> Column:
-    """With its own memory, so that a few rows that wait do not keep whole blocks."""
+    """Copies rows that are views of much larger arrays, so that those arrays can be freed."""
     if not isinstance(column, list):
         return column
     return [

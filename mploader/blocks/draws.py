@@ -23,7 +23,7 @@ def mix(*numbers: int) -> int:
 
 
 def scramble(keys: np.ndarray, seed: int) -> np.ndarray:
-    """A uint64 for each int64 key."""
+    """Hashes each int64 key with ``seed``, and returns a uint64 for each."""
     bits = keys.astype(np.uint64)
     bits *= _GOLDEN
     bits += seed
@@ -48,7 +48,7 @@ class Draws:
 
     @classmethod
     def fresh(cls) -> Draws:
-        """For one row outside a pipeline. It follows ``numpy.random``, and so ``set_seed``."""
+        """Makes the draws for one row outside a pipeline. They follow ``numpy.random``'s seed."""
         return _Fresh(np.full((1, 2), -1), 0)
 
     def __len__(self) -> int:

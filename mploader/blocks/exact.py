@@ -15,7 +15,7 @@ from mploader.workers import slots
 
 
 class BadRow(ValueError):
-    """Row ``position`` of those at hand is wrong. Whoever knows where it is from names it."""
+    """The row at ``position`` in this block is wrong. A caller adds its file and record."""
 
     def __init__(self, position: int | np.integer, cause: str) -> None:
         super().__init__(cause)
@@ -25,8 +25,10 @@ class BadRow(ValueError):
 def cast(
     name: str, values: np.ndarray, counts: int | np.ndarray, dtype: np.dtype, rounding: bool = True
 ) -> np.ndarray:
-    """``values`` is a vector with ``counts`` in each row. With ``rounding``, a float may be
-    the nearest one, but it may still not overflow."""
+    """Casts a vector that has ``counts`` values for each row, or raises ``BadRow`` if any is lost.
+
+    With ``rounding``, a value may become the nearest float, but it may still not overflow.
+    """
     if values.dtype == dtype:
         return values
     out = slots.empty(values.shape, dtype)
@@ -50,7 +52,7 @@ def cast(
 
 
 def shaped(name: str, values: np.ndarray, counts: np.ndarray, shape: Sequence[int]) -> Column:
-    """Rows of ``counts`` values each, in a ``shape`` that may hold one -1."""
+    """Splits a vector into rows of ``counts`` values, each in a ``shape`` that may hold one -1."""
     free, fixed = -1 in shape, abs(math.prod(shape))
     alike = counts.min() == counts.max()
     seen = counts[:1] if alike else counts
@@ -111,6 +113,7 @@ def changed(
     first_dtype: np.dtype,
     first_shape: Iterable[int],
 ) -> str:
+    """Words the error for a row whose dtype or shape differs from an earlier row's."""
     return (
         f"{name!r} is {dtype} {list(map(int, shape))}, "
         f"but in an earlier row it is {first_dtype} {list(map(int, first_shape))}"

@@ -13,7 +13,7 @@ from mploader.blocks.strings import packed_text
 
 
 class Fields(Virtual):
-    """``parts`` is not empty, and its columns have one length."""
+    """A column of dicts. ``parts`` has a column for each key: one or more, of one length."""
 
     dtype = np.dtype(object)
 

@@ -39,7 +39,7 @@ class _Unknown(Exception):
 
 
 def fingerprint(root: object) -> list[object]:
-    """It differs after any change to what ``root`` holds or names, down to one element.
+    """Returns a value that differs after any change to what ``root`` holds or its code names.
 
     If that cannot be told, it equals no other.
     """
@@ -50,6 +50,8 @@ def fingerprint(root: object) -> list[object]:
 
 
 class _Digest:
+    """Walks everything that can be reached from ``root``, and collects checksums in ``sums``."""
+
     def __init__(self, root: object) -> None:
         self.sums: list[int] = []
         self._bytes = 0
@@ -111,7 +113,7 @@ class _Digest:
         self.of_array(np.asarray(value if isinstance(value, np.generic) else memoryview(value)))
 
     def of_tensor(self, value: Any) -> None:
-        """Not its version, which a write through ``numpy()`` or ``data`` leaves as it was."""
+        """Reads the values, since a write through ``numpy()`` does not change the version."""
         if value.device.type != "cpu":
             raise _Unknown
         self._add(f"{value.dtype}{value.shape}".encode())
@@ -130,19 +132,22 @@ class _Digest:
 
 
 def _is_closed(kind: type) -> bool:
-    """A generator is seeded for each row, so its state is of no account."""
+    """Whether to skip the insides of such objects: ours, shared values and random generators.
+
+    A generator is seeded for each row, so its state does not matter.
+    """
     ours = str(kind.__module__).startswith(_OURS)
     return ours or generators.is_generator(kind) or _is_shared(kind)
 
 
 def _is_shared(kind: type) -> bool:
-    """As are the values and arrays of ``multiprocessing``."""
+    """Whether this is a shared value or array of ``multiprocessing``."""
     return any(base.__name__ in ("_CData", "SynchronizedBase") for base in kind.__mro__)
 
 
 @functools.lru_cache(4096)
 def _reader(kind: type) -> Callable[[_Digest, Any], None] | None:
-    """What reads the part of such an object that the collector cannot see."""
+    """Returns the method that reads what the garbage collector cannot see in such an object."""
     if _is_shared(kind):
         return _Digest.of_shared
     if kind in ATOMS or is_machinery(kind) or _is_closed(kind) or issubclass(kind, type):

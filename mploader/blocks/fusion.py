@@ -1,4 +1,4 @@
-"""Runs a description of images on the fused kernel."""
+"""Computes a ``Pixels`` column, with all of its pending steps, in one pass of a kernel."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _IMAGE_BYTES = 5 * 8  # of a row in the kernel's table
 
 
 def by_kernel(pixels: Pixels) -> np.ndarray | None:
-    """The finished images, or None if the kernel is not generated for such as these."""
+    """Returns the finished images, or None if no kernel suits their dtype, channels or strides."""
     source, ys, xs, channels = pixels.source, pixels.ys, pixels.xs, pixels.channels
     count, area, size = len(source), ys.size * xs.size, source.dtype.itemsize
     stored = isinstance(source, Picked)

@@ -31,7 +31,7 @@ def is_generator(kind: type) -> bool:
 
 
 def core_of(rng: object) -> Any:
-    """What has the state. Several of NumPy's generators may share one."""
+    """Returns the object that holds a generator's state. Several of NumPy's may share one."""
     return getattr(rng, "_bit_generator", rng)
 
 
@@ -45,7 +45,7 @@ def is_private(rng: object) -> bool:
 
 
 def census() -> int:
-    """It rises when a generator of Python's or NumPy's is made and kept.
+    """Returns a number that rises when a generator of Python's or NumPy's is made and kept.
 
     An instance holds a reference to its class, and each of NumPy's has a lock.
     """
@@ -56,6 +56,7 @@ def census() -> int:
 
 
 def seeder(rng: Any) -> Callable[[int], object]:
+    """Returns a function that seeds ``rng`` from an integer."""
     if isinstance(rng, random.Random):
         return rng.seed
     bits = core_of(rng)
@@ -77,7 +78,7 @@ def seeder(rng: Any) -> Callable[[int], object]:
 
 
 def restorer(rng: Any) -> functools.partial[Any]:
-    """The call that puts it back as it is now. Its last argument is the state."""
+    """Returns a call that restores the present state of ``rng``. Its last argument is the state."""
     if isinstance(rng, random.Random):
         return functools.partial(rng.setstate, rng.getstate())
     if isinstance(rng, np.random.RandomState):
@@ -105,7 +106,10 @@ def has_chosen_seed(rng: Any) -> bool:
 
 
 def _has_systems_key(words: Sequence[int] | np.ndarray) -> bool:
-    """Undoes the twister's seeding. The system's key has 624 words, and a user's repeats a few."""
+    """Whether the operating system seeded this Mersenne Twister, judged by undoing the seeding.
+
+    The system's key has 624 different words, and a user's seed repeats a few.
+    """
     mixed, places = np.array(words, np.uint32), np.arange(len(words), dtype=np.uint32)
     first = (mixed + places)[1:] ^ (mixed ^ mixed >> 30)[:-1] * np.uint32(1566083941)
     base = np.random.RandomState(19650218).get_state()[1][2:]  # type: ignore[index]
@@ -125,7 +129,7 @@ def seeding_all(generators: Sequence[object], salts: Sequence[int]) -> Callable[
 
 @contextlib.contextmanager
 def borrowed(generators: Sequence[object]) -> Iterator[None]:
-    """No other thread of ours uses them meanwhile. On leaving, they are as they were."""
+    """Keeps our other threads from using these generators, and restores their states on leaving."""
     with contextlib.ExitStack() as stack:
         for key in sorted({id(core_of(rng)) for rng in generators}):
             stack.enter_context(turn_at(key))
@@ -136,6 +140,7 @@ def borrowed(generators: Sequence[object]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def turn_at(key: int) -> Iterator[None]:
+    """Holds the lock for the object whose id is ``key``."""
     with _making_lock:
         lock = _locks.setdefault(key, threading.RLock())
     if not lock.acquire(timeout=_LONGEST_WAIT_S):

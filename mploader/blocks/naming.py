@@ -1,4 +1,7 @@
-"""What the user's functions, classes and modules can name, which the collector cannot tell."""
+"""Lists the objects that the user's functions, classes and modules refer to by name.
+
+The garbage collector would give all of a function's globals, and not only those that it uses.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +46,7 @@ def _standard_folder() -> str:
 
 @functools.lru_cache(1 << 14)
 def names_in(code: types.CodeType) -> tuple[tuple[str, ...], bool]:
-    """The globals and attributes that it and the code inside it use, and whether any imports."""
+    """Returns the globals and attributes that some code uses, and whether it imports anything."""
     inner = [names_in(each) for each in code.co_consts if type(each) is types.CodeType]
     names = dict.fromkeys([*code.co_names, *(name for some, _ in inner for name in some)])
     return tuple(names), _IMPORT in code.co_code[::2] or any(imports for _, imports in inner)
@@ -51,7 +54,7 @@ def names_in(code: types.CodeType) -> tuple[tuple[str, ...], bool]:
 
 @functools.lru_cache(1 << 14)
 def counters_in(code: types.CodeType) -> frozenset[str]:
-    """Each ``name`` in a ``name.value += ...``, if this is code that the workers run."""
+    """Returns each ``name`` in a ``name.value += ...``, if this is code that the workers run."""
     *outer, name = code.co_qualname.split(".")
     if "value" not in code.co_names or (outer and outer[-1] != "<locals>" and name not in _RUN):
         return frozenset()

@@ -23,7 +23,7 @@ _ENTRY_POINTS = ("__getitem__", "__call__")
 
 
 def nearest(root: object, name: str, opaque: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
-    """``root`` and the first objects that it holds or its code names, each with its path."""
+    """Yields ``root`` and the first objects that it holds or its code names, each with its path."""
     seen: set[int] = set()
     queue = deque([(name, root)])
     while queue and len(seen) < _MOST_OBJECTS:

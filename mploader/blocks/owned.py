@@ -31,7 +31,10 @@ _CLOSED = (
 
 
 class Search:
-    """All the generators of ``root``, less the global ones. See ``Reach`` for ``shallow``."""
+    """Finds every random generator that ``root`` holds or names, except the global ones.
+
+    A ``shallow`` search does not look inside long containers.
+    """
 
     def __init__(
         self, root: object, name: str, opaque: tuple[type, ...] = (), shallow: bool = False
@@ -72,14 +75,14 @@ class Search:
             self.makes_torchs = True
 
     def all(self) -> list[Any]:
-        """One generator for each state, the ``numbered`` first."""
+        """Returns one generator for each state, starting with those in ``numbered``."""
         found = {id(generators.core_of(rng)): rng for _, rng in self.numbered}
         for rng in sorted(self._found.values(), key=_is_bare):
             found.setdefault(id(generators.core_of(rng)), rng)
         return list(found.values())
 
     def named(self, some: list[Any]) -> list[tuple[str, Any]]:
-        """Each of these with a path that no other has."""
+        """Pairs each of these generators with a path from the root that no other has."""
         paths, found = self._reach.paths(some), []
         uses = Counter(path for path, rng in self.numbered if id(rng) not in paths)
         for rng in some:
@@ -89,7 +92,7 @@ class Search:
         return found
 
     def others(self) -> list[tuple[str, Any]]:
-        """Those that are not ``numbered``."""
+        """Returns the generators that are not in ``numbered``, each with its path."""
         known = {id(rng) for _, rng in self.numbered}
         return self.named([rng for rng in self.all() if id(rng) not in known])
 

@@ -15,7 +15,7 @@ from mploader.workers import slots
 
 
 def _filler(dtype: np.dtype, value: Any) -> np.ndarray:
-    """``value``, which for None is zero or empty text, as ``dtype``. Text widens to hold it."""
+    """Converts the padding ``value`` to ``dtype``, or refuses it. None means zero or empty text."""
     text = dtype.kind in "SUT"
     if value is None:
         value = "" if text else 0
@@ -31,7 +31,7 @@ def _filler(dtype: np.dtype, value: Any) -> np.ndarray:
 
 
 def _holds(dtype: np.dtype, value: Any) -> bool:
-    """A fraction may become the nearest float. Nothing else may change."""
+    """Whether ``dtype`` holds ``value`` exactly. A fraction may become the nearest float."""
     if isinstance(value, list):
         return all(_holds(dtype, item) for item in value)
     if dtype.kind == "f":
@@ -48,7 +48,7 @@ def is_empty_list(dtype: np.dtype, shape: Sequence[int]) -> bool:
 
 
 def dtype_of(value: object) -> np.dtype:
-    """That of an array which holds nothing but the padding ``value``."""
+    """Returns the dtype of an array that holds nothing but the padding ``value``."""
     return np.asarray(0 if value is None else value).dtype
 
 
@@ -66,7 +66,7 @@ def padded(array: np.ndarray, shape: Sequence[int], value: object) -> np.ndarray
 def padded_rows(
     arrays: Sequence[np.ndarray], shape: Sequence[int], dtype: np.dtype, value: object
 ) -> np.ndarray:
-    """Each array cut or filled to ``shape``, as the rows of one."""
+    """Cuts or pads each array to ``shape``, and stacks the results."""
     filler = _filler(dtype, value)
     if dtype.kind in "biufc" and all(array.shape == shape for array in arrays):
         return columns.stacked(arrays, dtype)
@@ -86,7 +86,7 @@ def padded_rows(
 
 
 def inner_shape(rows: Ragged) -> tuple[int, ...] | None:
-    """The shape after the first axis, if they are light arrays of numbers that share it."""
+    """Returns the rows' shape after their first axis, if they are small, numeric and share one."""
     inner, light = rows.shapes[:, 1:], rows.nbytes <= bulk.ROW_BYTES * len(rows)
     if not light or rows.dtype.kind in "SUTV" or not rows.shapes.shape[1]:
         return None
@@ -94,7 +94,10 @@ def inner_shape(rows: Ragged) -> tuple[int, ...] | None:
 
 
 def padded_ends(rows: Ragged, lengths: np.ndarray, value: object) -> np.ndarray:
-    """Rows with an ``inner_shape``, each cut or filled to its length, end to end in a vector."""
+    """Cuts or pads each row to its length, and returns them end to end in a vector.
+
+    The rows must have an ``inner_shape``.
+    """
     item = int(rows.shapes[0, 1:].prod())
     kept, bounds = np.minimum(rows.shapes[:, 0], lengths), columns.bounds_of(lengths * item)
     out = filled((int(bounds[-1]),), rows.dtype, value)

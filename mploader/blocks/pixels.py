@@ -47,7 +47,7 @@ class Axis:
         return same and not self.padded and self.size == len(self.table)
 
     def coordinates(self) -> np.ndarray:
-        """(images, size), or (1, size) if the images are alike."""
+        """Returns the source coordinates: (images, size), or (1, size) if the images are alike."""
         if self.untouched:
             return self.table[None]
         start, step = np.reshape(self.start, (-1, 1)), np.reshape(self.step, (-1, 1))
@@ -57,7 +57,7 @@ class Axis:
         return Axis(self.table, size, self.start + self.step * offset, self.step, self.padded)
 
     def flip(self, chosen: PerImage) -> Axis:
-        """``chosen`` is 1 or 0."""
+        """Reverses the axis in each image for which ``chosen`` is 1, and not 0."""
         start = self.start + self.step * chosen * (self.size - 1)
         return Axis(self.table, self.size, start, self.step * (1 - 2 * chosen), self.padded)
 
@@ -80,7 +80,11 @@ class Axis:
 
 @dataclass
 class Pixels(Virtual):
-    """``source`` holds (height, width, channels) images, with any strides, or will make them."""
+    """A lazy column of images: their source, and the steps that are still to be done to them.
+
+    ``source`` gives (height, width, channels) images, with any strides. ``ys`` and ``xs`` say which
+    of its rows and columns make up the result, and ``steps`` lists the casts and arithmetic.
+    """
 
     source: Any  # a ``Picked``, or ``Regions`` of one size
     ys: Axis
@@ -158,7 +162,7 @@ class Pixels(Virtual):
         return value.repeat(math.prod(self.frames)) if self.frames else value
 
     def crop(self, top: PerImage, left: PerImage, height: int, width: int) -> Pixels:
-        """The window must lie inside the image."""
+        """Keeps a window of each image. The window must lie inside the image."""
         ys = self.ys.crop(self._each_frame(top), height)
         return self._but(ys=ys, xs=self.xs.crop(self._each_frame(left), width))
 
@@ -213,7 +217,7 @@ class Pixels(Virtual):
         return (self._by_numpy() if out is None else out).reshape(len(self), *self.row_shape)
 
     def _by_numpy(self) -> np.ndarray:
-        """For the dtypes, channel counts and strides that the kernel is not generated for."""
+        """Computes images whose dtype, channel count or strides no kernel is generated for."""
         values = self.source.settle()
         ys, xs = self.ys.coordinates()[:, :, None], self.xs.coordinates()[:, None, :]
         if not (self.ys.untouched and self.xs.untouched):

@@ -38,7 +38,7 @@ Visitor = Callable[[list[object], list[type], set[type]], None]
 
 
 def _of_array(array: np.ndarray) -> Named:
-    """Its objects come as one list."""
+    """Returns what an array refers to. The objects in it come as one list."""
     plain = np.asarray(array)
     held = plain.ravel().tolist() if plain.dtype.hasobject and plain.dtype.kind != "T" else None
     return [("", held), ("", getattr(array, "__dict__", None))]
@@ -60,7 +60,7 @@ _READERS: dict[type, Callable[[Any], Named]] = {
 
 
 def _reader(kind: type) -> Callable[[Any], Named] | None:
-    """What gives an object's contents, where the collector would give too little or too much."""
+    """Returns a function that lists such an object's contents, if the collector does that badly."""
     return next((read for base, read in _READERS.items() if issubclass(kind, base)), None)
 
 
@@ -69,7 +69,7 @@ def is_machinery(kind: type) -> bool:
 
 
 class Reach:
-    """Shows ``visit`` all that can be reached from ``root``, the nearest first.
+    """Calls ``visit`` on every object that can be reached from ``root``, the nearest first.
 
     It does not look inside types that ``is_closed``, nor if ``shallow`` in long containers.
     """
@@ -91,7 +91,7 @@ class Reach:
             level = [each for some in _pieces(level) for each in self._sift(self._held_by(some))]
 
     def _sift(self, objects: list[object]) -> list[object]:
-        """Those to look inside."""
+        """Visits these objects, and returns those whose contents must be searched next."""
         kinds = list(map(type, objects))
         distinct = set(kinds)
         self._visit(objects, kinds, distinct)
@@ -133,7 +133,7 @@ class Reach:
         return held
 
     def holders(self) -> Iterator[list[object]]:
-        """All that was looked inside, some at a time."""
+        """Yields all the objects whose contents were searched, a list at a time."""
         return (some for level in self._levels for some in _pieces(level))
 
     def paths(self, targets: Collection[object]) -> dict[int, str]:
@@ -170,7 +170,7 @@ class Reach:
 
 
 def _owners_of_a_lone_object() -> int:
-    """Its holder, the two lists of ``_sift``, and the call."""
+    """Measures the reference count that ``_unseen`` sees for an object with one owner."""
     holder = [[0]]
     objects = list(holder)
     chosen = list(objects)

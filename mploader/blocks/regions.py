@@ -42,11 +42,16 @@ class Encoded(Protocol):
     def join(cls, parts: Sequence[Self]) -> Encoded: ...
 
     def reader(self, windows: np.ndarray, needed: np.ndarray, offsets: np.ndarray) -> Reader:
-        """Each of ``windows`` goes that far after the origin. Only its ``needed`` part matters."""
+        """Returns a function that decodes each of ``windows`` to its offset in a vector.
+
+        Only the ``needed`` part of each window has to be right.
+        """
 
 
 class Regions(Virtual):
-    """``sources`` is a ``Picked``, a list of arrays, or ``Encoded``.
+    """A lazy column of windows cut from images, each of which may also be resized.
+
+    ``sources`` is a ``Picked``, a list of arrays, or ``Encoded`` files.
 
     ``cuts`` is the table that ``resampling`` describes, and ``method`` is None until a resize.
     ``depth`` is the shape after height and width.
@@ -67,7 +72,7 @@ class Regions(Virtual):
 
     @classmethod
     def of(cls, column: Column) -> Regions | None:
-        """None unless the rows are single images, of one dtype and depth."""
+        """Wraps a column of single images with one dtype and depth, or else returns None."""
         if isinstance(column, Regions):
             return column
         if (shape := columns.row_shape(column)) is None:
@@ -119,7 +124,7 @@ class Regions(Virtual):
         return cls(joined, cuts, first.depth, first.dtype, first.method)
 
     def crop(self, top: PerImage, left: PerImage, height: PerImage, width: PerImage) -> Regions:
-        """The window must lie inside the image."""
+        """Keeps a window of each image. The window must lie inside the image."""
         cuts = self.cuts.copy()
         window = cuts[:, KEPT if self.method else WINDOW]
         window[:, 0] += top
@@ -154,7 +159,7 @@ class Regions(Virtual):
         return columns.bounds_of(self.sizes.prod(axis=1) * math.prod(self.depth))
 
     def renderer(self) -> Renderer:
-        """What is common to all the rows is worked out once, here."""
+        """Returns a function that computes a range of the rows into a vector."""
         if not isinstance(self.sources, list | Picked):
             return self._decoder()
         if self.method and resampling.kernel_suits(self.dtype, self.depth, self.method):
@@ -208,7 +213,7 @@ class Regions(Virtual):
         return decode_and_resize
 
     def _table(self) -> np.ndarray:
-        """The cuts, after where each source lies in memory."""
+        """Returns the kernel's table: each source's address and strides, and then its cuts."""
         table = np.zeros((len(self), 14), np.int64)
         table[:, 4:], sources = self.cuts, self.sources
         layout = table[:, : 3 + len(self.depth)]

@@ -85,7 +85,7 @@ def by_library(image: np.ndarray, cut: list[int], method: str | None, out: np.nd
 
 
 def resized(image: np.ndarray, height: int, width: int, method: str) -> np.ndarray:
-    """One image of any dtype and depth."""
+    """Resizes one image of any dtype and number of channels, with NumPy, Pillow or OpenCV."""
     if method in ("nearest", "pilnearest"):
         for axis, size in enumerate((height, width)):
             image = image.take(_nearest(image.shape[axis], size, method == "pilnearest"), axis)

@@ -50,7 +50,7 @@ _hooks = contextlib.ExitStack()
 
 
 def current() -> Twisters:
-    """What this thread's global draws come from."""
+    """Returns the generators that this thread's global draws come from."""
     return _thread.own or twisters.SHARED
 
 
@@ -173,7 +173,11 @@ _BUILT_IN = (
 
 @functools.cache
 def _python_definitions() -> list[tuple[ctypes.c_void_p, _Definition]] | None:
-    """Where each built-in has its definition, and one that calls the generator itself."""
+    """Finds where each built-in points to its C function, and makes a replacement for that.
+
+    The replacement calls the generator object, which can then choose by thread. None means that the
+    layout is unknown.
+    """
     found: list[tuple[ctypes.c_void_p, _Definition]] = []
     for function, flags, call in _BUILT_IN:
         slot, owner = (ctypes.c_void_p * 2).from_address(id(function) + object.__basicsize__)
@@ -255,7 +259,7 @@ def _pairs(own: Twisters) -> list[tuple[memoryview, ...]]:
 
 
 def _set_numpy_lock(lock: _SwappingLock | None) -> None:
-    """None is its bit generator's own."""
+    """Replaces the lock of NumPy's global generator. None puts the real one back."""
     _, offset = _numpy_places() or (0, 0)
     new = ctypes.py_object(lock or twisters.numpy._bit_generator.lock)
     slot = ctypes.c_void_p.from_address(id(twisters.numpy) + offset)

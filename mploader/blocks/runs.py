@@ -10,7 +10,7 @@ _WORTH_A_KERNEL = 1 << 14  # items
 
 
 def are_equal(numbers: np.ndarray) -> bool:
-    """Far quicker than NumPy on a short vector, which counts when there are hundreds of columns."""
+    """Whether all the numbers are the same. On a short vector this is far quicker than NumPy."""
     raw = numbers.tobytes()
     return raw[numbers.itemsize :] == raw[: -numbers.itemsize]
 

@@ -52,7 +52,7 @@ class _Saved:
 
 @contextlib.contextmanager
 def _borrowed() -> Iterator[Twisters]:
-    """This thread's global generators, to seed. On leaving, they are as they were."""
+    """Gives this thread's global generators, to be seeded, and restores them on leaving."""
     with routing.apart() as own:
         saved = _Saved(own)
         try:
@@ -63,7 +63,7 @@ def _borrowed() -> Iterator[Twisters]:
 
 
 def states() -> object:
-    """It differs once any of this thread's global generators has been drawn from."""
+    """Returns a value that differs once this thread has drawn from any global generator."""
     own = routing.current()
     generator, bits = own.torch, own.numpy._bit_generator
     torch = generator and bytes(twisters.torch_view(generator) or generator.get_state().numpy())

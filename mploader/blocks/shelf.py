@@ -1,4 +1,4 @@
-"""Numbered rows in an arena, where every process can add some and read all.
+"""Stores cached rows by number in shared memory, where every process can add some and read all.
 
 A row's record is the offset of its layout, the shapes of its values, and then their bytes. It is
 written first and entered in the index afterwards, with one store, so it is whole or it is absent.
@@ -30,7 +30,7 @@ Columns = dict[str, Column]
 
 
 class _Entry(NamedTuple):
-    """A column's part of a layout."""
+    """Describes how one column is stored. A row's layout is a tuple of these."""
 
     name: str
     form: str  # "array", or else "text" or "pickle" in a vector of bytes
@@ -39,11 +39,11 @@ class _Entry(NamedTuple):
 
 
 class _Views(list[np.ndarray]):
-    """Heavy rows, which may be the arena's own memory. ``_lent`` makes a column of them."""
+    """Large rows that may be views of the shared memory. ``_lent`` makes a safe column of them."""
 
 
 class Shelf:
-    """Room for the rows numbered below ``count``, or for as many as could ever fit."""
+    """A store for the rows numbered below ``count``, or for as many as fit in the ``arena``."""
 
     def __init__(self, arena: Arena, count: int, key: object = None) -> None:
         """In an arena that ranks share, those that give the same ``key`` share the shelf.
@@ -85,13 +85,14 @@ class Shelf:
         return self._covered == self.count and all(piece.all() for piece in self._scanned())
 
     def _scanned(self) -> Iterator[np.ndarray]:
-        """The index in pieces. A look through the mapping would take a page for each unused one."""
+        """Reads the index in pieces. Reading it through the mapping would allocate unused pages."""
         for first in range(0, self._covered, _SCANNED_ROWS):
             count = min(self._covered - first, _SCANNED_ROWS)
             data = self.arena.read((self._start + first) * ALIGNMENT, count * ALIGNMENT)
             yield np.frombuffer(data, np.int64)
 
     def find(self, numbers: np.ndarray) -> np.ndarray:
+        """Returns each row's place in the store, or ``ABSENT`` or ``DROPPED``."""
         if self._covered == self.count:
             return self._index[numbers]
         places, inside = np.zeros(len(numbers), np.int64), numbers < self._covered
@@ -128,7 +129,7 @@ class Shelf:
         return (offset + bounds[: count if written else 0]) // ALIGNMENT
 
     def _place_of(self, layout: tuple[_Entry, ...]) -> int:
-        """Each process writes its own copy of a layout, so that none waits for another."""
+        """Returns the offset of a layout. Each process writes its own copy, so that none waits."""
         if layout not in self._written:
             pickled = pickle.dumps([(e.name, e.form, e.dtype.str, e.rank) for e in layout])
             offset = self.arena.claim(len(pickled))
@@ -180,7 +181,7 @@ class Shelf:
         return rows
 
     def _table(self, dtype: np.dtype, shape: tuple[int, ...]) -> Table:
-        """The arena as a row of this shape at every word, each overlapping the next."""
+        """Views the arena as a table with a row of this shape at every word. The rows overlap."""
         if (table := self._tables.get((dtype, shape))) is None:
             if len(self._tables) > _MOST_TABLES:
                 self._tables = {}
@@ -253,7 +254,7 @@ def _scatter(values: np.ndarray, sizes: np.ndarray, out: np.ndarray, starts: np.
 
 
 def _lent(column: Column) -> Column:
-    """Pictures are described, which copies nothing yet, and other views are copied."""
+    """Makes a column that cannot write to the store: images become lazy, and other views copies."""
     if not isinstance(column, _Views):
         return column
     views = list(column)

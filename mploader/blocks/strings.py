@@ -82,7 +82,7 @@ class Strings(Virtual):
     def packed(
         cls, data: np.ndarray, bounds: np.ndarray, shapes: np.ndarray | None = None
     ) -> Strings:
-        """From strings that lie end to end between ``bounds``."""
+        """Makes a column of strings that lie end to end in ``data``, between ``bounds``."""
         return cls(data, spans_of(bounds), shapes)
 
     @classmethod
@@ -132,7 +132,7 @@ class Strings(Virtual):
         return self.pick(columns.spans(bounds[selection], np.diff(bounds)[selection]), shapes)
 
     def compact(self) -> Strings:
-        """The same, with the strings end to end and nothing else in ``data``."""
+        """Returns a copy whose ``data`` holds these strings end to end, and nothing else."""
         lengths = self.lengths()
         data = joined_runs(self.data, self.spans[:, 0], lengths)
         return Strings.packed(data, bounds_of(lengths), self.shapes)
@@ -164,7 +164,7 @@ class Strings(Virtual):
         return self._widened() if many else iter(self.rows())
 
     def _widened(self) -> Iterator[np.ndarray]:
-        """What ``text_array`` gives for each row, with no Python object for each string."""
+        """Yields each row as ``text_array`` would make it, without an object for each string."""
         from mploader.kernels import strings as kernels
 
         data, spans, bounds = frozen(self.data), frozen(self.spans), self.bounds()

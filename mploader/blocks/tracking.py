@@ -25,7 +25,10 @@ def _salt(text: bytes) -> int:
 
 
 class Tracked:
-    """The generators of ``functions``. Search before a fork, since that writes to every page."""
+    """Finds the generators that ``functions`` hold or name, and seeds them for each row.
+
+    Call ``search`` before a fork: it touches every object, so each worker would copy them all.
+    """
 
     def __init__(self, functions: object, late: frozenset[str] = frozenset()) -> None:
         self._functions, self._searched = functions, False
@@ -55,7 +58,7 @@ class Tracked:
             self._late, self._searched = frozenset(late.values()), True
 
     def run(self, rows: Callable[[], T]) -> T:
-        """``rows()``, and again if it made a generator, which was too late to be seeded."""
+        """Calls ``rows``, and repeats the call if it made a generator too late to be seeded."""
         with generators.turn_at(id(self)):
             fresh: dict[str, Any] = {}
             for _ in range(_MOST_TRIES):
@@ -102,7 +105,7 @@ class Tracked:
     def seeded_rows(
         self, seeds: np.ndarray, label: Callable[[], str]
     ) -> Iterator[Iterator[object]]:
-        """``seeding.seeded_rows``, for these generators as well as the global ones."""
+        """Works as ``seeding.seeded_rows`` does, and seeds the functions' own generators too."""
         with seeding.seeded_rows(seeds) as steps:
             if not self._salted and not watching.is_watched():
                 yield steps

@@ -31,13 +31,13 @@ def view(address: int, size: int) -> memoryview:
 
 @functools.lru_cache(64)  # which also keeps the generator alive
 def words_of(bits: np.random.MT19937) -> memoryview:
-    """A ``TWISTER``. It may be used if ``global_views`` gives any."""
+    """Returns a view of the generator's ``TWISTER``. Use it only if ``global_views`` gives any."""
     return view(bits.ctypes.state_address, TWISTER.size)
 
 
 @functools.cache
 def global_views() -> tuple[memoryview, memoryview] | None:
-    """Python's ``TWISTER``, and NumPy's ``SPARE``."""
+    """Returns views of Python's ``TWISTER`` and NumPy's ``SPARE``, or None for unknown layouts."""
     probe, place = random.Random(0), _spare_offset()
     *words, position = probe.getstate()[1]
     known: Any = (bits := np.random.MT19937(0)).state["state"]
@@ -61,7 +61,7 @@ def _spare_offset() -> int:
 
 
 def torch_view(generator: Any) -> memoryview | None:
-    """A CPU generator's ``TORCH_HEAD``, its words, and its spare deviates."""
+    """Returns a view of a CPU generator's ``TORCH_HEAD``, words and spare deviates, or None."""
     kind: Any = type(generator)
     offset = _torch_offset(kind)
     size = TORCH_HEAD.size + TWISTER.size - 4 + _TORCH_TAIL_BYTES
@@ -95,7 +95,7 @@ class Twisters:
 
     @property
     def torch(self) -> Any:
-        """None until torch is imported."""
+        """Torch's generator, or None until torch is imported."""
         if self._torch is None:
             default = getattr(sys.modules.get("torch"), "default_generator", None)
             self._torch = default if self is SHARED or default is None else type(default)()
@@ -103,7 +103,7 @@ class Twisters:
 
     @property
     def views(self) -> tuple[memoryview, memoryview] | None:
-        """As ``global_views``."""
+        """The views that ``global_views`` describes, but of these generators."""
         found = global_views()
         return found if self is SHARED or not found else self._own_views
 

@@ -24,6 +24,8 @@ def undecoded(decode: Decode, rows: np.ndarray, dtypes: Dtypes) -> dict[str, Col
 
 
 class Undecoded(Virtual):
+    """One column of records not yet decoded. Decoding it decodes its ``siblings`` too."""
+
     def __init__(
         self,
         decode: Decode,

@@ -57,7 +57,7 @@ def _items(value: Sequence[object]) -> Iterator[object]:
 
 
 def _of_items(items: list[Any], array: np.ndarray, value: object) -> np.ndarray:
-    """``array`` is what NumPy made of ``value``, whose innermost ``items`` are these."""
+    """Checks and corrects ``array``, which NumPy made of ``value``, against the flat ``items``."""
     kinds = set(map(type, items))
 
     def are_all(kind: type) -> bool:
@@ -112,7 +112,7 @@ def mixes_signs(dtypes: Sequence[np.dtype]) -> bool:
 
 
 def common_dtype(arrays: Sequence[np.ndarray]) -> np.dtype:
-    """NumPy's, but one that holds every value. ``BadRow`` numbers an array that prevents it."""
+    """Returns a dtype that holds every value of these arrays exactly, or raises ``BadRow``."""
     if len(dtypes := {array.dtype for array in arrays}) == 1:
         return dtypes.pop()
     typed = list({array.dtype for array in arrays if not is_untyped(array)} or dtypes)

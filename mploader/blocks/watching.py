@@ -45,7 +45,7 @@ def note_draw(label: str | None = None) -> None:
 def watched_steps(
     steps: Iterable[object], states: Callable[[], object], label: str | None
 ) -> Iterator[Iterator[None]]:
-    """``steps``, each of which seeds generators. It is a draw if their ``states`` then change."""
+    """Wraps ``steps`` that each seed generators, and notes a draw if their ``states`` change."""
     seeded: list[object] = []
 
     def check() -> None:

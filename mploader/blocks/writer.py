@@ -21,7 +21,7 @@ _NUMBERS = {bool, int, float, complex, *(np.dtype(code).type for code in "?bhilq
 
 
 def as_value(value: object) -> Any:
-    """A row's value that shares no memory with ``value``, whose owner may reuse it."""
+    """Copies a row's value, since the code that returned it may reuse its memory."""
     if isinstance(value, str):
         return str(value)
     if isinstance(value, Mapping):
@@ -34,7 +34,7 @@ def _as_field(value: object) -> Any:
 
 
 def _converter(kind: Any) -> Callable[[Any], np.ndarray]:
-    """``as_array``, or for torch's tensors the method that it would end in."""
+    """Returns the function that makes an array of such a value. For a tensor, it is ``numpy``."""
     tensor: Any = getattr(sys.modules.get("torch"), "Tensor", None)
     return kind.numpy if kind is tensor else as_array
 
@@ -135,7 +135,7 @@ class ColumnWriter:
 
 
 class RowWriter:
-    """A ``ColumnWriter`` for each value of a row. ``width`` is their number, if it is known.
+    """Builds a column from each value of the rows. ``width`` is their number, if it is known.
 
     A row of one of the types ``several`` is a value for each column. Any other is a single value.
     """

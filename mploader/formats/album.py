@@ -19,7 +19,10 @@ from mploader.formats.pictures import MAX_PIXELS, Picture
 
 
 class Album:
-    """A ``regions.Encoded``. ``found`` is the survey of ``files``.
+    """Image files whose headers have been read, and which are decoded only when they are needed.
+
+    ``found`` has a row for each of ``files`` from ``jpeg_baseline.survey``: its size, its address
+    and its length. ``origins`` name the files in errors.
 
     Each file that is not for our kernels has one of ``pictures``, and the others have None.
     """
@@ -45,7 +48,7 @@ class Album:
         apply_exif: bool = False,
         index: ScanIndex | None = None,
     ) -> Album:
-        """Our JPEG kernels are slow to load, so they are used only with an ``index``."""
+        """Reads the files' headers. Our JPEG kernels load slowly, so they need an ``index`` too."""
         depth = (3,) if mode == "RGB" else ()
         found = jpeg_baseline.survey(files, math.prod(depth) * (index is not None))
         pictures: list[Picture | None] = [None] * len(files)

@@ -1,4 +1,8 @@
-"""Files that hold their pixels as they are: 24-bit BMP, and binary PPM and PGM of 8 bits."""
+"""Reads files that hold their pixels as they are: 24-bit BMP, and 8-bit binary PPM and PGM.
+
+Pillow takes five to ten times as long on a small one. OpenCV cannot read a header alone, and gives
+other pixels than Pillow for some files, so it would need these checks anyway.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ class Frame(NamedTuple):
 
 
 def read_frame(data: memoryview) -> Frame | None:
-    """The header of such a file, if it is whole. None for anything else."""
+    """Reads the header of such a file, or returns None if it is cut short or of another kind."""
     frame = _pnm_frame(data) or _bmp_frame(data)
     return frame if frame and frame.start + frame.height * frame.row_bytes <= len(data) else None
 
@@ -53,7 +57,7 @@ def _bmp_frame(data: memoryview) -> Frame | None:
 
 
 def decode(data: memoryview, frame: Frame, mode: str) -> np.ndarray | None:
-    """The pixels in a ``Picture``'s mode, or None. They may be a view of ``data``."""
+    """Returns the pixels in ``mode``, perhaps as a view of ``data``. None leaves it to Pillow."""
     height, width, channels, start, row_bytes, is_bgr, is_bottom_up = frame
     pixels = np.ndarray((height, width, channels), np.uint8, data, start, (row_bytes, channels, 1))
     if channels == 1 and mode != "RGB":

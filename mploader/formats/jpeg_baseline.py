@@ -24,7 +24,10 @@ _KEPT_STREAM_BYTES = 16 << 20
 
 
 def survey(files: Sequence[np.ndarray], channels: int = 3) -> np.ndarray:
-    """A row for each of these byte vectors. Its height is 0 unless we can give it ``channels``."""
+    """Reads each file's header into a row of a table whose columns are named above.
+
+    The height is 0 for a file that our kernels cannot decode to that many ``channels``.
+    """
     found = np.zeros((len(files), 6), np.int64)
     if channels and any(len(file) and file[0] == 0xFF for file in files):  # or nothing is loaded
         found[:, ADDRESS], found[:, LENGTH] = [*map(bulk.address, files)], [*map(len, files)]
@@ -41,7 +44,7 @@ def decoder(
     channels: int,
     index: ScanIndex | None,
 ) -> Callable[[int, int, np.ndarray, int], int]:
-    """A ``regions.Reader`` of these files, whose survey is ``found``.
+    """Returns a function that decodes a range of these files. ``survey`` gave ``found``.
 
     It stops at a file that is unusual or damaged, and returns its number, or else ``stop``. That
     never depends on the window: only a sound file is ever indexed, and one that is not indexed is

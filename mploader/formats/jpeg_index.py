@@ -29,7 +29,9 @@ _ENTRY = struct.Struct("=16sqq")  # the hash, the next entry's offset, and how m
 
 
 class ScanIndex:
-    """It takes nothing until it is opened, and is shared with the workers that start after that.
+    """Remembers positions inside JPEG files, so that a crop can be decoded from the nearest one.
+
+    It takes no memory until it is opened, and is shared with the workers that start after that.
 
     The ranks on a machine share one. Any other copy of it starts empty.
     """
@@ -40,13 +42,13 @@ class ScanIndex:
         self._tried, self._start, self._heads = False, 0, 0
 
     def expect(self, images: int) -> None:
-        """Open it, unless it may have been made for one image, or this process soon ends."""
+        """Opens the index at the second image, unless this process is a short-lived worker."""
         self._images += images
         if self._images > 1 and self._owner == os.getpid():
             self.open()
 
     def open(self) -> None:
-        """It stays empty if the system refuses the memory."""
+        """Takes the shared memory. The index stays empty if the system refuses it."""
         if self._tried:
             return
         self._tried, job, budget = True, ranks.job(), self._budget

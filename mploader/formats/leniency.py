@@ -22,6 +22,7 @@ class _ForOthersOnly:
 
 
 def strictly(function: Callable[..., T], *arguments: object) -> T:
+    """Calls ``function`` with Pillow refusing damaged files, whatever the user has set."""
     settings: Any = sys.modules.get("PIL.ImageFile")
     if not getattr(settings, "LOAD_TRUNCATED_IMAGES", False):
         return function(*arguments)

@@ -125,7 +125,7 @@ class _Unpickler(_Base):  # type: ignore[misc]
             raise ValueError(f"it unfolds to over {_MOST_GAIN} times its size, which is the limit")
 
     def plain(self, value: Any, depth: int = 0) -> object:
-        """With arrays for their stand-ins. A value that is referred to twice counts twice."""
+        """Replaces stand-ins by arrays, and checks the size. A value used twice counts twice."""
         if depth > MAX_DEPTH:
             raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
         value = value.array if isinstance(value, _Array) else value
@@ -139,7 +139,10 @@ class _Unpickler(_Base):  # type: ignore[misc]
 
 
 def load_plain(file: BinaryIO, encoding: str) -> Any:
-    """Tuples become lists. ``encoding`` is for Python 2's strings. Any fault is a ValueError."""
+    """Reads a pickle of plain data, with lists for tuples. Any fault in it is a ``ValueError``.
+
+    ``encoding`` is for Python 2's strings.
+    """
     unpickler = _Unpickler(file, encoding)
     try:
         return unpickler.plain(unpickler.load())

@@ -69,7 +69,10 @@ class Picture:
         return self._turn is not None
 
     def pixels(self, rows: int | None = None) -> np.ndarray:
-        """Those of the first ``rows`` at least, not to be written. "stored" may give any dtype."""
+        """Decodes the image, or at least its first ``rows``. The result must not be written to.
+
+        It is uint8, unless the mode is "stored".
+        """
         frame, stored = self._frame, None
         if isinstance(frame, png.Frame):
             rows = frame.height if self._turn or not rows else rows
@@ -128,7 +131,7 @@ class Picture:
 
 @functools.cache
 def _pillow() -> tuple[ModuleType, list[str]]:
-    """With those of our formats that it was built for."""
+    """Returns Pillow's module, and those of our formats that it was built to read."""
     (pillow := require("PIL.Image", "vision")).init()
     return pillow, [name for name in _FORMATS if name in pillow.OPEN]
 
@@ -141,6 +144,7 @@ def _check_size(height: int, width: int) -> None:
 
 
 def _guarded(function: Callable[..., T], *arguments: object) -> T:
+    """Calls a decoder strictly, and turns whatever it raises into a ``ValueError``."""
     try:
         return leniency.strictly(function, *arguments)
     except (ImportError, MemoryError):

@@ -27,7 +27,7 @@ class Frame(NamedTuple):
 
 
 def read_frame(data: memoryview) -> Frame | None:
-    """The header of such a file. None for anything else."""
+    """Reads the header of such a file, or returns None for any other kind."""
     if len(data) < _HEADER.size or data[: len(_START)] != _START:
         return None
     _, width, height, bits, colour, methods = _HEADER.unpack_from(data)
@@ -39,7 +39,10 @@ def read_frame(data: memoryview) -> Frame | None:
 
 
 def decode(data: memoryview, frame: Frame, mode: str, rows: int) -> np.ndarray | None:
-    """The first ``rows`` in a ``Picture``'s mode, or None. All the pixels' checksum is checked."""
+    """Decodes the first ``rows`` in ``mode``, or returns None to leave the file to Pillow.
+
+    The checksum of all the pixels is checked, however few rows are wanted.
+    """
     (height, width, colour), channels = frame, _CHANNELS[frame.colour]
     if mode == "L" and colour not in (_GREY, _GREY_ALPHA):
         return None

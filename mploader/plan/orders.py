@@ -24,13 +24,15 @@ _MOST_KEPT_BYTES = 64 << 20
 
 
 class Order:
+    """Says which row is at each of ``length`` positions, in each epoch."""
+
     length: int
 
     @abstractmethod
     def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray: ...
 
     def unsharded(self, positions: np.ndarray) -> np.ndarray:
-        """The positions before any sharding, which are different on every rank."""
+        """Returns the positions as they were before any sharding, so different on every rank."""
         return positions
 
 
@@ -95,7 +97,10 @@ def share_length(rows: int, place: Place, remainder: str) -> int:
 
 
 class Share(Strided):
-    """A rank's turns at the rows from ``first`` on. Unless it ``wraps``, it runs past them."""
+    """One rank's shard: its turns at the rows from ``first`` on.
+
+    If it ``wraps``, padding starts again at the first row. Otherwise it runs past the last.
+    """
 
     def __init__(self, rows: int, place: Place, remainder: str, first: int = 0, wraps: bool = True):
         length = share_length(rows if rows == ENDLESS else rows - first, place, remainder)
@@ -182,7 +187,7 @@ def permutation(length: int, seed: OrderSeed) -> Order:
 
 
 class Stretches(Order):
-    """Each stretch of ``size`` rows in turn, in a new order every epoch."""
+    """Shuffles the rows within each stretch of ``size``, and keeps the stretches in order."""
 
     def __init__(self, length: int, size: int, seed: OrderSeed) -> None:
         self.length, self.size = length, size

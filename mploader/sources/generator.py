@@ -35,7 +35,7 @@ _INDEX = "index"
 
 
 class _Indices(Source):
-    """The row numbers themselves. The user's object is then indexed as a function is mapped."""
+    """A source of row numbers. ``_Lookup`` then indexes the user's object with each."""
 
     columns = (_INDEX,)
 
@@ -57,6 +57,8 @@ class _Indices(Source):
 
 
 class _Lookup(PythonFunctions):
+    """The step that turns a row number into the user's row."""
+
     def __init__(self, source: Any, check: RowCheck | None, width: int) -> None:
         def __getitem__(index: int) -> object:
             return check and check(source[index])
@@ -251,7 +253,7 @@ class GeneratorDataset(RootDataset):
 
 
 class _Next:
-    """An iterator that has begun. Its own ``__iter__`` might start it once more."""
+    """Wraps an iterator that has begun, so that its own ``__iter__`` cannot start it again."""
 
     def __init__(self, rows: Iterator[object]) -> None:
         self._rows = rows
@@ -270,7 +272,10 @@ class _Rewinds:
         self._had_rows = False
 
     def checked(self, source: Iterator[object]) -> Iterator[object]:
-        """Not a generator, which could not go on after a bad row."""
+        """Passes the rows on, and raises if there are none although an earlier epoch had some.
+
+        This is not a generator, because one could not go on after a bad row.
+        """
         empty = True
 
         def seen(item: object) -> object:

@@ -19,7 +19,7 @@ from mploader.plan.source import Reader, Source
 
 
 class MemorySource(Source):
-    """Columns that are arrays, or rows that differ in shape. Short ones are packed."""
+    """A source of columns in memory. Each is an array, or rows that differ in shape."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = {name: _column(name, value) for name, value in values.items()}
@@ -61,7 +61,7 @@ class MemorySource(Source):
 
 
 def _is_writable(array: Any) -> bool:
-    """A read-only array may show a writable one or a file. Only ``bytes`` never change."""
+    """Whether an array's values can change. Even a read-only one's can, unless it is ``bytes``."""
     if not isinstance(array, np.ndarray):
         return False
     while isinstance(array.base, np.ndarray):
@@ -70,7 +70,10 @@ def _is_writable(array: Any) -> bool:
 
 
 def _has_gaps(value: Any) -> bool:
-    """A masked array would lose its mask, and integers of Arrow or pandas would become floats."""
+    """Whether a column has missing values that an array would turn into numbers.
+
+    A masked array would lose its mask, and integers of Arrow or pandas would become floats.
+    """
     if isinstance(value, np.ndarray):
         return type(value).__module__.startswith("numpy.ma") and bool(np.ma.is_masked(value))
     if getattr(value, "null_count", 0) and hasattr(value, "type"):
