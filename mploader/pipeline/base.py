@@ -23,7 +23,7 @@ from mploader.pipeline.iterators import DictIterator, TupleIterator
 from mploader.pipeline.loops import Loops
 from mploader.pipeline.sampling import sampled
 from mploader.pipeline.state import Identity, Position
-from mploader.pipeline.steps import Step
+from mploader.pipeline.steps import CHANGE_THE_COUNT, Step
 from mploader.plan import build, sampler_epochs
 from mploader.plan.bad_samples import BadSamples
 from mploader.plan.base import ENDLESS, Context, Node, OrderSeed, Rows, Stream
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from mploader.pipeline.dataset import Dataset
 
 _ESTIMATE_ROWS = 100
-_CHANGE_THE_COUNT = ("Filter", "FlatMap", "BucketBatchByLength")  # by looking at the data
 
 
 class Pipeline:
@@ -194,7 +193,7 @@ class Pipeline:
         if self._repeat_count == -1:
             return
         name = self._step.name
-        if name in _CHANGE_THE_COUNT and any(place.world > 1 for place in self._places()):
+        if name in CHANGE_THE_COUNT and any(place.world > 1 for place in self._places()):
             problem = (
                 f"{name} comes after sharding, so ranks may take different numbers of steps and "
                 "hang. Call shard() after it, or fix the steps with repeat().take(steps)"

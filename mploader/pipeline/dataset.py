@@ -263,7 +263,7 @@ class Dataset(
             context = context.deciding_rows()
             child, seed = self._plan(context), context.operator_seed()
 
-            def expand(row: Block, epoch: int) -> Iterator[Block]:
+            def expand(row: Block, epoch: int, skipped: int) -> Iterator[Block]:
                 key = int(row.keys[0])
                 try:
                     with PrivateRandomness(mix(seed, key)):
@@ -277,7 +277,9 @@ class Dataset(
                     own = Context(mix(seed, key), context.order.salted(int(row.origins[0])))
                     own = own.but(in_order=context.in_order or context.choice is not None)
                     inline = dataclasses.replace(config.current(), executor="inline")
-                    with closing(Session(inner._plan(own), own.origins, inline)) as session:
+                    rows = inner._plan(own)
+                    rows = build.window(rows, skipped, None) if skipped else rows
+                    with closing(Session(rows, own.origins, inline)) as session:
                         yield from session.blocks(epoch)
                 except Exception as error:
                     blame(error, name_of(func), row.origins[0], "flat_map")

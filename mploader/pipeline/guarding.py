@@ -9,8 +9,9 @@ from mploader import ranks
 from mploader.blocks.block import ROW_MASK
 from mploader.plan import build
 from mploader.plan.bad_samples import BadSample, Log
-from mploader.plan.base import Context, Origins, Rows
+from mploader.plan.base import Context, Origins, Rows, Stream
 from mploader.plan.guarding import Guard
+from mploader.plan.resuming import Traced
 from mploader.plan.tolerance import Fault, Policy
 from mploader.samplers import DistributedSampler
 
@@ -41,6 +42,8 @@ def guarded(pipeline: Pipeline, context: Context, plan: Rows, start: Position | 
     """``plan`` as it is to run, from its beginning or from ``start``."""
     delivered, anchor = (start.delivered, start.anchor) if start else (0, None)
     if (policy := policy_of(pipeline, context.probing)) is None:
+        if isinstance(plan, Stream) and not context.probing:
+            return Traced(plan, delivered, start.stream if start else None)
         return build.window(plan, delivered, None) if start else plan
     log = None if context.probing else pipeline._epochs.bad_samples
     report = functools.partial(_report, log, context.origins, policy)

@@ -14,6 +14,7 @@ from mploader import checks
 from mploader.plan.base import Stream
 from mploader.plan.progress import Progress
 from mploader.plan.refilling import Anchor, Tracked, Trail
+from mploader.plan.resuming import State, Traced
 
 STATE_VERSION = 1
 _VERSION_KEY = "mploader_state"
@@ -32,6 +33,15 @@ class Position:
     base: Progress | None = None
     trail: Trail = dataclasses.field(default_factory=Trail, compare=False)
     first_rules: bool = False  # the epoch was begun by version 0.1: see ``Context``
+    loaded: tuple[int, State] = 0, None  # the streams' state that was loaded, and its ``delivered``
+    traced: Traced | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def stream(self) -> State:
+        """What the streams need to go on from here, or None if they must be replayed."""
+        if self.loaded[0] == self.delivered:
+            return self.loaded[1]
+        return self.traced.state(self.delivered, self.epoch) if self.traced else None
 
     @property
     def anchor(self) -> Anchor | None:
@@ -46,6 +56,7 @@ class Position:
         """Be told of the rows that ``root`` skips in its next epoch."""
         if isinstance(root, Tracked):
             root.trail = self.trail
+        self.traced = root if isinstance(root, Traced) else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +70,7 @@ class Identity:
     skips: bool = False  # bad samples
     files: list[str] = dataclasses.field(default_factory=list)  # each source's names and sizes
     corrected: str | None = None  # why version 0.1 gave this pipeline wrong rows, if it did
+    ranks_alike: bool = True  # each rank's streams keep and hold rows of the same numbers
 
 
 def step_text(name: str, arguments: Mapping[str, Any]) -> str:
@@ -74,6 +86,8 @@ def save(position: Position, identity: Identity, progress: Progress | None) -> d
     parts |= {name: copy.copy(getattr(identity, name)) for name in _IDENTITY}
     parts |= {"progress": None, "skipped": list(anchor)} if anchor else {"progress": progress}
     parts |= {"files": list(identity.files), "first_rules": position.first_rules}
+    if (stream := position.stream) is not None:  # as text, which any checkpoint keeps whole
+        parts["streams"] = json.dumps([position.delivered, stream], separators=(",", ":"))
     return {_VERSION_KEY: STATE_VERSION, **parts}
 
 
@@ -123,7 +137,11 @@ def load(state: Any, here: Identity, own_seed: int | None, elastic: bool) -> Pos
             raise ValueError(
                 f"the state counts batches of {saved.batch_sizes}, but these are {here.batch_sizes}"
             )
-        return Position(epoch, seed, delivered, base, Trail(anchor), first_rules)
+        position = Position(epoch, seed, delivered, base, Trail(anchor), first_rules)
+        same_streams = saved.rank == here.rank or (seed == state["seed"] and here.ranks_alike)
+        if "streams" in state and same_streams:
+            position.loaded = tuple(json.loads(state["streams"]))
+        return position
     if progress is None or not elastic:
         raise ValueError(
             f"the state is from the middle of an epoch on {saved.world} rank(s), and there are now "

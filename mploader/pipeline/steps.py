@@ -12,6 +12,8 @@ from mploader import declared
 ROW_WISE = frozenset({"Cache", "Map", "Project", "Rename", "SyncWait"})
 # What becomes of a row does not depend on its position.
 ORDER_FREE = ROW_WISE | {"Concat", "Filter", "FlatMap", "Shuffle", "Split"}
+# How many rows come out depends on their values.
+CHANGE_THE_COUNT = frozenset({"BucketBatchByLength", "Filter", "FlatMap"})
 
 
 @dataclasses.dataclass(frozen=True)

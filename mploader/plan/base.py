@@ -6,12 +6,13 @@ import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from mploader.blocks.block import ROW_BITS, ROW_MASK, Block
 from mploader.blocks.draws import mix
+from mploader.plan.rest import Forgotten, Rest, Trace
 
 ENDLESS = 1 << 62  # the length of what repeats for ever
 STAND_IN = 1 << 62  # added to the origin of a row that only holds a bad sample's place
@@ -65,6 +66,13 @@ class Stream(Plan):
 
     counted: int | None = None  # set by whoever has read it to the end
 
+    # For ``plan.resuming``. A resumed stream gives the rows ``wanted``, and is ``given`` some.
+    keeps_state = False
+    is_traced = False
+    wanted = given = Rest()
+    own_state: Any = None
+    traces: dict[int, Trace]  # by epoch
+
     @abstractmethod
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
         """Blocks that are not empty."""
@@ -81,8 +89,60 @@ class Stream(Plan):
     def length(self) -> int | None:
         return self.predicted_length() if self.counted is None else self.counted
 
+    @property
+    def kind(self) -> str:
+        """Streams of one kind can take each other's states."""
+        return type(self).__name__
+
+    def needs(self, wanted: Rest, epoch: int) -> Needs:
+        """What it takes to give the rows ``wanted``. By default, the same rows of each child."""
+        return Needs(None, [(child, wanted, epoch) for child in self.children])  # type: ignore[misc]
+
+    def resumed(self, wanted: Rest, own_state: Any, rests: list[Rest], resume: Resume) -> Stream:
+        """A copy that gives the rows ``wanted``, from what ``needs`` said."""
+        inputs = [resume(n, child) for n, child in enumerate(self.children[: len(rests)])]  # type: ignore[arg-type]
+        twin: Stream = self.with_children([*inputs, *self.children[len(rests) :]])
+        twin.wanted, twin.given, twin.own_state = wanted, rests[0], own_state
+        return twin
+
+    def tracing(self) -> Stream:
+        """This stream, changed so that it notes what ``needs`` must know."""
+        self.is_traced = True
+        return self
+
+    def new_trace(self, epoch: int) -> Trace | None:
+        if not self.is_traced:
+            return None
+        trace = self.traces[epoch] = Trace()
+        return trace
+
+    def trace_of(self, epoch: int) -> Trace:
+        if epoch not in self.traces:
+            raise Forgotten
+        return self.traces[epoch]
+
+    def forget(self, wanted: Rest, epoch: int) -> None:
+        """Nobody will ask what other rows than these need."""
+        if trace := self.traces.get(epoch):
+            trace.rows.keep(wanted)
+            trace.reached.keep(wanted)
+
+    def forget_epoch(self, epoch: int) -> None:
+        self.traces.pop(epoch, None)
+        for child in self.children:
+            if isinstance(child, Stream) and child.is_traced:
+                child.forget_epoch(epoch)
+
 
 Rows = Node | Stream
+Resume = Callable[[int, Rows], Rows]  # gives a plan's rest, as the input of that number needs it
+
+
+class Needs(NamedTuple):
+    """A stream's own state, as JSON, and each input with its wanted rows and their epoch."""
+
+    own_state: Any
+    inputs: list[tuple[Rows, Rest, int]]
 
 
 class Stage:

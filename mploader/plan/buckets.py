@@ -10,9 +10,10 @@ from mploader.blocks import columns
 from mploader.blocks.block import Block, blame
 from mploader.blocks.columns import Ragged
 from mploader.blocks.strings import Strings
-from mploader.plan.base import Rows, Run, Stage
+from mploader.plan.base import Needs, Rows, Run, Stage
 from mploader.plan.grouping import grouped
 from mploader.plan.iterated import expect_rows_to_wait
+from mploader.plan.rest import NEVER, Forgotten, Rest, Trace
 from mploader.plan.streams import After
 
 LENGTH = "\0length"  # no user's name starts with a null character
@@ -20,6 +21,8 @@ LENGTH = "\0length"  # no user's name starts with a null character
 
 class Buckets(After):
     """Batches of rows whose ``LENGTH`` falls between the same two ``boundaries``."""
+
+    keeps_state = True
 
     def __init__(
         self,
@@ -37,12 +40,37 @@ class Buckets(After):
     def length_for(self, child_length: int) -> int | None:
         return None
 
+    def needs(self, wanted: Rest, epoch: int) -> Needs:
+        trace = self.trace_of(epoch)
+        held, start = trace.rows.inputs_of(wanted.held), NEVER
+        if wanted.goes_on:
+            if trace.received < len(self.given.held):
+                raise Forgotten
+            is_first = wanted.start == self.wanted.start
+            start = self.given.start if is_first else trace.reached.input_of(wanted.start - 1)
+            later = np.append(trace.rows.inputs_from(wanted.start), trace.waiting)
+            held = np.append(held, later[later < start])
+        return Needs(None, [(self.child, Rest(np.sort(held), start), epoch)])
+
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
         waiting: list[Block] = []
         buckets = np.zeros(0, np.int64)  # of the waiting rows
+        trace, made = self.new_trace(epoch) or Trace(), 0
+
+        def note(members: list[np.ndarray], reached: np.ndarray) -> None:
+            nonlocal made
+            if self.is_traced:
+                numbers = self.wanted.numbers(made, len(members))
+                inputs = trace.waiting[np.concatenate(members)]
+                trace.rows.add(numbers.repeat([len(rows) for rows in members]), inputs)
+                trace.reached.add(numbers, np.maximum(reached, self.given.start))
+                made += len(members)
+
         for block in self.child.blocks(run, epoch):
             buckets = np.append(buckets, self._buckets_of(block))
             waiting.append(block.movable())
+            trace.waiting = np.append(trace.waiting, self.given.numbers(trace.received, len(block)))
+            trace.received += len(block)
             members = [np.flatnonzero(buckets == number) for number in range(len(self.sizes))]
             full = [
                 rows[start : start + size]
@@ -51,13 +79,17 @@ class Buckets(After):
             ]
             if full:
                 full.sort(key=lambda rows: rows[-1])  # a batch leaves when its last row arrives
+                note(full, trace.waiting[[rows[-1] for rows in full]] + 1)
                 rows = Block.concat(waiting)
                 left = np.delete(np.arange(len(rows)), np.concatenate(full))
                 batches = self._batches(rows, buckets, full)
                 waiting, buckets = [rows.take(left).detached()] if len(left) else [], buckets[left]
+                trace.waiting = trace.waiting[left]
                 yield batches
         if waiting and not self.drop_remainder:
             rest = [np.flatnonzero(buckets == number) for number in np.unique(buckets)]
+            note(rest, self.given.numbers(trace.received, 1).repeat(len(rest)))
+            trace.waiting = trace.waiting[:0]
             yield self._batches(Block.concat(waiting), buckets, rest)
 
     def _buckets_of(self, block: Block) -> np.ndarray:

@@ -48,6 +48,7 @@ class Gated(After):
     """What follows it runs in the coordinator, with no reading ahead, and so sees each update."""
 
     reads_user_state = True
+    keeps_state = True
 
     def __init__(self, child: Rows, gate: Gate, batch_rows: int) -> None:
         super().__init__(child)

@@ -16,9 +16,10 @@ from mploader.blocks.columns import Column, Selection, Virtual
 from mploader.blocks.draws import mix
 from mploader.blocks.seeding import PrivateRandomness
 from mploader.declared import name_of
-from mploader.plan.base import ENDLESS, Node, Rows, Run, Stage, Stream
+from mploader.plan.base import ENDLESS, Needs, Node, Rows, Run, Stage, Stream
 from mploader.plan.cursor import Cursor
 from mploader.plan.nodes import epoch_of_loop
+from mploader.plan.rest import Rest
 from mploader.plan.stages import Fetch
 from mploader.plan.streams import After
 
@@ -180,7 +181,12 @@ class Regrouped(After):
             numbered,
             seed,
         )
-        self.runs_user_code = callable(size)
+        self.runs_user_code, self.keeps_state = callable(size), not callable(size)
+
+    def needs(self, wanted: Rest, epoch: int) -> Needs:
+        assert not callable(self.size)
+        rows = wanted.of_members(self.size, self.trace_of(epoch).total)
+        return Needs(self.trace_of(epoch).total, [(self.child, rows, epoch)])
 
     def length_for(self, child_length: int) -> int | None:
         if callable(self.size):
@@ -193,6 +199,8 @@ class Regrouped(After):
             _asker(self.size, mix(self.seed, epoch), epoch),
             0,
         )
+        if trace := self.new_trace(epoch):
+            trace.total = self.own_state
         while rows := cursor.available():
             sizes = np.array(next_sizes(number, rows))
             block = cursor.exactly(int(sizes.sum()))
@@ -200,8 +208,10 @@ class Regrouped(After):
             if len(block) < sizes[0]:
                 if self.drop_remainder:
                     return
+                if trace:
+                    trace.total = int(self.wanted.numbers(number, 1)[0] * sizes[0]) + len(block)
                 sizes[0] = len(block)
-            numbers = np.arange(number, number + len(sizes))
+            numbers = self.wanted.numbers(number, len(sizes))
             number += len(sizes)
             yield grouped(block, sizes, (epoch, numbers) if self.numbered else None)
 

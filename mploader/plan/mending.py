@@ -172,11 +172,11 @@ class Unfolded(After):
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
         tally, seen = self.account.tally(self.level.policy), 0
 
-        def expand(row: Block, epoch: int) -> Iterator[Block]:
+        def expand(row: Block, epoch: int, skipped: int) -> Iterator[Block]:
             nonlocal seen
             seen += 1
             try:
-                yield from self.expand(row, epoch)
+                yield from self.expand(row, epoch, skipped)
                 tally.run = 0
             except Exception as error:
                 if not is_samples_fault(error):

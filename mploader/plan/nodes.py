@@ -11,6 +11,7 @@ from mploader.blocks.block import Block, blame
 from mploader.blocks.draws import mix, scramble
 from mploader.plan.base import ENDLESS, Node, Stage
 from mploader.plan.orders import Order
+from mploader.plan.rest import NUMBER
 from mploader.plan.tolerance import care, final
 
 _PASS_BITS = 32
@@ -47,6 +48,17 @@ class Mapped(Node):
         return through((self.stage,), self.child.get(positions, epoch))
 
 
+class NumberedNode(Node):
+    """The child's rows, with their positions in the column ``NUMBER``."""
+
+    def __init__(self, child: Node) -> None:
+        self.child, self.children, self.length = child, (child,), child.length
+
+    def get(self, positions: np.ndarray, epoch: int) -> Block:
+        block = self.child.get(positions, epoch)
+        return Block(block.columns | {NUMBER: positions.copy()}, block.tags)
+
+
 def through(
     stages: Sequence[Stage], block: Block, finish: Callable[[Block], Block] | None = None
 ) -> Block:
@@ -54,7 +66,11 @@ def through(
     try:
         for stage in stages:
             if len(block):
+                # A stage that drops rows takes their numbers with them. No other sees those.
+                numbers = block.columns.pop(NUMBER, None) if stage.exact else None
                 block = stage(block)
+                if numbers is not None:
+                    block.columns[NUMBER] = numbers
         return finish(block) if finish else block
     except Exception as error:
         if care.findings is not None and len(block) == 1:

@@ -19,6 +19,7 @@ from mploader.blocks.shelf import ABSENT, DROPPED, Columns, Shelf
 from mploader.blocks.strings import Strings
 from mploader.plan import contents, redrawing
 from mploader.plan.base import STAND_IN, Node, Plan, Rows, Run, Stage, parts_of
+from mploader.plan.rest import NUMBER
 from mploader.plan.source import Read
 from mploader.plan.streams import After
 from mploader.plan.tolerance import Policy
@@ -117,8 +118,11 @@ class Recall(Stage):
         if not places.all():
             undrawn = numbers[:0] if refuses_draws is None else numbers[refuses_draws]
             unstored = self._fill(numbers, places, undrawn)
+        carried = {}
         if not self.exact:
             kept = places != DROPPED
+            if NUMBER in block.columns:
+                carried[NUMBER] = np.asarray(block.columns[NUMBER])[kept]
             numbers, places, tags = numbers[kept], places[kept], tags[kept]
             if not len(tags):
                 return Block({}, tags)
@@ -128,7 +132,7 @@ class Recall(Stage):
             rows = computed.keys.searchsorted(numbers[which])
             if len(rows):
                 others.append((which, _chosen(computed, rows)))
-        restored = self._restored(self.shelf.get(places, others), tags)
+        restored = self._restored(self.shelf.get(places, others) | carried, tags)
         if keeps_keys:
             restored.tags[:, 0] = tags[:, 0]
         return restored

@@ -8,9 +8,10 @@ import numpy as np
 
 from mploader.blocks.block import Block
 from mploader.plan import nodes, streams
-from mploader.plan.base import Node, Rows, Run
+from mploader.plan.base import Needs, Node, Rows, Run
 from mploader.plan.cursor import Cursor
 from mploader.plan.orders import Share, share_length
+from mploader.plan.rest import Rest, Trace
 from mploader.ranks import Place
 
 
@@ -47,6 +48,8 @@ class Beyond(Node):
 class Dealt(streams.After):
     """Every rank reads the whole stream, and keeps its row of each round."""
 
+    keeps_state = True
+
     def __init__(self, child: Rows, place: Place, remainder: str, marker: str | None) -> None:
         super().__init__(child)
         self.place, self.remainder, self.marker = place, remainder, marker
@@ -54,10 +57,23 @@ class Dealt(streams.After):
     def length_for(self, child_length: int) -> int:
         return share_length(child_length, self.place, self.remainder)
 
+    def needs(self, wanted: Rest, epoch: int) -> Needs:
+        if self.remainder == "pad":  # with the rows of the first round
+            wanted = Rest(np.union1d(wanted.held, [0]), wanted.start)
+        total = self.trace_of(epoch).total
+        return Needs(total, [(self.child, wanted.of_members(self.place.world, total), epoch)])
+
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
         (rank, world), cursor = self.place, Cursor(self.child.blocks(run, epoch))
-        first_round = None
+        trace, first_round = self.new_trace(epoch) or Trace(), None
+        trace.total = self.own_state
+        if self.remainder == "pad" and not self.wanted.has(np.array([0]))[0]:
+            first_round = cursor.exactly(world)
+            trace.received = len(first_round or ())
         while rounds := cursor.exactly(max(cursor.available() // world, 1) * world):
+            trace.received += len(rounds)
+            if len(rounds) < world:
+                trace.total = int(self.given.numbers(trace.received - 1, 1)[0]) + 1
             if first_round is None:
                 first_round = rounds.take(np.arange(min(world, len(rounds))))
             if len(rounds) >= world or (rank < len(rounds) and self.remainder != "drop"):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,14 +12,63 @@ import numpy as np
 
 from mploader.blocks.block import Block
 from mploader.blocks.draws import mix
-from mploader.plan.base import ENDLESS, Node, Rows, Run, Stage, Stream
+from mploader.plan.base import ENDLESS, Needs, Node, Resume, Rows, Run, Stage, Stream
 from mploader.plan.cursor import Cursor
-from mploader.plan.nodes import Seam, epoch_of_pass, repeated_length, side_by_side
+from mploader.plan.nodes import NumberedNode, Seam, epoch_of_pass, repeated_length, side_by_side
+from mploader.plan.rest import NEVER, NUMBER, Forgotten, Rest, Trace
 
 _LOCAL_ROWS = 32  # enough to spread the cost of a call, and little to wait for
 
 
-class Parallel(Stream):
+class _Staged(Stream):
+    """A stream that runs stages on its first child's rows. Some of them may drop rows."""
+
+    keeps_state = True
+
+    @property
+    def _filters(self) -> int:
+        return sum(not stage.exact for stage in self.own_stages())
+
+    @property
+    def kind(self) -> str:
+        return f"{self._filters} filter(s)"
+
+    @property
+    def _input(self) -> Rows:
+        first: Any = self.children[0]
+        return first.child if isinstance(first, NumberedNode | _NumberedStream) else first
+
+    def tracing(self) -> Stream:
+        if self._filters:
+            first = self._input
+            numbered = NumberedNode(first) if isinstance(first, Node) else _NumberedStream(first)
+            self = self.with_children([numbered, *self.children[1:]])
+        return Stream.tracing(self)
+
+    def needs(self, wanted: Rest, epoch: int) -> Needs:
+        if self._filters:
+            log, start = self.trace_of(epoch).rows, wanted.start
+            if wanted.goes_on:
+                is_first = start == self.wanted.start
+                start = self.given.start if is_first else log.input_of(start - 1) + 1
+            wanted = Rest(log.inputs_of(wanted.held), start)
+        return Needs(None, [(self._input, wanted, epoch)])
+
+    def _noted(self, blocks: Iterator[Block], epoch: int) -> Iterator[Block]:
+        """``blocks`` without the column ``NUMBER``, which goes into the trace."""
+        if not self._filters or not (trace := self.new_trace(epoch)):
+            return blocks
+
+        def note(block: Block) -> Block:
+            inputs = self.given.at(np.asarray(block.columns.pop(NUMBER)))
+            trace.rows.add(self.wanted.numbers(trace.received, len(block)), inputs)
+            trace.received += len(block)
+            return block
+
+        return map(note, blocks)
+
+
+class Parallel(_Staged):
     """The rows of ``feed`` after ``stages``, computed block by block in the workers."""
 
     def __init__(self, feed: Rows, stages: Sequence[Stage] = ()) -> None:
@@ -37,7 +88,7 @@ class Parallel(Stream):
         return all(stage.exact for stage in self.stages)
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
-        return run.dispatch(self, epoch)
+        return self._noted(run.dispatch(self, epoch), epoch)
 
 
 def as_stream(rows: Rows) -> Stream:
@@ -62,7 +113,23 @@ class After(Stream):
         return self.length_for(1) is not None
 
 
-class Local(After):
+class _NumberedStream(After):
+    """The child's rows, with their count so far in the column ``NUMBER``."""
+
+    is_traced = True
+
+    def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
+        seen = 0
+
+        def numbered(block: Block) -> Block:
+            nonlocal seen
+            seen += len(block)
+            return Block(block.columns | {NUMBER: np.arange(seen - len(block), seen)}, block.tags)
+
+        return map(numbered, self.child.blocks(run, epoch))
+
+
+class Local(_Staged, After):
     """Runs a stage in the coordinator: on each block as it comes, or ``rows`` at a time."""
 
     def __init__(self, child: Rows, stage: Stage, rows: int | None = None) -> None:
@@ -78,7 +145,7 @@ class Local(After):
         if rows := self.rows:
             cursor = Cursor(blocks)
             blocks = iter(lambda: cursor.exactly(rows), None)
-        return filter(len, map(self.stage, blocks))
+        return self._noted(filter(len, map(self.stage, blocks)), epoch)
 
 
 def window_length(length: int, start: int, count: int | None) -> int:
@@ -88,6 +155,8 @@ def window_length(length: int, start: int, count: int | None) -> int:
 
 class Window(After):
     """Passes over ``start`` rows, and gives the next ``count``, or for None all the rest."""
+
+    keeps_state = True
 
     def __init__(self, child: Rows, start: int, count: int | None) -> None:
         super().__init__(child)
@@ -100,9 +169,14 @@ class Window(After):
     def length_follows(self) -> bool:
         return self.count is None  # otherwise it may be what ends an endless generator
 
+    def needs(self, wanted: Rest, epoch: int) -> Needs:
+        return Needs(None, [(self.child, wanted.shifted(self.start), epoch)])
+
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
-        cursor = Cursor(self.child.blocks(run, epoch))
-        to_skip, to_give = self.start, ENDLESS if self.count is None else self.count
+        cursor, wanted = Cursor(self.child.blocks(run, epoch)), self.wanted
+        to_skip = self.start if wanted.is_whole else 0
+        end = ENDLESS if self.count is None else self.count
+        to_give = len(wanted.held) + max(end - wanted.start, 0)
         while to_skip and cursor.available():
             to_skip -= len(cursor.up_to(to_skip))
         while to_give and (count := min(cursor.available(), to_give)):
@@ -114,7 +188,99 @@ class Part(After):
     """A stream that keeps the rows of one part of a split: see ``plan.splitting``."""
 
 
-class Passes(After):
+def _parts_wanted(trace: Trace, wanted: Rest) -> list[tuple[int, int, Rest]]:
+    """For a stream of parts: each that has wanted rows, its first row, and those rows within it."""
+    parts, firsts = np.array([*trace.firsts.items()], np.int64).reshape(-1, 2).T
+    places = firsts.searchsorted(wanted.held, "right") - 1
+    last = int(firsts.searchsorted(wanted.start, "right")) - 1 if wanted.goes_on else None
+    if last == -1 or (places < 0).any():
+        raise Forgotten
+    found = []
+    for place in sorted({*places.tolist(), *([] if last is None else [last])}):
+        held = wanted.held[places.searchsorted(place) : places.searchsorted(place, "right")]
+        rest = Rest(held, wanted.start if place == last else NEVER)
+        found.append((int(parts[place]), int(firsts[place]), rest.shifted(-int(firsts[place]))))
+    return found
+
+
+def _forget_parts(trace: Trace, wanted: Rest) -> list[int]:
+    """Returns the parts that are over."""
+    kept = [part for part, _, _ in _parts_wanted(trace, wanted)]
+    end = kept[-1] if wanted.goes_on else ENDLESS
+    over = [*{part for part in trace.firsts if part < end}.difference(kept)]
+    for part in over:
+        del trace.firsts[part]
+    return over
+
+
+class _InTurn(Stream):
+    """Gives the rows of several parts, one after another.
+
+    A resumed one has, after its own children, the rest of each part that was begun.
+    """
+
+    keeps_state = True
+    _begun: Sequence[int] = ()
+
+    @abstractmethod
+    def _whole_part(self, part: int) -> Stream: ...
+
+    def _epoch_of(self, part: int, epoch: int) -> int:
+        return epoch
+
+    def _part(self, part: int) -> Stream:
+        if part not in self._begun:
+            return self._whole_part(part)
+        return self.children[self._begun.index(part) - len(self._begun)]  # type: ignore[return-value]
+
+    def needs(self, wanted: Rest, epoch: int) -> Needs:
+        parts = _parts_wanted(self.trace_of(epoch), wanted)
+        inputs = [(self._part(part), rest, self._epoch_of(part, epoch)) for part, _, rest in parts]
+        return Needs([[part, first] for part, first, _ in parts], [*inputs])
+
+    def resumed(self, wanted: Rest, own_state: Any, rests: list[Rest], resume: Resume) -> Stream:
+        twin = copy.copy(self)
+        twin.wanted, twin.own_state, twin._begun = wanted, own_state, [p for p, _ in own_state]
+        begun = [resume(n, self._whole_part(part)) for n, part in enumerate(twin._begun)]
+        # Each is a copy, since a plan holds no stream twice.
+        twin.children = [*self.children, *map(_copied, begun)]
+        return twin
+
+    def forget(self, wanted: Rest, epoch: int) -> None:
+        for part in _forget_parts(self.trace_of(epoch), wanted):
+            self._forget_part(part, epoch)
+
+    def forget_epoch(self, epoch: int) -> None:
+        for part in self.traces.pop(epoch, Trace()).firsts:
+            self._forget_part(part, epoch)
+
+    def _forget_part(self, part: int, epoch: int) -> None:
+        if (stream := self._part(part)).is_traced:
+            stream.forget_epoch(self._epoch_of(part, epoch))
+
+    def _parts(
+        self, run: Run, epoch: int, count: int | None
+    ) -> Iterator[tuple[int, Iterator[Block]]]:
+        """Each part's number and its blocks, which must be read before the next is asked for."""
+        trace = self.new_trace(epoch) or Trace()
+        trace.firsts = dict(self.own_state or ())
+
+        def counted(block: Block) -> Block:
+            trace.received += len(block)
+            return block
+
+        later = range(max(self._begun, default=-1) + 1, ENDLESS if count is None else count)
+        for part in itertools.chain(self._begun, later if self.wanted.goes_on else ()):
+            if self.is_traced and part not in self._begun:
+                trace.firsts[part] = self.wanted.start + trace.received - len(self.wanted.held)
+            yield part, map(counted, self._part(part).blocks(run, self._epoch_of(part, epoch)))
+
+
+def _copied(plan: Any) -> Any:
+    return plan if isinstance(plan, Node) else plan.with_children(map(_copied, plan.children))
+
+
+class Passes(_InTurn, After):
     """``count`` passes, or for None passes without end."""
 
     def __init__(self, child: Rows, count: int | None) -> None:
@@ -129,11 +295,17 @@ class Passes(After):
     def length_follows(self) -> bool:
         return False  # a random filter keeps another number of rows in each pass
 
+    def _whole_part(self, part: int) -> Stream:
+        return self.child
+
+    def _epoch_of(self, part: int, epoch: int) -> int:
+        return epoch_of_pass(epoch, self.count, part)
+
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
         empty_passes = 0
-        for number in itertools.count() if self.count is None else range(self.count):
+        for _, blocks in self._parts(run, epoch, self.count):
             empty_passes += 1
-            for block in self.child.blocks(run, epoch_of_pass(epoch, self.count, number)):
+            for block in blocks:
                 empty_passes = 0
                 yield block
             if self.count is None and empty_passes == 100:  # a random filter may empty a few
@@ -151,18 +323,22 @@ class _Several(Stream):
         return min(self.combine(known), ENDLESS) if len(known) == len(self.children) else None
 
 
-class Chain(_Several):
+class Chain(_InTurn, _Several):
     combine = staticmethod(sum)
+
+    def _whole_part(self, part: int) -> Stream:
+        return self.children[part]
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
         seam = Seam()
-        for part, child in enumerate(self.children):
-            for block in child.blocks(run, epoch):
+        for part, blocks in self._parts(run, epoch, len(self.children) - len(self._begun)):
+            for block in blocks:
                 yield seam.join(part, block)
 
 
 class Abreast(_Several):
     combine = staticmethod(min)
+    keeps_state = True
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
         cursors = [Cursor(child.blocks(run, epoch)) for child in self.children]
@@ -171,23 +347,49 @@ class Abreast(_Several):
             yield side_by_side([cursor.up_to(count) for cursor in cursors])
 
 
+Expand = Callable[[Block, int, int], Iterator[Block]]
+
+
 class Expanded(After):
-    """Each row replaced by the blocks that ``expand(row, epoch)`` gives."""
+    """Each row replaced by the blocks that ``expand(row, epoch, rows to skip)`` gives."""
 
     runs_user_code = True
+    keeps_state = True
 
-    def __init__(self, child: Rows, expand: Callable[[Block, int], Iterator[Block]]) -> None:
+    def __init__(self, child: Rows, expand: Expand) -> None:
         super().__init__(child)
         self.expand = expand
 
     def length_for(self, child_length: int) -> int | None:
         return None
 
+    def needs(self, wanted: Rest, epoch: int) -> Needs:
+        parts = _parts_wanted(self.trace_of(epoch), wanted)
+        rows = np.array([row for row, _, _ in parts])
+        rest = Rest(rows[:-1], int(rows[-1])) if wanted.goes_on else Rest(rows, NEVER)
+        return Needs([[row, first] for row, first, _ in parts], [(self.child, rest, epoch)])
+
+    def forget(self, wanted: Rest, epoch: int) -> None:
+        _forget_parts(self.trace_of(epoch), wanted)
+
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
-        cursor = Cursor(self.child.blocks(run, epoch))
-        while cursor.available():
-            row, seen = cursor.up_to(1), 0
-            for block in self.expand(row, epoch):
-                keys = np.arange(seen, seen + len(block)) + mix(int(row.keys[0]))
-                seen += len(block)
-                yield Block.tagged(block.columns, keys, row.origins)
+        cursor, trace = Cursor(self.child.blocks(run, epoch)), self.new_trace(epoch) or Trace()
+        trace.firsts = dict(self.own_state or ())
+        begun = _parts_wanted(trace, self.wanted) if self.own_state else []
+        later = itertools.count(self.given.start + bool(begun))
+        next_row = self.wanted.start
+        for number, _, rest in itertools.chain(begun, ((n, 0, Rest()) for n in later)):
+            if not cursor.available():
+                return
+            if self.is_traced:
+                trace.firsts.setdefault(number, next_row)
+            row = cursor.up_to(1)
+            seen = int(rest.held[0]) if len(rest.held) else rest.start
+            for block in self.expand(row, epoch, seen):
+                numbers, seen = np.arange(seen, seen + len(block)), seen + len(block)
+                block = Block.tagged(block.columns, numbers + mix(int(row.keys[0])), row.origins)
+                next_row += min(max(seen - rest.start, 0), len(block))
+                if numbers[0] >= rest.start:
+                    yield block
+                elif len(chosen := np.flatnonzero(rest.has(numbers))):
+                    yield block.movable().take(chosen)

@@ -45,6 +45,8 @@ class _Windows(ShuffleBuffer):
     """Shuffles each ``size`` rows among themselves, which moves a row twice where a buffer would
     move it ten times. One window is handed out at the pace at which the next arrives."""
 
+    keeps_state = False
+
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
         cursor = Cursor(self.child.blocks(run, epoch))
         rng = np.random.default_rng(self.seed.at(epoch))
