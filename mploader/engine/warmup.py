@@ -14,11 +14,8 @@ import time
 import numpy as np
 
 from mploader.plan.base import Node, Plan
-from mploader.plan.collation import Collate
 from mploader.plan.grouping import Batched
-from mploader.plan.nodes import Concatenated, Mapped, Reordered, Repeated, Zipped
 from mploader.plan.source import Read
-from mploader.plan.stages import Select
 from mploader.plan.streams import Parallel
 
 _TRIAL_S = 0.001
@@ -53,9 +50,7 @@ def bytes_to_gather(root: Plan) -> int | None:
 def _only_moves_rows(plan: Plan) -> bool:
     if isinstance(plan, Parallel):
         return isinstance(plan.feed, Node) and not plan.stages
-    if isinstance(plan, Mapped):
-        return isinstance(plan.stage, Collate | Select)
-    return isinstance(plan, Batched | Concatenated | Reordered | Repeated | Zipped)
+    return isinstance(plan, Node) and plan.moves_rows_only
 
 
 def warm(root: Plan) -> float:

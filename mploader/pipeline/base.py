@@ -23,7 +23,7 @@ from mploader.pipeline.iterators import DictIterator, TupleIterator
 from mploader.pipeline.loops import Loops
 from mploader.pipeline.sampling import sampled
 from mploader.pipeline.state import Identity, Position
-from mploader.pipeline.steps import CHANGE_THE_COUNT, Step
+from mploader.pipeline.steps import Step, Trait
 from mploader.plan import build, sampler_epochs
 from mploader.plan.bad_samples import BadSamples
 from mploader.plan.base import ENDLESS, Context, Node, OrderSeed, Rows, Stream
@@ -92,6 +92,9 @@ class Pipeline:
 
     def _has_step(self, name: str) -> bool:
         return any(dataset._step.name == name for dataset in self._lineage())
+
+    def _is_order_free(self) -> bool:
+        return Trait.ORDER_FREE in self._step.traits if self._children else not self._batch_size
 
     def _sources(self) -> list[Source]:
         return [source for child in self._children for source in child._sources()]
@@ -192,8 +195,8 @@ class Pipeline:
         """Ranks that take different numbers of steps would wait for each other for ever."""
         if self._repeat_count == -1:
             return
-        name = self._step.name
-        if name in CHANGE_THE_COUNT and any(place.world > 1 for place in self._places()):
+        name, varies = self._step.name, Trait.COUNT_VARIES in self._step.traits
+        if varies and any(place.world > 1 for place in self._places()):
             problem = (
                 f"{name} comes after sharding, so ranks may take different numbers of steps and "
                 "hang. Call shard() after it, or fix the steps with repeat().take(steps)"

@@ -10,6 +10,7 @@ from mploader.pipeline import arguments
 from mploader.pipeline.arguments import PadInfo
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.operator import operator
+from mploader.pipeline.steps import Trait
 from mploader.plan import buckets, build, grouping, lending, stages
 from mploader.plan.base import Context, Rows, Stage
 from mploader.plan.collation import Collate, PerBatchMap
@@ -22,7 +23,7 @@ BatchSize = int | Callable[[BatchInfo], int]
 
 
 class Batching(Pipeline):
-    @operator("Batch")
+    @operator("Batch", Trait.MOVES_ROWS_ONLY)
     def batch(
         self,
         batch_size: BatchSize,
@@ -98,7 +99,7 @@ class Batching(Pipeline):
         """
         return self.batch(batch_size, drop_remainder, num_parallel_workers, pad_info=pad_info or {})
 
-    @operator("BucketBatchByLength")
+    @operator("BucketBatchByLength", Trait.COUNT_VARIES)
     def bucket_batch_by_length(
         self,
         column_names: checks.Names,

@@ -10,6 +10,7 @@ from mploader import checks, declared, ranks
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.guarding import policy_of
 from mploader.pipeline.operator import operator
+from mploader.pipeline.steps import Trait
 from mploader.plan import contents
 from mploader.plan.base import Context, Rows
 from mploader.plan.cache import Kept, Rewriter, is_kept_by_source_row, parts_in
@@ -117,7 +118,7 @@ class Caching(Pipeline):
                     part.passes.repeated |= repeated
         return super()._session(context, plan, start)
 
-    @operator("Cache")
+    @operator("Cache", Trait.EACH_ROW)
     def cache(self, max_bytes: int | None = None) -> Dataset:
         """Keep the rows as they are here in shared memory, so that each is computed once.
 

@@ -30,6 +30,7 @@ from mploader.pipeline.sharding import Sharding
 from mploader.pipeline.sink import Sinking
 from mploader.pipeline.splitting import Splitting
 from mploader.pipeline.state import Identity
+from mploader.pipeline.steps import Trait
 from mploader.pipeline.vocabularies import Vocabularies
 from mploader.pipeline.zipping import Zipping
 from mploader.plan import build, stages, streams
@@ -91,7 +92,7 @@ class Dataset(
     def _is_shuffled(self) -> bool:
         return self._shuffles or super()._is_shuffled()
 
-    @operator("Map")
+    @operator("Map", Trait.EACH_ROW)
     def map(
         self,
         operations: Operation | Sequence[Operation],
@@ -138,7 +139,7 @@ class Dataset(
         forms.MAPS[dataset] = fitted
         return dataset
 
-    @operator("Filter")
+    @operator("Filter", Trait.ORDER_FREE | Trait.COUNT_VARIES)
     def filter(
         self,
         predicate: Callable[..., Any],
@@ -156,13 +157,13 @@ class Dataset(
 
         return self._derive(self._columns, plan, num_parallel_workers)
 
-    @operator("Project")
+    @operator("Project", Trait.EACH_ROW | Trait.MOVES_ROWS_ONLY)
     def project(self, columns: checks.Names) -> Dataset:
         """Keep these columns, in this order."""
         kept = checks.columns("columns", columns, self._columns)
         return self._staged(kept, lambda _: stages.Select({name: name for name in kept}))
 
-    @operator("Rename")
+    @operator("Rename", Trait.EACH_ROW)
     def rename(self, input_columns: checks.Names, output_columns: checks.Names) -> Dataset:
         """Give ``input_columns`` the names ``output_columns``. They keep their places."""
         old = checks.columns("input_columns", input_columns, self._columns)
@@ -173,7 +174,7 @@ class Dataset(
         sources = {name: self._columns[index] for index, name in enumerate(names)}
         return self._staged(names, lambda _: stages.Select(sources))
 
-    @operator("Shuffle")
+    @operator("Shuffle", Trait.ORDER_FREE | Trait.MOVES_ROWS_ONLY)
     def shuffle(self, buffer_size: int) -> Dataset:
         """A new order in each epoch. ``buffer_size`` bounds it only where rows must be read in
         order, as from a generator or after a ``filter``; otherwise the shuffle is complete."""
@@ -187,7 +188,7 @@ class Dataset(
         dataset._shuffles, key = True, id(dataset)
         return dataset
 
-    @operator("Repeat")
+    @operator("Repeat", Trait.MOVES_ROWS_ONLY)
     def repeat(self, count: int | None = None) -> Dataset:
         """``count`` passes, each with its own order and augmentations. None or -1 never ends."""
         passes = None if count in (None, -1) else checks.integer("count", count, 1)
@@ -202,13 +203,13 @@ class Dataset(
         dataset._repeat_count = passes or -1
         return dataset
 
-    @operator("Skip")
+    @operator("Skip", Trait.MOVES_ROWS_ONLY)
     def skip(self, count: int) -> Dataset:
         """All but the first ``count`` rows, which are not read if that can be avoided."""
         start = checks.integer("count", count)
         return self._derive(self._columns, lambda c: self._window(c, start, None))
 
-    @operator("Take")
+    @operator("Take", Trait.MOVES_ROWS_ONLY)
     def take(self, count: int = -1) -> Dataset:
         """The first ``count`` rows, or for -1 all."""
         length = None if count == -1 else checks.integer("count", count, 1)
@@ -225,7 +226,7 @@ class Dataset(
             return build.random_window(self._plan(context), start, count, context.choice)
         return build.window(self._plan(context), start, count)
 
-    @operator("Concat")
+    @operator("Concat", Trait.ORDER_FREE)
     def concat(self, datasets: Dataset | Sequence[Dataset]) -> Dataset:
         """This dataset's rows and then the others'. They need the same columns and dtypes."""
         # A long sum stays one level deep.
@@ -242,7 +243,7 @@ class Dataset(
     def __add__(self, datasets: Dataset | Sequence[Dataset]) -> Dataset:
         return self.concat(datasets)
 
-    @operator("FlatMap")
+    @operator("FlatMap", Trait.ORDER_FREE | Trait.COUNT_VARIES)
     def flat_map(self, func: Callable[..., Dataset]) -> Dataset:
         """Replace each row by the rows of the dataset that ``func`` returns for its columns.
 
@@ -295,7 +296,7 @@ class Dataset(
             raise TypeError(f"apply_func must return a Dataset, but it returned {result!r:.100}")
         return result
 
-    @operator("SyncWait")
+    @operator("SyncWait", Trait.EACH_ROW)
     def sync_wait(
         self, condition_name: str, num_batch: int = 1, callback: Callable[[Any], Any] | None = None
     ) -> Dataset:

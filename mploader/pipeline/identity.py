@@ -10,7 +10,7 @@ from mploader.pipeline.base import Pipeline
 from mploader.pipeline.guarding import policy_of
 from mploader.pipeline.serialization import declaration, encoded
 from mploader.pipeline.state import Identity, step_text
-from mploader.pipeline.steps import CHANGE_THE_COUNT
+from mploader.pipeline.steps import Trait
 from mploader.pipeline.zipping import needs_realigning
 from mploader.plan.source import Read, Source
 from mploader.samplers import BuiltinSampler
@@ -40,7 +40,7 @@ def identity(pipeline: Pipeline) -> Identity:
     skips = policy is not None and not policy.replaces
     files = [*filter(None, map(_files_of, pipeline._sources()))]
     corrected = next(filter(None, map(_correction, datasets)), None)
-    alike = not any(d._step.name in CHANGE_THE_COUNT and d.is_sharded() for d in datasets)
+    alike = not any(Trait.COUNT_VARIES in d._step.traits and d.is_sharded() for d in datasets)
     return Identity(steps, sizes, rank, world, skips, files, corrected, alike)
 
 

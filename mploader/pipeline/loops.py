@@ -13,8 +13,7 @@ from mploader.pipeline import holdout, state
 from mploader.pipeline.agreement import SharedLoop
 from mploader.pipeline.forms import check_annotations
 from mploader.pipeline.state import Position
-from mploader.plan.base import Context, Rows
-from mploader.plan.progress import Progress, progress_of, rest_of
+from mploader.plan.base import Context, Node, Progress, Rows
 
 if TYPE_CHECKING:
     from mploader.pipeline.base import Pipeline
@@ -109,12 +108,16 @@ class Loops:
 
     def _plan_from(self, context: Context, base: Progress | None) -> Rows:
         plan = self._pipeline._plan(context)
-        return plan if base is None else rest_of(plan, base)
+        return plan.rest(base) if base and isinstance(plan, Node) else plan
 
     def _plan_to_measure(self, base: Progress | None) -> Rows:
         if self._measured is None or self._measured[0] != base:
             self._measured = base, self._plan_from(self._pipeline._context(probing=True), base)
         return self._measured[1]
+
+    def _progress(self, base: Progress | None, delivered: int) -> Progress | None:
+        plan = self._plan_to_measure(base)
+        return plan.progress(delivered) if isinstance(plan, Node) else None
 
     def current(self, at: Position | None = None) -> Position:
         """Where the next row comes from. After an epoch's last row, that is the next epoch."""
@@ -128,11 +131,11 @@ class Loops:
     def state_dict(self, at: Position | None) -> dict[str, Any]:
         position, progress = self.current(at), None
         if position.delivered or position.base:
-            progress = progress_of(self._plan_to_measure(position.base), position.delivered)
+            progress = self._progress(position.base, position.delivered)
         return state.save(position, self._pipeline._identity(), progress)
 
     def load_state_dict(self, saved: Any) -> None:
-        elastic = progress_of(self._plan_to_measure(None), 0) is not None
+        elastic = self._progress(None, 0) is not None
         self.position = state.load(
             saved, self._pipeline._identity(), config.current().seed, elastic
         )

@@ -12,6 +12,7 @@ from mploader.pipeline.base import Pipeline
 from mploader.pipeline.forms import MAPS
 from mploader.pipeline.iterators import tensor_maker
 from mploader.pipeline.serialization import declaration, rebuild
+from mploader.pipeline.steps import Trait
 from mploader.transforms.base import Transform
 from mploader.transforms.combinators import as_steps
 from mploader.transforms.forms import Layout
@@ -25,8 +26,6 @@ _OFFLOADABLE = (
     transforms.TypeCast,
     vision.ToType,
 )
-# These move whole rows and look at no value, so an offloaded step may come after them.
-_TRANSPARENT = {"Batch", "Project", "Repeat", "Shard", "Shuffle", "Skip", "Take"}
 
 
 def split(steps: Sequence[Transform]) -> tuple[list[Transform], list[Transform]]:
@@ -104,7 +103,7 @@ def taken_out(dataset: Pipeline, read_later: Sequence[str]) -> tuple[Pipeline, S
         if not moved or steps or list(outputs) != list(inputs):
             read_later = [*read_later, *inputs]
     elif (
-        name not in _TRANSPARENT
+        Trait.MOVES_ROWS_ONLY not in dataset._step.traits
         or arguments.get("per_batch_map")
         or arguments.get("pad_info") is not None
     ):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from mploader.pipeline import holdout
-from mploader.pipeline.steps import Step
+from mploader.pipeline.steps import Step, Trait
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -15,14 +15,14 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 OPERATORS: dict[str, Callable[..., Any]] = {}
 
 
-def operator(name: str) -> Callable[[Method], Method]:
+def operator(name: str, traits: Trait = Trait.NONE) -> Callable[[Method], Method]:
     """Marks a method that returns a new dataset. Other datasets come in its ``datasets``."""
 
     def mark(method: Method) -> Method:
         @functools.wraps(method)
         def record(self: Any, *args: Any, **kwargs: Any) -> Any:
             dataset = method(self, *args, **kwargs)
-            dataset._step = Step(name, method, (args, kwargs))
+            dataset._step = Step(name, method, (args, kwargs), traits)
             if name in ("Skip", "Take"):
                 holdout.note(dataset)
             return dataset

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from mploader import checks, ranks
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.operator import operator
+from mploader.pipeline.steps import Trait
 from mploader.plan import sharding
 from mploader.plan.base import Context, Node, Rows
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Sharding(Pipeline):
-    @operator("Shard")
+    @operator("Shard", Trait.MOVES_ROWS_ONLY)
     def shard(
         self,
         num_shards: int | None = None,

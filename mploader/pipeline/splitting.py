@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from mploader import checks
-from mploader.pipeline import arguments, steps
+from mploader.pipeline import arguments
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.operator import operator
+from mploader.pipeline.steps import Trait
 from mploader.plan import build, nodes, orders, splitting
 from mploader.plan.base import ENDLESS, Context, Node, OrderSeed, Rows
 from mploader.plan.source import Read
@@ -87,7 +88,7 @@ class Splitting(Pipeline):
         rows = self._plan(cut.fixed(self._context(probing=True)))
         return rows.length if isinstance(rows, Node) else len(self._listing(cut).numbering)
 
-    @operator("Split")
+    @operator("Split", Trait.ORDER_FREE)
     def _part(
         self, sizes: Sequence[int], part: int, randomize: bool, seed: int, of_source: bool = False
     ) -> Dataset:
@@ -141,8 +142,7 @@ class Splitting(Pipeline):
         if self._has_step("FlatMap") and reshuffles:  # rows with one origin must keep their order
             return False
         return all(
-            (d._step.name in steps.ORDER_FREE if d._children else not d._batch_size)
-            and not (d._sampler is not None and d._sampler.picks_at_random())
+            d._is_order_free() and not (d._sampler is not None and d._sampler.picks_at_random())
             for d in datasets
         )
 
@@ -185,11 +185,15 @@ def _check_total(total: int, found: int) -> None:
         raise ValueError(f"split divided {total} rows, but the dataset now has {found}")
 
 
+def _keeps_some(dataset: Pipeline) -> bool:
+    return Trait.COUNT_VARIES in dataset._step.traits or dataset._step.name == "Split"
+
+
 def _whole_sources(dataset: Pipeline) -> Iterator[Pipeline]:
     """The sources that give ``dataset`` all of their rows, each as often as it does."""
-    name = dataset._step.name
+    traits = dataset._step.traits
     if not dataset._children:
         yield dataset
-    elif dataset._sampler is None and (name in steps.ROW_WISE or name in ("Concat", "Shuffle")):
+    elif dataset._sampler is None and Trait.ORDER_FREE in traits and not _keeps_some(dataset):
         for child in dataset._children:
             yield from _whole_sources(child)

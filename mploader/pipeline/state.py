@@ -11,8 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mploader import checks
-from mploader.plan.base import Stream
-from mploader.plan.progress import Progress
+from mploader.plan.base import Progress, Stream
 from mploader.plan.refilling import Anchor, Tracked, Trail
 from mploader.plan.resuming import State, Traced
 

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Callable
 from typing import Any
 
 from mploader import declared
 
-# One row out for each row in, in the same order.
-ROW_WISE = frozenset({"Cache", "Map", "Project", "Rename", "SyncWait"})
-# What becomes of a row does not depend on its position.
-ORDER_FREE = ROW_WISE | {"Concat", "Filter", "FlatMap", "Shuffle", "Split"}
-# How many rows come out depends on their values.
-CHANGE_THE_COUNT = frozenset({"BucketBatchByLength", "Filter", "FlatMap"})
+
+class Trait(enum.Flag):
+    """What an operator does to rows. One with no traits is assumed to do anything."""
+
+    NONE = 0
+    ROW_WISE = enum.auto()  # one row comes out for each row in, in the same order
+    ORDER_FREE = enum.auto()  # what becomes of a row does not depend on its position
+    COUNT_VARIES = enum.auto()  # how many rows come out depends on their values
+    MOVES_ROWS_ONLY = enum.auto()  # it looks at no value, and keeps the columns' names
+    EACH_ROW = ROW_WISE | ORDER_FREE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Step:
     name: str
     function: Callable[..., Any]
     given: tuple[tuple[Any, ...], dict[str, Any]]
+    traits: Trait = Trait.NONE
 
     def arguments(self) -> dict[str, Any]:
         return declared.bind(self.function, *self.given)

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from mploader import checks
-from mploader.pipeline import steps
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.operator import operator
+from mploader.pipeline.steps import Trait
 from mploader.plan import build
 from mploader.plan.base import Context, Node, Rows
 
@@ -102,7 +102,7 @@ def _order_of(dataset: Pipeline, is_last: bool, exact: bool) -> list[object]:
         return own + [dataset._token] * (sampler is None and dataset.is_shuffled())
     if name == "Zip" and exact and needs_realigning(dataset._children):
         return [dataset._token]
-    if name in steps.ROW_WISE or name == "Zip" or (name == "Take" and is_last):
+    if Trait.ROW_WISE in dataset._step.traits or name == "Zip" or (name == "Take" and is_last):
         return own + _order_of(dataset._children[0], is_last and not own, exact)
     inner = [_order_of(child, False, exact) for child in dataset._children]
     if not exact and name != "Shard":
@@ -119,7 +119,7 @@ _ORDERING_ARGUMENTS = (
 
 def _can_go_in_order(part: Pipeline) -> bool:
     return all(
-        (d._step.name in steps.ORDER_FREE | {"Zip"} if d._children else not d._batch_size)
+        (d._is_order_free() or d._step.name == "Zip")
         and not (
             d._sampler is not None and (d._sampler.is_sharded() or d._sampler.picks_at_random())
         )

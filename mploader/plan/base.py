@@ -16,6 +16,9 @@ from mploader.plan.rest import Forgotten, Rest, Trace
 
 ENDLESS = 1 << 62  # the length of what repeats for ever
 STAND_IN = 1 << 62  # added to the origin of a row that only holds a bad sample's place
+# Ranks take turns through one order, so when each has had as many rows, they have had a prefix of
+# it. This is the pass of each repeat after the shard, the last first, and then the prefix.
+Progress = list[int]
 
 
 class Plan:
@@ -24,6 +27,13 @@ class Plan:
     children: Sequence[Plan] = ()
     runs_user_code = False
     reads_user_state = False  # something that the user may change between two loops
+
+    # What it does to rows. Rewrites of a plan ask these, and keep no lists of classes.
+    moves_rows_only = False  # it looks at no value
+    rearranges = False  # each row that it gives is one row of a child
+    keeps_every_row = False  # so a filter may as well come before it
+    counts_rows = False  # which rows it gives depends on how many came before
+    makes_batches = False
 
     def walk(self) -> Iterator[Plan]:
         """Every plan in this tree, each after its children."""
@@ -59,6 +69,14 @@ class Node(Plan):
     @abstractmethod
     def get(self, positions: np.ndarray, epoch: int) -> Block:
         """One row for each of ``positions``: int64, in range, not empty, and in any order."""
+
+    def progress(self, delivered: int) -> Progress | None:
+        """How far all ranks have come when each has had this many rows, if that can be said."""
+        return None
+
+    def rest(self, progress: Progress) -> Node:
+        """What is left after ``progress``, which any number of ranks may have made."""
+        raise NotImplementedError
 
 
 class Stream(Plan):
@@ -151,6 +169,8 @@ class Stage:
     exact = True  # one row out for each row in
     reads: Sequence[Node] = ()  # nodes that it gets rows from
     trivial = False  # not worth a trip to the workers
+    moves_rows_only = False  # it computes no value
+    makes_batches = False
     runs_user_code = False
 
     @abstractmethod

@@ -22,6 +22,8 @@ LENGTH = "\0length"  # no user's name starts with a null character
 class Buckets(After):
     """Batches of rows whose ``LENGTH`` falls between the same two ``boundaries``."""
 
+    moves_rows_only = True
+    makes_batches = True
     keeps_state = True
 
     def __init__(

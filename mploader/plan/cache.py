@@ -17,15 +17,11 @@ from mploader.plan.base import Context, Node, OrderSeed, Plan, Rows, Stage, Stre
 from mploader.plan.grouping import Batched, FetchGroups, Regrouped, Sized
 from mploader.plan.iterated import Iterated
 from mploader.plan.recall import Numbers, Playback, Recall, Recipe, Recording, Tape
-from mploader.plan.sharding import Beyond, Dealt
-from mploader.plan.shuffling import ShuffleBuffer
+from mploader.plan.sharding import Beyond
 from mploader.plan.source import Read
 from mploader.workers.arena import Arena
 
 _HEAVY_ROW_BYTES = 32 << 10
-_NODE_MOVERS = (nodes.Reordered, nodes.Repeated, nodes.Concatenated)
-_WHOLE_STREAM_MOVERS = (ShuffleBuffer, streams.Passes, streams.Chain)  # a filter may go first
-_MOVERS = (*_NODE_MOVERS, *_WHOLE_STREAM_MOVERS, streams.Window, streams.Part)
 
 
 class Kept:
@@ -100,10 +96,7 @@ class Rewriter:
             return self._recalled(numbered, recipes, steps)
         if isinstance(rows, Stream) and _is_steady(rows) and not isinstance(rows, streams.Passes):
             return self._recorded(self._staged(rows, steps))
-        moves = isinstance(rows, _MOVERS) or (isinstance(rows, Dealt) and rows.marker is None)
-        if moves and (
-            isinstance(rows, _WHOLE_STREAM_MOVERS) or all(step.stage.exact for step in steps)
-        ):
+        if rows.rearranges and (rows.keeps_every_row or all(step.stage.exact for step in steps)):
             return self._over_cached(rows, steps)
         only_joins = rows.children and _is_steady_itself(rows) and not rows.runs_user_code
         if only_joins and by_members:
@@ -189,7 +182,7 @@ class Rewriter:
         """``node`` with numbers for rows, if it can be. ``recipes`` receives their meaning."""
         if isinstance(node, nodes.Mapped):
             return self._numbered(node.child, [_Step(node.stage), *steps], recipes)
-        if isinstance(node, _NODE_MOVERS):
+        if node.rearranges:
             children = [self._numbered(child, steps, recipes) for child in node.children]  # type: ignore[arg-type]
             return node.with_children(children) if all(children) else None
         return self._numbers(node, steps, recipes) if _is_steady(node) else None
@@ -205,8 +198,8 @@ class Rewriter:
 
 def is_kept_by_source_row(rows: Plan) -> bool:
     """True only if each row of the cache will be made from one row of a source."""
-    kinds = (Read, nodes.Mapped, *_NODE_MOVERS, streams.Parallel, streams.Local)
-    return all(isinstance(plan, kinds) for plan in rows.walk())
+    staged = (Read, nodes.Mapped, streams.Parallel, streams.Local)
+    return all(isinstance(p, staged) or (isinstance(p, Node) and p.rearranges) for p in rows.walk())
 
 
 def parts_in(plan: Plan, repeated: bool = False) -> Iterator[tuple[Numbers | Recording, bool]]:

@@ -16,7 +16,7 @@ from mploader.blocks.columns import Column, Selection, Virtual
 from mploader.blocks.draws import mix
 from mploader.blocks.seeding import PrivateRandomness
 from mploader.declared import name_of
-from mploader.plan.base import ENDLESS, Needs, Node, Rows, Run, Stage, Stream
+from mploader.plan.base import ENDLESS, Needs, Node, Progress, Rows, Run, Stage, Stream
 from mploader.plan.cursor import Cursor
 from mploader.plan.nodes import epoch_of_loop
 from mploader.plan.rest import Rest
@@ -128,6 +128,9 @@ def batch_count(rows: int, size: int, drop_remainder: bool) -> int:
 
 
 class Batched(Node):
+    moves_rows_only = True
+    makes_batches = True
+
     def __init__(self, child: Node, size: int, drop_remainder: bool, numbered: bool) -> None:
         self.child, self.children, self.size, self.numbered = child, (child,), size, numbered
         self.drop_remainder = drop_remainder
@@ -138,6 +141,12 @@ class Batched(Node):
         sizes = np.minimum(self.child.length - starts, self.size)
         rows = self.child.get(columns.spans(starts, sizes), epoch)
         return grouped(rows, sizes, (epoch, positions) if self.numbered else None)
+
+    def progress(self, delivered: int) -> Progress | None:
+        return self.child.progress(min(delivered * self.size, self.child.length))
+
+    def rest(self, progress: Progress) -> Node:
+        return Batched(self.child.rest(progress), self.size, self.drop_remainder, self.numbered)
 
 
 def _asker(
@@ -165,6 +174,9 @@ def _asker(
 
 class Regrouped(After):
     """Batches of a stream."""
+
+    moves_rows_only = True
+    makes_batches = True
 
     def __init__(
         self,
@@ -247,6 +259,8 @@ class Sized(Stream):
 
 class FetchGroups(Fetch):
     """Reads the batches that ``Sized`` describes."""
+
+    makes_batches = True
 
     def __init__(self, node: Node, numbered: bool) -> None:
         super().__init__(node)

@@ -11,9 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mploader.plan import build, grouping, nodes, streams
+from mploader.plan import build, nodes, streams
 from mploader.plan.base import ENDLESS, Node, Plan, Rows, Stage, Stream, parts_of
-from mploader.plan.buckets import Buckets
 from mploader.plan.grouping import Batched, FetchGroups
 from mploader.plan.iterated import Iterated
 from mploader.plan.mending import Account, Closing, Mended, Paired, Persisting, Unfolded
@@ -23,9 +22,6 @@ from mploader.plan.repairs import Level, Sifted, Sifting, Spare, Trim, reach_for
 from mploader.plan.sharding import Beyond, Dealt
 from mploader.plan.stages import Select
 from mploader.plan.tolerance import Fault, Policy
-
-_COUNTERS = (streams.Window, streams.Part, streams.Abreast, Dealt, Recording)
-_GROUPERS = (grouping.Regrouped, Buckets)
 
 
 @dataclass(frozen=True)
@@ -103,11 +99,11 @@ class Guard:
             return self._parallel(plan, later)
         if isinstance(plan, Iterated):
             return self._mended(Persisting(plan, self.policy), plan, plan, later)
-        if isinstance(plan, _GROUPERS):
+        if plan.makes_batches:
             if later.pairs or later.divides:  # a gap would shift rows from one batch to the next
                 return plan
             later = _Later()
-        if isinstance(plan, _COUNTERS):
+        if plan.counts_rows:
             return self._counter(plan, later)
         twin = plan.with_children(self._stream(child, later) for child in plan.children)
         if isinstance(plan, streams.Expanded) and not later.pairs:
@@ -162,8 +158,7 @@ class Guard:
 
 def _are_batches(plan: Plan) -> bool:
     return any(
-        isinstance(each, (Batched, *_GROUPERS))
-        or any(isinstance(stage, FetchGroups) for stage in each.own_stages())
+        each.makes_batches or any(stage.makes_batches for stage in each.own_stages())
         for each in plan.walk()
     )
 

@@ -13,14 +13,11 @@ import numpy as np
 from mploader.blocks import columns
 from mploader.blocks.block import Block
 from mploader.blocks.columns import Column, Picked, Table
-from mploader.plan.base import Plan, Rows, Stage
-from mploader.plan.buckets import Buckets
-from mploader.plan.grouping import Groups, Regrouped
-from mploader.plan.shuffling import ShuffleBuffer
+from mploader.plan.base import Node, Plan, Rows, Stage
+from mploader.plan.grouping import Groups
 from mploader.plan.source import Read
-from mploader.plan.streams import Abreast, Parallel, Part, Passes, Window
+from mploader.plan.streams import Parallel
 
-_ONLY_MOVE_ROWS = (Abreast, Buckets, Part, Passes, Regrouped, ShuffleBuffer, Window)
 _TABLE, _ROW = "mploader's table", "mploader's row"
 _PLACE = np.dtype([(_TABLE, np.int64), (_ROW, np.int64)])
 
@@ -40,7 +37,7 @@ def _first_workers(plan: Plan) -> list[Parallel]:
     """The nearest work of the workers whose results nothing looks at on their way to ``plan``."""
     if isinstance(plan, Parallel):
         return [plan]
-    if not isinstance(plan, _ONLY_MOVE_ROWS):
+    if isinstance(plan, Node) or not plan.moves_rows_only:
         return []
     return [found for child in plan.children for found in _first_workers(child)]
 

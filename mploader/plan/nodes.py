@@ -9,7 +9,7 @@ import numpy as np
 from mploader.blocks import columns, overheads
 from mploader.blocks.block import Block, blame
 from mploader.blocks.draws import mix, scramble
-from mploader.plan.base import ENDLESS, Node, Stage
+from mploader.plan.base import ENDLESS, Node, Progress, Stage
 from mploader.plan.orders import Order
 from mploader.plan.rest import NUMBER
 from mploader.plan.tolerance import care, final
@@ -20,11 +20,21 @@ _PASS_BITS = 32
 class Reordered(Node):
     """The child's rows in another order: a shuffle, a window or a part."""
 
+    moves_rows_only = True
+    rearranges = True
+
     def __init__(self, child: Node, order: Order) -> None:
         self.child, self.children, self.order, self.length = child, (child,), order, order.length
 
     def get(self, positions: np.ndarray, epoch: int) -> Block:
         return self.child.get(self.order.rows(positions, epoch), epoch)
+
+    def progress(self, delivered: int) -> Progress | None:
+        prefix = self.order.prefix(delivered)
+        return None if prefix is None else [prefix]
+
+    def rest(self, progress: Progress) -> Node:
+        return type(self)(self.child, self.order.after(progress[0]))
 
 
 class Sampled(Reordered):
@@ -39,7 +49,13 @@ class Sampled(Reordered):
 class Mapped(Node):
     def __init__(self, child: Node, stage: Stage) -> None:
         self.child, self.children, self.stage, self.length = child, (child,), stage, child.length
-        self.runs_user_code = stage.runs_user_code
+        self.runs_user_code, self.moves_rows_only = stage.runs_user_code, stage.moves_rows_only
+
+    def progress(self, delivered: int) -> Progress | None:
+        return self.child.progress(delivered)
+
+    def rest(self, progress: Progress) -> Node:
+        return Mapped(self.child.rest(progress), self.stage)
 
     def preload(self) -> None:
         self.stage.preload()
@@ -97,6 +113,9 @@ def repeated_length(length: int, count: int | None) -> int:
 class Repeated(Node):
     """``count`` passes, or for None passes without end."""
 
+    moves_rows_only = True
+    rearranges = True
+
     def __init__(self, child: Node, count: int | None) -> None:
         self.child, self.children, self.count = child, (child,), count
         self.length = repeated_length(child.length, count)
@@ -106,6 +125,40 @@ class Repeated(Node):
             return self.child.get(inner, epoch_of_pass(epoch, self.count, number))
 
         return by_part(*np.divmod(positions, self.child.length), get_pass)
+
+    def progress(self, delivered: int) -> Progress | None:
+        if not self.child.length:
+            return None
+        number, delivered = divmod(delivered, self.child.length)
+        inner = self.child.progress(delivered)
+        return inner and [number, *inner]
+
+    def rest(self, progress: Progress) -> Node:
+        return _RestOfRepeat(self, progress[0], self.child.rest(progress[1:]))
+
+
+class _RestOfRepeat(Node):
+    """``first``, the rest of pass ``number``, and then the later passes of ``whole``."""
+
+    def __init__(self, whole: Repeated, number: int, first: Node) -> None:
+        self.whole, self.number, self.first, self.children = whole, number, first, (first, whole)
+        self.start = (number + 1) * whole.child.length  # of the later passes
+        later = ENDLESS if whole.length == ENDLESS else max(whole.length - self.start, 0)
+        self.length = min(first.length + later, ENDLESS)
+
+    def get(self, positions: np.ndarray, epoch: int) -> Block:
+        def get_part(is_later: int, inner: np.ndarray) -> Block:
+            if is_later:
+                return self.whole.get(inner - self.first.length + self.start, epoch)
+            return self.first.get(inner, epoch_of_pass(epoch, self.whole.count, self.number))
+
+        return by_part((positions >= self.first.length).astype(np.int64), positions, get_part)
+
+    def progress(self, delivered: int) -> Progress | None:
+        if delivered >= self.first.length:
+            return self.whole.progress(delivered - self.first.length + self.start)
+        inner = self.first.progress(delivered)
+        return inner and [self.number, *inner]
 
 
 class Seam:
@@ -130,6 +183,9 @@ class Seam:
 
 
 class Concatenated(Node):
+    moves_rows_only = True
+    rearranges = True
+
     def __init__(self, children: Sequence[Node]) -> None:
         self.children: Sequence[Node] = children
         self.bounds = columns.bounds_of(np.array([child.length for child in children]))
@@ -149,12 +205,21 @@ def side_by_side(blocks: Sequence[Block]) -> Block:
 
 
 class Zipped(Node):
+    moves_rows_only = True
+
     def __init__(self, children: Sequence[Node]) -> None:
         self.children: Sequence[Node] = children
         self.length = min(child.length for child in children)
 
     def get(self, positions: np.ndarray, epoch: int) -> Block:
         return side_by_side([child.get(positions, epoch) for child in self.children])
+
+    def progress(self, delivered: int) -> Progress | None:
+        first, *others = (child.progress(delivered) for child in self.children)
+        return first if all(other == first for other in others) else None
+
+    def rest(self, progress: Progress) -> Node:
+        return Zipped([child.rest(progress) for child in self.children])
 
 
 def by_part(parts: np.ndarray, inner: np.ndarray, get: Callable[[int, np.ndarray], Block]) -> Block:

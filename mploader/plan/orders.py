@@ -35,6 +35,14 @@ class Order:
         """Returns the positions as they were before any sharding, so different on every rank."""
         return positions
 
+    def prefix(self, delivered: int) -> int | None:
+        """For a rank's share: the rows that all ranks have had, once each has had this many."""
+        return None
+
+    def after(self, prefix: int) -> Order:
+        """For a rank's share: its share of the rows after that prefix."""
+        raise NotImplementedError
+
 
 class PerEpoch(Generic[T]):
     """Builds arrays from each epoch's seed. It keeps the last two, or more if epochs come mixed."""
@@ -108,6 +116,12 @@ class Share(Strided):
         self.rows_in_all, self.place, self.remainder = rows, place, remainder
         self.first, self.wraps = first, wraps
 
+    def prefix(self, delivered: int) -> int | None:
+        return min(self.first + delivered * self.stride, self.rows_in_all)
+
+    def after(self, prefix: int) -> Order:
+        return Share(self.rows_in_all, self.place, self.remainder, prefix, self.wraps)
+
 
 class Listed(Order):
     """The rows in an array, which is fixed or made for each epoch."""
@@ -140,6 +154,12 @@ class Composed(Order):
 
     def unsharded(self, positions: np.ndarray) -> np.ndarray:
         return self.inner.unsharded(self.outer.unsharded(positions))
+
+    def prefix(self, delivered: int) -> int | None:
+        return self.outer.prefix(delivered)
+
+    def after(self, prefix: int) -> Order:
+        return Composed(self.outer.after(prefix), self.inner)
 
 
 class _Tables:

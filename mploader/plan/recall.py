@@ -265,6 +265,7 @@ class Recording(After):
     ``Playback`` follows.
     """
 
+    counts_rows = True
     guarded = False
     policy: Policy | None = None
 

@@ -48,11 +48,13 @@ class Beyond(Node):
 class Dealt(streams.After):
     """Every rank reads the whole stream, and keeps its row of each round."""
 
+    counts_rows = True
     keeps_state = True
 
     def __init__(self, child: Rows, place: Place, remainder: str, marker: str | None) -> None:
         super().__init__(child)
         self.place, self.remainder, self.marker = place, remainder, marker
+        self.rearranges = marker is None
 
     def length_for(self, child_length: int) -> int:
         return share_length(child_length, self.place, self.remainder)

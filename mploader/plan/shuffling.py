@@ -20,6 +20,9 @@ _HANDOUT_BYTES = 8 << 20
 class ShuffleBuffer(After):
     """Each arriving row takes the place of a random one of the ``size`` that are held."""
 
+    moves_rows_only = True
+    rearranges = True
+    keeps_every_row = True
     keeps_state = True
 
     def __init__(self, child: Rows, size: int, seed: OrderSeed) -> None:

@@ -19,6 +19,7 @@ from mploader.transforms.python import PythonFunctions
 class Select(Stage):
     """Keeps, orders and renames columns. ``sources`` gives the old name of each new one."""
 
+    moves_rows_only = True
     trivial = True
 
     def __init__(self, sources: Mapping[str, str]) -> None:

@@ -156,6 +156,9 @@ def window_length(length: int, start: int, count: int | None) -> int:
 class Window(After):
     """Passes over ``start`` rows, and gives the next ``count``, or for None all the rest."""
 
+    moves_rows_only = True
+    rearranges = True
+    counts_rows = True
     keeps_state = True
 
     def __init__(self, child: Rows, start: int, count: int | None) -> None:
@@ -186,6 +189,10 @@ class Window(After):
 
 class Part(After):
     """A stream that keeps the rows of one part of a split: see ``plan.splitting``."""
+
+    moves_rows_only = True
+    rearranges = True
+    counts_rows = True
 
 
 def _parts_wanted(trace: Trace, wanted: Rest) -> list[tuple[int, int, Rest]]:
@@ -283,6 +290,10 @@ def _copied(plan: Any) -> Any:
 class Passes(_InTurn, After):
     """``count`` passes, or for None passes without end."""
 
+    moves_rows_only = True
+    rearranges = True
+    keeps_every_row = True
+
     def __init__(self, child: Rows, count: int | None) -> None:
         super().__init__(child)
         self.count = count
@@ -324,6 +335,8 @@ class _Several(Stream):
 
 
 class Chain(_InTurn, _Several):
+    rearranges = True
+    keeps_every_row = True
     combine = staticmethod(sum)
 
     def _whole_part(self, part: int) -> Stream:
@@ -337,6 +350,8 @@ class Chain(_InTurn, _Several):
 
 
 class Abreast(_Several):
+    moves_rows_only = True
+    counts_rows = True
     combine = staticmethod(min)
     keeps_state = True
 
