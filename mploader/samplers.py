@@ -361,7 +361,7 @@ class SubsetSampler(BuiltinSampler):
 
     def __init__(self, indices: Iterable[int], num_samples: int | None = None) -> None:
         super().__init__(num_samples)
-        self.indices = indices  # type: ignore[assignment]
+        self.indices = indices
 
     @property
     def indices(self) -> np.ndarray:
@@ -438,7 +438,7 @@ class WeightedRandomSampler(BuiltinSampler):
         self, weights: Sequence[float], num_samples: int | None = None, replacement: bool = True
     ) -> None:
         super().__init__(num_samples)
-        self.weights = weights  # type: ignore[assignment]
+        self.weights = weights
         self.replacement = checks.flag("replacement", replacement)
 
     @property

@@ -15,6 +15,8 @@ def mix(*numbers: int) -> int:
     """Hash integers to 62 bits, which leaves room to add a position within int64."""
     state = 0
     for number in numbers:
+        if number > _MASK:  # as the passes of a repeat within a repeat are
+            number += mix(number >> 64)
         state = (state + _GOLDEN + number) & _MASK
         state = ((state ^ state >> 30) * _FIRST) & _MASK
         state = ((state ^ state >> 27) * _SECOND) & _MASK

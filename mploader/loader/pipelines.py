@@ -88,7 +88,7 @@ class PipelineBatches(IterableDataset[Any]):
     def _follow_torch(self) -> None:
         """Unless ``config.set_seed`` was called, start afresh after each ``torch.manual_seed``."""
         pipeline, epochs = self.pipeline, self.pipeline._epochs
-        state = hashlib.sha256(torch.get_rng_state().numpy()).digest()
+        state = hashlib.sha256(torch.get_rng_state().numpy().data).digest()
         initial, drawn = torch.initial_seed(), mix(int.from_bytes(state[:8]))
         before = self._torch_seeds
         if before is None or before[0] != initial or before[1] == drawn:

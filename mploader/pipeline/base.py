@@ -17,7 +17,7 @@ from mploader.blocks import columns as block_columns
 from mploader.blocks.block import Block
 from mploader.engine.session import Session
 from mploader.pipeline.epochs import Epochs
-from mploader.pipeline.guarding import guarded
+from mploader.pipeline.guarding import guarded, policy_of
 from mploader.pipeline.holdout import Windows
 from mploader.pipeline.iterators import DictIterator, TupleIterator
 from mploader.pipeline.loops import Loops
@@ -27,6 +27,7 @@ from mploader.pipeline.steps import Step, Trait
 from mploader.plan import build, sampler_epochs
 from mploader.plan.bad_samples import BadSamples
 from mploader.plan.base import ENDLESS, Context, Node, OrderSeed, Rows, Stream
+from mploader.plan.cursor import Cursor
 from mploader.plan.source import Source
 from mploader.ranks import Place
 from mploader.samplers import BuiltinSampler, Sampler, as_sampler
@@ -61,7 +62,7 @@ class Pipeline:
     ) -> None:
         self._columns, self._children, self._builder = tuple(columns), tuple(children), build
         self._workers = checks.workers("num_parallel_workers", num_parallel_workers)
-        self._epochs = Epochs(children[0]._epochs if children else None)
+        self._epochs: Epochs = Epochs(children[0]._epochs if children else None)
         self._token = object()  # never another dataset's
         self._listings: dict[Any, Any] = {}  # of its rows, for each way that it was split
         self._counted: tuple[object, int] | None = None
@@ -84,7 +85,7 @@ class Pipeline:
         raise NotImplementedError
 
     @staticmethod
-    def _datasets(given: object) -> list[Pipeline]:
+    def _datasets(given: Any) -> list[Pipeline]:
         listed = list(given) if isinstance(given, list | tuple) else [given]
         if not listed or not all(isinstance(item, Pipeline) for item in listed):
             raise TypeError(f"datasets must be a Dataset or a list of them, not {given!r:.100}")
@@ -341,9 +342,14 @@ class Pipeline:
     def _probe(self, count: int) -> Iterator[Block]:
         """The first ``count`` rows of the next epoch, which is not used up."""
         context = self._context(probing=True)
-        plan = build.window(self._plan(context), 0, count)
+        plan = self._plan(context)
+        if policy_of(self, probing=True) is None:  # otherwise a later row may have to stand in
+            plan = build.window(plan, 0, count)
         with closing(self._session(context, plan)) as session:
-            yield from session.blocks(self._epochs.upcoming(self))
+            cursor = Cursor(session.blocks(self._epochs.upcoming(self)))
+            while count and cursor.available():
+                yield (block := cursor.up_to(count))
+                count -= len(block)
 
     def _first_rows(self, count: int, may_be_empty: bool = False) -> list[tuple[Any, ...]]:
         blocks = list(self._probe(count))

@@ -197,7 +197,7 @@ class Dataset(
             if passes is None and context.one_pass:
                 return self._plan(context)
             child = self._plan(context.but(later_repeats=(passes, *context.later_repeats)))
-            return build.repeat(child, passes)
+            return build.repeat(child, passes, any(place.world > 1 for place in self._places()))
 
         dataset = self._derive(self._columns, plan)
         dataset._repeat_count = passes or -1

@@ -50,10 +50,14 @@ class Zipping(Pipeline):
         parts = [self, *self._datasets(datasets)]
         names = checks.names("the zip", [name for part in parts for name in part._columns])
         numbers = dict(zip(map(id, _shuffles_in(parts)), shuffles, strict=True)) if shuffles else {}
+        shared = set.intersection(*({*map(id, _shuffles_in([part]))} for part in parts))
+        apart = {k: numbers.get(k, 0) + 1 for k in map(id, _shuffles_in(parts)) if k not in shared}
         needs_realigning(parts)  # to refuse now, and not in the loop
 
         def plan(context: Context) -> Rows:
-            context = context.but(shuffles=numbers | context.shuffles)
+            context = context.but(
+                shuffles=(apart if context.choice else numbers) | context.shuffles
+            )
             if context.in_order or not needs_realigning(parts):
                 return build.side_by_side([part._plan(context) for part in parts])
             return _realigned(context, parts)

@@ -170,6 +170,7 @@ class Stage:
     reads: Sequence[Node] = ()  # nodes that it gets rows from
     trivial = False  # not worth a trip to the workers
     moves_rows_only = False  # it computes no value
+    stacks = False  # it turns groups of rows into arrays
     makes_batches = False
     runs_user_code = False
 

@@ -39,16 +39,22 @@ def random_window(child: Rows, start: int, count: int | None, seed: OrderSeed) -
     return nodes.Reordered(child, orders.sorted_rows(chosen))
 
 
-def repeat(child: Rows, count: int | None) -> Rows:
+def repeat(child: Rows, count: int | None, is_shard: bool) -> Rows:
     if child.length == ENDLESS:
         return child
-    return nodes.Repeated(child, count) if isinstance(child, Node) else streams.Passes(child, count)
+    return (
+        nodes.Repeated(child, count)
+        if isinstance(child, Node)
+        else streams.Passes(child, count, is_shard)
+    )
 
 
 def shuffle(context: Context, child: Rows, buffer_size: int, number: int = 0) -> Rows:
     """Shuffles with different ``number``s are independent."""
     if context.in_order:
-        return child
+        if not (number and context.choice):
+            return child
+        context = context.but(order=context.choice)  # a split divides one set of random pairs
     # Salted by what lies beneath and not by place in the tree, so that a dataset which is zipped
     # with itself stays aligned.
     reorderings = sum(isinstance(plan, nodes.Reordered | ShuffleBuffer) for plan in child.walk())

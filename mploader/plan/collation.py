@@ -36,7 +36,7 @@ class Padding:
 class Collate(Stage):
     """Stacks every column of ``Groups``, padding those in ``paddings``."""
 
-    moves_rows_only = True
+    moves_rows_only = stacks = True
     trivial = True  # mostly it makes views, and a copy here is no more than sending it would be
 
     def __init__(self, operator: str, paddings: Mapping[str, Padding]) -> None:

@@ -136,20 +136,21 @@ class Guard:
             if self._closing(later) is Closing.DROP and (whole := Batches.of(feed)):
                 return Refilled(whole, self._level(whole.batched.child), self.account, 0, None)
             return self._positions(feed, later)
-        stages = [each for stage in plan.stages for each in self._stages(stage, later)]
+        full = getattr(feed, "drop_remainder", False)
+        stages = [each for stage in plan.stages for each in self._stages(stage, later, full)]
         rows = self._node(feed, later) if isinstance(feed, Node) else self._stream(feed, later)
         mended = self._mended(Sifting(rows, stages, self._level(plan)), plan, feed, later)
         if isinstance(fetch := plan.stages[0] if plan.stages else None, FetchGroups):
             mended.account = replace(self.account, samples=_samples_in(fetch.node)[0])
         return mended
 
-    def _stages(self, stage: Any, later: _Later) -> list[Stage]:
+    def _stages(self, stage: Any, later: _Later, must_be_full: bool) -> list[Stage]:
         if not stage.reads:
             return [stage]
         fetch = copy.copy(stage)
         groups = isinstance(stage, FetchGroups)
         if groups and not has_batches(stage.node):
-            fetch.node = self._spare(stage.node, later, False)
+            fetch.node = self._spare(stage.node, later, must_be_full)
         else:
             fetch.node = self._node(stage.node, replace(later, divides=True, stacks=groups))
         fetch.reads = (fetch.node,)

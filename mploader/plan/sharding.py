@@ -26,9 +26,11 @@ def shard(child: Rows, place: Place, remainder: str, marker: str | None) -> Rows
         )
         return nodes.Zipped([ours, marks])
     if isinstance(child, streams.Parallel) and marker is None and not child.reads:
-        # Divide the rows before the work that does not decide which rows there are.
-        last_inexact = max((n + 1 for n, s in enumerate(child.stages) if not s.exact), default=0)
-        before, after = child.stages[:last_inexact], child.stages[last_inexact:]
+        # Divide the rows before the work that does not decide which rows there are, or make them.
+        last = max(
+            (n + 1 for n, s in enumerate(child.stages) if not s.exact or s.stacks), default=0
+        )
+        before, after = child.stages[:last], child.stages[last:]
         if after:
             feed = streams.Parallel(child.feed, before) if before else child.feed
             return streams.Parallel(shard(feed, place, remainder, None), after)

@@ -294,9 +294,9 @@ class Passes(_InTurn, After):
     rearranges = True
     keeps_every_row = True
 
-    def __init__(self, child: Rows, count: int | None) -> None:
+    def __init__(self, child: Rows, count: int | None, is_shard: bool) -> None:
         super().__init__(child)
-        self.count = count
+        self.count, self.is_shard = count, is_shard
 
     def predicted_length(self) -> int | None:
         if (length := self.child.length) is None:
@@ -320,6 +320,11 @@ class Passes(_InTurn, After):
                 empty_passes = 0
                 yield block
             if self.count is None and empty_passes == 100:  # a random filter may empty a few
+                if self.is_shard:
+                    raise ValueError(
+                        "this rank's share has no rows to repeat, so the other ranks would wait "
+                        "for it. Call shard() after the filter."
+                    )
                 return
 
 
