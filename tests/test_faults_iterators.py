@@ -282,7 +282,7 @@ def test_a_forked_child_keeps_its_batches_and_is_refused_its_parents_iterator(fr
 
 def test_another_thread_may_shut_down_a_loader_that_is_waited_for():
     batches = iter(batches_of("loader", lambda _: time.sleep(600)))
-    batches._executor.grace_s = 0
+    batches._feed.executor.grace_s = 0
     with ThreadPoolExecutor(1) as threads:
         waiting = threads.submit(next, batches)
         time.sleep(0.1)

@@ -7,7 +7,7 @@ from conftest import eventually
 
 import mploader as ml
 from mploader.blocks import streaming
-from mploader.engine.dispatch import Dispatcher
+from mploader.engine.scheduler import Scheduler
 from mploader.plan import lending
 
 VALUES = np.random.default_rng(0).integers(0, 1000, (60, 5003), np.int32)
@@ -98,8 +98,10 @@ def generated(workers=2):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_workers_are_not_sent_large_columns_that_they_only_carry(monkeypatch, workers):
-    sent, start = [], Dispatcher._start
-    monkeypatch.setattr(Dispatcher, "_start", lambda d, t: sent.append(t[1].nbytes) or start(d, t))
+    sent, submit = [], Scheduler.submit
+    monkeypatch.setattr(
+        Scheduler, "submit", lambda s, task: sent.append(task.work.block.nbytes) or submit(s, task)
+    )
     dataset = generated(workers).filter(lambda n: n % 3 > 0, "n").rename("x", "y")
     dataset = dataset.map(lambda n: (n, -n), "n", ["n", "x"]).project(["y", "n", "more", "x"])
     found = list(dataset)

@@ -87,7 +87,7 @@ class RayExecutor(Executor):
         self._name, self._job = uuid.uuid4().hex, [ray.put(Portable(job))]
         self._remote = ray.remote(max_retries=_RETRIES, scheduling_strategy="SPREAD")(_run)
 
-    def submit(self, task: Any) -> Ticket:
+    def submit(self, task: Any, worker: int | None = None) -> Ticket:
         ticket = Ticket(task)
         ticket.outcome = self._remote.remote(self._name, self._job, _pack(task))
         return ticket

@@ -69,8 +69,16 @@ class Executor(ABC):
     in_process = True
 
     @abstractmethod
-    def submit(self, task: Any) -> Ticket:
-        """Queue a task. Never blocks."""
+    def submit(self, task: Any, worker: int | None = None) -> Ticket:
+        """Queue a task. Never blocks. Only processes keep a state, so only they heed ``worker``."""
+
+    def take_on(self, ticket: Ticket) -> None:
+        """Queue again the task of a ticket that a closed executor of this kind gave."""
+        ticket.outcome = self.submit(ticket.task, ticket.worker).outcome
+
+    def wait(self, tickets: Collection[Ticket], timeout: float | None = None) -> Ticket | None:
+        """The ticket to ask about next. By default it is the first, and ``result`` waits."""
+        return next(iter(tickets))
 
     @abstractmethod
     def result(self, ticket: Ticket) -> Any:
@@ -103,7 +111,7 @@ class InlineExecutor(Executor):
     def __init__(self, job: Job) -> None:
         self._run = job(0)
 
-    def submit(self, task: Any) -> Ticket:
+    def submit(self, task: Any, worker: int | None = None) -> Ticket:
         return Ticket(task)
 
     def result(self, ticket: Ticket) -> Any:
@@ -134,7 +142,7 @@ class ThreadExecutor(Executor):
         self._run, self._busy = run, busy
         self._threads = futures.ThreadPoolExecutor(size, "mploader")
 
-    def submit(self, task: Any) -> Ticket:
+    def submit(self, task: Any, worker: int | None = None) -> Ticket:
         ticket = Ticket(task)
         ticket.outcome = self._threads.submit(self._run, ticket)
         return ticket

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,8 +19,6 @@ from mploader.plan.repairs import Damaged, Sifting, or_salvaged
 from mploader.plan.source import Read
 from mploader.plan.streams import Parallel
 
-# (recipe, epoch, start, stop) for rows that have positions, and (recipe, block) for a stream's.
-Task = tuple[Any, ...]
 Result = tuple[Block, float, int, int]  # with its seconds, its bytes, and those copied in bulk
 
 TASK_S = 0.008  # long enough that scheduling it costs a few percent
@@ -28,6 +26,46 @@ TASK_BYTES = 16 << 20
 _MOST_POSITIONS = 1 << 16
 _GROWTH = 16
 _FIXED_SHARE, _LONGEST_S = 0.1, 0.25  # a task with more overheads than that may run longer
+
+
+@dataclass(slots=True)
+class PositionRange:
+    """Some of a node's rows. ``recipe`` is the number of its ``Parallel`` in the plan."""
+
+    recipe: int
+    epoch: int
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def __reduce__(self) -> tuple[type, tuple[int, ...]]:
+        return PositionRange, (self.recipe, self.epoch, self.start, self.stop)  # the quickest way
+
+    def part(self, start: int, stop: int) -> PositionRange:
+        return PositionRange(self.recipe, self.epoch, self.start + start, self.start + stop)
+
+    def copy(self) -> PositionRange:
+        return self
+
+
+@dataclass(slots=True)
+class StreamBlock:
+    """Some of a stream's rows. ``recipe`` is the number of its ``Parallel`` in the plan."""
+
+    recipe: int
+    block: Block
+
+    def __len__(self) -> int:
+        return len(self.block)
+
+    def part(self, start: int, stop: int) -> StreamBlock:
+        return StreamBlock(self.recipe, self.block.take(slice(start, stop)))
+
+    def copy(self) -> StreamBlock:
+        """Stages may change a block in place, and it may be needed again."""
+        return StreamBlock(self.recipe, copy.deepcopy(self.block))
 
 
 class Work:
@@ -39,16 +77,18 @@ class Work:
         ]
         self.levels = [each.level if isinstance(each, Sifting) else None for each in parallels]
 
-    def __call__(self, worker: int) -> Callable[[Task], Result]:
-        return freshness.watched(self.run)
+    def __call__(self, worker: int) -> Callable[[object], Result]:
+        return freshness.watched(
+            lambda work: self.run(work[0] if type(work) is freshness.Early else work)
+        )
 
-    def run(self, task: Task) -> Result:
+    def run(self, rows: PositionRange | StreamBlock) -> Result:
         began, moved, noted = time.perf_counter(), streaming.copied(), overheads.noted()
-        count, level = size_of(task), self.levels[task[0]]
+        count, level = len(rows), self.levels[rows.recipe]
         if level is None:
-            block = self._compute(task)
+            block = self._compute(rows)
         else:
-            block = or_salvaged(lambda *span: self._compute(_own(part(task, *span))), count, level)
+            block = or_salvaged(lambda *part: self._compute(rows.part(*part).copy()), count, level)
         # A filter's input took memory too.
         nbytes = block.nbytes * (1 if type(block) is Damaged else count) // max(len(block), 1)
         fixed_s = overheads.noted() - noted + overheads.COLUMN_S * len(block.columns)
@@ -56,30 +96,18 @@ class Work:
         seconds = (time.perf_counter() - began) * TASK_S / allowed_s  # as if TASK_S were allowed
         return block, seconds, nbytes, streaming.copied() - moved
 
-    def _compute(self, task: Task) -> Block:
-        node, stages = self.recipes[task[0]]
-        block = task[1] if node is None else node.get(np.arange(task[2], task[3]), task[1])
-        return through(stages, block, Block.packed)
+    def _compute(self, rows: PositionRange | StreamBlock) -> Block:
+        node, stages = self.recipes[rows.recipe]
+        if isinstance(rows, StreamBlock):
+            return through(stages, rows.block, Block.packed)
+        assert node is not None
+        return through(stages, node.get(np.arange(rows.start, rows.stop), rows.epoch), Block.packed)
 
 
-def _own(task: Task) -> Task:
-    """Stages may change a block in place, and it may be needed again."""
-    return copy.deepcopy(task) if len(task) == 2 else task
-
-
-def size_of(task: Task) -> int:
-    return len(task[1]) if len(task) == 2 else int(task[3] - task[2])
-
-
-def part(task: Task, start: int, stop: int) -> Task:
-    if len(task) == 2:
-        return task[0], task[1].take(slice(start, stop))
-    return task[0], task[1], task[2] + start, task[2] + stop
-
-
-def halves(task: Task) -> tuple[Task, Task]:
-    size = size_of(task)
-    return part(task, 0, size // 2), part(task, size // 2, size)
+def halves(rows: PositionRange | StreamBlock) -> list[PositionRange | StreamBlock]:
+    """The two, or none for a single row."""
+    size = len(rows)
+    return [rows.part(0, size // 2), rows.part(size // 2, size)] if size > 1 else []
 
 
 def least_size(feed: Rows) -> int:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import pickle
-from collections import deque
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,12 +14,12 @@ from mploader import ranks
 from mploader.blocks.draws import mix
 from mploader.loader import sampling
 from mploader.loader.dataset_epochs import Setting
+from mploader.loader.feed import KeysGuess
 from mploader.loader.fetch import Recipe
 from mploader.loader.iterators import LoaderIterator
 from mploader.loader.parallel import WorkerIterator
-from mploader.loader.resume_ledger import is_seeded, option, samplers_within
+from mploader.loader.resume_ledger import Ledger, is_seeded, option, samplers_within
 from mploader.plan.rereading import understudy
-from mploader.workers.executors import Ticket
 
 
 class SeededIterator(LoaderIterator):
@@ -55,16 +54,9 @@ class SeededWorkerIterator(SeededIterator, WorkerIterator):
     """When an epoch's keys run out, it guesses the next one's. A wrong guess is thrown away."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._guessed: Iterator[Any] | None = None
-        self._early: deque[Ticket] = deque()  # of the next epoch
-        self._begun: deque[Ticket] = deque()  # of this one, and not yet asked for
         self._numbers_of_passes: list[int] = []  # the last two
         self._epochs_before: list[int | None] | None = None
         super().__init__(loader)
-
-    def _start_workers(self, bookmarks: Any) -> None:
-        self._guessed, self._early, self._begun = None, deque(), deque()
-        super()._start_workers(bookmarks)
 
     def _begin_again(self, loader: DataLoader[Any], settings: list[Setting]) -> None:
         if self._works_ahead:
@@ -73,9 +65,7 @@ class SeededWorkerIterator(SeededIterator, WorkerIterator):
             self.base_seed = int(
                 torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
             )
-        self._guessed, self._begun, self._early = None, self._early, deque()
         super()._begin_again(loader, settings)
-        self._discard_begun()
 
     def _begin_epoch(self) -> Iterator[Any]:
         epochs = self._ledger.epochs()[: len(self._ledger.samplers)]
@@ -85,40 +75,28 @@ class SeededWorkerIterator(SeededIterator, WorkerIterator):
         self._numbers_of_passes = [*self._numbers_of_passes[-1:], self._pass.number]
         return super()._begin_epoch()
 
-    def _discard_begun(self) -> None:
-        self._executor.discard(self._begun)
-        self._begun.clear()
-
-    def _submit(self, task: Any, worker: int) -> Ticket:
-        if self._begun and type(task) is sampling.Request:
-            early = self._begun[0]
-            if early.worker == worker and pickle.dumps(early.task) == pickle.dumps(task):
-                return self._begun.popleft()
-            self._discard_begun()
-        return super()._submit(task, worker)
-
-    def _ask(self) -> None:
-        asked = self._asked
-        super()._ask()
-        if self._works_ahead and self._asked == asked and len(self._early) < self._depth:
-            self._guessed = self._guessed or self._guess()
-            for task in self._guessed:
-                self._early.append(super()._submit(task, len(self._early) % self._size))
-                return
-
-    def _guess(self) -> Iterator[Any]:
-        """The next epoch's tasks, from a copy of the sampler, whose own state must not move."""
-        copies = samplers_within(understudy(self.index_sampler))
-        for copy, own, epoch in zip(copies, self._ledger.samplers, self._next_epochs, strict=True):
-            if copy is own and (hasattr(own, "__dict__") or isinstance(own, Iterator)):
-                return iter(())
-            if epoch is not None and hasattr(copy, "set_epoch"):
-                copy.set_epoch(epoch)
-        seed, keys = mix(self.base_seed), iter(copies[0])
-        keys = sampling.begun_with(
-            seed, sampling.quickened(copies[0], keys) if self.batched else keys
-        )
-        if self._ledger.offers_spares:
-            keys = (task for task, _ in sampling.with_spares(keys, self.batched))
+    def _guess(self) -> KeysGuess | None:
+        if not self._works_ahead:
+            return None
         stays = self._numbers_of_passes == [self._pass.number] * 2
-        return _seeded(keys, seed, 0, self._pass.number + (not stays))
+        number, seed = self._pass.number + (not stays), mix(self.base_seed)
+        return functools.partial(
+            _likely_keys, self._ledger, self._next_epochs, self.batched, seed, number
+        )
+
+
+def _likely_keys(
+    ledger: Ledger, epochs: list[int | None], batched: bool, seed: int, pass_number: int
+) -> Iterator[Any]:
+    """The next epoch's tasks, from a copy of the sampler, whose own state must not move."""
+    copies = samplers_within(understudy(ledger.samplers[0]))
+    for copy, own, epoch in zip(copies, ledger.samplers, epochs, strict=True):
+        if copy is own and (hasattr(own, "__dict__") or isinstance(own, Iterator)):
+            return iter(())
+        if epoch is not None and hasattr(copy, "set_epoch"):
+            copy.set_epoch(epoch)
+    keys = iter(copies[0])
+    keys = sampling.begun_with(seed, sampling.quickened(copies[0], keys) if batched else keys)
+    if ledger.offers_spares:
+        keys = (task for task, _ in sampling.with_spares(keys, batched))
+    return _seeded(keys, seed, 0, pass_number)
