@@ -14,8 +14,8 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any, Self
 
 import numpy as np
 
@@ -139,30 +139,44 @@ def _drain(owner: int, stream: Any, in_flight: deque[Any]) -> None:
     in_flight.clear()
 
 
-class Ahead:
-    """Gives ``batches`` on the device, with the next one's copy begun before each is handed out.
+class DeviceIterator:
+    """Gives either front's ``batches`` on the device.
 
-    ``mark`` is asked before each batch is pulled. ``marked`` is its answer for the next batch that
-    the user will get, or None while none is waiting.
+    If it ``reads_ahead``, the next batch's copy is begun before each is handed out, and ``mark`` is
+    asked for the place of ``batches`` before each is read. ``marked`` is its answer for the next
+    batch that the user will get, or None while none is waiting.
     """
 
-    def __init__(self, batches: Iterator[Any], uploader: Uploader, mark: Callable[[], Any]) -> None:
-        self._batches, self._uploader, self._mark = batches, uploader, mark
+    def __init__(
+        self,
+        batches: Any,
+        uploader: Uploader,
+        mark: Callable[[], Any] | None = None,
+        reads_ahead: bool = True,
+    ) -> None:
+        self._batches, self._uploader = batches, uploader
+        self._mark, self._reads_ahead = mark, reads_ahead
         self._waiting: Transfer | Exception | None = None
         self.marked: Any = None
-        self.interruption: type[BaseException] | None = None
+        self._interruption: type[BaseException] | None = None
         self._turn = threading.RLock()  # threads may share an iterator
 
-    def __iter__(self) -> Ahead:
+    def __iter__(self) -> Self:
         return self
 
+    def stats(self) -> dict[str, Any]:
+        """Those of the batches before the copy, which may be one batch ahead."""
+        return self._batches.stats()
+
     def __next__(self) -> Any:
+        if not self._reads_ahead:
+            return self._uploader.start(next(self._batches)).finish()
         before = self.marked
         try:
             with self._turn:
-                if self.interruption:
+                if self._interruption:
                     raise RuntimeError(
-                        f"this iterator's batches were stopped by {self.interruption.__name__}. "
+                        f"this iterator's batches were stopped by {self._interruption.__name__}. "
                         "Begin a new loop."
                     )
                 if self._waiting is None:
@@ -175,16 +189,16 @@ class Ahead:
         except Exception:
             raise
         except BaseException as error:  # the batches in hand are lost
-            self.interruption, self.marked = error.__class__, before or self.marked
+            self._interruption, self.marked = error.__class__, before or self.marked
             raise
 
     def _pull(self) -> None:
-        self.marked = self._mark()
+        self.marked = self._mark() if self._mark else None
         try:
             self._waiting = self._uploader.start(next(self._batches))
         except Exception as error:
             self._waiting = error
 
-    def drop(self) -> None:
+    def _drop(self) -> None:
         """Forget the batch that is waiting."""
-        self._waiting = self.marked = self.interruption = None
+        self._waiting = self.marked = self._interruption = None

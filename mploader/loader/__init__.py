@@ -2,6 +2,7 @@
 
 ``dataloader``  the class, and ``install``
 ``iterators``   iteration in this process; ``parallel`` and ``job`` are the two sides of workers
+``feed``        torch's schedule of batches and workers, for the engine's scheduler
 ``sampling``    the keys of each batch; ``fetch`` reads them, ``gather`` all at once
 ``collate``     default collation into slots; ``placing`` copies large samples there early
 ``tensors``     how tensors cross between processes
@@ -14,6 +15,7 @@
 ``repeats``     refuses a stream that every worker reads whole
 ``parts``       what a dataset or a sampler is built from
 ``foreign``     workers that are not Python's own processes
+``frameworks``  what Lightning and Accelerate do around a loader
 ``private``     every use of torch's private names
 """
 

@@ -15,6 +15,7 @@ from mploader.blocks.owned import fingerprint
 from mploader.device import Uploader
 from mploader.loader import foreign, gather, private, resume, resume_marks, tolerant
 from mploader.loader.dataset_epochs import Snapshot
+from mploader.loader.frameworks import lightning
 from mploader.loader.iterators import InlineIterator, LoaderIterator, Memory
 from mploader.loader.parallel import WorkerIterator
 from mploader.loader.pipelines import PipelineBatches, unchanged
@@ -166,6 +167,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             return super().__iter__()
         memory = Memory.of(self)
         memory.uploader = memory.uploader or Uploader(self._device)
+        # Without workers, reading ahead would reorder this process's random draws.
         ahead = self.num_workers > 0 and not foreign.is_foreign(self.multiprocessing_context)
         return DeviceBatches(super().__iter__(), memory.uploader, memory, ahead)
 
@@ -235,7 +237,7 @@ class _WorkersWithOptions(tolerant.TolerantIterator, SeededWorkerIterator):
 def _start(loader: torch.utils.data.DataLoader[Any]) -> LoaderIterator | foreign.ForeignIterator:
     _check_workers(loader.num_workers)  # it may have been assigned, or be torch's own loader
     if Memory.of(loader).ledger is None:
-        resume.take_from_lightning(loader)
+        lightning.load_withheld_state(loader)
     loaded = Memory.of(loader).loaded
     owes_samples = loaded and loaded.where.get("left over") is not None  # whatever the mode is now
     plain = not (tolerant.policy_of(loader) or is_seeded(loader) or owes_samples)

@@ -14,7 +14,8 @@ from torch.utils.data import IterableDataset
 from mploader import config
 from mploader.blocks.draws import mix
 from mploader.config import ErrorSamplesMode
-from mploader.loader import accelerate, resume
+from mploader.loader import resume
+from mploader.loader.frameworks import accelerate
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.dataset import Dataset
 from mploader.pipeline.loops import Loops

@@ -1,25 +1,22 @@
-"""A loader's state: its format, the check that it fits, and what frameworks do around it."""
+"""A loader's state: its contents, and the check that it fits."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import weakref
-from collections.abc import Iterator, Mapping
-from types import FrameType
 from typing import Any, ClassVar
 
 import torch.distributed
 from torch.utils.data import DataLoader
 
+from mploader.engine.checkpoint import LOADER, State
 from mploader.loader import resume_marks as marks
+from mploader.loader.frameworks import accelerate, lightning
 from mploader.loader.passes import Passes
 from mploader.loader.resume_ledger import Ledger, is_seeded
 from mploader.loader.resume_marks import Mark
 
-STATE_VERSION = 1
-_VERSION_KEY = "mploader_loader_state"
 _COUNT_KEY = "_num_yielded"  # Accelerate's dispatcher lowers this by the batches that it holds
 _STOCK_SAMPLERS = ("torch.", "accelerate.", "lightning.", "pytorch_lightning.")
 _SAMPLER_OPTIONS = (
@@ -55,77 +52,31 @@ def _rank() -> int:
     )
 
 
-def _callers(module_ending: str) -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        if frame.f_globals.get("__name__", "").endswith(module_ending):
-            yield frame
-        frame = frame.f_back
+def lightning_fetcher() -> lightning.Fetched:
+    return lightning.fetched()
 
 
-def _fit_loop(method: str) -> Any:
-    """Lightning's training loop, if this method of it has called us."""
-    frames = (frame for frame in _callers(".loops.fit_loop") if frame.f_code.co_name == method)
-    return next((frame.f_locals["self"] for frame in frames), None)
+def held_by(fetched: lightning.Fetched) -> int:
+    return fetched.held
 
 
-def take_from_lightning(loader: Any) -> None:
-    """It withholds the state if the checkpoint is from an epoch's end, so orders would repeat."""
-    loop = _fit_loop("setup_data")
-    states = getattr(loop, "_combined_loader_states_to_load", None)
-    if states and getattr(loop, "is_resuming", False):
-        stateful = filter(marks.is_stateful, loop._combined_loader.flattened)
-        for each, state in zip(stateful, states, strict=False):
-            if each is loader:
-                with contextlib.suppress(ValueError):  # Lightning lets the data change there
-                    loader.load_state_dict(state)
-
-
-def _tell_accelerate(epoch: int) -> None:
-    """Its wrapper sets the sampler's epoch from a count that it does not save."""
-    for frame in _callers("accelerate.data_loader"):
-        if frame.f_code.co_name == "load_state_dict":
-            frame.f_locals["self"].iteration = epoch
-
-
-def lightning_fetcher() -> Any:
-    """What reads the loader, if Lightning is saving it. Nothing else tells us what that holds."""
-    return getattr(_fit_loop("on_save_checkpoint"), "_data_fetcher", None)
-
-
-def held_by(fetcher: Any) -> int:
-    """Lightning reads a batch ahead when there is no length, and has not trained on it."""
-    return len(getattr(fetcher, "batches", ()))
-
-
-def save(
-    loader: DataLoader[Any], ledger: Ledger, where: dict[str, Any], passes: Passes
-) -> dict[str, Any]:
-    fetcher = lightning_fetcher()
-    held = held_by(fetcher)
-    finished = bool(getattr(fetcher, "done", False)) and not held and not ledger.is_stream
+def save(loader: DataLoader[Any], ledger: Ledger, where: dict[str, Any], passes: Passes) -> State:
+    held, done = lightning.fetched()
+    finished = done and not held and not ledger.is_stream
     if finished:
-        where = ledger.bookmark(finished=True)  # it counts, and never asks past the last batch
-    state = {
-        _VERSION_KEY: STATE_VERSION,
+        where = ledger.bookmark(finished=True)
+    contents = {
         _COUNT_KEY: max(where.get("taken", 0) - held, 0),
         "identity": _identity(loader, ledger),
-        "rank": _rank(),
         "workers": [loader.num_workers, loader.persistent_workers],
         "where": where,
         "passes": passes.save(loader.dataset, finished),
         "now": ledger.keeper.mark() if ledger.keeper else marks.global_mark(),
     }
-    return marks.fresh(state)
+    return marks.fresh(LOADER.wrap(_rank(), contents))
 
 
-def _check(state: Any, identity: dict[str, Any]) -> None:
-    if not isinstance(state, Mapping) or _VERSION_KEY not in state:
-        raise ValueError(f"this is not the state of a DataLoader over a dataset: {state!r:.100}")
-    if state[_VERSION_KEY] != STATE_VERSION:
-        raise ValueError(
-            f"the state has version {state[_VERSION_KEY]!r}, and we read version {STATE_VERSION}"
-        )
+def _check(state: State, identity: dict[str, Any]) -> None:
     if state.get("lost count"):
         raise ValueError(
             "the state is from the middle of an epoch whose workers were not Python's own "
@@ -134,12 +85,7 @@ def _check(state: Any, identity: dict[str, Any]) -> None:
         )
     for part in ("data", "order") if state["where"]["under_way"] else ("data",):
         theirs, ours = state["identity"][part], identity[part]
-        for name in theirs | ours:
-            if theirs.get(name) != ours.get(name):
-                raise ValueError(
-                    f"the state is of another loader: {name} was {theirs.get(name)}, "
-                    f"and is now {ours.get(name)}"
-                )
+        LOADER.check_identity((name, theirs.get(name), ours.get(name)) for name in theirs | ours)
 
 
 class Loaded:
@@ -149,15 +95,13 @@ class Loaded:
 
     def __init__(self, loader: DataLoader[Any], state: Any) -> None:
         ledger = Ledger(loader)
-        try:
+        with LOADER.reading(state):
             _check(state, _identity(loader, ledger))
             self.state = state = marks.fresh(dict(state))
             self.where, self.now = dict(state["where"]), state["now"]
             self.same_rank = state["rank"] == _rank()
             self.same_workers = state["workers"][0] == loader.num_workers
             self.lowered = state[_COUNT_KEY] != self.where.get("taken", 0)
-        except KeyError as error:
-            raise ValueError(f"the state has lost its key {error}") from None
         self.under_way: bool = self.where["under_way"]
         self.to_discard = 0  # batches that are made again and thrown away
         self.keeps_seeds = self.same_rank and self.same_workers and "seeds" in self.where
@@ -170,11 +114,11 @@ class Loaded:
             if not self.same_workers:
                 self.where["latest"] = [{} for _ in range(ledger.size)]
         # Accelerate's own copy of the global generators is a training step newer than ours.
-        self.by_accelerate = any(_callers("accelerate.checkpointing"))
+        self.by_accelerate = accelerate.is_loading_checkpoint()
         self.sets_globals = self.same_rank and not self.by_accelerate
         self._waiting.add(self)
         if passes := state.get("passes"):
-            _tell_accelerate(passes["number"] + (passes["counts"] and not self.under_way))
+            accelerate.tell_epoch(passes["number"] + (passes["counts"] and not self.under_way))
         ledger.set_epochs(self.where["epochs"])
         self.epochs = ledger.epochs()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-from mploader.device import Ahead, Uploader
+from mploader.device import DeviceIterator, Uploader
 from mploader.pipeline import offload
 from mploader.pipeline.base import Pipeline
 
@@ -32,65 +32,62 @@ class DeviceDataset:
     def __len__(self) -> int:
         return self.dataset.get_dataset_size()
 
-    def __iter__(self) -> DeviceIterator:
+    def __iter__(self) -> DeviceRows:
         return self._iterator(self._host._iterator_for_one_loop(output_numpy=False))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop the epoch of this number."""
         self.dataset.set_epoch(epoch)
 
-    def create_tuple_iterator(self, columns: Any = None, num_epochs: int = -1) -> DeviceIterator:
+    def create_tuple_iterator(self, columns: Any = None, num_epochs: int = -1) -> DeviceRows:
         """As the dataset's, with tensors on the device."""
         return self._iterator(self._host.create_tuple_iterator(columns, num_epochs, False))
 
-    def create_dict_iterator(self, num_epochs: int = -1) -> DeviceIterator:
+    def create_dict_iterator(self, num_epochs: int = -1) -> DeviceRows:
         """As the dataset's, with tensors on the device."""
         return self._iterator(self._host.create_dict_iterator(num_epochs, False))
 
-    def _iterator(self, rows: Any) -> DeviceIterator:
+    def _iterator(self, rows: Any) -> DeviceRows:
         rows._loops.device_token = self.dataset._token, self.device
         finish = offload.on_device(self._steps, tuple(rows.get_col_names()), self._batch_axes)
-        return DeviceIterator(rows, Uploader(self.device, finish))
+        return DeviceRows(rows, Uploader(self.device, finish))
 
 
-class DeviceIterator:
+class DeviceRows(DeviceIterator):
     """A pipeline's iterator, on the device. Its state leaves out the batch that is on its way."""
 
     def __init__(self, rows: Any, uploader: Uploader) -> None:
-        self._rows, self._ahead = rows, Ahead(rows, uploader, rows.bookmark)
+        super().__init__(rows, uploader, rows.bookmark)
 
     def __iter__(self) -> Self:
-        if self._ahead.interruption:
+        if self._interruption:
             self.load_state_dict(self.state_dict())
-        elif self._ahead.marked is None:
-            iter(self._rows)
+        elif self.marked is None:
+            iter(self._batches)
         return self
 
-    def __next__(self) -> Any:
-        return next(self._ahead)
+    @property
+    def _ahead(self) -> Self:  # ``loader/pipelines`` reads ``marked`` through it
+        return self
 
     @property
     def epoch(self) -> int:
         """The number of the epoch that the next batch belongs to."""
         return int(self.state_dict()["epoch"])
 
-    def stats(self) -> dict[str, Any]:
-        """Those of the rows before the copy, which are one batch ahead."""
-        return self._rows.stats()
-
     def state_dict(self) -> dict[str, Any]:
         """Where the next batch that you get comes from."""
-        return self._rows.state_dict(self._ahead.marked)
+        return self._batches.state_dict(self.marked)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved place. The batch that is on its way is dropped."""
-        self._rows.load_state_dict(state)
-        self._ahead.drop()
+        self._batches.load_state_dict(state)
+        self._drop()
 
     def stop(self) -> None:
         """Stop the workers. Batches already given stay valid."""
-        self._ahead.drop()
-        self._rows.stop()
+        self._drop()
+        self._batches.stop()
 
     release = stop
 

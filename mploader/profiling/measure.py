@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from mploader.device import Ahead, Uploader
+from mploader.device import DeviceIterator, Uploader
 from mploader.pipeline.dataset import Dataset
 from mploader.profiling import analysis, variants
 from mploader.profiling.recorder import Record, clock
@@ -132,7 +132,7 @@ def _epochs(loader: Any, device: str | None) -> Callable[[], Iterator[Any]]:
     if device is None or isinstance(loader, Dataset):
         return (loader if device is None else loader.to_device(device)).__iter__
     uploader = Uploader(device)
-    return lambda: Ahead(iter(loader), uploader, lambda: None)
+    return lambda: DeviceIterator(iter(loader), uploader)
 
 
 def _is_batched(loader: Any) -> bool:

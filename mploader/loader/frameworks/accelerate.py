@@ -1,11 +1,12 @@
-"""Makes Accelerate leave a sharded pipeline's rows alone, and tell a pipeline its epoch."""
+"""Makes Accelerate leave a sharded pipeline's rows alone, and agree with us on the epoch."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 _MODULE = "accelerate.data_loader"
@@ -43,14 +44,30 @@ def adapt(is_sharded: Callable[[object], bool], pipelines: type) -> None:
 
 def refuse_second_sharding() -> None:
     """Raise if Accelerate is dividing the caller's rows, as where ``adapt`` came too soon."""
-    module: Any = sys.modules.get(_MODULE)
-    frame = inspect.currentframe() if module else None
+    for frame in _callers(_MODULE):
+        caller, names = frame.f_locals.get("self"), frame.f_globals
+        divides = type(caller) in (names["DataLoaderDispatcher"], names["IterableDatasetShard"])
+        if divides and getattr(caller, "state", caller).num_processes > 1:
+            raise ValueError(
+                "Accelerate is dividing a pipeline that is sharded already, so rows would be "
+                "lost. Import accelerate before you build the DataLoader, or leave out shard()."
+            )
+
+
+def tell_epoch(epoch: int) -> None:
+    """If it is loading a state: its wrapper sets the epoch from a count that it does not save."""
+    for frame in _callers(_MODULE):
+        if frame.f_code.co_name == "load_state_dict":
+            frame.f_locals["self"].iteration = epoch
+
+
+def is_loading_checkpoint() -> bool:
+    """Whether the caller is ``Accelerator.load_state``, which also sets the global generators."""
+    return any(_callers("accelerate.checkpointing"))
+
+
+def _callers(module: str) -> Iterator[FrameType]:
+    frame = inspect.currentframe() if module in sys.modules else None
     while frame := frame and frame.f_back:
-        if frame.f_globals is vars(module):
-            caller = frame.f_locals.get("self")
-            divides = type(caller) in (module.DataLoaderDispatcher, module.IterableDatasetShard)
-            if divides and getattr(caller, "state", caller).num_processes > 1:
-                raise ValueError(
-                    "Accelerate is dividing a pipeline that is sharded already, so rows would be "
-                    "lost. Import accelerate before you build the DataLoader, or leave out shard()."
-                )
+        if frame.f_globals.get("__name__") == module:
+            yield frame
