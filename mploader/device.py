@@ -20,7 +20,7 @@ from typing import Any, Self
 import numpy as np
 
 from mploader import extras
-from mploader.workers import pagelocks
+from mploader.workers import pagelocks, spans
 
 _HOLD_NO_SLOT = (str, bytes, int, float, np.number, type(None))
 
@@ -93,6 +93,10 @@ class Uploader:
             weakref.finalize(self, _drain, os.getpid(), self._stream, self._in_flight)
 
     def start(self, batch: Any) -> Transfer:
+        with spans.span(spans.DEVICE_COPY):
+            return self._start(batch)
+
+    def _start(self, batch: Any) -> Transfer:
         if self._stream is None:
             return Transfer(self._then(map_tensors(lambda t: t.to(self.device), batch)))
         while self._in_flight and self._in_flight[0][0].query():

@@ -9,9 +9,9 @@ from cifar_files import write_cifar
 
 import mploader as ml
 from mploader import config, profiling, tracing, vision
-from mploader.engine.tasks import Work
 from mploader.profiling import diagnosis, recorder, sweep
 from mploader.profiling.measure import Loop, profile, trial
+from mploader.workers import spans
 
 torch = pytest.importorskip("torch")
 cases = pytest.importorskip("profiling_cases")
@@ -67,7 +67,8 @@ def test_in_a_recording_each_iterator_has_its_own_stages():
 
 def test_a_recording_leaves_nothing_in_place():
     def probed():
-        return Work.run, data.DataLoader.__iter__, cases.Files.__getitem__, recorder.path
+        methods = data.DataLoader.__iter__, cases.Files.__getitem__
+        return type(spans.listener), methods, recorder.path
 
     before = probed()
     with profiling.record():

@@ -8,6 +8,7 @@
 ``shipping``     hands the job to workers that are not forked
 ``inheritance``  thread pools and file positions after a fork; ``loading`` picks its moment
 ``status``       what a worker was doing when it died or stalled
+``spans``        marks of where the time goes, for a profiler
 ``interrupts``   Ctrl-C; ``exits`` closes executors at exit and in forks
 ``system``       every platform call; ``memory`` says how much is left
 """

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from mploader.workers import inheritance, loading, slots, status, system
+from mploader.workers import inheritance, loading, slots, spans, status, system
 from mploader.workers.errors import Failure
 from mploader.workers.link import Link, Parcel
 
@@ -63,12 +63,17 @@ def _serve(link: Link, page: status.Page, run: Callable[[Any], Any], number: int
         if tasks:
             page.begin_task()
             try:
-                link.send(run(link.unpack(tasks.popleft())))
+                _answer(link, run(link.unpack(tasks.popleft())))
             except Exception as error:
                 if link.channel.unsent:  # a second answer could follow the first
                     raise
                 link.send(Failure(error, number))
             link.trim()
+
+
+def _answer(link: Link, result: object) -> None:
+    with spans.span(spans.HAND_OVER):
+        link.send(result)
 
 
 def _start(open_job: Callable[[], Any], number: int) -> Callable[[Any], Any]:

@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any
 
-from mploader.workers import exits, interrupts, loading, status, system
+from mploader.workers import exits, interrupts, loading, spans, status, system
 from mploader.workers.errors import Failure, WorkerDied
 from mploader.workers.executors import Executor, Job, Policy, Ticket, forked_away, log, log_stall
 from mploader.workers.handle import Worker
@@ -181,7 +181,8 @@ class ProcessExecutor(Executor):
         if isinstance(outcome, WorkerDied):
             raise outcome
         link, parcel = outcome
-        value = link.unpack(parcel)
+        with spans.span(spans.HAND_OVER):
+            value = link.unpack(parcel)
         if type(value) is Failure:
             raise value.rebuild()
         return value

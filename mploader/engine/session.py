@@ -19,7 +19,7 @@ from mploader.engine.tasks import TASK_BYTES, Work, least_size
 from mploader.plan.base import Node, Origins, Rows, Stream
 from mploader.plan.repairs import Sifting
 from mploader.plan.streams import Parallel, as_stream
-from mploader.workers import capacity, interrupts, system, terminal
+from mploader.workers import capacity, interrupts, spans, system, terminal
 from mploader.workers.errors import WorkerDied
 from mploader.workers.executors import Executor, InlineExecutor, Policy, ThreadExecutor
 from mploader.workers.processes import Depot, ProcessExecutor
@@ -57,6 +57,7 @@ class Session:
         self._policy = Policy(
             partial(_describe, origins), settings.stall_warning_s, settings.worker_timeout_s
         )
+        spans.listener.plan_begins(origins.describe)
         self.executor = self._start(parallels, settings.workers_for(workers), depot)
         if self.executor.in_process:
             system.expect_to_free(TASK_BYTES)  # in columns too small for slots
@@ -95,21 +96,22 @@ class Session:
             return InlineExecutor(work)
         usual = min(system.usable_cpus(), _MOST_DEFAULT_WORKERS)
         size = min(workers or usual, most_tasks)
+        job = spans.listener.for_workers(work)
         if kind == "threads":
-            return ThreadExecutor(work, capacity.affordable(size, None), self._policy)
+            return ThreadExecutor(job, capacity.affordable(size, None), self._policy)
         if multiprocessing.current_process().daemon:  # another loader's worker may not have any
             return InlineExecutor(work)
         if nbytes is not None:
             size = min(size, streaming.MOST_THREADS)
-            return ThreadExecutor(work, size, self._policy) if size > 1 else InlineExecutor(work)
-        seconds = warmup.warm(self.root)
+            return ThreadExecutor(job, size, self._policy) if size > 1 else InlineExecutor(work)
+        seconds = self._warm_up()
         if chooses and self._is_tiny(seconds):
             return InlineExecutor(work)
         method = system.pipeline_start_method(self.settings.start_method)
         restart = self.settings.restart_workers is not False
         size = capacity.affordable(size, method)
         executor = ProcessExecutor(
-            work, size, method, restart=restart, policy=self._policy, depot=depot, eager=False
+            job, size, method, restart=restart, policy=self._policy, depot=depot, eager=False
         )
         # A stream may be short, but a later fork copies the locks and pipes that its code holds.
         # So the usual number start before it does, and the others once it has work for them.
@@ -120,10 +122,14 @@ class Session:
             raise
         return executor
 
+    def _warm_up(self) -> float:
+        with spans.listener.warm_up():
+            return warmup.warm(self.root)
+
     def _is_tiny(self, seconds: float) -> bool:
         limit = _TINY_S if self._sealed else _TINY_UNLESS_KEPT_S
         # The first trial had to fill fresh memory, so a near miss deserves another.
-        return seconds < limit or (seconds < _NEAR * limit and warmup.warm(self.root) < limit)
+        return seconds < limit or (seconds < _NEAR * limit and self._warm_up() < limit)
 
     @property
     def closed(self) -> bool:

@@ -6,6 +6,7 @@ import copy
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from mploader.plan.refilling import Positions
 from mploader.plan.repairs import Damaged, Sifting, or_salvaged
 from mploader.plan.source import Read
 from mploader.plan.streams import Parallel
+from mploader.workers import spans
 
 Result = tuple[Block, float, int, int]  # with its seconds, its bytes, and those copied in bulk
 
@@ -78,9 +80,11 @@ class Work:
         self.levels = [each.level if isinstance(each, Sifting) else None for each in parallels]
 
     def __call__(self, worker: int) -> Callable[[object], Result]:
-        return freshness.watched(
-            lambda work: self.run(work[0] if type(work) is freshness.Early else work)
-        )
+        def run(work: Any) -> Result:
+            with spans.span(spans.ENGINE):
+                return self.run(work[0] if type(work) is freshness.Early else work)
+
+        return freshness.watched(run)
 
     def run(self, rows: PositionRange | StreamBlock) -> Result:
         began, moved, noted = time.perf_counter(), streaming.copied(), overheads.noted()

@@ -7,8 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from mploader.profiling.recorder import IN_CONSUMER, Record, Stage
+from mploader.profiling.recorder import IN_CONSUMER, Record
 from mploader.tracing import Waits
+from mploader.workers.spans import Stage
 
 _LISTED_SAMPLES = 10
 _STANDS_OUT = 5  # times the other workers' first samples, which all pay for starting up

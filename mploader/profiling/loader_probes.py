@@ -16,7 +16,8 @@ from mploader.loader import fetch, fuse, private, tolerant
 from mploader.loader.pipelines import PipelineBatches
 from mploader.profiling import probes, recorder
 from mploader.profiling.patches import Function
-from mploader.profiling.recorder import COLLATE, TRANSFORM, Stage, clock, local, timing
+from mploader.profiling.recorder import COLLATE, TRANSFORM, clock, local, timing
+from mploader.workers.spans import HAND_OVER, Stage
 
 _DEEPEST = 8
 _sampled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -26,12 +27,12 @@ def install() -> None:
     probes.install()
     wrap = probes.patches.wrap
     wrap(*private.FETCHER_MAKER, _probing_torch)
-    wrap(ForkingPickler, "loads", probes.handing_over(in_consumer=True))
+    wrap(ForkingPickler, "loads", _receiving)
     wrap(fetch.Recipe, "open", _probing_ours)
     wrap(fetch._Fetcher, "_collate", timing(lambda fetcher: _collation(fetcher._recipe.collate_fn)))
     wrap(fuse.Fused, "_transformed", timing(probes.FUSED))
     wrap(fuse._Listed, "images", timing(lambda listed: _reading(listed.dataset)))
-    wrap(fuse, "prepare", recorder.muted)
+    wrap(fuse, "prepare", recorder.muted())
     wrap(private, "pinned", timing((recorder.DEVICE, "pinning")))
 
 
@@ -45,6 +46,16 @@ def iterate(loader: Any, start: Function) -> Any:
         return start(loader)
     finally:
         loader.worker_init_fn = original
+
+
+def _receiving(loads: Function) -> Function:
+    """Times the consumer's calls alone. A worker's bring only keys, which are small."""
+    timed = recorder.timed(loads, HAND_OVER)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (timed if local.watch.worker == recorder.IN_CONSUMER else loads)(*args, **kwargs)
+
+    return call
 
 
 def _probing_torch(create: Function) -> Function:

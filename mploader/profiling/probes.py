@@ -1,4 +1,4 @@
-"""Where the stopwatch is started and stopped in pipelines, executors and the device copy."""
+"""Where the stopwatch is started and stopped in pipelines. The engine marks its own spans."""
 
 from __future__ import annotations
 
@@ -7,17 +7,15 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from mploader import device, public  # noqa: F401  (so that every kind of column exists)
+from mploader import public  # noqa: F401  (so that every kind of column exists)
 from mploader.blocks.block import Block
 from mploader.blocks.columns import Ragged, Virtual
 from mploader.blocks.strings import Strings
 from mploader.declared import name_of
-from mploader.engine import warmup
-from mploader.engine.session import Session
-from mploader.engine.tasks import Work
 from mploader.plan.collation import Collate
 from mploader.plan.grouping import Batched, Groups
 from mploader.plan.iterated import Iterated
@@ -25,12 +23,11 @@ from mploader.plan.nodes import Reordered
 from mploader.plan.source import Read
 from mploader.profiling import recorder
 from mploader.profiling.patches import Function, Patches
-from mploader.profiling.recorder import COLLATE, READ, TRANSFORM, Stage, clock, local, timing
+from mploader.profiling.recorder import COLLATE, READ, TRANSFORM, clock, local, timing
 from mploader.transforms.base import Transform
 from mploader.transforms.python import PythonFunctions
-from mploader.workers.executors import ThreadExecutor
-from mploader.workers.link import Link
-from mploader.workers.processes import ProcessExecutor
+from mploader.workers import spans
+from mploader.workers.spans import Job, Stage
 
 FUSED: Stage = (TRANSFORM, "transforms, fused")
 _COLLATION: Stage = (COLLATE, "collation")
@@ -41,15 +38,22 @@ origins: dict[int, Callable[[int], str]] = {}  # how each loader's last plan nam
 _makers_by_class: dict[type, tuple[Stage, ...]] = {}  # of each lazy class, for unmarked columns
 
 
+class _Listener(spans.Listener):
+    def span(self, stage: Stage) -> recorder.Span:
+        return recorder.Span(stage)
+
+    def warm_up(self) -> AbstractContextManager[None]:
+        return recorder.muted()
+
+    def plan_begins(self, describe_row: Callable[[int], str]) -> None:
+        origins[local.watch.loader] = describe_row
+
+    def for_workers(self, job: Job) -> Job:
+        return Probed.around(job)
+
+
 def install() -> None:
-    wrap = patches.wrap
-    wrap(ProcessExecutor, "__init__", _with_probed_job)
-    wrap(ThreadExecutor, "__init__", _with_probed_job)
-    wrap(Link, "send", handing_over(in_consumer=False))
-    wrap(Link, "unpack", handing_over(in_consumer=True))
-    wrap(Session, "_start", _noting_origins)
-    wrap(warmup, "warm", recorder.muted)
-    wrap(Work, "run", timing(recorder.ENGINE))
+    spans.listener, wrap = _Listener(), patches.wrap
     wrap(Block, "packed", timing((COLLATE, "packing")))
     wrap(Reordered, "get", timing((READ, "sampling")))
     wrap(Read, "get", _reading)
@@ -58,11 +62,15 @@ def install() -> None:
     wrap(PythonFunctions, "apply", _by_function)
     wrap(Batched, "get", timing(_COLLATION))
     wrap(Collate, "__call__", timing(_COLLATION))
-    wrap(device.Uploader, "start", timing((recorder.DEVICE, "device copy")))
     for kind in _lazy_classes(Virtual):
         _makers_by_class.setdefault(kind, ())
         wrap(kind, "settle", timing(_settling))
     patches.on_import("torch.utils.data.dataloader", _probe_loaders)
+
+
+def uninstall() -> None:
+    spans.listener = spans.Listener()
+    patches.undo()
 
 
 def _probe_loaders(module: Any) -> None:
@@ -99,36 +107,6 @@ class Probed:
         if recorder.path is None:
             return then
         return cls(then, recorder.path, local.watch.loader, os.getpid(), install)
-
-
-def _with_probed_job(start: Function) -> Function:
-    def __init__(executor: Any, job: Any, *args: Any, **kwargs: Any) -> None:
-        start(executor, Probed.around(job) if isinstance(job, Work) else job, *args, **kwargs)
-
-    return __init__
-
-
-def handing_over(in_consumer: bool) -> Callable[[Function], Function]:
-    """Times one side's calls alone. The other side's carry only tasks, which are small."""
-
-    def probed(function: Function) -> Function:
-        timed = recorder.timed(function, recorder.HAND_OVER)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            here = (local.watch.worker == recorder.IN_CONSUMER) == in_consumer
-            return (timed if here else function)(*args, **kwargs)
-
-        return call
-
-    return probed
-
-
-def _noting_origins(start: Function) -> Function:
-    def _start(session: Session, *args: Any) -> Any:
-        origins[local.watch.loader] = session._origins.describe
-        return start(session, *args)
-
-    return _start
 
 
 def reading(label: str) -> Stage:
@@ -239,7 +217,7 @@ def _makers(column: Any) -> tuple[Stage, ...]:
 def _settling(column: Virtual) -> Stage:
     watch, makers = local.watch, _makers(column)
     watch.settled += 1
-    return _together(makers) if makers and watch.stage != FUSED else watch.stage or recorder.ENGINE
+    return _together(makers) if makers and watch.stage != FUSED else watch.stage or spans.ENGINE
 
 
 @functools.cache

@@ -6,6 +6,7 @@ one record. Workers append theirs to one private file, so no result changes on i
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import marshal
 import os
@@ -15,13 +16,12 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-Stage = tuple[str, str]  # its kind and its name
+from mploader.workers.spans import HAND_OVER, Stage
+
 READ, TRANSFORM, COLLATE, TRANSPORT, DEVICE = "read", "transform", "collate", "transport", "device"
-ENGINE: Stage = ("engine", "scheduling")
-HAND_OVER: Stage = (TRANSPORT, "transport")
 IN_CONSUMER = -1
 
 _SLOWEST_IN_TASK = 3
@@ -189,15 +189,25 @@ def timing(stage: Stage | Callable[..., Stage]) -> Callable[..., Any]:
     return lambda function: timed(function, stage)
 
 
-def muted(function: Callable[..., Any]) -> Callable[..., Any]:
+class Span:
+    """``timed``, for a ``with`` block."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._watch = stage, local.watch
+
+    def __enter__(self) -> None:
+        self._before = self._watch.switch(self._stage)
+
+    def __exit__(self, *_: object) -> None:
+        self._watch.switch(self._before)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
     """For a warm-up, whose time says nothing about later batches."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        watch, local.watch = local.watch, Stopwatch()
-        local.watch.muted = True
-        try:
-            return function(*args, **kwargs)
-        finally:
-            local.watch = watch
-
-    return call
+    watch, local.watch = local.watch, Stopwatch()
+    local.watch.muted = True
+    try:
+        yield
+    finally:
+        local.watch = watch

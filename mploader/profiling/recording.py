@@ -48,7 +48,7 @@ class Recording:
         tracing.explain = None
         if self._watcher:
             self._watcher.stop()
-        probes.patches.undo()
+        probes.uninstall()
         recorder.write_to(None)
         self._log.close()
         config.change()
