@@ -68,7 +68,7 @@ def test_in_a_recording_each_iterator_has_its_own_stages():
 def test_a_recording_leaves_nothing_in_place():
     def probed():
         methods = data.DataLoader.__iter__, cases.Files.__getitem__
-        return type(spans.listener), methods, recorder.path
+        return spans.listener, methods, recorder.path
 
     before = probed()
     with profiling.record():

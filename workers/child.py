@@ -72,8 +72,10 @@ def _serve(link: Link, page: status.Page, run: Callable[[Any], Any], number: int
 
 
 def _answer(link: Link, result: object) -> None:
+    if spans.listener is spans.NOBODY:  # an empty span would show in batches of one sample
+        return link.send(result)
     with spans.span(spans.HAND_OVER):
-        link.send(result)
+        return link.send(result)
 
 
 def _start(open_job: Callable[[], Any], number: int) -> Callable[[Any], Any]:

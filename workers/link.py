@@ -28,6 +28,7 @@ from mploader.workers.slots import MAX_LEASES, SMALL_BYTES, Mirror, SharedPool, 
 Parcel = tuple[bytes | None, list[tuple[Slot, int, int]]]
 STATUS_SLOT = 0
 _TRIM_INTERVAL_S = 1.0
+_FEW_KEYS = 32
 _UNCACHED_BYTES = 512 << 10  # another core reads it, and it would only empty our cache
 _LARGE_PICKLE_BYTES = 64 << 10  # two of these fit a socket's buffer
 copy_large: Callable[[int, int, int], object] = ctypes.memmove  # a higher layer has a quicker one
@@ -71,10 +72,13 @@ class Link:
     def send(self, value: Any) -> None:
         """If ``value`` cannot be pickled, nothing is sent."""
         kind = type(value)
-        if (kind is tuple and len(value) < 16 and set(map(type, value)) == {int}) or (
-            kind is bytearray and len(value) < SMALL_BYTES
+        if (kind is bytearray and len(value) < SMALL_BYTES) or (
+            kind is list
+            and 0 < len(value) <= _FEW_KEYS
+            and type(value[0]) is int
+            and set(map(type, value)) == {int}
         ):
-            return self._post(pickle.dumps(value, 5), [])  # the usual tasks need no pickler
+            return self._post(pickle.dumps(value, 5), [])  # a batch's keys need no pickler
         buffers: list[memoryview] = []
 
         def keep_in_band(buffer: pickle.PickleBuffer) -> bool:

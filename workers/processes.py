@@ -181,8 +181,11 @@ class ProcessExecutor(Executor):
         if isinstance(outcome, WorkerDied):
             raise outcome
         link, parcel = outcome
-        with spans.span(spans.HAND_OVER):
+        if spans.listener is spans.NOBODY:  # an empty span would show in batches of one sample
             value = link.unpack(parcel)
+        else:
+            with spans.span(spans.HAND_OVER):
+                value = link.unpack(parcel)
         if type(value) is Failure:
             raise value.rebuild()
         return value

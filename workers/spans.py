@@ -35,7 +35,8 @@ class Listener:
         return job
 
 
-listener = Listener()
+NOBODY = Listener()
+listener = NOBODY
 
 
 def span(stage: Stage) -> AbstractContextManager[object]:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -115,20 +115,22 @@ class Scheduler(Generic[T]):
         pending = self._pending
         if not pending:
             return None
+        task = pending[0]
         if not self._in_order:
-            task = next((task for task in pending if task.collected), None) or self._any_of(pending)
-            pending.remove(task)
-        else:
-            task = pending[0]
-            if task.collected:
-                pass
-            elif self._timeout_s is None:
-                self._wait((task.ticket,))
+            for task in pending:
+                if task.collected:
+                    break
             else:
-                unfinished = list(pending)
-                while (done := self._any_of(unfinished)) is not task:  # each restarts the clock
-                    unfinished.remove(done)
-            pending.popleft()
+                task = self._any_of(pending)
+        elif task.collected:
+            pass
+        elif self._timeout_s is None:
+            self._wait((task.ticket,))
+        else:
+            unfinished = list(pending)
+            while (done := self._any_of(unfinished)) is not task:  # each restarts the clock
+                unfinished.remove(done)
+        pending.remove(task)
         self._just_replaced = False
         return task
 
@@ -195,12 +197,12 @@ class Scheduler(Generic[T]):
         self._executor.discard([task.ticket for task in tasks if not task.collected])
         tasks.clear()
 
-    def _any_of(self, tasks: Collection[T]) -> T:
-        by_ticket = {task.ticket: task for task in tasks}
-        ticket = self._wait(by_ticket)
+    def _any_of(self, tasks: Sequence[T]) -> T:
+        tickets = [task.ticket for task in tasks]
+        ticket = self._wait(tickets)
         if ticket is None:
-            raise self._feed.timed_out(next(iter(tasks)))
-        return by_ticket[ticket]
+            raise self._feed.timed_out(tasks[0])
+        return tasks[tickets.index(ticket)]
 
     def _wait(self, tickets: Collection[Ticket]) -> Ticket | None:
         try:

@@ -69,7 +69,7 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    spans.listener = spans.Listener()
+    spans.listener = spans.NOBODY
     patches.undo()
 
 
