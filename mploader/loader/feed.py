@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import os
 import pickle
 import reprlib
 import weakref
@@ -51,7 +52,7 @@ class LoaderFeed(Feed[BatchTask]):
     def __init__(self, loader: DataLoader[Any], ledger: Ledger, depot: Depot) -> None:
         if not loader.prefetch_factor or loader.prefetch_factor < 0:
             raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
-        self._ledger, self._depot = ledger, depot
+        self._ledger, self._depot, self._owner = ledger, depot, os.getpid()
         self._size, self._in_order = loader.num_workers, loader.in_order
         self.window = loader.prefetch_factor * self._size
         self._context, self._timeout_s = loader.multiprocessing_context, loader.timeout
@@ -61,6 +62,11 @@ class LoaderFeed(Feed[BatchTask]):
         self._restarts = config.current().restart_workers is True
         self._finalizer: weakref.finalize[..., LoaderFeed] | None = None
         self._guessed: Iterator[tuple[int, Any]] | None = None
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked copy. There is no executor to ask if the start has failed."""
+        return os.getpid() != self._owner
 
     def start_workers(
         self, job: Job, make_pinner: Callable[[], Pinner] | None, resumes: bool

@@ -97,7 +97,7 @@ class WorkerIterator(LoaderIterator):
         return now.changes_since(was) if was else []
 
     def rewind(self, loader: DataLoader[Any]) -> None:
-        if self._feed.executor.inherited:  # another thread may have been at it when we were forked
+        if self._feed.inherited:  # another thread may have been at it when we were forked
             self._turn = threading.RLock()
         with self._turn:
             try:

@@ -34,8 +34,8 @@ def adapt(is_sharded: Callable[[object], bool], pipelines: type) -> None:
 
     def get_set_epoch(loader: Any) -> Any:
         """``Trainer`` resumes through a ``SkipDataLoader``, and looks for ``set_epoch`` on it."""
-        holder = loader.dataset if isinstance(loader.dataset, pipelines) else loader.base_dataloader
-        return holder.set_epoch
+        is_pipeline = isinstance(loader.dataset, pipelines)
+        return (loader.dataset if is_pipeline else loader.base_dataloader).set_epoch
 
     if not hasattr(module.SkipDataLoader, "set_epoch"):
         module.SkipDataLoader.set_epoch = property(get_set_epoch)
@@ -45,7 +45,8 @@ def adapt(is_sharded: Callable[[object], bool], pipelines: type) -> None:
 def refuse_second_sharding() -> None:
     """Raise if Accelerate is dividing the caller's rows, as where ``adapt`` came too soon."""
     for frame in _callers(_MODULE):
-        caller, names = frame.f_locals.get("self"), frame.f_globals
+        caller: Any = frame.f_locals.get("self")
+        names = frame.f_globals
         divides = type(caller) in (names["DataLoaderDispatcher"], names["IterableDatasetShard"])
         if divides and getattr(caller, "state", caller).num_processes > 1:
             raise ValueError(
