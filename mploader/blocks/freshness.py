@@ -66,7 +66,7 @@ def _state_at(path: str) -> State | None:
 
 
 def note_opened_files() -> None:
-    """Call it before the user's code runs. If that is work done ahead, what it opens is noted."""
+    """Note the files that the user's code is about to open, if this is work done ahead."""
     if _task.files is not None and executors.in_worker():
         _listen()
 
@@ -98,7 +98,7 @@ def confirm() -> None:
 
 
 def watched(run: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """``run``, a function of a task, with its files checked."""
+    """Wrap a function that runs a task, so that the task's files are checked when it ends."""
 
     def run_watched(task: Any) -> Any:
         outer = _task.checks, _task.files

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,26 +15,29 @@ from mploader.blocks.columns import Column, Ragged, bounds_of
 from mploader.blocks.strings import Strings
 from mploader.workers import slots
 
+if TYPE_CHECKING:
+    from pyarrow import Array, DataType, RecordBatch, Table
+
 TEXT = np.dtype(str)
 
 
 @functools.cache
-def arrow(module: str = "") -> Any:
+def arrow(module: str = "") -> ModuleType:
     """pyarrow, or one of its modules."""
     return extras.require(f"pyarrow.{module}" if module else "pyarrow", "tables")
 
 
-def arrow_type(dtype: np.dtype[Any]) -> Any:
+def arrow_type(dtype: np.dtype) -> DataType:
     return arrow().string() if dtype.kind == "U" else arrow().from_numpy_dtype(dtype)
 
 
-def is_list(kind: Any) -> bool:
+def is_list(kind: DataType) -> bool:
     pa = arrow()
     plain = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
     return plain and not isinstance(kind, pa.MapType)
 
 
-def leaves(kind: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+def leaves(kind: DataType, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], DataType]]:
     """The plain values inside a type, each with the names of the fields that lead to it."""
     pa = arrow()
     if isinstance(kind, pa.BaseExtensionType):
@@ -47,11 +51,11 @@ def leaves(kind: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], 
         yield path, kind
 
 
-def _is_bytes(kind: Any) -> bool:
+def _is_bytes(kind: DataType) -> bool:
     return "binary" in str(kind) and not kind.num_fields
 
 
-def natural_dtype(kind: Any) -> np.dtype[Any] | None:
+def natural_dtype(kind: DataType) -> np.dtype | None:
     """The dtype that holds a plain Arrow type, if any does."""
     types, name = arrow().types, str(kind)
     if name in ("string", "large_string", "string_view", "null"):
@@ -77,12 +81,12 @@ class Field:
 
     name: str
     path: tuple[str, ...]
-    dtype: np.dtype[Any]
-    fill: Any = None
+    dtype: np.dtype
+    fill: object = None
     cast: bool = True  # the user chose the dtype, so integers may be rounded to it
 
-    def column(self, table: Any) -> Column:
-        """From an Arrow table or record batch. A list adds an axis, and so do bytes."""
+    def column(self, table: Table | RecordBatch) -> Column:
+        """Make the column from an Arrow table. A list adds an axis, and so do bytes."""
         pa, array, inner = arrow(), table.column(self.path[0]), list(self.path[1:])
         if isinstance(array, pa.ChunkedArray):
             array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
@@ -106,7 +110,7 @@ class Field:
         values = self._numbers(array)
         return values.reshape(len(shapes), *sizes) if all(sizes) else Ragged(values, shapes)
 
-    def _check(self, array: Any, can_fill: bool = True) -> None:
+    def _check(self, array: Array, can_fill: bool = True) -> None:
         if array.null_count and not can_fill:
             raise ValueError(f"{self.name!r} is a null where a list of fixed size must be")
         if array.null_count and self.fill is None:
@@ -116,7 +120,7 @@ class Field:
                 "out of columns_list."
             )
 
-    def _unnest(self, array: Any, fixed: bool) -> tuple[Any, np.ndarray]:
+    def _unnest(self, array: Array, fixed: bool) -> tuple[Array, np.ndarray]:
         """The items of all lists, and each list's length. A null that may be filled is empty."""
         pa = arrow()
         self._check(array, not fixed)
@@ -142,8 +146,8 @@ class Field:
             )
         return np.column_stack([shapes, sizes])
 
-    def _complete(self, array: Any, kind: Any) -> Any:
-        """Without nulls, and of the type ``kind``."""
+    def _complete(self, array: Array, kind: DataType) -> Array:
+        """The array with its nulls filled, cast to the type ``kind``."""
         self._check(array)
         if array.type != kind and not (self.dtype == TEXT and array.type == "large_string"):
             try:
@@ -156,7 +160,7 @@ class Field:
                 raise ValueError(problem) from None
         return array.fill_null(self.fill) if array.null_count else array
 
-    def _numbers(self, array: Any) -> np.ndarray:
+    def _numbers(self, array: Array) -> np.ndarray:
         if self.dtype.kind in "mM":
             array = self._complete(array, array.type)
             values = _view(array, np.dtype(f"int{array.type.bit_width}"))
@@ -169,7 +173,7 @@ class Field:
         return out
 
 
-def _view(array: Any, dtype: np.dtype[Any], extra: int = 0) -> np.ndarray:
+def _view(array: Array, dtype: np.dtype, extra: int = 0) -> np.ndarray:
     if not len(array):
         return np.zeros(extra, dtype)
     return np.frombuffer(
@@ -177,7 +181,7 @@ def _view(array: Any, dtype: np.dtype[Any], extra: int = 0) -> np.ndarray:
     )
 
 
-def _bytes_of(array: Any) -> tuple[np.ndarray, np.ndarray]:
+def _bytes_of(array: Array) -> tuple[np.ndarray, np.ndarray]:
     """The bytes of an array of strings, and where each starts and stops."""
     large = str(array.type).startswith("large")
     bounds = _view(array, np.dtype(np.int64 if large else np.int32), 1)
@@ -186,7 +190,7 @@ def _bytes_of(array: Any) -> tuple[np.ndarray, np.ndarray]:
     return data, bounds - bounds[0]
 
 
-def from_numpy(values: np.ndarray) -> Any:
+def from_numpy(values: np.ndarray) -> Array:
     """A contiguous vector of numbers, without a copy."""
     pa = arrow()
     return pa.Array.from_buffers(

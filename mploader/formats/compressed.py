@@ -17,7 +17,7 @@ import functools
 import mmap
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from isal import isal_zlib
@@ -62,7 +62,7 @@ class _Stream(ctypes.Structure):
 
 @functools.cache
 def _libz() -> ctypes.CDLL:
-    """Python's own binding cannot stop at the end of a deflate block."""
+    """The system's zlib, since Python's binding cannot stop at the end of a deflate block."""
     library = ctypes.CDLL(ctypes.util.find_library("z") or "libz.so.1")
     library.zlibVersion.restype = ctypes.c_char_p
     return library
@@ -117,7 +117,7 @@ def content(path: str) -> Iterator[bytes]:
     return (piece for piece, _ in _blocks(path) if piece)
 
 
-def access_points(path: str, visit: Callable[[bytes], Any] | None = None) -> np.ndarray:
+def access_points(path: str, visit: Callable[[bytes], object] | None = None) -> np.ndarray:
     """An array of ``POINT``, backed by a file. ``visit`` sees all the content, piece by piece.
 
     A file that is cut short, is damaged or fails its checksum is a ``ValueError`` naming it.
@@ -141,7 +141,7 @@ class _Spool:
     """Bytes that wait in a temporary file once they are many, and in memory if it has no room."""
 
     def __init__(self) -> None:
-        self._file: Any = None
+        self._file: BinaryIO | None = None
         self._rest, self._stored = bytearray(), 0
 
     def add(self, data: bytes) -> None:
@@ -154,7 +154,7 @@ class _Spool:
                 del self._rest[:written]
 
     def whole(self) -> Any:
-        if not self._stored:
+        if not (self._file and self._stored):
             return self._rest
         stored = system.map_file(self._file.fileno(), self._stored, access=mmap.PROT_READ)
         return b"".join([stored, self._rest]) if self._rest else stored
@@ -181,7 +181,7 @@ class Inflated:
         return b"".join(self.pieces(start, stop))
 
     def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
-        """``read``, in pieces of bounded size."""
+        """The bytes that ``read`` gives, in pieces of bounded size."""
         stop = self.size if stop is None else min(stop, self.size)
         point = int(self.starts.searchsorted(start, "right")) - 1
         if not self.starts[point] <= self._plain <= start:
@@ -202,7 +202,7 @@ class Inflated:
         self._inflater = isal_zlib.decompressobj(_RAW, zdict=b"".join(window))
         self._trailer = _GZIP_TRAILER  # what a raw inflater leaves unread of its member
 
-    def _inflate(self, file: Any, most: int) -> bytes:
+    def _inflate(self, file: BinaryIO, most: int) -> bytes:
         while True:
             if self._inflater.eof:
                 self._next_member(file)
@@ -223,7 +223,7 @@ class Inflated:
             if not given and not self._inflater.eof:
                 raise ValueError(f"{self.path} is cut short: it ends at byte {self._packed:,}")
 
-    def _next_member(self, file: Any) -> None:
+    def _next_member(self, file: BinaryIO) -> None:
         self._packed += self._trailer - len(self._inflater.unused_data)
         file.seek(self._packed)
         while (data := file.read(_INPUT)) and not data.lstrip(b"\0"):

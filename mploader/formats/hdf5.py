@@ -10,13 +10,17 @@ import operator
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import numpy.typing as npt
 
 from mploader.blocks.exact import BadRow
 from mploader.blocks.freshness import FileChanged
 from mploader.formats.pickles import load_plain
+
+if TYPE_CHECKING:
+    import h5py
 
 INDEX_KIND = "hdf5-chunks-2"
 _SLAB_BYTES = 256 << 10
@@ -37,7 +41,7 @@ class Stored:
     name: str
     rows: int
     inner: tuple[int, ...]  # the shape of a row
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     chunk: tuple[int, ...]
     offset: int
     mapped: bool
@@ -71,7 +75,7 @@ class Piece:
     stored: Stored
     offset: int
     count: int
-    item: np.dtype[Any]
+    item: np.dtype
     member: str | None = None  # of a compound dataset
 
 
@@ -80,20 +84,20 @@ class Layout:
     """A column: its pieces side by side. ``problem`` says why it cannot be read."""
 
     pieces: tuple[Piece, ...] = ()
-    dtype: np.dtype[Any] = field(default_factory=lambda: np.dtype(object))
+    dtype: np.dtype = field(default_factory=lambda: np.dtype(object))
     shape: tuple[int, ...] = ()
     problem: str | None = None
 
 
 @dataclass
 class Catalog:
-    """``columns`` by name, and the names of the columns of each of pandas' ``frames``."""
+    """What a file holds: its ``columns`` by name, and which of them are in pandas' ``frames``."""
 
     columns: dict[str, Layout] = field(default_factory=dict)
     frames: dict[str, list[str]] = field(default_factory=dict)
 
-    def matrix(self, names: Sequence[str], dtype: Any = None) -> Layout:
-        """Scalar columns as one vector."""
+    def matrix(self, names: Sequence[str], dtype: npt.DTypeLike | None = None) -> Layout:
+        """The layout that reads these scalar columns as one vector."""
         pieces: list[Piece] = []
         for name in names:
             column = self.columns[name]
@@ -119,7 +123,7 @@ def _h5py() -> Any:
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[Any]:
+def opened(path: str) -> Iterator[h5py.File]:
     """The file, for a moment: HDF5's handles do not survive a fork. Errors name it."""
     h5py = _h5py()
     try:
@@ -141,7 +145,7 @@ def read_catalog(path: str) -> Catalog:
     catalog, size = Catalog(), os.path.getsize(path)
     frames: dict[str, dict[str, Layout]] = {}
 
-    def visit(name: str, node: Any) -> None:
+    def visit(name: str, node: h5py.HLObject) -> None:
         if name.count("/") >= MAX_DEPTH:  # the library's walk would overflow its stack
             raise ValueError(
                 f"its groups are nested more than {MAX_DEPTH} deep, which is the limit"
@@ -166,7 +170,7 @@ def read_catalog(path: str) -> Catalog:
     return catalog
 
 
-def as_in_memory(kind: Any) -> bool:
+def as_in_memory(kind: h5py.h5t.TypeID) -> bool:
     """Whether the stored bytes of this HDF5 type are those of the NumPy dtype that h5py gives."""
     from h5py import h5t
 
@@ -183,7 +187,7 @@ def as_in_memory(kind: Any) -> bool:
     return bool(group == h5t.BITFIELD)
 
 
-def _stored(dataset: Any, file_size: int) -> Stored:
+def _stored(dataset: h5py.Dataset, file_size: int) -> Stored:
     from h5py import h5z
 
     rows, inner, chunk = dataset.shape[0], dataset.shape[1:], dataset.chunks or ()
@@ -211,7 +215,7 @@ def _stored(dataset: Any, file_size: int) -> Stored:
     return Stored(dataset.name, rows, inner, dataset.dtype, chunk, offset, *access, linked)
 
 
-def _missing_filter(dataset: Any) -> str | None:
+def _missing_filter(dataset: h5py.Dataset) -> str | None:
     from h5py import h5z
 
     plist = dataset.id.get_create_plist()
@@ -221,7 +225,7 @@ def _missing_filter(dataset: Any) -> str | None:
     return None
 
 
-def _members(dataset: Any, file_size: int) -> dict[Any, Layout]:
+def _members(dataset: h5py.Dataset, file_size: int) -> dict[Any, Layout]:
     """The dataset as one column under None, or a column for each member of its compound type."""
     import h5py
 
@@ -252,7 +256,7 @@ def chunk_spans(path: str, stored: Stored) -> np.ndarray:
     sizes = zip((stored.rows, *stored.inner), stored.chunk, strict=True)
     spans = np.full([*(-(-size // step) for size, step in sizes), 2], -1)
 
-    def note(chunk: Any) -> None:
+    def note(chunk: h5py.h5d.StoreInfo) -> None:
         if not chunk.filter_mask:
             place = tuple(map(operator.floordiv, chunk.chunk_offset, stored.chunk))
             spans[place] = chunk.byte_offset, chunk.size
@@ -262,7 +266,7 @@ def chunk_spans(path: str, stored: Stored) -> np.ndarray:
     return spans
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
@@ -270,7 +274,7 @@ def _unpickled(attribute: Any) -> Any:
     return load_plain(io.BytesIO(bytes(attribute)), "utf-8")
 
 
-def _frame(group: Any, file_size: int) -> dict[str, Layout]:
+def _frame(group: h5py.Group, file_size: int) -> dict[str, Layout]:
     """The columns of a DataFrame or a Series, in their order."""
     kind, blocks = _text(group.attrs["pandas_type"]), []
     if kind == "series":
@@ -318,7 +322,7 @@ def _column(block: Layout, place: int, width: int, meaning: str) -> Layout:
     )
 
 
-def _labels(group: Any, name: str) -> list[str]:
+def _labels(group: h5py.Group, name: str) -> list[str]:
     if name not in group or "PSEUDOATOM" in group[name].attrs:
         raise ValueError("its column names have several levels, or are stored as a pickle")
     if problem := _missing_filter(group[name]):
@@ -328,7 +332,7 @@ def _labels(group: Any, name: str) -> list[str]:
     return list(map(_text, group[name][()].tolist()))
 
 
-def _fixed_block(dataset: Any, file_size: int) -> tuple[Layout, str]:
+def _fixed_block(dataset: h5py.Dataset, file_size: int) -> tuple[Layout, str]:
     from h5py import h5t
 
     layout, meaning = _members(dataset, file_size)[None], _text(dataset.attrs.get("value_type", ""))

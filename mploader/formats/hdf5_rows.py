@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from mploader.blocks import exact
 from mploader.blocks.exact import BadRow
 from mploader.formats.hdf5 import Piece, Stored, as_in_memory
 from mploader.workers import slots
+
+if TYPE_CHECKING:
+    import h5py
 
 Target = tuple[str, Piece, np.ndarray]  # a column's name, and its (rows, piece.count) to fill
 _ALWAYS_KEPT = 2  # more slabs, whatever their size: columns are read side by side
@@ -72,7 +75,7 @@ def _chunk_by_chunk(
         out[places[ours]] = rows[inside[ours]]
 
 
-def read_slab(dataset: Any, rows: slice) -> np.ndarray:
+def read_slab(dataset: h5py.Dataset, rows: slice) -> np.ndarray:
     from h5py import h5s
 
     kind, inner = dataset.id.get_type(), dataset.shape[1:]
@@ -87,8 +90,10 @@ def read_slab(dataset: Any, rows: slice) -> np.ndarray:
     return out
 
 
-def inflate_slab(stored: Stored, rows: slice, data: Any, spans: np.ndarray) -> np.ndarray | None:
-    """From the file's bytes. None leaves the rows to HDF5, and so whatever is odd or wrong."""
+def inflate_slab(
+    stored: Stored, rows: slice, data: np.ndarray, spans: np.ndarray
+) -> np.ndarray | None:
+    """Inflate rows from the file's bytes, or return None to leave unusual chunks to HDF5."""
     from isal import isal_zlib
 
     chunk, item = stored.chunk, stored.dtype.itemsize
@@ -113,8 +118,8 @@ def inflate_slab(stored: Stored, rows: slice, data: Any, spans: np.ndarray) -> n
     return out
 
 
-def variable_rows(stored: Stored, numbers: np.ndarray, file: Any) -> np.ndarray:
-    """Rows that refer to the file's heap, which is never compressed."""
+def variable_rows(stored: Stored, numbers: np.ndarray, file: h5py.File) -> np.ndarray:
+    """Read rows of variable length from the file's heap, which is never compressed."""
     unique, inverse = np.unique(numbers, return_inverse=True)
     first, last = int(unique[0]), int(unique[-1])
     try:
@@ -124,7 +129,7 @@ def variable_rows(stored: Stored, numbers: np.ndarray, file: Any) -> np.ndarray:
     return rows[inverse]
 
 
-def objects(name: str, values: np.ndarray, dtype: np.dtype[Any]) -> list[Any]:
+def objects(name: str, values: np.ndarray, dtype: np.dtype) -> list[Any]:
     """A list column of text, or of vectors of any length."""
     if dtype.kind != "U":
         return [np.array(row, dtype) for row in values]

@@ -7,7 +7,7 @@ import io
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from mploader.blocks import exact
 from mploader.blocks.columns import bounds_of
 from mploader.blocks.exact import BadRow, cut
 from mploader.formats.writers import Values, Writer
+
+if TYPE_CHECKING:
+    import h5py
 
 _CHUNK_BYTES = 64 << 10
 _SPARE = "\x01"  # the name of a dataset that is being replaced
@@ -75,7 +78,7 @@ class HDF5Writer(Writer):
         self._shapes: dict[str, tuple[int, ...] | None] = {}  # None where the length varies
 
     @contextlib.contextmanager
-    def _open(self, path: Path, mode: str = "r+") -> Iterator[Any]:
+    def _open(self, path: Path, mode: str = "r+") -> Iterator[h5py.File]:
         import h5py
 
         with _Unfailing(path, "w+" if mode == "w" else mode) as self._raw:
@@ -83,7 +86,9 @@ class HDF5Writer(Writer):
                 yield file
             self._raw.check()
 
-    def _create(self, file: Any, name: str, dtype: Any, shape: tuple[int, ...]) -> Any:
+    def _create(
+        self, file: h5py.File, name: str, dtype: np.dtype, shape: tuple[int, ...]
+    ) -> h5py.Dataset:
         rows = max(_CHUNK_BYTES // max(math.prod(shape) * np.dtype(dtype).itemsize, 1), 1)
         return file.create_dataset(
             name,
@@ -154,11 +159,11 @@ class HDF5Writer(Writer):
         """Each file is complete after each write."""
 
 
-def _objects(items: list[Any]) -> np.ndarray:
+def _objects(items: Sequence[object]) -> np.ndarray:
     return np.fromiter(items, object, len(items))
 
 
-def _append(dataset: Any, rows: np.ndarray) -> None:
+def _append(dataset: h5py.Dataset, rows: np.ndarray) -> None:
     start = len(dataset)
     dataset.resize(start + len(rows), axis=0)
     if rows.size:  # assigning would make a matrix of vectors that happen to be equally long

@@ -70,7 +70,7 @@ def read_header(path: str) -> Header:
     return header
 
 
-def _whole(value: Any) -> int:
+def _whole(value: object) -> int:
     if type(value) is not int or value < 0:
         raise ValueError(f"{value!r:.40} is where a count belongs")
     return value
@@ -112,7 +112,7 @@ def _parse(header: dict[str, Any]) -> Header:
     return Header(shards, tuple(blobs), tuple(scalars), tuple(groups))
 
 
-def _number(name: str, kind: Any) -> np.dtype[Any]:
+def _number(name: str, kind: Any) -> np.dtype:
     if kind not in _NUMBERS:
         raise ValueError(f"the field {name!r} has the type {kind!r:.40}")
     return np.dtype(kind)
@@ -165,7 +165,7 @@ def scan(path: str, header: Header, data: np.ndarray, tolerant: bool = False) ->
 
 
 def decoders(header: Header) -> tuple[Decoder, Decoder]:
-    """For the blob part of a row, and for the raw part."""
+    """The decoder of a row's blob part, and that of its raw part."""
     from mploader.kernels import channels, mindrecord
 
     names = channels.name_table([field.name.encode() for field in header.scalars])

@@ -84,7 +84,7 @@ def _name(header: bytes) -> bytes:
 
 
 def _pax(body: bytes) -> dict[bytes, bytes]:
-    """Records are "length key=value" and a newline, where the length counts all of that."""
+    """Parse a pax header. Each line is "length key=value", and the length counts all of it."""
     fields, start = {}, 0
     while start < len(body) and body[start]:
         space = body.index(b" ", start)

@@ -16,7 +16,7 @@ _LISTS = {1: "bytes", 2: "floats", 3: "integers"}
 
 
 class Scanner:
-    """Is fed a file's content in pieces of any size, and finds where its records start.
+    """Finds where a file's records start, given its content in pieces of any size.
 
     If it is ``tolerant``, all from a damaged length to the next sound one counts as one record,
     and so does a last one that is cut short.

@@ -48,8 +48,8 @@ class FileSource(Source):
         originals = (file.original or file for file in self.files)
         return ((str(file.path), file.size) for file in originals)
 
-    def verified(self, read: Callable[..., T], rows: np.ndarray, *more: Any) -> T:
-        """``read(rows, *more)``, unless a file of those rows changed before it was over."""
+    def verified(self, read: Callable[..., T], rows: np.ndarray, *more: object) -> T:
+        """Return ``read(rows, *more)``, or raise if a file of those rows changed meanwhile."""
         mappings.guard()
         try:
             found = read(rows, *more)
@@ -60,7 +60,7 @@ class FileSource(Source):
         return found
 
     def verify_lazily(self, rows: np.ndarray) -> None:
-        """In place of ``verified``, for lazy columns that will read these rows from mappings."""
+        """Check these rows' files when the task ends, after lazy columns have read them."""
         mappings.guard()
         freshness.check_later(lambda: self.verify(rows))
 
@@ -75,7 +75,7 @@ class FileSource(Source):
                     self.check_file(part, row - int(self.bounds[part]))
 
     def check_file(self, part: int, record: int | None = None) -> None:
-        """Overridden where a file's rows rest on other files too."""
+        """Check one file. Override this if a file's rows rest on other files too."""
         self.files[part].check(record)
 
     def _touched(self, rows: np.ndarray) -> Sequence[int]:

@@ -108,7 +108,7 @@ def _pickled_dict(file: File) -> dict[Any, Any]:
 
 
 def _numbers(value: Any) -> np.ndarray:
-    """Anything else is an array of objects: as text, each item would be as wide as the longest."""
+    """An array of the numbers, or else of objects: as text, all would be as wide as the longest."""
     items = value if isinstance(value, list | tuple) else ()
     alike = all(isinstance(item, int | float | np.ndarray) for item in items)
     with contextlib.suppress(ValueError):

@@ -20,7 +20,7 @@ def is_tolerated() -> bool:
 
 @contextlib.contextmanager
 def could_be_tolerated() -> Iterator[None]:
-    """Round a scan, to tell how to get past what it refuses."""
+    """Add a note to a scan's error that says how to pass over damaged records."""
     try:
         yield
     except ValueError as error:

@@ -37,12 +37,12 @@ def real(path: Path) -> Path:
 
 
 def entries(place: Path) -> contextlib.AbstractContextManager[Iterator[Path | os.DirEntry[str]]]:
-    """As ``os.scandir``: things with a ``name`` and ``is_dir()``."""
+    """List a local or remote folder as ``os.scandir`` does."""
     return contextlib.nullcontext(place.iterdir()) if is_remote(place) else os.scandir(place)
 
 
 def files_below(place: Path) -> Iterator[Path]:
-    """At any depth, but not through hidden folders or links to folders."""
+    """The files at any depth, except those in hidden folders or behind links to folders."""
     paths = list(place.iterdir())
     inner = [path for path in paths if path.is_dir() and not path.name.startswith(".")]
     yield from (path for path in paths if not path.is_dir())

@@ -35,8 +35,9 @@ def expand(
     however many patterns match it, but a path or a pattern that is repeated repeats its files.
     With ``fetch``, remote files are downloaded now, all at once.
     """
-    given = patterns if isinstance(patterns, list | tuple) else [patterns]
-    if not given or not all(isinstance(item, str | os.PathLike) for item in given):
+    items = patterns if isinstance(patterns, list | tuple) else [patterns]
+    given = [item for item in items if isinstance(item, str | os.PathLike)]
+    if not given or len(given) < len(items):
         raise TypeError(f"{name} must be a path or a list of paths, but it is {patterns!r:.100}")
     listed = [resolve(item) if is_url(item) else item for item in given]
     look_up(listed)

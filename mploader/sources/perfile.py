@@ -21,21 +21,21 @@ _NOT_HELD = -1
 
 
 def shared(items: Sequence[T]) -> Sequence[T]:
-    """Packed if they are many, which makes each a little slower to get."""
+    """The items, packed into an array if they are many. Each is then a little slower to get."""
     if not isinstance(items, list) or len(items) <= MOST_OBJECTS:
         return items
     return _Files(map(tuple, items)) if isinstance(items[0], File) else PackedList(items)
 
 
 class _Files(PackedList[Any]):
-    """As plain tuples, which unpickle several times sooner."""
+    """Files that are stored as plain tuples, which unpickle several times sooner."""
 
     def __getitem__(self, index: Any) -> Any:
         return File._make(super().__getitem__(index))
 
 
 class Indexes:
-    """``build(number)`` for each of ``count`` files, in turn.
+    """The indexes of ``count`` files, each of which is made by ``build(number)``.
 
     An index that is mapped from the cache stays there, and another process finds it again. The
     others are held end to end.
@@ -45,7 +45,7 @@ class Indexes:
         self._build = build
         self._mapped: dict[int, np.ndarray] = {}
         self._places = np.full((count, 3), _NOT_HELD)  # the form, the offset and the length
-        forms: dict[tuple[np.dtype[Any], tuple[int, ...]], int] = {}
+        forms: dict[tuple[np.dtype, tuple[int, ...]], int] = {}
         held = bytearray()
         for number in range(count):
             index = build(number)

@@ -15,7 +15,7 @@ _AHEAD_BYTES = 1 << 20  # of each file; the kernel reads ahead by itself in a lo
 
 
 def read_each(read: Callable[[str], T], paths: Sequence[str]) -> list[T]:
-    """``read`` of each path. Cached files cost only a look at a counter, ever more rarely."""
+    """Call ``read`` on each path. Once one has needed the disk, ask it for all the others."""
     found: list[T] = []
     before = _blocks_read()
     while (done := len(found)) < len(paths):

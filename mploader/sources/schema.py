@@ -18,10 +18,10 @@ from mploader.sources.files import PathLike, resolve
 
 @dataclass(frozen=True)
 class Field:
-    """``shape`` may hold one -1, for a size that the data decides."""
+    """One column of a schema. ``shape`` may hold one -1, for a size that the data decides."""
 
     name: str
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     shape: tuple[int, ...]
 
 

@@ -64,7 +64,7 @@ class Entry:
             return False
 
     def unlock(self) -> None:
-        """Closing would not do this if a fork has copied the descriptor."""
+        """Release the lock. Closing would not do so if a fork has copied the descriptor."""
         fcntl.flock(self.descriptor, fcntl.LOCK_UN)
 
 

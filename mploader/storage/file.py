@@ -32,7 +32,7 @@ _LOCAL_DISKS = ("apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmp
 
 
 def without_waiting(path: PathLike, flags: int = os.O_RDONLY) -> int:
-    """``os.open``, but a pipe that has taken a file's place does not make it block."""
+    """Call ``os.open`` so that a pipe which has taken a file's place does not make it block."""
     return os.open(path, flags | os.O_NONBLOCK)
 
 
@@ -177,7 +177,7 @@ _accepted: dict[File, State] = {}  # the state in which it was last found to be 
 
 
 def _wait_for_clock(found: os.stat_result) -> None:
-    """Until the file system's clock has moved on, another write would leave the same times."""
+    """Wait for the file system's clock to move on, so that another write changes the times."""
     tick = _TICK_NS + _SECOND_NS * (found.st_ctime_ns % _SECOND_NS == 0)
     if 0 <= (age := time.time_ns() - found.st_ctime_ns) < tick:
         time.sleep((tick - age) / _SECOND_NS)

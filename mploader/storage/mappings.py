@@ -76,7 +76,7 @@ def room() -> int:
 
 
 def guard() -> None:
-    """Call it before reading mappings that were made earlier."""
+    """Put the handler in place again. Call this before reading mappings that were made earlier."""
     if _handler:
         _handler.install()
 

@@ -183,7 +183,7 @@ class RemotePath:
                 yield from path.glob(rest)
 
     def matches(self) -> list[RemotePath]:
-        """Itself if it exists, and otherwise what it names as a pattern."""
+        """This path if it exists, and otherwise what it names as a pattern."""
         magic = re.search(r"/[^/]*[*?[]", self.key)
         if self.exists() or magic is None:
             return [self]

@@ -113,5 +113,5 @@ def install() -> None:
 
 
 def failed_rows() -> list[int]:
-    """Those of ``TABLE`` whose mappings have turned to zeros."""
+    """The rows of ``TABLE`` whose mappings have turned to zeros."""
     return np.flatnonzero(TABLE[:, FAILED]).tolist() if _flag[0] else []

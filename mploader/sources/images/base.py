@@ -61,7 +61,7 @@ def composed(name: str) -> str:
 
 
 def loosely(name: object) -> str:
-    """Equal for names that differ only as one name does when it is typed again."""
+    """A form of a name that ignores the small differences that come of typing it again."""
     return unicodedata.normalize("NFKC", str(name)).strip(" \t.,;").casefold()
 
 

@@ -34,7 +34,7 @@ _IMAGE_FOLDERS = ("", "img_align_celeba", "img_align_celeba/img_align_celeba", "
 
 
 def _list_file(root: Path, stem: str) -> Path | None:
-    """As in the original download, which has the folders Anno and Eval, or in Kaggle's."""
+    """Find a list where the original download keeps it (Anno or Eval), or where Kaggle's does."""
     places = (root, child(root, "Anno"), child(root, "Eval"))
     paths = (child(place, stem + suffix) for place in places for suffix in (".txt", ".csv"))
     return next((path for path in paths if path.is_file()), None)

@@ -28,7 +28,7 @@ class _TooWide(ValueError):
 
 
 def run_lengths(text: str) -> list[int]:
-    """Compressed counts: five bits a character, lowest first, with a bit for "more follow".
+    """Decode compressed counts: five bits a character, lowest first, and one for "more follow".
 
     Each is signed, and from the fourth on is the difference from the count two before it.
     """
@@ -145,7 +145,7 @@ class Annotations:
     def _converted(
         self, notes: list[Note], key: str, convert: Callable[[list[Any]], Any], wanted: str
     ) -> Any:
-        """All the values at once, and one by one only to find a bad one."""
+        """Convert the values of ``key`` all at once, and one by one only to find a bad one."""
         optional = key == "iscrowd"
         values = [note.get(key) or 0 if optional else self._get(note, key) for note in notes]
         try:
@@ -186,7 +186,7 @@ class Annotations:
         return {"bbox": self.vectors("bbox", 4), **{key: self.integers(key) for key in keys}}
 
     def _keypoints(self) -> dict[str, Field]:
-        """Categories may differ in their number of points, so rows are padded as unlabelled."""
+        """The keypoint columns. A category with fewer points is padded with unlabelled ones."""
         table = self._converted(self.notes, "keypoints", lambda v: _padded(v, 0), "numbers")
         for values, note in zip(table, self.notes, strict=True):
             if "num_keypoints" not in note:

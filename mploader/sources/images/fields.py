@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
+import numpy.typing as npt
 
 from mploader.blocks.columns import Column, Ragged, bounds_of, spans
 from mploader.packed import PackedList
@@ -40,7 +41,9 @@ class Arrays:
         self.bounds = bounds_of(shapes.prod(axis=1))
 
     @classmethod
-    def tables(cls, values: Any, counts: Sequence[int], width: int, dtype: Any) -> Arrays:
+    def tables(
+        cls, values: npt.ArrayLike, counts: Sequence[int], width: int, dtype: npt.DTypeLike
+    ) -> Arrays:
         """Row ``i`` has the next ``counts[i]`` of ``values``, each of ``width`` numbers."""
         shapes = np.full((len(counts), 2), width, np.int64)
         shapes[:, 0] = counts

@@ -42,7 +42,7 @@ def _listing(place: Path) -> tuple[list[str], list[str]]:
 def _images(
     root: Path, inside: str, suffixes: tuple[str, ...] | None, above: tuple[Path, ...] = ()
 ) -> Iterator[str]:
-    """Those in the folder ``inside`` and then those deeper down, relative to ``root``."""
+    """The images in the folder ``inside`` and then those deeper down, relative to ``root``."""
     place = real(root / inside)
     if place in above:  # a link back to a folder that holds it
         return

@@ -30,7 +30,7 @@ _BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
 _decode_json = json.JSONDecoder().raw_decode
 
 
-def _objects(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
+def _objects(path: Path, encoding: str) -> Iterator[tuple[int, object]]:
     """Each JSON value with its line. They may be indented, or be the items of an array."""
     lines = text_lines(path, encoding)
     for number, line in lines:
@@ -57,20 +57,20 @@ def _objects(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
         raise ValueError(f"{path} is nested too deeply after line {numbers[index]}") from None
 
 
-def _values(text: str) -> Iterator[tuple[int, Any]]:
+def _values(text: str) -> Iterator[tuple[int, object]]:
     end = 0
     while (start := _BETWEEN_RECORDS.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         value, end = _decode_json(text, start)
         yield start, value
 
 
-def _keyed(value: Any) -> dict[str, Any]:
+def _keyed(value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"expected an object, but found {value!r:.80}")
     return {key.strip().lower(): item for key, item in value.items()}
 
 
-def _record(value: Any) -> tuple[str, str, list[str]]:
+def _record(value: object) -> tuple[str, str, list[str]]:
     """The file, the usage and the class names."""
     fields = _keyed(value)
     source = fields.get("source")

@@ -84,7 +84,7 @@ def _parser(kind: str) -> Callable[[np.ndarray], Any]:
 
 
 class TarShards(FileSource):
-    """``wanted`` gives the endings that may stand for each column."""
+    """The samples in tar files. ``wanted`` gives the endings that may stand for each column."""
 
     def __init__(self, files: list[File], wanted: Mapping[str, list[str]] | None) -> None:
         indexes = [cached_index(f, "webdataset 1", lambda f=f: _scan(f.path)) for f in files]  # type: ignore[misc]

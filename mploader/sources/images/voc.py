@@ -71,7 +71,7 @@ def _object(element: ElementTree.Element) -> Object:
 
 
 def _objects(path: Path, encoding: str | None) -> list[Object]:
-    """Without ``encoding``, the file's own declaration decides, as XML specifies."""
+    """Parse an annotation's objects. Without ``encoding``, the file's own declaration decides."""
     try:
         content = path.read_bytes().lstrip() if encoding is None else path.read_text(encoding)
         root = ElementTree.fromstring(content)

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,6 +29,9 @@ from mploader.storage.derived import cached_index
 from mploader.storage.file import File
 from mploader.workers import slots
 
+if TYPE_CHECKING:
+    import h5py
+
 _LARGEST_SLAB = 4 << 30
 _FREE_BYTES, _MOST_GAIN = (
     256 << 20,
@@ -38,7 +41,7 @@ _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 class HDF5Source(RecordSource):
-    """``choose`` picks the columns from each file's catalog."""
+    """The rows of HDF5 files. ``choose`` picks the columns from each file's catalog."""
 
     def __init__(
         self, files: Sequence[File], choose: Callable[[Catalog], dict[str, Layout]]
@@ -200,7 +203,7 @@ class _Reader:
         with contextlib.ExitStack() as stack:
 
             @functools.cache
-            def file() -> Any:
+            def file() -> h5py.File:
                 self._source.check_file(part)  # the library is not to see a half-written file
                 return stack.enter_context(hdf5.opened(path))
 
@@ -226,14 +229,18 @@ class _Reader:
                     for place, value in zip(places.tolist(), found, strict=True):
                         columns[name][place] = value
 
-    def _slab(self, part: int, stored: Stored, file: Callable[[], Any], rows: slice) -> np.ndarray:
+    def _slab(
+        self, part: int, stored: Stored, file: Callable[[], h5py.File], rows: slice
+    ) -> np.ndarray:
         slab = None
         if stored.deflated:
             data, chunks = self._mapped(part)
             slab = hdf5_rows.inflate_slab(stored, rows, data, chunks[stored])
         return hdf5_rows.read_slab(file()[stored.name], rows) if slab is None else slab
 
-    def _addresses(self, part: int, stored: Stored, numbers: np.ndarray) -> tuple[Any, np.ndarray]:
+    def _addresses(
+        self, part: int, stored: Stored, numbers: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The mapping, which must be held, and where these rows are in it."""
         data, chunks = self._mapped(part)
         if not stored.chunk_rows:

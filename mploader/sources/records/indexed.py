@@ -31,7 +31,7 @@ class RecordSource(FileSource):
 
     @abstractmethod
     def decoder(self) -> Decode:
-        """One thread's. It raises ``BadRow`` for a row that is wrong."""
+        """Make a decoder for one thread. It raises ``BadRow`` for a row that is wrong."""
 
     def open(self) -> Reader:
         decoder = self.decoder()

@@ -33,7 +33,7 @@ _LABEL_ROWS = 1 << 16
 
 
 class MindSource(RecordSource):
-    """After the files' rows come ``padding`` copies of ``sample``."""
+    """The rows of MindRecord files, and then ``padding`` copies of ``sample``."""
 
     def __init__(
         self,

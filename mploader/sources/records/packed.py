@@ -25,13 +25,13 @@ _SALT = 0x77696E
 
 @dataclass(frozen=True)
 class Packing:
-    """``runs`` has for each file the rows of each piece that can be inflated alone."""
+    """How files are compressed. ``runs`` counts the rows of each piece that inflates alone."""
 
     runs: Sequence[np.ndarray]
     row_bytes: int
 
     def stream(self, context: Context, rows: Rows, sampler: FileSampler) -> Rows:
-        """``rows`` as a stream, so that no later shuffle can scatter the reads.
+        """Turn ``rows`` into a stream, so that no later shuffle can scatter the reads.
 
         Where ``sampler`` has shuffled only the runs, their rows are then mixed.
         """

@@ -206,7 +206,7 @@ def _is_compressed(file: File, stated: str | None) -> bool:
 
 
 class _Inflater:
-    """As ``Locator``, but it inflates only the records asked for, each run of them at once."""
+    """Finds records in compressed files. It inflates only those asked for, a run at a time."""
 
     def __init__(self, source: TFRecordSource) -> None:
         self._source = source

@@ -161,7 +161,7 @@ def naming_the_row(
     attempt: Callable[[np.ndarray], list[Column]],
     message: Callable[[int, ValueError], str],
 ) -> list[Column]:
-    """``attempt(rows)``, or an error with the ``message`` for the first row that fails it."""
+    """Return ``attempt(rows)``, or raise with the ``message`` of the first row that fails it."""
     try:
         return attempt(rows)
     except ValueError as error:

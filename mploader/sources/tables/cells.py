@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from mploader.blocks.strings import Strings, frozen
 from mploader.formats.arrow import TEXT, Field, arrow, arrow_type
 from mploader.sources.tables.dialects import NUMBER, Dialect
 from mploader.workers import slots
+
+if TYPE_CHECKING:
+    from pyarrow import ChunkedArray, Table
 
 
 @dataclass(frozen=True)
@@ -82,15 +85,15 @@ class Reading:
                 table = table.set_column(place, name, self._bare_integers(table[name]))
         return [field.column(table) for field in fields]
 
-    def _table(self, data: np.ndarray, layout: Layout, fields: tuple[Field, ...]) -> Any:
+    def _table(self, data: np.ndarray, layout: Layout, fields: tuple[Field, ...]) -> Table:
         pa, csv = arrow(), arrow("csv")
         names, parsing, converting = _options(self, layout, fields)
         # In one block, so pyarrow has no need to look for the line ends that are outside quotes.
         reading = csv.ReadOptions(use_threads=False, block_size=len(data), column_names=names)
         return csv.read_csv(pa.BufferReader(pa.py_buffer(data)), reading, parsing, converting)
 
-    def _bare_integers(self, cells: Any) -> Any:
-        """pyarrow refuses +1 and 1.0. We refuse 1.000 too, which in some countries is 1000."""
+    def _bare_integers(self, cells: ChunkedArray) -> ChunkedArray:
+        """Rewrite +1 and 1.0 for pyarrow, but not 1.000, which in some countries is 1000."""
         compute, point = arrow("compute"), re.escape(self.decimal_point)
         missing = compute.is_in(cells, arrow().array(self.missing))
         cells = compute.utf8_trim(compute.if_else(missing, None, cells), " \t")

@@ -28,7 +28,7 @@ _NUMBERS = ("id", "idx", "span1_index", "span2_index")
 
 
 def _keys(task: str, usage: str) -> dict[str, str]:
-    """By column name, in sorted order."""
+    """The JSON key of each column, in the order of the columns' names."""
     always, labelled, test = _KEYS[task]
     keys = f"{always} {test if usage == 'test' else labelled}".split()
     return dict(sorted((key.removeprefix("target."), key) for key in keys))

@@ -175,7 +175,7 @@ class CSVDataset(FileDataset):
         return cls(files, "\t" if ".tsv" in files[0].name.lower() else ",")
 
 
-def _character(name: str, value: Any) -> str:
+def _character(name: str, value: object) -> str:
     if not isinstance(value, str) or len(value) != 1 or not value.isascii() or value in "\r\n\0":
         raise ValueError(f"{name} must be one ASCII character and no line end, but it is {value!r}")
     return value

@@ -137,7 +137,7 @@ class Opening:
         return names
 
     def refuse_totals(self, start: int, stop: int) -> None:
-        """For the file's last record, which a spreadsheet may have added."""
+        """Raise if the file's last record is a row of totals that a spreadsheet added."""
         cells = self.dialect.split(self.file.read(start, stop).decode(errors="replace"))
         label, *others = [cell for cell in cells if cell] or [""]
         if _TOTAL.fullmatch(label) and others and all(map(_AMOUNT.fullmatch, others)):
@@ -154,7 +154,7 @@ class Opening:
         return (len(numbers) == len(names) and not counting) or 2 * fractions >= len(names)
 
     def _other_delimiter(self, records: Sequence[str], sure: bool) -> str | None:
-        """One that splits what ours leaves whole, or unless ``sure`` splits it as well as ours."""
+        """A delimiter that splits what ours leaves whole or, unless ``sure``, does as well."""
         ours = {len(self.dialect.split(record)) for record in records}
         for other in _USUAL_DELIMITERS.replace(self.dialect.delimiter, ""):
             counts = [len(self.dialect.split(record, other)) for record in records]

@@ -6,19 +6,22 @@ import functools
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mploader import checks
 from mploader.formats.arrow import TEXT, Field, leaves, natural_dtype
 
+if TYPE_CHECKING:
+    from pyarrow import DataType, Schema
+
 _PANDAS_INDEX = "__index_level_"
 
 
 @functools.lru_cache(1 << 14)
 def folded(name: str) -> str:
-    """Equal for names that differ only in letter case, spacing or how accents are encoded."""
+    """A form of a name that ignores letter case, spacing and how accents are encoded."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
@@ -59,8 +62,8 @@ class Choice:
     column_types: Mapping[str, Any] | None
     fill_values: Mapping[str, Any] | None
 
-    def fields(self, schemas: Mapping[str, Any]) -> list[tuple[Field, ...]]:
-        """For the Arrow schema of each file, by its name, the same columns with the same dtypes."""
+    def fields(self, schemas: Mapping[str, Schema]) -> list[tuple[Field, ...]]:
+        """The fields to read from each file, given its schema. All have the same dtypes."""
         offered = {
             where: {
                 ".".join(path): (path, kind)
@@ -93,8 +96,8 @@ class Choice:
         return list(zip(*columns, strict=True))
 
 
-def _dtype(name: str, kinds: Mapping[str, Any], asked: Any, fill: Any) -> np.dtype[Any]:
-    seen: dict[np.dtype[Any], str] = {}
+def _dtype(name: str, kinds: Mapping[str, DataType], asked: Any, fill: Any) -> np.dtype:
+    seen: dict[np.dtype, str] = {}
     for where, kind in kinds.items():
         if (dtype := natural_dtype(kind)) is None:
             raise ValueError(
@@ -114,7 +117,7 @@ def _dtype(name: str, kinds: Mapping[str, Any], asked: Any, fill: Any) -> np.dty
     return np.result_type(*seen)
 
 
-def _checked_fill(name: str, fill: Any, dtype: np.dtype[Any]) -> Any:
+def _checked_fill(name: str, fill: Any, dtype: np.dtype) -> Any:
     fill = fill.item() if isinstance(fill, np.generic) else fill
     try:
         fits = isinstance(fill, str) == (dtype == TEXT) and np.ndim(fill) == 0

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from mploader.sources.tables.fields import Choice, by_column, find, folded
 from mploader.sources.tables.textfiles import Scan, TextFile, check_encoding, line_scan
 from mploader.storage.derived import cached_index
 
+if TYPE_CHECKING:
+    from pyarrow import DataType, Schema, Table
+
 MAX_DEPTH, MAX_KEYS = 64, 10_000
 _MOST_CELLS = 1 << 24  # pyarrow gives every object room for every key
 _EXACT_FLOATS = 2**53  # up to here, float64 holds every integer
@@ -30,11 +33,11 @@ _LEADING_NULL = re.compile(rb"\s*null")
 
 
 class _PastLimit(ValueError):
-    """Lines have more than pyarrow may be given."""
+    """The lines are too deep, or have too many keys, to be given to pyarrow."""
 
 
 def _cells(data: bytes) -> int:
-    """Objects times keys. Raises if the lines are too deep or have too many keys."""
+    """Count the objects times their keys. Raise if the lines are too deep or too wide."""
     from mploader.kernels.lines import json_extent
 
     paths = np.empty(MAX_DEPTH + 2, np.uint64)
@@ -47,8 +50,8 @@ def _cells(data: bytes) -> int:
     return int(objects * keys)
 
 
-def _table(data: Any, count: int, schema: Any = None) -> Any:
-    """``count`` lines, with only the keys in ``schema`` if there is one."""
+def _table(data: Any, count: int, schema: Schema | None = None) -> Table:
+    """Parse ``count`` lines, with only the keys in ``schema`` if there is one."""
     pa, library = arrow(), arrow("json")
     if _LEADING_NULL.match(data):  # it crashes pyarrow 25 and earlier
         raise ValueError("it is not a JSON object")
@@ -63,8 +66,8 @@ def _table(data: Any, count: int, schema: Any = None) -> Any:
     return table
 
 
-def _dates_as_text(kind: Any) -> Any:
-    """JSON has no dates, but pyarrow takes text that looks like one for one."""
+def _dates_as_text(kind: DataType) -> DataType:
+    """Turn dates in a type back into text: JSON has none, but pyarrow guesses them."""
     pa = arrow()
     if is_list(kind):
         return pa.list_(_dates_as_text(kind.value_type))
@@ -73,8 +76,8 @@ def _dates_as_text(kind: Any) -> Any:
     return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
-def _unified(*schemas: Any) -> Any:
-    """Integers beside fractions are floats, and nulls are whatever they are beside."""
+def _unified(*schemas: Schema) -> Schema:
+    """Merge schemas. Integers beside fractions become floats, and nulls take any type."""
     pa = arrow()
     try:
         whole = pa.unify_schemas(schemas, promote_options="permissive")
@@ -95,8 +98,8 @@ class _Survey:
         self.names = None if names is None else sorted(map(folded, names))
         self._faults: list[tuple[int, str]] = []
 
-    def schema(self) -> Any:
-        """Its metadata has the offset and the fault of each line that a tolerant scan left out."""
+    def schema(self) -> Schema:
+        """The file's schema. Its metadata lists the lines that a tolerant scan left out."""
         pa = arrow()
         kind = f"json-types-2 {self.scan} {self.names}"
         found = cached_index(self.file.plain, kind, self._serialized)
@@ -136,7 +139,7 @@ class _Survey:
         start = folded(key) + "."
         return self.names is None or any(f"{name}.".startswith(start) for name in self.names)
 
-    def _types(self, data: bytes, count: int) -> Any:
+    def _types(self, data: bytes, count: int) -> Schema:
         if _cells(data) > _MOST_CELLS:
             if count == 1:
                 raise _PastLimit(f"its objects times their different keys are over {_MOST_CELLS:,}")
@@ -155,8 +158,8 @@ class _Survey:
             types.append((name, kind))
         return pa.schema(types)
 
-    def _line_by_line(self, schema: Any, lines: Mapping[int, bytes]) -> Any:
-        """Keys that are not wanted may hold anything. Any other fault is given its line."""
+    def _line_by_line(self, schema: Schema, lines: Mapping[int, bytes]) -> Schema:
+        """Find the types without the keys that are not wanted, and name a line that is wrong."""
         kept, wanted = {}, functools.cache(self._wanted)
         for offset, line in lines.items():
             try:
@@ -171,8 +174,8 @@ class _Survey:
             kept[offset] = json.dumps({key: row[key] for key in row if wanted(key)}).encode()
         return self._with(schema, list(kept.items())) if kept else schema
 
-    def _with(self, schema: Any, lines: Sequence[tuple[int, bytes]]) -> Any:
-        """``schema`` and the types of these lines, which are halved to find one that is wrong."""
+    def _with(self, schema: Schema, lines: Sequence[tuple[int, bytes]]) -> Schema:
+        """Add the types of these lines to ``schema``, halving them to find one that is wrong."""
         try:
             return _unified(schema, self._types(b"\n".join(line for _, line in lines), len(lines)))
         except _PastLimit as error:
@@ -208,7 +211,7 @@ class Layout:
     floats: tuple[int, ...]
 
 
-def _refuse_rounding(field: Field, value: Any, path: Sequence[str]) -> None:
+def _refuse_rounding(field: Field, value: object, path: Sequence[str]) -> None:
     """Raise if ``value`` has an integer at ``path`` that a float does not hold."""
     if isinstance(value, list):
         for item in value:
@@ -223,7 +226,7 @@ def _refuse_rounding(field: Field, value: Any, path: Sequence[str]) -> None:
 
 
 class JsonSource(ParsedSource):
-    """``names`` are for the columns that ``choice`` gives, if they are not to keep their own."""
+    """The rows of JSON Lines files. ``names`` renames the columns that ``choice`` gives."""
 
     def __init__(
         self, patterns: Patterns, encoding: str, choice: Choice, names: Sequence[str] | None = None

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import glob
-import math
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -91,7 +91,7 @@ def _column_chunks(opened: ParquetFile, names: list[str]) -> Iterator[Range]:
     leaves = [n for n, path in enumerate(opened.reader.column_paths) if path[0] in names]
     for group in map(opened.metadata.row_group, range(opened.num_row_groups)):
         for chunk in map(group.column, leaves):
-            start = min(chunk.data_page_offset, chunk.dictionary_page_offset or math.inf)
+            start = min(chunk.data_page_offset, chunk.dictionary_page_offset or sys.maxsize)
             yield start, start + chunk.total_compressed_size
 
 
@@ -187,7 +187,7 @@ class ParquetSource(SpanSource):
     def convert(
         self, number: int, first: int, piece: RecordBatch, rows: np.ndarray
     ) -> list[Column]:
-        """Those ``rows``, in ascending order, of one of the ``pieces``."""
+        """Make columns of these ``rows``, which ascend, from one of the ``pieces``."""
         if (np.diff(rows) == 1).all():
             part = piece.slice(rows[0] - first, len(rows))
         else:
@@ -290,7 +290,7 @@ class _Unpacked:
     def _write(
         self, number: int, metadata: FileMetaData, form: rowwise.RowFormat, out: BinaryIO
     ) -> None:
-        """Row groups are decoded on threads, which have ended before anything can fork."""
+        """Write a file's copy, on threads that have ended before anything can fork."""
         source, lock, stopped = self.source, threading.Lock(), threading.Event()
         file, failures = source.files[number], 0
         index = np.zeros((source.counts[number], 2), np.int64)  # a row that is wrong stays empty

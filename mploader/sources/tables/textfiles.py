@@ -7,7 +7,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
@@ -68,7 +68,7 @@ class Decoding:
 
 @dataclass(frozen=True)
 class TextFile:
-    """``plain`` is the file itself, or for gzip and other encodings a copy in UTF-8."""
+    """A text file. ``plain`` is the file itself, or a copy in UTF-8 if it had to be unpacked."""
 
     plain: File
 
@@ -138,7 +138,7 @@ class Scan:
     """
 
     kernel: str
-    options: tuple[Any, ...]
+    options: tuple[object, ...]
     start: int
     tolerant: bool = field(default_factory=damage.is_tolerated)
 
@@ -171,7 +171,7 @@ class Scan:
                     return
 
     def _scanned(self, data: bytes, last: bool, out: np.ndarray) -> tuple[int, int, int]:
-        """As the kernel, but going on after each fault if that is tolerated."""
+        """Run the kernel, and go on after each fault if that is tolerated."""
         from mploader.kernels import lines
 
         scan, array = getattr(lines, self.kernel), np.frombuffer(data, np.uint8)
@@ -210,7 +210,7 @@ def _is_utf8(data: bytes) -> bool:
 
 
 class FaultyRecord(Exception):
-    """Its arguments are a kernel's fault and the record's offset, for the format to explain."""
+    """A scan met a wrong record. The arguments are the kernel's fault and the offset."""
 
 
 def line_scan(file: TextFile, spaces_are_blank: bool) -> Scan:
