@@ -45,10 +45,11 @@ def bucket_of(number):
 
 
 def varies_order(name, *arguments):
+    """As a cache sees it, which takes the fixed choice of a random split for a shuffle."""
     if name in ("source", "sampler"):
         order = arguments[-1]
         return order[0] not in ("plain", "sequential", "subset") and order != ("num_shards", False)
-    return name in ("shuffle", "couple") or (name in ("concat", "zip") and arguments[-1])
+    return name in ("shuffle", "couple") or (name in ("concat", "zip", "split") and arguments[-1])
 
 
 @dataclass(frozen=True)
@@ -395,7 +396,7 @@ class Model:
         if self.sharded:
             raise Refused("split before sharding")
         if self.has("repeat", "steps"):
-            raise Refused("cannot be split")
+            raise Refused("the parts of a split would share")
         steps = self.chain.steps[1 : len(self.names)]
         chosen_by_user = any(step[0] == "sampler" and step[1][0] == "own" for step in steps)
         self.possible_refusals += ["now has other rows"] * (chosen_by_user and self.random_order)
@@ -412,7 +413,7 @@ class Model:
         else:
             ours, self.order_free = rows.some(sizes[part]), False
         self.samples = ours.shuffled() if self.random_order else ours
-        if self.random_order:
+        if self.random_order and not self.stream:  # a stream keeps the shuffles that it has
             self._mix()
 
     def batch(self, size, drops, how):
