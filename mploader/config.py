@@ -447,7 +447,7 @@ def set_error_samples_mode(error_samples_mode: ErrorSamplesMode | str) -> None:
         >>> [int(n) for (n,) in cells.map(int)]
         [1, 3]
     """
-    change(error_mode=ErrorSamplesMode(error_samples_mode))  # type: ignore[arg-type]
+    change(error_mode=ErrorSamplesMode(error_samples_mode))
 
 
 def get_error_samples_mode() -> ErrorSamplesMode:
@@ -539,3 +539,7 @@ set_auto_offload, get_auto_offload = _fixed(
 set_numa_enable, get_numa_enable = _fixed(
     "numa_enable", False, "workers follow the CPUs that the process is bound to, as by numactl"
 )
+
+
+def __dir__() -> list[str]:
+    return ["ErrorSamplesMode", *(name for name in globals() if name.startswith(("get_", "set_")))]

@@ -110,3 +110,7 @@ class H5Dataset:
         if options not in self._made:
             self._made[options] = self._parts.batches(*options)
         return (tuple(batch) for batch in self._made[options])
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -158,7 +158,7 @@ def start_helpers(front: str, method: str) -> set[int]:
     """Start the processes of multiprocessing, which stay, and return their pids."""
     if method == "forkserver":
         loaded = ["mploader.loader"] * (front == "loader")
-        multiprocessing.set_forkserver_preload(["mploader.public", "psutil", *loaded])
+        multiprocessing.set_forkserver_preload(["mploader.pipeline.dataset", "psutil", *loaded])
     handle.start_helpers(method)
     return {child.pid for child in psutil.Process().children(recursive=True)}
 

@@ -52,6 +52,7 @@ def test_reading_goes_on_when_the_disk_is_full(run_script, places):
         objects.pipe({f"/a/b/{n:02}.jpg": bytes([n]) * 999 for n in numbers})
         objects.pipe("/a.txt", b"line\\n" * 99)
 
+        sys.dont_write_bytecode = True  # the limit would leave cut .pyc files in the checkout
         resource.setrlimit(resource.RLIMIT_FSIZE, (30, 30))
         for executor in ("inline", "threads"):
             ml.config.set_executor(executor)
@@ -109,6 +110,7 @@ def test_a_save_that_fills_the_disk_changes_nothing(run_script, tmp_path):
             return {name: (s := os.stat(name))[:2] + (s.st_mtime_ns,) for name in os.listdir()}
 
         before = state()
+        sys.dont_write_bytecode = True  # the limit would leave cut .pyc files in the checkout
         for limit in (500_000, 5000, 100):
             resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
             for name in names:
@@ -172,7 +174,8 @@ def test_nothing_need_be_writable_but_the_temporary_folder(run_script, public):
     (public / "temporary").chmod(0o1777)
     source = f"""
     import os, sys, encodings.latin_1, concurrent.futures.thread, filelock, numba, numpy as np
-    import multiprocessing.popen_fork, threadpoolctl, mploader as ml, mploader.public
+    import multiprocessing.popen_fork, threadpoolctl, mploader as ml
+    ml.declared.import_builtins()
     numba.njit(lambda x: x.sum())(np.ones(1))
     {DROP_ROOT}
     os.chdir(sys.argv[1])

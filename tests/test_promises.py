@@ -380,7 +380,6 @@ LAYERS = [
     {"__init__", "__main__"},
     {"cli"},
     {"profiling"},
-    {"public"},
     {"loader", "criteo"},
     {"sources"},
     {"pipeline"},

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mploader import public, vision  # noqa: F401  (public registers every source)
+from mploader import vision
 from mploader.declared import REGISTRY
 from mploader.pipeline.dataset import Dataset
 from mploader.pipeline.serialization import deserialize

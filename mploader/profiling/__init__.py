@@ -10,3 +10,7 @@
 from mploader.profiling.recording import Recording, record
 
 __all__ = ["Recording", "record"]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -15,7 +15,7 @@ from mploader import public  # noqa: F401  (so that every kind of column exists)
 from mploader.blocks.block import Block
 from mploader.blocks.columns import Ragged, Virtual
 from mploader.blocks.strings import Strings
-from mploader.declared import name_of
+from mploader.declared import import_builtins, name_of
 from mploader.plan.collation import Collate
 from mploader.plan.grouping import Batched, Groups
 from mploader.plan.iterated import Iterated
@@ -62,6 +62,7 @@ def install() -> None:
     wrap(PythonFunctions, "apply", _by_function)
     wrap(Batched, "get", timing(_COLLATION))
     wrap(Collate, "__call__", timing(_COLLATION))
+    import_builtins()  # so that every kind of column exists
     for kind in _lazy_classes(Virtual):
         _makers_by_class.setdefault(kind, ())
         wrap(kind, "settle", timing(_settling))

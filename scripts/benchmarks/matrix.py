@@ -29,7 +29,7 @@ from timing import Rate, table
 DROP_INS = ("DataLoader", "install()", "mploader run")
 WAYS = ("pipeline", "GeneratorDataset", KEPT, *DROP_INS)
 _MOST_WORKERS = 16
-_IMPORTS = ("torchvision.transforms.v2", "mploader.public", "mploader.loader", "cifar")
+_IMPORTS = ("torchvision.transforms.v2", "mploader.pipeline.dataset", "mploader.loader", "cifar")
 _LIMITS = """
 Cold means that the files' contents were dropped from the page cache; their names, and any cache
 beneath a virtual machine, stay warm. The memory limit is RLIMIT_DATA, which bounds each process's

@@ -84,7 +84,7 @@ class CSVDataset(FileDataset):
     ``keep_empty_rows``, which by default is so only for files of text without a header.
     """
 
-    recognition_rank = 7
+    recognition_rank = 8  # a folder that also has JSON Lines is read as those
     suffixes = (".csv", ".tsv")
 
     def __init__(
