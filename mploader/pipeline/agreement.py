@@ -11,12 +11,12 @@ import os
 import sys
 import time
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
+from mploader.pipeline.graph import Graph
+from mploader.pipeline.state import Identity
 from mploader.workers import enclosing
-
-if TYPE_CHECKING:
-    from mploader.pipeline.base import Pipeline
 
 _PATIENCE_S, _POLL_S = 5.0, 0.01  # for the other ranks to leave a loop that this one has left
 _starts: dict[str, tuple[int, int]] = {}  # collectives so far, and loops since the last of them
@@ -41,7 +41,9 @@ class SharedLoop:
             self._compare(f"start {self._number}")
 
     @classmethod
-    def of(cls, pipeline: Pipeline, epoch: int, was_set: bool) -> SharedLoop | None:
+    def of(
+        cls, pipeline: Graph, identity: Callable[[], Identity], epoch: int, was_set: bool
+    ) -> SharedLoop | None:
         """None unless the ranks of a group divide an order that depends on the epoch."""
         distributed = sys.modules.get("torch.distributed")
         if not (distributed and distributed.is_available() and distributed.is_initialized()):
@@ -51,7 +53,7 @@ class SharedLoop:
             return None
         if enclosing.loader_pass() is not None or sys.modules["torch"].utils.data.get_worker_info():
             return None  # the store's connection is the parent's
-        name = hashlib.sha256(repr(pipeline._identity().steps).encode()).hexdigest()[:16]
+        name = hashlib.sha256(repr(identity().steps).encode()).hexdigest()[:16]
         return cls(f"mploader/{name}", shards, epoch, was_set)
 
     def advance(self) -> None:

@@ -2,56 +2,34 @@
 
 from __future__ import annotations
 
-import copy
-import functools
 import sys
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
-from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from mploader import checks, config, declared, ranks
+from mploader import checks, declared
 from mploader.blocks import columns as block_columns
 from mploader.blocks.block import Block
 from mploader.engine.session import Session
-from mploader.pipeline.epochs import Epochs
-from mploader.pipeline.guarding import guarded, policy_of
-from mploader.pipeline.holdout import Windows
+from mploader.pipeline.guarding import policy_of
 from mploader.pipeline.iterators import DictIterator, TupleIterator
 from mploader.pipeline.loops import Loops
-from mploader.pipeline.sampling import sampled
-from mploader.pipeline.state import Identity, Position
-from mploader.pipeline.steps import Step, Trait
+from mploader.pipeline.runnable import Runnable
 from mploader.plan import build, sampler_epochs
 from mploader.plan.bad_samples import BadSamples
-from mploader.plan.base import ENDLESS, Context, Node, OrderSeed, Rows, Stream
+from mploader.plan.base import ENDLESS, Context, Rows, Stream
 from mploader.plan.cursor import Cursor
-from mploader.plan.source import Source
-from mploader.ranks import Place
-from mploader.samplers import BuiltinSampler, Sampler, as_sampler
 
-if TYPE_CHECKING:
-    from mploader.pipeline.dataset import Dataset
-
+Result = TypeVar("Result", bound="Pipeline")
 _ESTIMATE_ROWS = 100
 
 
-class Pipeline:
+class Pipeline(Runnable):
     """A description of rows. Nothing is read until it is iterated."""
 
-    _step: Step
-    _sampler: Sampler | None = None
-    _stated_size: int | None = None
-    _batch_size: int | None = None
-    _repeat_count: int | None = None
-    _shard: tuple[Callable[[], Place], str] | None = None  # with its ``remainder``
     _dynamic_columns: Mapping[str, Sequence[int | None]] = {}
-    _no_workers = False
-    _in_order = False  # a loader was given shuffle=False
-    _loader_reorders = False  # a loader's ``shuffle`` has changed a shuffled pipeline's order
-    _error_mode: config.ErrorSamplesMode | None = None  # a loader's, in place of the config's
 
     def __init__(
         self,
@@ -60,186 +38,15 @@ class Pipeline:
         build: Callable[[Context], Rows] | None = None,
         num_parallel_workers: int | None = None,
     ) -> None:
-        self._columns, self._children, self._builder = tuple(columns), tuple(children), build
-        self._workers = checks.workers("num_parallel_workers", num_parallel_workers)
-        self._epochs: Epochs = Epochs(children[0]._epochs if children else None)
-        self._token = object()  # never another dataset's
+        super().__init__(columns, children, num_parallel_workers)
+        self._builder = build
         self._listings: dict[Any, Any] = {}  # of its rows, for each way that it was split
         self._counted: tuple[object, int] | None = None
         self._iter_call: tuple[int, int] | None = None
 
-    def _plan(self, context: Context) -> Rows:
-        """Compile this dataset and those before it."""
-        raise NotImplementedError
-
-    def _derive(
-        self, columns: Sequence[str], plan: Callable[[Context], Rows], workers: int | None = None
-    ) -> Dataset:
-        """A dataset of ``columns`` that comes after this one."""
-        raise NotImplementedError
-
-    def _combine(
-        self, columns: Sequence[str], parts: Sequence[Pipeline], plan: Callable[[Context], Rows]
-    ) -> Dataset:
-        """A dataset of ``columns`` that comes after several."""
-        raise NotImplementedError
-
-    @staticmethod
-    def _datasets(given: Any) -> list[Pipeline]:
-        listed = list(given) if isinstance(given, list | tuple) else [given]
-        if not listed or not all(isinstance(item, Pipeline) for item in listed):
-            raise TypeError(f"datasets must be a Dataset or a list of them, not {given!r:.100}")
-        return listed
-
-    def _has_step(self, name: str) -> bool:
-        return any(dataset._step.name == name for dataset in self._lineage())
-
-    def _is_order_free(self) -> bool:
-        return Trait.ORDER_FREE in self._step.traits if self._children else not self._batch_size
-
-    def _sources(self) -> list[Source]:
-        return [source for child in self._children for source in child._sources()]
-
-    def _users_samplers(self) -> list[object]:
-        chain = [] if self._sampler is None else self._sampler.chain()
-        own = [link for link in chain if not isinstance(link, BuiltinSampler)]
-        lists = getattr(self, "_lists", None)  # a batch_sampler
-        return [*own, *([] if lists is None else [lists])]
-
-    def _sampling(self, may_end_early: bool) -> list[object]:
-        """Equal for datasets whose samplers give their rows the same order."""
-        assert self._sampler is not None
-        found: list[object] = []
-        for link in (chain := self._sampler.chain()):
-            own = getattr(link, "sampler", link)
-            found += link.settings() if isinstance(link, BuiltinSampler) else [id(own)]
-            if link.num_samples and not (may_end_early and link is chain[-1]):
-                found.append(link.num_samples)
-        return found and [*found, self._source_lengths()]
-
-    def _known_length(self) -> int | None:
-        """The rows in an epoch, if none must be read to count them."""
-        return self._plan(self._context(probing=True)).length
-
-    def _reads_in_runs(self) -> bool:
-        """Whether it is a source that is quick only in an order of its own."""
-        return False
-
-    def _ordered(self, context: Context, rows: Node) -> Rows:
-        """As many ``rows`` as this source has, in the order that it gives its own."""
-        return sampled(context, self._sampler, lambda _: rows)
-
-    @functools.cached_property
-    def _windows(self) -> Windows:
-        return Windows()
-
-    def _lineage(self) -> Iterator[Pipeline]:
-        """This dataset, and then each that it is made from."""
-        yield self
-        for child in self._children:
-            yield from child._lineage()
-
-    def _is_sharded(self) -> bool:
-        return bool(self._shard) or (self._sampler is not None and self._sampler.is_sharded())
-
-    def _is_shuffled(self) -> bool:
-        return self._sampler is not None and self._sampler.is_shuffled()
-
-    def is_sharded(self) -> bool:
-        """Whether any step keeps only one rank's share."""
-        return any(dataset._is_sharded() for dataset in self._lineage())
-
-    def is_shuffled(self) -> bool:
-        """Whether any step gives a random order."""
-        return any(dataset._is_shuffled() for dataset in self._lineage())
-
-    def use_sampler(self, new_sampler: Any) -> None:
-        """Replace this dataset's sampler. Its rows must be readable in any order."""
-        self._sampler = as_sampler(new_sampler)
-        config.change()
-
-    def add_sampler(self, new_sampler: Any) -> None:
-        """Let ``new_sampler`` choose among the rows of the present sampler."""
-        parent = copy.copy(as_sampler(new_sampler))
-        if self._sampler is not None:
-            parent.add_child(self._sampler)
-        self.use_sampler(parent)
-
-    def _places(self) -> list[Place]:
-        """This rank's place in each division of the rows."""
-        places = []
-        for dataset in self._lineage():
-            chain: list[Any] = dataset._sampler.chain() if dataset._sampler is not None else []
-            places += [Place(s.shard_id, s.num_shards) for s in chain if s.shared_seed is not None]
-            places += [dataset._shard[0]()] if dataset._shard else []
-        return places
-
-    def _conditions(self) -> object:
-        """What is computed from this dataset is kept only while this stays equal."""
-        return config.current(), self._places(), self._source_lengths()
-
-    def _source_lengths(self) -> list[int]:
-        sources = (getattr(dataset, "source", None) for dataset in self._lineage())
-        return [len(s) for s in sources if isinstance(s, Sized) and not isinstance(s, Pipeline)]
-
-    def _samplers_now(self) -> list[object]:
-        """It differs once the user has changed a built-in sampler, as by its weights."""
-        chains = (d._sampler.chain() for d in self._lineage() if d._sampler is not None)
-        links = (link for chain in chains for link in chain if isinstance(link, BuiltinSampler))
-        return [(link.num_samples, link.settings()) for link in links]
-
-    def _has_unequal_shards(self) -> bool:
-        shards = (dataset._shard for dataset in self._lineage() if dataset._shard)
-        return any(remainder == "exact" and place().world > 1 for place, remainder in shards)
-
-    def _check_in_step(self) -> None:
-        """Ranks that take different numbers of steps would wait for each other for ever."""
-        if self._repeat_count == -1:
-            return
-        name, varies = self._step.name, Trait.COUNT_VARIES in self._step.traits
-        if varies and any(place.world > 1 for place in self._places()):
-            problem = (
-                f"{name} comes after sharding, so ranks may take different numbers of steps and "
-                "hang. Call shard() after it, or fix the steps with repeat().take(steps)"
-            )
-            if not any(dataset._shard for dataset in self._lineage()):
-                refuse_unequal_steps(problem)
-            elif not self._has_unequal_shards():
-                raise ValueError(f"{problem}, or give remainder='exact' if the ranks never meet.")
-        for child in self._children:
-            child._check_in_step()
-
-    # Running
-
-    def _context(self, **options: Any) -> Context:
-        seed = self._epochs.seed(self)
-        return Context(seed, OrderSeed(seed), in_order=self._in_order, **options)
-
-    def _session(
-        self, context: Context, plan: Rows | None = None, start: Position | None = None
-    ) -> Session:
-        """With ``start``, it gives the rest of that epoch."""
-        asked = [d._workers for d in self._lineage() if d._workers is not None]
-        plan = guarded(self, context, self._plan(context) if plan is None else plan, start)
-        workers = 0 if self._no_workers else max(asked, default=None)
-        return Session(plan, context.origins, config.current(), workers, self._epochs.parked.depot)
-
     def bad_samples(self) -> BadSamples:
         """The samples that loops over this dataset have replaced or skipped so far."""
         return self._epochs.bad_samples.samples()
-
-    @contextmanager
-    def _inline(self, wanted: bool) -> Iterator[None]:
-        """While entered, and if ``wanted``, no workers are started for this dataset."""
-        before, self._no_workers = self._no_workers, wanted
-        try:
-            yield
-        finally:
-            self._no_workers = before
-
-    def _identity(self) -> Identity:
-        """What a saved state must agree with."""
-        raise NotImplementedError
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop the epoch of this number. Epochs advance without this call.
@@ -302,8 +109,6 @@ class Pipeline:
             raise ValueError("num_epochs must be at least 1, or -1 for no limit, but it is 0")
         numpy = checks.flag("output_numpy", numpy)
         return kind(Loops(self), names, num_epochs, numpy)
-
-    # Getters. None of them changes what a later loop gives.
 
     def get_col_names(self) -> list[str]:
         """The names of the columns, in order."""
@@ -398,11 +203,6 @@ class Pipeline:
         """The first row's dtypes."""
         return [np.asarray(value).dtype for value in self._first_rows(1)[0]]
 
-    def _first_branch(self) -> Iterator[Pipeline]:
-        yield self
-        if self._children:
-            yield from self._children[0]._first_branch()
-
     def get_batch_size(self) -> int:
         """The size of the last ``batch``: 1 if there is none, and -1 if it is not a number."""
         return next((d._batch_size for d in self._first_branch() if d._batch_size), 1)
@@ -434,11 +234,27 @@ class Pipeline:
         return "\n".join(lines)
 
 
-def refuse_unequal_steps(problem: str) -> None:
-    """An error where there are ranks to hang. A lone process may be one of another framework's."""
-    if ranks.place().world > 1:
-        raise ValueError(problem)
-    warnings.warn(problem, stacklevel=4)
+class Operators(Pipeline, Generic[Result]):
+    """The base of each group of operators. They all return a ``Result``, which is ``Dataset``."""
+
+    def _derive(
+        self, columns: Sequence[str], plan: Callable[[Context], Rows], workers: int | None = None
+    ) -> Result:
+        """A dataset of ``columns`` that comes after this one."""
+        raise NotImplementedError
+
+    def _combine(
+        self, columns: Sequence[str], parts: Sequence[Pipeline], plan: Callable[[Context], Rows]
+    ) -> Result:
+        """A dataset of ``columns`` that comes after several."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _datasets(given: Any) -> list[Pipeline]:
+        listed = list(given) if isinstance(given, list | tuple) else [given]
+        if not listed or not all(isinstance(item, Pipeline) for item in listed):
+            raise TypeError(f"datasets must be a Dataset or a list of them, not {given!r:.100}")
+        return listed
 
 
 def _count(session: Session, stream: Stream, epoch: int) -> int:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mploader import checks
 from mploader.pipeline import arguments
 from mploader.pipeline.arguments import PadInfo
-from mploader.pipeline.base import Pipeline
+from mploader.pipeline.base import Operators, Result
 from mploader.pipeline.operator import operator
 from mploader.pipeline.steps import Trait
 from mploader.plan import buckets, build, grouping, lending, stages
@@ -16,13 +16,10 @@ from mploader.plan.base import Context, Rows, Stage
 from mploader.plan.collation import Collate, PerBatchMap
 from mploader.plan.grouping import BatchInfo
 
-if TYPE_CHECKING:
-    from mploader.pipeline.dataset import Dataset
-
 BatchSize = int | Callable[[BatchInfo], int]
 
 
-class Batching(Pipeline):
+class Batching(Operators[Result]):
     @operator("Batch", Trait.MOVES_ROWS_ONLY)
     def batch(
         self,
@@ -37,7 +34,7 @@ class Batching(Pipeline):
         pad_info: PadInfo | None = None,
         python_multiprocessing: bool = True,
         max_rowsize: Any = None,
-    ) -> Dataset:
+    ) -> Result:
         """Stack each ``batch_size`` rows: a number, or a function of a ``BatchInfo``.
 
         ``per_batch_map`` gets a list of rows for each of ``input_columns`` (by default all), then
@@ -91,7 +88,7 @@ class Batching(Pipeline):
         drop_remainder: bool = False,
         num_parallel_workers: int | None = None,
         pad_info: PadInfo | None = None,
-    ) -> Dataset:
+    ) -> Result:
         """``batch``, with the columns in ``pad_info = {name: (shape, value)}`` padded or cut.
 
         None for a shape, or in one, is the largest in the batch. Without ``pad_info``, or with an
@@ -109,7 +106,7 @@ class Batching(Pipeline):
         pad_info: PadInfo | None = None,
         pad_to_bucket_boundary: bool = False,
         drop_remainder: bool = False,
-    ) -> Dataset:
+    ) -> Result:
         """Padded batches of rows whose lengths are in [0, b0), [b0, b1), ... or [bn, infinity).
 
         A row's length is that of its one column in ``column_names``, or what

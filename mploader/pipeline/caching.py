@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mploader import checks, declared, ranks
-from mploader.pipeline.base import Pipeline
+from mploader.engine.session import Session
+from mploader.pipeline.base import Operators, Pipeline, Result
 from mploader.pipeline.guarding import policy_of
 from mploader.pipeline.operator import operator
+from mploader.pipeline.state import Position
 from mploader.pipeline.steps import Trait
 from mploader.plan import contents
 from mploader.plan.base import Context, Rows
@@ -17,11 +19,6 @@ from mploader.plan.cache import Kept, Rewriter, is_kept_by_source_row, parts_in
 from mploader.plan.recall import Recording
 from mploader.plan.redrawing import Reader
 from mploader.transforms.combinators import as_transforms
-
-if TYPE_CHECKING:
-    from mploader.engine.session import Session
-    from mploader.pipeline.dataset import Dataset
-    from mploader.pipeline.state import Position
 
 
 class CacheInfo(NamedTuple):
@@ -92,7 +89,7 @@ def _version(source: Any) -> object:
     return contents.digest(source) or object()
 
 
-class Caching(Pipeline):
+class Caching(Operators[Result]):
     _cache: _Cache | None = None
 
     def _caches(self) -> list[_Cache]:
@@ -119,7 +116,7 @@ class Caching(Pipeline):
         return super()._session(context, plan, start)
 
     @operator("Cache", Trait.EACH_ROW)
-    def cache(self, max_bytes: int | None = None) -> Dataset:
+    def cache(self, max_bytes: int | None = None) -> Result:
         """Keep the rows as they are here in shared memory, so that each is computed once.
 
         The order, and random transforms that come later, still change in each epoch. Rows that do
@@ -127,12 +124,12 @@ class Caching(Pipeline):
         machine and the container have left. It is an error if anything before it draws random
         numbers, since each epoch would get the same.
         """
-        for dataset in self._lineage():
-            _check_repeatable(dataset)
+        for earlier in self._lineage():
+            _check_repeatable(earlier)
         cache = _Cache(self, checks.optional_integer("max_bytes", max_bytes))
         cache.plan(self._context(probing=True), is_trial=True)  # to refuse now, and not in the loop
         dataset = self._derive(self._columns, cache.plan)
-        dataset._cache = cache
+        vars(dataset)["_cache"] = cache
         return dataset
 
     def cache_info(self) -> CacheInfo:

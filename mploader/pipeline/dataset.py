@@ -42,7 +42,15 @@ from mploader.transforms.combinators import Operation, as_steps
 
 
 class Dataset(
-    Batching, Caching, Flattening, Saving, Sharding, Sinking, Splitting, Vocabularies, Zipping
+    Batching["Dataset"],
+    Caching["Dataset"],
+    Flattening["Dataset"],
+    Saving,
+    Sharding["Dataset"],
+    Sinking,
+    Splitting["Dataset"],
+    Vocabularies,
+    Zipping["Dataset"],
 ):
     """Rows of named columns. Start from a source such as ``Cifar10Dataset``."""
 
@@ -344,6 +352,6 @@ class Dataset(
 
 def zip(datasets: Sequence[Dataset]) -> Dataset:
     """The columns of two or more datasets side by side, until the shortest ends."""
-    if len(Pipeline._datasets(datasets)) < 2:
+    if len(Dataset._datasets(datasets)) < 2:
         raise ValueError("zip needs two or more datasets")
     return datasets[0].zip(datasets[1:])

@@ -11,22 +11,33 @@ import itertools
 import secrets
 import sys
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from mploader import config, ranks
+from mploader.pipeline.agreement import SharedLoop
 from mploader.pipeline.parked import Parked
+from mploader.pipeline.state import Position
+from mploader.pipeline.steps import Step
 from mploader.plan.bad_samples import Log
 from mploader.workers import enclosing
-
-if TYPE_CHECKING:
-    from mploader.pipeline.agreement import SharedLoop
-    from mploader.pipeline.base import Pipeline
-    from mploader.pipeline.state import Position
 
 _clock = itertools.count(1)
 _PASSES = 1 << 20  # of a loader. Further loops within one pass get epochs beyond these.
 # The operators after a dataset, and the rank's place in each division of their rows.
 Chain = tuple[tuple[str, ...], tuple[ranks.Place, ...]]
+
+
+class _Counted(Protocol):
+    """A dataset, as far as counting its epochs goes."""
+
+    _epochs: Epochs
+    _step: Step
+
+    def _lineage(self) -> Iterator[_Counted]: ...
+    def _first_branch(self) -> Iterator[_Counted]: ...
+    def _places(self) -> list[ranks.Place]: ...
+    def is_sharded(self) -> bool: ...
+    def is_shuffled(self) -> bool: ...
 
 
 class Count(NamedTuple):
@@ -53,13 +64,13 @@ class Epochs:
         )
         self.parked, self.bad_samples = Parked(), Log()
 
-    def seed(self, pipeline: Pipeline) -> int:
+    def seed(self, pipeline: _Counted) -> int:
         settings, count = config.current(), self._latest(pipeline)
         if count.seed is not None and count.times_seeded == settings.times_seeded:
             return count.seed
         return self.own_seed if settings.seed is None else settings.seed
 
-    def upcoming(self, pipeline: Pipeline) -> int:
+    def upcoming(self, pipeline: _Counted) -> int:
         count = self._current(pipeline)
         if count.was_set or (number := _loader_pass(pipeline)) is None:
             return count.epoch
@@ -68,17 +79,17 @@ class Epochs:
         earlier, first = count.loader_pass
         return count.epoch - 1 + _PASSES if number == earlier else first + number
 
-    def was_set(self, pipeline: Pipeline) -> bool:
+    def was_set(self, pipeline: _Counted) -> bool:
         return self._current(pipeline).was_set
 
     def set_upcoming(self, epoch: int) -> None:
         self._set = Count(epoch, next(_clock), config.current().times_seeded, was_set=True)
 
-    def last_loop(self, pipeline: Pipeline) -> tuple[SharedLoop, Position] | None:
+    def last_loop(self, pipeline: _Counted) -> tuple[SharedLoop, Position] | None:
         return self._current(pipeline).loop
 
     def begin(
-        self, pipeline: Pipeline, epoch: int, seed: int, loop: tuple[SharedLoop, Position] | None
+        self, pipeline: _Counted, epoch: int, seed: int, loop: tuple[SharedLoop, Position] | None
     ) -> None:
         """Count a loop, which is ``epoch`` under ``seed``."""
         inside = None
@@ -86,15 +97,15 @@ class Epochs:
             inside = number, epoch % _PASSES - number
         self._note(pipeline, Count(epoch + 1, seed=seed, loader_pass=inside, loop=loop))
 
-    def go_on_from(self, pipeline: Pipeline, epoch: int, seed: int) -> None:
+    def go_on_from(self, pipeline: _Counted, epoch: int, seed: int) -> None:
         self._note(pipeline, Count(epoch, seed=seed, was_set=self.was_set(pipeline)))
 
-    def _note(self, pipeline: Pipeline, count: Count) -> None:
+    def _note(self, pipeline: _Counted, count: Count) -> None:
         self._count = count._replace(time=next(_clock), times_seeded=config.current().times_seeded)
         for dataset, chain in _chains_of(pipeline):
             dataset._epochs._chains = {**dataset._epochs._chains, chain: self._count}
 
-    def carried(self, pipeline: Pipeline) -> tuple[int, int | None]:
+    def carried(self, pipeline: _Counted) -> tuple[int, int | None]:
         """What a copy in another process needs, for ``carry_on``."""
         count = self._current(pipeline)
         return self.seed(pipeline), count.epoch if count.was_set else None
@@ -105,13 +116,13 @@ class Epochs:
         if epoch is not None:
             self.set_upcoming(epoch)
 
-    def _current(self, pipeline: Pipeline) -> Count:
+    def _current(self, pipeline: _Counted) -> Count:
         """A new seed restarts the count, except where the order does not follow that seed."""
         count = self._latest(pipeline)
         lapsed = count.times_seeded != config.current().times_seeded
         return Count() if lapsed and not pipeline.is_sharded() else count
 
-    def _latest(self, pipeline: Pipeline) -> Count:
+    def _latest(self, pipeline: _Counted) -> Count:
         told = max([self._set, *(d._epochs._set for d in pipeline._lineage())], key=_time)
         counts = [self._count]
         if not self._count.time and any(self._inherited):
@@ -129,7 +140,7 @@ def _time(count: Count) -> int:
     return count.time
 
 
-def _chains_of(pipeline: Pipeline) -> Iterator[tuple[Pipeline, Chain]]:
+def _chains_of(pipeline: _Counted) -> Iterator[tuple[_Counted, Chain]]:
     """The pipeline and what it is built on, each with the chain from there to the end."""
     names, places = tuple[str, ...](), tuple(pipeline._places())
     for dataset in pipeline._first_branch():
@@ -137,7 +148,7 @@ def _chains_of(pipeline: Pipeline) -> Iterator[tuple[Pipeline, Chain]]:
         names = (dataset._step.name, *names)
 
 
-def _loader_pass(pipeline: Pipeline) -> int | None:
+def _loader_pass(pipeline: _Counted) -> int | None:
     """A number for the pass of the loader whose worker this is, which loses our own count."""
     if (number := enclosing.loader_pass()) is not None:
         return number

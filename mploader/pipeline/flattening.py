@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,17 +14,14 @@ from mploader.blocks.block import Block, blame
 from mploader.blocks.columns import Column, Ragged
 from mploader.blocks.exact import BadRow
 from mploader.blocks.undecoded import Undecoded
-from mploader.pipeline.base import Pipeline
+from mploader.pipeline.base import Operators, Result
 from mploader.pipeline.operator import operator
 from mploader.plan import build, stages
 from mploader.plan.base import Context, Rows, Stage
 from mploader.plan.grouping import Groups
 
-if TYPE_CHECKING:
-    from mploader.pipeline.dataset import Dataset
 
-
-class Flattening(Pipeline):
+class Flattening(Operators[Result]):
     @operator("Flatten")
     def flatten(
         self,
@@ -33,7 +30,7 @@ class Flattening(Pipeline):
         line_per_sample: int = 1,
         dtypes: Mapping[str, DTypeLike] | None = None,
         drop_remainder: bool = False,
-    ) -> Dataset:
+    ) -> Result:
         """Batches of shape ``(batch_size, width)`` from records of ``line_per_sample`` rows each.
 
         ``widths`` picks the columns, and gives the values in one row of each. ``dtypes`` casts some

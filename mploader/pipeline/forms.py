@@ -5,15 +5,13 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from mploader import declared
+from mploader.pipeline.graph import Graph
 from mploader.transforms.base import Transform
 from mploader.transforms.combinators import in_turn
 from mploader.transforms.forms import COORDINATES, Form, Role, after_function, form_at, one_of
-
-if TYPE_CHECKING:
-    from mploader.pipeline.base import Pipeline
 
 _ANNOTATED = {"CocoDataset", "VOCDataset"}
 _ROLES = {
@@ -33,18 +31,18 @@ class Mapped(NamedTuple):
     forms: dict[str, Form]
 
 
-MAPS: weakref.WeakKeyDictionary[Pipeline, Mapped] = weakref.WeakKeyDictionary()
+MAPS: weakref.WeakKeyDictionary[Graph, Mapped] = weakref.WeakKeyDictionary()
 
 
 def mapped(
-    dataset: Pipeline, steps: Sequence[Transform], inputs: Sequence[str], outputs: Sequence[str]
+    dataset: Graph, steps: Sequence[Transform], inputs: Sequence[str], outputs: Sequence[str]
 ) -> Mapped:
     forms = forms_of(dataset)
     fitted, after = in_turn(steps, tuple(forms[name] for name in inputs))
     return Mapped(fitted, forms | {name: form_at(after, n) for n, name in enumerate(outputs)})
 
 
-def forms_of(dataset: Pipeline) -> dict[str, Form]:
+def forms_of(dataset: Graph) -> dict[str, Form]:
     """An operator that is not named here is taken to move whole rows."""
     names = dataset._columns
     if dataset in MAPS:
@@ -80,7 +78,7 @@ def _listed(names: str | Sequence[str]) -> Sequence[str]:
     return [names] if isinstance(names, str) else names
 
 
-def check_annotations(dataset: Pipeline) -> None:
+def check_annotations(dataset: Graph) -> None:
     """Refuse to deliver an image with boxes or masks that have not been moved as it has.
 
     That is known only at the end, since a later step may move them or leave them out.

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
 
 from mploader import ranks
 from mploader.blocks.block import ROW_MASK
+from mploader.pipeline.graph import Graph
+from mploader.pipeline.state import Position
 from mploader.plan import build
 from mploader.plan.bad_samples import BadSample, Log
 from mploader.plan.base import Context, Origins, Rows, Stream
@@ -15,17 +16,13 @@ from mploader.plan.resuming import Traced
 from mploader.plan.tolerance import Fault, Policy
 from mploader.samplers import DistributedSampler
 
-if TYPE_CHECKING:
-    from mploader.pipeline.base import Pipeline
-    from mploader.pipeline.state import Position
 
-
-def policy_of(pipeline: Pipeline, probing: bool = False) -> Policy | None:
+def policy_of(pipeline: Graph, probing: bool = False) -> Policy | None:
     """Getters count bad samples too, as they must where they read nothing."""
     return Policy.of(pipeline._error_mode, lambda: probing or _keeps_count(pipeline))
 
 
-def _keeps_count(pipeline: Pipeline) -> bool:
+def _keeps_count(pipeline: Graph) -> bool:
     """Ranks wait for each other unless their shards are unequal anyway, and a gate counts rows."""
     datasets = list(pipeline._lineage())
     if any(dataset._step.name == "SyncWait" for dataset in datasets):
@@ -38,14 +35,16 @@ def _keeps_count(pipeline: Pipeline) -> bool:
     return any(place.world > 1 for place in [*pipeline._places(), ranks.place()])
 
 
-def guarded(pipeline: Pipeline, context: Context, plan: Rows, start: Position | None) -> Rows:
+def guarded(
+    pipeline: Graph, context: Context, plan: Rows, start: Position | None, bad_samples: Log
+) -> Rows:
     """``plan`` as it is to run, from its beginning or from ``start``."""
     delivered, anchor = (start.delivered, start.anchor) if start else (0, None)
     if (policy := policy_of(pipeline, context.probing)) is None:
         if isinstance(plan, Stream) and not context.probing:
             return Traced(plan, delivered, start.stream if start else None)
         return build.window(plan, delivered, None) if start else plan
-    log = None if context.probing else pipeline._epochs.bad_samples
+    log = None if context.probing else bad_samples
     report = functools.partial(_report, log, context.origins, policy)
     return Guard(policy, report).root(plan, delivered, anchor)
 

@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from mploader.pipeline.base import Pipeline
+from mploader.pipeline.graph import Graph
 
 Window = tuple[tuple[str, int], ...]  # each take and skip, with its count
 _MOST_LOOPS = 64  # that are remembered
@@ -27,23 +26,29 @@ class Windows:
     """The windows that were made of one dataset that reshuffles, and the orders that they cut."""
 
     def __init__(self) -> None:
-        self.made: weakref.WeakKeyDictionary[Pipeline, Window] = weakref.WeakKeyDictionary()
+        self.made: weakref.WeakKeyDictionary[Graph, Window] = weakref.WeakKeyDictionary()
         self.read: dict[frozenset[Window], set[object]] = {}
 
 
-def note(dataset: Pipeline) -> None:
+_windows: weakref.WeakKeyDictionary[Graph, Windows] = weakref.WeakKeyDictionary()
+
+
+def note(dataset: Graph) -> None:
     """``dataset`` is a new ``take`` or ``skip``."""
     for shuffled, use in _uses(dataset, _Use((), None, False)):
-        shuffled._windows.made[dataset] = use.window
+        _windows.setdefault(shuffled, Windows()).made[dataset] = use.window
 
 
-def check(pipeline: Pipeline, seed: int, epoch: int) -> None:
+def check(pipeline: Graph, seed: int, epoch: int) -> None:
     """Raise if this loop could give rows that a loop over another window gives too."""
-    uses: dict[Pipeline, list[_Use]] = {}
+    uses: dict[Graph, list[_Use]] = {}
     for shuffled, use in _uses(pipeline, _Use((), None, False)):
         uses.setdefault(shuffled, []).append(use)
     for shuffled, own in uses.items():
-        windows, ours = shuffled._windows, frozenset(use.window for use in own)
+        windows, ours = (
+            _windows.setdefault(shuffled, Windows()),
+            frozenset(use.window for use in own),
+        )
         orders = set(windows.read.pop(ours, ()))
         for use in own:
             passes = (0, 1) if use.repeats else (0,)
@@ -69,7 +74,7 @@ def _hold_out(ours: frozenset[Window], theirs: frozenset[Window]) -> bool:
     return len(names) == 2 and not (theirs <= ours or ours <= theirs)
 
 
-def _uses(dataset: Pipeline, use: _Use) -> Iterator[tuple[Pipeline, _Use]]:
+def _uses(dataset: Graph, use: _Use) -> Iterator[tuple[Graph, _Use]]:
     """Each dataset beneath that reshuffles, with the window that is cut from its order."""
     name = dataset._step.name
     if dataset._is_shuffled() or name == "Split":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mploader import config
 from mploader.blocks.block import Block
@@ -12,18 +12,16 @@ from mploader.engine.session import Session
 from mploader.pipeline import holdout, state
 from mploader.pipeline.agreement import SharedLoop
 from mploader.pipeline.forms import check_annotations
+from mploader.pipeline.runnable import Runnable
 from mploader.pipeline.state import Position
 from mploader.plan.base import Context, Node, Progress, Rows
-
-if TYPE_CHECKING:
-    from mploader.pipeline.base import Pipeline
 
 Delivery = tuple[Block, bool]  # with whether the user is holding on to many
 _HELD_BLOCKS = 16
 
 
 class Loops:
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Runnable) -> None:
         self._pipeline, self._epochs = pipeline, pipeline._epochs
         self.position: Position | None = None  # of the epoch under way, or about to be resumed
         self.device_token: object = None  # loops whose slots get page-locked share no workers
@@ -40,9 +38,12 @@ class Loops:
         self._take_back_lone_loop()
         position = self.position if resumed and self.position else self._upcoming()
         holdout.check(pipeline, position.seed, position.epoch)
-        shared = SharedLoop.of(pipeline, position.epoch, resumed or epochs.was_set(pipeline))
+        was_set = resumed or epochs.was_set(pipeline)
+        shared = SharedLoop.of(pipeline, pipeline._identity, position.epoch, was_set)
         self.position, self._shared = position, shared
-        epochs.begin(pipeline, position.epoch, position.seed, shared and (shared, position))
+        epochs.begin(
+            pipeline, position.epoch, position.seed, (shared, position) if shared else None
+        )
         if position.delivered or position.base:
             return self._rest(position)
         return self._whole(position.epoch)

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from mploader import checks, ranks
-from mploader.pipeline.base import Pipeline
+from mploader.pipeline.base import Operators, Result
 from mploader.pipeline.operator import operator
 from mploader.pipeline.steps import Trait
 from mploader.plan import sharding
 from mploader.plan.base import Context, Node, Rows
 
-if TYPE_CHECKING:
-    from mploader.pipeline.dataset import Dataset
 
-
-class Sharding(Pipeline):
+class Sharding(Operators[Result]):
     @operator("Shard", Trait.MOVES_ROWS_ONLY)
     def shard(
         self,
@@ -24,7 +19,7 @@ class Sharding(Pipeline):
         remainder: str = "pad",
         seed: int = 0,
         padded_column: str | None = None,
-    ) -> Dataset:
+    ) -> Result:
         """This rank's share of the rows, which is all of them when there is one process.
 
         The rank comes from ``torch.distributed``, torchrun, Open MPI or Slurm, unless it is given.

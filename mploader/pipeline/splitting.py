@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from mploader import checks
 from mploader.pipeline import arguments
-from mploader.pipeline.base import Pipeline
+from mploader.pipeline.base import Operators, Pipeline, Result
 from mploader.pipeline.operator import operator
 from mploader.pipeline.steps import Trait
 from mploader.plan import build, nodes, orders, splitting
 from mploader.plan.base import ENDLESS, Context, Node, OrderSeed, Rows
 from mploader.plan.source import Read
 from mploader.plan.splitting import Checksums, Numbering, RepeatedRows
-
-if TYPE_CHECKING:
-    from mploader.pipeline.dataset import Dataset
 
 _BUFFER_ROWS = 1000  # reshuffles a part of a stream that had to be read in order
 
@@ -46,10 +43,10 @@ class _Listing(NamedTuple):
     checksums: list[Checksums]
 
 
-class Splitting(Pipeline):
+class Splitting(Operators[Result]):
     def split(
         self, sizes: Sequence[int] | Sequence[float], randomize: bool = True, seed: int = 0
-    ) -> tuple[Dataset, ...]:
+    ) -> tuple[Result, ...]:
         """Divide the rows into parts that never overlap, whether or not the source shuffles.
 
         If this dataset is shuffled, each part gets a new order in each epoch. A stream is read
@@ -91,7 +88,7 @@ class Splitting(Pipeline):
     @operator("Split", Trait.ORDER_FREE)
     def _part(
         self, sizes: Sequence[int], part: int, randomize: bool, seed: int, of_source: bool = False
-    ) -> Dataset:
+    ) -> Result:
         self._check_not_sharded()
         start = sum(sizes[: checks.integer("part", part, 0, len(sizes) - 1)])
         ranks, total = range(start, start + sizes[part]), sum(sizes)

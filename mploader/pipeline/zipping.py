@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from mploader import checks
-from mploader.pipeline.base import Pipeline
+from mploader.pipeline.base import Operators, Pipeline, Result
 from mploader.pipeline.operator import operator
 from mploader.pipeline.steps import Trait
 from mploader.plan import build
 from mploader.plan.base import Context, Node, Rows
 
-if TYPE_CHECKING:
-    from mploader.pipeline.dataset import Dataset
-
 _BUFFER_ROWS = 1000  # shuffles pairs that must be read in order
 
 
-class Zipping(Pipeline):
-    def zip(self, datasets: Dataset | Sequence[Dataset]) -> Dataset:
+class Zipping(Operators[Result]):
+    def zip(self, datasets: Result | Sequence[Result]) -> Result:
         """Put the columns of this dataset and others side by side, until the shortest ends.
 
         Row i of one source stays beside row i of the others, and if any of them shuffles, the
@@ -44,8 +40,8 @@ class Zipping(Pipeline):
 
     @operator("Zip")
     def _zip(
-        self, datasets: Dataset | Sequence[Dataset], shuffles: Sequence[int] | None = None
-    ) -> Dataset:
+        self, datasets: Result | Sequence[Result], shuffles: Sequence[int] | None = None
+    ) -> Result:
         """``shuffles`` numbers each ``shuffle()`` beneath it. Those of one number go alike."""
         parts = [self, *self._datasets(datasets)]
         names = checks.names("the zip", [name for part in parts for name in part._columns])

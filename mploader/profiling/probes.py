@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from mploader import public  # noqa: F401  (so that every kind of column exists)
 from mploader.blocks.block import Block
 from mploader.blocks.columns import Ragged, Virtual
 from mploader.blocks.strings import Strings

@@ -17,7 +17,7 @@ from mploader.blocks.exact import BadRow
 from mploader.blocks.undecoded import Decode, Dtypes
 from mploader.formats import compressed, tfrecord
 from mploader.formats.channels import Feature
-from mploader.pipeline.base import refuse_unequal_steps
+from mploader.pipeline.graph import refuse_unequal_steps
 from mploader.samplers import Shuffle
 from mploader.sources import damage
 from mploader.sources.files import PathLike

@@ -1,0 +1,57 @@
+"""Turns a dataset into a session that runs it, under its own seed and epochs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from mploader import checks, config
+from mploader.engine.session import Session
+from mploader.pipeline.epochs import Epochs
+from mploader.pipeline.graph import Graph
+from mploader.pipeline.guarding import guarded
+from mploader.pipeline.state import Identity, Position
+from mploader.plan.base import Context, OrderSeed, Rows
+
+
+class Runnable(Graph):
+    _no_workers = False
+
+    def __init__(
+        self, columns: Sequence[str], children: Sequence[Runnable], workers: int | None
+    ) -> None:
+        super().__init__(columns, children)
+        self._workers = checks.workers("num_parallel_workers", workers)
+        self._epochs: Epochs = Epochs(children[0]._epochs if children else None)
+
+    def _context(self, **options: Any) -> Context:
+        seed = self._epochs.seed(self)
+        return Context(seed, OrderSeed(seed), in_order=self._in_order, **options)
+
+    def _known_length(self) -> int | None:
+        """The rows in an epoch, if none must be read to count them."""
+        return self._plan(self._context(probing=True)).length
+
+    def _session(
+        self, context: Context, plan: Rows | None = None, start: Position | None = None
+    ) -> Session:
+        """With ``start``, it gives the rest of that epoch."""
+        asked = [d._workers for d in self._lineage() if d._workers is not None]
+        plan = self._plan(context) if plan is None else plan
+        plan = guarded(self, context, plan, start, self._epochs.bad_samples)
+        workers = 0 if self._no_workers else max(asked, default=None)
+        return Session(plan, context.origins, config.current(), workers, self._epochs.parked.depot)
+
+    @contextmanager
+    def _inline(self, wanted: bool) -> Iterator[None]:
+        """While entered, and if ``wanted``, no workers are started for this dataset."""
+        before, self._no_workers = self._no_workers, wanted
+        try:
+            yield
+        finally:
+            self._no_workers = before
+
+    def _identity(self) -> Identity:
+        """What a saved state must agree with."""
+        raise NotImplementedError
