@@ -98,9 +98,9 @@ def generated(workers=2):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_workers_are_not_sent_large_columns_that_they_only_carry(monkeypatch, workers):
-    sent, submit = [], Scheduler.submit
+    sent, result = [], Scheduler.result
     monkeypatch.setattr(
-        Scheduler, "submit", lambda s, task: sent.append(task.work.block.nbytes) or submit(s, task)
+        Scheduler, "result", lambda s, task: sent.append(task.work.block.nbytes) or result(s, task)
     )
     dataset = generated(workers).filter(lambda n: n % 3 > 0, "n").rename("x", "y")
     dataset = dataset.map(lambda n: (n, -n), "n", ["n", "x"]).project(["y", "n", "more", "x"])

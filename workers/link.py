@@ -125,6 +125,8 @@ class Link:
     def unpack(self, parcel: Parcel) -> Any:
         """The object in a parcel. Its arrays view the slots, and are the caller's to keep."""
         pickled, places = parcel
+        if pickled and not places:
+            return pickle.loads(pickled)
         leases = self.mirror.leases
         lent: dict[Slot, np.ndarray] = {}
         buffers = []

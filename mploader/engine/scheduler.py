@@ -102,13 +102,12 @@ class Scheduler(Generic[T]):
             return True
         if early:
             self._discard(early)
-        self.submit(task)
+        self._start(task, pending)
         return True
 
     def submit(self, task: T) -> None:
         """Start a task of this epoch, whether or not the window has room."""
-        self._start(task)
-        self._pending.append(task)
+        self._start(task, self._pending)
 
     def next(self) -> T | None:
         """Wait for the task whose turn it is, and take it out of the window, if there is one."""
@@ -182,16 +181,16 @@ class Scheduler(Generic[T]):
             return False
         task = self._feed.early_task(early[-1] if early else None)
         if task is not None:
-            self._start(task)
-            early.append(task)
+            self._start(task, early)
         return task is not None
 
-    def _start(self, task: T) -> None:
+    def _start(self, task: T, queue: deque[T]) -> None:
         try:
             task.ticket = self._executor.submit(task.work, task.worker)
         except BaseException:
             self.broken = True
             raise
+        queue.append(task)
 
     def _discard(self, tasks: deque[T]) -> None:
         self._executor.discard([task.ticket for task in tasks if not task.collected])
