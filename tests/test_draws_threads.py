@@ -146,3 +146,10 @@ def test_an_interrupt_during_a_draw_leaves_numpys_generator_usable(run_script, l
         done.set()
     """
     assert run_script(source, loop_on).split() == ["True"] * 20
+
+
+def test_threads_run_a_function_without_generators_side_by_side():
+    both_inside = threading.Barrier(2, timeout=30)
+    ml.config.set_executor("threads")
+    rows = ml.NumpySlicesDataset([0, 1], num_parallel_workers=2).map(lambda _: both_inside.wait())
+    assert sorted(int(place) for (place,) in rows) == [0, 1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import pickle
 import random
@@ -52,7 +53,23 @@ def census() -> int:
     kinds: list[type] = [random.Random]
     for kind in kinds:  # which grows
         kinds += kind.__subclasses__()
-    return sum(map(sys.getrefcount, [*kinds, _LOCK]))
+    return sum(map(sys.getrefcount, [*kinds, _LOCK])) + _collected[0]
+
+
+_collected = [0, 0]  # what the collector has freed of those, and the census as it last began
+
+
+def count_collected() -> None:
+    """Keep garbage that is collected from hiding a new generator from ``census``."""
+    if _note_collection not in gc.callbacks:
+        gc.callbacks.append(_note_collection)
+
+
+def _note_collection(phase: str, _: object) -> None:
+    if phase == "start":
+        _collected[1] = census()
+    else:
+        _collected[0] += _collected[1] - census()
 
 
 def seeder(rng: Any) -> Callable[[int], object]:

@@ -49,6 +49,8 @@ class Tracked:
                 return
             search = Search(self._functions, _NAME, (Tracked,))
             self.makes_more, self._makes_torchs = search.makes_more, search.makes_torchs
+            if self.makes_more:
+                generators.count_collected()
             named = search.named(search.all()) if self._late or _made else search.others()
             late = {id(rng): path for path, rng in named if path in self._late or id(rng) in _made}
             numbered = [rng for _, rng in search.numbered if id(rng) not in late]
@@ -59,7 +61,9 @@ class Tracked:
 
     def run(self, rows: Callable[[], T]) -> T:
         """Calls ``rows``, and repeats the call if it made a generator too late to be seeded."""
-        with generators.turn_at(id(self)):
+        # Threads take turns only where they could draw from one generator.
+        shares = self._salted or self.makes_more or self._makes_torchs
+        with generators.turn_at(id(self)) if shares else contextlib.nullcontext():
             fresh: dict[str, Any] = {}
             for _ in range(_MOST_TRIES):
                 before = generators.census()

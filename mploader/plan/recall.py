@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,15 +19,27 @@ from mploader.blocks.shelf import ABSENT, DROPPED, Columns, Shelf
 from mploader.blocks.strings import Strings
 from mploader.plan import contents, redrawing
 from mploader.plan.base import STAND_IN, Node, Plan, Rows, Run, Stage, parts_of
+from mploader.plan.nodes import Repeated
 from mploader.plan.rest import NUMBER
 from mploader.plan.source import Read
-from mploader.plan.streams import After
+from mploader.plan.streams import After, Passes
 from mploader.plan.tolerance import Policy
 from mploader.vision.decoding import PillowImages
 from mploader.workers.arena import Arena
 
 _NUMBER, _TAGS, _PILLOW = "\0number", "\0tags", "\0pillow "
 _PIECE_BYTES = 2 << 20  # of rows computed at once, so that they are stored while still in cache
+
+
+def _epochs_key(kept: Plan) -> Callable[[int], int]:
+    """What an epoch adds to the keys of ``kept``. A repeat in it has added its passes'."""
+    if any(isinstance(plan, Repeated | Passes) for plan in kept.walk()):
+        return _key_beside_passes
+    return mix
+
+
+def _key_beside_passes(epoch: int) -> int:
+    return mix(epoch, 1) if epoch else mix(0)
 
 
 class Numbers(Node):
@@ -39,13 +51,14 @@ class Numbers(Node):
     def __init__(self, node: Node, first: int, passes: redrawing.Passes | None) -> None:
         self.length, self.first, self.passes = node.length, first, passes
         self.first_origin: int = getattr(node, "first_origin", 0)
+        self._key = _epochs_key(node)
 
     def get(self, positions: np.ndarray, epoch: int) -> Block:
         numbers = positions + self.first
         if self.passes and self.passes.refuse_draws(epoch):
             numbers = ~numbers
         return Block.tagged(
-            {_NUMBER: numbers}, positions + mix(epoch), positions + self.first_origin
+            {_NUMBER: numbers}, positions + self._key(epoch), positions + self.first_origin
         )
 
 
@@ -254,8 +267,8 @@ class Playback(Stage):
         return Block(self.shelf.get(np.asarray(block.columns[_NUMBER])), block.tags)
 
 
-def _in_epoch(block: Block, epoch: int, shift: int) -> Block:
-    return Block(dict(block.columns), block.tags + np.array([mix(epoch) - mix(0), shift]))
+def _in_epoch(block: Block, key: int, shift: int) -> Block:
+    return Block(dict(block.columns), block.tags + np.array([key - mix(0), shift]))
 
 
 class Recording(After):
@@ -293,14 +306,15 @@ class Recording(After):
                 "this cache was filled while bad samples were passed over, and now they are "
                 "errors. Build the dataset again."
             )
+        key = _epochs_key(self.child)(epoch)
         if self.tape.shelf is None or not self._plays:
             blocks: Iterator[Block] = (block.packed() for block in self.child.blocks(run, 0))
             if self.passes and self.tape.culprit is not None:
                 blocks = self._watched(blocks, self.tape.culprit, self.passes.refuse_draws(epoch))
             if self.arena and self.tape.shelf is None and not self.tape.too_long:
                 blocks = self._recorded(blocks, self.arena)
-            return (_in_epoch(block, epoch, 0) for block in blocks)
-        places = (_in_epoch(block, epoch, self.base) for block in self.tape.blocks)
+            return (_in_epoch(block, key, 0) for block in blocks)
+        places = (_in_epoch(block, key, self.base) for block in self.tape.blocks)
         playback = Playback(self.tape.shelf)
         return places if self.as_places else (playback(block).packed() for block in places)
 
@@ -345,7 +359,7 @@ class Recording(After):
                 yield block
                 yield from blocks
                 return
-            taken.append(_in_epoch(Block({_NUMBER: places}, block.tags), 0, -self.base))
+            taken.append(_in_epoch(Block({_NUMBER: places}, block.tags), mix(0), -self.base))
             yield block
         if self.tape.shelf is None and not self.tape.culprit:
             arena.claim(shelf.arena.used)
