@@ -14,8 +14,7 @@ from torch.utils.data import IterableDataset
 from mploader import config
 from mploader.blocks.draws import mix
 from mploader.config import ErrorSamplesMode
-from mploader.loader import resume
-from mploader.loader.frameworks import accelerate
+from mploader.loader.frameworks import accelerate, lightning
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.dataset import Dataset
 from mploader.pipeline.loops import Loops
@@ -115,7 +114,7 @@ class PipelineBatches(IterableDataset[Any]):
             batches = self._grouped(batches, self._group)
         for batch in batches if self._collate_fn is None else map(self._collate_fn, batches):
             loaded = None
-            self._position = rows._loops.position if self.on_device is None else rows._ahead.marked
+            self._position = rows._loops.position if self.on_device is None else rows.marked
             yield batch
             del batch  # which would keep its block while the next is waited for
         self._position = None
@@ -128,7 +127,7 @@ class PipelineBatches(IterableDataset[Any]):
         if self._loaded:
             loops.load_state_dict(self._loaded)
             return loops.state_dict(None)
-        if at and (held := resume.held_by(resume.lightning_fetcher())):
+        if at and (held := lightning.fetched().held):
             group = self._group or 1
             at = dataclasses.replace(at, delivered=(-(-at.delivered // group) - held) * group)
         return loops.state_dict(at)

@@ -52,14 +52,6 @@ def _rank() -> int:
     )
 
 
-def lightning_fetcher() -> lightning.Fetched:
-    return lightning.fetched()
-
-
-def held_by(fetched: lightning.Fetched) -> int:
-    return fetched.held
-
-
 def save(loader: DataLoader[Any], ledger: Ledger, where: dict[str, Any], passes: Passes) -> State:
     held, done = lightning.fetched()
     finished = done and not held and not ledger.is_stream

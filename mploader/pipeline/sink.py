@@ -67,10 +67,6 @@ class DeviceRows(DeviceIterator):
         return self
 
     @property
-    def _ahead(self) -> Self:  # ``loader/pipelines`` reads ``marked`` through it
-        return self
-
-    @property
     def epoch(self) -> int:
         """The number of the epoch that the next batch belongs to."""
         return int(self.state_dict()["epoch"])

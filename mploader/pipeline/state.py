@@ -11,12 +11,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from mploader import checks
+from mploader.engine.checkpoint import PIPELINE
 from mploader.plan.base import Progress, Stream
 from mploader.plan.refilling import Anchor, Tracked, Trail
 from mploader.plan.resuming import State, Traced
 
-STATE_VERSION = 1
-_VERSION_KEY = "mploader_state"
 _LONGEST_STEP = 200
 _POSITION = ("epoch", "seed", "delivered", "base")
 _IDENTITY = ("steps", "batch_sizes", "rank", "world")
@@ -87,26 +86,18 @@ def save(position: Position, identity: Identity, progress: Progress | None) -> d
     parts |= {"files": list(identity.files), "first_rules": position.first_rules}
     if (stream := position.stream) is not None:  # as text, which any checkpoint keeps whole
         parts["streams"] = json.dumps([position.delivered, stream], separators=(",", ":"))
-    return {_VERSION_KEY: STATE_VERSION, **parts}
+    return PIPELINE.wrap(identity.rank, parts)
 
 
 def load(state: Any, here: Identity, own_seed: int | None, elastic: bool) -> Position:
     """``own_seed`` is the one that was set, if any. ``elastic`` says that ranks may change."""
-    if not isinstance(state, Mapping) or _VERSION_KEY not in state:
-        raise ValueError(f"this is not the state of a pipeline's iterator: {state!r:.100}")
-    if state[_VERSION_KEY] != STATE_VERSION:
-        raise ValueError(
-            f"the state has version {state[_VERSION_KEY]!r}, and we read version {STATE_VERSION}"
-        )
-    try:
+    with PIPELINE.reading(state):
         saved = Identity(*(state[name] for name in _IDENTITY))
         epoch, seed, delivered = (
             checks.integer(f"the state's {key}", state[key])
             for key in ("epoch", "seed", "delivered")
         )
         base, progress = state["base"], state["progress"]
-    except KeyError as error:
-        raise ValueError(f"the state has lost its key {error}") from None
     from_first_version = "files" not in state
     if from_first_version and here.corrected:
         raise ValueError(
@@ -115,11 +106,7 @@ def load(state: Any, here: Identity, own_seed: int | None, elastic: bool) -> Pos
         )
     lists = (saved.steps, here.steps), (state.get("files", here.files), here.files)
     pairs = (pair for both in lists for pair in itertools.zip_longest(*both, fillvalue="nothing"))
-    for theirs, ours in pairs:
-        if theirs != ours:
-            raise ValueError(
-                f"the state is of another pipeline: it had {theirs}, where this has {ours}"
-            )
+    PIPELINE.check_identity((None, theirs, ours) for theirs, ours in pairs)
     if saved.rank != here.rank and own_seed is not None:
         seed = own_seed  # ranks may each have their own
     if not delivered and base is None:
