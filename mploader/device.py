@@ -169,7 +169,11 @@ class DeviceIterator:
         return self
 
     def stats(self) -> dict[str, Any]:
-        """Those of the batches before the copy, which may be one batch ahead."""
+        """Return the waits for the rows before the copy, which are one batch ahead.
+
+        The keys are ``batches``, ``seconds``, ``first_batch_s``, ``wait_s``, ``wait_share``,
+        ``wait_p50_ms``, ``wait_p99_ms``, ``epoch_start_s`` and ``bottleneck``.
+        """
         return self._batches.stats()
 
     def __next__(self) -> Any:

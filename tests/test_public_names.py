@@ -18,7 +18,15 @@ from mploader import declared
 
 torch = pytest.importorskip("torch")
 # The packages whose docstrings must name every argument and have examples that run.
-DOCUMENTED = ("mploader.text", "mploader.transforms", "mploader.vision")
+DOCUMENTED = (
+    "mploader",
+    "mploader.config",
+    "mploader.criteo",
+    "mploader.profiling",
+    "mploader.text",
+    "mploader.transforms",
+    "mploader.vision",
+)
 PACKAGES = ("mploader", "mploader.text", "mploader.transforms", "mploader.vision")
 NOT_IN_STAR = ("DataLoader", "criteo", "install", "profiling", "uninstall")
 

@@ -18,7 +18,25 @@ class WorkerTraceback(Exception):
 
 
 class WorkerDied(RuntimeError):
-    """A worker process died, or was killed after a timeout. ``report`` says what it was doing."""
+    """The ``RuntimeError`` for a worker process that died, or was killed after a timeout.
+
+    Its message names the worker, how it ended and the sample that it was working on.
+
+    Args:
+        worker: The worker's number, from 0.
+        pid: Its process id.
+        exit_code: Its exit status, or minus the number of the signal that killed it.
+        report: What it was doing, and its stack where there is one.
+        timeout_s: The seconds after which it was killed, if that is how it ended.
+
+    Example:
+        >>> import os
+        >>> try:
+        ...     list(ml.DataLoader(range(4), num_workers=1, collate_fn=lambda _: os._exit(3)))
+        ... except ml.WorkerDied as error:
+        ...     print(error.worker, error.exit_code)
+        0 3
+    """
 
     task: Any = None  # the one that it had in hand
     forked = True  # otherwise it had to import the main script
@@ -37,7 +55,11 @@ class WorkerDied(RuntimeError):
         super().__init__(f"worker {worker} (pid {pid}) {ending}")
 
     def elaborate(self, doing: str) -> None:
-        """Add to the message what the worker was doing, and then its stack."""
+        """Add to the message what the worker was doing, and then its stack.
+
+        Args:
+            doing: The words that complete the sentence "It was ...".
+        """
         text = f"{self}. It was {doing}."
         if self.repeated:
             text += " Another had died at this point before."

@@ -35,17 +35,50 @@ _STATE_METHODS = ("state_dict", "load_state_dict")
 class DataLoader(torch.utils.data.DataLoader[T_co]):
     """``torch.utils.data.DataLoader``, with the same arguments and the same batches.
 
-    ``num_workers`` may also be ``"auto"``, and ``dataset`` may also be a pipeline.
-    ``fuse=True`` runs torchvision's datasets and transforms on our kernels, with our random draws.
-    With ``device``, each batch's tensors arrive there. ``on_error`` says whether to "raise" a bad
-    sample's error, or to "replace" or "skip" the sample. By default ``config`` says, and raises.
-    With ``seed_batches``, random draws follow the batch's number and not the worker that makes it.
-    ``prefetch_epochs`` adds to that persistent workers which begin the next epoch early.
-
     Where torch silently repeats data, the batches differ: a shuffling ``DistributedSampler`` moves
     to its next epoch unless one is set, generator objects are reseeded in workers, persistent
     workers get the dataset's epoch, and a stream that every worker repeats is an error.
-    ``repair=False`` gives torch's batches there too.
+
+    Args:
+        dataset: A map-style dataset, an ``IterableDataset``, or a pipeline.
+        batch_size: The samples in a batch, or None to give them one by one.
+        shuffle: Whether each epoch has a new random order.
+        sampler: An iterable of the samples' keys, in place of ``shuffle``.
+        batch_sampler: An iterable of each batch's keys, in place of ``batch_size``, ``shuffle``,
+            ``sampler`` and ``drop_last``.
+        num_workers: The worker processes, or 0 to load in this process. With "auto", the number
+            follows the kind of dataset and the usable CPUs.
+        collate_fn: A function that makes a batch of a list of samples.
+        pin_memory: Whether tensors are copied to page-locked memory. ``device`` takes its place.
+        drop_last: Whether a last, short batch is left out.
+        timeout: The most seconds to wait for a worker's batch, or 0 for no limit.
+        worker_init_fn: A function that each worker calls with its number, after it is seeded.
+        multiprocessing_context: How workers start: a start method's name, or its context.
+        generator: The ``torch.Generator`` that the shuffle and the workers' seeds are drawn from.
+        prefetch_factor: The batches that each worker may be ahead. By default that is 2.
+        persistent_workers: Whether the workers are kept from one epoch to the next.
+        pin_memory_device: Deprecated by torch, which pins for the current accelerator.
+        in_order: False gives each batch as soon as it is ready, whatever its turn.
+        fuse: Whether torchvision's datasets and transforms run on our kernels, with our random
+            draws.
+        device: The device that each batch's tensors arrive on.
+        on_error: Whether to "raise" a bad sample's error, or to "replace" or "skip" the sample. By
+            default ``config.set_error_samples_mode`` says, and raises.
+        seed_batches: Whether random draws follow the batch's number and not the worker that makes
+            it, so that any ``num_workers`` gives the same batches.
+        prefetch_epochs: Adds to ``seed_batches`` persistent workers that begin the next epoch
+            early.
+        repair: False gives torch's batches even where torch repeats data.
+
+    Raises:
+        ValueError: If arguments conflict, as in torch; if a pipeline is given a sampler, a
+            generator or an option for workers; or if an ``IterableDataset`` is given
+            ``seed_batches`` or ``prefetch_epochs``.
+
+    Example:
+        >>> samples = torch.utils.data.TensorDataset(torch.arange(5))
+        >>> [n for (n,) in ml.DataLoader(samples, batch_size=2, num_workers=1)]
+        [tensor([0, 1]), tensor([2, 3]), tensor([4])]
     """
 
     def __init__(
@@ -139,7 +172,17 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         )
 
     def set_epoch(self, epoch: int) -> None:
-        """Call ``set_epoch`` on the samplers and the dataset. Persistent workers follow."""
+        """Call ``set_epoch`` on the samplers and the dataset. Persistent workers follow.
+
+        Args:
+            epoch: The number of the next epoch, from 0.
+
+        Example:
+            >>> sampler = torch.utils.data.DistributedSampler(range(8), num_replicas=2, rank=0)
+            >>> ml.DataLoader(range(8), sampler=sampler).set_epoch(3)
+            >>> sampler.epoch
+            3
+        """
         epoch = checks.integer("epoch", epoch)
         memory = Memory.of(self)
         memory.passes.told, memory.sets_epoch = epoch, True
@@ -172,13 +215,35 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return DeviceBatches(super().__iter__(), memory.uploader, memory, ahead)
 
     def bad_samples(self) -> BadSamples:
-        """The samples that it has replaced or skipped, in all of its epochs."""
+        """Return the samples that it has replaced or skipped, in all of its epochs.
+
+        Example:
+            >>> class Numbers(list):
+            ...     def __getitem__(self, index):
+            ...         return int(super().__getitem__(index))
+            >>> loader = ml.DataLoader(Numbers(["1", "two", "3"]), batch_size=3, on_error="skip")
+            >>> list(loader)
+            [tensor([1, 3])]
+            >>> [(bad.index, bad.action) for bad in loader.bad_samples()]
+            [(1, 'skipped')]
+        """
         if isinstance(self.dataset, PipelineBatches):
             return self.dataset.pipeline.bad_samples()
         return tolerant.log_of(self).samples()
 
     def state_dict(self) -> dict[str, Any]:
-        """The batches delivered so far, and the random generators. Asking changes nothing."""
+        """Return the place after the batches delivered so far, and the random generators.
+
+        Asking changes nothing. Store it with ``torch.save``; it loads with ``weights_only=True``.
+
+        Example:
+            >>> loader = ml.DataLoader(range(6), batch_size=2)
+            >>> first = next(iter(loader))
+            >>> torch.save(loader.state_dict(), "loader.pt")
+            >>> loader.load_state_dict(torch.load("loader.pt", weights_only=True))
+            >>> list(loader)
+            [tensor([2, 3]), tensor([4, 5])]
+        """
         if isinstance(self.dataset, PipelineBatches):
             return self.dataset.save()
         memory = Memory.of(self)
@@ -190,7 +255,25 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return state | {"lost count": True} if memory.lost_count else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next loop the rest of the epoch in which ``state`` was saved."""
+        """Make the next loop the rest of the epoch in which a state was saved.
+
+        Unless the dataset is a pipeline, that loop sets this process's global random generators to
+        what they were then.
+
+        Args:
+            state: What ``state_dict`` returned for a loader of the same data.
+
+        Raises:
+            ValueError: If the dataset's class or length differs or, in the middle of an epoch, the
+                batch size, the sampler or its number of ranks.
+
+        Example:
+            >>> loader, resumed = ml.DataLoader(range(6), 2), ml.DataLoader(range(6), 2)
+            >>> first = next(iter(loader))
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> list(resumed)
+            [tensor([2, 3]), tensor([4, 5])]
+        """
         if isinstance(self.dataset, PipelineBatches):
             self.dataset.load(state)
             return
@@ -261,16 +344,18 @@ def install(repair: bool = True) -> None:
     """Make every torch ``DataLoader`` in this process run on mploader, from its next epoch on.
 
     That includes those that exist already, and those that Accelerate and ``Trainer`` build.
-    Persistent workers that have started carry on as they are. Each loader also gains
-    ``state_dict`` and ``load_state_dict``.
+    Persistent workers that have started carry on as they are. Each loader also gains ``state_dict``
+    and ``load_state_dict``.
 
     Args:
         repair: False gives torch's batches from every loader, even where torch repeats data.
 
     Example:
-        >>> import mploader
-        >>> mploader.install()
-        >>> mploader.uninstall()
+        >>> ml.install()
+        >>> batches = iter(torch.utils.data.DataLoader(range(4), batch_size=2))
+        >>> next(batches), type(batches).__module__.startswith("mploader")
+        (tensor([0, 1]), True)
+        >>> ml.uninstall()
     """
     installed["repair"] = checks.flag("repair", repair)
     private.set_engine(torch.utils.data.DataLoader, _start)
@@ -279,7 +364,14 @@ def install(repair: bool = True) -> None:
 
 
 def uninstall() -> None:
-    """Undo ``install``."""
+    """Undo ``install``, so that torch's loaders run on torch's own code from their next epoch.
+
+    Example:
+        >>> ml.install()
+        >>> ml.uninstall()
+        >>> type(iter(torch.utils.data.DataLoader(range(4)))).__module__
+        'torch.utils.data.dataloader'
+    """
     installed["repair"] = True
     private.set_engine(torch.utils.data.DataLoader, None)
     for name in _STATE_METHODS:

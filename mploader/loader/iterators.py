@@ -189,7 +189,7 @@ class LoaderIterator(private.BaseIterator):
         return self._memory.ledger is self._ledger
 
     def bookmark(self) -> dict[str, Any]:
-        """Its place in the epoch, for the loader's ``state_dict``."""
+        """Return its place in the epoch, for the loader's ``state_dict``."""
         return self._ledger.bookmark()
 
     def _ready(self) -> None:
@@ -208,7 +208,11 @@ class LoaderIterator(private.BaseIterator):
         self.close()
 
     def stats(self) -> dict[str, Any]:
-        """How long it has kept its loop waiting, and inside ``profiling.record()``, why."""
+        """Return how long it has kept its loop waiting, and inside ``profiling.record()``, why.
+
+        The keys are ``batches``, ``seconds``, ``first_batch_s``, ``wait_s``, ``wait_share``,
+        ``wait_p50_ms``, ``wait_p99_ms``, ``epoch_start_s`` and ``bottleneck``.
+        """
         return self._waits.stats(self)
 
     def __next__(self) -> Any:
@@ -246,7 +250,16 @@ class LoaderIterator(private.BaseIterator):
 
 
 class InlineIterator(LoaderIterator):
-    """Makes each batch when it is asked for, in this process."""
+    """The iterator of a ``DataLoader`` without workers, which makes each batch when asked.
+
+    Args:
+        loader: The loader to make one pass over.
+
+    Example:
+        >>> batches = iter(ml.DataLoader(range(4), batch_size=2))
+        >>> next(batches), batches.stats()["batches"]
+        (tensor([0, 1]), 1)
+    """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__(loader)

@@ -105,7 +105,12 @@ class BaseIterator(_BaseDataLoaderIter):
         return self._shared_seed
 
     def set_seeds(self, base_seed: int, shared_seed: int | None) -> None:
-        """Replace the seeds that were drawn for this epoch."""
+        """Replace the seeds that were drawn for this epoch.
+
+        Args:
+            base_seed: The seed that each worker's own follows from.
+            shared_seed: What an ``IterDataPipe`` is shuffled with, or None for other datasets.
+        """
         self.base_seed, self._shared_seed = base_seed, shared_seed
         if shared_seed is not None:
             seed_datapipe(self._dataset, shared_seed)
@@ -121,11 +126,19 @@ class BaseIterator(_BaseDataLoaderIter):
         return self._sampler_iter
 
     def restart_sampler(self, loader: DataLoader[Any]) -> None:
-        """Begin the sampler's next pass, as torch does at the start of an epoch."""
+        """Begin the sampler's next pass, as torch does at the start of an epoch.
+
+        Args:
+            loader: The loader that this iterator belongs to.
+        """
         super()._reset(loader)
 
     def rewind(self, loader: DataLoader[Any]) -> None:
-        """Begin another epoch with persistent workers."""
+        """Begin another epoch with persistent workers.
+
+        Args:
+            loader: The loader that this iterator belongs to.
+        """
         raise NotImplementedError
 
     def close(self) -> None:

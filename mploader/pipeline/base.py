@@ -45,7 +45,17 @@ class Pipeline(Runnable):
         self._iter_call: tuple[int, int] | None = None
 
     def bad_samples(self) -> BadSamples:
-        """The samples that loops over this dataset have replaced or skipped so far."""
+        """Return the samples that loops over this dataset have replaced or skipped so far.
+
+        Example:
+            >>> ml.config.set_error_samples_mode("skip")
+            >>> cells = ml.NumpySlicesDataset({"n": ["1", "two", "3"]}, shuffle=False)
+            >>> numbers = cells.map(int)
+            >>> [int(n) for (n,) in numbers]
+            [1, 3]
+            >>> [(bad.index, bad.action) for bad in numbers.bad_samples()]
+            [(1, 'skipped')]
+        """
         return self._epochs.bad_samples.samples()
 
     def set_epoch(self, epoch: int) -> None:
@@ -70,7 +80,7 @@ class Pipeline(Runnable):
                 sampler_epochs.tell(sampler, epoch)
 
     def reset(self) -> None:
-        """Does nothing, as in MindSpore: each loop starts a new epoch by itself."""
+        """Do nothing, as in MindSpore: each loop starts a new epoch by itself."""
 
     def __iter__(self) -> TupleIterator:
         caller = sys._getframe(1)
@@ -87,10 +97,18 @@ class Pipeline(Runnable):
         output_numpy: bool = True,
         do_copy: bool = False,
     ) -> TupleIterator:
-        """Rows as lists of ``columns``, for ``num_epochs`` loops or, with -1, any number.
+        """Return an iterator that gives each row as a list, and can save and load its place.
 
-        ``output_numpy=False`` gives torch tensors. Each value is yours to keep and to change,
-        which is what ``do_copy`` asks for, at either of its settings.
+        Args:
+            columns: The columns to give, in this order. By default all are given.
+            num_epochs: The number of loops that it allows, or -1 for any number.
+            output_numpy: False gives torch tensors, with uint16 and uint32 as int64.
+            do_copy: At either setting, each value is yours to keep and to change.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"x": [1, 2], "y": [3, 4]}, shuffle=False)
+            >>> [(int(y), int(x)) for y, x in rows.create_tuple_iterator(["y", "x"])]
+            [(3, 1), (4, 2)]
         """
         names = (
             self._columns if columns is None else checks.columns("columns", columns, self._columns)
@@ -100,7 +118,18 @@ class Pipeline(Runnable):
     def create_dict_iterator(
         self, num_epochs: int = -1, output_numpy: bool = True, do_copy: bool = False
     ) -> DictIterator:
-        """As ``create_tuple_iterator``, with each row a dict."""
+        """Return an iterator that gives each row as a dict, and can save and load its place.
+
+        Args:
+            num_epochs: The number of loops that it allows, or -1 for any number.
+            output_numpy: False gives torch tensors, with uint16 and uint32 as int64.
+            do_copy: At either setting, each value is yours to keep and to change.
+
+        Example:
+            >>> batches = ml.NumpySlicesDataset({"x": [1, 2], "y": [3, 4]}, shuffle=False).batch(2)
+            >>> next(batches.create_dict_iterator())
+            {'x': array([1, 2]), 'y': array([3, 4])}
+        """
         return self._iterator(DictIterator, self._columns, num_epochs, output_numpy, do_copy)
 
     def _iterator(self, kind: Any, names: Any, num_epochs: int, numpy: bool, do_copy: bool) -> Any:
@@ -111,13 +140,23 @@ class Pipeline(Runnable):
         return kind(Loops(self), names, num_epochs, numpy)
 
     def get_col_names(self) -> list[str]:
-        """The names of the columns, in order."""
+        """Return the names of the columns, in order.
+
+        Example:
+            >>> ml.NumpySlicesDataset({"x": [1], "y": [2]}).get_col_names()
+            ['x', 'y']
+        """
         return list(self._columns)
 
     def get_dataset_size(self) -> int:
-        """The rows in an epoch, or in one pass of an endless ``repeat``.
+        """Return the rows in an epoch, or in one pass of an endless ``repeat``, as ``len`` does.
 
-        Where they can only be counted, as after a ``filter``, that part of the pipeline is run.
+        After ``batch``, it counts batches. Where rows can only be counted, as after a ``filter``,
+        that part of the pipeline is run. That does not use up an epoch.
+
+        Example:
+            >>> ml.NumpySlicesDataset({"n": range(10)}).batch(4).get_dataset_size()
+            3
         """
         conditions = self._conditions(), self._samplers_now()
         if self._counted and self._counted[0] == conditions:
@@ -166,7 +205,19 @@ class Pipeline(Runnable):
         return list(zip(*(block_columns.rows(values[name]) for name in self._columns), strict=True))
 
     def output_shapes(self, estimate: bool = False) -> list[list[int | None]]:
-        """The first row's shapes. With ``estimate``, None marks sizes that vary early on."""
+        """Return the shape of each column in the first row.
+
+        Args:
+            estimate: Whether to read the first 100 rows, and give None for sizes that vary there.
+
+        Raises:
+            ValueError: If the dataset is empty.
+
+        Example:
+            >>> rows = ml.GeneratorDataset(lambda: (np.ones((n, 4)) for n in (2, 3)), "boxes")
+            >>> rows.output_shapes(), rows.output_shapes(estimate=True)
+            ([[2, 4]], [[None, 4]])
+        """
         rows = self._first_rows(_ESTIMATE_ROWS if checks.flag("estimate", estimate) else 1)
         shapes = [{np.shape(value) for value in column} for column in zip(*rows, strict=True)]
         return [
@@ -175,12 +226,33 @@ class Pipeline(Runnable):
         ]
 
     def set_dynamic_columns(self, columns: Mapping[str, Sequence[int | None]]) -> None:
-        """State which sizes vary, as ``{name: shape}`` with None for each of those."""
+        """State which sizes vary, for ``dynamic_min_max_shapes`` and ``DatasetHelper``.
+
+        Args:
+            columns: ``{name: shape}``, with None for each size that varies.
+
+        Example:
+            >>> rows = ml.GeneratorDataset(lambda: (np.ones((n, 4)) for n in (2, 3)), "boxes")
+            >>> rows.set_dynamic_columns({"boxes": [None, 4]})
+            >>> ml.DatasetHelper(rows, dataset_sink_mode=False).types_shapes()
+            ([dtype('float64')], [[None, 4]])
+        """
         checks.columns("columns", list(columns), self._columns)
         self._dynamic_columns = {name: list(shape) for name, shape in columns.items()}
 
     def dynamic_min_max_shapes(self) -> tuple[list[list[int]], list[list[int]]]:
-        """Each column's smallest and largest sizes, found by reading one epoch."""
+        """Return each column's smallest shape and its largest, found by reading one epoch.
+
+        Raises:
+            RuntimeError: If ``set_dynamic_columns`` has not been called.
+            ValueError: If a size varies that it did not mark.
+
+        Example:
+            >>> rows = ml.GeneratorDataset(lambda: (np.ones((n, 4)) for n in (2, 7, 3)), "boxes")
+            >>> rows.set_dynamic_columns({"boxes": [None, 4]})
+            >>> rows.dynamic_min_max_shapes()
+            ([[2, 4]], [[7, 4]])
+        """
         if not self._dynamic_columns:
             raise RuntimeError("call set_dynamic_columns first, to say which sizes vary")
         shapes: dict[str, set[tuple[int, ...]]] = {name: set() for name in self._columns}
@@ -200,27 +272,66 @@ class Pipeline(Runnable):
         return [[*map(min, axes)] for axes in sizes], [[*map(max, axes)] for axes in sizes]
 
     def output_types(self) -> list[np.dtype[Any]]:
-        """The first row's dtypes."""
+        """Return the dtype of each column in the first row.
+
+        Raises:
+            ValueError: If the dataset is empty.
+
+        Example:
+            >>> ml.NumpySlicesDataset({"x": np.ones(2, np.float32), "y": [0, 1]}).output_types()
+            [dtype('float32'), dtype('int64')]
+        """
         return [np.asarray(value).dtype for value in self._first_rows(1)[0]]
 
     def get_batch_size(self) -> int:
-        """The size of the last ``batch``: 1 if there is none, and -1 if it is not a number."""
+        """Return the size of the last ``batch``: 1 if there is none, and -1 if it is not a number.
+
+        Example:
+            >>> ml.NumpySlicesDataset({"n": range(10)}).batch(4).get_batch_size()
+            4
+        """
         return next((d._batch_size for d in self._first_branch() if d._batch_size), 1)
 
     def is_batched(self) -> bool:
-        """Whether its rows are batches."""
+        """Return whether its rows are batches.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(4)})
+            >>> rows.is_batched(), rows.batch(2).is_batched()
+            (False, True)
+        """
         return any(dataset._batch_size for dataset in self._first_branch())
 
     def get_repeat_count(self) -> int:
-        """The count of the last ``repeat``: 1 if there is none, and -1 if it is endless."""
+        """Return the count of the last ``repeat``: 1 if there is none, and -1 if it is endless.
+
+        Example:
+            >>> ml.NumpySlicesDataset({"n": range(4)}).repeat(3).get_repeat_count()
+            3
+        """
         return next((d._repeat_count for d in self._first_branch() if d._repeat_count), 1)
 
     def num_classes(self) -> int | None:
-        """The number of classes, if the source knows it."""
+        """Return the number of classes, or None if the source does not know it.
+
+        Example:
+            >>> ml.FakeImageDataset(num_classes=5).batch(8).num_classes()
+            5
+        """
         return self._children[0].num_classes() if self._children else None
 
     def get_class_indexing(self) -> dict[str, Any]:
-        """The label of each class name, if the source knows them."""
+        """Return the label of each class name, or an empty dict if the source does not know them.
+
+        Example:
+            >>> import os
+            >>> from PIL import Image
+            >>> for name in ("cat", "dog"):
+            ...     os.makedirs(f"pets/{name}")
+            ...     Image.new("RGB", (6, 4)).save(f"pets/{name}/1.png")
+            >>> ml.ImageFolderDataset("pets").get_class_indexing()
+            {'cat': 0, 'dog': 1}
+        """
         return self._children[0].get_class_indexing() if self._children else {}
 
     def __repr__(self) -> str:

@@ -35,11 +35,31 @@ class Batching(Operators[Result]):
         python_multiprocessing: bool = True,
         max_rowsize: Any = None,
     ) -> Result:
-        """Stack each ``batch_size`` rows: a number, or a function of a ``BatchInfo``.
+        """Stack consecutive rows into batches, which gives each column a new first axis.
 
-        ``per_batch_map`` gets a list of rows for each of ``input_columns`` (by default all), then
-        a ``BatchInfo``, and returns a list for each of ``output_columns``. For ``pad_info`` see
-        ``padded_batch``, and for the rest ``map``.
+        Args:
+            batch_size: The rows in a batch, or a function that gives that for a ``BatchInfo``.
+            drop_remainder: Whether a last, short batch is left out.
+            num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+                number in a pipeline wins, and by default ``config`` decides.
+            per_batch_map: A function that gets a list of rows for each of ``input_columns``, and
+                then a ``BatchInfo``. It returns a list for each of ``output_columns``.
+            input_columns: The columns that ``per_batch_map`` gets. By default it gets all.
+            output_columns: The names of its results. By default they are named as its inputs were.
+            column_order: The columns to keep afterwards, in this order. By default all are kept.
+            pad_info: ``{name: (shape, value)}`` for each column to pad or cut. None for a shape, or
+                in one, is the largest in the batch. An empty dict pads every column with zeros.
+            python_multiprocessing: False runs your code in this process, and not in the workers.
+            max_rowsize: Not needed, since shared memory is sized to fit. A size gives a warning.
+
+        Raises:
+            ValueError: If columns are named without ``per_batch_map``. In the loop, if the rows of
+                a batch differ in shape and are not padded.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(5)}, shuffle=False)
+            >>> [n.tolist() for (n,) in rows.batch(2)]
+            [[0, 1], [2, 3], [4]]
         """
         size = batch_size if callable(batch_size) else checks.integer("batch_size", batch_size, 1)
         drop_remainder = checks.flag("drop_remainder", drop_remainder)
@@ -89,10 +109,23 @@ class Batching(Operators[Result]):
         num_parallel_workers: int | None = None,
         pad_info: PadInfo | None = None,
     ) -> Result:
-        """``batch``, with the columns in ``pad_info = {name: (shape, value)}`` padded or cut.
+        """Pad or cut rows to one shape, and stack them into batches.
 
-        None for a shape, or in one, is the largest in the batch. Without ``pad_info``, or with an
-        empty one, every column is padded that way with zeros.
+        Args:
+            batch_size: The rows in a batch, or a function that gives that for a ``BatchInfo``.
+            drop_remainder: Whether a last, short batch is left out.
+            num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+                number in a pipeline wins, and by default ``config`` decides.
+            pad_info: ``{name: (shape, value)}`` for each column to pad or cut. None for a shape, or
+                in one, is the largest in the batch. Without it, or with an empty dict, every column
+                is padded that way with zeros.
+
+        Example:
+            >>> rows = ml.GeneratorDataset(lambda: (np.arange(1, n) for n in (2, 4)), "ids")
+            >>> [ids.tolist() for (ids,) in rows.padded_batch(2)]
+            [[[1, 0, 0], [1, 2, 3]]]
+            >>> [ids.tolist() for (ids,) in rows.padded_batch(2, pad_info={"ids": ([2], -1)})]
+            [[[1, -1], [1, 2]]]
         """
         return self.batch(batch_size, drop_remainder, num_parallel_workers, pad_info=pad_info or {})
 
@@ -107,11 +140,30 @@ class Batching(Operators[Result]):
         pad_to_bucket_boundary: bool = False,
         drop_remainder: bool = False,
     ) -> Result:
-        """Padded batches of rows whose lengths are in [0, b0), [b0, b1), ... or [bn, infinity).
+        """Make padded batches of rows of similar length. The rows left over come last.
 
-        A row's length is that of its one column in ``column_names``, or what
-        ``element_length_function`` gives for those columns. With ``pad_to_bucket_boundary``, each
-        None in a shape of ``pad_info`` is one less than the bucket's upper boundary.
+        Args:
+            column_names: The column whose first axis is a row's length, or the columns that
+                ``element_length_function`` gets.
+            bucket_boundaries: Rising numbers b0, b1, ... bn, which make buckets of the lengths in
+                [0, b0), [b0, b1), ... and [bn, infinity).
+            bucket_batch_sizes: The batch size of each bucket, so one more than the boundaries.
+            element_length_function: A function that gives a row's length from those columns.
+            pad_info: ``{name: (shape, value)}`` for each column to pad or cut. None for a shape, or
+                in one, is the largest in the batch. By default every column is padded that way with
+                zeros.
+            pad_to_bucket_boundary: Whether each None in a shape of ``pad_info`` is instead one less
+                than the bucket's upper boundary. A row for the last bucket is then an error.
+            drop_remainder: Whether each bucket's last, short batch is left out.
+
+        Raises:
+            ValueError: If the boundaries do not rise, the sizes do not match them, or several
+                columns are named without a function.
+
+        Example:
+            >>> rows = ml.GeneratorDataset(lambda: (np.ones(n) for n in (1, 8, 2, 9)), "ids")
+            >>> [ids.shape for (ids,) in rows.bucket_batch_by_length("ids", [5], [2, 2])]
+            [(2, 2), (2, 9)]
         """
         inputs = checks.columns("column_names", column_names, self._columns)
         boundaries, sizes = arguments.buckets(bucket_boundaries, bucket_batch_sizes)

@@ -119,10 +119,22 @@ class Caching(Operators[Result]):
     def cache(self, max_bytes: int | None = None) -> Result:
         """Keep the rows as they are here in shared memory, so that each is computed once.
 
-        The order, and random transforms that come later, still change in each epoch. Rows that do
-        not fit in ``max_bytes`` are computed again. By default that is half of the memory which the
-        machine and the container have left. It is an error if anything before it draws random
-        numbers, since each epoch would get the same.
+        The order, and random transforms that come later, still change in each epoch.
+
+        Args:
+            max_bytes: The most memory to use. Rows that do not fit are computed again. By default
+                it is half of the memory that the machine and the container have left.
+
+        Raises:
+            ValueError: If anything before it draws random numbers, since each epoch would get the
+                same. A draw by your own code is found in the loop.
+
+        Example:
+            >>> squares = ml.NumpySlicesDataset({"n": range(4)}).map(np.square).cache()
+            >>> sorted(int(n) for (n,) in squares)
+            [0, 1, 4, 9]
+            >>> squares.cache_info().rows
+            4
         """
         for earlier in self._lineage():
             _check_repeatable(earlier)
@@ -133,7 +145,19 @@ class Caching(Operators[Result]):
         return dataset
 
     def cache_info(self) -> CacheInfo:
-        """What the last ``cache`` of this pipeline holds so far."""
+        """Return the ``rows``, ``bytes`` and ``max_bytes`` of this pipeline's last ``cache``.
+
+        Raises:
+            ValueError: If the pipeline has no ``cache``.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(4)}).map(np.square).cache()
+            >>> rows.cache_info().rows
+            0
+            >>> epoch = list(rows)
+            >>> rows.cache_info().rows
+            4
+        """
         for cache in self._caches():
             if cache._basis is None:
                 cache.plan(self._context())

@@ -52,7 +52,28 @@ class Dataset(
     Vocabularies,
     Zipping["Dataset"],
 ):
-    """Rows of named columns. Start from a source such as ``Cifar10Dataset``."""
+    """A pipeline: rows of named columns, from a source and through operators.
+
+    Start from a source such as ``NumpySlicesDataset`` or ``Cifar10Dataset``, and do not call this
+    class yourself. Each operator returns a new dataset and leaves this one as it was. Nothing is
+    read until you loop over it. Each loop is an epoch, and gives each row as a list of NumPy arrays
+    that are yours to keep and to change.
+
+    Args:
+        columns: The names of the columns, as the operator that makes this dataset gives them.
+        children: The datasets that the operator reads.
+        build: The operator's function that compiles it to a plan.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+
+    Example:
+        >>> rows = ml.NumpySlicesDataset({"n": range(5)}, shuffle=False)
+        >>> batches = rows.map(lambda n: n * 10).batch(2)
+        >>> isinstance(batches, ml.Dataset), len(batches)
+        (True, 3)
+        >>> [n.tolist() for (n,) in batches]
+        [[0, 10], [20, 30], [40]]
+    """
 
     _gate: Gate | None = None
     _shuffles = False
@@ -114,13 +135,31 @@ class Dataset(
         python_multiprocessing: bool = True,
         max_rowsize: Any = None,
     ) -> Dataset:
-        """Pass ``input_columns`` (by default the first) through transforms and functions in turn.
+        """Pass some columns of each row through transforms and functions, in turn.
 
-        A function gets one row's arrays, and returns a value or a tuple of them. The results are
-        named ``output_columns``, by default as the inputs were. ``column_order`` (also spelt
-        ``columns_order``) then picks and orders the columns. With
-        ``python_multiprocessing=False``, functions run in this process and not in the workers. With
-        ``offload``, ``to_device`` does the closing casts, scaling and layout on the device.
+        As many outputs as inputs take the inputs' places. Otherwise the outputs come first.
+
+        Args:
+            operations: A transform or a function, or a list of them. A function gets one row's
+                arrays, and returns a value or a tuple of them.
+            input_columns: The columns that the first operation gets. By default it gets the first.
+            output_columns: The names of the results. By default they are named as the inputs were.
+            num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+                number in a pipeline wins, and by default ``config`` decides.
+            column_order: The columns to keep afterwards, in this order. By default all are kept.
+            columns_order: Another spelling of ``column_order``.
+            offload: Whether ``to_device`` does the closing casts, scaling and layout on the device.
+            python_multiprocessing: False runs your code in this process, and not in the workers.
+            max_rowsize: Not needed, since shared memory is sized to fit. A size gives a warning.
+
+        Raises:
+            ValueError: If a column is unknown, or there is not one name for each result.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": [7, 9]}, shuffle=False)
+            >>> parts = rows.map(lambda n: (n // 4, n % 4), "n", ["fours", "rest"])
+            >>> [(int(fours), int(rest)) for fours, rest in parts]
+            [(1, 3), (2, 1)]
         """
         steps = as_steps("operations", operations)
         if checks.flag("offload", offload):
@@ -154,7 +193,21 @@ class Dataset(
         input_columns: checks.Names | None = None,
         num_parallel_workers: int | None = None,
     ) -> Dataset:
-        """Keep the rows for whose ``input_columns`` (by default all) ``predicate`` is true."""
+        """Keep the rows for which a function is true.
+
+        The result is a stream: it is read in order, and ``len`` counts it by reading it.
+
+        Args:
+            predicate: A function that gets one row's arrays, and returns whether to keep the row.
+            input_columns: The columns that it gets. By default it gets all.
+            num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+                number in a pipeline wins, and by default ``config`` decides.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(6)}, shuffle=False)
+            >>> [int(n) for (n,) in rows.filter(lambda n: n % 2 == 0)]
+            [0, 2, 4]
+        """
         checks.function("predicate", predicate)
         inputs = checks.columns("input_columns", input_columns or self._columns, self._columns)
 
@@ -167,13 +220,37 @@ class Dataset(
 
     @operator("Project", Trait.EACH_ROW | Trait.MOVES_ROWS_ONLY)
     def project(self, columns: checks.Names) -> Dataset:
-        """Keep these columns, in this order."""
+        """Keep some of the columns, and drop the rest.
+
+        Args:
+            columns: The name of the column to keep, or a list of them in the order wanted.
+
+        Raises:
+            ValueError: If a name is not a column's.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"a": [1], "b": [2], "c": [3]})
+            >>> rows.project(["c", "a"]).get_col_names()
+            ['c', 'a']
+        """
         kept = checks.columns("columns", columns, self._columns)
         return self._staged(kept, lambda _: stages.Select({name: name for name in kept}))
 
     @operator("Rename", Trait.EACH_ROW)
     def rename(self, input_columns: checks.Names, output_columns: checks.Names) -> Dataset:
-        """Give ``input_columns`` the names ``output_columns``. They keep their places."""
+        """Give columns other names. They keep their places.
+
+        Args:
+            input_columns: The present name, or a list of them.
+            output_columns: The new name for each.
+
+        Raises:
+            ValueError: If a column is unknown, the lists differ in length, or a name is taken.
+
+        Example:
+            >>> ml.NumpySlicesDataset({"x": [1], "y": [2]}).rename("x", "image").get_col_names()
+            ['image', 'y']
+        """
         old = checks.columns("input_columns", input_columns, self._columns)
         new = checks.names("output_columns", output_columns)
         if len(old) != len(new):
@@ -184,8 +261,19 @@ class Dataset(
 
     @operator("Shuffle", Trait.ORDER_FREE | Trait.MOVES_ROWS_ONLY)
     def shuffle(self, buffer_size: int) -> Dataset:
-        """A new order in each epoch. ``buffer_size`` bounds it only where rows must be read in
-        order, as from a generator or after a ``filter``; otherwise the shuffle is complete."""
+        """Give the rows a new random order in each epoch.
+
+        Args:
+            buffer_size: The rows that are held and mixed at a time, at least 2. It bounds the
+                shuffle only where rows must be read in order, as from a generator or after a
+                ``filter``. Otherwise the shuffle is complete.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(100)}, shuffle=False).shuffle(16)
+            >>> first, second = [int(n) for (n,) in rows], [int(n) for (n,) in rows]
+            >>> first == second, sorted(first) == sorted(second)
+            (False, True)
+        """
         size = checks.integer("buffer_size", buffer_size, 2)
 
         def plan(context: Context) -> Rows:
@@ -198,7 +286,16 @@ class Dataset(
 
     @operator("Repeat", Trait.MOVES_ROWS_ONLY)
     def repeat(self, count: int | None = None) -> Dataset:
-        """``count`` passes, each with its own order and augmentations. None or -1 never ends."""
+        """Go through the rows several times in one loop, each with its own order and augmentations.
+
+        Args:
+            count: The number of passes. With None or -1 it never ends.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(3)}, shuffle=False)
+            >>> [int(n) for (n,) in rows.repeat(2)]
+            [0, 1, 2, 0, 1, 2]
+        """
         passes = None if count in (None, -1) else checks.integer("count", count, 1)
 
         def plan(context: Context) -> Rows:
@@ -213,13 +310,31 @@ class Dataset(
 
     @operator("Skip", Trait.MOVES_ROWS_ONLY)
     def skip(self, count: int) -> Dataset:
-        """All but the first ``count`` rows, which are not read if that can be avoided."""
+        """Leave out the first rows of each epoch, which are not read if that can be avoided.
+
+        Args:
+            count: The number of rows to leave out. After ``batch``, it counts batches.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(5)}, shuffle=False)
+            >>> [int(n) for (n,) in rows.skip(3)]
+            [3, 4]
+        """
         start = checks.integer("count", count)
         return self._derive(self._columns, lambda c: self._window(c, start, None))
 
     @operator("Take", Trait.MOVES_ROWS_ONLY)
     def take(self, count: int = -1) -> Dataset:
-        """The first ``count`` rows, or for -1 all."""
+        """Keep only the first rows of each epoch. To hold rows out of training, use ``split``.
+
+        Args:
+            count: The most rows to keep, or -1 for all. After ``batch``, it counts batches.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(5)}, shuffle=False)
+            >>> [int(n) for (n,) in rows.take(3)]
+            [0, 1, 2]
+        """
         length = None if count == -1 else checks.integer("count", count, 1)
 
         def plan(context: Context) -> Rows:
@@ -236,7 +351,19 @@ class Dataset(
 
     @operator("Concat", Trait.ORDER_FREE)
     def concat(self, datasets: Dataset | Sequence[Dataset]) -> Dataset:
-        """This dataset's rows and then the others'. They need the same columns and dtypes."""
+        """Give this dataset's rows, and then those of others. ``first + second`` does the same.
+
+        Args:
+            datasets: The other dataset, or a list of them. All need the same columns and dtypes.
+
+        Raises:
+            ValueError: If the names of their columns differ.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": [1, 2]}, shuffle=False)
+            >>> [int(n) for (n,) in rows.concat(ml.NumpySlicesDataset({"n": [9]}))]
+            [1, 2, 9]
+        """
         # A long sum stays one level deep.
         flat = self._step.name == "Concat" and self._sampler is None
         parts = [*(self._children if flat else [self]), *self._datasets(datasets)]
@@ -253,9 +380,23 @@ class Dataset(
 
     @operator("FlatMap", Trait.ORDER_FREE | Trait.COUNT_VARIES)
     def flat_map(self, func: Callable[..., Dataset]) -> Dataset:
-        """Replace each row by the rows of the dataset that ``func`` returns for its columns.
+        """Replace each row by the rows of the dataset that a function returns for it.
 
-        ``func`` and those datasets run in this process. It is called once now, to learn the names.
+        The function and those datasets run in this process.
+
+        Args:
+            func: A function that gets one row's arrays, and returns a ``Dataset``. It is called
+                once now, to learn the names of the columns.
+
+        Raises:
+            TypeError: If ``func`` returns anything but a ``Dataset``.
+
+        Example:
+            >>> def count_to(stop):
+            ...     return ml.NumpySlicesDataset({"n": np.arange(stop)}, shuffle=False)
+            >>> stops = ml.NumpySlicesDataset({"stop": [2, 3]}, shuffle=False)
+            >>> [int(n) for (n,) in stops.flat_map(count_to)]
+            [0, 1, 0, 1, 2]
         """
         checks.function("func", func)
 
@@ -299,7 +440,20 @@ class Dataset(
         return self._derive(names, plan)
 
     def apply(self, apply_func: Callable[[Dataset], Dataset]) -> Dataset:
-        """``apply_func(self)``, which must be a dataset."""
+        """Return ``apply_func(self)``, so that a function of datasets fits into a chain.
+
+        Args:
+            apply_func: A function that gets this dataset, and returns another.
+
+        Raises:
+            TypeError: If it returns anything but a ``Dataset``.
+
+        Example:
+            >>> def in_pairs(dataset):
+            ...     return dataset.batch(2, drop_remainder=True)
+            >>> len(ml.NumpySlicesDataset({"n": range(7)}).apply(in_pairs))
+            3
+        """
         if not isinstance(result := checks.function("apply_func", apply_func)(self), Dataset):
             raise TypeError(f"apply_func must return a Dataset, but it returned {result!r:.100}")
         return result
@@ -308,9 +462,29 @@ class Dataset(
     def sync_wait(
         self, condition_name: str, num_batch: int = 1, callback: Callable[[Any], Any] | None = None
     ) -> Dataset:
-        """Let ``num_batch`` batches through, and more only after each ``sync_update``.
+        """Let some batches through, and more only after each call of ``sync_update``.
 
-        The operators after it run in this process, so they see what ``callback`` changes.
+        The operators after it run in this process, so they see what ``callback`` changes. Asking
+        for a batch that has not been let through is a ``RuntimeError``.
+
+        Args:
+            condition_name: The name by which ``sync_update`` finds it.
+            num_batch: The batches that pass at the start of an epoch, and after each update.
+            callback: A function that ``sync_update`` calls with its ``data``.
+
+        Raises:
+            ValueError: If the pipeline has a ``sync_wait`` of that name already.
+
+        Example:
+            >>> scale = {"by": 1}
+            >>> rows = ml.NumpySlicesDataset({"n": [1, 1, 1]}).sync_wait("scale", 1, scale.update)
+            >>> scaled = rows.map(lambda n: n * scale["by"])
+            >>> for (n,) in scaled:
+            ...     print(n)
+            ...     scaled.sync_update("scale", data={"by": 10 * int(n)})
+            1
+            10
+            100
         """
         if condition_name in self._gates():
             raise ValueError(f"this pipeline has a sync_wait named {condition_name!r} already")
@@ -329,7 +503,24 @@ class Dataset(
     def sync_update(
         self, condition_name: str, num_batch: int | None = None, data: Any = None
     ) -> None:
-        """Call that ``sync_wait``'s callback with ``data``, and let more batches through."""
+        """Call the callback of one of this pipeline's ``sync_wait``, and let more batches through.
+
+        Args:
+            condition_name: The name that ``sync_wait`` was given.
+            num_batch: The batches to let through. By default it is that ``sync_wait``'s number.
+            data: What the callback gets.
+
+        Raises:
+            ValueError: If the pipeline has no ``sync_wait`` of that name.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": [1, 2]}, shuffle=False)
+            >>> rows = rows.sync_wait("step", callback=print)
+            >>> for (n,) in rows:
+            ...     rows.sync_update("step", data=f"after row {n}")
+            after row 1
+            after row 2
+        """
         gates = self._gates()
         gate = gates[checks.choice("condition_name", condition_name, gates)]
         gate.release(checks.optional_integer("num_batch", num_batch, 1), data)
@@ -339,7 +530,16 @@ class Dataset(
         return {gate.name: gate for gate in gates if gate}
 
     def to_json(self, filename: str = "") -> dict[str, Any]:
-        """``mploader.serialize(self, filename)``."""
+        """Return the pipeline as a JSON-ready dict, as ``mploader.serialize`` does.
+
+        Args:
+            filename: A file to write it to as well.
+
+        Example:
+            >>> saved = ml.NumpySlicesDataset({"n": range(6)}).batch(2).to_json()
+            >>> len(ml.deserialize(saved))
+            3
+        """
         return serialization.serialize(self, filename)
 
     def __reduce__(self) -> Any:
@@ -351,7 +551,24 @@ class Dataset(
 
 
 def zip(datasets: Sequence[Dataset]) -> Dataset:
-    """The columns of two or more datasets side by side, until the shortest ends."""
+    """Put the columns of two or more datasets side by side, until the shortest ends.
+
+    Row i of one source stays beside row i of the others, and if any of them shuffles, the pairs are
+    shuffled. Datasets that you gave a ``shuffle()`` each are paired at random.
+
+    Args:
+        datasets: A list or a tuple of the datasets. No column name may occur twice.
+
+    Raises:
+        ValueError: If there are fewer than two, or they shuffle or shard in ways that would part
+            their rows.
+
+    Example:
+        >>> words = ml.NumpySlicesDataset({"word": ["zero", "one"]})
+        >>> pairs = ml.zip([ml.NumpySlicesDataset({"n": range(2)}), words])
+        >>> sorted((int(n), str(word)) for n, word in pairs)
+        [(0, 'zero'), (1, 'one')]
+    """
     if len(Dataset._datasets(datasets)) < 2:
         raise ValueError("zip needs two or more datasets")
     return datasets[0].zip(datasets[1:])

@@ -31,11 +31,25 @@ class Flattening(Operators[Result]):
         dtypes: Mapping[str, DTypeLike] | None = None,
         drop_remainder: bool = False,
     ) -> Result:
-        """Batches of shape ``(batch_size, width)`` from records of ``line_per_sample`` rows each.
+        """Make batches of shape ``(batch_size, width)`` from records that each pack several rows.
 
-        ``widths`` picks the columns, and gives the values in one row of each. ``dtypes`` casts some
-        of them; a value that does not fit is an error. Right after a record source, decoding,
-        casting and layout are one pass.
+        Right after a record source, decoding, casting and layout are one pass.
+
+        Args:
+            batch_size: The rows in a batch, which is a multiple of ``line_per_sample``.
+            widths: The columns to keep, with the number of values in one row of each.
+            line_per_sample: The rows in each record.
+            dtypes: The dtype to cast to, by column name. A value that does not fit is an error.
+            drop_remainder: Whether a last, short batch is left out.
+
+        Raises:
+            ValueError: If ``batch_size`` is not a multiple of ``line_per_sample``. In the loop, if
+                a record has another number of values.
+
+        Example:
+            >>> records = ml.NumpySlicesDataset({"ids": np.arange(8).reshape(2, 4)}, shuffle=False)
+            >>> [ids.tolist() for (ids,) in records.flatten(4, {"ids": 2}, line_per_sample=2)]
+            [[[0, 1], [2, 3], [4, 5], [6, 7]]]
         """
         lines = checks.integer("line_per_sample", line_per_sample, 1)
         records, extra = divmod(checks.integer("batch_size", batch_size, 1), lines)

@@ -69,20 +69,52 @@ class Graph:
         return self._sampler is not None and self._sampler.is_shuffled()
 
     def is_sharded(self) -> bool:
-        """Whether any step keeps only one rank's share."""
+        """Return whether any step keeps only one rank's share.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(4)})
+            >>> rows.is_sharded(), rows.shard(2, 0).is_sharded()
+            (False, True)
+        """
         return any(dataset._is_sharded() for dataset in self._lineage())
 
     def is_shuffled(self) -> bool:
-        """Whether any step gives a random order."""
+        """Return whether any step gives a random order.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(4)}, shuffle=False)
+            >>> rows.is_shuffled(), rows.shuffle(4).is_shuffled()
+            (False, True)
+        """
         return any(dataset._is_shuffled() for dataset in self._lineage())
 
     def use_sampler(self, new_sampler: Any) -> None:
-        """Replace this dataset's sampler. Its rows must be readable in any order."""
+        """Replace this dataset's sampler, in place. Its rows must be readable in any order.
+
+        Args:
+            new_sampler: A ``Sampler``, or an iterable of row numbers.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"letter": ["a", "b", "c"]})
+            >>> rows.use_sampler([2, 0])
+            >>> [str(letter) for (letter,) in rows]
+            ['c', 'a']
+        """
         self._sampler = as_sampler(new_sampler)
         config.change()
 
     def add_sampler(self, new_sampler: Any) -> None:
-        """Let ``new_sampler`` choose among the rows of the present sampler."""
+        """Let another sampler choose among the rows of the present one. It changes this dataset.
+
+        Args:
+            new_sampler: A ``Sampler``, or an iterable of positions in the present order.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(10)}, sampler=[9, 7, 5, 3])
+            >>> rows.add_sampler(ml.SequentialSampler(start_index=2))
+            >>> [int(n) for (n,) in rows]
+            [5, 3]
+        """
         parent = copy.copy(as_sampler(new_sampler))
         if self._sampler is not None:
             parent.add_child(self._sampler)

@@ -17,12 +17,27 @@ _ROLES_WITHOUT_DATA = ("MS_PSERVER", "MS_SCHED")
 
 
 class DatasetHelper:
-    """Each loop over it is ``sink_size`` steps, or for -1 the dataset's length, and carries on
-    where the last stopped. There may be ``epoch_num`` loops, or for -1 any number.
+    """MindSpore's way of feeding a network: a fixed number of steps at a time, from a queue.
 
-    In sink mode a step is a tuple of tensors on ``device``, by default the GPU if there is one.
-    Otherwise it is a tuple of NumPy arrays, and a loop is one epoch. ``full_batch_shapes`` makes
-    ``types_shapes`` report the batch of all ranks together.
+    Each loop over it carries on where the last stopped, also from one epoch into the next.
+
+    Args:
+        dataset: The pipeline to read.
+        dataset_sink_mode: With True, a step is a tuple of tensors on ``device``. With False it is a
+            tuple of NumPy arrays, and a loop is one epoch.
+        sink_size: The steps in a loop, or -1 for the dataset's length.
+        epoch_num: The loops that it allows, or -1 for any number.
+        device: Where the tensors go. By default that is the GPU, if there is one.
+        full_batch_shapes: Whether ``types_shapes`` reports the batch of all ranks together.
+
+    Raises:
+        ValueError: If ``sink_size`` or ``device`` is given with ``dataset_sink_mode=False``.
+
+    Example:
+        >>> rows = ml.NumpySlicesDataset({"n": range(3)}, shuffle=False)
+        >>> helper = ml.DatasetHelper(rows, sink_size=2, epoch_num=2, device="cpu")
+        >>> [[int(n) for (n,) in helper] for loop in range(2)]
+        [[0, 1], [2, 0]]
     """
 
     def __init__(
@@ -59,7 +74,7 @@ class DatasetHelper:
             self._start = self._rows.state_dict()
 
     def sink_size(self) -> int:
-        """The steps in a loop."""
+        """Return the number of steps in a loop."""
         return self._sink_size if self._sink_size > 0 else self._dataset_size()
 
     def _dataset_size(self) -> int:
@@ -71,7 +86,7 @@ class DatasetHelper:
             return self.dataset._first_rows(1)[0]
 
     def types_shapes(self) -> tuple[list[np.dtype[Any]], list[list[int | None]]]:
-        """Each column's dtype and shape, with None where ``set_dynamic_columns`` says so."""
+        """Return the columns' dtypes and shapes, with None where ``set_dynamic_columns`` has it."""
         row, declared = self._first_row(), self.dataset._dynamic_columns
         names, world = self.dataset.get_col_names(), ranks.place().world
         world = max([place.world for place in self.dataset._places()], default=world)
@@ -82,12 +97,16 @@ class DatasetHelper:
         return [np.asarray(value).dtype for value in row], shapes
 
     def get_data_info(self) -> tuple[list[Any], list[list[int]]]:
-        """The dtypes and shapes of the last step given, or before any of the first."""
+        """Return the dtypes and shapes of the last step given, or before any, of the first."""
         row = self._last or self._first_row()
         return [value.dtype for value in row], [list(value.shape) for value in row]
 
     def dynamic_min_max_shapes(self) -> tuple[list[list[int]], list[list[int]]]:
-        """Those of the dataset."""
+        """Return each column's smallest shape and its largest, found by reading one epoch.
+
+        Raises:
+            RuntimeError: If the dataset's ``set_dynamic_columns`` has not been called.
+        """
         return self.dataset.dynamic_min_max_shapes()
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
@@ -100,7 +119,11 @@ class DatasetHelper:
         return (() if self._network is not None else self.next_batch() for _ in steps)
 
     def next_batch(self) -> tuple[Any, ...]:
-        """The next step of the queue, which runs on from one epoch into the next."""
+        """Return the next step of the queue, which runs on from one epoch into the next.
+
+        Raises:
+            RuntimeError: If the queue is stopped or released, or the dataset is empty.
+        """
         if not self._has_data:
             zeros = [np.zeros_like(value) for value in self._first_row()]
             if self._device is not None:
@@ -124,11 +147,22 @@ class DatasetHelper:
         self._sending = False
 
     def continue_send(self) -> None:
-        """Undo ``stop_send``."""
+        """Send batches to the device again, after ``stop_send``."""
         self._sending = True
 
     def reset(self, step: int) -> None:
-        """Make the next batch the one that came, or would come, after ``step`` others."""
+        """Move the queue to a step, as when training resumes.
+
+        Args:
+            step: The next batch is the one that came, or would come, after this many others.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(5)}, shuffle=False)
+            >>> helper = ml.DatasetHelper(rows, device="cpu")
+            >>> helper.reset(3)
+            >>> helper.next_batch()
+            (tensor(3),)
+        """
         epochs, delivered = divmod(checks.integer("step", step), max(self._dataset_size(), 1))
         self._loops = step // self.sink_size()
         if self._has_data:
@@ -143,10 +177,25 @@ class DatasetHelper:
 
 
 def connect_network_with_dataset(network: Any, dataset_helper: DatasetHelper) -> Any:
-    """A module that takes no arguments, and calls ``network`` on the helper's next batch.
+    """Return a module that takes no arguments, and calls a network on a helper's next batch.
 
-    The helper then yields an empty tuple for each step. If ``network`` has ``input_shapes``, a
-    shape for each column with None for any size, the dataset must agree with it.
+    The helper then yields an empty tuple for each step.
+
+    Args:
+        network: A torch module that takes a tensor for each column. If it has ``input_shapes``, a
+            shape for each column with None for any size, the dataset must agree with it.
+        dataset_helper: A ``DatasetHelper`` in sink mode.
+
+    Raises:
+        RuntimeError: If the helper is not in sink mode.
+        ValueError: If the helper feeds another network, or the shapes disagree.
+
+    Example:
+        >>> batches = ml.NumpySlicesDataset({"x": [-1.0, 2.0, 3.0, -4.0]}, shuffle=False).batch(2)
+        >>> helper = ml.DatasetHelper(batches, device="cpu")
+        >>> network = ml.connect_network_with_dataset(torch.nn.ReLU(), helper)
+        >>> [network().tolist() for _ in helper]
+        [[0.0, 2.0], [3.0, 0.0]]
     """
     torch = extras.require("torch", "torch")
     if not dataset_helper.sink_mode:

@@ -50,7 +50,7 @@ class _Iterator:
         raise NotImplementedError
 
     def get_col_names(self) -> list[str]:
-        """The names of the columns that it gives, in order."""
+        """Return the names of the columns that it gives, in order."""
         return list(self._names)
 
     def __iter__(self) -> Self:
@@ -132,7 +132,17 @@ class _Iterator:
         return self._loops.current().epoch
 
     def stats(self) -> dict[str, Any]:
-        """How long it has kept its loop waiting, and inside ``profiling.record()``, why."""
+        """Return how long it has kept its loop waiting, and inside ``profiling.record()``, why.
+
+        The keys are ``batches``, ``seconds``, ``first_batch_s``, ``wait_s``, ``wait_share``,
+        ``wait_p50_ms``, ``wait_p99_ms``, ``epoch_start_s`` and ``bottleneck``.
+
+        Example:
+            >>> iterator = ml.NumpySlicesDataset({"n": range(6)}).batch(2).create_tuple_iterator()
+            >>> epoch = list(iterator)
+            >>> iterator.stats()["batches"]
+            3
+        """
         return self._waits.stats(self, self._unread())
 
     def _unread(self) -> int:
@@ -141,15 +151,44 @@ class _Iterator:
         return self._block_end - position.delivered if position and self._block_end else 0
 
     def bookmark(self) -> Position:
-        """The present position, for ``state_dict`` to describe later."""
+        """Return the present position, for ``state_dict`` to describe later."""
         return copy.copy(self._loops.position or self._loops.current())
 
     def state_dict(self, at: Position | None = None) -> dict[str, Any]:
-        """The rows delivered so far, as a small JSON-ready dict. Asking changes nothing."""
+        """Return the place after the rows delivered so far, as a small JSON-ready dict.
+
+        Asking changes nothing. A state saved after an epoch's last row starts the next epoch.
+
+        Args:
+            at: An earlier ``bookmark()`` to describe, in place of the present position.
+
+        Example:
+            >>> iterator = ml.NumpySlicesDataset({"n": range(4)}).create_tuple_iterator()
+            >>> first = next(iterator)
+            >>> state = iterator.state_dict()
+            >>> state["epoch"], state["delivered"]
+            (0, 1)
+        """
         return self._loops.state_dict(at)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next loop the rest of the epoch in which ``state`` was saved."""
+        """Make the next loop the rest of the epoch in which a state was saved.
+
+        Args:
+            state: What ``state_dict`` returned for a pipeline that was built alike. The workers may
+                differ.
+
+        Raises:
+            ValueError: If an operator, an option, a sampler or the number of rows differs.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(4)}, shuffle=False)
+            >>> iterator, resumed = rows.create_tuple_iterator(), rows.create_tuple_iterator()
+            >>> first = next(iterator)
+            >>> resumed.load_state_dict(iterator.state_dict())
+            >>> [int(n) for (n,) in resumed]
+            [1, 2, 3]
+        """
         with self._turn:
             unread = self._unread()
             self._loops.load_state_dict(state)
@@ -186,14 +225,48 @@ class _Iterator:
 
 
 class TupleIterator(_Iterator):
-    """Gives each row as a list of its columns."""
+    """The iterator of ``Dataset.create_tuple_iterator``, which gives each row as a list.
+
+    A ``for`` loop over it is one epoch. After ``break``, the next loop goes on from there. Threads
+    may share it, and then each row goes to one of them. Leaving a ``with`` block stops it.
+
+    Args:
+        loops: What runs the dataset's epochs. The dataset supplies it.
+        names: The columns to give, in order.
+        num_epochs: The loops that it allows, or -1 for any number. With None it is an ordinary
+            iterator, which gives one epoch.
+        output_numpy: False gives torch tensors.
+
+    Example:
+        >>> rows = ml.NumpySlicesDataset({"n": range(3)}, shuffle=False)
+        >>> with rows.create_tuple_iterator(num_epochs=2) as iterator:
+        ...     [[int(n) for (n,) in iterator] for epoch in range(2)]
+        [[0, 1, 2], [0, 1, 2]]
+    """
 
     def _assemble(self, rows: Iterator[tuple[Any, ...]]) -> Iterator[Any]:
         return map(list, rows)
 
 
 class DictIterator(_Iterator):
-    """Gives each row as a dict of its columns."""
+    """The iterator of ``Dataset.create_dict_iterator``, which gives each row as a dict.
+
+    A ``for`` loop over it is one epoch. After ``break``, the next loop goes on from there. Threads
+    may share it, and then each row goes to one of them. Leaving a ``with`` block stops it.
+
+    Args:
+        loops: What runs the dataset's epochs. The dataset supplies it.
+        names: The columns to give, in order.
+        num_epochs: The loops that it allows, or -1 for any number. With None it is an ordinary
+            iterator, which gives one epoch.
+        output_numpy: False gives torch tensors.
+
+    Example:
+        >>> rows = ml.NumpySlicesDataset({"n": range(3)}, shuffle=False)
+        >>> with rows.create_dict_iterator() as iterator:
+        ...     [int(row["n"]) for row in iterator]
+        [0, 1, 2]
+    """
 
     def _assemble(self, rows: Iterator[tuple[Any, ...]]) -> Iterator[Any]:
         names = self._names

@@ -45,12 +45,30 @@ class Saving(Pipeline):
         compression_type: str | None = None,
         overwrite: bool = False,
     ) -> list[str]:
-        """Write one epoch to ``num_files`` files, and return their paths.
+        """Write one epoch to MindRecord, TFRecord or HDF5 files, and return their paths.
 
-        ``file_type`` is "mindrecord", "tfrecord" or "hdf5". It and ``compression_type`` ("GZIP" or
-        "ZLIB") follow the name's suffixes by default, and a name that says nothing is MindRecord.
-        The files get their names only when all are complete. A row that the format cannot hold
-        exactly is an error.
+        The files get their names only when all are complete.
+
+        Args:
+            file_name: The path to write. Several files get numbers added to it.
+            num_files: The number of files to divide the rows among.
+            file_type: "mindrecord", "tfrecord" or "hdf5". By default it follows the name's
+                suffixes, and a name that says nothing is MindRecord.
+            compression_type: "GZIP" or "ZLIB", except for MindRecord. By default it follows the
+                name's suffixes.
+            overwrite: Whether files of those names may be replaced.
+
+        Raises:
+            FileExistsError: If a file is there already, and ``overwrite`` is False.
+            ValueError: If the dataset is empty or endless, or the format cannot hold a row exactly.
+
+        Example:
+            >>> import os
+            >>> paths = ml.NumpySlicesDataset({"n": range(6)}).save("rows.tfrecord", num_files=2)
+            >>> [os.path.basename(path) for path in paths]
+            ['rows-00000-of-00002.tfrecord', 'rows-00001-of-00002.tfrecord']
+            >>> len(ml.TFRecordDataset(paths))
+            6
         """
         target = Path(file_name).expanduser().absolute()
         count = checks.integer("num_files", num_files, 1, _MOST_FILES)

@@ -285,9 +285,20 @@ def _registered(name: Any, base: type, also: Mapping[str, Any] = {}) -> Any:
 
 
 def serialize(dataset: Pipeline, json_filepath: str | os.PathLike[str] = "") -> dict[str, Any]:
-    """The pipeline as a JSON-ready dict, which is also written to ``json_filepath`` if given.
+    """Return a pipeline as a JSON-ready dict, which ``deserialize`` builds it again from.
 
-    Your own functions and objects are written by name only.
+    It holds each operator's arguments, in-memory data included. Your own functions and objects are
+    written by name only.
+
+    Args:
+        dataset: The pipeline.
+        json_filepath: A file to write it to as well.
+
+    Example:
+        >>> batches = ml.NumpySlicesDataset({"n": range(3)}, shuffle=False).batch(2)
+        >>> saved = ml.serialize(batches, "pipeline.json")
+        >>> [n.tolist() for (n,) in ml.deserialize(json_filepath="pipeline.json")]
+        [[0, 1], [2]]
     """
     saved = {_VERSION_KEY: FORMAT_VERSION, **_Writer().dataset(_checked(dataset))}
     if json_filepath:
@@ -300,9 +311,24 @@ def deserialize(
     json_filepath: str | os.PathLike[str] | None = None,
     functions: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Build the dataset that we, or MindSpore 1.0 to 2.10, saved as a dict or a file.
+    """Build the dataset that ``serialize``, or MindSpore 1.0 to 2.10, saved as a dict or a file.
 
-    ``functions`` supplies, by name, the Python functions and objects that it refers to.
+    It builds only mploader's own classes, and imports nothing that the file names.
+
+    Args:
+        input_dict: The saved pipeline. Give either this or ``json_filepath``.
+        json_filepath: The file that holds it.
+        functions: The Python functions and objects that it refers to, by name.
+
+    Raises:
+        ValueError: If it is not a pipeline that this version reads, or a function is not supplied.
+
+    Example:
+        >>> def halve(n):
+        ...     return n / 2
+        >>> saved = ml.serialize(ml.NumpySlicesDataset({"n": [1, 2]}, shuffle=False).map(halve))
+        >>> [float(n) for (n,) in ml.deserialize(saved, functions={"halve": halve})]
+        [0.5, 1.0]
     """
     if (input_dict is None) == (json_filepath is None):
         raise ValueError("give either input_dict or json_filepath")
@@ -326,12 +352,31 @@ def deserialize(
 
 
 def show(dataset: Pipeline, indentation: int | None = 2) -> None:
-    """Print the pipeline's JSON. ``print(dataset)`` gives a shorter tree."""
+    """Print a pipeline's JSON. ``print(dataset)`` gives a shorter tree.
+
+    Args:
+        dataset: The pipeline.
+        indentation: The spaces for each level, or None to print one line.
+
+    Example:
+        >>> ml.show(ml.FakeImageDataset().take(5), indentation=None)  # doctest: +ELLIPSIS
+        {"mploader_format": 1, "op_type": "Take", "count": 5, "children": [{...}]}
+    """
     print(json.dumps(serialize(dataset), indent=indentation))
 
 
 def compare(pipeline1: Pipeline, pipeline2: Pipeline) -> bool:
-    """Whether two pipelines were built alike, from the very same functions and objects."""
+    """Return whether two pipelines were built alike, from the very same functions and objects.
+
+    Args:
+        pipeline1: One pipeline.
+        pipeline2: The other.
+
+    Example:
+        >>> rows = ml.NumpySlicesDataset({"n": range(4)})
+        >>> ml.compare(rows.batch(2), rows.batch(2)), ml.compare(rows.batch(2), rows.batch(3))
+        (True, False)
+    """
     first, second = _Writer(), _Writer()
     one, other = first.dataset(_checked(pipeline1)), second.dataset(_checked(pipeline2))
     same_text = json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)

@@ -20,12 +20,26 @@ class Sharding(Operators[Result]):
         seed: int = 0,
         padded_column: str | None = None,
     ) -> Result:
-        """This rank's share of the rows, which is all of them when there is one process.
+        """Keep this rank's share of the rows, which is all of them when there is one process.
 
-        The rank comes from ``torch.distributed``, torchrun, Open MPI or Slurm, unless it is given.
-        Rows that do not divide evenly are made up with the first rows ("pad"), left out ("drop"),
-        or given to the first ranks ("exact"). ``padded_column`` adds a column that is true for
-        the made-up rows. Every order before this follows ``seed``, and not ``config.set_seed``.
+        Args:
+            num_shards: The number of ranks. By default it and ``shard_id`` come from
+                ``torch.distributed``, torchrun, Open MPI or Slurm.
+            shard_id: The share to keep, from 0. Give it with ``num_shards``.
+            remainder: Rows that do not divide evenly are made up with the first rows ("pad"), left
+                out ("drop"), or given to the first ranks ("exact").
+            seed: Every order before this step follows it, and not ``config.set_seed``. It must be
+                the same on all ranks.
+            padded_column: The name of a column to add, which is true for the made-up rows.
+
+        Raises:
+            ValueError: If the dataset is sharded already and ``num_shards`` is not given, or
+                ``padded_column`` is given and nothing is padded.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(5)}, shuffle=False)
+            >>> [[int(n) for (n,) in rows.shard(2, rank)] for rank in range(2)]
+            [[0, 2, 4], [1, 3, 0]]
         """
         checks.shards(num_shards, shard_id)
         checks.choice("remainder", remainder, ("pad", "drop", "exact"))

@@ -54,19 +54,44 @@ class RootDataset(Dataset, Declared, abstract=True):
 
     @classmethod
     def from_path(cls, path: Path) -> Dataset | None:
-        """The dataset with default arguments, if the file or folder looks like this kind of data.
+        """Return a dataset with default arguments if ``path`` holds this kind of data, else None.
 
         The command line asks every source, in order of ``recognition_rank``.
+
+        Args:
+            path: The file or folder to look at.
         """
         return None
 
 
 class SourceDataset(RootDataset):
-    """The rows of a ``Source``, by default in a new random order for each epoch.
+    """A dataset of the rows of a ``Source``, by default in a new random order for each epoch.
 
-    ``num_shards`` and ``shard_id`` keep one rank's share, as ``DistributedSampler`` does, and
-    ``num_samples`` at most that many rows of it. ``sampler`` takes the place of all of those and
-    of ``shuffle``. ``column_names`` is needed only if the source has no ``columns``.
+    Args:
+        source: A ``Source``, or any object with its ``__len__`` and ``open``.
+        column_names: The names of the columns. It is needed only if the source has no ``columns``.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: Whether each epoch has a new random order. By default it has.
+        sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
+        num_shards: The number of ranks that divide the rows, as ``DistributedSampler`` does.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+
+    Raises:
+        TypeError: If ``source`` lacks ``__len__`` or ``open``.
+        ValueError: If ``sampler`` is given with ``shuffle`` or ``num_shards``.
+
+    Example:
+        >>> class Squares:
+        ...     def __len__(self):
+        ...         return 6
+        ...
+        ...     def open(self):
+        ...         return lambda rows: {"square": rows**2}
+        >>> odd = ml.SourceDataset(Squares(), "square", shuffle=False, num_shards=2, shard_id=1)
+        >>> [int(square) for (square,) in odd]
+        [1, 9, 25]
     """
 
     def __init__(

@@ -28,7 +28,20 @@ class Vocabularies(Pipeline):
         special_tokens: Sequence[str] | None = None,
         special_first: bool = True,
     ) -> Vocab:
-        """``text.Vocab.from_dataset`` for this dataset."""
+        """Return a ``text.Vocab`` of this dataset's tokens, by falling count and then by alphabet.
+
+        Args:
+            columns: The columns of tokens to count. By default all are counted.
+            freq_range: The least and the most times that a token may occur, each None for any.
+            top_k: The most tokens to keep, apart from the special ones.
+            special_tokens: Tokens to add, such as "<pad>" and "<unk>".
+            special_first: Whether those get the first ids. If not, they get the last.
+
+        Example:
+            >>> words = ml.NumpySlicesDataset({"word": ["to", "be", "or", "not", "to", "be"]})
+            >>> words.build_vocab(top_k=2, special_tokens=["<unk>"]).vocab()
+            {'<unk>': 0, 'be': 1, 'to': 2}
+        """
         return Vocab.from_dataset(self, columns, freq_range, top_k, special_tokens, special_first)
 
     def build_sentencepiece_vocab(
@@ -39,6 +52,20 @@ class Vocabularies(Pipeline):
         model_type: SentencePieceModel | str = SentencePieceModel.UNIGRAM,
         params: Mapping[str, Any] | None = None,
     ) -> SentencePieceVocab:
-        """``text.SentencePieceVocab.from_dataset`` for this dataset."""
+        """Train a SentencePiece model on this dataset, and return a ``text.SentencePieceVocab``.
+
+        Args:
+            columns: The columns of sentences to train on, or None for all.
+            vocab_size: The number of pieces.
+            character_coverage: The share of the text's characters that the pieces must cover.
+            model_type: A ``text.SentencePieceModel``, or its name.
+            params: More options for SentencePiece's trainer, by name.
+
+        Example:
+            >>> lines = ml.NumpySlicesDataset({"line": ["a cat", "a hat"]})
+            >>> vocab = lines.build_sentencepiece_vocab("line", 8, model_type="char")
+            >>> text.SentencePieceTokenizer(vocab, "string")("hat").tolist()[1:]
+            ['h', 'a', 't']
+        """
         training = vocab_size, character_coverage, model_type, params
         return SentencePieceVocab.from_dataset(self, columns, *training)

@@ -12,10 +12,24 @@ _MOST_LOGGED, _LOGGED_EVERY = 100, 1000
 
 
 class BadSample(NamedTuple):
-    """A sample that was "replaced" or "skipped", this many ``times``, and the last ``cause``.
+    """One sample that could not be read, decoded or transformed, and was replaced or skipped.
 
-    ``record`` names it as an error would. ``index`` is its row in the source, its key in a torch
-    dataset, or its place in a stream. ``file`` and ``step`` are None where they are not known.
+    Args:
+        file: The path of its file, or None where that is not known.
+        record: The sample as an error would name it.
+        index: Its row in the source, its key in a torch dataset, or its place in a stream.
+        step: The pipeline's step that failed, or None where that is not known.
+        cause: The type and the message of its last exception.
+        action: "replaced" or "skipped".
+        times: How often that was done.
+
+    Example:
+        >>> ml.config.set_error_samples_mode("skip")
+        >>> numbers = ml.NumpySlicesDataset({"n": ["1", "two", "3"]}).map(int)
+        >>> epoch = list(numbers)
+        >>> (bad,) = numbers.bad_samples()
+        >>> bad.index, bad.action, bad.cause.partition(":")[0]
+        (1, 'skipped', 'ValueError')
     """
 
     file: str | None
@@ -34,7 +48,18 @@ class BadSample(NamedTuple):
 
 
 class BadSamples(tuple[BadSample, ...]):
-    """Each bad sample once, in the order met. ``total`` counts every time that one was met."""
+    """A tuple with a ``BadSample`` for each bad sample, once and in the order met.
+
+    Attributes:
+        total: Every time that one was met. It counts on past the 100,000 that are listed.
+
+    Example:
+        >>> ml.config.set_error_samples_mode("skip")
+        >>> numbers = ml.NumpySlicesDataset({"n": ["1", "two", "3"]}).map(int)
+        >>> epochs = list(numbers), list(numbers)
+        >>> len(numbers.bad_samples()), numbers.bad_samples().total
+        (1, 2)
+    """
 
     total = 0
 
@@ -75,5 +100,13 @@ _everything = Log()
 
 
 def bad_samples() -> BadSamples:
-    """What every pipeline and ``DataLoader`` in this process has replaced or skipped so far."""
+    """Return what every pipeline and ``DataLoader`` in this process has replaced or skipped.
+
+    Example:
+        >>> ml.config.set_error_samples_mode("skip")
+        >>> before = ml.bad_samples().total
+        >>> epoch = list(ml.NumpySlicesDataset({"n": ["1", "two", "3"]}).map(int))
+        >>> ml.bad_samples().total - before
+        1
+    """
     return _everything.samples()

@@ -30,18 +30,28 @@ _ROWS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class BatchInfo:
-    """Which batch a callable ``batch_size`` or a ``per_batch_map`` is being called for."""
+    """Which batch a callable ``batch_size`` or a ``per_batch_map`` is being called for.
+
+    Args:
+        epoch: The epoch's number, from 0.
+        batch: The batch's number within its epoch, from 0.
+
+    Example:
+        >>> rows = ml.NumpySlicesDataset({"n": range(6)}, shuffle=False)
+        >>> [n.tolist() for (n,) in rows.batch(lambda info: info.get_batch_num() + 1)]
+        [[0], [1, 2], [3, 4, 5]]
+    """
 
     epoch: int
     batch: int
 
     def get_epoch_num(self) -> int:
-        """The epoch's number, from 0."""
+        """Return the epoch's number, from 0."""
         watching.note_draw("a function that calls get_epoch_num()")  # a cache would freeze it too
         return self.epoch
 
     def get_batch_num(self) -> int:
-        """The batch's number within its epoch, from 0."""
+        """Return the batch's number within its epoch, from 0."""
         return self.batch
 
 

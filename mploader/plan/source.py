@@ -22,7 +22,30 @@ Reader = Callable[[np.ndarray], Mapping[str, Column]]
 
 
 class Source(ABC):
-    """Rows that can be read by number. It holds paths and never handles, so it can be pickled."""
+    """The base of your own sources: rows that can be read by number, for ``SourceDataset``.
+
+    A subclass defines ``columns``, ``__len__`` and ``open``. It holds paths and never handles, so
+    that it survives a fork and can be pickled.
+
+    Attributes:
+        columns: The names of the columns, in order.
+        changes_between_epochs: Whether it shows data that the program may change between loops.
+        rows_at_once: More than 1 if reading that many rows takes about as long as reading one.
+
+    Example:
+        >>> class NpySource(ml.Source):
+        ...     columns = ("data",)
+        ...
+        ...     def __len__(self):
+        ...         return len(np.load("rows.npy", mmap_mode="r"))
+        ...
+        ...     def open(self):
+        ...         data = np.load("rows.npy", mmap_mode="r")
+        ...         return lambda rows: {"data": data[rows]}
+        >>> np.save("rows.npy", np.zeros((10, 3)))
+        >>> [data.shape for (data,) in ml.SourceDataset(NpySource()).batch(4)]
+        [(4, 3), (4, 3), (2, 3)]
+    """
 
     columns: tuple[str, ...]
     changes_between_epochs = False  # true if it shows the user's own mutable data
@@ -33,18 +56,27 @@ class Source(ABC):
 
     @abstractmethod
     def open(self) -> Reader:
-        """Return this process's reader: row numbers in, a column for each name out.
+        """Open the files, and return this process's reader: a function of row numbers.
 
-        The numbers are an int64 array, not empty, in range, in any order, and may repeat.
-        A column is a new array whose first axis is the row, or a list of new arrays or strings.
+        The numbers are an int64 array that is not empty. They are in range, in any order, and may
+        repeat. The reader returns a dict with a column for each name. A column is a new array whose
+        first axis is the row, or a list of new arrays or strings.
         """
 
     def locate(self, row: int) -> str:
-        """How an error names a row: by file and record, where there are such."""
+        """Return how an error names a row: by file and record, where there are such.
+
+        Args:
+            row: The row's number, from 0.
+        """
         return f"row {row} of {type(self).__name__}"
 
     def file_at(self, row: int) -> str | None:
-        """The path of the file that holds a row, for the list of bad samples."""
+        """Return the path of the file that holds a row, or None, for the list of bad samples.
+
+        Args:
+            row: The row's number, from 0.
+        """
         return None
 
     def file_sizes(self) -> Iterable[tuple[str, int | None]]:
@@ -55,7 +87,11 @@ class Source(ABC):
         return ()
 
     def labels(self, column: str) -> np.ndarray | None:
-        """Every row's class, for ``PKSampler``, if that is quicker than reading the rows."""
+        """Return every row's class for ``PKSampler``, or None if reading the rows is as quick.
+
+        Args:
+            column: The name of the column that holds the classes.
+        """
         return None
 
 

@@ -12,7 +12,20 @@ from mploader.profiling.watching import Watched, Watcher
 
 
 class Recording:
-    """Stage times, from ``start`` to ``stop`` or within a ``with`` block. One runs at a time."""
+    """The times of each stage of loading, which ``profiling.record()`` returns.
+
+    It records from ``start`` to ``stop``, or within a ``with`` block. One runs at a time.
+
+    Args:
+        watcher: What notices the program's loaders, for ``stats``. ``record()`` supplies it.
+
+    Example:
+        >>> recording = ml.profiling.record().start()
+        >>> epoch = list(ml.NumpySlicesDataset({"n": range(8)}).batch(2))
+        >>> recording.stop()
+        >>> [figures["batches"] for figures in recording.stats()]
+        [4]
+    """
 
     def __init__(self, watcher: Watcher | None = None) -> None:
         self._watcher = watcher
@@ -20,7 +33,11 @@ class Recording:
         self._origins: dict[int, Any] = {}
 
     def start(self) -> Self:
-        """Put the probes in place. Epochs that begin from now on are timed."""
+        """Start recording, and return this object. Epochs that begin from now on are timed.
+
+        Raises:
+            RuntimeError: If a recording is running already.
+        """
         from mploader import config
         from mploader.profiling import probes
 
@@ -38,7 +55,7 @@ class Recording:
         return self
 
     def stop(self) -> None:
-        """Take the probes out again. The figures remain."""
+        """Stop recording. The figures remain."""
         from mploader import config
         from mploader.profiling import probes
 
@@ -59,18 +76,34 @@ class Recording:
         self.stop()
 
     def stats(self) -> list[dict[str, Any]]:
-        """The figures of each loader that has given a batch, over all its recorded epochs."""
+        """Return a dict of figures for each loader that has given a batch, over its epochs here.
+
+        Each has the keys of an iterator's ``stats()``, the loader's name as ``loader``, and its
+        ``stages``, ``workers``, ``slowest_samples``, ``bottleneck`` and ``advice``.
+        """
         watched = self._watcher.loaders if self._watcher else []
         return [self._stats_of(entry) for entry in watched if entry.waits.began]
 
     def records(self, loader: int = 0) -> list[Record]:
-        """Each task of the loader of that number, with its time in each stage."""
+        """Return each task of one loader, with its worker and its time in each stage.
+
+        Args:
+            loader: The loader's number, from 1, in the order that the loaders were first used. With
+                0 it gives the tasks that belong to none of them.
+        """
         return [r for r in self._log.records() if r.loader == loader] if self._log else []
 
     def explain(
         self, waits: tracing.Waits, figures: dict[str, Any], loader: Any, number: int = 0
     ) -> dict[str, Any]:
-        """The stages, workers, slowest samples, bottleneck and advice behind ``figures``."""
+        """Return the stages, workers, slowest samples, bottleneck and advice behind some figures.
+
+        Args:
+            waits: The times that the loop spent waiting for batches.
+            figures: The summary of those waits.
+            loader: The loader or the pipeline, whose settings the advice refers to.
+            number: The number that its tasks were recorded under.
+        """
         found = analysis.analyse(self.records(number), waits, self._origins.get(number, str))
         return found | diagnosis.diagnose(figures | found, waits, loader)
 
@@ -86,5 +119,19 @@ class Recording:
 
 
 def record() -> Recording:
-    """For a ``with`` block. Epochs that begin in it are timed by stage, for ``stats()``."""
+    """Return a ``Recording`` for a ``with`` block, which times the epochs that begin in it.
+
+    Its ``stats()``, and those of the iterators, then say which stage keeps a loop waiting.
+
+    Example:
+        >>> import time
+        >>> def sharpen(image):
+        ...     time.sleep(0.01)
+        ...     return image
+        >>> with ml.profiling.record() as recording:
+        ...     epoch = list(ml.NumpySlicesDataset(np.zeros((8, 4))).map(sharpen).batch(2))
+        >>> (figures,) = recording.stats()
+        >>> figures["batches"], "sharpen" in [stage["name"] for stage in figures["stages"]]
+        (4, True)
+    """
     return Recording(Watcher())

@@ -156,12 +156,21 @@ class _CifarDataset(SourceDataset):
 
     @classmethod
     def examples(cls, usage: str) -> list[str]:
-        """How the names of the files for this ``usage`` begin."""
+        """Return how the names of the files begin.
+
+        Args:
+            usage: "train", "test" or "all".
+        """
         return [stem for kind, stem in cls.stems.items() if usage in (kind, "all")]
 
     @classmethod
     def find(cls, root: Path, usage: str = "all") -> list[Path]:
-        """The files in ``root``, or in a download unpacked there, sorted by name."""
+        """Return the data files in a folder, or in a download unpacked there, sorted by name.
+
+        Args:
+            root: The folder.
+            usage: "train", "test" or "all".
+        """
         stems = "|".join(cls.examples(usage))
         binary = re.compile(rf"[^.].*({stems}).*\.bin|({stems}).*\.bin", re.IGNORECASE)
         pickled = re.compile(rf"({stems})(_\d+)?", re.IGNORECASE)
@@ -182,9 +191,30 @@ class _CifarDataset(SourceDataset):
 
 
 class Cifar10Dataset(_CifarDataset):
-    """Columns ``image`` (uint8, 32 x 32 x 3) and ``label`` (uint32).
+    """CIFAR-10, with the columns ``image`` (uint8, 32 x 32 x 3) and ``label`` (uint32).
 
-    ``usage`` is "train", "test" or "all". For the other arguments see ``SourceDataset``.
+    Args:
+        dataset_dir: A folder of the binary files or of torchvision's pickles, or the folder that
+            either was unpacked in.
+        usage: "train", "test" or "all", which is the default. Files are read in name order.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: Whether each epoch has a new random order. By default it has.
+        sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+
+    Raises:
+        FileNotFoundError: If the folder has no files for ``usage``.
+
+    Example:
+        >>> records = np.zeros((2, 1 + 3072), np.uint8)  # a label, and then the pixels
+        >>> records[:, 0] = 3, 8
+        >>> records.tofile("data_batch_1.bin")
+        >>> train = ml.Cifar10Dataset(".", "train", shuffle=False)
+        >>> [(image.shape, int(label)) for image, label in train]
+        [((32, 32, 3), 3), ((32, 32, 3), 8)]
     """
 
     label_names = ("label",)
@@ -193,7 +223,33 @@ class Cifar10Dataset(_CifarDataset):
 
 
 class Cifar100Dataset(_CifarDataset):
-    """As ``Cifar10Dataset``, with the columns ``image``, ``coarse_label`` and ``fine_label``."""
+    """CIFAR-100, with the columns ``image``, ``coarse_label`` and ``fine_label``.
+
+    An image is uint8, 32 x 32 x 3, and the labels are uint32.
+
+    Args:
+        dataset_dir: A folder of the binary files or of torchvision's pickles, or the folder that
+            either was unpacked in.
+        usage: "train", "test" or "all", which is the default. Files are read in name order.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: Whether each epoch has a new random order. By default it has.
+        sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+
+    Raises:
+        FileNotFoundError: If the folder has no files for ``usage``.
+
+    Example:
+        >>> records = np.zeros((1, 2 + 3072), np.uint8)  # two labels, and then the pixels
+        >>> records[0, :2] = 11, 19
+        >>> records.tofile("train.bin")
+        >>> ((image, coarse, fine),) = ml.Cifar100Dataset(".", "train")
+        >>> image.shape, int(coarse), int(fine)
+        ((32, 32, 3), 11, 19)
+    """
 
     recognition_rank = 1  # other data is called train.bin too
     label_names = ("coarse_label", "fine_label")

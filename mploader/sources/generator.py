@@ -100,15 +100,41 @@ def _is_indexable(source: object) -> bool:
 
 
 class GeneratorDataset(RootDataset):
-    """Rows from a Python object: a tuple or list with a value for each column, or a single value.
+    """Rows from a Python object, such as a torch dataset or a generator function.
 
-    An object with ``__getitem__`` and ``__len__`` is read by all the workers, and takes the
-    arguments of ``SourceDataset``. A generator function, a generator or any other iterable is
-    read once an epoch, in order, in this process, and cannot be sampled or sharded here.
-    ``column_types`` are checked, and nothing is cast. A ``schema`` can give both names and types.
+    A row is a tuple or list with a value for each column, or a single value. An object with
+    ``__getitem__`` and ``__len__`` is read by all the workers, in any order. A generator function,
+    a generator or any other iterable is read once an epoch, in order, in this process, and cannot
+    be sampled or sharded here: add ``shuffle(buffer_size)`` or ``shard()``.
 
-    ``batch_sampler`` lists each batch's row numbers, in place of every other choice of order.
-    ``collate_fn`` then gets a list of rows for each column, and returns a batch of each.
+    Args:
+        source: The indexable object, generator function or iterable.
+        column_names: The names of the columns. With ``schema``, they choose among its columns.
+        column_types: A dtype for each column. They are checked, and nothing is cast.
+        schema: A ``Schema`` or its JSON file, which gives both the names and the types.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: Whether each epoch has a new random order. By default an indexable source has.
+        sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+        python_multiprocessing: False runs your code in this process, and not in the workers.
+        max_rowsize: Not needed, since shared memory is sized to fit. A size gives a warning.
+        batch_sampler: An iterable of each batch's row numbers, in place of every other choice of
+            order. The dataset then gives batches.
+        collate_fn: With ``batch_sampler``, a function that gets a list of rows for each column, and
+            returns a batch of each.
+
+    Raises:
+        ValueError: If there are no names, or an order is asked of a source that is not indexable.
+
+    Example:
+        >>> def squares():
+        ...     for n in range(3):
+        ...         yield n, n * n
+        >>> [(int(n), int(square)) for n, square in ml.GeneratorDataset(squares, ["n", "square"])]
+        [(0, 0), (1, 1), (2, 4)]
     """
 
     def __init__(
@@ -187,7 +213,20 @@ class GeneratorDataset(RootDataset):
         self._lists, self._batch_size = Replay(lists) if is_one_shot(lists) else lists, -1
 
     def set_dataset_size(self, size: int) -> None:
-        """State how many rows an iterable gives, so that they need not be counted."""
+        """State how many rows an iterable gives, so that they need not be counted.
+
+        Args:
+            size: The rows in one epoch.
+
+        Raises:
+            ValueError: If the source is indexable, and so has a length of its own.
+
+        Example:
+            >>> rows = ml.GeneratorDataset(lambda: iter(range(1000)), "n")
+            >>> rows.set_dataset_size(1000)
+            >>> len(rows.batch(100))
+            10
+        """
         if _is_indexable(self.source):
             raise ValueError("this source has a length; use num_samples to keep fewer of its rows")
         self._stated_size = checks.integer("size", size)

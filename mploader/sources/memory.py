@@ -116,10 +116,29 @@ def _unpacked(column: Column) -> Any:
 
 
 class NumpySlicesDataset(SourceDataset):
-    """Slices arrays or lists along their first axis. Arrays are not copied, and lists are.
+    """Rows from arrays or lists in memory, sliced along their first axis.
 
-    ``data`` is one column, a tuple of columns (named ``column_0``, ... by default), or a dict
-    of them. For the other arguments see ``SourceDataset``.
+    Arrays are not copied, so each loop sees them as they are then. Lists are copied now.
+
+    Args:
+        data: One column, a tuple of columns, or a dict of them by name.
+        column_names: The names of the columns. By default they are the dict's keys, or
+            ``column_0``, ``column_1`` and so on.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: Whether each epoch has a new random order. By default it has.
+        sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+
+    Raises:
+        ValueError: If the columns differ in length, or there is not one name for each.
+
+    Example:
+        >>> rows = ml.NumpySlicesDataset({"x": [[1, 2], [3, 4]], "y": [0, 1]}, shuffle=False)
+        >>> [(x.tolist(), int(y)) for x, y in rows]
+        [([1, 2], 0), ([3, 4], 1)]
     """
 
     def __init__(
@@ -155,7 +174,19 @@ class NumpySlicesDataset(SourceDataset):
 
 
 class PaddedDataset(SourceDataset):
-    """The rows ``padded_samples``, each a dict, in order: filler to concat to another dataset."""
+    """A few rows in a fixed order, as filler to ``concat`` to another dataset before sharding.
+
+    Args:
+        padded_samples: The rows, each a dict of values by column name.
+
+    Raises:
+        ValueError: If there are no rows, or their keys differ.
+
+    Example:
+        >>> rows = ml.NumpySlicesDataset({"n": [1, 2, 3]}, shuffle=False)
+        >>> [int(n) for (n,) in rows + ml.PaddedDataset([{"n": -1}])]
+        [1, 2, 3, -1]
+    """
 
     def __init__(self, padded_samples: Sequence[Mapping[str, Any]]) -> None:
         if not padded_samples or not all(isinstance(row, Mapping) for row in padded_samples):

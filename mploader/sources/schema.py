@@ -26,7 +26,26 @@ class Field:
 
 
 class Schema(Declared):
-    """Starts empty, or from MindSpore's schema JSON: a file, or its content as a dict."""
+    """The names, dtypes and shapes of a dataset's columns, as ``TFRecordDataset`` takes them.
+
+    Args:
+        schema_file: MindSpore's schema JSON, as a file or as its content in a dict. Without it, the
+            schema starts empty.
+
+    Attributes:
+        fields: The columns, each with a ``name``, a ``dtype`` and a ``shape``.
+        num_rows: The file's ``numRows``, or None.
+
+    Raises:
+        ValueError: If the file or the dict is not a usable schema.
+        TypeError: If a type in the dict is not a dtype.
+
+    Example:
+        >>> schema = ml.Schema({"columns": {"label": {"type": "int32", "shape": []}}})
+        >>> schema.add_column("image", "uint8", [28, 28])
+        >>> ml.RandomDataset(4, schema).output_shapes()
+        [[], [28, 28]]
+    """
 
     def __init__(self, schema_file: PathLike | Mapping[str, Any] | None = None) -> None:
         self.fields: list[Field] = []
@@ -42,14 +61,34 @@ class Schema(Declared):
 
     @classmethod
     def of(cls, given: Any) -> Schema:
-        """``given`` if it is a schema, or else the schema that it describes."""
+        """Return ``given`` if it is a schema, or else the schema that it describes.
+
+        Args:
+            given: A ``Schema``, a schema file, or such a file's content as a dict.
+        """
         return given if isinstance(given, Schema) else cls(given)
 
     def arguments(self) -> dict[str, Any]:
         return {"schema_file": json.loads(self.to_json())}
 
     def add_column(self, name: str, de_type: DTypeLike, shape: Sequence[int] | None = None) -> None:
-        """Without ``shape`` the column is a vector of any length. ``[]`` is a scalar."""
+        """Add a column after the others.
+
+        Args:
+            name: The column's name.
+            de_type: Its dtype: a kind of number, bool, "string" for UTF-8 text or "S" for bytes.
+            shape: Its shape, which may hold one -1 for a size that the data decides. ``[]`` is a
+                scalar, and None is a vector of any length.
+
+        Raises:
+            ValueError: If the name is taken, the dtype is of another kind, or -1 occurs twice.
+
+        Example:
+            >>> schema = ml.Schema()
+            >>> schema.add_column("boxes", "float32", [-1, 4])
+            >>> schema.fields
+            [Field(name='boxes', dtype=dtype('float32'), shape=(-1, 4))]
+        """
         checks.names("the schema", [*(field.name for field in self.fields), name])
         dtype = checks.dtype(f"the type of column {name!r}", de_type)
         checks.choice(f"the kind of {dtype}, the type of column {name!r},", dtype.kind, "biufSU")
@@ -59,7 +98,15 @@ class Schema(Declared):
         self.fields.append(Field(name, dtype, tuple(sizes)))
 
     def parse_columns(self, columns: Any) -> None:
-        """Replace the columns: a list of objects with a "name", or an object keyed by name."""
+        """Replace the columns with those that a schema file describes.
+
+        Args:
+            columns: A list of dicts that each have a "name", or a dict of them by name, which is
+                sorted. Each has a "type", and may have a "shape" or a "rank" of 0.
+
+        Raises:
+            ValueError: If a column lacks a name or a type.
+        """
         if isinstance(columns, Mapping):
             named = [(name, columns[name]) for name in sorted(columns)]
         elif isinstance(columns, list):
@@ -74,14 +121,21 @@ class Schema(Declared):
             self.add_column(name, str(entry["type"]).lower(), entry.get("shape", scalar))
 
     def from_json(self, json_obj: Mapping[str, Any]) -> None:
-        """Take the columns and the number of rows from a parsed schema file."""
+        """Take the columns and the number of rows from a parsed schema file.
+
+        Args:
+            json_obj: A dict with the key "columns", and perhaps "numRows".
+
+        Raises:
+            ValueError: If it has no "columns", or one of them lacks a name or a type.
+        """
         if not isinstance(json_obj, Mapping) or "columns" not in json_obj:
             raise ValueError("a schema must be an object with the key 'columns'")
         self.parse_columns(json_obj["columns"])
         self.num_rows = checks.optional_integer("numRows", json_obj.get("numRows")) or None
 
     def to_json(self) -> str:
-        """The text of a schema file."""
+        """Return the text of a schema file that describes these columns."""
         columns = [
             {
                 "name": field.name,
@@ -95,7 +149,14 @@ class Schema(Declared):
         return json.dumps({"columns": columns, **rows}, indent=2)
 
     def select(self, columns_list: checks.Names | None) -> list[Field]:
-        """The fields of these names in this order, or for None all."""
+        """Return some of the fields.
+
+        Args:
+            columns_list: Their names, in the order wanted, or None for all.
+
+        Raises:
+            ValueError: If a name is not a column's.
+        """
         fields = {field.name: field for field in self.fields}
         return [
             fields[n] for n in checks.columns("columns_list", columns_list or [*fields], [*fields])

@@ -61,10 +61,27 @@ def _values(field: Field, rows: np.ndarray, seed: int) -> np.ndarray:
 
 
 class RandomDataset(SourceDataset):
-    """``total_rows`` rows (by default the schema's number, or 1,024) of random values.
+    """Rows of random values with the columns of a schema, for trying a pipeline without data.
 
-    Integers cover their whole range, and floats [0, 1). The values follow the seed that is set
-    when the dataset is built. Without a schema there is one float32 vector, ``c0``.
+    Integers cover their whole range, and floats [0, 1). The values follow the seed that is set when
+    the dataset is built.
+
+    Args:
+        total_rows: The number of rows. By default it is the schema's number, or else 1,024.
+        schema: A ``Schema`` or its JSON file. Without one there is one float32 vector, ``c0``.
+        columns_list: The schema's columns to give, in this order. By default all are given.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: Whether each epoch has a new random order. By default it has.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+
+    Example:
+        >>> schema = ml.Schema()
+        >>> schema.add_column("image", "uint8", [8, 8])
+        >>> [image.shape for (image,) in ml.RandomDataset(6, schema).batch(4)]
+        [(4, 8, 8), (2, 8, 8)]
     """
 
     def __init__(

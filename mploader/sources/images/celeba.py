@@ -129,10 +129,39 @@ class _Attributes:
 
 
 class CelebADataset(ImageDataset):
-    """Columns ``image`` and ``attr`` (uint32: 40 of 0 or 1), which ``attribute_names`` names.
+    r"""CelebA's faces, with the columns ``image`` and ``attr`` (uint32: 40 values of 0 or 1).
 
-    ``usage`` is "train", "valid", "test" or "all". For the other arguments see
-    ``ImageFolderDataset``.
+    Args:
+        dataset_dir: The folder of the original download, or of Kaggle's CSV files.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: Whether each epoch has a new random order. By default it has.
+        usage: "train", "valid", "test" or "all".
+        sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
+        decode: Whether images are decoded to RGB. If not, each is its file's bytes.
+        extensions: Only images with these endings are read, in any letter case. By default all are.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+        decrypt: A function that takes an image's path and returns its bytes.
+        encoding: The encoding of the lists of attributes and partitions.
+
+    Attributes:
+        attribute_names: The name of each value in ``attr``.
+
+    Raises:
+        FileNotFoundError: If the list of attributes is missing, or the partitions that a ``usage``
+            needs.
+        ValueError: If a list cannot be read, or no image is chosen.
+
+    Example:
+        >>> from PIL import Image
+        >>> Image.new("RGB", (6, 4)).save("000001.jpg")
+        >>> with open("list_attr_celeba.txt", "w") as file:
+        ...     print("1", "Bald Smiling", "000001.jpg -1 1", sep="\n", file=file)
+        >>> faces = ml.CelebADataset(".")
+        >>> list(faces.attribute_names), [attr.tolist() for image, attr in faces]
+        (['Bald', 'Smiling'], [[0, 1]])
     """
 
     def __init__(

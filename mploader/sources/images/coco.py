@@ -212,16 +212,48 @@ class Annotations:
 
 
 class CocoDataset(ImageDataset):
-    """The column ``image``, and then for each ``task``, with a row for each of n annotations:
+    """Images with annotations in COCO's format.
+
+    The first column is ``image``. The others depend on ``task``, and have a row for each of the
+    image's n annotations:
 
     * "Detection": ``bbox`` (float32, n x 4: x, y, width, height), ``category_id`` and ``iscrowd``
-      (uint32, n x 1); "Panoptic" adds ``area``.
+      (uint32, n x 1). "Panoptic" adds ``area``.
     * "Stuff": ``segmentation`` (float32: each polygon or list of run lengths, padded with -1) and
       ``iscrowd``.
     * "Keypoint": ``keypoints`` (float32) and ``num_keypoints``.
     * "Captioning": ``captions`` (n x 1).
 
-    ``extra_metadata`` adds ``_meta-filename``. For the other arguments see ``ImageFolderDataset``.
+    Args:
+        dataset_dir: The folder of the images.
+        annotation_file: The JSON file of the annotations.
+        task: "Detection", "Panoptic", "Stuff", "Keypoint" or "Captioning".
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: Whether each epoch has a new random order. By default it has.
+        decode: Whether images are decoded to RGB. If not, each is its file's bytes.
+        sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+        extra_metadata: Whether to add ``_meta-filename``, the image's name without its ending.
+        decrypt: A function that takes an image's path and returns its bytes.
+        encoding: The encoding of the annotation file, if it is not UTF-8, UTF-16 or UTF-32.
+
+    Raises:
+        ValueError: If the annotations cannot be read, or lack what ``task`` needs.
+
+    Example:
+        >>> import json
+        >>> from PIL import Image
+        >>> Image.new("RGB", (8, 8)).save("a.jpg")
+        >>> box = {"id": 1, "image_id": 1, "category_id": 5, "bbox": [1, 2, 3, 4], "iscrowd": 0}
+        >>> images, kinds = [{"id": 1, "file_name": "a.jpg"}], [{"id": 5, "name": "cat"}]
+        >>> with open("boxes.json", "w") as file:
+        ...     json.dump({"images": images, "annotations": [box], "categories": kinds}, file)
+        >>> ((image, bbox, category_id, iscrowd),) = ml.CocoDataset(".", "boxes.json")
+        >>> bbox.tolist(), category_id.tolist()
+        ([[1.0, 2.0, 3.0, 4.0]], [[5]])
     """
 
     recognition_rank = -1  # other sources read JSON too
@@ -257,7 +289,11 @@ class CocoDataset(ImageDataset):
 
     @classmethod
     def from_path(cls, path: Path) -> CocoDataset | None:
-        """``path`` is an annotation file with its images nearby, or a folder that has one."""
+        """Return the dataset of an annotation file that has its images nearby, or else None.
+
+        Args:
+            path: The annotation file, or a folder that has one.
+        """
         files = [*path.glob("*.json"), *path.glob("[aA]nnotations/*.json")] or [path]
         files.sort(key=lambda f: ("instances" not in f.name, "train" not in f.name, f.name))
         for file in files[:8]:

@@ -31,9 +31,24 @@ class _FakeImages(RandomSource):
 
 
 class FakeImageDataset(SourceDataset):
-    """Columns ``image`` (uint8 noise of ``image_size``) and ``label`` (uint32).
+    """Images of noise, with the columns ``image`` (uint8) and ``label`` (uint32).
 
-    The rows follow ``base_seed`` alone. For the other arguments see ``SourceDataset``.
+    Args:
+        num_images: The number of rows.
+        image_size: The shape of each image: height, width and channels.
+        num_classes: Labels are drawn from 0 to one less than this.
+        base_seed: The pixels and the labels follow this seed alone.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: Whether each epoch has a new random order. By default it has.
+        sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+
+    Example:
+        >>> ml.FakeImageDataset(8, (16, 16, 3)).batch(4).output_shapes()
+        [[4, 16, 16, 3], [4]]
     """
 
     def __init__(

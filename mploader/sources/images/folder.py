@@ -73,12 +73,40 @@ def _first_split(root: Path, names: Sequence[str]) -> str | None:
 
 
 class ImageFolderDataset(ImageDataset):
-    """Columns ``image`` (the file's bytes, or RGB with ``decode``) and ``label`` (int32).
+    """Images in a folder for each class, with the columns ``image`` and ``label`` (int32).
 
-    Each folder in ``dataset_dir`` is a class, numbered by sorted name, with the images at any depth
-    in it. ``class_indexing`` gives other numbers, and leaves out the folders that it does not name.
-    ``extensions``, in any letter case, replaces the usual ones of images. ``decrypt`` takes a path
-    and returns its bytes. For the other arguments see ``SourceDataset``.
+    Args:
+        dataset_dir: Each folder in it is a class, with the images at any depth. The classes are
+            numbered by sorted name.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: Whether each epoch has a new random order. By default it has.
+        sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
+        extensions: The endings of the files to read, in any letter case, in place of the usual ones
+            of images.
+        class_indexing: The label for each folder's name. Folders that it does not name are left
+            out.
+        decode: Whether images are decoded to RGB. If not, each is its file's bytes.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+        decrypt: A function that takes an image's path and returns its bytes.
+
+    Raises:
+        FileNotFoundError: If there are no folders, or no images in them.
+        ValueError: If the folders are splits, such as ``train`` and ``val``, and not classes.
+
+    Example:
+        >>> import os
+        >>> from PIL import Image
+        >>> for name in ("cat", "dog"):
+        ...     os.makedirs(f"pets/{name}")
+        ...     Image.new("RGB", (6, 4)).save(f"pets/{name}/1.png")
+        >>> pets = ml.ImageFolderDataset("pets", shuffle=False, decode=True)
+        >>> [(image.shape, int(label)) for image, label in pets]
+        [((4, 6, 3), 0), ((4, 6, 3), 1)]
+        >>> pets.get_class_indexing()
+        {'cat': 0, 'dog': 1}
     """
 
     recognition_rank = 9

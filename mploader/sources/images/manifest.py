@@ -132,11 +132,41 @@ def _files(manifest: Path, sources: list[str]) -> Files:
 
 
 class ManifestDataset(ImageDataset):
-    """Columns ``image`` and ``label`` (int32: a scalar, or a vector unless there is just one).
+    """The images that a manifest lists, with the columns ``image`` and ``label``.
 
-    A line is like ``{"source": "a.jpg", "usage": "train", "annotation": [{"name": "cat"}]}``.
-    Classes are numbered by sorted name over the whole file, so that every ``usage`` agrees.
-    For the other arguments see ``ImageFolderDataset``.
+    A line is like ``{"source": "a.jpg", "usage": "train", "annotation": [{"name": "cat"}]}``. A
+    label is int32: a scalar if the image has just one class, and otherwise a vector. Classes are
+    numbered by sorted name over the whole file, so that every ``usage`` agrees.
+
+    Args:
+        dataset_file: The manifest. Its relative paths start from the current folder, its own or the
+            one above it: the first that has its first image.
+        usage: Only lines of this usage are read. A line without one is for "train".
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: Whether each epoch has a new random order. By default it has.
+        sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
+        class_indexing: The label for each class name. Other classes are left out, along with the
+            images that have only those.
+        decode: Whether images are decoded to RGB. If not, each is its file's bytes.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+        encoding: The encoding of the manifest.
+
+    Raises:
+        ValueError: If a line cannot be read, or no image has this ``usage``.
+
+    Example:
+        >>> import json
+        >>> from PIL import Image
+        >>> with open("pets.manifest", "w") as file:
+        ...     for name, usage in [("cat", "train"), ("dog", "eval")]:
+        ...         Image.new("RGB", (6, 4)).save(f"{name}.png")
+        ...         line = {"source": f"{name}.png", "usage": usage, "annotation": [{"name": name}]}
+        ...         print(json.dumps(line), file=file)
+        >>> [int(label) for image, label in ml.ManifestDataset("pets.manifest", "eval")]
+        [1]
     """
 
     recognition_rank = -1  # it is JSON Lines too

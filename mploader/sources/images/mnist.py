@@ -102,10 +102,32 @@ class MnistSource(FileSource):
 
 
 class MnistDataset(SourceDataset):
-    """Columns ``image`` (uint8, 28 x 28 x 1) and ``label`` (uint32).
+    """MNIST's digits, with the columns ``image`` (uint8, 28 x 28 x 1) and ``label`` (uint32).
 
-    ``usage`` is "train", "test" or "all", which starts with the test rows. The files may be
-    gzipped. For the other arguments see ``SourceDataset``.
+    Args:
+        dataset_dir: A folder of IDX files, which may be gzipped, or the one that torchvision
+            downloaded them to.
+        usage: "train", "test" or "all", which is the default and starts with the test rows.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: Whether each epoch has a new random order. By default it has.
+        sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+
+    Raises:
+        FileNotFoundError: If there are no files for ``usage``, or images without their labels.
+
+    Example:
+        >>> from struct import pack
+        >>> with open("train-images-idx3-ubyte", "wb") as file:
+        ...     _ = file.write(pack(">4I", 2051, 2, 28, 28) + bytes(2 * 28 * 28))
+        >>> with open("train-labels-idx1-ubyte", "wb") as file:
+        ...     _ = file.write(pack(">2I", 2049, 2) + bytes([7, 1]))
+        >>> digits = ml.MnistDataset(".", "train", shuffle=False)
+        >>> [(image.shape, int(label)) for image, label in digits]
+        [((28, 28, 1), 7), ((28, 28, 1), 1)]
     """
 
     download: ClassVar[str] = "MNIST"  # the folder that torchvision makes
@@ -143,7 +165,13 @@ class MnistDataset(SourceDataset):
 
     @classmethod
     def find(cls, root: Path, prefix: str, part: str) -> Path | None:
-        """A file in ``root`` or in a download there. A plain one comes before its gzipped twin."""
+        """Return a file in a folder or in a download there, or None. A plain one precedes gzip.
+
+        Args:
+            root: The folder.
+            prefix: How the file's name begins: "train" or "t10k".
+            part: "images" or "labels".
+        """
         name = re.compile(rf"{prefix}-{part}[-.]idx\d-ubyte(\.gz)?", re.IGNORECASE)
         for place in (root, root / "raw", root / cls.download / "raw"):
             found = [path for path in place.glob("*-*") if name.fullmatch(path.name)]
@@ -164,7 +192,36 @@ class MnistDataset(SourceDataset):
 
 
 class FashionMnistDataset(MnistDataset):
-    """As ``MnistDataset``, whose file names it shares, with pictures of clothes."""
+    """Fashion-MNIST's pictures of clothes, whose files are named and laid out as MNIST's are.
+
+    The columns are ``image`` (uint8, 28 x 28 x 1) and ``label`` (uint32), which ``class_names``
+    names.
+
+    Args:
+        dataset_dir: A folder of IDX files, which may be gzipped, or the one that torchvision
+            downloaded them to.
+        usage: "train", "test" or "all", which is the default and starts with the test rows.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: Whether each epoch has a new random order. By default it has.
+        sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+
+    Raises:
+        FileNotFoundError: If there are no files for ``usage``, or images without their labels.
+
+    Example:
+        >>> from struct import pack
+        >>> with open("train-images-idx3-ubyte", "wb") as file:
+        ...     _ = file.write(pack(">4I", 2051, 2, 28, 28) + bytes(2 * 28 * 28))
+        >>> with open("train-labels-idx1-ubyte", "wb") as file:
+        ...     _ = file.write(pack(">2I", 2049, 2) + bytes([7, 1]))
+        >>> clothes = ml.FashionMnistDataset(".", "train", shuffle=False)
+        >>> [clothes.class_names[label] for image, label in clothes]
+        ['Sneaker', 'Trouser']
+    """
 
     download = "FashionMNIST"
     recognition_rank = -1  # the files look alike, so only the folder's name tells

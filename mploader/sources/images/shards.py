@@ -166,13 +166,37 @@ class TarShards(FileSource):
 
 
 class WebDataset(ImageDataset):
-    """The samples of uncompressed tar files, in any order, as if they were one folder.
+    """The samples of uncompressed tar files, read in any order as if they were one folder.
 
-    ``dataset_files`` takes paths, globs and ranges such as ``train-{000..127}.tar``. By default a
-    sample's picture is the column ``image``, its ``.cls`` is ``label``, and any other member is
-    named by its ending. ``columns_list`` is a list of endings, or a dict such as
-    ``{"image": "jpg;png", "mask": "seg.png", "name": "__key__"}``. For the other arguments see
-    ``ImageFolderDataset``.
+    By default a sample's picture is the column ``image``, its ``.cls`` is ``label``, and any other
+    member is named by its ending. A ``.cls`` is an int32, ``.txt`` and ``.json`` are strings,
+    ``.npy`` is an array, and the rest are bytes.
+
+    Args:
+        dataset_files: Paths, glob patterns, or ranges such as ``train-{000..127}.tar``.
+        columns_list: The members to read, which every sample must have. It is a list of endings, or
+            a dict such as ``{"image": "jpg;png", "mask": "seg.png", "name": "__key__"}``.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: Whether each epoch has a new random order. By default it has.
+        sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
+        decode: Whether images are decoded to RGB. If not, each is its file's bytes.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+
+    Raises:
+        ValueError: If a file is not an uncompressed tar file, or a sample lacks a chosen member.
+
+    Example:
+        >>> import pathlib, tarfile
+        >>> with tarfile.open("train-0.tar", "w") as tar:
+        ...     for name, content in [("a.txt", "a cat"), ("a.cls", "3")]:
+        ...         _ = pathlib.Path(name).write_text(content)
+        ...         tar.add(name)
+        >>> samples = ml.WebDataset("train-*.tar", {"caption": "txt", "label": "cls"})
+        >>> [(str(caption), int(label)) for caption, label in samples]
+        [('a cat', 3)]
     """
 
     def __init__(

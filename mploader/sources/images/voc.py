@@ -133,12 +133,50 @@ def _listed(path: Path, images: _Folder, encoding: str) -> list[tuple[str, str]]
 
 
 class VOCDataset(ImageDataset):
-    """For "Segmentation" the columns are ``image`` and ``target``, the mask's file.
+    """Images with masks or boxes in the layout of Pascal VOC.
 
-    For "Detection" they are ``image``, ``bbox`` (float32, n x 4: x, y, width, height), and
-    ``label``, ``difficult`` and ``truncate`` (uint32, n x 1). Classes are numbered by sorted name
-    over all the annotations, so that every ``usage`` agrees. ``usage`` names a list in ImageSets.
-    ``extra_metadata`` adds ``_meta-filename``. For the other arguments see ``ImageFolderDataset``.
+    For "Segmentation" the columns are ``image`` and ``target``, the mask's file. For "Detection"
+    they are ``image``, ``bbox`` (float32, n x 4: x, y, width, height), and ``label``, ``difficult``
+    and ``truncate`` (uint32, n x 1). Classes are numbered by sorted name over all the annotations,
+    so that every ``usage`` agrees.
+
+    Args:
+        dataset_dir: The folder of ``ImageSets``, ``JPEGImages``, and ``SegmentationClass`` or
+            ``Annotations``.
+        task: "Segmentation" or "Detection".
+        usage: The name of a list in ``ImageSets``, such as "train", "val" or "trainval".
+        class_indexing: For "Detection", the label for each class name. Other classes are left out,
+            along with the images that have only those.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: Whether each epoch has a new random order. By default it has.
+        decode: Whether images and masks are decoded to RGB. If not, each is its file's bytes. For a
+            mask of class numbers, map ``vision.Decode(mode="stored")`` over those.
+        sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+        extra_metadata: Whether to add ``_meta-filename``, the image's name without its ending.
+        decrypt: A function that takes the path of an image or a mask, and returns its bytes.
+        encoding: The encoding of the list and the annotations. By default it is UTF-8, or what an
+            XML file declares.
+
+    Raises:
+        FileNotFoundError: If there is no list for ``task`` and ``usage``.
+        ValueError: If an annotation cannot be read, or "Segmentation" is given ``class_indexing``.
+
+    Example:
+        >>> import os
+        >>> from PIL import Image
+        >>> for folder in ("ImageSets/Segmentation", "JPEGImages", "SegmentationClass"):
+        ...     os.makedirs(folder)
+        >>> with open("ImageSets/Segmentation/train.txt", "w") as file:
+        ...     print("a", file=file)
+        >>> Image.new("RGB", (3, 1)).save("JPEGImages/a.jpg")
+        >>> Image.new("L", (3, 1), 12).save("SegmentationClass/a.png")
+        >>> masks = ml.VOCDataset(".").map(vision.Decode(mode="stored"), "target")
+        >>> [target.ravel().tolist() for image, target in masks]
+        [[12, 12, 12]]
     """
 
     def __init__(

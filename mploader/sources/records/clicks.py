@@ -35,7 +35,17 @@ _SIDECARS = (".idx", ".index", ".tfindex", ".json", ".txt", ".md5", ".sha256", "
 
 
 class DataType(Option):
-    """The format of the files."""
+    """The format of the files that ``criteo.create_dataset`` reads. A member's name works too.
+
+    Attributes:
+        MINDRECORD: The files ``train_input_part.mindrecord*``, or the same with ``test``.
+        TFRECORD: Files with ``tfrecord``, and ``train`` or ``test``, in their names.
+        H5: Pairs of ``train_input_part_N.h5`` and ``train_output_part_N.h5``, or with ``test``.
+
+    Example:
+        >>> ml.criteo.DataType("h5")
+        <DataType.H5: 3>
+    """
 
     MINDRECORD, TFRECORD, H5 = 1, 2, 3
 

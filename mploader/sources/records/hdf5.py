@@ -262,11 +262,31 @@ def _named(columns_list: checks.Names | None, catalog: Catalog) -> dict[str, Lay
 
 
 class HDF5Dataset(PackedDataset):
-    """A column for each dataset in the files, or for those in ``columns_list``, by their paths.
+    """Rows of HDF5 files, with a column for each dataset in them, named by its path.
 
     A pandas frame gives a column for each of its own, and its key names them all as one vector.
-    ``dataset_files`` are paths or glob patterns, and are sorted. ``shuffle`` may also be a
-    ``Shuffle``. For the other arguments see ``SourceDataset``.
+
+    Args:
+        dataset_files: A path, a glob pattern or a list of them. The files are sorted.
+        columns_list: The columns to read, in this order. By default all are read.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: ``Shuffle.GLOBAL``, True or None shuffles all rows in each epoch, ``Shuffle.FILES``
+            only the order of the files, and False nothing.
+        sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+
+    Raises:
+        ValueError: If a file is damaged, or the files differ in their columns, dtypes or shapes.
+
+    Example:
+        >>> import h5py
+        >>> with h5py.File("data.h5", "w") as file:
+        ...     file["x"], file["target/label"] = np.zeros((3, 2)), [4, 5, 6]
+        >>> [int(n) for (n,) in ml.HDF5Dataset("data.h5", ["target/label"], shuffle=False)]
+        [4, 5, 6]
     """
 
     def __init__(
@@ -294,7 +314,11 @@ class HDF5Dataset(PackedDataset):
 
     @classmethod
     def from_path(cls, path: Path) -> HDF5Dataset | None:
-        """This file, or those in this folder that have the columns of its first."""
+        """Return the dataset of an HDF5 file, or else None.
+
+        Args:
+            path: The file, or a folder, whose files are read if they have the columns of its first.
+        """
         found = []
         for file in sorted(path.glob("[!.]*")) if path.is_dir() else [path]:
             with contextlib.suppress(OSError), open(file, "rb") as opened:

@@ -166,11 +166,30 @@ def _is_index(path: str) -> bool:
 
 
 class MindDataset(SourceDataset):
-    """The fields of a MindRecord set, sorted by name unless ``columns_list`` picks them.
+    """Rows of MindRecord files, with a column for each field. ``bytes`` are uint8 vectors.
 
-    One name, of any shard, opens the whole set; a list opens exactly those files. ``bytes`` are
-    uint8 vectors. ``num_padded`` copies of ``padded_sample``, a dict, are added before sharding.
-    ``shuffle`` may also be a ``Shuffle``. For the other arguments see ``SourceDataset``.
+    Args:
+        dataset_files: One name, of any shard, opens the whole set. A list opens exactly those
+            files.
+        columns_list: The fields to read, in this order. By default all are read, sorted by name.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: ``Shuffle.GLOBAL``, True or None shuffles all rows in each epoch, ``Shuffle.FILES``
+            only the order of the files, and False nothing.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+        sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
+        padded_sample: A filler row, as a dict of values by column name.
+        num_padded: The copies of ``padded_sample`` that are added before sharding.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+
+    Raises:
+        ValueError: If a file is damaged, or the padded rows do not divide into ``num_shards``.
+
+    Example:
+        >>> paths = ml.NumpySlicesDataset({"n": [1, 2, 3]}, shuffle=False).save("data.mindrecord")
+        >>> [int(n) for (n,) in ml.MindDataset("data.mindrecord", shuffle=False)]
+        [1, 2, 3]
     """
 
     def __init__(
@@ -209,7 +228,11 @@ class MindDataset(SourceDataset):
 
     @classmethod
     def from_path(cls, path: Path) -> MindDataset | None:
-        """The set of this shard, or of a folder's first."""
+        """Return the dataset of a MindRecord set, or else None.
+
+        Args:
+            path: Any shard of the set, or a folder, whose first shard is taken.
+        """
         listed = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
         shards = (file for file in listed if file.is_file() and mindrecord.looks_like_shard(file))
         return next(map(cls, shards), None)

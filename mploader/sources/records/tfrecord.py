@@ -248,14 +248,36 @@ class _Inflater:
 
 
 class TFRecordDataset(PackedDataset):
-    """A column for each feature of ``schema``, or without one for each of the first record's.
+    """Rows of TFRecord files of ``tf.train.Example`` records, with a column for each feature.
 
-    ``dataset_files`` are paths or glob patterns, and are sorted. ``schema`` is a ``Schema`` or its
-    JSON file. ``shuffle`` is a ``Shuffle`` or a bool. ``compression_type`` ("GZIP" or "ZLIB") is
-    detected if it is left out. ``verify_checksums=False`` checks only each record's length.
+    Args:
+        dataset_files: A path, a glob pattern or a list of them. The files are sorted.
+        schema: A ``Schema`` or its JSON file. Without one, the columns are the first record's
+            features, sorted by name, as vectors of int64, float32 or uint8.
+        columns_list: The features to read, in this order. By default all are read.
+        num_samples: The most rows in an epoch, counted after sharding. By default it is the
+            schema's ``numRows``, or else all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: ``Shuffle.GLOBAL`` or True shuffles all rows in each epoch, ``Shuffle.FILES`` only
+            the order of the files, and False nothing.
+        num_shards: The number of ranks that divide the data.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+        shard_equal_rows: With True each shard gets as many rows, and with False whole files. By
+            default it gets whole files, unless they are shuffled and that would put ranks out of
+            step.
+        compression_type: "GZIP" or "ZLIB". It is detected if it is left out.
+        verify_checksums: False checks only each record's length.
 
-    With ``shard_equal_rows=True`` each shard gets as many rows, and with False whole files. By
-    default it gets whole files, unless they are shuffled and that would put ranks out of step.
+    Raises:
+        ValueError: If a record is damaged, lacks a feature or does not fit the schema.
+
+    Example:
+        >>> paths = ml.NumpySlicesDataset({"ids": [[1, 2, 3, 4]]}).save("data.tfrecord")
+        >>> schema = ml.Schema()
+        >>> schema.add_column("ids", "int32", [2, 2])
+        >>> [ids.tolist() for (ids,) in ml.TFRecordDataset("*.tfrecord", schema)]
+        [[[1, 2], [3, 4]]]
     """
 
     source: TFRecordSource
@@ -300,7 +322,11 @@ class TFRecordDataset(PackedDataset):
 
     @classmethod
     def from_path(cls, path: Path) -> TFRecordDataset | None:
-        """This file, or those in this folder, that hold records."""
+        """Return the dataset of a TFRecord file, or else None.
+
+        Args:
+            path: The file, or a folder, whose files are read if they hold records.
+        """
         listed = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
         found = [file for file in listed if file.is_file() and is_tfrecord(file)]
         return cls(found) if found else None

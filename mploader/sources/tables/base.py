@@ -192,7 +192,11 @@ class FileDataset(SourceDataset, abstract=True):
 
     @classmethod
     def files_at(cls, path: Path) -> list[Path]:
-        """The file, or those in the folder, if named like this kind of data."""
+        """Return the files that are named like this kind of data.
+
+        Args:
+            path: A file, or a folder of them.
+        """
         listed = sorted(path.glob("[!._]*")) if path.is_dir() else [path]
         named = (p for p in listed if p.name.lower().removesuffix(".gz").endswith(cls.suffixes))
         return [file for file in named if file.is_file()]

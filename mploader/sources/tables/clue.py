@@ -35,10 +35,33 @@ def _keys(task: str, usage: str) -> dict[str, str]:
 
 
 class CLUEDataset(FileDataset):
-    """The keys of a CLUE ``task`` as columns, sorted. Ids and indexes are uint32, the rest text.
+    """Rows of the CLUE benchmark's JSON files, with a task's keys as columns, sorted by name.
 
-    ``task`` is "AFQMC", "TNEWS", "IFLYTEK", "CMNLI", "WSC" or "CSL". ``usage`` is "train", "eval"
-    or "test", which has no label. For the order and the shards see ``TextFileDataset``.
+    Ids and indexes are uint32, and the rest are text.
+
+    Args:
+        dataset_files: A path, a glob pattern or a list of them. The files are read in sorted order,
+            and may be gzipped.
+        task: "AFQMC", "TNEWS", "IFLYTEK", "CMNLI", "WSC" or "CSL".
+        usage: "train", "eval" or "test", which has no label.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: ``Shuffle.GLOBAL`` or True shuffles all rows in each epoch, ``Shuffle.FILES`` only
+            the order of the files, and False nothing.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+        encoding: The encoding of the files. It is never guessed.
+
+    Raises:
+        ValueError: If a line lacks a key that ``task`` and ``usage`` call for.
+
+    Example:
+        >>> with open("train.json", "w") as file:
+        ...     print('{"sentence1": "Hi", "sentence2": "Hello", "label": "1"}', file=file)
+        >>> (row,) = ml.CLUEDataset("train.json", "AFQMC").create_dict_iterator()
+        >>> {name: str(value) for name, value in row.items()}
+        {'label': '1', 'sentence1': 'Hi', 'sentence2': 'Hello'}
     """
 
     recognition_rank = 6

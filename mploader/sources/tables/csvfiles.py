@@ -69,19 +69,48 @@ class CsvSource(ParsedSource):
 
 
 class CSVDataset(FileDataset):
-    """A column for each field of CSV files. For the order and the shards see ``TextFileDataset``.
+    r"""Rows of CSV files, with a column for each field.
 
-    The first line names the columns, unless ``column_names`` does. They are text, unless
-    ``column_defaults`` (a list, or a dict by name) has an int for int32, a float for float32, or a
-    NumPy scalar for its own dtype.
+    Args:
+        dataset_files: A path, a glob pattern or a list of them. The files are read in sorted order,
+            and may be gzipped.
+        field_delim: The ASCII character between fields.
+        column_defaults: A value for each column, as a list or a dict by name, which sets its type:
+            an int for int32, a float for float32, or a NumPy scalar for its own dtype. Other
+            columns are text.
+        column_names: The names of the fields. By default the first line names them.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: ``Shuffle.GLOBAL`` or True shuffles all rows in each epoch, ``Shuffle.FILES`` only
+            the order of the files, and False nothing.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+        columns_list: The columns to read, in this order, whatever the header's letter case and
+            spacing. By default all are read.
+        encoding: The encoding of the files. It is never guessed.
+        skip_rows: The number of lines that come before the header.
+        skip_footer: The number of rows that come after the data. Give 0 if a last row that looks
+            like totals is data.
+        header: Whether there is a header, where that is in doubt.
+        quote_char: The character round quoted fields, or None if no field is quoted.
+        decimal_point: The character before a number's fraction.
+        fill_empty: Whether an empty cell of a number column gets the column's default. If not, it
+            is an error.
+        missing_values: Other texts that count as an empty cell of a number column, such as "NA".
+        keep_empty_rows: Whether rows whose cells are all empty are kept. By default they are only
+            in files of text without a header.
 
-    ``columns_list`` chooses and orders columns, whatever the header's letter case and spacing.
-    ``skip_rows`` lines come before the header, and ``skip_footer`` rows after the data. ``header``
-    says whether there is one, where that is in doubt.
+    Raises:
+        ValueError: If a file cannot be read, or its reading is in doubt. The error names the line
+            and the argument that settles it.
 
-    A number cell that is empty, or one of ``missing_values``, is an error unless
-    ``fill_empty`` puts the default there. Rows whose cells are all empty are kept if
-    ``keep_empty_rows``, which by default is so only for files of text without a header.
+    Example:
+        >>> with open("reviews.csv", "w") as file:
+        ...     print("text,stars", '"Slow, but good.",4', "Good!,5", sep="\n", file=file)
+        >>> rows = ml.CSVDataset("reviews.csv", column_defaults={"stars": 0}, shuffle=False)
+        >>> [(str(review), stars.item()) for review, stars in rows]
+        [('Slow, but good.', 4), ('Good!', 5)]
     """
 
     recognition_rank = 8  # a folder that also has JSON Lines is read as those
@@ -156,7 +185,7 @@ class CSVDataset(FileDataset):
         super().__init__(source, num_samples, num_parallel_workers, shuffle, num_shards, shard_id)
 
     def arguments(self) -> dict[str, Any]:
-        """NumPy scalars become arrays, which are saved with their dtype."""
+        """Return the arguments, with NumPy scalars as arrays, which are saved with their dtype."""
 
         def kept(default: Any) -> Any:
             return np.asarray(default) if isinstance(default, np.generic) else default

@@ -303,13 +303,38 @@ class JsonSource(ParsedSource):
 
 
 class JsonlDataset(FileDataset):
-    """A column for each key of files with a JSON object on each line.
+    r"""Rows of files with a JSON object on each line, with a column for each key.
 
-    A list adds an axis, and an inner object gives columns named ``outer.inner``. Types are those
-    that hold every line's value: bool, int64, float64 or text. ``columns_list`` chooses and orders
-    columns, whatever their letter case. ``column_types`` and ``fill_values`` are dicts by column,
-    of a dtype to cast to and of the value for a key that is null or absent, which is otherwise an
-    error. For the order and the shards see ``TextFileDataset``.
+    A list adds an axis, and an inner object gives columns named ``outer.inner``. A column has the
+    type that holds every line's value: bool, int64, uint64, float64 or text.
+
+    Args:
+        dataset_files: A path, a glob pattern or a list of them. The files are read in sorted order,
+            and may be gzipped.
+        columns_list: The columns to read, in this order and whatever their letter case. By default
+            all are read.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: ``Shuffle.GLOBAL`` or True shuffles all rows in each epoch, ``Shuffle.FILES`` only
+            the order of the files, and False nothing.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+        column_types: The dtype to cast to, by column name. Cutting a fraction is an error.
+        fill_values: The value for one that is null or absent, by column name. Without it, such a
+            value is an error.
+        encoding: The encoding of the files. It is never guessed.
+
+    Raises:
+        ValueError: If a line is not a JSON object, or a value is missing or does not fit its
+            column.
+
+    Example:
+        >>> with open("rows.jsonl", "w") as file:
+        ...     print('{"ids": [1, 2], "meta": {"stars": 4}}', '{"ids": [3]}', sep="\n", file=file)
+        >>> rows = ml.JsonlDataset("rows.jsonl", shuffle=False, fill_values={"meta.stars": -1})
+        >>> [(ids.tolist(), int(stars)) for ids, stars in rows]
+        [([1, 2], 4), ([3], -1)]
     """
 
     recognition_rank = 7

@@ -24,11 +24,28 @@ class LineSource(RecordSource):
 
 
 class TextFileDataset(FileDataset):
-    """The column ``text``: each line that is not empty, without its line end.
+    r"""Lines of text files, as the column ``text``: each that is not empty, without its line end.
 
-    ``dataset_files`` is a path, a glob pattern or a list of them; the files are read in sorted
-    order, and may be gzipped. ``shuffle`` is a ``Shuffle`` or a bool. Each of ``num_shards`` gets
-    the same number of rows, and at most ``num_samples``.
+    Args:
+        dataset_files: A path, a glob pattern or a list of them. The files are read in sorted order,
+            and may be gzipped.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: ``Shuffle.GLOBAL`` or True shuffles all rows in each epoch, ``Shuffle.FILES`` only
+            the order of the files, and False nothing.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+        encoding: The encoding of the files. It is never guessed.
+
+    Raises:
+        ValueError: If a file is not text in that ``encoding``.
+
+    Example:
+        >>> with open("poem.txt", "w") as file:
+        ...     print("Roses are red,", "", "violets are blue.", sep="\n", file=file)
+        >>> [str(line) for (line,) in ml.TextFileDataset("poem.txt", shuffle=False)]
+        ['Roses are red,', 'violets are blue.']
     """
 
     recognition_rank = 9  # many kinds of data come with a .txt file

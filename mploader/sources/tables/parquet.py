@@ -329,10 +329,38 @@ class _Unpacked:
 
 
 class ParquetDataset(FileDataset):
-    """The columns of Parquet files, or of all those under a folder.
+    """Rows of Parquet files, with the files' own columns and types.
 
-    Only those in ``columns_list`` are decoded. A shuffled file is unpacked once into the cache
-    folder, so that every row is as near as any other. For the arguments see ``JsonlDataset``.
+    A list adds an axis, bytes are a uint8 vector, and a struct gives columns named ``outer.inner``.
+    A shuffled file is unpacked once into the cache folder, so that every row is as near as any
+    other.
+
+    Args:
+        dataset_files: A path, a glob pattern or a list of them, or a folder for all the Parquet
+            files under it. The files are sorted.
+        columns_list: The columns to read, in this order and whatever their letter case. Only those
+            are decoded. By default all are read.
+        num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
+        num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
+            number in a pipeline wins, and by default ``config`` decides.
+        shuffle: ``Shuffle.GLOBAL`` or True shuffles all rows in each epoch, ``Shuffle.FILES`` only
+            the order of the files, and False nothing.
+        num_shards: The number of ranks that divide the rows into equal shares.
+        shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+        column_types: The dtype to cast to, by column name. Cutting a fraction is an error.
+        fill_values: The value for one that is null or absent, by column name. Without it, such a
+            value is an error.
+
+    Raises:
+        ValueError: If a file is damaged, or a value is null or does not fit its column.
+
+    Example:
+        >>> import pyarrow, pyarrow.parquet
+        >>> table = pyarrow.table({"word": ["one", "two"], "n": [1, None]})
+        >>> pyarrow.parquet.write_table(table, "rows.parquet")
+        >>> rows = ml.ParquetDataset("rows.parquet", shuffle=False, fill_values={"n": 0})
+        >>> [(str(word), int(n)) for word, n in rows]
+        [('one', 1), ('two', 0)]
     """
 
     recognition_rank = 5
