@@ -154,6 +154,14 @@ def test_draws_follow_the_seed_and_the_epoch_alone(place):
     assert mapped(PLACES[place](), "inline", python_multiprocessing=False) == forked
 
 
+@pytest.mark.parametrize("executor", ["inline", "threads"])
+def test_a_late_generator_is_found_although_another_is_freed_meanwhile(executor):
+    def lazy(spare):
+        return Lazy(lambda: (spare.clear(), random.Random(1))[1], lambda rng: rng.random(), 15)
+
+    assert mapped(lazy([random.SystemRandom()]), executor) == mapped(lazy([]), "inline")
+
+
 def test_a_generator_that_is_seeded_for_each_row_is_obeyed():
     class Own:
         def __call__(self, n):

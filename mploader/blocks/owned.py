@@ -22,7 +22,6 @@ _MAKERS = frozenset(
     {"default_rng", "Generator", "Random", "RandomState", "check_random_state", "spawn", "jumped"}
     | {"PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64", "clone_state"}
 )
-_CONSTRUCTORS = ("__init__", "__post_init__", "__setstate__")
 # A pipeline seeds its own functions' generators, and the standard library's name files.
 _CLOSED = (
     *(f"mploader.{part}" for part in ("pipeline", "sources", "engine", "workers")),
@@ -42,7 +41,6 @@ class Search:
         self._name, self._opaque = name, opaque
         self._found: dict[int, Any] = {}
         self.makes_more = False  # its code can make a generator
-        self.makes_torchs = False  # and one of torch's, other than in a constructor
         kinds = random.Random, np.random.Generator, np.random.RandomState, _torchs()
         self.numbered = [
             (path, value)
@@ -71,8 +69,6 @@ class Search:
         if _MAKERS.isdisjoint(names) or naming.is_library(function.__globals__.get("__name__")):
             return
         self.makes_more = True
-        if _torchs() and "Generator" in names and function.__name__ not in _CONSTRUCTORS:
-            self.makes_torchs = True
 
     def all(self) -> list[Any]:
         """Returns one generator for each state, starting with those in ``numbered``."""

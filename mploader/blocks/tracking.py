@@ -35,7 +35,7 @@ class Tracked:
         self._late = late  # the paths of those that were made by running the functions
         self._remade: set[str] = set()  # and of those that they make anew for each row
         self._salted: dict[int, tuple[Any, int]] = {}
-        self._runs = self._false_alarms = 0
+        self._false_alarms = 0
 
     def __reduce__(self) -> tuple[object, ...]:
         """A spawned worker imports modules anew, so it must search for itself."""
@@ -48,7 +48,7 @@ class Tracked:
             if self._searched:
                 return
             search = Search(self._functions, _NAME, (Tracked,))
-            self.makes_more, self._makes_torchs = search.makes_more, search.makes_torchs
+            self.makes_more = search.makes_more
             if self.makes_more:
                 generators.count_collected()
             named = search.named(search.all()) if self._late or _made else search.others()
@@ -81,9 +81,7 @@ class Tracked:
         )
 
     def _newly_made(self, counted: bool) -> dict[str, Any]:
-        self._runs += 1
-        if not (counted or self._makes_torchs or self._runs == 1):
-            return {}
+        """Searches for new generators. ``counted`` hints at one, but freeing another hides it."""
         found = self._unknown(shallow=True)
         if counted and found is None:
             # Locks and garbage are counted too, so the whole is searched ever less often.
