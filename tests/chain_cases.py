@@ -10,7 +10,7 @@ from chain_model import Model, Refused
 
 import mploader as ml
 
-OTHER_KINDS = ["arrays", "indexed", "file", "generator"]
+SOURCES = ["arrays", "indexed", "file", "generator"]
 
 
 class Chain(NamedTuple):
@@ -31,7 +31,7 @@ class BadRow(Exception):
 
 def random_chain(seed):
     rng = random.Random(seed)
-    kind, size = rng.choice(OTHER_KINDS), rng.choice([1, 3, 7, 13, 16, 24, 30, 37] * 3 + [50, 300])
+    kind, size = rng.choice(SOURCES), rng.choice([1, 3, 7, 13, 16, 24, 30, 37] * 3 + [50, 300])
     world, remainder = rng.choice([1, 1, 1, 2, 3, 4]), rng.choice(["pad", "pad", "drop", "exact"])
     order = ("plain",) if kind == "generator" else random_order(rng, size)
     if kind != "generator" and world > 1 and rng.random() < 0.25:
@@ -81,7 +81,7 @@ def random_step(rng, now):
     size, flag = count or 10, lambda: rng.random() < 0.5
     few, rarely = size <= 100, rng.random() < 0.05
     in_step = now.sharded and now.chain.world > 1 and now.chain.remainder != "exact"
-    kind = rng.choice(OTHER_KINDS)
+    kind = rng.choice(SOURCES)
     shuffles = kind != "generator" and flag()
     plain = not (now.batched or now.has("mirror", "zip", "draw", "couple") or now.sharded)
     cuts = sorted(rng.sample(range(1, size), min(size - 1, rng.randint(1, 2))))
@@ -101,7 +101,7 @@ def random_step(rng, now):
         (2 * few, ("repeat", rng.randint(2, 3))),
         (few and (count or 0) > 1 and not now.faulty, ("steps", rng.randint(1, 2 * size + 3))),
         (4 * (keepable or rarely), ("cache", rng.choice([None, None, 300]))),
-        (2 * plain, ("concat", kind, rng.randint(1, 20), shuffles)),
+        (2 * plain, ("concat", kind, rng.randint(1, 20), 1000 * len(now.names), shuffles)),
         (few, ("twice",)),
         (not (now.batched or now.has("mirror", "zip", "thin") or now.chain.marks), ("mirror",)),
         (now.sharded and now.chain.launched and rarely, ("shard", False)),
@@ -280,8 +280,8 @@ class Builder:
     def _other(self, kind, size, shuffles, first):
         return self.source(kind, size, ("shuffle" if shuffles else "plain",), first)
 
-    def concat(self, rows, kind, size, shuffles):
-        return rows + self._other(kind, size, shuffles, model.OTHER)
+    def concat(self, rows, kind, size, first, shuffles):
+        return rows + self._other(kind, size, shuffles, first)
 
     def twice(self, rows):
         return rows + self.map(rows, "workers")

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 BOUNDARY = 3  # between the two buckets
-OTHER = 1000  # the first id of a second source
 
 
 class Refused(Exception):
@@ -245,6 +244,7 @@ class Model:
     def fail(self, ids):
         self.samples = self.samples.map(lambda s: s._replace(bad=s.id in ids))
         self.faulty = True
+        self._note_if_all_bad()  # as one dataset of a concat may be
 
     def cache(self, max_bytes):
         self.cached_draws |= self.has("draw", "thin")
@@ -354,8 +354,8 @@ class Model:
             if self.has("dropping"):
                 self.samples = self.samples.some()
 
-    def concat(self, kind, size, shuffles):
-        other = Bag.of([Sample(n, n) for n in range(OTHER, OTHER + size)])
+    def concat(self, kind, size, first, shuffles):
+        other = Bag.of([Sample(n, n) for n in range(first, first + size)])
         self.samples += other.shuffled() if shuffles else other
         self.stream |= kind == "generator"
         self.random_order |= shuffles
@@ -466,12 +466,15 @@ class Model:
         in_step = self.chain.world > 1 and self.chain.remainder != "exact"
         return self.chain.mode == "skip" and not in_step
 
-    def _close_gaps(self):
+    def _note_if_all_bad(self):
         rows = self.samples
         bad = sum(sample.bad for sample in rows.items)
-        self.may_all_be_bad = self.faulty and (
+        self.may_all_be_bad |= self.faulty and (
             bad == len(rows.items) if rows.whole else (rows.count or 0) <= bad + rows.spare
         )
+
+    def _close_gaps(self):
+        self._note_if_all_bad()
         if self._skips():
             self.samples = self.samples.filter(lambda sample: not sample.bad)
         else:
