@@ -62,7 +62,7 @@ class Tracked:
     def run(self, rows: Callable[[], T]) -> T:
         """Calls ``rows``, and repeats the call if it made a generator too late to be seeded."""
         # Threads take turns only where they could draw from one generator.
-        shares = self._salted or self.makes_more or self._makes_torchs
+        shares = self._salted or self.makes_more
         with generators.turn_at(id(self)) if shares else contextlib.nullcontext():
             fresh: dict[str, Any] = {}
             for _ in range(_MOST_TRIES):
