@@ -69,7 +69,7 @@ def described(value):
 
 def written(rows, **options):
     writer = RowWriter(len(rows), **options)
-    add = writer.adder()
+    add = writer.add
     for row in rows:
         add(row)
     assert writer.count == len(rows)
@@ -100,7 +100,7 @@ def test_a_list_is_one_value_unless_it_comes_from_a_source():
 @pytest.mark.parametrize("odd", [(1,), (1, 2, 3), 1, (1, None), (1, {"a": None})])
 def test_a_bad_row_raises_and_leaves_the_rows_before_it(odd):
     writer = RowWriter(4)
-    add = writer.adder()
+    add = writer.add
     for n in range(3):
         add((n, {"a": n}))
     with pytest.raises((ValueError, TypeError), match=r"values for 2 column|got None"):
@@ -110,7 +110,7 @@ def test_a_bad_row_raises_and_leaves_the_rows_before_it(odd):
 
 
 def test_more_rows_than_there_is_room_for_are_refused():
-    add = RowWriter(3).adder()
+    add = RowWriter(3).add
     with pytest.raises(IndexError):
         collections.deque(map(add, GRID))
 
@@ -124,7 +124,7 @@ def test_no_reference_is_kept_or_lost():
     gc.disable()
     try:
         writer = RowWriter(1002)
-        add = writer.adder()
+        add = writer.add
         add((*row[:3], array))
         collections.deque(map(add, [row] * 1000), 0)
         with pytest.raises(TypeError):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from mploader.blocks import payback, seeding, twisters
+from mploader.blocks import seeding, twisters
 from mploader.blocks.draws import scramble
 
 SEEDS = scramble(np.arange(3000), 7)
@@ -28,9 +28,7 @@ def draws(seeds):
 def either_way(request, monkeypatch):
     assert twisters.global_views()
     assert twisters.torch_view(torch.default_generator)
-    monkeypatch.setattr(
-        payback.python_rows, "is_due", lambda rows: request.param == "by the kernel"
-    )
+    monkeypatch.setattr(seeding, "KERNEL_ROWS", 0 if request.param == "by the kernel" else 10**9)
     if request.param == "through their functions":
         monkeypatch.setattr(twisters, "global_views", lambda: None)
 
@@ -45,10 +43,9 @@ def test_draws_follow_the_row_and_are_independent(either_way):
 
 
 @pytest.mark.parametrize("every", [1, 3])
-def test_the_kernel_changes_no_draw(monkeypatch, every):
-    def long_draws(due):
-        monkeypatch.setattr(payback.python_rows, "is_due", lambda rows: due)
-        with seeding.seeded_rows(SEEDS[:50]) as rows:
+def test_the_kernel_changes_no_draw(every):
+    def long_draws(preloaded):
+        with seeding.seeded_rows(SEEDS[:50], preloaded) as rows:
             return [
                 (draw(), random.randbytes(3000), np.random.bytes(3000), torch.rand(700).tolist())
                 for number, _ in enumerate(rows)

@@ -10,18 +10,19 @@ import contextlib
 import ctypes
 import functools
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from mploader.blocks import payback, routing, twisters
+from mploader.blocks import routing, twisters
 from mploader.blocks.twisters import Twisters
 from mploader.blocks.watching import watch_draws as watch_draws
 from mploader.kernels import stirring
 from mploader.workers import system
 
 _STATE_BYTES, _ROWS_AT_ONCE = twisters.TWISTER.size - 4, 32
+KERNEL_ROWS = 1024  # a job whose blocks stay smaller would not win back the time to load LLVM
 _CONSTANTS = tuple(np.array(stirring.CONSTANTS, np.uint32))
 
 
@@ -104,34 +105,39 @@ def _noise() -> np.ndarray:
 
 def preload() -> None:
     """Load what ``seeded_rows`` needs, so that forked workers inherit it."""
-    with seeded_rows(np.zeros(1, np.uint64)) as rows:
+    with seeded_rows(np.zeros(1, np.uint64), preloaded=True) as rows:
         next(rows)
 
 
 @contextlib.contextmanager
-def seeded_rows(seeds: np.ndarray) -> Iterator[Iterator[None]]:
+def seeded_rows(seeds: np.ndarray, preloaded: bool = False) -> Iterator[Iterator[None]]:
     """Gives an iterator that seeds the generators for the next row at each step.
 
-    ``seeds`` is a uint64 a row. On leaving, the generators are as they were.
+    ``seeds`` is a uint64 a row. On leaving, the generators are as they were. The kernel writes
+    the states if it is ``preloaded`` or the rows are many, and otherwise NumPy writes the same.
     """
     with _borrowed() as own:
         routing.set_bits(own, own.row_bits)
         # Without torch, the kernel is given somewhere else to write.
         torch = twisters.torch_view(own.torch) if own.torch else memoryview(bytearray(4096))
         views = own.views
-        yield _written(seeds, *views, torch, own) if views and torch else _seeded(seeds, own)
+        write = _write_by_kernel if preloaded or len(seeds) >= KERNEL_ROWS else _write_by_numpy
+        yield _written(seeds, write, *views, torch, own) if views and torch else _seeded(seeds, own)
 
 
 def _written(
-    seeds: np.ndarray, python: memoryview, spare: memoryview, torch: memoryview, own: Twisters
+    seeds: np.ndarray,
+    write: Callable[..., Iterator[None]],
+    python: memoryview,
+    spare: memoryview,
+    torch: memoryview,
+    own: Twisters,
 ) -> Iterator[None]:
     """Seeds by writing into the generators' memory."""
     numpy, head, generator = twisters.words_of(own.row_bits), twisters.TORCH_HEAD.size, own.torch
     states = [state[:_STATE_BYTES] for state in (numpy, python[4:], torch[head:])]
     numpy_at, python_at = numpy[-4:].cast("I"), python[:4].cast("I")
     torch_at = torch[head - 4 : head].cast("I")
-    by_kernel = payback.python_rows.is_due(len(seeds))
-    write = _write_by_kernel if by_kernel else _write_by_numpy
     rows, is_first = write(seeds, states, torch[:8].cast("Q")), True
     for _ in range(len(seeds)):
         # One that the last row drew from has moved on, and may hold a spare normal deviate.

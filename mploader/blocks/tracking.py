@@ -36,10 +36,16 @@ class Tracked:
         self._remade: set[str] = set()  # and of those that they make anew for each row
         self._salted: dict[int, tuple[Any, int]] = {}
         self._false_alarms = 0
+        self._preloaded = False
 
     def __reduce__(self) -> tuple[object, ...]:
         """A spawned worker imports modules anew, so it must search for itself."""
         return Tracked, (self._functions, self._late)
+
+    def preload(self) -> None:
+        """Load the seeding kernel for the workers that are about to be forked, and use it."""
+        seeding.preload()
+        self._preloaded = True
 
     def search(self) -> None:
         if self._searched:
@@ -108,7 +114,7 @@ class Tracked:
         self, seeds: np.ndarray, label: Callable[[], str]
     ) -> Iterator[Iterator[object]]:
         """Works as ``seeding.seeded_rows`` does, and seeds the functions' own generators too."""
-        with seeding.seeded_rows(seeds) as steps:
+        with seeding.seeded_rows(seeds, self._preloaded) as steps:
             if not self._salted and not watching.is_watched():
                 yield steps
                 return

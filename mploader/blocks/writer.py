@@ -151,9 +151,6 @@ class RowWriter:
         self._columns = [ColumnWriter(capacity, apart) for _ in range(width)]
         self.count = 0
 
-    def adder(self) -> Callable[[object], None]:
-        return self.add
-
     def add(self, row: Any) -> None:
         writers = self._columns
         # One column and two are the usual cases, and a loop would add a third to their time.

@@ -163,10 +163,7 @@ class _BatchWriter:
         self.collate = collate
         self.batches: dict[str, list[Any]] = {name: [] for name in names}
 
-    def adder(self) -> Callable[[Any], None]:
-        return self._add
-
-    def _add(self, result: Any) -> None:
+    def add(self, result: Any) -> None:
         results = result if isinstance(result, tuple) else (result,)
         if len(results) != len(self.batches):
             raise ValueError(

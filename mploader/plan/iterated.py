@@ -52,7 +52,7 @@ class Iterated(Stream):
             # Whole batches, so that regrouping them copies nothing.
             wanted, failure = batches * self.batch_rows, None
             writer = RowWriter(wanted, len(self.names), SEVERAL, self.apart)
-            add, began = writer.adder(), time.perf_counter()
+            add, began = writer.add, time.perf_counter()
             try:
                 with randomness.entered():
                     rows = self.start() if rows is None else rows

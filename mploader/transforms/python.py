@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import columns, freshness, payback, seeding
+from mploader.blocks import columns, freshness
 from mploader.blocks.block import blame
 from mploader.blocks.columns import Column, Virtual
 from mploader.blocks.draws import Draws
@@ -38,10 +38,7 @@ class PythonFunctions(Transform, abstract=True):
         return ", ".join(map(name_of, self.functions))
 
     def preload(self) -> None:
-        payback.python_rows.expect_many()
-        RowWriter(0).adder()
-        seeding.preload()
-        self._tracked()
+        self._tracked().preload()
 
     def _tracked(self) -> Tracked:
         tracked = self.generators = self.generators or Tracked(self.functions)
@@ -77,7 +74,7 @@ class PythonFunctions(Transform, abstract=True):
         self, tracked: Tracked, bits: np.ndarray, draws: Draws, values: list[Column]
     ) -> list[Column]:
         writer = self.writer(len(draws))
-        (first, *others), add, words = self.functions, writer.adder(), status.words
+        (first, *others), add, words = self.functions, writer.add, status.words
         origin, function = None, first
         try:
             with tracked.seeded_rows(bits, lambda: self.label) as seeds:
