@@ -103,10 +103,6 @@ class Function:
     def variable(self, first: Word | int) -> Variable:
         return Variable(self.builder, first)
 
-    def scratch(self, words: int) -> Word:
-        """The address of that many words on the stack."""
-        return Word(self.builder, self.builder.ptrtoint(self.builder.alloca(WORD, words), WORD))
-
     def when(self, condition: Word) -> contextlib.AbstractContextManager[None]:
         return self.builder.if_then(condition.value)
 
@@ -145,9 +141,9 @@ class Function:
         ends = (end.pointer(ir.IntType(8)) for end in (target, source))
         self.call("llvm.memmove.p0.p0.i64", _NOTHING, *ends, nbytes.value, ir.IntType(1)(0))
 
-    def prefetch(self, address: Word, once: bool = False) -> None:
-        """Asks for memory early, at any address. What is used ``once`` is not kept in cache."""
-        hints = map(ir.IntType(32), (0, 0 if once else 3, 1))  # to read, its locality, and as data
+    def prefetch(self, address: Word) -> None:
+        """Asks for memory early. It is only a hint, so any address is safe."""
+        hints = map(ir.IntType(32), (0, 3, 1))  # to read, to keep in cache, and as data
         self.call("llvm.prefetch.p0", _NOTHING, address.pointer(WORD), *hints)
 
     def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:

@@ -23,6 +23,7 @@ def take_rows() -> Callable[..., None]:
 
     It copies ``count`` rows of ``size`` bytes to ``out``, end to end. The table's rows are ``step``
     bytes apart. Indices are int64, and are clipped to ``last``. Neither count nor size may be 0.
+    With a table at 0 and a step of 1, the indices are addresses.
     """
     return native.load(_NAME, _ARGUMENT_COUNT, lambda: _Take().text(), "gathering")
 

@@ -18,7 +18,6 @@ from torch.utils import data
 
 import mploader
 from mploader import DataLoader
-from mploader.blocks import streaming
 from mploader.workers import system
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -119,7 +118,6 @@ def test_kept_labels_cost_no_descriptors_and_hold_no_images():
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("make", [np.random.rand, torch.rand])
 def test_batches_larger_than_the_cache_are_streamed_exactly(workers, make):
-    streaming.prepare()
     dataset = Made(lambda i: {"x": make(7, 40_001), "i": i}, 35)  # rows off the cache lines
     options = {"batch_size": 16, "shuffle": True, "num_workers": workers}
     outcomes = [transcript(k, lambda: dataset, options.copy) for k in (DataLoader, data.DataLoader)]

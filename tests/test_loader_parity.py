@@ -9,7 +9,6 @@ from torch.utils import data
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from mploader import DataLoader
-from mploader.blocks import streaming
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -31,7 +30,6 @@ def test_every_sample_structure_collates_as_in_torch(name):
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("odd", [np.asarray, np.asfortranarray, np.float64, np.transpose])
 def test_batches_too_large_for_the_cache_collate_as_in_torch(workers, odd):
-    streaming.prepare()
     table = np.random.default_rng(0).random((9, 1024, 1025), np.float32)
     samples = [*table[:5], odd(table[5]), *table[6:]]
     check(lambda: samples, None, [None], batch_size=4, num_workers=workers)

@@ -7,12 +7,11 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 import mploader as ml
-from mploader.blocks import gathering, streaming
+from mploader.blocks import gathering
 
 
 @pytest.mark.parametrize("width", [4, 3000, 20_000])  # inline, on threads, and copied in bulk
 def test_plain_gathers_fork_nothing_and_see_every_change(width):
-    streaming.prepare()
     rows, before = np.zeros((400, width), np.float32), psutil.Process().children()
     iterator = ml.NumpySlicesDataset((rows, np.arange(400))).batch(32).create_tuple_iterator()
     for epoch in range(4):

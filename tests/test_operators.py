@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mploader as ml
-from mploader.blocks import streaming
+from mploader.blocks import columns
 
 
 def ints(count, name="x", start=0, **options):
@@ -180,7 +180,7 @@ def test_random_pipelines_with_shuffles_and_draws_are_the_same_on_any_workers():
 
 @pytest.mark.parametrize("kernel", [False, True])
 def test_large_rows_take_their_own_paths_to_the_same_results(monkeypatch, kernel):
-    monkeypatch.setattr(streaming, "_copied", 1 << 40 if kernel else -(1 << 40))
+    monkeypatch.setattr(columns, "_KERNEL_BYTES", 0 if kernel else 1 << 40)
     data = np.random.default_rng(0).integers(0, 99, (9, 3, 2999), np.int16)
     rows = ml.NumpySlicesDataset(data, "x", shuffle=False, num_parallel_workers=2)
     wide, thin = np.pad(data, [(0, 0), (0, 1), (0, 2)], constant_values=-1), data[:, :2]

@@ -6,7 +6,7 @@ import pytest
 from conftest import eventually
 
 import mploader as ml
-from mploader.blocks import streaming
+from mploader.blocks import bulk
 from mploader.engine.scheduler import Scheduler
 from mploader.plan import lending
 
@@ -64,29 +64,35 @@ def test_each_row_stays_with_its_label(batched):
     assert sorted(seen) == [n for n in range(60) if n % 3]
 
 
-@pytest.mark.parametrize("cold", [False, True])
-@pytest.mark.parametrize("size", [128, 129, 191, 192, 5000])
-def test_a_bulk_copy_writes_its_bytes_and_no_others(size, cold):
-    streaming.prepare()
-    source = np.random.default_rng(size).integers(1, 256, size + 64, np.uint8)
-    for shift in range(64):
-        target, part = np.zeros(size + 192, np.uint8), source[shift // 2 :][:size]
-        streaming.copy(target.ctypes.data + 64 + shift, part.ctypes.data, size, cold)
-        np.testing.assert_array_equal(target, np.pad(part, (64 + shift, 128 - shift)))
-
-
-@pytest.mark.parametrize(("count", "size"), [(1, 9_000_001), (7, 1_048_577), (999, 9001)])
+@pytest.mark.parametrize(("count", "size"), [(1, 9_000_001), (7, 2_048_577), (1999, 9001)])
 @pytest.mark.parametrize("cpus", [1, 2, 9])
 def test_threads_that_share_a_copy_write_each_byte_and_end(monkeypatch, count, size, cpus):
-    monkeypatch.setattr(streaming, "_cpus", lambda: cpus)
-    streaming.prepare()
-    source = np.random.default_rng(size).integers(1, 256, (count, size), np.uint8)
-    target, threads = np.zeros((count, size + 70), np.uint8), psutil.Process().num_threads()
-    assert streaming.helpers_for(source.nbytes) == min(cpus, source.nbytes >> 21, 4) - 1
-    sources = [row.ctypes.data for row in source[::-1]]
-    streaming.gather(target.ctypes.data + 3, size + 70, sources, size, cold=cpus > 1)
-    np.testing.assert_array_equal(target, np.pad(source[::-1], ((0, 0), (3, 67))))
+    monkeypatch.setattr(bulk, "_cpus", lambda: cpus)
+    source = np.random.default_rng(size).integers(1, 256, (count, size), np.uint8)[::-1]
+    threads = psutil.Process().num_threads()
+    for copy, rows in (
+        (bulk.copy_rows, list(source)),
+        (bulk.copy_from, np.array([row.ctypes.data for row in source])),
+    ):
+        target = np.zeros(source.size + 70, np.uint8)
+        copy(rows, target[3:-67].reshape(count, size))
+        assert np.array_equal(target, np.pad(source.ravel(), (3, 67)))
     assert eventually(lambda: psutil.Process().num_threads() <= threads)
+
+
+def test_a_thread_that_outlives_the_main_one_can_still_copy_large_batches(run_script):
+    source = """
+        import threading, numpy as np, mploader as ml
+
+        def train():
+            threading.main_thread().join()
+            print(sum(int(x.sum()) for x, in batches))
+
+        batches = ml.NumpySlicesDataset(np.ones((32, 1 << 20), np.uint8), num_parallel_workers=0)
+        batches = batches.batch(16)
+        threading.Thread(target=train).start()
+    """
+    assert int(run_script(source)) == 32 << 20
 
 
 def generated(workers=2):

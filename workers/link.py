@@ -7,7 +7,6 @@ names them in its next message, after which the sender fills them again.
 from __future__ import annotations
 
 import copyreg
-import ctypes
 import io
 import marshal
 import os
@@ -29,9 +28,7 @@ Parcel = tuple[bytes | None, list[tuple[Slot, int, int]]]
 STATUS_SLOT = 0
 _TRIM_INTERVAL_S = 1.0
 _FEW_KEYS = 32
-_UNCACHED_BYTES = 512 << 10  # another core reads it, and it would only empty our cache
 _LARGE_PICKLE_BYTES = 64 << 10  # two of these fit a socket's buffer
-copy_large: Callable[[int, int, int], object] = ctypes.memmove  # a higher layer has a quicker one
 
 
 def buffer_of(array: Any) -> pickle.PickleBuffer:
@@ -160,11 +157,8 @@ class Link:
             # A small view must not keep a large slot from being reused.
             if slot is None or slot.away or size * 4 < slot.size:
                 copies.append(copy := self.pool.take(size))
-                source, address = address, system.address(copy)
-                if source and size >= _UNCACHED_BYTES:
-                    copy_large(address, source, size)
-                else:
-                    copy[:size] = np.frombuffer(buffer, np.uint8)
+                copy[:size] = np.frombuffer(buffer, np.uint8)
+                address = system.address(copy)
                 slot = self.pool.find(address, size)
                 assert slot is not None
             used.add(slot)

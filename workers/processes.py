@@ -42,11 +42,6 @@ class Depot:
         except IndexError:
             return Mirror()
 
-    @property
-    def largest(self) -> int:
-        """The size of the largest slot that those executors used."""
-        return max((mirror.largest for mirror in self.mirrors), default=0)
-
     def __reduce__(self) -> Any:
         return Depot, ()
 

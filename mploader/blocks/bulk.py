@@ -1,19 +1,25 @@
-"""Copies of large rows, which are best written past the cache."""
+"""Copies large rows, on several threads where one would leave memory bandwidth unused."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from mploader.blocks import streaming
-from mploader.workers import system
+from mploader.blocks import gathering
+from mploader.workers import executors, system
 
-ROW_BYTES = 16 << 10  # smaller rows are better left in the cache
+ROW_BYTES = 16 << 10  # from here on, a Python step for each row costs little beside its copy
+COLUMN_BYTES = 16 << 20  # the same for a whole batch, whose rows would first need checking
+MOST_THREADS = 4  # enough to fill the memory bus
+_BYTES_PER_THREAD = 4 << 20
+_cpus = functools.cache(system.usable_cpus)
 
 
 def suits(row: np.ndarray) -> bool:
-    """Whether it is large, and just one run of bytes."""
+    """Whether a row is large, and is one run of bytes that hold numbers."""
     return row.nbytes >= ROW_BYTES and row.flags.c_contiguous and row.dtype.kind in "biufc"
 
 
@@ -21,37 +27,34 @@ def address(row: np.ndarray) -> int:
     return system.address(row) or row.ctypes.data
 
 
-def copy_row(target: int, row: np.ndarray) -> None:
-    """A row that suits. One that is part of a large array was not just made, so it is cold."""
-    cold = getattr(row.base, "nbytes", 0) >= streaming.COLUMN_BYTES
-    streaming.copy(target, address(row), row.nbytes, cold)
-
-
-def copy_from(sources: np.ndarray | list[int], out: np.ndarray) -> np.ndarray:
-    """Fill each row of ``out``, which must suit, from one of these addresses. Returns ``out``."""
-    streaming.gather(address(out[0]), out.strides[0], sources, out[0].nbytes)
-    return out
-
-
-def copy_end_to_end(rows: Sequence[np.ndarray], out: np.ndarray) -> np.ndarray:
-    """Fill ``out`` with ``rows``, which suit and have its dtype. Returns ``out``."""
-    target = address(out)
-    for row in rows:
-        copy_row(target, row)
-        target += row.nbytes
+def copy_from(sources: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Fills each row of ``out``, which is in C order, from one of these addresses. Returns it."""
+    _share(lambda part: gathering.take_at(sources[part], out[part]), out)
     return out
 
 
 def copy_rows(rows: Sequence[np.ndarray], out: np.ndarray) -> np.ndarray:
-    """``out[i] = rows[i]``, casting if need be. Returns ``out``."""
-    first = out[0, ...]
-    start, form = suits(first) and address(first), (first.dtype, first.shape)
-    plain = [start and row.flags.c_contiguous and (row.dtype, row.shape) == form for row in rows]
-    if all(plain) and streaming.helpers_for(out.nbytes):
-        return copy_from([*map(address, rows)], out)
-    for index, row in enumerate(rows):
-        if plain[index]:
-            copy_row(start + index * out.strides[0], row)
-        else:
-            out[index] = row
+    """Does ``out[i] = rows[i]`` for each row, casting if need be. Returns ``out``."""
+
+    def copy(part: slice) -> None:
+        for index in range(len(rows))[part]:
+            out[index] = rows[index]
+
+    _share(copy, out)
     return out
+
+
+def _share(copy: Callable[[slice], object], out: np.ndarray) -> None:
+    """Calls ``copy`` on parts of ``out``. A worker uses no threads, since its siblings are busy."""
+    count = min(out.nbytes // _BYTES_PER_THREAD, len(out), MOST_THREADS)
+    if count < 2 or executors.in_worker() or (count := min(count, _cpus())) < 2:
+        copy(slice(None))
+        return
+    own, *others = (slice(len(out) * n // count, len(out) * (n + 1) // count) for n in range(count))
+    with ThreadPoolExecutor(len(others), "mploader-copy") as threads:
+        try:
+            copies = threads.map(copy, others)
+        except RuntimeError:  # no thread can start: there are too many, or the main one has ended
+            copies = map(copy, others)
+        copy(own)
+        list(copies)  # which raises their errors

@@ -34,6 +34,7 @@ T = TypeVar("T")
 _DTYPE, _RANK, _SHAPE = map(operator.attrgetter, ("dtype", "ndim", "shape"))
 _SIZES: dict[type, Callable[[Any], int]] = {str: len, np.ndarray: operator.attrgetter("nbytes")}
 _KEEPS_NULLS = np.dtypes.StringDType()  # dtype U drops those at the end
+_KERNEL_BYTES = 32 << 20  # a smaller table of large rows is copied before LLVM could load
 _OWN_BUFFER_BYTES = 1 << 20  # rows this large travel as they are, which spares a copy
 
 
@@ -118,8 +119,6 @@ class Ragged(Virtual):
         sizes = itertools.chain.from_iterable(map(_SHAPE, values))
         shapes = np.fromiter(sizes, np.int64, rank * len(values)).reshape(-1, rank)
         out = slots.empty((int(shapes.prod(axis=1).sum()),), dtype)
-        if all(map(bulk.suits, values)):
-            return cls(bulk.copy_end_to_end(values, out), shapes)
         return cls(np.concatenate(values, axis=None if rank > 1 else 0, out=out), shapes)
 
     @classmethod
@@ -182,6 +181,7 @@ class Table:
         self.parts, self.dtype, self.row_shape = parts, parts[0].dtype, parts[0].shape[1:]
         lengths = [len(part) for part in parts]
         self.bounds = np.array([0, *itertools.accumulate(lengths)])
+        self.nbytes = sum(part.nbytes for part in parts)
         self._equal_parts = len(set(lengths)) == 1
 
     def __reduce__(self) -> tuple[type[Table], tuple[Sequence[np.ndarray]]]:
@@ -239,7 +239,8 @@ class Picked(Virtual):
         if (array := self.table.plain) is not None:
             return taken(array, self.indices)
         if is_heavy(self):
-            if self.table.alike and bulk.suits(self.table.parts[0][0]):
+            is_large = self.table.nbytes >= _KERNEL_BYTES
+            if is_large and self.table.alike and bulk.suits(self.table.parts[0][0]):
                 out = slots.empty((len(self), *self.row_shape), self.dtype)
                 return bulk.copy_from(self.table.addresses(self.indices), out)
             return stacked(self.views(), self.dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -42,6 +43,13 @@ def _take(array: np.ndarray, indices: np.ndarray, out: np.ndarray, kernel_bytes:
     else:
         out[...] = array[indices]
     return out
+
+
+def take_at(addresses: np.ndarray, out: np.ndarray) -> None:
+    """Fills each row of ``out``, which is in C order, from an address. It releases the GIL."""
+    addresses = np.array(addresses, np.int64)
+    rows = system.address(addresses), len(addresses)
+    _kernel()(0, sys.maxsize, 1, *rows, out.ctypes.data, out[0].nbytes)
 
 
 def _take_by_kernel(array: np.ndarray, indices: np.ndarray, out: np.ndarray) -> None:

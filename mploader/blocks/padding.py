@@ -76,12 +76,10 @@ def padded_rows(
         out[...] = filler
     for index, array in enumerate(arrays):
         corner: Any = tuple(map(slice, map(min, array.shape, shape)))
+        out[(index, *corner)] = array[corner]
         if heavy:  # write each element once
-            bulk.copy_rows([array[corner]], out[(slice(index, index + 1), *corner)])
             for axis, kept in enumerate(corner):
                 out[(index, *corner[:axis], slice(kept.stop, None))] = filler
-        else:
-            out[(index, *corner)] = array[corner]
     return out
 
 

@@ -50,7 +50,6 @@ class ColumnWriter:
         self._capacity, self._apart, self._count = capacity, apart, 0
         # While the rows are alike:
         self._array = _NO_ROWS
-        self._start = 0  # the array's address, if its rows are copied in bulk
         self._shape: tuple[int, ...] | None = None
         self._dtype: np.dtype | None = None
         self._scalar: type | None = None  # a type whose every value has that shape and dtype
@@ -68,13 +67,10 @@ class ColumnWriter:
         if kind is self._scalar or (
             kind is ndarray and value.shape == self._shape and value.dtype is self._dtype
         ):
-            if self._start and value.flags.c_contiguous:
-                bulk.copy_row(self._start + self._count * value.nbytes, value)
-            else:
-                try:
-                    self._array[self._count] = value
-                except OverflowError:  # a Python integer that is no int64
-                    return self._add_to_list(value)
+            try:
+                self._array[self._count] = value
+            except OverflowError:  # a Python integer that is no int64
+                return self._add_to_list(value)
             self._count += 1
         elif kind is self._foreign:
             self.add(self._convert(value))
@@ -92,7 +88,9 @@ class ColumnWriter:
     def _copy(self, array: np.ndarray) -> np.ndarray:
         if self._apart is None or not bulk.suits(array):
             return array.copy()
-        return bulk.copy_end_to_end([array], slots.empty(array.shape, array.dtype, self._apart))
+        copy = slots.empty(array.shape, array.dtype, self._apart)
+        copy[...] = array
+        return copy
 
     def _add_other(self, value: Any) -> None:
         if type(value) is dict and value and not self._count:
@@ -114,9 +112,7 @@ class ColumnWriter:
     def _begin_array(self, value: object, array: np.ndarray) -> None:
         self._shape, self._dtype = array.shape, array.dtype
         self._array = slots.empty((self._capacity, *array.shape), array.dtype)
-        if bulk.suits(self._array[0, ...]):
-            self._start = bulk.address(self._array)
-        elif type(value) in _NUMBERS and array.dtype == np.dtype(type(value)):
+        if type(value) in _NUMBERS and array.dtype == np.dtype(type(value)):
             self._scalar = type(value)
 
     def _add_to_list(self, value: Any) -> None:

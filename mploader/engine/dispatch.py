@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from mploader.blocks import streaming
 from mploader.blocks.block import Block
 from mploader.blocks.freshness import Early, Stored
 from mploader.engine import tasks
@@ -162,15 +161,13 @@ class Dispatcher:
     def _collect(self, task: RowsTask) -> Iterator[Block]:
         rows, held = task.rows, task.withheld
         try:
-            *blocks, seconds, nbytes, moved = self._result(task)
+            *blocks, seconds, nbytes = self._result(task)
         except WorkerDied as death:
             _name_rows(death, rows)
             raise
         except Exception as error:
             failure = error
         else:
-            if moved and not self._executor.in_process:
-                streaming.note(moved)
             self._sizing.adapt(len(rows), seconds, nbytes + (held.nbytes if held else 0))
             if len(blocks[0]):
                 blocks = [held.restored(blocks[0])] if held else blocks

@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterator
 from functools import partial
 
 from mploader import extras
-from mploader.blocks import streaming
+from mploader.blocks import bulk
 from mploader.blocks.block import Block, pop_blame
 from mploader.config import Settings
 from mploader.engine import warmup
@@ -102,7 +102,7 @@ class Session:
         if multiprocessing.current_process().daemon:  # another loader's worker may not have any
             return InlineExecutor(work)
         if nbytes is not None:
-            size = min(size, streaming.MOST_THREADS)
+            size = min(size, bulk.MOST_THREADS)
             return ThreadExecutor(job, size, self._policy) if size > 1 else InlineExecutor(work)
         seconds = self._warm_up()
         if chooses and self._is_tiny(seconds):

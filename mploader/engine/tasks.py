@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import freshness, overheads, streaming
+from mploader.blocks import freshness, overheads
 from mploader.blocks.block import Block
 from mploader.plan.base import Node, Rows, Stage
 from mploader.plan.grouping import Batched
@@ -21,7 +21,7 @@ from mploader.plan.source import Read
 from mploader.plan.streams import Parallel
 from mploader.workers import spans
 
-Result = tuple[Block, float, int, int]  # with its seconds, its bytes, and those copied in bulk
+Result = tuple[Block, float, int]  # with its seconds and its bytes
 
 TASK_S = 0.008  # long enough that scheduling it costs a few percent
 TASK_BYTES = 16 << 20
@@ -87,7 +87,7 @@ class Work:
         return freshness.watched(run)
 
     def run(self, rows: PositionRange | StreamBlock) -> Result:
-        began, moved, noted = time.perf_counter(), streaming.copied(), overheads.noted()
+        began, noted = time.perf_counter(), overheads.noted()
         count, level = len(rows), self.levels[rows.recipe]
         if level is None:
             block = self._compute(rows)
@@ -98,7 +98,7 @@ class Work:
         fixed_s = overheads.noted() - noted + overheads.COLUMN_S * len(block.columns)
         allowed_s = min(max(fixed_s / _FIXED_SHARE, TASK_S), _LONGEST_S)
         seconds = (time.perf_counter() - began) * TASK_S / allowed_s  # as if TASK_S were allowed
-        return block, seconds, nbytes, streaming.copied() - moved
+        return block, seconds, nbytes
 
     def _compute(self, rows: PositionRange | StreamBlock) -> Block:
         node, stages = self.recipes[rows.recipe]

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from mploader.blocks import bulk, streaming
+from mploader.blocks import bulk
 from mploader.blocks.columns import are_alike
 from mploader.loader import private, tensors
 from mploader.loader.placing import Placer
@@ -108,7 +108,7 @@ def _arrays(values: Sequence[Any], rules: _Rules) -> np.ndarray | None:
     if not are_alike(len, values):  # NumPy checks the rest
         return None
     out = tensors.empty_array((len(values), *first.shape), first.dtype, rules.pool)
-    if out.nbytes >= streaming.COLUMN_BYTES and bulk.suits(first) and are_alike(_form, values):
+    if out.nbytes >= bulk.COLUMN_BYTES and bulk.suits(first) and are_alike(_form, values):
         bulk.copy_rows(values, out)
     elif len(values) == 1:
         out[0] = first

@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 from torch.utils.data import DataLoader
 
 from mploader import ranks
-from mploader.blocks import streaming
 from mploader.engine.scheduler import Scheduler
 from mploader.loader import clones, forkserver, private, repeats, resume_marks, tensors
 from mploader.loader.dataset_epochs import Setting, Snapshot
@@ -64,10 +63,6 @@ class WorkerIterator(LoaderIterator):
             forkserver.preload()
         if method != "fork":
             tensors.prepare_shipping()
-        elif (
-            self._recipe.is_default and self._memory.reserve.depot.largest >= streaming.COLUMN_BYTES
-        ):
-            streaming.prepare()
         resume_marks.prepare()
         self._drawn = self._memory.drawn_from(self.dataset)
         reseeds = self._ledger.reseeds and not self._recipe.seeded  # which seeds every generator

@@ -7,6 +7,7 @@ sample, which stays a sample like any other, whatever the rest of the batch turn
 
 from __future__ import annotations
 
+import ctypes
 import operator
 import sys
 import weakref
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mploader.blocks import streaming
+from mploader.blocks import bulk
 from mploader.loader import private, tensors
 from mploader.workers import slots, system
 
@@ -37,14 +38,14 @@ class _Column:
         self.whole = allocate((count, *first.shape), first.dtype, pool)
         self.rows: list[Any] = []
         self._row_bytes: int = first.nbytes
-        self._start = _start(self.whole) if self.whole.nbytes >= streaming.COLUMN_BYTES else 0
+        self._start = _start(self.whole) if self.whole.nbytes >= bulk.COLUMN_BYTES else 0
 
     def add(self, value: Any) -> Any:
         """Copy ``value`` to the next row, and return that row."""
         number, size = len(self.rows), self._row_bytes
         row = self.whole[number]
         if self._start and (source := _start(value)):
-            streaming.copy(self._start + number * size, source, size)
+            ctypes.memmove(self._start + number * size, source, size)
         else:
             row[...] = value
         self.rows.append(row)

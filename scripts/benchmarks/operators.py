@@ -110,11 +110,10 @@ def cases(ds: Any, size: str, after: str, options: dict[str, Any]) -> dict[str, 
 
 def bare_copy(size: str, seconds: float) -> Rate:
     """The most that this machine can do: each CPU copies rows into one batch, with no loader."""
-    from mploader.blocks import bulk, streaming
+    from mploader.blocks import bulk
 
     count, width, batch = SIZES[size]
     values, cpus = random_rows(count, width), os.cpu_count() or 1
-    streaming.prepare()
 
     def copy_part(part: int) -> Rate:
         out, starts = np.ones_like(values[:batch]), range(part * batch, count, cpus * batch)
