@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from mploader import checks, config
-from mploader.blocks.columns import bounds_of
+from mploader.columns.columns import bounds_of
 from mploader.declared import Declared, Option
 from mploader.plan import orders
 from mploader.plan.base import OrderSeed
 from mploader.plan.orders import Order
-from mploader.plan.rereading import Replay, is_one_shot
+from mploader.plan.replay import Replay, is_one_shot
 from mploader.ranks import Place
 
 

@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 
 import mploader as ml
-from mploader.workers import handle
+from mploader.workers.executors import process_handle
 
 FRONTS = ("pipeline", "loader")
 METHODS = ("fork", "forkserver", "spawn")
@@ -159,7 +159,7 @@ def start_helpers(front: str, method: str) -> set[int]:
     if method == "forkserver":
         loaded = ["mploader.loader"] * (front == "loader")
         multiprocessing.set_forkserver_preload(["mploader.pipeline.dataset", "psutil", *loaded])
-    handle.start_helpers(method)
+    process_handle.start_helpers(method)
     return {child.pid for child in psutil.Process().children(recursive=True)}
 
 

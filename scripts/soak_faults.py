@@ -20,7 +20,8 @@ import psutil
 from soak_cases import BATCH, Case
 
 import mploader as ml
-from mploader.workers import channel, handle
+from mploader.workers.executors import process_handle
+from mploader.workers.transport import channel
 
 ACTIONS = ("SIGKILL", "SIGKILL", "SIGSTOP", "SIGSEGV", "SIGTERM", "SIGBUS")
 FROM_OUTSIDE = ("at birth", "at any time")
@@ -87,7 +88,9 @@ class Fault:
         while self.token.exists() and not over.wait(0.0005):
             # Workers come and go as they are listed.
             with contextlib.suppress(RuntimeError, ValueError, AttributeError, psutil.Error):
-                pids = [worker.process.pid for worker in list(handle._workers) if worker.process]
+                pids = [
+                    worker.process.pid for worker in list(process_handle._workers) if worker.process
+                ]
                 victim = psutil.Process(pids[self.row % len(pids)]) if pids else None
                 if victim and psutil.Process() in victim.parents():
                     self.strike(victim)

@@ -16,6 +16,7 @@ import pytest
 from mploader import config
 
 ROOT = Path(__file__).resolve().parent.parent
+SUPPORT = ROOT / "tests" / "support"
 CORPUS = ROOT.parent / "shared" / "corpus"
 
 # A shell starts background jobs with Ctrl-C ignored, which programs under test would inherit.
@@ -103,7 +104,9 @@ def script(tmp_path):
             stderr=subprocess.PIPE,
             stdin=subprocess.PIPE,
             text=True,
-            env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+            env=os.environ
+            | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, SUPPORT]))}
+            | (env or {}),
             start_new_session=True,
         )
         started.append(process)

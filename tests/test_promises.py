@@ -2,6 +2,7 @@
 
 import ast
 import gc
+import graphlib
 import os
 import random
 import re
@@ -388,9 +389,10 @@ LAYERS = [
     {"plan"},
     {"vision", "text"},
     {"transforms"},
-    {"formats"},
+    {"formats", "imaging"},
     {"storage"},
-    {"blocks", "packed", "config", "device"},
+    {"randomness"},
+    {"columns", "packed", "config", "device"},
     {"workers", "kernels", "checks", "declared", "extras", "jsonfile", "version"},
     {"ranks", "tracing"},
     {"storage.disk_cache"},  # which kernels are kept in
@@ -399,7 +401,7 @@ LAYERS = [
 
 
 def test_kernels_import_numba_before_its_parts_so_that_threads_may_load_them_at_once():
-    sources = [path.read_text() for path in (ROOT / "kernels").glob("*.py")]
+    sources = [path.read_text() for path in (ROOT / "kernels").rglob("*.py")]
     firsts = [re.search(r"^(?:from|import) (numba\S*)", source, re.M) for source in sources]
     assert {found[1] for found in firsts if found} == {"numba"}
 
@@ -422,3 +424,17 @@ def test_imports_point_downward():
                         if package == "mploader" and (used := layer(inside)) != part:
                             upward += [(path.name, used)] * (level[used] <= level[part])
     assert not upward
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules = {}
+    for folder, _, files in os.walk(ROOT / "mploader", followlinks=True):
+        for path in (ROOT / folder / name for name in files if name.endswith(".py")):
+            name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+            modules[name.removesuffix(".__init__")] = ast.parse(path.read_text())
+    order = graphlib.TopologicalSorter()
+    for name, tree in modules.items():
+        for node in (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)):
+            inner = (f"{node.module}.{alias.name}" for alias in node.names)
+            order.add(name, *{each if each in modules else node.module for each in inner} - {name})
+    assert "mploader.pipeline.dataset" in order.static_order()  # which raises for a circle

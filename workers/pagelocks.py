@@ -15,7 +15,7 @@ import threading
 import weakref
 from typing import Any
 
-from mploader.workers import slots
+from mploader.workers.transport import slots
 
 _MOST_BYTES = 8 << 30  # locked memory cannot be swapped; past this, copies are staged by CUDA
 _PAGE_BYTES = 4096

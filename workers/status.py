@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mploader.workers import system
-from mploader.workers.link import STATUS_SLOT
-from mploader.workers.slots import Slot
+from mploader.workers.transport.link import STATUS_SLOT
+from mploader.workers.transport.slots import Slot
 
 PHASE, ITEM, COUNT, FIRST_ITEMS = range(4)
 STARTING, IDLE, BUSY = range(3)

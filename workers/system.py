@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from mploader import ranks
-from mploader.workers import memory as free_memory
+from mploader.workers.platform import memory as free_memory
 
 _LINUX = sys.platform == "linux"
 _MAP_FIXED, _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 0x10, 1, 2

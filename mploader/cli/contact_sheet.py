@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mploader.extras import require
-from mploader.formats.pictures import Picture
+from mploader.imaging.image_files import EncodedImage
 
 Row = Mapping[str, np.ndarray]
 LABEL_COLUMNS = ("label", "fine_label", "labels", "category_id", "class", "target", "cls")
@@ -30,7 +30,7 @@ def is_encoded(value: np.ndarray) -> bool:
 def _pixels(name: str, value: np.ndarray) -> np.ndarray | None:
     """(height, width, channels), if the value is a picture. A clip shows its first frame."""
     if is_encoded(value):
-        return Picture(np.ascontiguousarray(value)).pixels()
+        return EncodedImage(np.ascontiguousarray(value)).pixels()
     if value.dtype.kind not in "biuf" or not value.size or "box" in name.lower():
         return None
     if value.ndim == 2 and any(word in name.lower() for word in _FLAT_IMAGE_WORDS):

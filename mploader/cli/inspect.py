@@ -15,7 +15,7 @@ import numpy as np
 from mploader import config
 from mploader.cli import contents, printable, targets
 from mploader.cli.contact_sheet import Row, contact_sheet, is_encoded
-from mploader.formats.pictures import Picture
+from mploader.imaging.image_files import EncodedImage
 from mploader.pipeline.dataset import Dataset
 from mploader.profiling.watching import describe_pipeline
 
@@ -108,7 +108,7 @@ def _column(name: str, values: list[np.ndarray]) -> dict[str, str]:
     filled, summary = [value for value in values if value.size], ""
     if all(map(is_encoded, values)):
         try:
-            summary = f"encoded images of {_extent([Picture(v).shape[:2] for v in values])}"
+            summary = f"encoded images of {_extent([EncodedImage(v).shape[:2] for v in values])}"
         except ValueError as error:
             summary = f"encoded images, with a damaged one: {error}"
     elif filled and all(value.dtype.kind in "biuf" for value in filled):

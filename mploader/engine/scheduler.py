@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from mploader.workers.errors import WorkerDied
-from mploader.workers.executors import Executor, Ticket
+from mploader.workers.executors.base import Executor, Ticket
 
 
 @dataclass(slots=True, eq=False)

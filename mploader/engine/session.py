@@ -10,19 +10,21 @@ from collections.abc import Generator, Iterator
 from functools import partial
 
 from mploader import extras
-from mploader.blocks import bulk
-from mploader.blocks.block import Block, pop_blame
+from mploader.columns import bulk_copy
+from mploader.columns.block import Block, pop_blame
 from mploader.config import Settings
-from mploader.engine import warmup
-from mploader.engine.dispatch import Dispatcher
+from mploader.engine import executor_choice
+from mploader.engine.feeds import Dispatcher
 from mploader.engine.tasks import TASK_BYTES, Work, least_size
+from mploader.plan.bad_samples.bisect import MaskingParallel
 from mploader.plan.base import Node, Origins, Rows, Stream
-from mploader.plan.repairs import Sifting
 from mploader.plan.streams import Parallel, as_stream
-from mploader.workers import capacity, interrupts, spans, system, terminal
+from mploader.workers import spans, system, terminal
 from mploader.workers.errors import WorkerDied
-from mploader.workers.executors import Executor, InlineExecutor, Policy, ThreadExecutor
-from mploader.workers.processes import Depot, ProcessExecutor
+from mploader.workers.executors import capacity
+from mploader.workers.executors.base import Executor, InlineExecutor, StallPolicy, ThreadExecutor
+from mploader.workers.executors.processes import Depot, ProcessExecutor
+from mploader.workers.platform import interrupts
 from mploader.workers.status import Report
 
 # An epoch shorter than this runs inline. Workers that must be forked for each need longer to pay.
@@ -51,10 +53,12 @@ class Session:
         # Nothing of the user's can change under it, so it may work ahead and serve later loops.
         self._sealed = not any(plan.runs_user_code or plan.reads_user_state for plan in plans)
         # With this setting the dataset looks out for changes, which costs more than a plain gather.
-        self._sealed |= settings.prefetch_epochs and warmup.bytes_to_gather(self.root) is None
+        self._sealed |= (
+            settings.prefetch_epochs and executor_choice.bytes_to_gather(self.root) is None
+        )
         parallels = [plan for plan in plans if isinstance(plan, Parallel)]
         self._ended = False
-        self._policy = Policy(
+        self._policy = StallPolicy(
             partial(_describe, origins), settings.stall_warning_s, settings.worker_timeout_s
         )
         spans.listener.plan_begins(origins.describe)
@@ -63,7 +67,7 @@ class Session:
             system.expect_to_free(TASK_BYTES)  # in columns too small for slots
         # Forked workers have a copy of the user's arrays, but this process sees them change.
         self.reusable = self._sealed or (
-            self.executor.in_process and warmup.shows_only_arrays(self.root)
+            self.executor.in_process and executor_choice.shows_only_arrays(self.root)
         )
         self._finalizer = weakref.finalize(self, interrupts.finalizing, self.executor.close)
         if isinstance(self.executor, ProcessExecutor) and not self.root.has_user_code():
@@ -87,11 +91,13 @@ class Session:
         most_tasks = max(sum(lengths), 1) if counted else sys.maxsize
         if kind == "ray":
             extras.require("ray", "ray")
-            from mploader.workers.cluster import RayExecutor
+            from mploader.workers.executors.ray_cluster import RayExecutor
 
             return RayExecutor(work, workers, self._policy, most_tasks)
         chooses = kind == "auto" and workers is None
-        nbytes = warmup.bytes_to_gather(self.root) if chooses and not self._sealed else None
+        nbytes = (
+            executor_choice.bytes_to_gather(self.root) if chooses and not self._sealed else None
+        )
         if nbytes is not None and nbytes < _THREAD_BYTES:
             return InlineExecutor(work)
         usual = min(system.usable_cpus(), _MOST_DEFAULT_WORKERS)
@@ -102,7 +108,7 @@ class Session:
         if multiprocessing.current_process().daemon:  # another loader's worker may not have any
             return InlineExecutor(work)
         if nbytes is not None:
-            size = min(size, bulk.MOST_THREADS)
+            size = min(size, bulk_copy.MOST_THREADS)
             return ThreadExecutor(job, size, self._policy) if size > 1 else InlineExecutor(work)
         seconds = self._warm_up()
         if chooses and self._is_tiny(seconds):
@@ -124,7 +130,7 @@ class Session:
 
     def _warm_up(self) -> float:
         with spans.listener.warm_up():
-            return warmup.warm(self.root)
+            return executor_choice.warm(self.root)
 
     def _is_tiny(self, seconds: float) -> bool:
         limit = _TINY_S if self._sealed else _TINY_UNLESS_KEPT_S
@@ -145,7 +151,9 @@ class Session:
         dispatcher, feed = self._dispatchers[parallel], parallel.feed
         if isinstance(feed, Node):
             return dispatcher.positions(feed.length, epoch, self.reusable and self._sealed)
-        stages = None if isinstance(parallel, Sifting) else parallel.stages  # its results have gaps
+        stages = (
+            None if isinstance(parallel, MaskingParallel) else parallel.stages
+        )  # its results have gaps
         return dispatcher.blocks(feed.blocks(self, epoch), stages)
 
     def blocks(self, epoch: int, stream: Stream | None = None) -> Generator[Block, None, None]:

@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import freshness, overheads
-from mploader.blocks.block import Block
+from mploader.columns import overheads
+from mploader.columns.block import Block
+from mploader.plan.bad_samples.bisect import MaskedBlock, MaskingParallel, or_recovered
+from mploader.plan.bad_samples.full_batches import Positions
 from mploader.plan.base import Node, Rows, Stage
 from mploader.plan.grouping import Batched
 from mploader.plan.nodes import through
-from mploader.plan.refilling import Positions
-from mploader.plan.repairs import Damaged, Sifting, or_salvaged
 from mploader.plan.source import Read
 from mploader.plan.streams import Parallel
+from mploader.storage import change_detection
 from mploader.workers import spans
 
 Result = tuple[Block, float, int]  # with its seconds and its bytes
@@ -77,14 +78,16 @@ class Work:
         self.recipes: list[tuple[Node | None, Sequence[Stage]]] = [
             (each.feed if isinstance(each.feed, Node) else None, each.stages) for each in parallels
         ]
-        self.levels = [each.level if isinstance(each, Sifting) else None for each in parallels]
+        self.levels = [
+            each.level if isinstance(each, MaskingParallel) else None for each in parallels
+        ]
 
     def __call__(self, worker: int) -> Callable[[object], Result]:
         def run(work: Any) -> Result:
             with spans.span(spans.ENGINE):
-                return self.run(work[0] if type(work) is freshness.Early else work)
+                return self.run(work[0] if type(work) is change_detection.Early else work)
 
-        return freshness.watched(run)
+        return change_detection.watched(run)
 
     def run(self, rows: PositionRange | StreamBlock) -> Result:
         began, noted = time.perf_counter(), overheads.noted()
@@ -92,9 +95,9 @@ class Work:
         if level is None:
             block = self._compute(rows)
         else:
-            block = or_salvaged(lambda *part: self._compute(rows.part(*part).copy()), count, level)
+            block = or_recovered(lambda *part: self._compute(rows.part(*part).copy()), count, level)
         # A filter's input took memory too.
-        nbytes = block.nbytes * (1 if type(block) is Damaged else count) // max(len(block), 1)
+        nbytes = block.nbytes * (1 if type(block) is MaskedBlock else count) // max(len(block), 1)
         fixed_s = overheads.noted() - noted + overheads.COLUMN_S * len(block.columns)
         allowed_s = min(max(fixed_s / _FIXED_SHARE, TASK_S), _LONGEST_S)
         seconds = (time.perf_counter() - began) * TASK_S / allowed_s  # as if TASK_S were allowed

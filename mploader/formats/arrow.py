@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mploader import extras
-from mploader.blocks.columns import Column, Ragged, bounds_of
-from mploader.blocks.strings import Strings
-from mploader.workers import slots
+from mploader.columns.columns import Column, Ragged, bounds_of
+from mploader.columns.strings import Strings
+from mploader.workers.transport import slots
 
 if TYPE_CHECKING:
     from pyarrow import Array, DataType, RecordBatch, Table

@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mploader.blocks import exact
-from mploader.blocks.columns import Column, bounds_of
-from mploader.blocks.exact import BadRow, cut
-from mploader.blocks.strings import Strings, bytes_array
-from mploader.workers import slots
+from mploader.columns import casts
+from mploader.columns.casts import BadRow, cut
+from mploader.columns.columns import Column, bounds_of
+from mploader.columns.strings import Strings, bytes_array
+from mploader.workers.transport import slots
 
 _INT32, _INT64, _BYTE = map(np.dtype, ("int32", "int64", "uint8"))
 _SLACK = 64  # lets the last row of a fixed shape take the vector path too
@@ -36,7 +36,7 @@ class Feature:
 
 
 class Decoder:
-    """One thread's use of a parser of ``kernels.channels``. ``what`` is what a record should be."""
+    """One thread's use of a record parser. ``what`` is what a record should be."""
 
     def __init__(self, parse: Callable[..., tuple[int, int, int]], what: str) -> None:
         self._parse, self._what = parse, what
@@ -46,7 +46,7 @@ class Decoder:
         self, records: np.ndarray, wanted: Sequence[tuple[Feature, np.dtype[Any]]]
     ) -> dict[str, Column]:
         """The features, each as the dtype beside it. What is wrong is a ``BadRow``."""
-        from mploader.kernels import channels as k
+        from mploader.kernels.records import channels as k
 
         modes = {"bytes": k.BYTES, "floats": k.FLOATS, "integers": k.INTEGERS, "strings": k.BYTES}
         channels = []
@@ -68,15 +68,15 @@ class Decoder:
             elif dtype.kind == "U":
                 columns[name] = _strings(feature, values, counts, np.ones_like(counts))
             else:
-                values = exact.cast(name, values, counts, dtype)
-                columns[name] = exact.shaped(name, values, counts, feature.shape)
+                values = casts.cast(name, values, counts, dtype)
+                columns[name] = casts.shaped(name, values, counts, feature.shape)
         return columns
 
     def _fill(
         self, records: np.ndarray, channels: list[tuple[Feature, int, np.dtype[Any]]]
     ) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each channel's values, and their number in each record."""
-        from mploader.kernels import channels as k
+        from mploader.kernels.records import channels as k
 
         count, stored = len(records), int(records[:, 1].sum())
         buffers, table = [], np.zeros((len(channels), 6), np.int64)
@@ -113,7 +113,7 @@ class Decoder:
         return filled
 
     def _cause(self, status: int, feature: Feature | None) -> str:
-        from mploader.kernels import channels as k
+        from mploader.kernels.records import channels as k
 
         if status == k.BAD_LENGTH:
             return "its length is damaged"
@@ -132,7 +132,7 @@ class Decoder:
 
 def _strings(feature: Feature, data: np.ndarray, lengths: np.ndarray, counts: np.ndarray) -> Column:
     name, bounds = feature.name, bounds_of(lengths)
-    _, shapes = exact.flat(name, exact.shaped(name, lengths, counts, feature.shape))
+    _, shapes = casts.flat(name, casts.shaped(name, lengths, counts, feature.shape))
     if feature.dtype.kind == "S":
         rows = cut(cut(data.tobytes(), bounds), bounds_of(counts))
         return [bytes_array(row).reshape(shape) for row, shape in zip(rows, shapes, strict=True)]

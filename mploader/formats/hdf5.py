@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from mploader.blocks.exact import BadRow
-from mploader.blocks.freshness import FileChanged
+from mploader.columns.casts import BadRow
 from mploader.formats.pickles import load_plain
+from mploader.storage.change_detection import FileChanged
 
 if TYPE_CHECKING:
     import h5py

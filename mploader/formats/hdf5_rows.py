@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mploader.blocks import exact
-from mploader.blocks.exact import BadRow
+from mploader.columns import casts
+from mploader.columns.casts import BadRow
 from mploader.formats.hdf5 import Piece, Stored, as_in_memory
-from mploader.workers import slots
+from mploader.workers.transport import slots
 
 if TYPE_CHECKING:
     import h5py
@@ -152,7 +152,7 @@ def fill(addresses: np.ndarray, places: np.ndarray, targets: list[Target]) -> No
 
 
 def _gather(addresses: np.ndarray, places: np.ndarray, targets: list[Target], quick: bool) -> bool:
-    from mploader.kernels import rows as k
+    from mploader.kernels.rows import fixed_layout as k
 
     conversions: Mapping[tuple[str, str], int] = k.CONVERSIONS if quick else {}
     direct, staged, end = [], [], 0
@@ -172,7 +172,7 @@ def _gather(addresses: np.ndarray, places: np.ndarray, targets: list[Target], qu
     for name, piece, out in staged:
         raw = slots.empty((len(places), piece.count), piece.item)
         _gather(addresses, np.arange(len(places)), [(name, piece, raw)], False)
-        out[places] = exact.cast(name, raw.reshape(-1), piece.count, out.dtype).reshape(raw.shape)
+        out[places] = casts.cast(name, raw.reshape(-1), piece.count, out.dtype).reshape(raw.shape)
     return False
 
 

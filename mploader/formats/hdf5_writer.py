@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mploader.blocks import exact
-from mploader.blocks.columns import bounds_of
-from mploader.blocks.exact import BadRow, cut
+from mploader.columns import casts
+from mploader.columns.casts import BadRow, cut
+from mploader.columns.columns import bounds_of
 from mploader.formats.writers import Values, Writer
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ class HDF5Writer(Writer):
         if shape is not None and (wrong := (column.shapes != shape).any(axis=1)).any():
             if column.rank > 1 or column.is_text:
                 row = wrong.argmax()
-                change = exact.changed(name, values.dtype, column.shapes[row], values.dtype, shape)
+                change = casts.changed(name, values.dtype, column.shapes[row], values.dtype, shape)
                 raise BadRow(row, f"{change}, and HDF5 lets only a vector of numbers vary")
             self._let_vary(name)
             shape = None

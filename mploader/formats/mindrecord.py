@@ -144,7 +144,7 @@ def scan(path: str, header: Header, data: np.ndarray, tolerant: bool = False) ->
     With no checksums, a page whose lengths do not add up casts doubt on all its rows. If
     ``tolerant``, their spans are empty.
     """
-    from mploader.kernels import mindrecord
+    from mploader.kernels.records import mindrecord
 
     index, first = np.zeros((header.rows, 4), np.int64), 0
     for group in header.groups:
@@ -166,7 +166,7 @@ def scan(path: str, header: Header, data: np.ndarray, tolerant: bool = False) ->
 
 def decoders(header: Header) -> tuple[Decoder, Decoder]:
     """The decoder of a row's blob part, and that of its raw part."""
-    from mploader.kernels import channels, mindrecord
+    from mploader.kernels.records import channels, mindrecord
 
     names = channels.name_table([field.name.encode() for field in header.scalars])
     spans, places = np.empty((len(header.blobs), 2), "i8"), np.empty(len(header.scalars), "i8")

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import exact
-from mploader.blocks.exact import BadRow
+from mploader.columns import casts
+from mploader.columns.casts import BadRow
 from mploader.formats.writers import Values, Writer
 
 HEADER_BYTES, PAGE_BYTES = 4 << 20, 32 << 20  # what is not used of them is a hole in the file
@@ -184,7 +184,7 @@ def _field(column: Values) -> dict[str, Any]:
 
 
 def _blobs(column: Values, field: dict[str, Any]) -> list[Any]:
-    from mploader.kernels.mindrecord import pack_integers
+    from mploader.kernels.records.mindrecord import pack_integers
 
     shape = field.get("shape", [-1])
     wrong = (
@@ -192,7 +192,7 @@ def _blobs(column: Values, field: dict[str, Any]) -> list[Any]:
     )
     if wrong.any():
         dtype, row = column.values.dtype, wrong.argmax()
-        change = exact.changed(column.name, dtype, column.shapes[row], dtype, shape)
+        change = casts.changed(column.name, dtype, column.shapes[row], dtype, shape)
         raise BadRow(row, f"{change}, and only the first size may vary")
     if column.is_text:
         return column.strings()

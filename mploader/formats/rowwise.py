@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks.columns import Column, Ragged, bounds_of
-from mploader.blocks.runs import copy_runs, joined_runs
-from mploader.blocks.strings import Strings, spans_of
-from mploader.workers import slots
+from mploader.columns.columns import Column, Ragged, bounds_of
+from mploader.columns.runs import copy_runs, joined_runs
+from mploader.columns.strings import Strings, spans_of
+from mploader.workers.transport import slots
 
 FORMAT_VERSION = 1
 Part = tuple[np.ndarray, np.ndarray]  # bytes end to end, and how many of them each row has

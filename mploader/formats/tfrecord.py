@@ -30,7 +30,7 @@ class Scanner:
         self._tolerant, self._lost = tolerant, False
 
     def feed(self, piece: bytes | np.ndarray) -> None:
-        from mploader.kernels import channels, tfrecord
+        from mploader.kernels.records import channels, tfrecord
 
         data = np.frombuffer(self._partial + bytes(piece) if self._partial else piece, np.uint8)
         self._size += len(piece)
@@ -79,7 +79,7 @@ class Scanner:
 
 def starts_with_record(head: bytes) -> bool:
     """Whether these first twelve bytes of a file are a record's header."""
-    from mploader.kernels import tfrecord
+    from mploader.kernels.records import tfrecord
 
     data = np.frombuffer(head, np.uint8)
     return bool(tfrecord.scan(data.ctypes.data, len(data), 0, np.empty(1, np.int64))[1])
@@ -98,7 +98,7 @@ def describe(record: np.ndarray) -> dict[str, str | None]:
 
 def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
     """The number and content of each delimited field."""
-    from mploader.kernels.tfrecord import field
+    from mploader.kernels.records.tfrecord import field
 
     data, at = np.frombuffer(bytearray(message), np.uint8), 0
     while at < len(data):
@@ -108,7 +108,7 @@ def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def decoder(names: Sequence[str], checksums: bool) -> Decoder:
-    from mploader.kernels import channels, tfrecord
+    from mploader.kernels.records import channels, tfrecord
 
     table = channels.name_table([name.encode() for name in names])
     spans = np.empty((len(names), 2), np.int64)

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks.columns import bounds_of
-from mploader.blocks.exact import BadRow, cut
+from mploader.columns.casts import BadRow, cut
+from mploader.columns.columns import bounds_of
 from mploader.formats.writers import Values, Writer
 
 _LARGEST_MESSAGE = (1 << 31) - 1  # protobuf's limit
@@ -24,7 +24,7 @@ class TFRecordWriter(Writer):
         self._deflaters: dict[int, Any] = {}
 
     def write(self, file: int, columns: Mapping[str, Values]) -> None:
-        from mploader.kernels.tfrecord import seal
+        from mploader.kernels.records.tfrecord import seal
 
         records = bytearray()
         for row, entries in enumerate(zip(*map(_entries, columns.values()), strict=True)):
@@ -76,7 +76,7 @@ def _entry_head(name: str, kind: int, size: int, one_item: bool) -> bytes:
 
 def _entries(column: Values) -> list[tuple[bytes, Any]]:
     """Each row's map entry, in two parts."""
-    from mploader.kernels.tfrecord import pack_varints
+    from mploader.kernels.records.tfrecord import pack_varints
 
     dtype = column.values.dtype
     if column.is_text:

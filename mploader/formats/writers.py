@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import exact
-from mploader.blocks.columns import bounds_of
-from mploader.blocks.exact import BadRow, cut
+from mploader.columns import casts
+from mploader.columns.casts import BadRow, cut
+from mploader.columns.columns import bounds_of
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Values:
         return BadRow(0, f"{self.name!r} is {self.values.dtype} {shape}, and {why}")
 
     def exactly(self, dtype: Any) -> np.ndarray:
-        return exact.cast(self.name, self.values, self.counts, np.dtype(dtype), rounding=False)
+        return casts.cast(self.name, self.values, self.counts, np.dtype(dtype), rounding=False)
 
     def strings(self) -> list[bytes]:
         """Every item, as UTF-8 if it is text."""

@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from mploader.blocks import bulk
-from mploader.blocks.columns import are_alike
-from mploader.loader import private, tensors
-from mploader.loader.placing import Placer
-from mploader.workers import slots
+from mploader.columns import bulk_copy
+from mploader.columns.columns import are_alike
+from mploader.loader import tensors, torch_private
+from mploader.loader.early_collate import Placer
+from mploader.workers.transport import slots
 
 _ARRAY_TYPES = frozenset({np.ndarray, np.memmap})
 _dtype, _form = operator.attrgetter("dtype"), operator.attrgetter("dtype", "shape")
@@ -30,7 +30,7 @@ def collate(
     samples: Any, pool: slots.Pool, placer: Placer | None, finish: Callable[[np.ndarray], Any]
 ) -> Any:
     """``default_collate(samples)``. ``finish`` makes a tensor, or what will become one."""
-    if type(samples) is not list or not samples or not private.rules_are_stock():
+    if type(samples) is not list or not samples or not torch_private.rules_are_stock():
         return default_collate(samples)
     rules = _Rules(_RULES)
     rules.pool, rules.placer = pool, placer if placer and placer.columns else None
@@ -56,7 +56,7 @@ def _walk(values: Sequence[Any], rules: _Rules, finish: Callable[[np.ndarray], A
             pass
         else:
             return [_walk(column, rules, finish) for column in transposed]
-    return private.collate_by_rules(values, collate_fn_map=rules)
+    return torch_private.collate_by_rules(values, collate_fn_map=rules)
 
 
 def _leaf(
@@ -71,11 +71,11 @@ def _leaf(
     except (TypeError, ValueError, OverflowError, RuntimeError):
         batch = None
     if batch is None:
-        return private.STOCK_RULES[kind](values, collate_fn_map=collate_fn_map)
+        return torch_private.STOCK_RULES[kind](values, collate_fn_map=collate_fn_map)
     return finish(batch) if type(batch) is np.ndarray else batch
 
 
-class _Rules(private.Rules):
+class _Rules(torch_private.Rules):
     """Torch hands the table of rules to each rule, so it also carries what they need."""
 
     __slots__ = ("placer", "pool")
@@ -108,8 +108,8 @@ def _arrays(values: Sequence[Any], rules: _Rules) -> np.ndarray | None:
     if not are_alike(len, values):  # NumPy checks the rest
         return None
     out = tensors.empty_array((len(values), *first.shape), first.dtype, rules.pool)
-    if out.nbytes >= bulk.COLUMN_BYTES and bulk.suits(first) and are_alike(_form, values):
-        bulk.copy_rows(values, out)
+    if out.nbytes >= bulk_copy.COLUMN_BYTES and bulk_copy.suits(first) and are_alike(_form, values):
+        bulk_copy.copy_rows(values, out)
     elif len(values) == 1:
         out[0] = first
     else:
@@ -137,14 +137,14 @@ def _integers(values: Sequence[Any], _: _Rules) -> np.ndarray | None:
 _QUICK: dict[Any, Callable[[Sequence[Any], _Rules], Any]] = {
     torch.Tensor: _tensors,
     np.ndarray: _arrays,
-    private.NUMPY_SCALARS: _numpy_scalars,
+    torch_private.NUMPY_SCALARS: _numpy_scalars,
     float: _floats,
     int: _integers,
 }
 # For exact types, the rule that torch's search of its table would end at.
 _RULE_OF_TYPE: dict[type, Any] = {
     **{kind: kind for kind in (torch.Tensor, np.ndarray, float, int)},
-    **{dtype.type: private.NUMPY_SCALARS for dtype in tensors.TORCH_DTYPES},
+    **{dtype.type: torch_private.NUMPY_SCALARS for dtype in tensors.TORCH_DTYPES},
     bool: int,
 }
-_RULES = private.STOCK_RULES | {kind: functools.partial(_leaf, kind) for kind in _QUICK}
+_RULES = torch_private.STOCK_RULES | {kind: functools.partial(_leaf, kind) for kind in _QUICK}

@@ -11,19 +11,20 @@ import torch.utils.data
 from torch.utils.data import IterableDataset
 
 from mploader import checks
-from mploader.blocks.owned import fingerprint
 from mploader.device import Uploader
-from mploader.loader import foreign, gather, private, resume, resume_marks, tolerant
+from mploader.loader import foreign_workers, gather, resume, rng_state, torch_private
+from mploader.loader.bad_samples import iterator as tolerant
 from mploader.loader.dataset_epochs import Snapshot
+from mploader.loader.epoch_progress import Ledger, installed, is_seeded, option, samplers_of
 from mploader.loader.frameworks import lightning
 from mploader.loader.iterators import InlineIterator, LoaderIterator, Memory
 from mploader.loader.parallel import WorkerIterator
 from mploader.loader.pipelines import PipelineBatches, unchanged
-from mploader.loader.resume_ledger import Ledger, installed, is_seeded, option, samplers_of
 from mploader.loader.seeded import SeededIterator, SeededWorkerIterator
 from mploader.loader.uploading import DeviceBatches
 from mploader.pipeline.dataset import Dataset
-from mploader.plan.bad_samples import BadSamples
+from mploader.plan.bad_samples.log import BadSamples
+from mploader.randomness.user_generators import fingerprint
 from mploader.workers import system
 
 T_co = TypeVar("T_co", covariant=True)
@@ -199,7 +200,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             return
         policy = getattr(self._iterator, "policy", None)
         if self._dataset_was != was or policy != tolerant.policy_of(self):
-            private.drop_iterator(self)
+            torch_private.drop_iterator(self)
 
     def __iter__(self) -> Any:
         if self.persistent_workers:
@@ -211,7 +212,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         memory = Memory.of(self)
         memory.uploader = memory.uploader or Uploader(self._device)
         # Without workers, reading ahead would reorder this process's random draws.
-        ahead = self.num_workers > 0 and not foreign.is_foreign(self.multiprocessing_context)
+        ahead = self.num_workers > 0 and not foreign_workers.is_foreign(
+            self.multiprocessing_context
+        )
         return DeviceBatches(super().__iter__(), memory.uploader, memory, ahead)
 
     def bad_samples(self) -> BadSamples:
@@ -248,7 +251,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             return self.dataset.save()
         memory = Memory.of(self)
         if memory.loaded:
-            return resume_marks.fresh(memory.loaded.state)
+            return rng_state.fresh(memory.loaded.state)
         ledger = memory.ledger or Ledger(self)
         state = resume.save(self, ledger, memory.behind or ledger.bookmark(), memory.passes)
         state["drawn"] = dict(memory.drawn_from(self.dataset))
@@ -284,7 +287,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         drawn.update(loaded.state.get("drawn", {}))
         memory.dataset_was = Snapshot(self.dataset) if self.persistent_workers else None
         memory.lost_count = False
-        private.drop_iterator(self)
+        torch_private.drop_iterator(self)
 
 
 def _refuse_for_pipeline(options: dict[str, Any]) -> None:
@@ -317,7 +320,9 @@ class _WorkersWithOptions(tolerant.TolerantIterator, SeededWorkerIterator):
     """The same with workers."""
 
 
-def _start(loader: torch.utils.data.DataLoader[Any]) -> LoaderIterator | foreign.ForeignIterator:
+def _start(
+    loader: torch.utils.data.DataLoader[Any],
+) -> LoaderIterator | foreign_workers.ForeignIterator:
     _check_workers(loader.num_workers)  # it may have been assigned, or be torch's own loader
     if Memory.of(loader).ledger is None:
         lightning.load_withheld_state(loader)
@@ -327,7 +332,7 @@ def _start(loader: torch.utils.data.DataLoader[Any]) -> LoaderIterator | foreign
     if loader.num_workers == 0:
         return InlineIterator(loader) if plain else _InlineWithOptions(loader)
     loader.check_worker_number_rationality()
-    if foreign.is_foreign(loader.multiprocessing_context):
+    if foreign_workers.is_foreign(loader.multiprocessing_context):
         if not plain or option(loader, "fuse") or (loaded and loaded.under_way):
             raise ValueError(
                 "on_error, seed_batches, prefetch_epochs, fuse and resuming within an epoch need "
@@ -336,7 +341,7 @@ def _start(loader: torch.utils.data.DataLoader[Any]) -> LoaderIterator | foreign
             )
         if loaded:
             loaded.settle_between_epochs(Ledger(loader))
-        return foreign.ForeignIterator(loader)
+        return foreign_workers.ForeignIterator(loader)
     return WorkerIterator(loader) if plain else _WorkersWithOptions(loader)
 
 
@@ -358,7 +363,7 @@ def install(repair: bool = True) -> None:
         >>> ml.uninstall()
     """
     installed["repair"] = checks.flag("repair", repair)
-    private.set_engine(torch.utils.data.DataLoader, _start)
+    torch_private.set_engine(torch.utils.data.DataLoader, _start)
     for name in _STATE_METHODS:
         setattr(torch.utils.data.DataLoader, name, vars(DataLoader)[name])
 
@@ -373,10 +378,10 @@ def uninstall() -> None:
         'torch.utils.data.dataloader'
     """
     installed["repair"] = True
-    private.set_engine(torch.utils.data.DataLoader, None)
+    torch_private.set_engine(torch.utils.data.DataLoader, None)
     for name in _STATE_METHODS:
         if name in vars(torch.utils.data.DataLoader):
             delattr(torch.utils.data.DataLoader, name)
 
 
-private.set_engine(DataLoader, _start)
+torch_private.set_engine(DataLoader, _start)

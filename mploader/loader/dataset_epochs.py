@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mploader.blocks.owned import fingerprint
-from mploader.loader import parts
+from mploader.loader import components
+from mploader.randomness.user_generators import fingerprint
 
 
 class Setting(NamedTuple):
-    path: parts.Path
+    path: components.Path
     name: str
     value: Any
 
@@ -38,13 +38,13 @@ class Snapshot:
     def __init__(self, dataset: Any) -> None:
         self._scalars: dict[str, Setting] = {}
         self._rest: list[Any] = []  # which cannot be sent
-        for path, part in parts.parts_of(dataset):
-            held, method = parts.attributes(part), getattr(type(part), "set_epoch", None)
+        for path, part in components.parts_of(dataset):
+            held, method = components.attributes(part), getattr(type(part), "set_epoch", None)
             dated = callable(method)
             scalars = {k: v for k, v in held.items() if _is_scalar(v) and (dated or "epoch" in k)}
             self._scalars |= {f"{path}{k}": Setting(path, k, v) for k, v in scalars.items()}
             # A method that names only numbers changes nothing else, which spares us the search.
-            names = parts.names_in(method) if dated else set()
+            names = components.names_in(method) if dated else set()
             if any(not _is_scalar(held.get(name, getattr(type(part), name, ()))) for name in names):
                 rest = [value for name, value in held.items() if name not in scalars]
                 own = (v for v in rest if not (_is_shared(v) or hasattr(type(v), "set_epoch")))
@@ -61,4 +61,4 @@ class Snapshot:
 def apply(dataset: Any, settings: list[Setting]) -> None:
     for path, name, value in settings:
         with contextlib.suppress(AttributeError, LookupError):  # this copy has no such part
-            object.__setattr__(parts.part_at(dataset, path), name, value)
+            object.__setattr__(components.part_at(dataset, path), name, value)

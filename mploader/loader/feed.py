@@ -18,14 +18,14 @@ from torch.utils.data import DataLoader
 from mploader import config
 from mploader.engine.scheduler import Feed, Task
 from mploader.loader import sampling
-from mploader.loader.job import Job, Rewind
+from mploader.loader.epoch_progress import Ledger
 from mploader.loader.pinning import Pinner
-from mploader.loader.resume_ledger import Ledger
-from mploader.loader.resume_marks import Bookmark, Mark
-from mploader.workers import interrupts
+from mploader.loader.rng_state import Bookmark, Mark
+from mploader.loader.worker import Job, Rewind
 from mploader.workers.errors import WorkerDied
-from mploader.workers.executors import Policy, log
-from mploader.workers.processes import Depot, ProcessExecutor
+from mploader.workers.executors.base import StallPolicy, log
+from mploader.workers.executors.processes import Depot, ProcessExecutor
+from mploader.workers.platform import interrupts
 from mploader.workers.status import Report
 
 GRACE_AFTER_ERROR_S = 0.05
@@ -74,7 +74,7 @@ class LoaderFeed(Feed[BatchTask]):
         """Unless the sampler might be noticed, some are left for ``executor.start_all``."""
         self.job, self._make_pinner = job, make_pinner
         describe = functools.partial(_describe, job.recipe.is_stream, job.recipe.batched)
-        self.policy = Policy(describe, config.current().stall_warning_s)
+        self.policy = StallPolicy(describe, config.current().stall_warning_s)
         self._start(self._bookmarks(self._ledger.under_way) if resumes else [])
 
     def stop_workers(self, grace_s: float | None = None) -> None:

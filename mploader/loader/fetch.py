@@ -8,16 +8,16 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate
 
-from mploader.blocks.owned import reseeding
-from mploader.blocks.seeding import PrivateRandomness
 from mploader.loader import gather, tensors
 from mploader.loader.collate import collate
-from mploader.loader.fuse import Fused, decoder_of
-from mploader.loader.placing import Placer
-from mploader.loader.resume_marks import Keeper
+from mploader.loader.early_collate import Placer
+from mploader.loader.fuse.datasets import Fused, decoder_of
+from mploader.loader.rng_state import Keeper
 from mploader.loader.sampling import Request, unpacked
-from mploader.workers import slots
+from mploader.randomness.seeding import PrivateRandomness
+from mploader.randomness.user_generators import reseeding
 from mploader.workers.status import ITEM, NO_ITEM
+from mploader.workers.transport import slots
 
 
 @dataclass(frozen=True)

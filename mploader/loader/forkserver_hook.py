@@ -9,7 +9,7 @@ import os
 import numpy.random
 import torch
 
-import mploader.workers.shipping  # noqa: F401
+import mploader.workers.transport.job_pickle  # noqa: F401
 
 _SERVER = os.getpid()
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from mploader.blocks.gathering import take_into
-from mploader.loader import private, tensors
+from mploader.columns.gathering import take_into
+from mploader.loader import tensors, torch_private
 from mploader.loader.sampling import PackedKeys
-from mploader.workers import slots
+from mploader.workers.transport import slots
 
 
 def is_subset(dataset: Any) -> bool:
@@ -37,7 +37,7 @@ def can_gather(dataset: Any) -> bool:
 
 def gather(dataset: Any, keys: Any, pool: slots.Pool) -> Any:
     """The default collation of these samples, or None if they must be read one by one."""
-    if not private.rules_are_stock() or (rows := rows_of(dataset, keys)) is None:
+    if not torch_private.rules_are_stock() or (rows := rows_of(dataset, keys)) is None:
         return None
     dataset = _beneath_subsets(dataset)
     try:

@@ -16,15 +16,16 @@ import torch
 from torch.utils.data import DataLoader
 
 from mploader import tracing
-from mploader.loader import clones, fuse, private, resume_marks
+from mploader.loader import cloned_generators, rng_state, torch_private
 from mploader.loader.dataset_epochs import Snapshot
+from mploader.loader.epoch_progress import Ledger
 from mploader.loader.fetch import Recipe
+from mploader.loader.fuse import datasets
 from mploader.loader.passes import Passes
 from mploader.loader.resume import Loaded
-from mploader.loader.resume_ledger import Ledger
-from mploader.loader.resume_marks import Bookmark, Mark
-from mploader.workers import slots
-from mploader.workers.processes import Depot
+from mploader.loader.rng_state import Bookmark, Mark
+from mploader.workers.executors.processes import Depot
+from mploader.workers.transport import slots
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 
@@ -49,7 +50,7 @@ class Memory:
 
     def __init__(self) -> None:
         self.reserve, self.passes = Reserve.shared(), Passes()
-        self.drawn: clones.Drawn | None = None
+        self.drawn: cloned_generators.Drawn | None = None
         self.dataset_was: Snapshot | None = None  # as the persistent workers have it
         self.sets_epoch = False  # the loader's ``set_epoch`` has been called
         self.lost_count = False  # torch's workers are in the middle of a pass
@@ -65,9 +66,9 @@ class Memory:
     def move_on(self, ledger: Ledger | None, loaded: Loaded | None = None) -> None:
         self.ledger, self.loaded, self.behind = ledger, loaded, None
 
-    def drawn_from(self, dataset: Any) -> clones.Drawn:
+    def drawn_from(self, dataset: Any) -> cloned_generators.Drawn:
         if self.drawn is None:
-            self.drawn = clones.drawn_from(dataset)
+            self.drawn = cloned_generators.drawn_from(dataset)
         return self.drawn
 
     def warn_once(self, message: str) -> None:
@@ -86,7 +87,7 @@ class Memory:
         return vars(loader).get("_mploader") or vars(loader).setdefault("_mploader", cls())
 
 
-class LoaderIterator(private.BaseIterator):
+class LoaderIterator(torch_private.BaseIterator):
     """One pass over a loader. ``delivered`` counts the batches that it has given.
 
     Threads may share it, and then each batch goes to one of them.
@@ -119,7 +120,7 @@ class LoaderIterator(private.BaseIterator):
             self._ledger.adopt(loaded.where)
         self._ledger.seeds = [self.base_seed, self.shared_seed]
         fuses = getattr(loader, "fuse", False) is True
-        if fuses and (remark := fuse.prepare(self.dataset, loader.num_workers > 0)):
+        if fuses and (remark := datasets.prepare(self.dataset, loader.num_workers > 0)):
             memory.warn_once(remark)
         recipe = Recipe(
             self.dataset,
@@ -153,7 +154,7 @@ class LoaderIterator(private.BaseIterator):
             ledger.load_place(loaded.where["place"] if loaded.same_rank else {})
             if ledger.keeper:
                 ledger.keeper.restore(loaded.dataset_mark)
-        resume_marks.set_generators(self._leaves | loaded.where["own"], ledger.generators())
+        rng_state.set_generators(self._leaves | loaded.where["own"], ledger.generators())
 
     def _discard(self, loaded: Loaded) -> None:
         for _ in range(loaded.to_discard):
@@ -173,7 +174,7 @@ class LoaderIterator(private.BaseIterator):
             try:
                 return self._next_batch()
             finally:
-                resume_marks.set_generators(self._postponed)
+                rng_state.set_generators(self._postponed)
         except StopIteration:  # it was saved after the last batch, so the next epoch is due
             pairs = zip(self._epochs, loaded.epochs, strict=False)
             self._ledger.set_epochs([ours if ours != saved else None for ours, saved in pairs])
@@ -226,7 +227,7 @@ class LoaderIterator(private.BaseIterator):
                 asked, starts = time.perf_counter(), not self.delivered or bool(self._loaded)
                 if self._loaded:
                     batch = self._first_after_loading(self._loaded, self._loader)
-                elif private.profiling():
+                elif torch_private.profiling():
                     with torch.autograd.profiler.record_function(self.label):
                         batch = self._next_batch()
                 else:
@@ -265,8 +266,8 @@ class InlineIterator(LoaderIterator):
         super().__init__(loader)
         if loader.timeout:
             raise AssertionError("a timeout needs num_workers > 0")
-        if private.is_datapipe(self.dataset):
-            private.shard_datapipe(self.dataset, *self.rank_of_world)
+        if torch_private.is_datapipe(self.dataset):
+            torch_private.shard_datapipe(self.dataset, *self.rank_of_world)
         pool = self._memory.reserve.pool
         weakref.finalize(self, pool.rest).atexit = False
         ledger, keeper, loaded = self._ledger, self._ledger.keeper, self._loaded
@@ -281,7 +282,7 @@ class InlineIterator(LoaderIterator):
             self._keys = self._begin_epoch()
         self._ready()
 
-    def _resume(self, loaded: Loaded, keeper: resume_marks.Keeper) -> None:
+    def _resume(self, loaded: Loaded, keeper: rng_state.Keeper) -> None:
         ledger, mark = self._ledger, loaded.dataset_mark
         self._keys = self._begin_epoch()
         if ledger.extra:
@@ -289,7 +290,7 @@ class InlineIterator(LoaderIterator):
         if ledger.is_stream:
             at = Bookmark(ledger.opening, mark, ledger.taken, self._recipe.stream_keys)
             self._fetch = keeper.reopen(at, self._open, ledger.first)
-            resume_marks.set_generators(mark, keeper.generators)
+            rng_state.set_generators(mark, keeper.generators)
         else:
             keeper.restore(mark)
             self._fetch = self._open()
@@ -322,4 +323,4 @@ class InlineIterator(LoaderIterator):
                 ledger.taken, ledger.last_keys = ledger.taken + 1, keys
             raise
         ledger.taken, ledger.last_keys = ledger.taken + 1, keys
-        return private.pinned(batch, self.pin_device) if self.pins else batch
+        return torch_private.pinned(batch, self.pin_device) if self.pins else batch

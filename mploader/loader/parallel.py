@@ -12,14 +12,21 @@ from torch.utils.data import DataLoader
 
 from mploader import ranks
 from mploader.engine.scheduler import Scheduler
-from mploader.loader import clones, forkserver, private, repeats, resume_marks, tensors
+from mploader.loader import (
+    cloned_generators,
+    forkserver,
+    repeated_streams,
+    rng_state,
+    tensors,
+    torch_private,
+)
 from mploader.loader.dataset_epochs import Setting, Snapshot
+from mploader.loader.epoch_progress import option, repairs
 from mploader.loader.feed import GRACE_AFTER_ERROR_S, BatchTask, KeysGuess, LoaderFeed
 from mploader.loader.iterators import LoaderIterator
-from mploader.loader.job import Job, Marked, Raised, Rewind, StreamEnded
 from mploader.loader.pinning import Pinner
-from mploader.loader.resume_ledger import option, repairs
-from mploader.loader.resume_marks import Found, Mark
+from mploader.loader.rng_state import Found, Mark
+from mploader.loader.worker import Job, Marked, Raised, Rewind, StreamEnded
 from mploader.workers import system
 from mploader.workers.status import Report
 
@@ -32,7 +39,7 @@ class WorkerIterator(LoaderIterator):
         self._size, self._persistent = loader.num_workers, loader.persistent_workers
         self._feed = feed = LoaderFeed(loader, self._ledger, self._memory.reserve.depot)
         self._scheduler = Scheduler[BatchTask](loader.in_order, loader.timeout or None)
-        self._check: repeats.Check | None = None
+        self._check: repeated_streams.Check | None = None
         loaded = self._loaded if self._resumes else None
         try:
             job = self._job(loader)
@@ -63,7 +70,7 @@ class WorkerIterator(LoaderIterator):
             forkserver.preload()
         if method != "fork":
             tensors.prepare_shipping()
-        resume_marks.prepare()
+        rng_state.prepare()
         self._drawn = self._memory.drawn_from(self.dataset)
         reseeds = self._ledger.reseeds and not self._recipe.seeded  # which seeds every generator
         return Job(
@@ -148,7 +155,7 @@ class WorkerIterator(LoaderIterator):
             ledger.note_first()
         if self._feed.job.checks_stream:
             size = self._recipe.batch_size or 1
-            self._check = repeats.Check(
+            self._check = repeated_streams.Check(
                 self.dataset,
                 size,
                 ledger.counts,
@@ -197,7 +204,7 @@ class WorkerIterator(LoaderIterator):
             self.close()
         raise StopIteration
 
-    def _compare(self, check: repeats.Check, worker: int, answer: Any) -> None:
+    def _compare(self, check: repeated_streams.Check, worker: int, answer: Any) -> None:
         try:
             if check.is_settled:
                 self._check = None
@@ -211,7 +218,7 @@ class WorkerIterator(LoaderIterator):
 
     def _absorb(self, worker: int, moved: Mark) -> None:
         if "drawn" in moved:
-            note = functools.partial(clones.note, self._drawn, moved.pop("drawn"))
+            note = functools.partial(cloned_generators.note, self._drawn, moved.pop("drawn"))
             # A stream's order may follow from it, and a look on one rank must not change that.
             if self._recipe.is_stream:
                 self._pass.once_counted(note)
@@ -248,7 +255,9 @@ class WorkerIterator(LoaderIterator):
             doing = self._feed.policy.describe(task.work, Report(item=answer.place))
             text += f"The worker was {doing}."
         try:
-            private.raise_as_torch(original, f"in DataLoader worker process {task.worker}", text)
+            torch_private.raise_as_torch(
+                original, f"in DataLoader worker process {task.worker}", text
+            )
         except BaseException as error:
             # Torch's frame holds the error, and that cycle would keep our workers.
             raise error.with_traceback(None) from original

@@ -16,8 +16,8 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler
 
 from mploader import ranks
-from mploader.loader import parts, private
-from mploader.loader.resume_ledger import Ledger, option, repairs
+from mploader.loader import components, torch_private
+from mploader.loader.epoch_progress import Ledger, option, repairs
 
 
 class _Use:
@@ -63,9 +63,9 @@ class _Epoch:
 def _distributed_samplers(ledger: Ledger) -> list[Any]:
     def wanted(value: Any) -> bool:
         is_dataset = isinstance(value, Dataset) or hasattr(type(value), "__getitem__")
-        return not is_dataset and hasattr(type(value), "__iter__") and parts.is_part(value)
+        return not is_dataset and hasattr(type(value), "__iter__") and components.is_part(value)
 
-    found = (part for _, part in parts.parts_of(ledger.samplers[0], wanted))
+    found = (part for _, part in components.parts_of(ledger.samplers[0], wanted))
     return [part for part in found if isinstance(part, DistributedSampler)]
 
 
@@ -86,7 +86,7 @@ class Pass:
         self._collectives: int | None = None  # when its first batch was given
 
     def note(self, taken: int) -> None:
-        before, self._collectives = self._collectives, private.collectives()
+        before, self._collectives = self._collectives, torch_private.collectives()
         if before is not None and before != self._collectives:
             self.count()
             self._compare_with_other_ranks()
@@ -111,7 +111,7 @@ class Pass:
             key = f"mploader/{self._collectives}/{getattr(sampler, 'total_size', '')}"
             _compared[key] += 1
             ours = f"{sampler.epoch} {use.moved:d} {ranks.place().rank}"
-            first = private.first_to_say(f"{key}/{_compared[key]}", ours)
+            first = torch_private.first_to_say(f"{key}/{_compared[key]}", ours)
             epoch, moved, rank = map(int, first.split())
             if epoch != sampler.epoch and (moved or use.moved):
                 raise RuntimeError(

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from mploader.loader import private
+from mploader.loader import torch_private
 
 
 class Pinner:
@@ -21,7 +21,7 @@ class Pinner:
         self._thread = ThreadPoolExecutor(1, "mploader-pin", _start, (device,))
 
     def submit(self, batch: Any) -> Future[Any]:
-        return self._thread.submit(private.pinned, batch, self._device_type)
+        return self._thread.submit(torch_private.pinned, batch, self._device_type)
 
     @staticmethod
     def failed(error: Exception) -> Future[Any]:

@@ -12,13 +12,13 @@ import torch
 from torch.utils.data import IterableDataset
 
 from mploader import config
-from mploader.blocks.draws import mix
 from mploader.config import ErrorSamplesMode
 from mploader.loader.frameworks import accelerate, lightning
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.dataset import Dataset
 from mploader.pipeline.loops import Loops
 from mploader.pipeline.state import Position
+from mploader.randomness.draws import mix
 
 _SHUFFLE_BUFFER = 10_000  # matters only for rows that must be read in order
 

@@ -11,11 +11,11 @@ import torch.distributed
 from torch.utils.data import DataLoader
 
 from mploader.engine.checkpoint import LOADER, State
-from mploader.loader import resume_marks as marks
+from mploader.loader import rng_state as marks
+from mploader.loader.epoch_progress import Ledger, is_seeded
 from mploader.loader.frameworks import accelerate, lightning
 from mploader.loader.passes import Passes
-from mploader.loader.resume_ledger import Ledger, is_seeded
-from mploader.loader.resume_marks import Mark
+from mploader.loader.rng_state import Mark
 
 _COUNT_KEY = "_num_yielded"  # Accelerate's dispatcher lowers this by the batches that it holds
 _STOCK_SAMPLERS = ("torch.", "accelerate.", "lightning.", "pytorch_lightning.")

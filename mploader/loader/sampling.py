@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
-from mploader.blocks.draws import mix
-from mploader.blocks.seeding import PrivateRandomness
+from mploader.randomness.draws import mix
+from mploader.randomness.seeding import PrivateRandomness
 
 # The keys of a batch as 64-bit integers. A class of our own would be slow to pickle.
 PackedKeys = bytearray

@@ -11,15 +11,15 @@ import torch
 from torch.utils.data import DataLoader
 
 from mploader import ranks
-from mploader.blocks.draws import mix
 from mploader.loader import sampling
 from mploader.loader.dataset_epochs import Setting
+from mploader.loader.epoch_progress import Ledger, is_seeded, option, samplers_within
 from mploader.loader.feed import KeysGuess
 from mploader.loader.fetch import Recipe
 from mploader.loader.iterators import LoaderIterator
 from mploader.loader.parallel import WorkerIterator
-from mploader.loader.resume_ledger import Ledger, is_seeded, option, samplers_within
-from mploader.plan.rereading import understudy
+from mploader.plan.replay import copy_for_probing
+from mploader.randomness.draws import mix
 
 
 class SeededIterator(LoaderIterator):
@@ -89,7 +89,7 @@ def _likely_keys(
     ledger: Ledger, epochs: list[int | None], batched: bool, seed: int, pass_number: int
 ) -> Iterator[Any]:
     """The next epoch's tasks, from a copy of the sampler, whose own state must not move."""
-    copies = samplers_within(understudy(ledger.samplers[0]))
+    copies = samplers_within(copy_for_probing(ledger.samplers[0]))
     for copy, own, epoch in zip(copies, ledger.samplers, epochs, strict=True):
         if copy is own and (hasattr(own, "__dict__") or isinstance(own, Iterator)):
             return iter(())

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from mploader.loader import private
-from mploader.workers import link, slots, system
+from mploader.loader import torch_private
+from mploader.workers import system
+from mploader.workers.transport import link, slots
 
 _NATIVE = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
 NUMPY_DTYPES = {
@@ -112,10 +113,10 @@ def _rebuild_tensor(buffer: Any, number: int, shape: Any, strides: Any) -> torch
 
 
 def _reduce_typed(storage: torch.TypedStorage) -> Any:
-    untyped = private.untyped_storage(storage)  # one object for all views, so it is sent once
+    untyped = torch_private.untyped_storage(storage)  # one object for all views, so it is sent once
     if untyped.device.type != "cpu":
         return storage.__reduce__()
-    return private.typed_storage, (untyped, storage.dtype)
+    return torch_private.typed_storage, (untyped, storage.dtype)
 
 
 def _reduce_untyped(storage: torch.UntypedStorage) -> Any:
@@ -123,7 +124,7 @@ def _reduce_untyped(storage: torch.UntypedStorage) -> Any:
         return storage.__reduce__()
     if not storage.nbytes():
         return torch.UntypedStorage, ()
-    return _storage_over, (pickle.PickleBuffer(private.storage_bytes(storage)),)
+    return _storage_over, (pickle.PickleBuffer(torch_private.storage_bytes(storage)),)
 
 
 def _storage_over(buffer: Any) -> torch.UntypedStorage:
@@ -140,11 +141,11 @@ def _is_shared(value: Any) -> bool:
 
 def prepare_shipping() -> None:
     """Let workers that are not forked map one copy of a dataset's tensors."""
-    from mploader.workers import shipping  # cloudpickle is slow to import
+    from mploader.workers.transport import job_pickle  # cloudpickle is slow to import
 
-    shipping.REDUCERS.update(_STORAGE_REDUCERS)
-    if _is_shared not in shipping.SHARED_TESTS:
-        shipping.SHARED_TESTS.append(_is_shared)
+    job_pickle.REDUCERS.update(_STORAGE_REDUCERS)
+    if _is_shared not in job_pickle.SHARED_TESTS:
+        job_pickle.SHARED_TESTS.append(_is_shared)
 
 
 # Subclasses, sparse tensors and the like keep their own form, down to these.

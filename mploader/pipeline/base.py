@@ -10,15 +10,15 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from mploader import checks, declared
-from mploader.blocks import columns as block_columns
-from mploader.blocks.block import Block
+from mploader.columns import columns as block_columns
+from mploader.columns.block import Block
 from mploader.engine.session import Session
-from mploader.pipeline.guarding import policy_of
+from mploader.pipeline.bad_samples import policy_of
 from mploader.pipeline.iterators import DictIterator, TupleIterator
 from mploader.pipeline.loops import Loops
 from mploader.pipeline.runnable import Runnable
 from mploader.plan import build, sampler_epochs
-from mploader.plan.bad_samples import BadSamples
+from mploader.plan.bad_samples.log import BadSamples
 from mploader.plan.base import ENDLESS, Context, Rows, Stream
 from mploader.plan.cursor import Cursor
 

@@ -11,7 +11,7 @@ from mploader.pipeline.arguments import PadInfo
 from mploader.pipeline.base import Operators, Result
 from mploader.pipeline.operator import operator
 from mploader.pipeline.steps import Trait
-from mploader.plan import buckets, build, grouping, lending, stages
+from mploader.plan import buckets, build, by_reference, grouping, stages
 from mploader.plan.base import Context, Rows, Stage
 from mploader.plan.collation import Collate, PerBatchMap
 from mploader.plan.grouping import BatchInfo
@@ -85,7 +85,7 @@ class Batching(Operators[Result]):
             sizes = grouping.told_loops_epoch(size, repeats) if callable(size) else size
             numbered = per_batch_map is not None
             batches = build.groups(context.deciding_rows(), child, sizes, drop_remainder, numbered)
-            batches = lending.gathered_by_workers(batches)
+            batches = by_reference.gathered_by_workers(batches)
             if per_batch_map is not None:
                 if repeats:
                     batches = build.stage(context, batches, grouping.LoopsEpoch(repeats))
@@ -185,7 +185,7 @@ class Batching(Operators[Result]):
                 measure = stages.Measure(context, label, length_of, int, inputs, buckets.LENGTH)
             child = build.stage(context, child, measure)
             groups = buckets.Buckets(child, boundaries, sizes, to_boundary, drop_remainder)
-            return build.stage(context, lending.gathered_by_workers(groups), collate)
+            return build.stage(context, by_reference.gathered_by_workers(groups), collate)
 
         dataset = self._derive(self._columns, plan)
         dataset._batch_size = -1

@@ -8,16 +8,16 @@ import numpy as np
 
 from mploader import checks, declared, ranks
 from mploader.engine.session import Session
+from mploader.pipeline.bad_samples import policy_of
 from mploader.pipeline.base import Operators, Pipeline, Result
-from mploader.pipeline.guarding import policy_of
 from mploader.pipeline.operator import operator
 from mploader.pipeline.state import Position
 from mploader.pipeline.steps import Trait
-from mploader.plan import contents
 from mploader.plan.base import Context, Rows
-from mploader.plan.cache import Kept, Rewriter, is_kept_by_source_row, parts_in
-from mploader.plan.recall import Recording
-from mploader.plan.redrawing import Reader
+from mploader.plan.row_cache import versions as contents
+from mploader.plan.row_cache.draw_check import Reader
+from mploader.plan.row_cache.lookup import Recording
+from mploader.plan.row_cache.rewrite import CacheContents, Rewriter, is_kept_by_source_row, parts_in
 from mploader.transforms.combinators import as_transforms
 
 
@@ -31,7 +31,7 @@ class _Cache:
     def __init__(self, before: Pipeline, budget: int | None) -> None:
         self.before, self.budget = before, budget
         self.sources = [d.source for d in before._lineage() if hasattr(d, "source")]
-        self.kept = Kept(budget)
+        self.kept = CacheContents(budget)
         self.tolerant = False  # of bad samples, in the pipeline that is being planned
         self._basis: object = None
         self._readers: dict[object, Reader] = {}
@@ -59,10 +59,10 @@ class _Cache:
         ]
         # A getter does without the cache, where it would first have to check all that data.
         is_trial |= context.probing and bool(changeable)
-        kept = Kept(0) if is_trial else self._renewed(changeable)
+        kept = CacheContents(0) if is_trial else self._renewed(changeable)
         return Rewriter(context, kept, base, bool(changeable), self.tolerant).cached(rows)
 
-    def _renewed(self, changeable: list[Any]) -> Kept:
+    def _renewed(self, changeable: list[Any]) -> CacheContents:
         """It starts empty again after a change of the data, of a sampler or of the rank."""
         samplers = [dataset._sampler for dataset in self.before._lineage()]
         versions = [_version(source) for source in changeable]
@@ -74,7 +74,7 @@ class _Cache:
             versions,
         )
         if basis != self._basis:
-            self.kept, self._basis = Kept(self.budget, ranks.proven_job()), basis
+            self.kept, self._basis = CacheContents(self.budget, ranks.proven_job()), basis
         return self.kept
 
 

@@ -9,11 +9,8 @@ from contextlib import closing
 from typing import Any
 
 from mploader import checks, config
-from mploader.blocks import columns as block_columns
-from mploader.blocks import watching
-from mploader.blocks.block import Block, blame
-from mploader.blocks.draws import mix
-from mploader.blocks.seeding import PrivateRandomness
+from mploader.columns import columns as block_columns
+from mploader.columns.block import Block, blame
 from mploader.declared import name_of
 from mploader.engine.session import Session
 from mploader.pipeline import arguments, forms, serialization
@@ -23,11 +20,11 @@ from mploader.pipeline.batching import Batching
 from mploader.pipeline.caching import Caching, varies
 from mploader.pipeline.flattening import Flattening
 from mploader.pipeline.identity import identity
+from mploader.pipeline.on_device import Sinking
 from mploader.pipeline.operator import operator
 from mploader.pipeline.sampling import sampled
 from mploader.pipeline.saving import Saving
 from mploader.pipeline.sharding import Sharding
-from mploader.pipeline.sink import Sinking
 from mploader.pipeline.splitting import Splitting
 from mploader.pipeline.state import Identity
 from mploader.pipeline.steps import Trait
@@ -36,7 +33,10 @@ from mploader.pipeline.zipping import Zipping
 from mploader.plan import build, stages, streams
 from mploader.plan.base import Context, Rows, Stage
 from mploader.plan.gate import Gate, Gated
-from mploader.plan.redrawing import call_watched
+from mploader.plan.row_cache.draw_check import call_watched
+from mploader.randomness import draw_detection
+from mploader.randomness.draws import mix
+from mploader.randomness.seeding import PrivateRandomness
 from mploader.samplers import DistributedSampler
 from mploader.transforms.combinators import Operation, as_steps
 
@@ -422,8 +422,8 @@ class Dataset(
                         )
                     if set(inner._columns) != set(names):
                         raise ValueError(f"got the columns {inner._columns}, and earlier {names}")
-                    if watching.is_watched() and varies(inner):
-                        watching.note_draw(f"the dataset that {name_of(func)} returns")
+                    if draw_detection.is_watched() and varies(inner):
+                        draw_detection.note_draw(f"the dataset that {name_of(func)} returns")
                     own = Context(mix(seed, key), context.order.salted(int(row.origins[0])))
                     own = own.but(in_order=context.in_order or context.choice is not None)
                     inline = dataclasses.replace(config.current(), executor="inline")
@@ -435,7 +435,7 @@ class Dataset(
                     blame(error, name_of(func), row.origins[0], "flat_map")
                     raise
 
-            return streams.Expanded(child, expand)
+            return streams.FlatMapStream(child, expand)
 
         return self._derive(names, plan)
 

@@ -15,10 +15,10 @@ from typing import NamedTuple, Protocol
 
 from mploader import config, ranks
 from mploader.pipeline.agreement import SharedLoop
-from mploader.pipeline.parked import Parked
+from mploader.pipeline.idle_workers import Parked
 from mploader.pipeline.state import Position
 from mploader.pipeline.steps import Step
-from mploader.plan.bad_samples import Log
+from mploader.plan.bad_samples.log import Log
 from mploader.workers import enclosing
 
 _clock = itertools.count(1)

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mploader import checks
-from mploader.blocks import columns, exact
-from mploader.blocks.block import Block, blame
-from mploader.blocks.columns import Column, Ragged
-from mploader.blocks.exact import BadRow
-from mploader.blocks.undecoded import Undecoded
+from mploader.columns import casts as exact
+from mploader.columns import columns
+from mploader.columns.block import Block, blame
+from mploader.columns.casts import BadRow
+from mploader.columns.columns import Column, Ragged
+from mploader.columns.undecoded import Undecoded
 from mploader.pipeline.base import Operators, Result
 from mploader.pipeline.operator import operator
 from mploader.plan import build, stages
@@ -103,7 +104,7 @@ class _Unpack(Stage):
         return Block(unpacked, block.tags)
 
     def _column(self, name: str, column: Column) -> Column:
-        column, width = columns.settle(column), self.widths[name]
+        column, width = columns.materialize(column), self.widths[name]
         if isinstance(column, np.ndarray):
             values, counts = column.reshape(-1), np.array([column[0].size])
         else:

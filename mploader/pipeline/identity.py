@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from mploader.declared import Declared
+from mploader.pipeline.bad_samples import policy_of
 from mploader.pipeline.base import Pipeline
-from mploader.pipeline.guarding import policy_of
 from mploader.pipeline.serialization import declaration, encoded
 from mploader.pipeline.state import Identity, step_text
 from mploader.pipeline.steps import Trait

@@ -11,11 +11,11 @@ from typing import Any, Self
 import numpy as np
 
 from mploader import extras, tracing
-from mploader.blocks import columns
-from mploader.blocks.block import Block
+from mploader.columns import columns
+from mploader.columns.block import Block
 from mploader.pipeline.loops import Delivery, Loops
 from mploader.pipeline.state import Position
-from mploader.workers import interrupts
+from mploader.workers.platform import interrupts
 
 _NO_ROWS: Iterator[Any] = iter(())
 _TURN_S = 1e-5

@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from mploader import config
-from mploader.blocks.block import Block
+from mploader.columns.block import Block
 from mploader.engine.session import Session
 from mploader.pipeline import holdout, state
 from mploader.pipeline.agreement import SharedLoop

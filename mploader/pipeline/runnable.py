@@ -8,9 +8,9 @@ from typing import Any
 
 from mploader import checks, config
 from mploader.engine.session import Session
+from mploader.pipeline.bad_samples import guarded
 from mploader.pipeline.epochs import Epochs
 from mploader.pipeline.graph import Graph
-from mploader.pipeline.guarding import guarded
 from mploader.pipeline.state import Identity, Position
 from mploader.plan.base import Context, OrderSeed, Rows
 

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks import columns
-from mploader.blocks.block import Block
-from mploader.blocks.draws import mix, scramble
-from mploader.blocks.tracking import StreamRandomness
+from mploader.columns import columns
+from mploader.columns.block import Block
 from mploader.plan import nodes, orders, sampler_epochs
 from mploader.plan.base import Context, Node, Rows, Run, Stream
 from mploader.plan.orders import Order
-from mploader.plan.rereading import understudy
+from mploader.plan.replay import copy_for_probing
 from mploader.plan.source import Read
 from mploader.plan.splitting import RepeatedRows
 from mploader.plan.stages import Fetch
 from mploader.plan.streams import Parallel
+from mploader.randomness.draws import mix, scramble
+from mploader.randomness.tracking import StreamRandomness
 from mploader.samplers import (
     BuiltinSampler,
     PKSampler,
@@ -73,7 +73,7 @@ def sampled(
             rows.reads_user_state = any(plan.reads_user_state for plan in node.walk())
         return rows
     if context.probing:
-        chain = [understudy(link, 3) for link in chain]
+        chain = [copy_for_probing(link, 3) for link in chain]
     return Parallel(_Chosen(context, chain, population), [_Fetch(node)])
 
 

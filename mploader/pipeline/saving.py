@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks import exact
-from mploader.blocks.block import Block
-from mploader.blocks.exact import BadRow
+from mploader.columns import casts
+from mploader.columns.block import Block
+from mploader.columns.casts import BadRow
 from mploader.formats.hdf5_writer import HDF5Writer
 from mploader.formats.mindrecord_writer import MindRecordWriter
 from mploader.formats.tfrecord_writer import TFRecordWriter
@@ -160,11 +160,11 @@ def _gathered(blocks: Iterator[Block]) -> Iterator[Block]:
 
 def _values(name: str, block: Block, first: dict[str, Values]) -> Values:
     """A column, checked against its ``first`` row."""
-    column = Values(name, *exact.flat(name, block.columns[name]))
+    column = Values(name, *casts.flat(name, block.columns[name]))
     known = first.setdefault(name, Values(name, column.values[:0].copy(), column.shapes[:1].copy()))
     forms: list[Any] = [(c.values.dtype, c.shapes[0]) for c in (column, known)]
-    if exact.kind(forms[0][0]) != exact.kind(forms[1][0]) or column.rank != known.rank:
-        raise BadRow(0, exact.changed(name, *forms[0], *forms[1]))
+    if casts.kind(forms[0][0]) != casts.kind(forms[1][0]) or column.rank != known.rank:
+        raise BadRow(0, casts.changed(name, *forms[0], *forms[1]))
     return column
 
 

@@ -19,7 +19,7 @@ import numpy as np
 from mploader import checks, declared
 from mploader.declared import REGISTRY, Declared
 from mploader.jsonfile import read_json, write_json
-from mploader.pipeline import dialects
+from mploader.pipeline import mindspore_files
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.operator import OPERATORS
 from mploader.samplers import Sampler
@@ -192,8 +192,8 @@ class _Reader:
             with self.inside(f"{name}.children[{number}]"):
                 children.append(self.dataset(child))
         if self.dialect:
-            name = dialects.node_name(name)
-            if name in dialects.PASS_THROUGH and len(children) == 1:
+            name = mindspore_files.node_name(name)
+            if name in mindspore_files.PASS_THROUGH and len(children) == 1:
                 return children[0]
         with self.inside(name):
             maker = name if name in OPERATORS else _registered(name, Pipeline, OPERATORS)
@@ -206,7 +206,7 @@ class _Reader:
         if not isinstance(saved, dict):
             raise ValueError(f"the parameters must be an object, not {saved!r:.60}")
         if self.dialect:
-            saved = dialects.arguments(OPERATORS.get(maker, maker), saved, self.dialect)
+            saved = mindspore_files.arguments(OPERATORS.get(maker, maker), saved, self.dialect)
         return self.fields(saved)
 
     def fields(self, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -224,7 +224,9 @@ class _Reader:
         if not isinstance(saved, dict):
             return saved
         fields = dict(saved)
-        if own := fields.get("python_object") or (self.dialect and dialects.function_name(fields)):
+        if own := fields.get("python_object") or (
+            self.dialect and mindspore_files.function_name(fields)
+        ):
             if own not in self.objects:
                 raise ValueError(
                     f"{own!r} is Python code or data of whoever saved this, and the file holds "
@@ -233,7 +235,9 @@ class _Reader:
             return self.objects[own]
         if "tensor_op_name" in fields:
             name = fields.pop("tensor_op_name")
-            kind = _registered(dialects.transform_name(name) if self.dialect else name, Transform)
+            kind = _registered(
+                mindspore_files.transform_name(name) if self.dialect else name, Transform
+            )
             return self.declared(kind, fields.get("tensor_op_params", fields) or {})
         if "sampler_name" in fields:
             child = self.value(fields.pop("child_sampler", None))
@@ -342,7 +346,7 @@ def deserialize(
         raise ValueError(
             f"{source} has format {version!r}, and this mploader reads {FORMAT_VERSION}"
         )
-    reader = _Reader(None if version else dialects.detect(saved), functions or {})
+    reader = _Reader(None if version else mindspore_files.detect(saved), functions or {})
     try:
         return reader.dataset(saved)
     except (ValueError, TypeError, LookupError, OSError, AttributeError) as error:

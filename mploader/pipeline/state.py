@@ -12,8 +12,8 @@ from typing import Any
 
 from mploader import checks
 from mploader.engine.checkpoint import PIPELINE
+from mploader.plan.bad_samples.full_batches import Anchor, Tracked, Trail
 from mploader.plan.base import Progress, Stream
-from mploader.plan.refilling import Anchor, Tracked, Trail
 from mploader.plan.resuming import State, Traced
 
 _LONGEST_STEP = 200

@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from mploader import checks
-from mploader.blocks.block import Block
+from mploader.columns.block import Block
 from mploader.pipeline.base import Pipeline
 from mploader.text.sentencepieces import SentencePieceModel, SentencePieceVocab
 from mploader.text.vocab import Vocab

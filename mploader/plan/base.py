@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mploader.blocks.block import ROW_BITS, ROW_MASK, Block
-from mploader.blocks.draws import mix
+from mploader.columns.block import ROW_BITS, ROW_MASK, Block
 from mploader.plan.rest import Forgotten, Rest, Trace
+from mploader.randomness.draws import mix
 
 ENDLESS = 1 << 62  # the length of what repeats for ever
 STAND_IN = 1 << 62  # added to the origin of a row that only holds a bad sample's place

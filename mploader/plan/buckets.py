@@ -6,20 +6,20 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mploader.blocks import columns
-from mploader.blocks.block import Block, blame
-from mploader.blocks.columns import Ragged
-from mploader.blocks.strings import Strings
+from mploader.columns import columns
+from mploader.columns.block import Block, blame
+from mploader.columns.columns import Ragged
+from mploader.columns.strings import Strings
 from mploader.plan.base import Needs, Rows, Run, Stage
 from mploader.plan.grouping import grouped
-from mploader.plan.iterated import expect_rows_to_wait
+from mploader.plan.iterable import expect_rows_to_wait
 from mploader.plan.rest import NEVER, Forgotten, Rest, Trace
-from mploader.plan.streams import After
+from mploader.plan.streams import UnaryStream
 
 LENGTH = "\0length"  # no user's name starts with a null character
 
 
-class Buckets(After):
+class Buckets(UnaryStream):
     """Batches of rows whose ``LENGTH`` falls between the same two ``boundaries``."""
 
     moves_rows_only = True

@@ -45,7 +45,7 @@ def repeat(child: Rows, count: int | None, is_shard: bool) -> Rows:
     return (
         nodes.Repeated(child, count)
         if isinstance(child, Node)
-        else streams.Passes(child, count, is_shard)
+        else streams.RepeatStream(child, count, is_shard)
     )
 
 
@@ -69,12 +69,16 @@ def concat(children: Sequence[Rows]) -> Rows:
     endless = [number for number, child in enumerate(children) if child.length == ENDLESS]
     reached = children[: endless[0] + 1] if endless else children
     indexed = [child for child in reached if isinstance(child, Node)]
-    return nodes.Concatenated(indexed) if len(indexed) == len(reached) else streams.Chain(reached)
+    return (
+        nodes.Concatenated(indexed)
+        if len(indexed) == len(reached)
+        else streams.ConcatStream(reached)
+    )
 
 
 def side_by_side(children: Sequence[Rows]) -> Rows:
     indexed = [child for child in children if isinstance(child, Node)]
-    return nodes.Zipped(indexed) if len(indexed) == len(children) else streams.Abreast(children)
+    return nodes.Zipped(indexed) if len(indexed) == len(children) else streams.ZipStream(children)
 
 
 def groups(

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import bulk, columns, padding, strings
-from mploader.blocks.block import ROW_MASK, Block, blame
-from mploader.blocks.columns import Column, Picked, Ragged, Virtual
-from mploader.blocks.exact import BadRow
-from mploader.blocks.fields import Fields
-from mploader.blocks.runs import are_equal
-from mploader.blocks.strings import Strings
-from mploader.blocks.values import as_array, common_dtype, family, is_untyped
-from mploader.blocks.writer import as_value
+from mploader.columns import bulk_copy, columns, padding, strings
+from mploader.columns.block import ROW_MASK, Block, blame
+from mploader.columns.builder import as_value
+from mploader.columns.casts import BadRow
+from mploader.columns.columns import Column, LazyColumn, LazyGather, Ragged
+from mploader.columns.dicts import Fields
+from mploader.columns.runs import are_equal
+from mploader.columns.strings import Strings
+from mploader.columns.values import as_array, common_dtype, family, is_untyped
 from mploader.plan.base import Stage
 from mploader.plan.grouping import Groups
 from mploader.transforms.python import PythonFunctions
@@ -53,16 +53,20 @@ class Collate(Stage):
 
     def _column(self, name: str, groups: Groups, layout: _Layout) -> Column:
         picked = groups.members
-        if type(picked) is Picked and picked.dtype.kind not in "UT" and name not in self.paddings:
-            return layout.stack_array(picked.settle())
+        if (
+            type(picked) is LazyGather
+            and picked.dtype.kind not in "UT"
+            and name not in self.paddings
+        ):
+            return layout.stack_array(picked.materialize())
         if isinstance(groups.members, Fields):
             parts = groups.members.parts.items()
             return Fields({k: self._column(name, groups.of(part), layout) for k, part in parts})
         pad = self.paddings.get(name)
-        members = columns.readable(groups.members) if pad else columns.settle(groups.members)
+        members = columns.readable(groups.members) if pad else columns.materialize(groups.members)
         if _is_text(members):  # so that a batch's dtype follows from its strings alone
             members = strings.as_strings(members) or members
-        elif isinstance(members, list) and getattr(members[0], "nbytes", 0) < bulk.ROW_BYTES:
+        elif isinstance(members, list) and getattr(members[0], "nbytes", 0) < bulk_copy.ROW_BYTES:
             members = Ragged.of(members) or members
         batches = _pad_all(members, layout, groups.widths, pad) if pad else layout.stack(members)
         if batches is not None and getattr(members, "dtype", None) != _NO_BYTES:
@@ -214,7 +218,7 @@ class _Layout:
 
     def stack(self, members: Column) -> Column | None:
         """Every batch as a view of ``members``, if their form allows it."""
-        if isinstance(members, Virtual):
+        if isinstance(members, LazyColumn):
             return members.stack(columns.bounds_of(self.sizes))
         return None if isinstance(members, list) else self.stack_array(members)
 

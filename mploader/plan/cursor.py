@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from mploader.blocks.block import Block
+from mploader.columns.block import Block
 
 
 class Cursor:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mploader import config
-from mploader.blocks.block import Block
+from mploader.columns.block import Block
 from mploader.plan.base import Rows, Run
 from mploader.plan.cursor import Cursor
-from mploader.plan.streams import After
+from mploader.plan.streams import UnaryStream
 
 
 class Gate:
@@ -44,7 +44,7 @@ class Gate:
             self._allowed -= 1
 
 
-class Gated(After):
+class Gated(UnaryStream):
     """What follows it runs in the coordinator, with no reading ahead, and so sees each update."""
 
     reads_user_state = True

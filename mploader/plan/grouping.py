@@ -10,18 +10,19 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks import columns, watching
-from mploader.blocks.block import Block
-from mploader.blocks.columns import Column, Selection, Virtual
-from mploader.blocks.draws import mix
-from mploader.blocks.seeding import PrivateRandomness
+from mploader.columns import columns
+from mploader.columns.block import Block
+from mploader.columns.columns import Column, LazyColumn, Selection
 from mploader.declared import name_of
 from mploader.plan.base import ENDLESS, Needs, Node, Progress, Rows, Run, Stage, Stream
 from mploader.plan.cursor import Cursor
 from mploader.plan.nodes import epoch_of_loop
 from mploader.plan.rest import Rest
 from mploader.plan.stages import Fetch
-from mploader.plan.streams import After
+from mploader.plan.streams import UnaryStream
+from mploader.randomness import draw_detection
+from mploader.randomness.draws import mix
+from mploader.randomness.seeding import PrivateRandomness
 
 # A column of the engine's own. No user's name starts with a null character.
 INFO = "\0info"
@@ -47,7 +48,9 @@ class BatchInfo:
 
     def get_epoch_num(self) -> int:
         """Return the epoch's number, from 0."""
-        watching.note_draw("a function that calls get_epoch_num()")  # a cache would freeze it too
+        draw_detection.note_draw(
+            "a function that calls get_epoch_num()"
+        )  # a cache would freeze it too
         return self.epoch
 
     def get_batch_num(self) -> int:
@@ -81,7 +84,7 @@ class LoopsEpoch(Stage):
         return Block(block.columns | {INFO: told}, block.tags)
 
 
-class Groups(Virtual):
+class Groups(LazyColumn):
     """A column whose rows are runs of ``members``. ``widths`` is a size to pad each run to."""
 
     dtype = np.dtype(object)
@@ -105,7 +108,7 @@ class Groups(Virtual):
         widths = None if self.widths is None else self.widths[selection]
         return Groups(columns.take(self.members, part), sizes, self.origins[part], widths)
 
-    def settle(self) -> Groups:
+    def materialize(self) -> Groups:
         return self.of(columns.packed(self.members))
 
     def of(self, members: Column) -> Groups:
@@ -182,7 +185,7 @@ def _asker(
     return ask
 
 
-class Regrouped(After):
+class Regrouped(UnaryStream):
     """Batches of a stream."""
 
     moves_rows_only = True

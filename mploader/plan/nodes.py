@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mploader.blocks import columns, overheads
-from mploader.blocks.block import Block, blame
-from mploader.blocks.draws import mix, scramble
+from mploader.columns import columns, overheads
+from mploader.columns.block import Block, blame
+from mploader.plan.bad_samples.policy import care, final
 from mploader.plan.base import ENDLESS, Node, Progress, Stage
 from mploader.plan.orders import Order
 from mploader.plan.rest import NUMBER
-from mploader.plan.tolerance import care, final
+from mploader.randomness.draws import mix, scramble
 
 _PASS_BITS = 32
 

@@ -11,9 +11,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from mploader.blocks.draws import scramble, unit_floats
-from mploader.kernels import feistel
+from mploader.kernels.rows import feistel
 from mploader.plan.base import ENDLESS, OrderSeed
+from mploader.randomness.draws import scramble, unit_floats
 from mploader.ranks import Place
 from mploader.workers import system
 
@@ -188,7 +188,7 @@ class _Feistel(Order):
     def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray:
         tables = self.tables(epoch)
         if self.length >= KERNEL_LENGTH:
-            from mploader.kernels.shuffling import shuffle
+            from mploader.kernels.rows.shuffling import shuffle
 
             rows, table = positions.astype(np.int64), system.address(tables.for_the_kernel)
             shuffle()(system.address(rows), len(rows), self.length, table)

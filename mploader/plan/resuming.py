@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks.block import Block
+from mploader.columns.block import Block
 from mploader.plan import nodes, streams
 from mploader.plan.base import ENDLESS, Node, Rows, Run, Stream
 from mploader.plan.orders import Order
@@ -23,7 +23,7 @@ State = dict[str, Any] | None  # None: the stream is replayed, or has positions
 _BLOCKS_REMEMBERED = 32  # a state may be asked for a place that was passed a few batches ago
 
 
-class Traced(streams.After):
+class Traced(streams.UnaryStream):
     """The last step of a plan of streams. It gives the rest after ``delivered`` rows."""
 
     def __init__(self, plan: Stream, delivered: int, state: State) -> None:
@@ -125,7 +125,7 @@ class _RestOrder(Order):
         return self.rest.at(positions)
 
 
-class _Replayed(streams.After):
+class _Replayed(streams.UnaryStream):
     """Reads its child from the beginning, and passes over the rows that are not wanted."""
 
     def __init__(self, child: Stream, wanted: Rest) -> None:

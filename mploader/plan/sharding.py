@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mploader.blocks.block import Block
+from mploader.columns.block import Block
 from mploader.plan import nodes, streams
 from mploader.plan.base import Needs, Node, Rows, Run
 from mploader.plan.cursor import Cursor
@@ -22,7 +22,7 @@ def shard(child: Rows, place: Place, remainder: str, marker: str | None) -> Rows
         if marker is None:
             return ours
         marks = nodes.Reordered(
-            Beyond(marker, child.length), Share(child.length, place, remainder, wraps=False)
+            PaddingMarks(marker, child.length), Share(child.length, place, remainder, wraps=False)
         )
         return nodes.Zipped([ours, marks])
     if isinstance(child, streams.Parallel) and marker is None and not child.reads:
@@ -34,10 +34,10 @@ def shard(child: Rows, place: Place, remainder: str, marker: str | None) -> Rows
         if after:
             feed = streams.Parallel(child.feed, before) if before else child.feed
             return streams.Parallel(shard(feed, place, remainder, None), after)
-    return Dealt(child, place, remainder, marker)
+    return ShardStream(child, place, remainder, marker)
 
 
-class Beyond(Node):
+class PaddingMarks(Node):
     """One column, which says whether the position is past the ``total`` real rows."""
 
     def __init__(self, name: str, total: int) -> None:
@@ -47,7 +47,7 @@ class Beyond(Node):
         return Block.tagged({self.name: positions >= self.length}, positions, positions)
 
 
-class Dealt(streams.After):
+class ShardStream(streams.UnaryStream):
     """Every rank reads the whole stream, and keeps its row of each round."""
 
     counts_rows = True

@@ -6,18 +6,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mploader.blocks.block import Block
-from mploader.blocks.draws import scramble, unit_floats
+from mploader.columns.block import Block
 from mploader.plan.base import Needs, OrderSeed, Rows, Run
 from mploader.plan.cursor import Cursor
-from mploader.plan.iterated import expect_rows_to_wait
+from mploader.plan.iterable import expect_rows_to_wait
 from mploader.plan.rest import NEVER, NO_ROWS, Rest, Trace
-from mploader.plan.streams import After
+from mploader.plan.streams import UnaryStream
+from mploader.randomness.draws import scramble, unit_floats
 
 _HANDOUT_BYTES = 8 << 20
 
 
-class ShuffleBuffer(After):
+class ShuffleBuffer(UnaryStream):
     """Each arriving row takes the place of a random one of the ``size`` that are held."""
 
     moves_rows_only = True

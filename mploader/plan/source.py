@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks.block import ROW_MASK, Block, blame
-from mploader.blocks.columns import Column
-from mploader.blocks.draws import mix
-from mploader.blocks.writer import as_value
+from mploader.columns.block import ROW_MASK, Block, blame
+from mploader.columns.builder import as_value
+from mploader.columns.columns import Column
 from mploader.declared import is_builtin
 from mploader.plan.base import Context, Node
+from mploader.randomness.draws import mix
 from mploader.workers import status
 
 Reader = Callable[[np.ndarray], Mapping[str, Column]]

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import columns
-from mploader.blocks.block import Block
+from mploader.columns import columns
+from mploader.columns.block import Block
+from mploader.plan.bad_samples.policy import final
 from mploader.plan.base import STAND_IN, OrderSeed, Rows, Run
-from mploader.plan.iterated import Iterated
+from mploader.plan.iterable import Iterated
 from mploader.plan.orders import Order
-from mploader.plan.streams import After, Part
-from mploader.plan.tolerance import final
+from mploader.plan.streams import Part, UnaryStream
 
 _UNKNOWN = -1  # the checksum of a row that was bad
 
@@ -156,7 +156,7 @@ def _agree(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     return (one == other) | (one == _UNKNOWN) | (other == _UNKNOWN)
 
 
-class _Checked(After):
+class _Checked(UnaryStream):
     def __init__(self, child: Rows, checksums: Checksums, records: bool) -> None:
         super().__init__(child)
         self.checksums, self.records = checksums, records

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import columns
-from mploader.blocks.block import Block, blame
-from mploader.blocks.draws import Draws
+from mploader.columns import columns
+from mploader.columns.block import Block, blame
 from mploader.declared import name_of
 from mploader.plan.base import Context, Node, Stage
+from mploader.randomness.draws import Draws
 from mploader.transforms.base import Transform
 from mploader.transforms.python import PythonFunctions
 
@@ -118,7 +118,9 @@ class Measure(Stage):
         # Settled here, so that the work is not done again for the rows that go on. The function
         # gets a copy, since nothing that it does to its arguments may reach them.
         inputs = {name: block.columns[name] for name in self.map.inputs}
-        seen = {k: c if columns.is_heavy_pick(c) else columns.settle(c) for k, c in inputs.items()}
+        seen = {
+            k: c if columns.is_heavy_pick(c) else columns.materialize(c) for k, c in inputs.items()
+        }
         copies = {name: columns.copy_of(column) for name, column in seen.items()}
         measured = self.map(Block(copies, block.tags))
         return Block(block.columns | seen | measured.columns, block.tags)

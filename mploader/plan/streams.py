@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks.block import Block
-from mploader.blocks.draws import mix
+from mploader.columns.block import Block
 from mploader.plan.base import ENDLESS, Needs, Node, Resume, Rows, Run, Stage, Stream
 from mploader.plan.cursor import Cursor
 from mploader.plan.nodes import NumberedNode, Seam, epoch_of_pass, repeated_length, side_by_side
 from mploader.plan.rest import NEVER, NUMBER, Forgotten, Rest, Trace
+from mploader.randomness.draws import mix
 
 _LOCAL_ROWS = 32  # enough to spread the cost of a call, and little to wait for
 
@@ -95,7 +95,7 @@ def as_stream(rows: Rows) -> Stream:
     return Parallel(rows) if isinstance(rows, Node) else rows
 
 
-class After(Stream):
+class UnaryStream(Stream):
     """A stream that reads one other. Unless it says otherwise, it has as many rows."""
 
     def __init__(self, child: Rows) -> None:
@@ -113,7 +113,7 @@ class After(Stream):
         return self.length_for(1) is not None
 
 
-class _NumberedStream(After):
+class _NumberedStream(UnaryStream):
     """The child's rows, with their count so far in the column ``NUMBER``."""
 
     is_traced = True
@@ -129,7 +129,7 @@ class _NumberedStream(After):
         return map(numbered, self.child.blocks(run, epoch))
 
 
-class Local(_Staged, After):
+class Local(_Staged, UnaryStream):
     """Runs a stage in the coordinator: on each block as it comes, or ``rows`` at a time."""
 
     def __init__(self, child: Rows, stage: Stage, rows: int | None = None) -> None:
@@ -153,7 +153,7 @@ def window_length(length: int, start: int, count: int | None) -> int:
     return left if count is None else min(left, count)
 
 
-class Window(After):
+class Window(UnaryStream):
     """Passes over ``start`` rows, and gives the next ``count``, or for None all the rest."""
 
     moves_rows_only = True
@@ -187,7 +187,7 @@ class Window(After):
             yield cursor.up_to(count)
 
 
-class Part(After):
+class Part(UnaryStream):
     """A stream that keeps the rows of one part of a split: see ``plan.splitting``."""
 
     moves_rows_only = True
@@ -287,7 +287,7 @@ def _copied(plan: Any) -> Any:
     return plan if isinstance(plan, Node) else plan.with_children(map(_copied, plan.children))
 
 
-class Passes(_InTurn, After):
+class RepeatStream(_InTurn, UnaryStream):
     """``count`` passes, or for None passes without end."""
 
     moves_rows_only = True
@@ -339,7 +339,7 @@ class _Several(Stream):
         return min(self.combine(known), ENDLESS) if len(known) == len(self.children) else None
 
 
-class Chain(_InTurn, _Several):
+class ConcatStream(_InTurn, _Several):
     rearranges = True
     keeps_every_row = True
     combine = staticmethod(sum)
@@ -354,7 +354,7 @@ class Chain(_InTurn, _Several):
                 yield seam.join(part, block)
 
 
-class Abreast(_Several):
+class ZipStream(_Several):
     moves_rows_only = True
     counts_rows = True
     combine = staticmethod(min)
@@ -370,7 +370,7 @@ class Abreast(_Several):
 Expand = Callable[[Block, int, int], Iterator[Block]]
 
 
-class Expanded(After):
+class FlatMapStream(UnaryStream):
     """Each row replaced by the blocks that ``expand(row, epoch, rows to skip)`` gives."""
 
     runs_user_code = True

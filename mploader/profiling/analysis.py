@@ -88,7 +88,7 @@ def _slowest(records: list[Record], locate: Callable[[int], str]) -> list[dict[s
 
 def passed_over() -> dict[str, Any]:
     """The bad samples that this process has replaced or skipped, in types that JSON holds."""
-    from mploader.plan.bad_samples import bad_samples
+    from mploader.plan.bad_samples.log import bad_samples
 
     found = bad_samples()
     listed = [s._replace(index=str(s.index))._asdict() | {"text": str(s)} for s in found]

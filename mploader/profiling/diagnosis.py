@@ -150,7 +150,7 @@ class _Case:
     def _fuse(self) -> tuple[str, float] | None:
         if not hasattr(self.loader, "collate_fn") or getattr(self.loader, "fuse", False):
             return None
-        from mploader.loader.fuse import Fused
+        from mploader.loader.fuse.datasets import Fused
 
         if (fused := Fused.of(self.loader.dataset)) is None or fused.in_python():
             return None

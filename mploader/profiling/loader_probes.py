@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset, default_collate, default_convert
 
-from mploader.loader import fetch, fuse, private, tolerant
+from mploader.loader import fetch, torch_private
+from mploader.loader.bad_samples import iterator as tolerant
+from mploader.loader.fuse import datasets
 from mploader.loader.pipelines import PipelineBatches
 from mploader.profiling import probes, recorder
 from mploader.profiling.patches import Function
@@ -26,14 +28,14 @@ _sampled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 def install() -> None:
     probes.install()
     wrap = probes.patches.wrap
-    wrap(*private.FETCHER_MAKER, _probing_torch)
+    wrap(*torch_private.FETCHER_MAKER, _probing_torch)
     wrap(ForkingPickler, "loads", _receiving)
     wrap(fetch.Recipe, "open", _probing_ours)
     wrap(fetch._Fetcher, "_collate", timing(lambda fetcher: _collation(fetcher._recipe.collate_fn)))
-    wrap(fuse.Fused, "_transformed", timing(probes.FUSED))
-    wrap(fuse._Listed, "images", timing(lambda listed: _reading(listed.dataset)))
-    wrap(fuse, "prepare", recorder.muted())
-    wrap(private, "pinned", timing((recorder.DEVICE, "pinning")))
+    wrap(datasets.Fused, "_transformed", timing(probes.FUSED))
+    wrap(datasets._Listed, "images", timing(lambda listed: _reading(listed.dataset)))
+    wrap(datasets, "prepare", recorder.muted())
+    wrap(torch_private, "pinned", timing((recorder.DEVICE, "pinning")))
 
 
 def iterate(loader: Any, start: Function) -> Any:
@@ -74,7 +76,7 @@ def _probing_ours(open_recipe: Function) -> Function:
         get = open_recipe(recipe, *args, **kwargs)
         if isinstance(recipe.dataset, PipelineBatches):  # a pipeline has its own probes
             return get
-        return _probed(get, recipe.dataset, not (recipe.fuse and fuse.Fused.of(recipe.dataset)))
+        return _probed(get, recipe.dataset, not (recipe.fuse and datasets.Fused.of(recipe.dataset)))
 
     return open_probed
 
@@ -165,7 +167,7 @@ def _steps_of_dataset(dataset: Any, seen: set[int], depth: int) -> Iterator[tupl
 
 def _inner_steps(step: Any) -> Any:
     if isinstance(step, torch.nn.Sequential):
-        return private.steps_of(step) if type(step) is torch.nn.Sequential else None
+        return torch_private.steps_of(step) if type(step) is torch.nn.Sequential else None
     inner = getattr(step, "__dict__", {}).get("transforms")
     return inner if callable(step) and isinstance(inner, list) else None
 

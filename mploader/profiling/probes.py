@@ -11,13 +11,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from mploader.blocks.block import Block
-from mploader.blocks.columns import Ragged, Virtual
-from mploader.blocks.strings import Strings
+from mploader.columns.block import Block
+from mploader.columns.columns import LazyColumn, Ragged
+from mploader.columns.strings import Strings
 from mploader.declared import import_builtins, name_of
 from mploader.plan.collation import Collate
 from mploader.plan.grouping import Batched, Groups
-from mploader.plan.iterated import Iterated
+from mploader.plan.iterable import Iterated
 from mploader.plan.nodes import Reordered
 from mploader.plan.source import Read
 from mploader.profiling import recorder
@@ -62,9 +62,9 @@ def install() -> None:
     wrap(Batched, "get", timing(_COLLATION))
     wrap(Collate, "__call__", timing(_COLLATION))
     import_builtins()  # so that every kind of column exists
-    for kind in _lazy_classes(Virtual):
+    for kind in _lazy_classes(LazyColumn):
         _makers_by_class.setdefault(kind, ())
-        wrap(kind, "settle", timing(_settling))
+        wrap(kind, "materialize", timing(_settling))
     patches.on_import("torch.utils.data.dataloader", _probe_loaders)
 
 
@@ -143,13 +143,13 @@ def _transforming(run: Function) -> Function:
         own = step.runs_user_code and isinstance(step, PythonFunctions)  # each has its own stage
         stage = (COLLATE, "rows to and from Python") if own else (TRANSFORM, step.label)
         earlier = [maker for value in values for maker in _makers(value) if maker[0] != READ]
-        settled, before = watch.settled, watch.switch(stage)
+        materialized, before = watch.materialized, watch.switch(stage)
         try:
             results = run(step, draws, values)
         finally:
             watch.switch(before)
         if not hasattr(step, "transforms"):  # a combinator's steps have marked them
-            _mark(results, (*earlier, stage) if watch.settled == settled else (stage,))
+            _mark(results, (*earlier, stage) if watch.materialized == materialized else (stage,))
         return results
 
     return transform
@@ -214,9 +214,9 @@ def _makers(column: Any) -> tuple[Stage, ...]:
     return () if usual is None else column.__dict__.get(_MAKERS, usual)
 
 
-def _settling(column: Virtual) -> Stage:
+def _settling(column: LazyColumn) -> Stage:
     watch, makers = local.watch, _makers(column)
-    watch.settled += 1
+    watch.materialized += 1
     return _together(makers) if makers and watch.stage != FUSED else watch.stage or spans.ENGINE
 
 

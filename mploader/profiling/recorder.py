@@ -80,7 +80,7 @@ class Stopwatch:
         self.stage: Stage | None = None
         self.muted = self.in_sample = False
         self.floor = 0.0  # a sample that is quicker than this is not among the task's slowest
-        self.settled = 0  # how many lazy columns have done their work
+        self.materialized = 0  # how many lazy columns have done their work
         self._since = self._start = self._cpu = 0.0
         self._sleeps: int | None = None  # counted for tasks, and not for their hand-over
         self._totals: defaultdict[Any, float] = defaultdict(float)

@@ -51,15 +51,15 @@ def pipeline_of(loader: Any) -> Dataset | None:
 
 def copied(loader: Any, engine: str | None = None, **attributes: Any) -> Any:
     """A torch loader with no workers yet, on the ``engine`` "torch" or "mploader" if given."""
-    from mploader.loader import DataLoader, private
+    from mploader.loader import DataLoader, torch_private
 
     plain = _torch_data().DataLoader
     to_plain = engine == "torch" and type(loader) is DataLoader
-    twin = private.twin_of(loader, plain if to_plain else type(loader))
+    twin = torch_private.twin_of(loader, plain if to_plain else type(loader))
     vars(twin).update(attributes)
     vars(twin).pop("_mploader", None)
     if engine:
-        private.use_engine_of(twin, None if engine == "torch" else DataLoader)
+        torch_private.use_engine_of(twin, None if engine == "torch" else DataLoader)
     return twin
 
 
@@ -101,9 +101,9 @@ def release(loader: Any) -> None:
     if (pipeline := pipeline_of(loader)) is not None:
         pipeline._epochs.parked.release()
     elif is_torch_loader(loader):
-        from mploader.loader import private
+        from mploader.loader import torch_private
 
-        private.stop_persistent_workers(loader)
+        torch_private.stop_persistent_workers(loader)
 
 
 def sharded(loader: Any, rank: int, world: int) -> Any:

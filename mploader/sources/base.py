@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mploader.blocks import freshness, overheads
-from mploader.blocks.columns import bounds_of
-from mploader.blocks.freshness import FileChanged
+from mploader.columns import overheads
+from mploader.columns.columns import bounds_of
 from mploader.plan.source import Source
 from mploader.sources.filesets import parts_of
 from mploader.sources.perfile import shared
-from mploader.storage import mappings
+from mploader.storage import change_detection, mappings
+from mploader.storage.change_detection import FileChanged
 from mploader.storage.file import File
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class FileSource(Source):
     def verify_lazily(self, rows: np.ndarray) -> None:
         """Check these rows' files when the task ends, after lazy columns have read them."""
         mappings.guard()
-        freshness.check_later(lambda: self.verify(rows))
+        change_detection.check_later(lambda: self.verify(rows))
 
     def verify(self, rows: np.ndarray) -> None:
         """Raise ``FileChanged`` if one of these rows is in a file that has."""

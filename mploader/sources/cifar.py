@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import Column, Picked, Table
-from mploader.blocks.pixels import Pixels
+from mploader.columns.columns import Column, LazyGather, Table
 from mploader.formats.pickles import load_plain
+from mploader.imaging.pixels import Pixels
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
 from mploader.sources.base import FileSource
@@ -44,7 +44,7 @@ class CifarSource(FileSource):
 
         def read(rows: np.ndarray) -> dict[str, Column]:
             self.verify_lazily(rows)
-            images = Pixels.of(Picked(table, rows))
+            images = Pixels.of(LazyGather(table, rows))
             return {"image": images, **{name: column[rows] for name, column in labels.items()}}
 
         return read

@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import Selection, bounds_of
+from mploader.columns.columns import Selection, bounds_of
 from mploader.plan import orders
 from mploader.plan.base import OrderSeed
 from mploader.plan.orders import Order

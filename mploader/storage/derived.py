@@ -17,9 +17,9 @@ from typing import BinaryIO, Literal
 
 import numpy as np
 
-from mploader.blocks.freshness import state_of
 from mploader.storage import mappings
 from mploader.storage.cache_folders import VARIABLE, cache_folder, cache_folders
+from mploader.storage.change_detection import state_of
 from mploader.storage.disk_cache import NO_ROOM, DiskCache, Entry, Write, digest, remove
 from mploader.storage.file import File
 from mploader.storage.remote import is_url

@@ -14,10 +14,9 @@ import numpy as np
 from isal import isal_zlib
 
 from mploader import config
-from mploader.blocks import freshness
-from mploader.blocks.freshness import FileChanged, State, state_of
-from mploader.storage import mappings
+from mploader.storage import change_detection, mappings
 from mploader.storage.cache_folders import cache_folder
+from mploader.storage.change_detection import FileChanged, State, state_of
 from mploader.storage.disk_cache import DiskCache, digest
 from mploader.storage.object_store import Range
 from mploader.storage.remote import RemotePath
@@ -108,7 +107,7 @@ class File(NamedTuple):
             if cause := self._difference(found):
                 return cause
             _accepted[self] = state
-        freshness.note_read(self.path, state)
+        change_detection.note_read(self.path, state)
         return None
 
     def _difference(self, found: os.stat_result) -> str | None:

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from llvmlite import binding
 
-from mploader.kernels import native
+from mploader.kernels.compiler import native
 
 MOST_MAPPINGS = 1 << 15  # half of what Linux allows a process
 START, STOP, FAILED = range(3)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import columns
-from mploader.blocks.columns import Column, Ragged
-from mploader.blocks.draws import Draws
-from mploader.blocks.strings import Strings, as_strings
+from mploader.columns import columns
+from mploader.columns.columns import Column, Ragged
+from mploader.columns.strings import Strings, as_strings
+from mploader.randomness.draws import Draws
 from mploader.transforms.base import Transform, in_groups
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.strings import Strings
+from mploader.columns.strings import Strings
 from mploader.text.base import check_text
 from mploader.text.cleaning import NormalizeForm, case_folded, compiled, normalized
 from mploader.text.tokenizers import Tokenizer

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mploader import checks, extras
-from mploader.blocks.columns import Column
-from mploader.blocks.strings import Strings
+from mploader.columns.columns import Column
+from mploader.columns.strings import Strings
 from mploader.declared import Option
 from mploader.text.base import PackedTransform, check_text, numbers_like
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mploader.blocks.strings import bytes_array, text_array
+from mploader.columns.strings import bytes_array, text_array
 
 __all__ = ["to_bytes", "to_str"]
 

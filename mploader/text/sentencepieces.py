@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from mploader import checks, extras
-from mploader.blocks.columns import Column, Ragged
-from mploader.blocks.strings import Strings
+from mploader.columns.columns import Column, Ragged
+from mploader.columns.strings import Strings
 from mploader.declared import Declared, Option
 from mploader.text.base import PackedTransform
 from mploader.text.vocab import Rows, strings_in

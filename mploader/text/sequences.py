@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks import columns
-from mploader.blocks.columns import Column, Ragged, spans
-from mploader.blocks.strings import Strings, as_strings
+from mploader.columns import columns
+from mploader.columns.columns import Column, Ragged, spans
+from mploader.columns.strings import Strings, as_strings
 from mploader.text.base import PackedTransform, check_text
 
 Vectors = Strings | Ragged

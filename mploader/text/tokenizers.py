@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import Column, Ragged
-from mploader.blocks.strings import Strings, spans_of
+from mploader.columns.columns import Column, Ragged
+from mploader.columns.strings import Strings, spans_of
 from mploader.text.base import PackedTransform
 from mploader.text.cleaning import compiled
 from mploader.text.encodings import to_str

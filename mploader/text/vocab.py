@@ -15,14 +15,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mploader import checks
-from mploader.blocks import columns as block_columns
-from mploader.blocks.block import Block
-from mploader.blocks.columns import Column
-from mploader.blocks.strings import Strings, as_strings
+from mploader.columns import columns as block_columns
+from mploader.columns.block import Block
+from mploader.columns.columns import Column
+from mploader.columns.strings import Strings, as_strings
 from mploader.declared import Declared
 from mploader.text.base import PackedTransform, check_text, numbers_like
 from mploader.text.words import WordTable, with_room
-from mploader.workers import slots
+from mploader.workers.transport import slots
 
 _WORD_AND_NUMBER = re.compile(r".+?([\t,;| ]) *-?\d[\d.,e+-]*\s*")
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import columns
-from mploader.blocks.columns import bounds_of
-from mploader.blocks.strings import Strings, frozen
-from mploader.workers import slots
+from mploader.columns import columns
+from mploader.columns.columns import bounds_of
+from mploader.columns.strings import Strings, frozen
+from mploader.workers.transport import slots
 
 _MOST_REMEMBERED_WORDS = 1 << 19
 _MOST_REMEMBERED_BYTES = 16 << 20
@@ -20,7 +20,7 @@ _MOST_REMEMBERED_BYTES = 16 << 20
 
 def split_words(lines: Strings, ideographs: bool = False) -> Strings:
     """Split each string at white space, and with ``ideographs`` round Chinese characters too."""
-    from mploader.kernels import tokens
+    from mploader.kernels.text import tokens
 
     count = len(lines.spans)
     spans = slots.empty((int(lines.lengths().sum()) // 2 + count, 2), np.int64)
@@ -64,7 +64,7 @@ class WordTable:
 
     def numbers(self, strings: Strings, adding: bool = False) -> np.ndarray:
         """Return each string's number. A new one gets the next number if ``adding``, or else -1."""
-        from mploader.kernels.tokens import number_words
+        from mploader.kernels.text.tokens import number_words
 
         data, spans = frozen(strings.data), frozen(strings.spans)
         out, done = slots.empty((len(spans),), np.int64), 0

@@ -13,16 +13,16 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from mploader import checks
-from mploader.blocks import columns, padding
-from mploader.blocks.bulk import ROW_BYTES
-from mploader.blocks.columns import Column, Picked, Ragged
-from mploader.blocks.draws import Draws
-from mploader.blocks.pixels import Pixels
-from mploader.blocks.runs import copy_runs, joined_runs
-from mploader.blocks.values import as_array, common_dtype, family, is_untyped, mixes_signs
+from mploader.columns import columns, padding
+from mploader.columns.bulk_copy import ROW_BYTES
+from mploader.columns.columns import Column, LazyGather, Ragged
+from mploader.columns.runs import copy_runs, joined_runs
+from mploader.columns.values import as_array, common_dtype, family, is_untyped, mixes_signs
 from mploader.declared import Option
+from mploader.imaging.pixels import Pixels
+from mploader.randomness.draws import Draws
 from mploader.transforms.base import ArrayTransform, Transform, Uniform, UniformTransform
-from mploader.workers import slots
+from mploader.workers.transport import slots
 
 Scalar = float | str | bytes | np.generic
 
@@ -60,8 +60,8 @@ def _as_ragged(column: Column) -> Ragged | None:
     """Pack the rows end to end. Returns None if that would copy large rows or run lazy work."""
     if isinstance(column, list):
         return Ragged.of(column) if columns.nbytes(column) < ROW_BYTES * len(column) else None
-    if isinstance(column, np.ndarray | Picked) and not columns.is_heavy(column):
-        return Ragged.of_array(np.asarray(columns.settle(column)))
+    if isinstance(column, np.ndarray | LazyGather) and not columns.is_heavy(column):
+        return Ragged.of_array(np.asarray(columns.materialize(column)))
     return column if isinstance(column, Ragged) else None
 
 
@@ -87,7 +87,7 @@ class TypeCast(_Sequential):
         dtype = values[0].dtype
         narrows = self.dtype.kind in "iu" and not np.can_cast(dtype, self.dtype)
         if narrows and dtype.kind in "iu":
-            column = columns.settle(column)
+            column = columns.materialize(column)
             self._check_range(np.asarray(column))
         if isinstance(column, Pixels) and self.dtype.kind in "iuf" and self.dtype.isnative:
             return column.cast(self.dtype)
@@ -171,7 +171,7 @@ class Fill(_Sequential):
         (column,) = values
         shape = columns.row_shape(column) or ()
         if column.dtype == np.float64 and not len(column) * math.prod(shape):  # as of empty lists
-            return columns.settle(column)
+            return columns.materialize(column)
         return padding.filled((len(column), *shape), column.dtype, self.value)
 
 
@@ -406,7 +406,7 @@ class Duplicate(Transform):
     outputs, keeps_form = 2, True
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
-        column = columns.settle(values[0])
+        column = columns.materialize(values[0])
         if isinstance(column, np.ndarray):
             return [column, columns.gather(column, np.arange(len(column)))]
         return [column, copy.deepcopy(column)]

@@ -9,15 +9,15 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 
-from mploader.blocks import columns, overheads
-from mploader.blocks.block import blame, blamed
-from mploader.blocks.columns import Column, Virtual
-from mploader.blocks.draws import Draws
-from mploader.blocks.values import as_array
+from mploader.columns import columns, overheads
+from mploader.columns.block import blame, blamed
+from mploader.columns.columns import Column, LazyColumn
+from mploader.columns.values import as_array
 from mploader.declared import Declared
+from mploader.randomness.draws import Draws
 from mploader.transforms.forms import Forms, after_function
 
-Uniform = np.ndarray | Virtual  # a column whose rows have one shape and dtype
+Uniform = np.ndarray | LazyColumn  # a column whose rows have one shape and dtype
 
 
 class Transform(Declared, ABC, abstract=True):
@@ -186,7 +186,7 @@ class ArrayTransform(UniformTransform, abstract=True):
         """
 
     def uniform(self, draws: Draws, *values: Uniform) -> Column | tuple[Column, ...]:
-        return self.arrays(draws, *cast("Iterator[np.ndarray]", map(columns.settle, values)))
+        return self.arrays(draws, *cast("Iterator[np.ndarray]", map(columns.materialize, values)))
 
 
 def _stacked(arrays: list[np.ndarray]) -> np.ndarray:
@@ -216,6 +216,6 @@ def _joined(parts: Sequence[Column]) -> Column:
     if not any(map(columns.is_heavy, parts)):
         return columns.concat(parts)
     first = parts[0]
-    alike = isinstance(first, Virtual) and all(type(part) is type(first) for part in parts)
+    alike = isinstance(first, LazyColumn) and all(type(part) is type(first) for part in parts)
     joined = first.join(parts) if alike else None  # type: ignore[union-attr]
-    return joined or [row for part in parts for row in columns.rows(columns.settle(part))]
+    return joined or [row for part in parts for row in columns.rows(columns.materialize(part))]

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks import columns
-from mploader.blocks.columns import Column
-from mploader.blocks.draws import Draws
+from mploader.columns import columns
+from mploader.columns.columns import Column
+from mploader.randomness.draws import Draws
 from mploader.transforms.base import Transform, in_groups
 from mploader.transforms.forms import Form, Forms, Layout, one_of
 from mploader.transforms.python import PythonFunctions

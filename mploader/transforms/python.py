@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks import columns, freshness
-from mploader.blocks.block import blame
-from mploader.blocks.columns import Column, Virtual
-from mploader.blocks.draws import Draws
-from mploader.blocks.tracking import Tracked
-from mploader.blocks.writer import RowWriter
+from mploader.columns import columns
+from mploader.columns.block import blame
+from mploader.columns.builder import RowWriter
+from mploader.columns.columns import Column, LazyColumn
 from mploader.declared import name_of
+from mploader.randomness.draws import Draws
+from mploader.randomness.tracking import Tracked
+from mploader.storage import change_detection
 from mploader.transforms.base import Transform
 from mploader.workers import status
 from mploader.workers.status import ITEM, NO_ITEM
@@ -51,7 +52,7 @@ class PythonFunctions(Transform, abstract=True):
         Args:
             column: One of the input columns.
         """
-        return column.arguments() if isinstance(column, Virtual) else columns.each_row(column)
+        return column.arguments() if isinstance(column, LazyColumn) else columns.each_row(column)
 
     def writer(self, capacity: int) -> RowWriter:
         """Return the object that gathers the functions' results into columns.
@@ -62,7 +63,7 @@ class PythonFunctions(Transform, abstract=True):
         return RowWriter(capacity)
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
-        freshness.note_opened_files()
+        change_detection.note_opened_files()
         tracked = self._tracked()
         call = functools.partial(self._call_each, tracked, draws.bits(), draws)
         if not tracked.makes_more:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from mploader import extras
-from mploader.blocks.pixels import USUAL_CHANNELS
 from mploader.declared import name_of
+from mploader.imaging.pixels import USUAL_CHANNELS
 
 _CONTAINERS = {"Compose", "RandomApply", "RandomChoice", "RandomOrder"}
 _FROM_ARRAYS = {"ToImage", "ToPILImage", "ToTensor"}  # which read them as (H, W, C)

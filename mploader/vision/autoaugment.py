@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mploader.blocks.draws import Draws
 from mploader.declared import Option
+from mploader.randomness.draws import Draws
 from mploader.vision.base import Inter, Size
-from mploader.vision.policies import STEPS, Policy
+from mploader.vision.policies import STEPS, AugmentPolicy
 
 
 class AutoAugmentPolicy(Option):
@@ -61,7 +61,7 @@ _PAIRS = {
 }
 
 
-class AutoAugment(Policy):
+class AutoAugment(AugmentPolicy):
     """Augments a uint8 image with one of the policies that AutoAugment learnt.
 
     A policy is 25 pairs of steps, such as a rotation and a change of colour. Each image draws one

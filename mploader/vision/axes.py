@@ -8,10 +8,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from mploader.blocks import columns
-from mploader.blocks.columns import Column, Ragged
-from mploader.blocks.pixels import USUAL_CHANNELS, Pixels
-from mploader.blocks.regions import Regions
+from mploader.columns import columns
+from mploader.columns.columns import Column, Ragged
+from mploader.imaging.pixels import USUAL_CHANNELS, Pixels
+from mploader.imaging.regions import Regions
 from mploader.transforms.forms import Form, Layout, Role
 
 T = TypeVar("T")
@@ -136,7 +136,7 @@ class View:
         shape = columns.row_shape(result)
         if shape and self._are_all(Axes.FIRST) and len(shape) == len(self._shapes[0]):
             return Pixels.of(result).to_planar()
-        rows = columns.rows(columns.settle(result))
+        rows = columns.rows(columns.materialize(result))
         before = zip(_each(self._shapes, len(rows)), _each(self._axes, len(rows)), strict=True)
         return [_as_before(row, *was, planar) for row, was in zip(rows, before, strict=True)]
 

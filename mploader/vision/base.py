@@ -11,12 +11,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from mploader import checks, declared
-from mploader.blocks import columns
-from mploader.blocks.columns import Column
-from mploader.blocks.draws import Draws, scramble, unit_floats
-from mploader.blocks.regions import Regions
-from mploader.blocks.resampling import opencv
+from mploader.columns import columns
+from mploader.columns.columns import Column
 from mploader.declared import Option
+from mploader.imaging.regions import Regions
+from mploader.imaging.resampling import opencv
+from mploader.randomness.draws import Draws, scramble, unit_floats
 from mploader.transforms.base import Transform, UniformTransform
 from mploader.transforms.forms import ANNOTATIONS, COORDINATES, Form, Forms, Layout, Role, form_at
 from mploader.vision.axes import View, refuse_tables
@@ -330,7 +330,7 @@ class BlockTransform(ImageTransform, abstract=True):
         """
 
     def uniform(self, draws: Draws, *values: Column) -> Column:
-        array = np.ascontiguousarray(columns.settle(values[0]))
+        array = np.ascontiguousarray(columns.materialize(values[0]))
         shape = array.shape[1:]
         if len(shape) < 2:
             raise not_an_image(shape)

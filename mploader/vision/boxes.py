@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mploader import checks
-from mploader.blocks import columns
-from mploader.blocks.columns import Column, Ragged
-from mploader.blocks.draws import Draws, scramble
-from mploader.blocks.resampling import resized
+from mploader.columns import columns
+from mploader.columns.columns import Column, Ragged
+from mploader.imaging.resampling import resized
+from mploader.randomness.draws import Draws, scramble
 from mploader.transforms.base import Transform
 from mploader.transforms.combinators import Compose, Operation
 from mploader.transforms.forms import Form, Forms, Layout, Role, form_at

@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import Column
-from mploader.blocks.draws import Draws
-from mploader.blocks.resampling import opencv
+from mploader.columns.columns import Column
 from mploader.declared import Option
+from mploader.imaging.resampling import opencv
+from mploader.randomness.draws import Draws
 from mploader.transforms.forms import Form, Layout
 from mploader.vision.base import BlockTransform
-from mploader.workers import slots
+from mploader.workers.transport import slots
 
 
 class ConvertMode(Option):

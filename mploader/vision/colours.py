@@ -11,12 +11,12 @@ from typing import ClassVar
 import numpy as np
 
 from mploader import checks
-from mploader.blocks import columns
-from mploader.blocks.columns import Column, Picked
-from mploader.blocks.draws import Draws
+from mploader.columns import columns
+from mploader.columns.columns import Column, LazyGather
+from mploader.randomness.draws import Draws
 from mploader.vision import tones
 from mploader.vision.base import BlockTransform, Range, Size, integers, interval, uniforms
-from mploader.workers import slots
+from mploader.workers.transport import slots
 
 
 class _Recolouring(BlockTransform):
@@ -40,12 +40,12 @@ class _Recolouring(BlockTransform):
 
     def column(self, draws: Draws, images: Column) -> Column:
         if columns.row_shape(images) is None:
-            rows = columns.rows(columns.settle(images))
+            rows = columns.rows(columns.materialize(images))
             if all(np.ndim(row) == 3 for row in rows):
                 self.edit(draws, rows := list(map(tones.editable, rows)))
                 return rows
             images = rows
-        elif isinstance(images, Picked) and images.dtype == np.uint8:
+        elif isinstance(images, LazyGather) and images.dtype == np.uint8:
             shape = images.row_shape
             if len(shape) == 3 and columns.is_heavy(images):
                 out = slots.empty((len(images), *shape), np.uint8)

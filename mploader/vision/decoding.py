@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks import columns
-from mploader.blocks.columns import Column, Selection, Virtual
-from mploader.blocks.draws import Draws
-from mploader.blocks.regions import Regions
+from mploader.columns import columns
+from mploader.columns.columns import Column, LazyColumn, Selection
 from mploader.extras import require
-from mploader.formats import album
-from mploader.formats.jpeg_index import ScanIndex
-from mploader.formats.pictures import MODES, Picture
+from mploader.imaging import encoded
+from mploader.imaging.image_files import MODES, EncodedImage
+from mploader.imaging.jpeg_index import ScanIndex
+from mploader.imaging.regions import Regions
+from mploader.randomness.draws import Draws
 from mploader.transforms.base import Transform
 from mploader.transforms.combinators import Compose
 from mploader.transforms.forms import Layout
@@ -27,7 +27,7 @@ from mploader.vision.base import ImageTransform
 _BUFFERS = (bytes, bytearray, memoryview)
 
 
-class PillowImages(Virtual):
+class PillowImages(LazyColumn):
     """A column of arrays that become Pillow's images when a Python function is given them."""
 
     def __init__(self, images: Column) -> None:
@@ -44,8 +44,8 @@ class PillowImages(Virtual):
     def join(cls, parts: Sequence[PillowImages]) -> Column:
         return cls(columns.concat([part.images for part in parts]))
 
-    def settle(self) -> Column:
-        return columns.settle(self.images)
+    def materialize(self) -> Column:
+        return columns.materialize(self.images)
 
     def rows(self) -> list[Any]:
         convert = require("PIL.Image", "vision").fromarray
@@ -124,7 +124,7 @@ class Decode(_Conversion):
         A pipeline does this itself. Call it once if your own ``__getitem__`` calls this object.
         """
         require("PIL.Image", "vision").init()
-        album.preload()
+        encoded.preload()
         if self._index is not None:
             self._index.open()
 
@@ -154,10 +154,12 @@ class Decode(_Conversion):
         files = [*map(_file_bytes, columns.rows(images))]
         decoded: Column
         if self.mode == "stored":
-            decoded = [Picture(file, self.mode, self.apply_exif).pixels().copy() for file in files]
+            decoded = [
+                EncodedImage(file, self.mode, self.apply_exif).pixels().copy() for file in files
+            ]
         else:
             options = self.mode, self.apply_exif, self._index
-            decoded = Regions.whole(album.Album.of(files, draws.origins, *options))
+            decoded = Regions.whole(encoded.EncodedImages.of(files, draws.origins, *options))
         return PillowImages(decoded) if self.to_pil else decoded
 
     @classmethod

@@ -9,10 +9,10 @@ from typing import Self
 import numpy as np
 
 from mploader import checks
-from mploader.blocks import columns
-from mploader.blocks.columns import Column
-from mploader.blocks.draws import Draws
-from mploader.blocks.pixels import USUAL_CHANNELS
+from mploader.columns import columns
+from mploader.columns.columns import Column
+from mploader.imaging.pixels import USUAL_CHANNELS
+from mploader.randomness.draws import Draws
 from mploader.transforms.forms import Forms, Layout
 from mploader.vision.base import ImageTransform, interval, not_an_image, uniforms
 from mploader.vision.resizing import random_extents
@@ -40,7 +40,7 @@ class _Blotting(ImageTransform):
         """
 
     def uniform(self, draws: Draws, *values: Column) -> Column:
-        array = np.require(columns.settle(values[0]), requirements="W")
+        array = np.require(columns.materialize(values[0]), requirements="W")
         if array.ndim < 3:
             raise not_an_image(array.shape[1:])
         if array.ndim == 3:

@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mploader import checks
-from mploader.blocks import columns
-from mploader.blocks.columns import Column
-from mploader.blocks.draws import Draws
-from mploader.blocks.pixels import PerImage, Pixels
-from mploader.blocks.regions import Regions
+from mploader.columns import columns
+from mploader.columns.columns import Column
 from mploader.declared import Option
+from mploader.imaging.pixels import PerImage, Pixels
+from mploader.imaging.regions import Regions
+from mploader.randomness.draws import Draws
 from mploader.transforms.base import Transform
 from mploader.transforms.forms import Forms
 from mploader.vision.axes import View
@@ -299,8 +299,8 @@ class FiveCrop(OnImages):
         return list(map(view.restored, self.apply(draws, [view.images])))
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
-        images = columns.settle(values[0])
-        return [columns.settle(crop.column(draws, images)) for crop in self.crops]
+        images = columns.materialize(values[0])
+        return [columns.materialize(crop.column(draws, images)) for crop in self.crops]
 
     @classmethod
     def from_mindspore(cls, saved: dict[str, Any], dialect: str) -> dict[str, Any]:
@@ -331,7 +331,7 @@ class TenCrop(FiveCrop):
         self.flip = VerticalFlip() if vertical else HorizontalFlip()
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
-        images = [columns.settle(values[0])]
+        images = [columns.materialize(values[0])]
         return super().apply(draws, images) + super().apply(draws, self.flip.apply(draws, images))
 
     @classmethod

@@ -6,9 +6,9 @@ from abc import abstractmethod
 
 import numpy as np
 
-from mploader.blocks.columns import Column
-from mploader.blocks.draws import Draws
-from mploader.blocks.pixels import Pixels
+from mploader.columns.columns import Column
+from mploader.imaging.pixels import Pixels
+from mploader.randomness.draws import Draws
 from mploader.vision.base import ImageTransform
 
 
@@ -30,4 +30,6 @@ class PixelTransform(ImageTransform, abstract=True):
         return self.edit(draws, Pixels.of(values[0], self.planar_input))
 
     def preload(self) -> None:
-        Pixels.of(np.zeros((1, 1, 1), np.uint8)).settle()  # the first kernel starts the compiler
+        Pixels.of(
+            np.zeros((1, 1, 1), np.uint8)
+        ).materialize()  # the first kernel starts the compiler

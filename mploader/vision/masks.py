@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks import padding
-from mploader.blocks.columns import Column
-from mploader.blocks.draws import Draws
+from mploader.columns import padding
+from mploader.columns.columns import Column
+from mploader.randomness.draws import Draws
 from mploader.transforms.arrays import TypeCast
 from mploader.transforms.base import Transform
 from mploader.transforms.combinators import Operation, as_steps, in_turn

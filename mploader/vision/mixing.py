@@ -7,11 +7,11 @@ from abc import abstractmethod
 import numpy as np
 
 from mploader import checks
-from mploader.blocks import columns
-from mploader.blocks.columns import Column
-from mploader.blocks.draws import Draws
-from mploader.blocks.resampling import rounded
+from mploader.columns import columns
+from mploader.columns.columns import Column
 from mploader.declared import Option
+from mploader.imaging.resampling import rounded
+from mploader.randomness.draws import Draws
 from mploader.transforms.base import Transform
 
 
@@ -53,7 +53,7 @@ class _Mixing(Transform):
         self(np.zeros((2, 1, 1), np.float32), np.zeros((2, 1)))
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
-        images = columns.settle(values[0])
+        images = columns.materialize(values[0])
         batches = columns.rows(images)
         if not all(batch.flags.carray for batch in batches):
             images = batches = [batch.copy() for batch in batches]
@@ -99,7 +99,7 @@ class MixUpBatch(_Mixing):
     def mix(
         self, generator: np.random.Generator, images: np.ndarray, order: np.ndarray
     ) -> float | np.ndarray:
-        from mploader.kernels.mixing import blend
+        from mploader.kernels.image.mixing import blend
 
         share, flat = generator.beta(self.alpha, self.alpha), images.reshape(len(images), -1)
         values = flat if flat.dtype in (np.uint8, np.float32) else flat.astype(np.float64)
@@ -144,7 +144,7 @@ class CutMixBatch(_Mixing):
     def mix(
         self, generator: np.random.Generator, images: np.ndarray, order: np.ndarray
     ) -> float | np.ndarray:
-        from mploader.kernels.mixing import paste
+        from mploader.kernels.image.mixing import paste
 
         count, planes, (height, width) = len(images), 1, images.shape[1:3]
         if images.ndim == 4:

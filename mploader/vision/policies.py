@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import Column
-from mploader.blocks.draws import Draws
+from mploader.columns.columns import Column
+from mploader.randomness.draws import Draws
 from mploader.transforms.base import Transform
 from mploader.transforms.combinators import (
     Compose,
@@ -111,7 +111,7 @@ _TONES: tuple[tones.Change, ...] = (
 )
 
 
-class Policy(Warping, abstract=True):
+class AugmentPolicy(Warping, abstract=True):
     """The base of ``AutoAugment`` and its relatives, which draw steps from ``STEPS``.
 
     Each step runs at a strength from 0 to 1, and in a random direction if it has two.
@@ -195,7 +195,7 @@ def _any_step(draws: Draws) -> np.ndarray:
     return np.where(steps == _INVERT, _NONE, steps)
 
 
-class RandAugment(Policy):
+class RandAugment(AugmentPolicy):
     """Runs several random steps on a uint8 image, all at one magnitude, as RandAugment does.
 
     A step is a shear, a shift, a rotation, a change of brightness, saturation, contrast or
@@ -233,7 +233,7 @@ class RandAugment(Policy):
             yield _any_step(draws), np.full(len(draws), self.magnitude)
 
 
-class TrivialAugmentWide(Policy):
+class TrivialAugmentWide(AugmentPolicy):
     """Runs one random step on a uint8 image, at a random magnitude, as TrivialAugment does.
 
     The steps are those of ``RandAugment``, with wider ranges: a rotation reaches 135 degrees.

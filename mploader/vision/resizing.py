@@ -10,12 +10,12 @@ from typing import Any, ClassVar, NoReturn, Self
 import numpy as np
 
 from mploader import checks
-from mploader.blocks import columns
-from mploader.blocks.columns import Column
-from mploader.blocks.draws import Draws
-from mploader.blocks.regions import Regions
-from mploader.blocks.resampling import METHODS
-from mploader.formats.pictures import MAX_PIXELS
+from mploader.columns import columns
+from mploader.columns.columns import Column
+from mploader.imaging.image_files import MAX_PIXELS
+from mploader.imaging.regions import Regions
+from mploader.imaging.resampling import METHODS
+from mploader.randomness.draws import Draws
 from mploader.transforms.base import in_groups
 from mploader.transforms.forms import Layout
 from mploader.vision.base import BlockTransform, Inter, Size, integers, interval, uniforms
@@ -31,7 +31,7 @@ class Resizing(BlockTransform, abstract=True):
     def preload(self) -> None:
         sample = Regions.of(np.zeros((1, 1, 1, 3), np.uint8))
         assert sample is not None
-        sample.resize(2, 2, self.method).settle()
+        sample.resize(2, 2, self.method).materialize()
 
     def for_pillow(self) -> Self:
         return self.but(method=f"pil{self.method}") if f"pil{self.method}" in METHODS else self
@@ -53,7 +53,7 @@ class Resizing(BlockTransform, abstract=True):
         return super().column(draws, images) if regions is None else self.edit(draws, regions)
 
     def images(self, draws: Draws, images: np.ndarray) -> Column:
-        return columns.settle(self.column(draws, images))
+        return columns.materialize(self.column(draws, images))
 
 
 class Resize(Resizing):

@@ -10,16 +10,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mploader import checks
-from mploader.blocks import columns
-from mploader.blocks.columns import Column
-from mploader.blocks.draws import Draws
-from mploader.blocks.pixels import Pixels, is_image
+from mploader.columns import columns
+from mploader.columns.columns import Column
+from mploader.imaging.pixels import Pixels, is_image
+from mploader.randomness.draws import Draws
 from mploader.transforms.arrays import TypeCast
 from mploader.transforms.base import Transform
 from mploader.transforms.forms import ANNOTATIONS, Form, Forms, Layout, after_function
 from mploader.vision.axes import View
 from mploader.vision.fused import PixelTransform
-from mploader.workers import slots
+from mploader.workers.transport import slots
 
 
 class _Finishing(PixelTransform):
@@ -55,7 +55,7 @@ class Rescale(_Finishing):
     def uniform(self, draws: Draws, *values: Column) -> Column:
         if is_image(values[0]):
             return super().uniform(draws, *values)
-        array = np.asarray(columns.settle(values[0]))
+        array = np.asarray(columns.materialize(values[0]))
         out = np.multiply(array, self.rescale, slots.empty(array.shape, "f4"), dtype=np.float32)
         return np.add(out, self.shift, out)
 
@@ -142,7 +142,7 @@ class NormalizePad(Normalize):
         self.dtype = checks.choice("dtype", dtype, ("float32", "float16"))
 
     def uniform(self, draws: Draws, *values: Column) -> Column:
-        images = np.asarray(columns.settle(super().uniform(draws, *values)))
+        images = np.asarray(columns.materialize(super().uniform(draws, *values)))
         axis = -3 if self.planar_input else -1
         images = np.expand_dims(images, axis) if images.ndim == 3 else images
         zeros = np.zeros_like(images.take([0], axis))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mploader.blocks.resampling import opencv
+from mploader.imaging.resampling import opencv
 
 Change = Callable[[np.ndarray, Any], object]  # of an image, by an amount
 WHOLE_HISTOGRAM = 0.0, ()  # no cutoff, and no level ignored
@@ -126,7 +126,7 @@ def _channels(image: np.ndarray) -> int:
 
 @functools.cache
 def _kernels() -> ModuleType:
-    from mploader.kernels import tones
+    from mploader.kernels.image import tones
 
     return tones
 

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mploader import checks
-from mploader.blocks.columns import Column
-from mploader.blocks.draws import Draws
-from mploader.blocks.resampling import for_opencv, opencv, rounded
+from mploader.columns.columns import Column
+from mploader.imaging.resampling import for_opencv, opencv, rounded
+from mploader.randomness.draws import Draws
 from mploader.vision.base import (
     BlockTransform,
     Inter,
@@ -24,7 +24,7 @@ from mploader.vision.base import (
     interval,
     uniforms,
 )
-from mploader.workers import slots
+from mploader.workers.transport import slots
 
 _Amount = float | np.ndarray  # one for all images, or one for each
 _NEAREST, _LINEAR, _CUBIC, _INVERSE_MAP = 0, 1, 2, 16  # OpenCV's flags
@@ -54,7 +54,7 @@ def _on_any_image(
 
 @functools.cache
 def _nearest(size: int) -> Callable[..., None]:
-    from mploader.kernels.warping import specialise
+    from mploader.kernels.image.warping import specialise
 
     return specialise(size)
 

@@ -20,8 +20,8 @@ from PIL import Image
 from timing import Rate, ratio, table
 
 from mploader import vision
-from mploader.blocks import columns
-from mploader.blocks.draws import Draws
+from mploader.columns import columns
+from mploader.randomness.draws import Draws
 
 # The width, how many files, and how Pillow saves them.
 KINDS: dict[str, tuple[int, int, dict[str, Any]]] = {
@@ -83,7 +83,7 @@ def compare(files: list[np.ndarray]) -> list[object]:
     out = np.empty((len(files), *size, 3), np.uint8)
 
     def ours(decode: vision.Decode) -> None:
-        columns.settle(crop.column(Draws(tags, 0), decode.column(Draws(tags, 0), files)))
+        columns.materialize(crop.column(Draws(tags, 0), decode.column(Draws(tags, 0), files)))
 
     def theirs() -> None:
         for data, (y, x, height, width) in zip(files, windows, strict=True):
@@ -94,7 +94,7 @@ def compare(files: list[np.ndarray]) -> list[object]:
             simplejpeg.decode_jpeg(data, buffer=image)
 
     rate = functools.partial(per_second, len(files))
-    whole = rate(lambda: columns.settle(known.column(Draws(tags, 0), files)))
+    whole = rate(lambda: columns.materialize(known.column(Draws(tags, 0), files)))
     peer, first, later = (
         rate(theirs),
         rate(lambda: ours(vision.Decode())),

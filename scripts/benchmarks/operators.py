@@ -110,7 +110,7 @@ def cases(ds: Any, size: str, after: str, options: dict[str, Any]) -> dict[str, 
 
 def bare_copy(size: str, seconds: float) -> Rate:
     """The most that this machine can do: each CPU copies rows into one batch, with no loader."""
-    from mploader.blocks import bulk
+    from mploader.columns import bulk_copy
 
     count, width, batch = SIZES[size]
     values, cpus = random_rows(count, width), os.cpu_count() or 1
@@ -118,7 +118,8 @@ def bare_copy(size: str, seconds: float) -> Rate:
     def copy_part(part: int) -> Rate:
         out, starts = np.ones_like(values[:batch]), range(part * batch, count, cpus * batch)
         return rate(
-            lambda: ([bulk.copy_rows(values[n : n + batch], out)] for n in starts), seconds=seconds
+            lambda: ([bulk_copy.copy_rows(values[n : n + batch], out)] for n in starts),
+            seconds=seconds,
         )
 
     with ThreadPoolExecutor(cpus) as threads:

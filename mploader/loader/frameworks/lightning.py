@@ -6,7 +6,7 @@ import contextlib
 import inspect
 from typing import Any, NamedTuple
 
-from mploader.loader.resume_marks import is_stateful
+from mploader.loader.rng_state import is_stateful
 
 
 class Fetched(NamedTuple):

@@ -11,9 +11,7 @@ from typing import Any
 import numpy as np
 
 from mploader import checks, vision
-from mploader.blocks import freshness
-from mploader.blocks.columns import Column
-from mploader.blocks.freshness import state_of
+from mploader.columns.columns import Column
 from mploader.pipeline.sampling import sampled
 from mploader.pipeline.source import SourceDataset
 from mploader.plan import build
@@ -24,6 +22,8 @@ from mploader.sources.damage import Damage
 from mploader.sources.images.fields import Field, Labels, Texts
 from mploader.sources.perfile import shared
 from mploader.sources.readahead import read_each
+from mploader.storage import change_detection
+from mploader.storage.change_detection import state_of
 from mploader.storage.file import File, without_waiting
 from mploader.storage.object_store import OBJECTS_AT_ONCE
 from mploader.storage.remote import Objects, RemotePath, fetch_ahead, read_all
@@ -117,10 +117,10 @@ def read_file(path: str) -> np.ndarray:
     try:
         descriptor = without_waiting(path)
     except OSError:
-        freshness.note_read(path, _ABSENT)  # it may be back by the next epoch
+        change_detection.note_read(path, _ABSENT)  # it may be back by the next epoch
         raise
     try:
-        freshness.note_read(path, state := state_of(os.fstat(descriptor)))
+        change_detection.note_read(path, state := state_of(os.fstat(descriptor)))
         if not 0 < state[0] <= LARGEST_FILE:
             size = f"has {state[0]:,} bytes, and a sample's file may have {LARGEST_FILE:,}"
             raise ValueError(f"{path} {size if state[0] else 'is empty'}")

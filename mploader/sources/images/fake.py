@@ -10,8 +10,8 @@ import numpy as np
 from mploader import checks
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
+from mploader.sources.python.synthetic import RandomSource
 from mploader.sources.schema import Field
-from mploader.sources.synthetic import RandomSource
 
 
 class _FakeImages(RandomSource):

@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 import numpy.typing as npt
 
-from mploader.blocks.columns import Column, Ragged, bounds_of, spans
+from mploader.columns.columns import Column, Ragged, bounds_of, spans
 from mploader.packed import PackedList
 
 

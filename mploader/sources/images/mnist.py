@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import Column, Picked, Table
+from mploader.columns.columns import Column, LazyGather, Table
 from mploader.formats import compressed
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
@@ -88,7 +88,7 @@ class MnistSource(FileSource):
 
         def read(rows: np.ndarray) -> dict[str, Column]:
             self.verify_lazily(rows)
-            return {"image": Picked(table, rows), "label": self.classes[rows]}
+            return {"image": LazyGather(table, rows), "label": self.classes[rows]}
 
         return read
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import Column
+from mploader.columns.columns import Column
 from mploader.formats import tar
 from mploader.plan.source import Reader
 from mploader.sources import damage

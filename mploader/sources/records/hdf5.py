@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import Column
-from mploader.blocks.exact import BadRow
-from mploader.blocks.undecoded import Decode, Dtypes
+from mploader.columns.casts import BadRow
+from mploader.columns.columns import Column
+from mploader.columns.undecoded import Decode, Dtypes
 from mploader.formats import hdf5, hdf5_rows
 from mploader.formats.hdf5 import Catalog, Layout, Stored
 from mploader.formats.hdf5_rows import Target
@@ -27,7 +27,7 @@ from mploader.sources.records.indexed import RecordSource
 from mploader.sources.records.packed import HELD_BYTES, PackedDataset, Packing
 from mploader.storage.derived import cached_index
 from mploader.storage.file import File
-from mploader.workers import slots
+from mploader.workers.transport import slots
 
 if TYPE_CHECKING:
     import h5py

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from mploader.blocks.columns import Column
-from mploader.blocks.exact import BadRow
-from mploader.blocks.undecoded import Decode, Dtypes, undecoded
+from mploader.columns.casts import BadRow
+from mploader.columns.columns import Column
+from mploader.columns.undecoded import Decode, Dtypes, undecoded
 from mploader.plan.source import Reader
 from mploader.sources.base import FileSource
 from mploader.sources.filesets import parts_of
@@ -68,7 +68,7 @@ class Locator:
 
         They stay valid until the next call.
         """
-        from mploader.kernels.channels import locate
+        from mploader.kernels.records.channels import locate
 
         source, held = self._source, self._held
         parts, touched = parts_of(source.bounds, rows)

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks import columns, exact
-from mploader.blocks.columns import Column
-from mploader.blocks.strings import Strings
-from mploader.blocks.undecoded import Decode, Dtypes
+from mploader.columns import casts, columns
+from mploader.columns.columns import Column
+from mploader.columns.strings import Strings
+from mploader.columns.undecoded import Decode, Dtypes
 from mploader.formats import mindrecord
 from mploader.formats.channels import Feature
 from mploader.pipeline.source import SourceDataset
@@ -111,7 +111,7 @@ class MindSource(RecordSource):
         read, parts = MindSource(self.files, [column]).open(), []
         for start in range(0, len(self), _LABEL_ROWS):
             rows = np.arange(start, min(start + _LABEL_ROWS, len(self)))
-            values = columns.settle(read(rows)[column])
+            values = columns.materialize(read(rows)[column])
             parts.append(np.array(values.tolist() if isinstance(values, Strings) else values))
         return np.concatenate(parts) if parts else None
 
@@ -127,8 +127,8 @@ def _padding(field: Feature, sample: Mapping[str, Any]) -> Column:
     try:
         if field.dtype.kind == "U" or array.dtype.kind not in "biuf":
             raise ValueError(f"{field.name!r} is {value!r:.60}, which is not {field.dtype.name}")
-        values = exact.cast(field.name, array.flatten(), array.size, field.dtype)
-        return exact.shaped(field.name, values, np.array([array.size]), field.shape)
+        values = casts.cast(field.name, array.flatten(), array.size, field.dtype)
+        return casts.shaped(field.name, values, np.array([array.size]), field.shape)
     except ValueError as error:
         raise ValueError(f"in padded_sample, {error}") from None
 

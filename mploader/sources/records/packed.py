@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mploader.blocks.block import Block
+from mploader.columns.block import Block
 from mploader.pipeline.source import SourceDataset
 from mploader.plan import streams
 from mploader.plan.base import Context, Node, Rows, Run

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import Column, bounds_of
-from mploader.blocks.exact import BadRow
-from mploader.blocks.undecoded import Decode, Dtypes
+from mploader.columns.casts import BadRow
+from mploader.columns.columns import Column, bounds_of
+from mploader.columns.undecoded import Decode, Dtypes
 from mploader.formats import compressed, tfrecord
 from mploader.formats.channels import Feature
 from mploader.pipeline.graph import refuse_unequal_steps
@@ -136,7 +136,7 @@ class TFRecordSource(RecordSource):
 
     def _describe(self) -> dict[str, str | None]:
         """The first record's features, and the kind of list that each holds."""
-        from mploader.kernels.tfrecord import verify_record
+        from mploader.kernels.records.tfrecord import verify_record
 
         lists: dict[str, str | None] = {}
         locate = _Inflater(self)

@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mploader.blocks.columns import Column
-from mploader.blocks.strings import Strings
+from mploader.columns.columns import Column
+from mploader.columns.strings import Strings
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle
@@ -23,7 +23,7 @@ from mploader.sources.perfile import Indexes, shared
 from mploader.sources.tables.textfiles import Scan, TextFile
 from mploader.storage.file import File, without_waiting
 from mploader.transforms.base import in_groups
-from mploader.workers import slots
+from mploader.workers.transport import slots
 
 
 def groups_of(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
@@ -46,7 +46,7 @@ class SpanSource(FileSource):
         ``stored`` gives a file and the spans of its records. Files are read and not mapped, so
         what has been read does not stay in this process's memory. They are not yet verified.
         """
-        from mploader.kernels import lines
+        from mploader.kernels.text import lines
 
         numbers = self.file_of(rows)
         spans, places = (slots.empty((len(rows), 2), np.int64) for _ in range(2))

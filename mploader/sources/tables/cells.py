@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mploader.blocks.columns import Column, bounds_of
-from mploader.blocks.runs import joined_runs
-from mploader.blocks.strings import Strings, frozen
+from mploader.columns.columns import Column, bounds_of
+from mploader.columns.runs import joined_runs
+from mploader.columns.strings import Strings, frozen
 from mploader.formats.arrow import TEXT, Field, arrow, arrow_type
 from mploader.sources.tables.dialects import NUMBER, Dialect
-from mploader.workers import slots
+from mploader.workers.transport import slots
 
 if TYPE_CHECKING:
     from pyarrow import ChunkedArray, Table
@@ -40,7 +40,7 @@ class Reading:
 
     def plain(self, records: Strings, layout: Layout) -> list[Column] | None:
         """What ``parse`` would give, several times sooner, if no cell is out of the ordinary."""
-        from mploader.kernels import cells
+        from mploader.kernels.text import cells
 
         kinds = _kinds(self, layout)
         if kinds is None or len(records.data) >> 31:
@@ -120,7 +120,7 @@ class Reading:
 @functools.lru_cache(16)
 def _kinds(reading: Reading, layout: Layout) -> np.ndarray | None:
     """How the kernel is to read each field, or None if it cannot read this file."""
-    from mploader.kernels import cells
+    from mploader.kernels.text import cells
 
     point, delimiter = reading.decimal_point, reading.dialect.delimiter
     numeric = any(re.search(r"\d", cell) for cell in reading.missing)

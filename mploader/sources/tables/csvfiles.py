@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import Column
-from mploader.blocks.strings import Strings
+from mploader.columns.columns import Column
+from mploader.columns.strings import Strings
 from mploader.formats.arrow import TEXT, Field, arrow
 from mploader.samplers import Shuffle
 from mploader.sources.filesets import Patterns, expand

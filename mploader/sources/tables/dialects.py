@@ -184,7 +184,7 @@ class Opening:
         return advice
 
     def explain(self, fault: FaultyRecord, fields: int) -> ValueError:
-        from mploader.kernels import lines
+        from mploader.kernels.text import lines
 
         code, offset = fault.args
         if code == lines.FIELD_COUNT:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mploader import checks
-from mploader.blocks.columns import Column, Ragged
-from mploader.blocks.strings import Strings
+from mploader.columns.columns import Column, Ragged
+from mploader.columns.strings import Strings
 from mploader.formats.arrow import Field, arrow, is_list, leaves
 from mploader.samplers import Shuffle
 from mploader.sources import damage
@@ -38,7 +38,7 @@ class _PastLimit(ValueError):
 
 def _cells(data: bytes) -> int:
     """Count the objects times their keys. Raise if the lines are too deep or too wide."""
-    from mploader.kernels.lines import json_extent
+    from mploader.kernels.text.lines import json_extent
 
     paths = np.empty(MAX_DEPTH + 2, np.uint64)
     seen = np.zeros(2 << min(MAX_KEYS, len(data)).bit_length(), np.uint64)

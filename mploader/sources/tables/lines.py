@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mploader.blocks.columns import Column
+from mploader.columns.columns import Column
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle
 from mploader.sources.filesets import Patterns, expand

@@ -16,9 +16,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 
 from mploader import checks
-from mploader.blocks import columns
-from mploader.blocks.columns import Column, bounds_of
-from mploader.blocks.freshness import FileChanged
+from mploader.columns import columns
+from mploader.columns.columns import Column, bounds_of
 from mploader.formats import rowwise
 from mploader.formats.arrow import Field, arrow, from_numpy
 from mploader.formats.compressed import FREE_BYTES, MOST_GAIN
@@ -29,6 +28,7 @@ from mploader.sources.filesets import Patterns, expand
 from mploader.sources.tables.base import FileDataset, SpanSource, groups_of, naming_the_row
 from mploader.sources.tables.fields import Choice
 from mploader.storage.cache_folders import cache_folder
+from mploader.storage.change_detection import FileChanged
 from mploader.storage.derived import NoRoom, cached_copy
 from mploader.storage.file import File
 from mploader.storage.object_store import OBJECTS_AT_ONCE, Range, concurrently

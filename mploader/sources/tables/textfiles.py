@@ -132,7 +132,7 @@ def _pieces(file: File, stop: int) -> Iterator[bytes]:
 
 @dataclass(frozen=True)
 class Scan:
-    """Finds records from byte ``start`` on, with the named kernel of ``kernels.lines``.
+    """Finds records from byte ``start`` on, with the named kernel of ``kernels.text.lines``.
 
     If it is ``tolerant``, a faulty line, or a record that is not UTF-8, is given an empty span.
     """
@@ -172,7 +172,7 @@ class Scan:
 
     def _scanned(self, data: bytes, last: bool, out: np.ndarray) -> tuple[int, int, int]:
         """Run the kernel, and go on after each fault if that is tolerated."""
-        from mploader.kernels import lines
+        from mploader.kernels.text import lines
 
         scan, array = getattr(lines, self.kernel), np.frombuffer(data, np.uint8)
         count, used, fault = scan(array, last, out, *self.options)

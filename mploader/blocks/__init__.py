@@ -1,1 +1,0 @@
-"""What flows through a pipeline: blocks of rows, held column by column, and their random draws."""

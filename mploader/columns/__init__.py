@@ -1,0 +1,1 @@
+"""What flows through a pipeline: blocks of rows, held column by column."""

@@ -1,0 +1,45 @@
+"""A column of dicts that have the same keys, kept as a column for each key."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from mploader.columns import columns
+from mploader.columns.columns import Column, LazyColumn, Selection
+from mploader.columns.strings import packed_text
+
+
+class Fields(LazyColumn):
+    """A column of dicts. ``parts`` has a column for each key: one or more, of one length."""
+
+    dtype = np.dtype(object)
+
+    def __init__(self, parts: dict[Any, Column]) -> None:
+        self.parts = parts
+
+    def __len__(self) -> int:
+        return len(next(iter(self.parts.values())))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(columns.nbytes, self.parts.values()))
+
+    def take(self, selection: Selection) -> Fields:
+        return Fields({key: columns.take(part, selection) for key, part in self.parts.items()})
+
+    def materialize(self) -> Fields:
+        return Fields({key: columns.packed(packed_text(part)) for key, part in self.parts.items()})
+
+    def rows(self) -> list[dict[Any, object]]:
+        values = zip(*map(columns.rows, self.parts.values()), strict=True)
+        return [dict(zip(self.parts, row, strict=True)) for row in values]
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Column | None:
+        if len({tuple(part.parts) for part in parts}) > 1:
+            return None
+        keys = parts[0].parts
+        return Fields({key: columns.concat([part.parts[key] for part in parts]) for key in keys})

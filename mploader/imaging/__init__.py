@@ -1,0 +1,1 @@
+"""Image files and their decoders, and columns of images whose pixels are computed on demand."""

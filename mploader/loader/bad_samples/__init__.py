@@ -1,0 +1,1 @@
+"""How a loader replaces or skips bad samples, under the pipeline's policy."""

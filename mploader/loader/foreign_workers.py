@@ -1,0 +1,52 @@
+"""Workers that are not Python's own processes, such as MONAI's threads, are left to torch."""
+
+from __future__ import annotations
+
+import multiprocessing.context
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from mploader.loader import torch_private
+from mploader.loader.epoch_progress import Ledger
+from mploader.loader.iterators import Memory
+
+_PROCESSES = ("Process", "ForkProcess", "SpawnProcess", "ForkServerProcess")
+
+
+def is_foreign(context: Any) -> bool:
+    if context is None:
+        return False
+    kinds = tuple(getattr(multiprocessing.context, name) for name in _PROCESSES)
+    process = getattr(context, "Process", None)
+    known = context.get_start_method() in multiprocessing.get_all_start_methods()
+    return not (known and isinstance(process, type) and issubclass(process, kinds))
+
+
+class ForeignIterator(torch_private.TorchIterator):
+    """Torch's iterator, which also moves a sampler to its next epoch."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._begin(loader)
+        super().__init__(loader)
+
+    def _begin(self, loader: DataLoader[Any]) -> None:
+        self._memory = Memory.of(loader)
+        self._memory.move_on(ledger := Ledger(loader))
+        self._pass, self._given = self._memory.passes.begin(loader, ledger), 0
+        self._memory.lost_count = True
+
+    def again(self, loader: DataLoader[Any]) -> None:
+        self._begin(loader)
+
+    def __next__(self) -> Any:
+        try:
+            batch = super().__next__()
+        except StopIteration:
+            self._pass.count()
+            self._memory.lost_count = False
+            raise
+        self._given += 1
+        if self._pass.is_open:
+            self._pass.note(self._given)
+        return batch

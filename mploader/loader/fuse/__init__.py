@@ -1,0 +1,1 @@
+"""``fuse=True``: torchvision's datasets and transforms, run on our kernels."""

@@ -1,0 +1,250 @@
+"""Refuses an ``IterableDataset`` that every worker reads whole.
+
+Workers can divide a stream only if they know their number or talk to something outside their
+process. So each reports whether it did either, and the main process compares what two of them give.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import hashlib
+import inspect
+import io
+import pickle
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import IterableDataset
+
+from mploader.loader import components
+
+_SAMPLES_ALIKE = 64  # more than independent draws give by chance
+_CHANNELS = (
+    *("multiprocessing.queues", "multiprocessing.connection", "multiprocessing.managers"),
+    *("multiprocessing.sharedctypes", "multiprocessing.synchronize", "_multiprocessing"),
+    *("socket", "_socket", "_ssl", "sqlite3", "_sqlite3", "fcntl", "zmq", "grpc", "ray", "cimpl"),
+)
+_CLAIMS = {"rename", "replace", "link", "symlink", "mkdir", "remove", "unlink", "open", "read"}
+_SEEDING = {
+    *("random", "np", "numpy", "torch", "seed", "manual_seed", "initial_seed", "get_state"),
+    *("seed_everything", "set_seed", "int", "uint32", "cv2", "setNumThreads", "set_num_threads"),
+}
+_SEEDING_FUNCTIONS = ("seed.pl_worker_init_function", "transformers.trainer_utils.seed_worker")
+_READING = {"next", "read", "readline", "pop", "popleft", "get"}
+
+_REPEATED = (
+    "each of this DataLoader's {workers} workers reads the whole of {name}, so every sample would "
+    "come {workers} times. Split the stream in its __iter__:\n"
+    "    info = torch.utils.data.get_worker_info()\n"
+    "    yield from itertools.islice(samples, info.id, None, info.num_workers)\n"
+    "Or use num_workers=1. If the repeats are meant, pass repair=False to the DataLoader or to "
+    "install()."
+)
+
+
+def streams_in(dataset: Any) -> list[IterableDataset[Any]]:
+    if not isinstance(dataset, IterableDataset):
+        return []
+    return [part for _, part in components.parts_of(dataset) if isinstance(part, IterableDataset)]
+
+
+def only_draws(stream: Any) -> bool:
+    """Whether its ``__iter__`` keeps no place, so that each sample is just another random draw."""
+    method = type(stream).__iter__
+    steps = [step for code in components.code_of(method) for step in dis.get_instructions(code)]
+    loops = [i for i, step in enumerate(steps) if step.opname == "FOR_ITER"]
+    keeps_place = any(
+        step.opname in ("STORE_ATTR", "SEND") or (step.opname, step.argrepr) == ("BINARY_OP", "+=")
+        for step in steps
+    )
+    loaded = {step.argval for step in steps if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))}
+    loaded |= {name for pair in loaded if type(pair) is tuple for name in pair}
+    counts_only = all(type(v := steps[i + 1].argval) is str and v not in loaded for i in loops)
+    yields = any(code.co_flags & inspect.CO_GENERATOR for code in components.code_of(method))
+    return yields and counts_only and not keeps_place and not components.names_in(method) & _READING
+
+
+def _only_seeds(worker_init_fn: Any) -> bool:
+    while isinstance(worker_init_fn, functools.partial):
+        worker_init_fn = worker_init_fn.func
+    if type(worker_init_fn) is not types.FunctionType:
+        return False
+    if f"{worker_init_fn.__module__}.{worker_init_fn.__name__}".endswith(_SEEDING_FUNCTIONS):
+        return True
+    return not worker_init_fn.__closure__ and components.names_in(worker_init_fn) <= _SEEDING
+
+
+class Traits(NamedTuple):
+    """What a worker's stream has done so far."""
+
+    knows_worker: bool = False
+    talks: bool = False  # to a queue, a server or the like
+    draws: bool = False
+    divides: bool = False  # it has asked how many workers there are
+
+
+class Witness:
+    """The worker's side."""
+
+    def __init__(self, dataset: Any, worker_init_fn: Any, resumes: bool) -> None:
+        # A restored state may hold the share that the stream took when it did know.
+        told = resumes or (worker_init_fn is not None and not _only_seeds(worker_init_fn))
+        held = (v for s in streams_in(dataset) for v in components.attributes(s).values())
+        self._traits = Traits(told, any(map(_is_shared, held)))
+        self._sent: Traits | None = None
+        self._listens = False
+
+    def saw_number(self, name: str) -> None:
+        if not self._traits.divides:
+            self._traits = self._traits._replace(knows_worker=True, divides=name == "num_workers")
+            self.stop_listening()
+
+    @property
+    def has_news(self) -> bool:
+        return self._sent is not self._traits
+
+    def listen(self) -> None:
+        """To every call, until the first batch is made or there is an answer."""
+        if any(self._traits):
+            return
+        if sys.getprofile() is not None:  # a profiler has the hook, so we cannot rule it out
+            self._traits = self._traits._replace(talks=True)
+            return
+        self._listens = True
+        threading.setprofile(self._hear)
+        sys.setprofile(self._hear)
+
+    def stop_listening(self) -> None:
+        if self._listens:
+            self._listens = False
+            threading.setprofile(None)
+            sys.setprofile(None)
+
+    def _hear(self, frame: types.FrameType, event: str, function: Any) -> None:
+        if not self._listens:
+            sys.setprofile(None)  # in another thread
+        elif event == "call" and frame.f_back:
+            self._judge(frame.f_back, frame.f_globals.get("__name__"), frame.f_code.co_name)
+        elif event == "c_call":
+            module = function.__module__ or type(function.__self__).__module__
+            self._judge(frame, module, function.__name__)
+
+    def _judge(self, caller: types.FrameType, module: Any, name: str) -> None:
+        outside = str(module).startswith(_CHANNELS) or (module == "posix" and name in _CLAIMS)
+        if not outside and name != "current_process":
+            return
+        ours = ("mploader.", "importlib.", "logging", *_CHANNELS)
+        if not str(caller.f_globals.get("__name__")).startswith(ours):
+            self._traits = self._traits._replace(talks=True)
+            self.stop_listening()
+
+    def news(self, drew: bool) -> tuple[bool, ...] | None:
+        self.stop_listening()
+        if drew and not self._traits.draws:
+            self._traits = self._traits._replace(draws=True)
+        sent, self._sent = self._sent, self._traits
+        return None if sent == self._traits else tuple(self._traits)
+
+
+def _is_shared(value: Any) -> bool:
+    """Forked workers have one position in a file that was open, and one copy of shared memory."""
+    if isinstance(value, torch.Tensor):
+        return value.is_shared()
+    if isinstance(value, io.IOBase):
+        return not isinstance(value, io.BytesIO | io.StringIO)
+    return type(value).__module__.startswith("multiprocessing.")
+
+
+class Check:
+    """The main process's side, for one pass. Batches are compared only until two differ."""
+
+    def __init__(
+        self, dataset: Any, batch_size: int, counts: list[int], traits_of: Callable[[int], Any]
+    ) -> None:
+        self._dataset, self._batch_size, self._traits_of = dataset, batch_size, traits_of
+        self._counts, self._ended = list(counts), set[int]()
+        self._digests: tuple[dict[int, bytes], ...] = ({}, {})  # of two workers, by position
+        self._alike: list[bytes] = []
+        self._differs = False
+        self._only_draws = only_draws(streams_in(dataset)[-1])
+
+    def _traits(self) -> Traits:
+        pairs = zip(*(self._traits_of(worker) or Traits() for worker in (0, 1)), strict=True)
+        return Traits(*map(any, pairs))
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the stream is split, even if its shares should hold equal values."""
+        return any((self._traits_of(worker) or Traits())[-1] for worker in (0, 1))
+
+    def see(self, worker: int, batch: Callable[[], Any]) -> None:
+        """Before each batch is handed out."""
+        place = self._counts[worker]
+        self._counts[worker] += 1
+        if worker > 1 or self._differs:
+            return
+        digest, theirs = _digest(batch), self._digests[1 - worker].pop(place, None)
+        if digest is not None and theirs is None:
+            self._digests[worker][place] = digest
+            return
+        traits = self._traits()
+        if digest is None or digest != theirs:
+            self._differs = True
+            if self._is_hidden(traits) and hasattr(type(streams_in(self._dataset)[-1]), "__len__"):
+                self._refuse()
+            return
+        self._alike.append(digest)
+        if traits.knows_worker:
+            return  # its shares may begin alike
+        if not (traits.talks or self._may_be_chance(traits)):
+            self._refuse()
+        if len(self._alike) * self._batch_size >= _SAMPLES_ALIKE and self._varies():
+            self._refuse()
+
+    def end(self, worker: int) -> None:
+        """This worker has no more."""
+        self._ended.add(worker)
+        if not self._ended >= {0, 1} or not 0 < self._counts[0] == self._counts[1]:
+            return
+        traits = self._traits()
+        equal = not self._differs and self._varies() and not self._may_be_chance(traits)
+        if equal or self._is_hidden(traits):
+            self._refuse()
+
+    def _may_be_chance(self, traits: Traits) -> bool:
+        few = len(self._alike) * self._batch_size < _SAMPLES_ALIKE
+        return (traits.draws or self._only_draws) and (few or not self._varies())
+
+    def _is_hidden(self, traits: Traits) -> bool:
+        """Nothing but random draws can have made the workers' samples differ."""
+        return not (traits.knows_worker or traits.talks or self._only_draws)
+
+    def _varies(self) -> bool:
+        """Shares of constant data are equal too. The last batch may differ by being short."""
+        return len(set(self._alike[:-1])) > 1
+
+    def _refuse(self) -> None:
+        name = type(streams_in(self._dataset)[-1]).__name__
+        raise RuntimeError(_REPEATED.format(workers=len(self._counts), name=name))
+
+
+class _Digester(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        raw = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+        return tuple, ((str(value.dtype), tuple(value.shape), raw),)
+
+
+def _digest(batch: Callable[[], Any]) -> bytes | None:
+    digest = hashlib.sha1(usedforsecurity=False)
+    try:
+        _Digester(types.SimpleNamespace(write=digest.update), 5).dump(batch())
+    except Exception:
+        return None
+    return digest.digest()

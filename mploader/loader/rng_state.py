@@ -1,0 +1,346 @@
+"""Reads and sets what decides a dataset's next batch: random generators, and its own state.
+
+A mark is a dict from the name of each such thing to its state. Workers take one after every batch,
+so the global Mersenne Twisters are read straight from memory, and only what has moved is sent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import pickle
+import random
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from mploader.loader import torch_private
+from mploader.randomness import mt19937_state, user_generators
+from mploader.randomness.mt19937_state import SPARE, TWISTER
+
+Mark = dict[str, Any]
+GLOBALS = ("random", "numpy", "torch")
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+
+_HEAD = 16  # bytes of a twister's first words, which change when it is seeded or runs out
+_numpy_bits = np.random.get_bit_generator  # type: ignore[attr-defined]
+
+
+def _python_state(rng: Any) -> tuple[bytes, float | None]:
+    _, words, spare = rng.getstate()
+    return TWISTER.pack(words[-1], *words[:-1]), spare
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def state_of(rng: Any) -> Any:
+    """In types that ``torch.load(weights_only=True)`` accepts."""
+    if isinstance(rng, torch.Generator):
+        return rng.get_state().numpy().tobytes()
+    if isinstance(rng, random.Random):
+        return _python_state(rng)
+    if isinstance(rng, np.random.Generator):
+        return _plain(rng.bit_generator.state)
+    state = _plain(rng.get_state(legacy=False))
+    if state["bit_generator"] != "MT19937":
+        return state
+    words = TWISTER.pack(*state["state"]["key"], state["state"]["pos"])
+    return words, SPARE.pack(state["has_gauss"], state["gauss"])
+
+
+def set_state(rng: Any, state: Any) -> None:
+    if isinstance(rng, torch.Generator):
+        rng.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(rng, random.Random):
+        position, *words = TWISTER.unpack(state[0])
+        rng.setstate((rng.VERSION, (*words, position), state[1]))
+    elif isinstance(rng, np.random.Generator):
+        rng.bit_generator.state = state
+    elif isinstance(state, dict):
+        rng.set_state(state)
+    else:
+        *words, position = TWISTER.unpack(state[0])
+        rng.set_state(("MT19937", words, position, *SPARE.unpack(state[1])))
+
+
+@functools.cache
+def _torch_draws_show() -> bool:
+    """Whether each kind of draw changes the bytes around the words of torch's twister."""
+    probe, seen = torch.Generator().manual_seed(1), set()
+    for dtype in (torch.float32, torch.float32, torch.float64, torch.float64):
+        torch.randn(1, generator=probe, dtype=dtype, device="cpu")  # every other uses a spare
+        seen.add(b"".join(_torch_ends(probe)))
+    return len(seen) == 4
+
+
+def _torch_ends(generator: torch.Generator) -> list[memoryview]:
+    view, head = mt19937_state.torch_view(generator), mt19937_state.TORCH_HEAD.size
+    return [view[: head + _HEAD], view[head + TWISTER.size - 4 :]] if view else []
+
+
+@functools.lru_cache(1)
+def telltales(bits: Any) -> list[memoryview] | None:
+    """The few bytes of which any use of a global generator changes some. ``bits`` is NumPy's."""
+    views = mt19937_state.global_views()
+    if not views or type(bits) is not np.random.MT19937 or not _torch_draws_show():
+        return None
+    (python, spare), numpy = views, mt19937_state.words_of(bits)
+    return [python[:_HEAD], numpy[:_HEAD], numpy[-4:], spare, *_torch_ends(torch.default_generator)]
+
+
+def prepare() -> None:
+    """Find the generators' memory now, for the workers that are about to be forked."""
+    telltales(_numpy_bits())
+
+
+def global_mark() -> Mark:
+    views, bits = mt19937_state.global_views(), _numpy_bits()
+    if views and type(bits) is np.random.MT19937:
+        python = bytes(views[0]), mt19937_state.python.gauss_next
+        numpy = bytes(mt19937_state.words_of(bits)), bytes(views[1])
+    else:
+        python, numpy = state_of(mt19937_state.python), state_of(mt19937_state.numpy)
+    theirs = torch.default_generator.get_state().numpy().tobytes()
+    return {"random": python, "numpy": numpy, "torch": theirs}
+
+
+def set_generators(mark: Mark, own: dict[str, Any] | None = None) -> None:
+    """Set those of the global generators, and of ``own``, that are in ``mark``."""
+    known = dict(
+        zip(
+            GLOBALS,
+            (mt19937_state.python, mt19937_state.numpy, torch.default_generator),
+            strict=True,
+        )
+    )
+    for name, rng in (known | (own or {})).items():
+        if name in mark:
+            set_state(rng, mark[name])
+
+
+def is_stateful(value: Any) -> bool:
+    """A module's ``state_dict`` is its weights, and not a position."""
+    kind = type(value)
+    both = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+    return both and not issubclass(kind, torch.nn.Module)
+
+
+class Frozen(NamedTuple):
+    """What a user's ``state_dict`` gave, safe from later changes."""
+
+    pickled: bytes
+
+
+def freeze(holder: Any) -> Frozen | None:
+    """If the holder cannot say where it is, the run goes on, and resuming will replay."""
+    try:
+        return Frozen(pickle.dumps(holder.state_dict()))
+    except Exception:
+        return None
+
+
+def fresh(value: Any) -> Any:
+    """A copy that shares nothing changeable with ``value``, and holds no ``Frozen``."""
+    kind = type(value)
+    if kind is dict:
+        return {key: fresh(item) for key, item in value.items()}
+    if kind is list:
+        return list(map(fresh, value))
+    if kind is tuple:
+        return tuple(map(fresh, value))
+    if kind is Frozen:
+        return pickle.loads(value.pickled)
+    return value if value is None or kind in (bytes, int, str, bool) else copy.deepcopy(value)
+
+
+def same(first: Any, second: Any) -> bool:
+    """Whether two of a user's states are known to be equal. Either may be ``Frozen``."""
+    try:
+        np.testing.assert_equal(fresh(first), fresh(second))
+    except Exception:
+        return False
+    return first is not None
+
+
+def load_if_moved(holder: Any, state: Any) -> None:
+    if state is not None and not same(freeze(holder), state):
+        holder.load_state_dict(fresh(state))
+
+
+def generators_in(root: Any, name: str) -> dict[str, Any]:
+    """Datapipes are left out, since they share one seed on purpose."""
+    with contextlib.suppress(Exception):  # an odd object must not fail the run
+        return dict(user_generators.generators_in(root, name, torch_private.DATAPIPES))
+    return {}
+
+
+class Found(NamedTuple):
+    """Generators by their paths. A search writes to each object, so it comes before a fork."""
+
+    of_dataset: dict[str, Any]
+    of_collate: dict[str, Any]
+
+    @classmethod
+    def search(cls, dataset: Any, collate_fn: Any) -> Found:
+        return cls(generators_in(dataset, "dataset"), generators_in(collate_fn, "collate_fn"))
+
+    def with_new(self, dataset: Any) -> Found:
+        """And those that ``worker_init_fn`` has given the dataset, outside its long lists."""
+        near: dict[str, Any] = {}
+        with contextlib.suppress(Exception):
+            search = user_generators.Search(
+                dataset, "dataset", torch_private.DATAPIPES, shallow=True
+            )
+            named = (*search.numbered, *search.others())
+            near = {path: rng for path, rng in named if isinstance(rng, GENERATORS)}
+        if set(map(id, near.values())) <= set(map(id, self.of_dataset.values())):
+            return self
+        return self._replace(of_dataset=near | self.of_dataset | near)
+
+
+class Bookmark(NamedTuple):
+    """Where one copy of a dataset was: at the epoch's start, and ``count`` batches later."""
+
+    opening: Mark
+    latest: Mark
+    count: int  # type: ignore[assignment]
+    keys: Any = None  # of each batch of a stream
+
+
+class Keeper:
+    """Takes and restores the marks of one copy of a dataset."""
+
+    def __init__(self, dataset: Any, collate_fn: Any = None, found: Found | None = None) -> None:
+        self._found = found
+        self._dataset, self._collate_fn = dataset, collate_fn
+        self._first_state: Any = None  # of a stream, after the first batch of its epoch
+        self._rewinds = False  # the stream is its own iterator
+        self._holders = {"own state": dataset} if is_stateful(dataset) else {}
+        self._sent: Mark = {}
+        self._glimpse: Any = None
+        self.lags = False  # behind its stream, whose own state would then lose samples
+        self.spent = False  # its stream has ended, and may have rewound itself since
+
+    @property
+    def found(self) -> Found:
+        self._found = self._found or Found.search(self._dataset, self._collate_fn)
+        return self._found
+
+    @functools.cached_property
+    def generators(self) -> dict[str, Any]:
+        ours, others = self.found
+        known = set(map(id, ours.values()))
+        return ours | {name: rng for name, rng in others.items() if id(rng) not in known}
+
+    def opened(self, stream: Any) -> None:
+        self.spent = False
+        self._sent.pop("spent", None)
+        self._sent.pop("first state", None)
+        self._glimpse = self._first_state = None
+        self._rewinds = stream is self._dataset
+        if stream is not self._dataset and is_stateful(stream):
+            self._holders["iterator"] = stream
+
+    def note_first_batch(self) -> None:
+        if self._holders and not self.lags:
+            self._first_state = {name: freeze(holder) for name, holder in self._holders.items()}
+
+    def mark(self) -> Mark:
+        mark = global_mark()
+        mark["spent"] = self.spent
+        if self._holders or self.generators:
+            mark |= {name: state_of(rng) for name, rng in self.generators.items()}
+            mark |= {name: None if self.lags else freeze(h) for name, h in self._holders.items()}
+        if self._first_state:
+            mark["first state"] = self._first_state
+        return mark
+
+    def start(self) -> None:
+        """What is so now need not be sent, since a new worker comes to it in the same way."""
+        self._sent = {name: state for name, state in self.mark().items() if name != "iterator"}
+
+    def moved(self) -> Mark | None:
+        """The part of the mark that has changed since the last call."""
+        if not (self._holders or self.generators) and (views := telltales(_numpy_bits())):
+            glimpse = b"".join(views), mt19937_state.python.gauss_next, self.spent
+            if glimpse == self._glimpse:
+                return None
+            self._glimpse = glimpse
+        sent, self._sent = self._sent, self.mark()
+        if sent == self._sent:
+            return None
+        return {name: state for name, state in self._sent.items() if sent.get(name) != state}
+
+    def restore(self, mark: Mark) -> None:
+        self._load("own state", mark)
+        set_generators(mark, self.generators)
+
+    def _load(self, name: str, mark: Mark) -> None:
+        if name in self._holders and mark.get(name) is not None:
+            self._holders[name].load_state_dict(fresh(mark[name]))
+
+    def reopen(self, at: Bookmark, open_stream: Callable[[], Any], first: Mark) -> Any:
+        """The stream's fetch function, at the bookmark. ``first`` is how its first batch began."""
+        knows = any(at.latest.get(name) is not None for name in ("own state", "iterator"))
+        if at.latest.get("spent"):
+            self.restore(at.latest)
+            self.spent = True
+            return _nothing_more
+        if knows and at.count:
+            start = freeze(self._dataset) if "own state" in self._holders else None
+            self.restore(at.opening)
+            self._load("own state", at.latest)
+            fetch = open_stream()
+            if self._rewinds:
+                load_if_moved(self._dataset, at.latest.get("own state"))
+            self._load("iterator", at.latest)
+            set_generators(at.latest, self.generators)
+            return self._checked(fetch, at, lambda: self._replay(at, open_stream, first, start))
+        return self._replay(at, open_stream, first, None)
+
+    def _checked(self, fetch: Any, at: Bookmark, replay: Callable[[], Any]) -> Any:
+        """A stream may ignore its state and begin again, which its next state then shows."""
+        first_state = self._first_state = at.latest.get("first state")
+        unchecked = bool(first_state)
+
+        def checked(keys: Any) -> Any:
+            nonlocal fetch, unchecked
+            if not unchecked:
+                return fetch(keys)
+            unchecked, before = False, global_mark()
+            batch = fetch(keys)
+            now, self._first_state = self._first_state, first_state
+            if not same(now, first_state) or self.spent:
+                return batch
+            fetch = replay()
+            set_generators(before)
+            return fetch(keys)
+
+        return checked
+
+    def _replay(self, at: Bookmark, open_stream: Callable[[], Any], first: Mark, start: Any) -> Any:
+        self._load("own state", {"own state": start})
+        self.restore(at.opening)
+        fetch = open_stream()
+        set_generators(first)
+        for done in range(at.count):
+            try:
+                fetch(at.keys)
+            except StopIteration:
+                raise ValueError(
+                    f"the state is {at.count} batches into a stream that ends after {done}"
+                ) from None
+            except Exception:  # it was raised at its turn, before the state was saved
+                continue
+        return fetch
+
+
+def _nothing_more(keys: Any) -> Any:
+    raise StopIteration

@@ -1,0 +1,213 @@
+"""The worker's side of a loader: torch's seeds, in torch's order, and then batch after batch."""
+
+from __future__ import annotations
+
+import random
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy.random  # NumPy would load it on first use, again in each worker
+import torch
+
+from mploader.loader import (
+    cloned_generators,
+    dataset_epochs,
+    gather,
+    repeated_streams,
+    tensors,
+    torch_private,
+)
+from mploader.loader.fetch import Recipe
+from mploader.loader.rng_state import Bookmark, Found, Keeper, Mark, state_of
+from mploader.loader.sampling import Request
+from mploader.workers import enclosing, status
+from mploader.workers.errors import Failure
+from mploader.workers.transport import slots
+
+_PLACES = {"spent", "own state", "iterator", "first state"}  # all else in a mark is a generator
+
+
+class Rewind(NamedTuple):
+    """The task that starts a persistent worker's next pass."""
+
+    shared_seed: int | None
+    pass_number: int
+    settings: list[dataset_epochs.Setting]
+
+
+class StreamEnded:
+    """The answer of a worker whose stream has no more."""
+
+
+class Raised(NamedTuple):
+    """The answer of a worker whose task failed, at this ``place`` in the batch if it is known."""
+
+    failure: Failure
+    trace: str
+    place: int | None
+
+
+class Marked(NamedTuple):
+    """Any answer, with what has moved in the worker since its last."""
+
+    answer: Any
+    moved: Mark
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    workers: int
+    base_seed: int
+    shared_seed: int | None
+    rank_of_world: tuple[int, int]
+    worker_init_fn: Callable[[int], Any] | None
+    bookmarks: list[Bookmark]  # of each worker, if it resumes
+    pass_number: int
+    rank: int
+    drawn: cloned_generators.Drawn | None  # None leaves generator objects as they are
+    checks_stream: bool
+    found: Found | None  # if the workers are forked
+
+    def __call__(self, number: int) -> Callable[[Any], Any]:
+        return _Worker(self, number).run
+
+
+def _seed_torch(seed: int) -> None:
+    """Torch records the stack for each kind of device, and reading its files takes milliseconds."""
+    limit = getattr(sys, "tracebacklimit", None)
+    sys.tracebacklimit = 0
+    torch.manual_seed(seed)
+    if limit is None:
+        del sys.tracebacklimit
+    else:
+        sys.tracebacklimit = limit
+
+
+class _Worker:
+    def __init__(self, job: Job, number: int) -> None:
+        self._recipe, self._number = job.recipe, number
+        self._is_stream = job.recipe.is_stream
+        self._refusal: Raised | StreamEnded | None = None  # the answer to every task
+        dataset, seed = job.recipe.dataset, job.base_seed + number
+        enclosing.enter_loader_pass(job.pass_number)
+        random.seed(seed)
+        _seed_torch(seed)
+        entropy = [number, job.base_seed & 0xFFFFFFFF, job.base_seed >> 32, 0]
+        numpy.random.seed(numpy.random.SeedSequence(entropy).generate_state(4))
+        if job.shared_seed is not None:
+            torch_private.seed_datapipe(dataset, job.shared_seed)
+        self._witness: repeated_streams.Witness | None = None
+        self._clones: cloned_generators.Clones | None = None
+        if job.checks_stream:
+            self._witness = repeated_streams.Witness(
+                dataset, job.worker_init_fn, bool(job.bookmarks)
+            )
+        on_number = self._witness.saw_number if self._witness else None
+        torch_private.set_worker_info(
+            on_number, id=number, num_workers=job.workers, seed=seed, dataset=dataset
+        )
+        torch_private.redirect_shared_storage(tensors.slot_storage)
+        self._keeper = Keeper(dataset, job.recipe.collate_fn, job.found)
+        self._draws_nothing = job.recipe.is_default and gather.can_gather(dataset)
+        self._born: tuple[Mark, Mark] | None = None
+        try:
+            if torch_private.is_datapipe(dataset):
+                torch_private.shard_datapipe(dataset, *job.rank_of_world, number)
+            self._initialise(job)
+            if self._witness:
+                self._witness.listen()
+            self._fetch = self._resume(job.bookmarks[number]) if job.bookmarks else self._open()
+            self._keeper.start()
+        except Exception as error:
+            self._refusal = self._raised(error)
+
+    def _initialise(self, job: Job) -> None:
+        dataset, number, init = job.recipe.dataset, self._number, job.worker_init_fn
+        if job.drawn is not None and (inherited := self._keeper.generators):
+            self._clones = cloned_generators.Clones(inherited)
+        if init is not None:
+            init(number)
+            self._keeper = Keeper(dataset, found=self._keeper.found.with_new(dataset))
+        if self._clones and job.drawn is not None:
+            # The function may have seeded the first worker's to the very state that it had.
+            keeps_first = number == 0 and (job.workers == 1 or init is not None)
+            start = cloned_generators.Start(
+                job.base_seed, job.pass_number, job.rank, number, keeps_first
+            )
+            self._clones.reseed(dataset, start, job.drawn)
+        if self._is_stream and not job.bookmarks and self._keeper.generators:
+            own = {name: state_of(rng) for name, rng in self._keeper.generators.items()}
+            alike = self._clones.alike if self._clones else ()
+            self._born = own, {name: own[name] for name in own if name in alike}
+
+    def _open(self) -> Callable[[Any], Any]:
+        return self._recipe.open(slots.current_pool(), self._keeper, status.words)
+
+    def _resume(self, at: Bookmark) -> Callable[[Any], Any]:
+        if self._is_stream:
+            return self._keeper.reopen(at, self._open, {})
+        self._keeper.restore(at.latest)
+        return self._open()
+
+    def run(self, task: Any) -> Any:
+        if type(task) is Rewind:
+            return self._rewind(*task)
+        if self._refusal is not None:
+            return self._refusal
+        if type(task) is Request and self._recipe.seeded:  # it may be of the next pass
+            enclosing.enter_loader_pass(task.pass_number)
+        answer = self._answer(task)
+        if self._draws_nothing:
+            return answer
+        moved = self._keeper.moved()
+        witnessed = self._witness and (moved or self._witness.has_news)
+        if witnessed or self._clones or self._born:
+            moved = (moved or {}) | self._news(moved or {})
+        return Marked(answer, moved) if moved else answer
+
+    def _news(self, moved: Mark) -> Mark:
+        """What the main process is to learn besides the marks."""
+        news: Mark = {"born": self._born}
+        if self._born:  # opening the stream may have drawn from them
+            now = {name: state_of(rng) for name, rng in self._keeper.generators.items()}
+            moved = moved | {name: now[name] for name in now if now[name] != self._born[0][name]}
+        self._born = None
+        if self._clones:
+            news["drawn"] = self._clones.news(moved)
+        if self._witness:
+            news["traits"] = self._witness.news(bool(moved.keys() - _PLACES))
+        return {name: value for name, value in news.items() if value}
+
+    def _answer(self, task: Any) -> Any:
+        try:
+            return self._fetch(task)
+        except Exception as error:
+            if self._is_stream and isinstance(error, StopIteration):
+                self._refusal, self._keeper.spent = StreamEnded(), True
+                return self._refusal
+            return self._raised(error)
+
+    def _rewind(
+        self, shared_seed: int | None, pass_number: int, settings: list[dataset_epochs.Setting]
+    ) -> None:
+        enclosing.enter_loader_pass(pass_number)
+        if type(self._refusal) is Raised:
+            return
+        self._refusal = None
+        try:
+            dataset_epochs.apply(self._recipe.dataset, settings)
+            if shared_seed is not None:
+                torch_private.seed_datapipe(self._recipe.dataset, shared_seed)
+            if self._is_stream or settings:
+                self._fetch = self._open()
+        except Exception as error:
+            self._refusal = self._raised(error)
+
+    def _raised(self, error: Exception) -> Raised:
+        place = status.words[status.ITEM]
+        trace = "".join(traceback.format_exception(error))
+        return Raised(Failure(error, self._number), trace, None if place < 0 else place)

@@ -1,0 +1,60 @@
+"""Gives a pipeline's plan the mode for bad samples, and its place in a resumed epoch."""
+
+from __future__ import annotations
+
+import functools
+
+from mploader import ranks
+from mploader.columns.block import ROW_MASK
+from mploader.pipeline.graph import Graph
+from mploader.pipeline.state import Position
+from mploader.plan import build
+from mploader.plan.bad_samples.log import BadSample, Log
+from mploader.plan.bad_samples.policy import BadSamplePolicy, Fault
+from mploader.plan.bad_samples.rewrite import Guard
+from mploader.plan.base import Context, Origins, Rows, Stream
+from mploader.plan.resuming import Traced
+from mploader.samplers import DistributedSampler
+
+
+def policy_of(pipeline: Graph, probing: bool = False) -> BadSamplePolicy | None:
+    """Getters count bad samples too, as they must where they read nothing."""
+    return BadSamplePolicy.of(pipeline._error_mode, lambda: probing or _keeps_count(pipeline))
+
+
+def _keeps_count(pipeline: Graph) -> bool:
+    """Ranks wait for each other unless their shards are unequal anyway, and a gate counts rows."""
+    datasets = list(pipeline._lineage())
+    if any(dataset._step.name == "SyncWait" for dataset in datasets):
+        return True
+    samplers = [link for d in datasets if d._sampler is not None for link in d._sampler.chain()]
+    if pipeline._has_unequal_shards() or any(
+        isinstance(sampler, DistributedSampler) and sampler.offset >= 0 for sampler in samplers
+    ):
+        return False
+    return any(place.world > 1 for place in [*pipeline._places(), ranks.place()])
+
+
+def guarded(
+    pipeline: Graph, context: Context, plan: Rows, start: Position | None, bad_samples: Log
+) -> Rows:
+    """``plan`` as it is to run, from its beginning or from ``start``."""
+    delivered, anchor = (start.delivered, start.anchor) if start else (0, None)
+    if (policy := policy_of(pipeline, context.probing)) is None:
+        if isinstance(plan, Stream) and not context.probing:
+            return Traced(plan, delivered, start.stream if start else None)
+        return build.window(plan, delivered, None) if start else plan
+    log = None if context.probing else bad_samples
+    report = functools.partial(_report, log, context.origins, policy)
+    return Guard(policy, report).root(plan, delivered, anchor)
+
+
+def _report(log: Log | None, origins: Origins, policy: BadSamplePolicy, fault: Fault) -> None:
+    if log is None:
+        return
+    file, record, index = None, "an unknown row", None
+    if (origin := fault.at) is not None:
+        file, record, index = origins.file_of(origin), origins.describe(origin), origin & ROW_MASK
+    if fault.of_batch:
+        file, record = None, f"the batch that begins with {record}"
+    log.add(BadSample(file, record, index, fault.step, fault.cause, policy.action))

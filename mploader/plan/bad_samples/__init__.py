@@ -1,0 +1,1 @@
+"""Replacing or skipping the samples that cannot be read, decoded or transformed."""

@@ -1,0 +1,274 @@
+"""The worker's side of passing over bad samples.
+
+A task runs as it would in the default mode, with its lazy columns fused. Only if it raises is it
+done again in pieces, and each single position *carefully*, which lets a batch mend itself.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mploader.columns import columns
+from mploader.columns.block import Block, blamed
+from mploader.columns.columns import Column
+from mploader.plan.bad_samples.policy import (
+    BadSamplePolicy,
+    Fault,
+    care,
+    carefully,
+    is_samples_fault,
+    sift,
+)
+from mploader.plan.base import STAND_IN, Node, Rows, Stage
+from mploader.plan.grouping import Groups
+from mploader.plan.nodes import through
+from mploader.plan.streams import Parallel
+from mploader.vision.decoding import PillowImages
+
+_DISTANCES = (1, 2, 3, 4, 8, 16, 64, 256)  # in samples, at which a stand-in is looked for
+_LEAST_DISTANCE = 2  # in batches, however large
+
+
+class Gap(NamedTuple):
+    """Where bad samples were. ``row`` is what the worker could make in spite of them."""
+
+    faults: Sequence[Fault] = ()
+    row: Block | None = None
+    unbroken: bool = True  # no good sample lay among them
+    origin: int | None = None  # of the row that is missing, where that is known
+
+
+class MaskedBlock(Block):
+    """Travels in place of a block, with its rows and gaps in ``parts``. It is never empty."""
+
+    __slots__ = ("parts",)
+
+    def __init__(self, parts: list[Block | Gap]) -> None:
+        super().__init__({}, np.zeros((1, 2), np.int64))
+        self.parts = parts
+
+    def __reduce__(self) -> Any:
+        return MaskedBlock, (self.parts,)
+
+    @property
+    def nbytes(self) -> int:
+        blocks = (part.row if isinstance(part, Gap) else part for part in self.parts)
+        return sum(block.nbytes for block in blocks if block is not None)
+
+
+class _NoSubstitute(Exception):
+    """A batch's faults are noted, and it has nothing to put in their place."""
+
+
+@dataclass(frozen=True)
+class Level:
+    """Whether rows are ``batches``, and the ``markers``: columns that are true for made-up rows."""
+
+    policy: BadSamplePolicy
+    batches: bool = False
+    markers: Sequence[str] = ()
+
+    def faults_of(self, error: Exception) -> list[Fault]:
+        """A batch can be bad only by a step that is mapped over it, and not by failing to stack."""
+        if isinstance(error, _NoSubstitute):
+            return []
+        blame = blamed(error)
+        if self.batches and "within" not in blame:
+            raise error
+        origin = blame.get("origin")
+        if origin is not None and origin >= STAND_IN:
+            return []
+        fault = Fault(error, origin)
+        fault.of_batch = self.batches
+        return [fault]
+
+    def recover(self, compute: Callable[[int, int], Block], count: int) -> MaskedBlock:
+        """What can be had of ``count`` positions, of which ``compute`` gives any run."""
+
+        def attempt(start: int, stop: int) -> Block | Gap:
+            return compute(start, stop) if stop - start > 1 else self._one(compute, start)
+
+        parts, run = [], 0
+        for _, part in sift(attempt, 0, count):
+            if isinstance(part, Exception):
+                raise part
+            if isinstance(part, Gap) or len(part):
+                parts.append(part)
+                unbroken = isinstance(part, Gap) and part.unbroken
+                run = run + self.policy.run_length(part.faults) if unbroken else 0
+            if run >= self.policy.in_a_row:  # the coordinator will go no further
+                break
+        return MaskedBlock(parts)
+
+    def _one(self, compute: Callable[[int, int], Block], index: int) -> Block | Gap:
+        origin = None
+        with carefully() as found:
+            try:
+                row = compute(index, index + 1)
+            except Exception as error:
+                if not is_samples_fault(error):
+                    raise
+                row, found.faults = None, found.faults + self.faults_of(error)
+                origin = blamed(error).get("origin")
+        if row is not None and not found.faults:
+            return row
+        unbroken = not found.any_good or any(fault.of_batch for fault in found.faults)
+        return Gap(found.faults, row, unbroken, origin)
+
+
+class Filler:
+    """Gives a copy of the good row before each gap, or for gaps at the start, of the one after."""
+
+    def __init__(self, markers: Sequence[str], marks: bool) -> None:
+        self._markers, self._marks = markers, marks
+        self._last: Block | None = None
+        self._owed: list[int | None] = []
+
+    @property
+    def owed(self) -> int:
+        return len(self._owed)
+
+    def gap(self, origin: int | None = None) -> list[Block]:
+        """A marked copy takes the bad row's ``origin``, by which a split knows its part."""
+        self._owed.append(origin)
+        return [] if self._last is None else self.pay(self._last)
+
+    def before(self, rows: Block) -> list[Block]:
+        """What goes before these good ``rows``, which may change once they are handed on."""
+        self._last = copy.deepcopy(rows.take(slice(len(rows) - 1, len(rows))))
+        return self.pay(rows.take(slice(0, 1))) if self.owed else []
+
+    def pay(self, row: Block) -> list[Block]:
+        origins, self._owed = self._owed, []
+        copies = [copy.deepcopy(row) for _ in origins]
+        for block, origin in zip(copies, origins, strict=True):
+            if self._marks and origin is not None:
+                block.tags[:, 1] = origin
+            block.tags[:, 1] |= STAND_IN * self._marks
+            for name in block.columns.keys() & self._markers:
+                block.columns[name] = np.ones_like(columns.rows(block.columns[name])[0])[None]
+        return copies
+
+
+def materialized(block: Block) -> Block:
+    """With all its work done, so that whatever can fail has failed."""
+
+    def materialize(column: Column) -> Column:
+        done = columns.materialize(column)
+        return PillowImages(done) if isinstance(column, PillowImages) else done
+
+    return Block({name: materialize(column) for name, column in block.columns.items()}, block.tags)
+
+
+class Substitute(Node):
+    """The child's rows. When asked carefully, a good one of those asked for stands in for a bad.
+
+    If none is good, it looks ``reach`` positions further. Without ``fills`` it only finds the
+    faults, and with ``marks`` it leaves the stand-ins for ``Trim``.
+    """
+
+    def __init__(
+        self, child: Node, level: Level, reach: int, fills: bool = True, marks: bool = False
+    ) -> None:
+        self.child, self.children, self.length = child, (child,), child.length
+        self.level, self.reach, self.fills, self.marks = level, reach, fills, marks
+
+    def get(self, positions: np.ndarray, epoch: int) -> Block:
+        if (found := care.findings) is None:
+            return self.child.get(positions, epoch)
+
+        def attempt(start: int, stop: int) -> Block:
+            return through((), self.child.get(positions[start:stop], epoch), materialized)
+
+        filler, sound = Filler(self.level.markers, self.marks), True
+        parts: list[Block] = []
+        for _, result in sift(attempt, 0, len(positions)):
+            if isinstance(result, Exception):
+                found.faults += self.level.faults_of(result)
+                parts, sound = parts + filler.gap(), False
+                if filler.owed >= self.level.policy.in_a_row:
+                    raise _NoSubstitute
+            else:
+                found.any_good |= not self.level.batches
+                parts += [*filler.before(result), result]
+        if filler.owed:
+            parts = filler.pay(self._nearby(int(positions[0]), int(positions[-1]), epoch))
+        if not (sound or self.fills):
+            raise _NoSubstitute
+        return Block.concat(parts)
+
+    def _nearby(self, first: int, last: int, epoch: int) -> Block:
+        for distance in (each for each in _DISTANCES if each <= self.reach):
+            for position in (first - distance, last + distance):
+                if 0 <= position < self.length:
+                    try:
+                        with carefully():  # its faults are reported in its own turn
+                            return materialized(self.child.get(np.array([position]), epoch))
+                    except Exception as error:
+                        if not is_samples_fault(error):
+                            raise
+        raise _NoSubstitute
+
+
+def reach_for(batch_size: int) -> int:
+    """How far a ``Substitute`` looks among positions that each hold this many samples."""
+    return max(_DISTANCES[-1] // batch_size, _LEAST_DISTANCE)
+
+
+class Trim(Stage):
+    """Takes the marked stand-ins out of a batch, which is then short."""
+
+    trivial = True
+
+    def __call__(self, block: Block) -> Block:
+        if care.findings is None:  # otherwise the block is one batch
+            return block
+        trimmed = dict(block.columns)
+        for name, groups in block.columns.items():
+            if isinstance(groups, Groups):
+                kept = np.flatnonzero(groups.origins < STAND_IN)
+                members, sizes = columns.take(groups.members, kept), np.array([len(kept)])
+                trimmed[name] = Groups(members, sizes, groups.origins[kept], groups.widths)
+        return Block.tagged(trimmed, block.keys, block.origins % STAND_IN)
+
+
+class MaskingParallel(Parallel):
+    """A ``Parallel`` that gives a ``MaskedBlock`` for each block that would have raised."""
+
+    def __init__(self, feed: Rows, stages: Sequence[Stage], level: Level) -> None:
+        super().__init__(feed, stages)
+        self.level = level
+
+
+class MaskingStage(Stage):
+    """The same for a stage that the coordinator runs."""
+
+    def __init__(self, stage: Stage, level: Level) -> None:
+        self.stage, self.level = stage, level
+        self.exact, self.runs_user_code = stage.exact, stage.runs_user_code
+
+    def users_objects(self) -> list[Any]:
+        return self.stage.users_objects()
+
+    def __call__(self, block: Block) -> Block:
+        def compute(start: int, stop: int) -> Block:
+            rows = block.take(slice(start, stop))
+            rows = rows if self.stage.trivial else copy.deepcopy(rows)  # it may be changed in place
+            return through([self.stage], rows, materialized)
+
+        return or_recovered(compute, len(block), self.level)
+
+
+def or_recovered(compute: Callable[[int, int], Block], count: int, level: Level) -> Block:
+    """``compute(0, count)``, or if a sample makes that fail, what can be had."""
+    try:
+        return compute(0, count)
+    except Exception as error:
+        if not is_samples_fault(error):
+            raise
+    return level.recover(compute, count)

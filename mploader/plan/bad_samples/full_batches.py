@@ -1,0 +1,267 @@
+"""Skipping among rows that have positions: batches stay full, and resuming still seeks."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mploader.columns.block import Block
+from mploader.plan import build, nodes, orders
+from mploader.plan.bad_samples.bisect import Level, MaskingParallel
+from mploader.plan.bad_samples.drop_or_fill import Account, Closing, DropOrFill
+from mploader.plan.bad_samples.policy import is_samples_fault
+from mploader.plan.base import ENDLESS, Node, Plan, Rows, Run, Stage, Stream
+from mploader.plan.grouping import INFO, Batched, BatchInfo, Regrouped, batch_count
+from mploader.plan.stages import Fetch
+from mploader.plan.streams import Local, Parallel
+
+_KEPT_ANCHORS = 4096  # a state may be saved for a place that was passed a few batches ago
+_POSITIONS_AT_ONCE = 1 << 16
+
+
+class Anchor(NamedTuple):
+    """After ``delivered`` rows comes ``batch`` of pass ``number``, moved on by ``skipped`` rows.
+
+    The epoch is over at ``end`` rows at the latest.
+    """
+
+    delivered: int
+    number: int
+    batch: int
+    skipped: int
+    end: int
+
+    def at(self, delivered: int) -> Anchor:
+        return self._replace(delivered=delivered, batch=self.batch + delivered - self.delivered)
+
+
+class Trail:
+    """Where an epoch's rows have parted from their positions. It is empty until one is skipped."""
+
+    def __init__(self, anchor: Anchor | None = None) -> None:
+        self._anchors = deque([anchor] if anchor else [], _KEPT_ANCHORS)
+
+    def note(self, anchor: Anchor) -> None:
+        if not self._anchors or self._anchors[-1].at(anchor.delivered) != anchor:
+            self._anchors.append(anchor)
+
+    def at(self, delivered: int) -> Anchor | None:
+        earlier = (anchor for anchor in reversed(self._anchors) if anchor.delivered <= delivered)
+        return next((anchor.at(delivered) for anchor in earlier), None)
+
+
+class Tracked(Stream):
+    """A stream that leaves a ``trail``, which each epoch's position lends to a plan's root."""
+
+    trail: Trail
+
+
+class Thinned(Tracked):
+    """``closed``, whose rows are the positions from ``start`` on of ``length``."""
+
+    def __init__(self, closed: DropOrFill, length: int, delivered: int, start: int) -> None:
+        self.closed, self.children, self.trail = closed, (closed,), Trail()
+        self.positions, self.delivered, self.start = length, delivered, start
+
+    def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
+        trail, dropped = self.trail, itertools.count(self.start - self.delivered + 1)
+
+        def note(given: int) -> None:
+            delivered, lost = self.delivered + given, next(dropped)
+            trail.note(Anchor(delivered, 0, delivered + lost, 0, self.positions - lost))
+
+        self.closed.on_drop = note
+        return self.closed.blocks(run, epoch)
+
+
+@dataclass(frozen=True)
+class Batches:
+    """A node taken apart: ``batched``, then ``stages``, ``repeated``, and the first ``limit``."""
+
+    batched: Batched
+    stages: Sequence[Stage]
+    repeated: nodes.Repeated | None
+    limit: int
+
+    @classmethod
+    def of(cls, node: Any) -> Batches | None:
+        """None if it does anything else to its batches, for which they must keep their places."""
+        stages: list[Stage] = []
+        repeated, limit = None, ENDLESS
+        while not isinstance(node, Batched):
+            order = node.order if type(node) is nodes.Reordered else None
+            if isinstance(node, nodes.Mapped):
+                stages.insert(0, node.stage)
+            elif isinstance(node, nodes.Repeated) and not repeated:
+                repeated = node
+            elif isinstance(order, orders.Span) and not order.start and not repeated:
+                limit = min(limit, order.length)
+            else:
+                return None
+            node = node.child
+        if has_batches(node.child):
+            return None
+        repeats = repeated or any(isinstance(each, nodes.Repeated) for each in node.walk())
+        if not repeats and limit < node.length:  # later rows may be another split's
+            rows: Any = build.window(node.child, 0, limit * node.size)
+            node = Batched(rows, node.size, node.drop_remainder, node.numbered)
+        return cls(node, stages, repeated, limit)
+
+
+def has_batches(plan: Plan) -> bool:
+    return any(isinstance(each, Batched) for each in plan.walk())
+
+
+class Positions(Stream):
+    """The positions of ``node`` from ``start`` on, each with the epoch, as the tags of a block."""
+
+    start = 0
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
+        for first in range(self.start, self.node.length, _POSITIONS_AT_ONCE):
+            positions = np.arange(first, min(first + _POSITIONS_AT_ONCE, self.node.length))
+            yield Block.tagged({"epoch": [epoch] * len(positions)}, positions, positions * 0)
+
+
+class _FetchPositions(Fetch):
+    def __call__(self, block: Block) -> Block:
+        return self.node.get(block.keys.copy(), block.columns["epoch"][0])
+
+
+class _Renumbered(Regrouped):
+    first = 0
+
+    def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
+        return map(self._renumbered, super().blocks(run, epoch))
+
+    def _renumbered(self, block: Block) -> Block:
+        if self.numbered:
+            infos: Any = block.columns[INFO]
+            block.columns[INFO] = [BatchInfo(i.epoch, i.batch + self.first) for i in infos]
+        return block
+
+
+class Refilled(Tracked):
+    """Whole batches from the workers until one fails, and then good rows, which it regroups."""
+
+    def __init__(
+        self, whole: Batches, level: Level, account: Account, delivered: int, anchor: Anchor | None
+    ) -> None:
+        self.whole, self.trail = whole, Trail()
+        batched, size = whole.batched, whole.batched.size
+        node: Node = batched
+        for stage in whole.stages:
+            node = nodes.Mapped(node, stage)
+        self.start = anchor or Anchor(delivered, *divmod(delivered, node.length or 1), 0, ENDLESS)
+        self._detoured = anchor is not None
+        firsts = {0} if self.start.skipped else {0, self.start.batch}
+        self._sound = {first: Parallel(build.window(node, first, None)) for first in firsts}
+
+        self._positions = Positions(batched.child)
+        fetched = MaskingParallel(self._positions, [_FetchPositions(batched.child)], level)
+        samples = dataclasses.replace(account, samples=batched.child.length)
+        self._rows = DropOrFill(fetched, level, Closing.DROP, samples)
+        self._groups = _Renumbered(self._rows, size, batched.drop_remainder, batched.numbered, 0)
+        self._mapped: DropOrFill | None = None
+        regrouped: Rows = self._groups
+        if all(stage.trivial for stage in whole.stages):
+            for stage in whole.stages:
+                regrouped = Local(regrouped, stage)
+        else:
+            above = dataclasses.replace(level, batches=True)
+            mapped = MaskingParallel(regrouped, whole.stages, above)
+            samples = dataclasses.replace(samples, batch_size=size)
+            regrouped = self._mapped = DropOrFill(mapped, above, Closing.DROP, samples)
+        self._regrouped: Any = regrouped
+        self.children = [*self._sound.values(), regrouped]
+
+    def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
+        repeated, limit = self.whole.repeated, self.whole.limit
+        passes = (repeated.count or ENDLESS) if repeated else 1
+        trail, at = self.trail, self.start
+        detoured = self._detoured
+        while at.number < passes and at.delivered < limit:
+            own = nodes.epoch_of_pass(epoch, repeated.count, at.number) if repeated else epoch
+            began, is_last = at, at.number + 1 == passes
+
+            def note(anchor: Anchor, is_last: bool = is_last) -> None:
+                nonlocal detoured
+                detoured = True
+                trail.note(anchor._replace(end=self._end(anchor) if is_last else ENDLESS))
+
+            if detoured:
+                note(at)
+            for block in self._pass(run, own, at, note):
+                count = min(len(block), limit - at.delivered)
+                at = at.at(at.delivered + count)
+                yield block if count == len(block) else block.take(slice(0, count))
+                del block  # which would keep its memory while the next is waited for
+                if at.delivered == limit:
+                    return
+            if at == began and not began.batch and passes == ENDLESS:
+                return  # too few rows are good to make a batch
+            at = Anchor(at.delivered, at.number + 1, 0, 0, ENDLESS)
+
+    def _end(self, at: Anchor) -> int:
+        batched = self.whole.batched
+        left = max(batched.child.length - at.batch * batched.size - at.skipped, 0)
+        return at.delivered + batch_count(left, batched.size, batched.drop_remainder)
+
+    def _pass(
+        self, run: Run, epoch: int, at: Anchor, note: Callable[[Anchor], None]
+    ) -> Iterator[Block]:
+        if not at.skipped:
+            try:
+                for block in self._sound[at.batch].blocks(run, epoch):
+                    at = at.at(at.delivered + len(block))
+                    yield block
+                    del block
+                return
+            except Exception as error:
+                if not is_samples_fault(error):
+                    raise
+                error.__traceback__ = None  # a cycle, which would keep the workers for a while
+        yield from self._regroup(run, epoch, at, note)
+
+    def _regroup(
+        self, run: Run, epoch: int, first: Anchor, note: Callable[[Anchor], None]
+    ) -> Iterator[Block]:
+        """A block has no gap inside it, so an anchor at each end places all of its batches."""
+        size = self.whole.batched.size
+        self._positions.start, self._groups.first = first.batch * size + first.skipped, first.batch
+        lost_rows: deque[int] = deque()
+        lost_batches: deque[int] = deque()
+        self._rows.on_drop = lost_rows.append
+        if self._mapped:
+            self._mapped.on_drop = lost_batches.append
+        at = first
+
+        def move_on(batches: int, lost: int, inclusive: bool) -> None:
+            nonlocal at
+            at = at.at(at.delivered + batches)
+            good_rows = (at.batch + lost - first.batch) * size
+            skipped = at.skipped + _pop_below(lost_rows, good_rows + inclusive)
+            note(at := at._replace(batch=at.batch + lost, skipped=skipped))
+
+        for block in self._regrouped.blocks(run, epoch):
+            move_on(0, _pop_below(lost_batches, at.delivered - first.delivered + 1), True)
+            move_on(len(block), 0, False)
+            yield block
+            del block
+
+
+def _pop_below(numbers: deque[int], bound: int) -> int:
+    count = 0
+    while numbers and numbers[0] < bound:
+        numbers.popleft()
+        count += 1
+    return count

@@ -1,0 +1,1 @@
+"""Datasets of Python objects, arrays and random numbers."""

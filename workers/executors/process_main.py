@@ -1,0 +1,92 @@
+"""The life of a worker process."""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import socket
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from mploader.workers import spans, status, system
+from mploader.workers.errors import Failure
+from mploader.workers.platform import fork_safety, inheritance
+from mploader.workers.transport import slots
+from mploader.workers.transport.link import Link, Parcel
+
+
+def main(
+    number: int,
+    open_job: Callable[[], Any],
+    connection: socket.socket,
+    lifeline: Connection,
+    coordinator: int,
+    inherited: list[slots.Slot],
+    positions: list[inheritance.Position],
+) -> None:
+    """Answer each task, in order, until the coordinator hangs up."""
+    if fork_safety.is_spoiled():
+        os._exit(0)  # another will be forked
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the coordinator's to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    system.keep_freed_memory()
+    gc.freeze()  # collecting inherited objects would copy their pages and run their finalizers
+    inheritance.separate(positions)
+
+    connection.setblocking(True)
+    link = Link(connection, slots.Mirror(), inherited)
+    inherited.clear()
+    page = status.Page(link.announce)
+    try:
+        system.die_with(coordinator, lifeline.fileno())
+        link.pool.owner = threading.get_ident()
+        slots.use_pool(link.pool)
+        _serve(link, page, _start(open_job, number), number)
+    except BaseException as error:
+        page.write(traceback.format_exc())  # the coordinator's error will show it
+        raise error if isinstance(error, SystemExit) else SystemExit(1) from None
+
+
+def _serve(link: Link, page: status.Page, run: Callable[[Any], Any], number: int) -> None:
+    tasks: deque[Parcel] = deque()
+    words = status.words
+    while True:
+        words[status.PHASE] = status.IDLE
+        tasks += link.receive(wait=not tasks)  # even with work in hand, to learn of freed slots
+        if link.channel.ended or link.channel.unheard:
+            return
+        if tasks:
+            page.begin_task()
+            try:
+                _answer(link, run(link.unpack(tasks.popleft())))
+            except Exception as error:
+                if link.channel.unsent:  # a second answer could follow the first
+                    raise
+                link.send(Failure(error, number))
+            link.trim()
+
+
+def _answer(link: Link, result: object) -> None:
+    if spans.listener is spans.NOBODY:  # an empty span would show in batches of one sample
+        return link.send(result)
+    with spans.span(spans.HAND_OVER):
+        return link.send(result)
+
+
+def _start(open_job: Callable[[], Any], number: int) -> Callable[[Any], Any]:
+    """A job that fails to start fails each of its tasks, so that the error has a place to go."""
+    try:
+        job = open_job()
+        inheritance.limit_native_threads()
+        run: Callable[[Any], Any] = job(number)
+    except Exception as error:
+        failure = Failure(error, number)
+        return lambda _: failure
+    return run

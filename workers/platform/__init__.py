@@ -1,0 +1,1 @@
+"""What forks, signals, exits and memory limits ask of a process."""

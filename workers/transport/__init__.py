@@ -1,0 +1,1 @@
+"""How tasks and results cross between processes: sockets and shared memory."""
