@@ -244,7 +244,10 @@ class Model:
     def fail(self, ids):
         self.samples = self.samples.map(lambda s: s._replace(bad=s.id in ids))
         self.faulty = True
-        self._note_if_all_bad()  # as one dataset of a concat may be
+        self._note_if_all_bad()
+        # A stream counts for each dataset of a concat on its own. Their ids are 1,000 apart.
+        sources = [{s.id // 1000 for s in self.samples.items if s.bad == bad} for bad in (1, 0)]
+        self.may_all_be_bad |= self.stream and bool(sources[0] - sources[1])
 
     def cache(self, max_bytes):
         self.cached_draws |= self.has("draw", "thin")
@@ -338,6 +341,9 @@ class Model:
 
         self._arrange(lambda rows: rows.share(self.rank, world, remainder), of_batches)
         self.sharded, self.order_free = True, False
+        if self.batched and self.faulty:  # a rank may get only batches that are wholly bad
+            count = self.batches.count if self.batches else None
+            self.may_all_be_bad |= (count or 0) <= self.samples.items.count(None)
 
     def _arrange(self, of_rows, of_batches):
         """Apply a step that goes by position: ``of_batches`` is what it does to their samples."""
@@ -395,7 +401,7 @@ class Model:
     def split(self, sizes, part, randomize):
         if self.sharded:
             raise Refused("split before sharding")
-        if self.has("repeat", "steps"):
+        if self.has("repeat", "steps") and (randomize or self.random_order):
             raise Refused("the parts of a split would share")
         steps = self.chain.steps[1 : len(self.names)]
         chosen_by_user = any(step[0] == "sampler" and step[1][0] == "own" for step in steps)
