@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from mploader.loader import components, repeated_streams
-from mploader.loader.rng_state import Mark, state_of
+from mploader.loader.rng_state import RngSnapshot, state_of
 from mploader.randomness.draws import mix
 from mploader.randomness.generators import seeder
 
@@ -38,13 +38,13 @@ def drawn_from(dataset: Any) -> Drawn:
     return _drawn.setdefault(id(dataset), {})
 
 
-def note(drawn: Drawn, news: Drawn) -> None:
-    for digest, epoch in news.items():
+def note(drawn: Drawn, updates: Drawn) -> None:
+    for digest, epoch in updates.items():
         if epoch is None or digest not in drawn:
             drawn[digest] = epoch
 
 
-class Start(NamedTuple):
+class WorkerStart(NamedTuple):
     """What sets one start of one worker apart."""
 
     base_seed: int
@@ -54,23 +54,23 @@ class Start(NamedTuple):
     keeps_first: bool  # whether it draws as in torch from a state that no worker has drawn from
 
 
-class Clones:
+class ClonedGenerators:
     """A worker's ``generators``, from before ``worker_init_fn``."""
 
     def __init__(self, generators: dict[str, Any]) -> None:
         self._generators = generators
         self._digests = {name: _digest(rng) for name, rng in generators.items()}
         self._epochs: dict[str, int] = {}  # of those that have yet to be drawn from
-        self._news: Drawn = {}
+        self._updates: Drawn = {}
         self.alike: set[str] = set()  # in all workers
 
-    def reseed(self, dataset: Any, start: Start, drawn: Drawn) -> None:
+    def reseed(self, dataset: Any, start: WorkerStart, drawn: Drawn) -> None:
         """A stream may shuffle and then take its share, so its own must stay alike in all."""
         streams = repeated_streams.streams_in(dataset) if self._generators else []
         for name, rng in self._generators.items():
             digest = self._digests[name]
             if _digest(rng) != digest:
-                self._news[digest] = None
+                self._updates[digest] = None
                 continue
             alike = bool(streams) and _may_order(name, streams)
             if alike:
@@ -80,12 +80,12 @@ class Clones:
             if not is_first or not (alike or start.keeps_first):
                 _seed(rng, mix(digest, epoch, *(() if alike else (start.rank, start.worker))))
 
-    def news(self, moved: Mark) -> Drawn:
+    def updates(self, moved: RngSnapshot) -> Drawn:
         """For the main process to ``note``, given what a batch has ``moved``."""
-        news, self._news = self._news, {}
+        updates, self._updates = self._updates, {}
         for name in self._epochs.keys() & moved:
-            news[self._digests[name]] = self._epochs.pop(name)
-        return news
+            updates[self._digests[name]] = self._epochs.pop(name)
+        return updates
 
 
 def _may_order(name: str, streams: list[IterableDataset[Any]]) -> bool:

@@ -19,7 +19,7 @@ from torch.utils.data import default_collate
 from mploader.columns import bulk_copy
 from mploader.columns.columns import are_alike
 from mploader.loader import tensors, torch_private
-from mploader.loader.early_collate import Placer
+from mploader.loader.early_collate import EarlyCollator
 from mploader.workers.transport import slots
 
 _ARRAY_TYPES = frozenset({np.ndarray, np.memmap})
@@ -27,13 +27,16 @@ _dtype, _form = operator.attrgetter("dtype"), operator.attrgetter("dtype", "shap
 
 
 def collate(
-    samples: Any, pool: slots.Pool, placer: Placer | None, finish: Callable[[np.ndarray], Any]
+    samples: Any,
+    pool: slots.Pool,
+    collator: EarlyCollator | None,
+    finish: Callable[[np.ndarray], Any],
 ) -> Any:
     """``default_collate(samples)``. ``finish`` makes a tensor, or what will become one."""
     if type(samples) is not list or not samples or not torch_private.rules_are_stock():
         return default_collate(samples)
     rules = _Rules(_RULES)
-    rules.pool, rules.placer = pool, placer if placer and placer.columns else None
+    rules.pool, rules.collator = pool, collator if collator and collator.columns else None
     return _walk(samples, rules, finish)
 
 
@@ -79,12 +82,12 @@ class _Rules(torch_private.Rules):
     """Torch hands the table of rules to each rule, so it also carries what they need."""
 
     __slots__ = ("placer", "pool")
-    placer: Placer | None
+    collator: EarlyCollator | None
     pool: slots.Pool
 
 
 def _tensors(values: Sequence[Any], rules: _Rules) -> torch.Tensor | None:
-    if rules.placer and (stacked := rules.placer.stacked(values)) is not None:
+    if rules.collator and (stacked := rules.collator.stacked(values)) is not None:
         return stacked
     first = values[0]
     if not (tensors.is_plain(first) and are_alike(type, values) and are_alike(_dtype, values)):
@@ -96,7 +99,7 @@ def _tensors(values: Sequence[Any], rules: _Rules) -> torch.Tensor | None:
 
 
 def _arrays(values: Sequence[Any], rules: _Rules) -> np.ndarray | None:
-    if rules.placer and (stacked := rules.placer.stacked(values)) is not None:
+    if rules.collator and (stacked := rules.collator.stacked(values)) is not None:
         return stacked
     first = values[0]
     if type(first) not in _ARRAY_TYPES or first.dtype not in tensors.TORCH_DTYPES:

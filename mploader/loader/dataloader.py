@@ -13,11 +13,11 @@ from torch.utils.data import IterableDataset
 from mploader import checks
 from mploader.device import Uploader
 from mploader.loader import foreign_workers, gather, resume, rng_state, torch_private
-from mploader.loader.bad_samples import iterator as tolerant
-from mploader.loader.dataset_epochs import Snapshot
-from mploader.loader.epoch_progress import Ledger, installed, is_seeded, option, samplers_of
+from mploader.loader.bad_samples.iterator import BadSampleIterator, log_of, mode_of, policy_of
+from mploader.loader.dataset_epochs import EpochAttributes
+from mploader.loader.epoch_progress import EpochProgress, installed, is_seeded, option, samplers_of
 from mploader.loader.frameworks import lightning
-from mploader.loader.iterators import InlineIterator, LoaderIterator, Memory
+from mploader.loader.iterators import InlineIterator, LoaderIterator, LoaderState
 from mploader.loader.parallel import WorkerIterator
 from mploader.loader.pipelines import PipelineBatches, unchanged
 from mploader.loader.seeded import SeededIterator, SeededWorkerIterator
@@ -125,7 +125,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         persistent_workers = persistent_workers or prefetch_epochs
         if prefetch_epochs and num_workers == 0 and not isinstance(dataset, Dataset):
             raise ValueError("prefetch_epochs needs num_workers > 0")
-        error_mode = tolerant.mode_of(on_error)
+        error_mode = mode_of(on_error)
         if device is not None:  # for Lightning to copy; a subclass may have its own `device`
             self.device = torch.device(device)
         pin_memory = pin_memory and device is None  # the copy locks the batch's own pages
@@ -185,8 +185,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             3
         """
         epoch = checks.integer("epoch", epoch)
-        memory = Memory.of(self)
-        memory.passes.told, memory.sets_epoch = epoch, True
+        loader_state = LoaderState.of(self)
+        loader_state.passes.told, loader_state.sets_epoch = epoch, True
         for holder in (*samplers_of(self), self.dataset):
             if hasattr(holder, "set_epoch"):
                 holder.set_epoch(epoch)
@@ -199,7 +199,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if self._iterator is None:
             return
         policy = getattr(self._iterator, "policy", None)
-        if self._dataset_was != was or policy != tolerant.policy_of(self):
+        if self._dataset_was != was or policy != policy_of(self):
             torch_private.drop_iterator(self)
 
     def __iter__(self) -> Any:
@@ -209,13 +209,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             isinstance(self.dataset, PipelineBatches) and self.dataset.on_device is not None
         ):
             return super().__iter__()
-        memory = Memory.of(self)
-        memory.uploader = memory.uploader or Uploader(self._device)
+        loader_state = LoaderState.of(self)
+        loader_state.uploader = loader_state.uploader or Uploader(self._device)
         # Without workers, reading ahead would reorder this process's random draws.
         ahead = self.num_workers > 0 and not foreign_workers.is_foreign(
             self.multiprocessing_context
         )
-        return DeviceBatches(super().__iter__(), memory.uploader, memory, ahead)
+        return DeviceBatches(super().__iter__(), loader_state.uploader, loader_state, ahead)
 
     def bad_samples(self) -> BadSamples:
         """Return the samples that it has replaced or skipped, in all of its epochs.
@@ -232,7 +232,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """
         if isinstance(self.dataset, PipelineBatches):
             return self.dataset.pipeline.bad_samples()
-        return tolerant.log_of(self).samples()
+        return log_of(self).samples()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the batches delivered so far, and the random generators.
@@ -249,13 +249,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """
         if isinstance(self.dataset, PipelineBatches):
             return self.dataset.save()
-        memory = Memory.of(self)
-        if memory.loaded:
-            return rng_state.fresh(memory.loaded.state)
-        ledger = memory.ledger or Ledger(self)
-        state = resume.save(self, ledger, memory.behind or ledger.bookmark(), memory.passes)
-        state["drawn"] = dict(memory.drawn_from(self.dataset))
-        return state | {"lost count": True} if memory.lost_count else state
+        loader_state = LoaderState.of(self)
+        if loader_state.loaded:
+            return rng_state.deep_copy(loader_state.loaded.state)
+        progress = loader_state.progress or EpochProgress(self)
+        state = resume.save(
+            self, progress, loader_state.behind or progress.position(), loader_state.passes
+        )
+        state["drawn"] = dict(loader_state.drawn_from(self.dataset))
+        return state | {"lost count": True} if loader_state.lost_count else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next loop the rest of the epoch in which a state was saved.
@@ -280,13 +282,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if isinstance(self.dataset, PipelineBatches):
             self.dataset.load(state)
             return
-        memory, loaded = Memory.of(self), resume.Loaded(self, state)
-        memory.move_on(None, loaded)
-        memory.passes.load(self, Ledger(self), loaded.state.get("passes"))
-        (drawn := memory.drawn_from(self.dataset)).clear()
+        loader_state, loaded = LoaderState.of(self), resume.LoadedState(self, state)
+        loader_state.switch_to(None, loaded)
+        loader_state.passes.load(self, EpochProgress(self), loaded.state.get("passes"))
+        (drawn := loader_state.drawn_from(self.dataset)).clear()
         drawn.update(loaded.state.get("drawn", {}))
-        memory.dataset_was = Snapshot(self.dataset) if self.persistent_workers else None
-        memory.lost_count = False
+        loader_state.dataset_was = (
+            EpochAttributes(self.dataset) if self.persistent_workers else None
+        )
+        loader_state.lost_count = False
         torch_private.drop_iterator(self)
 
 
@@ -312,11 +316,11 @@ def _auto_workers(dataset: Any, needs_none: bool) -> int:
     return min(system.usable_cpus(), _MOST_AUTO_WORKERS)
 
 
-class _InlineWithOptions(SeededIterator, tolerant.TolerantIterator, InlineIterator):
+class _InlineWithOptions(SeededIterator, BadSampleIterator, InlineIterator):
     """A class apart, so that a loader without these options pays nothing for them."""
 
 
-class _WorkersWithOptions(tolerant.TolerantIterator, SeededWorkerIterator):
+class _WorkersWithOptions(BadSampleIterator, SeededWorkerIterator):
     """The same with workers."""
 
 
@@ -324,11 +328,11 @@ def _start(
     loader: torch.utils.data.DataLoader[Any],
 ) -> LoaderIterator | foreign_workers.ForeignIterator:
     _check_workers(loader.num_workers)  # it may have been assigned, or be torch's own loader
-    if Memory.of(loader).ledger is None:
+    if LoaderState.of(loader).progress is None:
         lightning.load_withheld_state(loader)
-    loaded = Memory.of(loader).loaded
+    loaded = LoaderState.of(loader).loaded
     owes_samples = loaded and loaded.where.get("left over") is not None  # whatever the mode is now
-    plain = not (tolerant.policy_of(loader) or is_seeded(loader) or owes_samples)
+    plain = not (policy_of(loader) or is_seeded(loader) or owes_samples)
     if loader.num_workers == 0:
         return InlineIterator(loader) if plain else _InlineWithOptions(loader)
     loader.check_worker_number_rationality()
@@ -340,7 +344,7 @@ def _start(
                 "makes others. Leave out multiprocessing_context."
             )
         if loaded:
-            loaded.settle_between_epochs(Ledger(loader))
+            loaded.restore_between_epochs(EpochProgress(loader))
         return foreign_workers.ForeignIterator(loader)
     return WorkerIterator(loader) if plain else _WorkersWithOptions(loader)
 

@@ -32,7 +32,7 @@ def _is_shared(value: Any) -> bool:
     return type(value).__module__.startswith("multiprocessing.")
 
 
-class Snapshot:
+class EpochAttributes:
     """All that an epoch may have set in a dataset, in those inside it and in their transforms."""
 
     def __init__(self, dataset: Any) -> None:
@@ -40,17 +40,19 @@ class Snapshot:
         self._rest: list[Any] = []  # which cannot be sent
         for path, part in components.parts_of(dataset):
             held, method = components.attributes(part), getattr(type(part), "set_epoch", None)
-            dated = callable(method)
-            scalars = {k: v for k, v in held.items() if _is_scalar(v) and (dated or "epoch" in k)}
+            has_epoch = callable(method)
+            scalars = {
+                k: v for k, v in held.items() if _is_scalar(v) and (has_epoch or "epoch" in k)
+            }
             self._scalars |= {f"{path}{k}": Setting(path, k, v) for k, v in scalars.items()}
             # A method that names only numbers changes nothing else, which spares us the search.
-            names = components.names_in(method) if dated else set()
+            names = components.names_in(method) if has_epoch else set()
             if any(not _is_scalar(held.get(name, getattr(type(part), name, ()))) for name in names):
                 rest = [value for name, value in held.items() if name not in scalars]
                 own = (v for v in rest if not (_is_shared(v) or hasattr(type(v), "set_epoch")))
                 self._rest += [fingerprint(value) for value in own]
 
-    def changes_since(self, earlier: Snapshot) -> list[Setting] | None:
+    def changes_since(self, earlier: EpochAttributes) -> list[Setting] | None:
         """What makes an ``earlier`` copy equal to this one, or None if it must be copied anew."""
         if self._rest != earlier._rest:
             return None

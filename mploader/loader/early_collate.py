@@ -53,7 +53,7 @@ class _Column:
         return row
 
 
-class Placer:
+class EarlyCollator:
     """The columns of one batch of at most ``count`` samples, by their paths into a sample."""
 
     def __init__(self, count: int, pool: slots.Pool) -> None:

@@ -11,9 +11,8 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from mploader import ranks
-from mploader.loader import rng_state as marks
-from mploader.loader import sampling
-from mploader.loader.rng_state import Keeper, Mark
+from mploader.loader import rng_state, sampling
+from mploader.loader.rng_state import DatasetState, RngSnapshot
 
 _MOST_SAMPLERS = 8
 installed = {"repair": True}  # as ``install`` was told
@@ -50,27 +49,29 @@ def samplers_within(outer: Any) -> list[Any]:
     return found
 
 
-class Ledger:
+class EpochProgress:
     """``taken`` batches from the epoch's start are delivered, and out of order, ``extra`` too."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.size, self.persistent = loader.num_workers, loader.persistent_workers
         self.is_stream = isinstance(loader.dataset, IterableDataset)
         self.samplers = samplers_of(loader)
-        self.keeper = None if self.size else Keeper(loader.dataset, loader.collate_fn)
+        self.dataset_state = None if self.size else DatasetState(loader.dataset, loader.collate_fn)
         self.identity: dict[str, Any] | None = None  # found when a state is first asked for
         self._loader_generator = loader.generator
-        self._dated = list(self.samplers)
+        self._epoch_holders = list(self.samplers)
         if hasattr(type(loader.dataset), "set_epoch"):
-            self._dated.append(loader.dataset)
+            self._epoch_holders.append(loader.dataset)
         self._stateful = {
             str(depth): sampler
             for depth, sampler in enumerate(self.samplers)
-            if marks.is_stateful(sampler)
+            if rng_state.is_stateful(sampler)
         }
         self.seeds: list[Any] = []  # the workers', and a datapipe's
-        self.latest: list[Mark] = [{} for _ in range(self.size)]  # each is replaced, never changed
-        self.openings: list[Mark] = []
+        self.latest: list[RngSnapshot] = [
+            {} for _ in range(self.size)
+        ]  # each is replaced, never changed
+        self.openings: list[RngSnapshot] = []
         self.under_way = False
         self.offers_spares = False
         self.reseeds = repairs(loader)  # the workers' generators
@@ -84,30 +85,34 @@ class Ledger:
         self._last_checksum: int | None = None  # of those, in a loaded state
         self.left_over: Any = None  # samples of a taken batch that are to begin the next
         self.counts = [0] * self.size
-        self.opening: Mark = {}  # just before the sampler or the stream was opened
-        self.first: Mark = {}  # just before it was first asked
-        self._places: dict[int, Mark] = {}  # of a stateful sampler, by the keys that it had given
-        self._first_place: Mark = {}
+        self.opening: RngSnapshot = {}  # just before the sampler or the stream was opened
+        self.first: RngSnapshot = {}  # just before it was first asked
+        self._places: dict[
+            int, RngSnapshot
+        ] = {}  # of a stateful sampler, by the keys that it had given
+        self._first_place: RngSnapshot = {}
 
     def workers_begin(self) -> None:
-        self.openings = [mark | {"spent": False, "first state": None} for mark in self.latest]
+        self.openings = [
+            snapshot | {"spent": False, "first state": None} for snapshot in self.latest
+        ]
         self.latest = list(self.openings)
 
     def generators(self) -> dict[str, Any]:
         found = {"generator": self._loader_generator} if self._loader_generator else {}
         for depth, sampler in enumerate(self.samplers):
             for name, value in getattr(sampler, "__dict__", {}).items():
-                if type(value) in marks.GENERATORS:
+                if type(value) in rng_state.GENERATORS:
                     found[f"sampler {depth}.{name}"] = value
         return found
 
     def epochs(self) -> list[int | None]:
         """What ``set_epoch`` has set, on each sampler and on the dataset."""
-        epochs = (getattr(holder, "epoch", None) for holder in self._dated)
+        epochs = (getattr(holder, "epoch", None) for holder in self._epoch_holders)
         return [epoch if type(epoch) is int else None for epoch in epochs]
 
     def set_epochs(self, epochs: list[int | None]) -> None:
-        for holder, now, epoch in zip(self._dated, self.epochs(), epochs, strict=False):
+        for holder, now, epoch in zip(self._epoch_holders, self.epochs(), epochs, strict=False):
             if epoch is None or now in (None, epoch):
                 continue
             if hasattr(holder, "set_epoch"):
@@ -116,35 +121,39 @@ class Ledger:
                 with contextlib.suppress(AttributeError):  # a property, of something further in
                     holder.epoch = epoch
 
-    def own_mark(self) -> Mark:
-        return {name: marks.state_of(rng) for name, rng in self.generators().items()}
+    def own_snapshot(self) -> RngSnapshot:
+        return {name: rng_state.state_of(rng) for name, rng in self.generators().items()}
 
     def open(self) -> None:
         """A pass is about to open its sampler."""
         self._clear()
         self.under_way = True
-        whole = self.keeper.mark() if self.keeper and self.is_stream else marks.global_mark()
-        self.opening = whole | self.own_mark() | {"epochs": self.epochs()}
+        whole = (
+            self.dataset_state.snapshot()
+            if self.dataset_state and self.is_stream
+            else rng_state.global_snapshot()
+        )
+        self.opening = whole | self.own_snapshot() | {"epochs": self.epochs()}
         self.opening["place"] = self._place()
 
     def note_first(self) -> None:
-        self.first = marks.global_mark() | self.own_mark() | {"epochs": self.epochs()}
+        self.first = rng_state.global_snapshot() | self.own_snapshot() | {"epochs": self.epochs()}
 
-    def _place(self, iterator: Any = None) -> Mark:
+    def _place(self, iterator: Any = None) -> RngSnapshot:
         holders = self._stateful | ({"iterator": iterator} if iterator else {})
-        return {name: marks.freeze(holder) for name, holder in holders.items()}
+        return {name: rng_state.pickle_state(holder) for name, holder in holders.items()}
 
-    def load_place(self, place: Mark) -> None:
+    def load_place(self, place: RngSnapshot) -> None:
         for name, sampler in self._stateful.items():
             if place.get(name) is not None:
-                sampler.load_state_dict(marks.fresh(place[name]))
+                sampler.load_state_dict(rng_state.deep_copy(place[name]))
 
     def keys(self, iterator: Iterator[Any], batched: bool) -> Iterator[Any]:
         """The keys of each batch, from the sampler's fresh ``iterator``."""
         outer = self.samplers[0]
-        keys = sampling.unrewound(iterator)
-        keys = sampling.quickened(outer, keys) if batched else keys
-        own = iterator if iterator is not outer and marks.is_stateful(iterator) else None
+        keys = sampling.without_rewind(iterator)
+        keys = sampling.fast_batches(outer, keys) if batched else keys
+        own = iterator if iterator is not outer and rng_state.is_stateful(iterator) else None
         if self.order_seed is not None:
             keys = sampling.begun_with(self.order_seed, keys)
         if own or self._stateful:
@@ -187,18 +196,18 @@ class Ledger:
             self.extra.remove(self.taken)
             self.taken += 1
 
-    def absorb(self, worker: int, moved: Mark) -> None:
-        if born := moved.pop("born", None):  # a generator that has no seed would be another
+    def absorb(self, worker: int, moved: RngSnapshot) -> None:
+        if initial := moved.pop("born", None):  # a generator that has no seed would be another
             self.openings = [
-                (born[0] if number == worker else born[1]) | mark
-                for number, mark in enumerate(self.openings)
+                (initial[0] if number == worker else initial[1]) | snapshot
+                for number, snapshot in enumerate(self.openings)
             ]
         self.latest[worker] = self.latest[worker] | moved
 
-    def bookmark(self, finished: bool = False) -> dict[str, Any]:
+    def position(self, finished: bool = False) -> dict[str, Any]:
         """All of the state but the global generators, which belong to the moment of saving."""
         under_way = self.under_way and not finished
-        where: dict[str, Any] = {"under_way": under_way, "own": self.own_mark()}
+        where: dict[str, Any] = {"under_way": under_way, "own": self.own_snapshot()}
         where["epochs"] = self.epochs()
         where["place"] = self._places.get(self.taken, {}) if under_way else self._place()
         if under_way or (self.persistent and self.seeds):
@@ -236,12 +245,12 @@ class Ledger:
         place = self._places[self.taken]
         if place and None not in place.values() and (keys := self._keys_at(place, batched)):
             return keys
-        self._recall(self.opening)
+        self._restore(self.opening)
         self.load_place(self.opening["place"])
         self._given_before = 0
         keys = self.keys(iter(self.samplers[0]), batched)
         if self.first:
-            self._recall(self.first)
+            self._restore(self.first)
         skipped = 0 if self.is_stream else self.taken
         last = deque(enumerate(itertools.islice(keys, skipped), 1), maxlen=1)
         if (found := last[0][0] if last else 0) < skipped:
@@ -256,35 +265,35 @@ class Ledger:
             return itertools.chain(list(itertools.islice(keys, 1)), keys)
         return keys
 
-    def _keys_at(self, place: Mark, batched: bool) -> Iterator[Any] | None:
+    def _keys_at(self, place: RngSnapshot, batched: bool) -> Iterator[Any] | None:
         """By the sampler's own state. None if that turns out to begin the epoch again."""
-        self._recall(self.opening)
+        self._restore(self.opening)
         self.load_place(place)
         if place.get("spent"):
             return iter(())
         outer = self.samplers[0]
         # One that is its own iterator may rewind when it is opened, so that comes first.
         if type(outer) is BatchSampler and isinstance(outer.sampler, Iterator):
-            inner = sampling.unrewound(iter(outer.sampler))
+            inner = sampling.without_rewind(iter(outer.sampler))
             iterator: Any = iter(BatchSampler(inner, outer.batch_size, outer.drop_last))
         else:
             iterator = iter(outer)
         for name, sampler in self._stateful.items():
             if isinstance(sampler, Iterator):
-                marks.load_if_moved(sampler, place[name])
+                rng_state.load_if_moved(sampler, place[name])
         if "iterator" in place:
-            iterator.load_state_dict(marks.fresh(place["iterator"]))
+            iterator.load_state_dict(rng_state.deep_copy(place["iterator"]))
         self._given_before = self.taken
         keys = self.keys(iterator, batched)
         if not self.first:
             return keys
-        self._recall(self.first)
+        self._restore(self.first)
         head = list(itertools.islice(keys, 1))  # its order is drawn when it is first asked
         now, first = self._places.get(self.taken + 1, {}), self._first_place
-        if self.taken and first and all(marks.same(now.get(k), first[k]) for k in first):
+        if self.taken and first and all(rng_state.same(now.get(k), first[k]) for k in first):
             return None
         return itertools.chain(head, keys)
 
-    def _recall(self, mark: Mark) -> None:
-        marks.set_generators(mark, self.generators())
-        self.set_epochs(mark["epochs"])
+    def _restore(self, snapshot: RngSnapshot) -> None:
+        rng_state.set_generators(snapshot, self.generators())
+        self.set_epochs(snapshot["epochs"])

@@ -18,10 +18,10 @@ from torch.utils.data import DataLoader
 from mploader import config
 from mploader.engine.scheduler import Feed, Task
 from mploader.loader import sampling
-from mploader.loader.epoch_progress import Ledger
+from mploader.loader.epoch_progress import EpochProgress
 from mploader.loader.pinning import Pinner
-from mploader.loader.rng_state import Bookmark, Mark
-from mploader.loader.worker import Job, Rewind
+from mploader.loader.rng_state import ResumePoint, RngSnapshot
+from mploader.loader.worker import Job, NextPass
 from mploader.workers.errors import WorkerDied
 from mploader.workers.executors.base import StallPolicy, log
 from mploader.workers.executors.processes import Depot, ProcessExecutor
@@ -36,11 +36,11 @@ KeysGuess = Callable[[], Iterator[Any]]  # gives the likely keys of the next epo
 
 @dataclass(slots=True, eq=False)
 class BatchTask(Task):
-    """Its work is a batch's keys, or a ``Rewind``."""
+    """Its work is a batch's keys, or a ``NextPass``."""
 
     worker: int = 0
     number: int | None = None  # in the sampler's order, if the batch may leave that
-    moved: Mark | None = None  # came with the result, and counts when that is delivered
+    moved: RngSnapshot | None = None  # came with the result, and counts when that is delivered
     answer: Any = None  # the result, if it was collected before its turn
 
 
@@ -49,16 +49,16 @@ class LoaderFeed(Feed[BatchTask]):
 
     executor: ProcessExecutor
 
-    def __init__(self, loader: DataLoader[Any], ledger: Ledger, depot: Depot) -> None:
+    def __init__(self, loader: DataLoader[Any], progress: EpochProgress, depot: Depot) -> None:
         if not loader.prefetch_factor or loader.prefetch_factor < 0:
             raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
-        self._ledger, self._depot, self._owner = ledger, depot, os.getpid()
+        self._progress, self._depot, self._owner = progress, depot, os.getpid()
         self._size, self._in_order = loader.num_workers, loader.in_order
         self.window = loader.prefetch_factor * self._size
         self._context, self._timeout_s = loader.multiprocessing_context, loader.timeout
-        self._winds_down = not loader.persistent_workers and not ledger.is_stream
+        self._winds_down = not loader.persistent_workers and not progress.is_stream
         # Torch starts every worker before it asks the sampler, which they might notice.
-        self._eager = not sampling.is_self_contained(ledger.samplers[0])
+        self._eager = not sampling.is_self_contained(progress.samplers[0])
         self._restarts = config.current().restart_workers is True
         self._finalizer: weakref.finalize[..., LoaderFeed] | None = None
         self._guessed: Iterator[tuple[int, Any]] | None = None
@@ -73,9 +73,9 @@ class LoaderFeed(Feed[BatchTask]):
     ) -> None:
         """Unless the sampler might be noticed, some are left for ``executor.start_all``."""
         self.job, self._make_pinner = job, make_pinner
-        describe = functools.partial(_describe, job.recipe.is_stream, job.recipe.batched)
+        describe = functools.partial(_describe, job.spec.is_stream, job.spec.batched)
         self.policy = StallPolicy(describe, config.current().stall_warning_s)
-        self._start(self._bookmarks(self._ledger.under_way) if resumes else [])
+        self._start(self._resume_points(self._progress.under_way) if resumes else [])
 
     def stop_workers(self, grace_s: float | None = None) -> None:
         if self._finalizer and self._finalizer.alive:
@@ -84,11 +84,11 @@ class LoaderFeed(Feed[BatchTask]):
 
     def begin_epoch(self, keys: Iterator[Any], guess: KeysGuess | None) -> None:
         """``keys`` gives those of each batch, from the place that the ledger has reached."""
-        ledger, self._keys = self._ledger, keys
+        progress, self._keys = self._progress, keys
         self._guess, self._guessed = guess, None
-        self._asked, self._given = ledger.taken, frozenset(ledger.extra)
+        self._asked, self._given = progress.taken, frozenset(progress.extra)
         workers = itertools.cycle(range(self._size))
-        self._turns = itertools.islice(workers, ledger.turn % self._size, None)
+        self._turns = itertools.islice(workers, progress.turn % self._size, None)
         self._loads = dict.fromkeys(range(self._size), 0)  # of the workers that have more to give
 
     def next_task(self, early: BatchTask | None) -> BatchTask | None:
@@ -115,7 +115,7 @@ class LoaderFeed(Feed[BatchTask]):
             task = early
         else:
             task = BatchTask(keys, worker)
-        if not self._in_order and not self._ledger.is_stream:
+        if not self._in_order and not self._progress.is_stream:
             task.number = self._asked
         self._asked += 1
         loads[worker] += 1
@@ -131,9 +131,9 @@ class LoaderFeed(Feed[BatchTask]):
     def delivered(self, task: BatchTask) -> None:
         """Count a batch, or the error that came in its place."""
         worker = task.worker
-        self._ledger.deliver(worker, task.number)
+        self._progress.deliver(worker, task.number)
         if self._in_order:
-            self._ledger.last_keys = task.work
+            self._progress.last_keys = task.work
         if worker in self._loads:
             self._loads[worker] -= 1
 
@@ -153,7 +153,7 @@ class LoaderFeed(Feed[BatchTask]):
         log.warning("mploader: %s. It was %s. The workers are started again.", str(death), doing)
         self.stop_workers()
         self._guessed = None
-        self._start(self._bookmarks(type(first.work) is not Rewind))
+        self._start(self._resume_points(type(first.work) is not NextPass))
         self.executor.start_all()
 
     def timed_out(self, task: BatchTask) -> Exception:
@@ -164,25 +164,25 @@ class LoaderFeed(Feed[BatchTask]):
             f"{self.policy.activity(task.work, report)}.\n{report.stack}".rstrip()
         )
 
-    def _bookmarks(self, under_way: bool) -> list[Bookmark]:
+    def _resume_points(self, under_way: bool) -> list[ResumePoint]:
         """Where each worker was after the last of its batches that has been delivered."""
-        ledger = self._ledger
+        progress = self._progress
         if not under_way:
-            return [Bookmark({}, mark | {"spent": True}, 0) for mark in ledger.latest]
-        openings, keys = ledger.openings or [{}] * self._size, self.job.recipe.stream_keys
-        places = zip(openings, ledger.latest, ledger.counts, strict=True)
-        return [Bookmark(*place, keys) for place in places]
+            return [ResumePoint({}, snapshot | {"spent": True}, 0) for snapshot in progress.latest]
+        openings, keys = progress.openings or [{}] * self._size, self.job.spec.stream_keys
+        places = zip(openings, progress.latest, progress.counts, strict=True)
+        return [ResumePoint(*place, keys) for place in places]
 
-    def _start(self, bookmarks: list[Bookmark]) -> None:
+    def _start(self, resume_points: list[ResumePoint]) -> None:
         self.executor = ProcessExecutor(
-            dataclasses.replace(self.job, bookmarks=bookmarks),
+            dataclasses.replace(self.job, resume_points=resume_points),
             self._size,
             self._context,
             restart=False,
             policy=self.policy,
             depot=self._depot,
             eager=self._eager,
-            share_positions=self._ledger.is_stream,  # its workers may take turns at one file
+            share_positions=self._progress.is_stream,  # its workers may take turns at one file
         )
         self.executor.grace_s = _GRACE_S
         self.pinner = self._make_pinner() if self._make_pinner else None

@@ -10,9 +10,9 @@ from torch.utils.data import IterableDataset, default_collate
 
 from mploader.loader import gather, tensors
 from mploader.loader.collate import collate
-from mploader.loader.early_collate import Placer
+from mploader.loader.early_collate import EarlyCollator
 from mploader.loader.fuse.datasets import Fused, decoder_of
-from mploader.loader.rng_state import Keeper
+from mploader.loader.rng_state import DatasetState
 from mploader.loader.sampling import Request, unpacked
 from mploader.randomness.seeding import PrivateRandomness
 from mploader.randomness.user_generators import reseeding
@@ -21,7 +21,7 @@ from mploader.workers.transport import slots
 
 
 @dataclass(frozen=True)
-class Recipe:
+class FetchSpec:
     """How a loader makes its batches."""
 
     dataset: Any
@@ -49,12 +49,14 @@ class Recipe:
         """They only say how many samples make a batch."""
         return [None] * (self.batch_size or 0)
 
-    def open(self, pool: slots.Pool, keeper: Keeper, words: Any = None) -> Callable[[Any], Any]:
+    def open(
+        self, pool: slots.Pool, dataset_state: DatasetState, words: Any = None
+    ) -> Callable[[Any], Any]:
         """The function from keys to batch. A worker passes its status ``words``."""
-        fetch = self.fetcher(pool, keeper, words).fetch
+        fetch = self.fetcher(pool, dataset_state, words).fetch
         if not self.seeded:
             return fetch
-        generators = [rng for named in keeper.found for rng in named.values()]
+        generators = [rng for named in dataset_state.found for rng in named.values()]
 
         def fetch_seeded(request: Request) -> Any:
             with PrivateRandomness(request.seed), reseeding(generators) as reseed:
@@ -63,45 +65,47 @@ class Recipe:
 
         return fetch_seeded
 
-    def fetcher(self, pool: slots.Pool, keeper: Keeper, words: Any) -> Any:
+    def fetcher(self, pool: slots.Pool, dataset_state: DatasetState, words: Any) -> Any:
         if self.is_stream:
-            return StreamFetcher(self, pool, keeper, words)
+            return StreamFetcher(self, pool, dataset_state, words)
         return KeyFetcher(self, pool, words)
 
 
 class _Fetcher:
-    def __init__(self, recipe: Recipe, pool: slots.Pool, words: Any) -> None:
-        self._recipe, self._pool = recipe, pool
+    def __init__(self, spec: FetchSpec, pool: slots.Pool, words: Any) -> None:
+        self._spec, self._pool = spec, pool
         self._in_worker = words is not None
         self._words = words if self._in_worker else {}
-        self._fused = Fused.of(recipe.dataset, recipe.decode) if recipe.fuse else None
-        self._is_default = recipe.is_default
+        self._fused = Fused.of(spec.dataset, spec.decode) if spec.fuse else None
+        self._is_default = spec.is_default
         self._finish = tensors.Outgoing if self._in_worker else tensors.from_array
 
-    def _collate(self, samples: Any, placer: Placer | None = None) -> Any:
+    def _collate(self, samples: Any, collator: EarlyCollator | None = None) -> Any:
         self._words[ITEM] = NO_ITEM
         if self._is_default:
-            return collate(samples, self._pool, placer, self._finish)
-        return self._recipe.collate_fn(samples)
+            return collate(samples, self._pool, collator, self._finish)
+        return self._spec.collate_fn(samples)
 
 
 class KeyFetcher(_Fetcher):
-    def __init__(self, recipe: Recipe, pool: slots.Pool, words: Any) -> None:
-        super().__init__(recipe, pool, words)
-        self._gathers = self._is_default and gather.can_gather(recipe.dataset)
-        self._placing = self._is_default  # until a batch shows that there is nothing to place
+    def __init__(self, spec: FetchSpec, pool: slots.Pool, words: Any) -> None:
+        super().__init__(spec, pool, words)
+        self._gathers = self._is_default and gather.can_gather(spec.dataset)
+        self._collates_early = (
+            self._is_default
+        )  # until a batch shows that there is nothing to place
 
     def fetch(self, keys: Any) -> Any:
-        dataset, words = self._recipe.dataset, self._words
+        dataset, words = self._spec.dataset, self._words
         if self._fused:
             finish = self._finish if self._is_default else None
-            if self._recipe.batched:
+            if self._spec.batched:
                 batch = self._fused.fetch(keys, self._collate, finish)
             else:
                 batch = self._fused.fetch([keys], lambda samples: self._collate(samples[0]))
             if batch is not None:
                 return batch
-        if not self._recipe.batched:
+        if not self._spec.batched:
             words[ITEM] = 0
             return self._collate(dataset[keys])
         if self._gathers and gather.can_gather(dataset):
@@ -118,59 +122,63 @@ class KeyFetcher(_Fetcher):
 
     def _one_by_one(self, dataset: Any, keys: Any) -> Any:
         samples: list[Any] = []
-        placer, words = None, self._words
+        collator, words = None, self._words
         unread = iter(keys)
-        if self._placing and type(keys) is list:
-            placer = Placer(len(keys), self._pool)
-            self._read_placing(dataset, unread, samples, placer)
+        if self._collates_early and type(keys) is list:
+            collator = EarlyCollator(len(keys), self._pool)
+            self._read_collating(dataset, unread, samples, collator)
         if self._in_worker:
             samples += [dataset[key] for words[ITEM], key in enumerate(unread, len(samples))]
         else:
             samples += [dataset[key] for key in unread]
-        return self._collate(samples, placer)
+        return self._collate(samples, collator)
 
-    def _read_placing(self, dataset: Any, keys: Any, samples: list[Any], placer: Placer) -> None:
+    def _read_collating(
+        self, dataset: Any, keys: Any, samples: list[Any], collator: EarlyCollator
+    ) -> None:
         """Read all of ``keys``, or only the first if it has nothing large to place."""
         for self._words[ITEM], key in enumerate(keys):
             samples.append(dataset[key])
-            placer.place(samples, -1)
-            if not placer.columns:
-                self._placing = False
+            collator.place(samples, -1)
+            if not collator.columns:
+                self._collates_early = False
                 break
 
 
 class StreamFetcher(_Fetcher):
     """Raises ``StopIteration`` at the end of the stream."""
 
-    def __init__(self, recipe: Recipe, pool: slots.Pool, keeper: Keeper, words: Any) -> None:
-        super().__init__(recipe, pool, words)
-        self._stream: Iterator[Any] = iter(recipe.dataset)
-        self._keeper, self._is_first = keeper, True
-        keeper.opened(self._stream)
+    def __init__(
+        self, spec: FetchSpec, pool: slots.Pool, dataset_state: DatasetState, words: Any
+    ) -> None:
+        super().__init__(spec, pool, words)
+        self._stream: Iterator[Any] = iter(spec.dataset)
+        self._dataset_state, self._is_first = dataset_state, True
+        dataset_state.opened(self._stream)
 
     def fetch(self, keys: Any) -> Any:
-        if self._keeper.spent:
+        if self._dataset_state.spent:
             raise StopIteration
         if self._is_first:
             self._is_first = False
             batch = self._read(keys)
-            self._keeper.note_first_batch()
+            self._dataset_state.note_first_batch()
             return batch
         return self._read(keys)
 
     def _read(self, keys: Any) -> Any:
         stream = self._stream
-        if not self._recipe.batched:
+        if not self._spec.batched:
             return self._collate(next(stream))
         samples: list[Any] = []
-        placer = Placer(len(keys), self._pool) if self._is_default else None
+        collator = EarlyCollator(len(keys), self._pool) if self._is_default else None
         try:
             for _ in keys:
                 samples.append(next(stream))
-                if placer and (placer.columns or len(samples) == 1):
-                    placer.place(samples, -1)
+                if collator and (collator.columns or len(samples) == 1):
+                    collator.place(samples, -1)
         except StopIteration:
-            self._keeper.spent = True
-            if not samples or self._recipe.drop_last:
+            self._dataset_state.spent = True
+            if not samples or self._spec.drop_last:
                 raise
-        return self._collate(samples, placer)
+        return self._collate(samples, collator)

@@ -8,8 +8,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from mploader.loader import torch_private
-from mploader.loader.epoch_progress import Ledger
-from mploader.loader.iterators import Memory
+from mploader.loader.epoch_progress import EpochProgress
+from mploader.loader.iterators import LoaderState
 
 _PROCESSES = ("Process", "ForkProcess", "SpawnProcess", "ForkServerProcess")
 
@@ -31,12 +31,12 @@ class ForeignIterator(torch_private.TorchIterator):
         super().__init__(loader)
 
     def _begin(self, loader: DataLoader[Any]) -> None:
-        self._memory = Memory.of(loader)
-        self._memory.move_on(ledger := Ledger(loader))
-        self._pass, self._given = self._memory.passes.begin(loader, ledger), 0
-        self._memory.lost_count = True
+        self._loader_state = LoaderState.of(loader)
+        self._loader_state.switch_to(progress := EpochProgress(loader))
+        self._pass, self._given = self._loader_state.passes.begin(loader, progress), 0
+        self._loader_state.lost_count = True
 
-    def again(self, loader: DataLoader[Any]) -> None:
+    def _before_next_epoch(self, loader: DataLoader[Any]) -> None:
         self._begin(loader)
 
     def __next__(self) -> Any:
@@ -44,7 +44,7 @@ class ForeignIterator(torch_private.TorchIterator):
             batch = super().__next__()
         except StopIteration:
             self._pass.count()
-            self._memory.lost_count = False
+            self._loader_state.lost_count = False
             raise
         self._given += 1
         if self._pass.is_open:

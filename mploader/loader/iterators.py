@@ -17,54 +17,54 @@ from torch.utils.data import DataLoader
 
 from mploader import tracing
 from mploader.loader import cloned_generators, rng_state, torch_private
-from mploader.loader.dataset_epochs import Snapshot
-from mploader.loader.epoch_progress import Ledger
-from mploader.loader.fetch import Recipe
+from mploader.loader.dataset_epochs import EpochAttributes
+from mploader.loader.epoch_progress import EpochProgress
+from mploader.loader.fetch import FetchSpec
 from mploader.loader.fuse import datasets
-from mploader.loader.passes import Passes
-from mploader.loader.resume import Loaded
-from mploader.loader.rng_state import Bookmark, Mark
+from mploader.loader.passes import PassCounter
+from mploader.loader.resume import LoadedState
+from mploader.loader.rng_state import ResumePoint, RngSnapshot
 from mploader.workers.executors.processes import Depot
 from mploader.workers.transport import slots
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 
 
-class Reserve:
+class SlotReserve:
     """The slots that wait between epochs. All loaders share one, which goes with the last."""
 
-    _shared: weakref.ref[Reserve] | None = None
+    _shared: weakref.ref[SlotReserve] | None = None
 
     def __init__(self) -> None:
         self.pool, self.depot = slots.Pool(), Depot()
 
     @classmethod
-    def shared(cls) -> Reserve:
+    def shared(cls) -> SlotReserve:
         reserve = (cls._shared and cls._shared()) or cls()
         cls._shared = weakref.ref(reserve)
         return reserve
 
 
-class Memory:
+class LoaderState:
     """What a loader keeps from one epoch to the next."""
 
     def __init__(self) -> None:
-        self.reserve, self.passes = Reserve.shared(), Passes()
+        self.reserve, self.passes = SlotReserve.shared(), PassCounter()
         self.drawn: cloned_generators.Drawn | None = None
-        self.dataset_was: Snapshot | None = None  # as the persistent workers have it
+        self.dataset_was: EpochAttributes | None = None  # as the persistent workers have it
         self.sets_epoch = False  # the loader's ``set_epoch`` has been called
         self.lost_count = False  # torch's workers are in the middle of a pass
         self._warned = False
-        self.ledger: Ledger | None = None
-        self.loaded: Loaded | None = None  # until a pass has been asked for a batch
+        self.progress: EpochProgress | None = None
+        self.loaded: LoadedState | None = None  # until a pass has been asked for a batch
         self.behind: dict[str, Any] | None = None  # the bookmark, while a batch is read ahead
         self.uploader: Any = None  # kept, since it learns whether pages may be locked
 
     def __reduce__(self) -> Any:
-        return Memory, ()
+        return LoaderState, ()
 
-    def move_on(self, ledger: Ledger | None, loaded: Loaded | None = None) -> None:
-        self.ledger, self.loaded, self.behind = ledger, loaded, None
+    def switch_to(self, progress: EpochProgress | None, loaded: LoadedState | None = None) -> None:
+        self.progress, self.loaded, self.behind = progress, loaded, None
 
     def drawn_from(self, dataset: Any) -> cloned_generators.Drawn:
         if self.drawn is None:
@@ -82,7 +82,7 @@ class Memory:
         warnings.warn(message, stacklevel=level)
 
     @classmethod
-    def of(cls, loader: DataLoader[Any]) -> Memory:
+    def of(cls, loader: DataLoader[Any]) -> LoaderState:
         """It is added on first use, because after ``install`` the loader may be torch's own."""
         return vars(loader).get("_mploader") or vars(loader).setdefault("_mploader", cls())
 
@@ -97,32 +97,35 @@ class LoaderIterator(torch_private.BaseIterator):
         # A persistent iterator is made anew in place, maybe while another thread waits its turn.
         self._turn: threading.RLock = vars(self).get("_turn") or threading.RLock()
         self._failure: str | None = None
-        self._memory = memory = Memory.of(loader)
+        self._loader_state = loader_state = LoaderState.of(loader)
         self._waits = tracing.Waits()
-        self._ledger, loaded = Ledger(loader), memory.loaded
-        memory.move_on(self._ledger, loaded)
+        self._progress, loaded = EpochProgress(loader), loader_state.loaded
+        loader_state.switch_to(self._progress, loaded)
         self._loaded = loaded  # until the first batch
         self._loader = loader if loaded else None
         self._resumes = bool(loaded and (loaded.under_way or loaded.keeps_seeds))
-        self._postponed: Mark = {}  # the global generators, as the first batch is to leave them
-        self._pass = memory.passes.begin(loader, self._ledger, bool(loaded and loaded.under_way))
-        self._epochs = self._ledger.epochs() if loaded else []
+        # The global generators, as the first batch is to leave them.
+        self._postponed: RngSnapshot = {}
+        self._pass = loader_state.passes.begin(
+            loader, self._progress, bool(loaded and loaded.under_way)
+        )
+        self._epochs = self._progress.epochs() if loaded else []
         if loaded:
-            self._leaves = loaded.globals_to_leave
+            self._saved_globals = loaded.globals_to_restore
             if not self._resumes:
-                self._settle(loaded)
-        if not loader.num_workers and not self._ledger.is_stream:
-            self._ledger.open()
+                self._restore_process(loaded)
+        if not loader.num_workers and not self._progress.is_stream:
+            self._progress.open()
         super().__init__(loader)
         if loaded and self._resumes:
             if loaded.keeps_seeds:
-                self.set_seeds(*loaded.where["seeds"])
-            self._ledger.adopt(loaded.where)
-        self._ledger.seeds = [self.base_seed, self.shared_seed]
+                self._set_seeds(*loaded.where["seeds"])
+            self._progress.adopt(loaded.where)
+        self._progress.seeds = [self.base_seed, self.shared_seed]
         fuses = getattr(loader, "fuse", False) is True
         if fuses and (remark := datasets.prepare(self.dataset, loader.num_workers > 0)):
-            memory.warn_once(remark)
-        recipe = Recipe(
+            loader_state.warn_once(remark)
+        spec = FetchSpec(
             self.dataset,
             loader.collate_fn,
             self.batched,
@@ -130,33 +133,33 @@ class LoaderIterator(torch_private.BaseIterator):
             fuses,
             loader.batch_size,
         )
-        self._recipe, self.delivered = self._adapted(recipe), 0
+        self._spec, self.delivered = self._adapted(spec), 0
 
-    def _adapted(self, recipe: Recipe) -> Recipe:
+    def _adapted(self, spec: FetchSpec) -> FetchSpec:
         """A subclass that passes over bad samples makes its batches another way."""
-        return recipe
+        return spec
 
     def _begin_epoch(self) -> Iterator[Any]:
         """The keys of each batch."""
         self.delivered = 0
         if not self._resumes:
-            return self._ledger.keys(self.sampler_iterator, self.batched)
-        self._resumes, self.delivered = False, self._ledger.taken
-        keys = self._ledger.remaining_keys(self.batched)
-        self._pass = self._memory.passes.resumed(self.dataset)
+            return self._progress.keys(self._sampler_iterator, self.batched)
+        self._resumes, self.delivered = False, self._progress.taken
+        keys = self._progress.remaining_keys(self.batched)
+        self._pass = self._loader_state.passes.resumed(self.dataset)
         return keys
 
-    def _settle(self, loaded: Loaded) -> None:
+    def _restore_process(self, loaded: LoadedState) -> None:
         """Leave this process as it was when the state was saved."""
-        ledger = self._ledger
+        progress = self._progress
         if not loaded.under_way:
-            ledger.set_epochs(self._epochs)
-            ledger.load_place(loaded.where["place"] if loaded.same_rank else {})
-            if ledger.keeper:
-                ledger.keeper.restore(loaded.dataset_mark)
-        rng_state.set_generators(self._leaves | loaded.where["own"], ledger.generators())
+            progress.set_epochs(self._epochs)
+            progress.load_place(loaded.where["place"] if loaded.same_rank else {})
+            if progress.dataset_state:
+                progress.dataset_state.restore(loaded.dataset_snapshot)
+        rng_state.set_generators(self._saved_globals | loaded.where["own"], progress.generators())
 
-    def _discard(self, loaded: Loaded) -> None:
+    def _discard(self, loaded: LoadedState) -> None:
         for _ in range(loaded.to_discard):
             try:
                 self._next_batch()
@@ -164,11 +167,11 @@ class LoaderIterator(torch_private.BaseIterator):
                 break  # another rank's stream was longer
         self.delivered += loaded.to_discard
 
-    def _first_after_loading(self, loaded: Loaded, loader: Any) -> Any:
-        if self.is_latest:
-            if not loaded.under_way and self._ledger.epochs() != self._epochs_at_start:
-                self.rewind(loader)  # on resuming, Lightning calls set_epoch after iter
-            self._memory.loaded = None
+    def _first_after_loading(self, loaded: LoadedState, loader: Any) -> Any:
+        if self._is_latest:
+            if not loaded.under_way and self._progress.epochs() != self._epochs_at_start:
+                self._rewind(loader)  # on resuming, Lightning calls set_epoch after iter
+            self._loader_state.loaded = None
         self._loaded = self._loader = None
         try:
             try:
@@ -177,27 +180,27 @@ class LoaderIterator(torch_private.BaseIterator):
                 rng_state.set_generators(self._postponed)
         except StopIteration:  # it was saved after the last batch, so the next epoch is due
             pairs = zip(self._epochs, loaded.epochs, strict=False)
-            self._ledger.set_epochs([ours if ours != saved else None for ours, saved in pairs])
-            if not self.is_latest:
+            self._progress.set_epochs([ours if ours != saved else None for ours, saved in pairs])
+            if not self._is_latest:
                 raise
-            self._memory.passes.nothing_was_left()
-        self.rewind(loader)
+            self._loader_state.passes.nothing_was_left()
+        self._rewind(loader)
         return self._next_batch()
 
     @property
-    def is_latest(self) -> bool:
+    def _is_latest(self) -> bool:
         """Whether the loader's state is about this pass."""
-        return self._memory.ledger is self._ledger
+        return self._loader_state.progress is self._progress
 
-    def bookmark(self) -> dict[str, Any]:
+    def _position(self) -> dict[str, Any]:
         """Return its place in the epoch, for the loader's ``state_dict``."""
-        return self._ledger.bookmark()
+        return self._progress.position()
 
     def _ready(self) -> None:
-        self._epochs_at_start = self._ledger.epochs() if self._loaded else []
+        self._epochs_at_start = self._progress.epochs() if self._loaded else []
 
     def _end_epoch(self) -> None:
-        self._ledger.under_way = False
+        self._progress.under_way = False
         self._pass.count()
 
     def _next_batch(self) -> Any:
@@ -235,8 +238,8 @@ class LoaderIterator(torch_private.BaseIterator):
                 self._waits.note(asked, time.perf_counter(), starts)
                 self.delivered += 1
                 if self._pass.is_open:
-                    self._pass.note(self._ledger.taken)
-            if (length := self.stated_length) is not None and self.delivered > length:
+                    self._pass.note(self._progress.taken)
+            if (length := self._stated_length) is not None and self.delivered > length:
                 warnings.warn(
                     f"Length of IterableDataset {self.dataset} was reported to be {length}, but "
                     "it has given more. With workers, each must yield only its part of the stream.",
@@ -268,47 +271,47 @@ class InlineIterator(LoaderIterator):
             raise AssertionError("a timeout needs num_workers > 0")
         if torch_private.is_datapipe(self.dataset):
             torch_private.shard_datapipe(self.dataset, *self.rank_of_world)
-        pool = self._memory.reserve.pool
+        pool = self._loader_state.reserve.pool
         weakref.finalize(self, pool.rest).atexit = False
-        ledger, keeper, loaded = self._ledger, self._ledger.keeper, self._loaded
-        assert keeper
-        self._open = functools.partial(self._recipe.open, pool, keeper)
+        progress, dataset_state, loaded = self._progress, self._progress.dataset_state, self._loaded
+        assert dataset_state
+        self._open = functools.partial(self._spec.open, pool, dataset_state)
         if loaded and self._resumes:
-            self._resume(loaded, keeper)
+            self._resume(loaded, dataset_state)
         else:
-            if ledger.is_stream:
-                ledger.open()
+            if progress.is_stream:
+                progress.open()
             self._fetch = self._open()
             self._keys = self._begin_epoch()
         self._ready()
 
-    def _resume(self, loaded: Loaded, keeper: rng_state.Keeper) -> None:
-        ledger, mark = self._ledger, loaded.dataset_mark
+    def _resume(self, loaded: LoadedState, dataset_state: rng_state.DatasetState) -> None:
+        progress, snapshot = self._progress, loaded.dataset_snapshot
         self._keys = self._begin_epoch()
-        if ledger.extra:
+        if progress.extra:
             raise ValueError("the state is of batches that came out of order: it needs workers")
-        if ledger.is_stream:
-            at = Bookmark(ledger.opening, mark, ledger.taken, self._recipe.stream_keys)
-            self._fetch = keeper.reopen(at, self._open, ledger.first)
-            rng_state.set_generators(mark, keeper.generators)
+        if progress.is_stream:
+            at = ResumePoint(progress.opening, snapshot, progress.taken, self._spec.stream_keys)
+            self._fetch = dataset_state.reopen(at, self._open, progress.first)
+            rng_state.set_generators(snapshot, dataset_state.generators)
         else:
-            keeper.restore(mark)
+            dataset_state.restore(snapshot)
             self._fetch = self._open()
         self._discard(loaded)
         # A framework that reads ahead had made the next batch before the last training step.
-        if loaded.lowered:
-            self._postponed, self._leaves = self._leaves, {}
+        if loaded.was_read_ahead:
+            self._postponed, self._saved_globals = self._saved_globals, {}
         elif loaded.by_accelerate and loaded.same_rank:
-            self._postponed, self._leaves = self._leaves, loaded.now
-        self._settle(loaded)
+            self._postponed, self._saved_globals = self._saved_globals, loaded.now
+        self._restore_process(loaded)
 
-    def rewind(self, loader: DataLoader[Any]) -> None:
+    def _rewind(self, loader: DataLoader[Any]) -> None:
         InlineIterator.__init__(self, loader)
 
     def _next_batch(self) -> Any:
-        ledger = self._ledger
-        if not ledger.first:
-            ledger.note_first()
+        progress = self._progress
+        if not progress.first:
+            progress.note_first()
         try:
             keys = next(self._keys)
         except StopIteration:
@@ -317,10 +320,10 @@ class InlineIterator(LoaderIterator):
         try:
             batch = self._fetch(keys)
         except Exception as error:
-            if ledger.is_stream and isinstance(error, StopIteration):
+            if progress.is_stream and isinstance(error, StopIteration):
                 self._end_epoch()
             else:
-                ledger.taken, ledger.last_keys = ledger.taken + 1, keys
+                progress.taken, progress.last_keys = progress.taken + 1, keys
             raise
-        ledger.taken, ledger.last_keys = ledger.taken + 1, keys
+        progress.taken, progress.last_keys = progress.taken + 1, keys
         return torch_private.pinned(batch, self.pin_device) if self.pins else batch

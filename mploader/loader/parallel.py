@@ -20,13 +20,13 @@ from mploader.loader import (
     tensors,
     torch_private,
 )
-from mploader.loader.dataset_epochs import Setting, Snapshot
+from mploader.loader.dataset_epochs import EpochAttributes, Setting
 from mploader.loader.epoch_progress import option, repairs
 from mploader.loader.feed import GRACE_AFTER_ERROR_S, BatchTask, KeysGuess, LoaderFeed
 from mploader.loader.iterators import LoaderIterator
 from mploader.loader.pinning import Pinner
-from mploader.loader.rng_state import Found, Mark
-from mploader.loader.worker import Job, Marked, Raised, Rewind, StreamEnded
+from mploader.loader.rng_state import FoundGenerators, RngSnapshot
+from mploader.loader.worker import Job, NextPass, Raised, ResultWithChanges, StreamEnded
 from mploader.workers import system
 from mploader.workers.status import Report
 
@@ -37,9 +37,9 @@ class WorkerIterator(LoaderIterator):
     def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__(loader)
         self._size, self._persistent = loader.num_workers, loader.persistent_workers
-        self._feed = feed = LoaderFeed(loader, self._ledger, self._memory.reserve.depot)
+        self._feed = feed = LoaderFeed(loader, self._progress, self._loader_state.reserve.depot)
         self._scheduler = Scheduler[BatchTask](loader.in_order, loader.timeout or None)
-        self._check: repeated_streams.Check | None = None
+        self._check: repeated_streams.RepeatCheck | None = None
         loaded = self._loaded if self._resumes else None
         try:
             job = self._job(loader)
@@ -54,7 +54,7 @@ class WorkerIterator(LoaderIterator):
             feed.executor.start_all()
             if loaded:
                 self._discard(loaded)
-                self._settle(loaded)
+                self._restore_process(loaded)
                 if not loaded.under_way:  # the persistent workers are as the last epoch left them
                     self._resumes = False
                     self._begin_again(loader, settings or [])
@@ -69,12 +69,12 @@ class WorkerIterator(LoaderIterator):
         if method == "forkserver":
             forkserver.preload()
         if method != "fork":
-            tensors.prepare_shipping()
+            tensors.register_job_reducers()
         rng_state.prepare()
-        self._drawn = self._memory.drawn_from(self.dataset)
-        reseeds = self._ledger.reseeds and not self._recipe.seeded  # which seeds every generator
+        self._drawn = self._loader_state.drawn_from(self.dataset)
+        reseeds = self._progress.reseeds and not self._spec.seeded  # which seeds every generator
         return Job(
-            self._recipe,
+            self._spec,
             self._size,
             self.base_seed,
             self.shared_seed,
@@ -84,40 +84,40 @@ class WorkerIterator(LoaderIterator):
             self._pass.number,
             ranks.place().rank,
             dict(self._drawn) if reseeds else None,
-            self._recipe.is_stream and self._size > 1 and repairs(loader),
-            Found.search(self.dataset, loader.collate_fn) if method == "fork" else None,
+            self._spec.is_stream and self._size > 1 and repairs(loader),
+            FoundGenerators.search(self.dataset, loader.collate_fn) if method == "fork" else None,
         )
 
     def _dataset_changes(self, loader: DataLoader[Any]) -> list[Setting] | None:
         """What persistent workers' copies lack, or None if only new workers can have it."""
         if not self._persistent or option(loader, "prefetch_epochs"):  # which sees every change
             return []
-        was, now = self._memory.dataset_was, Snapshot(self.dataset)
-        if was is not None and not (repairs(loader) or self._memory.sets_epoch):
+        was, now = self._loader_state.dataset_was, EpochAttributes(self.dataset)
+        if was is not None and not (repairs(loader) or self._loader_state.sets_epoch):
             return []
-        self._memory.dataset_was = now
+        self._loader_state.dataset_was = now
         return now.changes_since(was) if was else []
 
-    def rewind(self, loader: DataLoader[Any]) -> None:
+    def _rewind(self, loader: DataLoader[Any]) -> None:
         if self._feed.inherited:  # another thread may have been at it when we were forked
             self._turn = threading.RLock()
         with self._turn:
             try:
-                unfit = self._memory.loaded or self._failure or self._feed.executor.closed
+                unfit = self._loader_state.loaded or self._failure or self._feed.executor.closed
                 if unfit or (settings := self._dataset_changes(loader)) is None:
                     self.close()  # only new workers can take a loaded state
                     WorkerIterator.__init__(self, loader)
                 else:
-                    self._memory.move_on(self._ledger)
-                    self._pass = self._memory.passes.begin(loader, self._ledger)
+                    self._loader_state.switch_to(self._progress)
+                    self._pass = self._loader_state.passes.begin(loader, self._progress)
                     self._begin_again(loader, settings)
             except BaseException as error:
                 self._stop_for(error)
                 raise
 
     def _open_sampler(self, loader: DataLoader[Any]) -> None:
-        self._ledger.open()
-        self.restart_sampler(loader)
+        self._progress.open()
+        self._restart_sampler(loader)
         self._feed.job = dataclasses.replace(  # for workers that replace dead ones
             self._feed.job, shared_seed=self.shared_seed, pass_number=self._pass.number
         )
@@ -125,9 +125,9 @@ class WorkerIterator(LoaderIterator):
     def _begin_again(self, loader: DataLoader[Any], settings: list[Setting]) -> None:
         self._drain()
         self._open_sampler(loader)
-        self._ledger.seeds = [self.base_seed, self.shared_seed]
-        if settings or not self._recipe.seeded:  # whose tasks name their pass
-            rewind = Rewind(self.shared_seed, self._pass.number, settings)
+        self._progress.seeds = [self.base_seed, self.shared_seed]
+        if settings or not self._spec.seeded:  # whose tasks name their pass
+            rewind = NextPass(self.shared_seed, self._pass.number, settings)
             for worker in range(self._size):
                 self._scheduler.submit(BatchTask(rewind, worker))
             self._drain()
@@ -138,7 +138,7 @@ class WorkerIterator(LoaderIterator):
         for task in self._scheduler.drain():
             if not task.collected:
                 with contextlib.suppress(Exception):
-                    self._unmarked(task)
+                    self._split_result(task)
             if task.moved:
                 self._absorb(task.worker, task.moved)
 
@@ -148,18 +148,18 @@ class WorkerIterator(LoaderIterator):
             self._scheduler.clear()
 
     def _fill(self) -> None:
-        ledger, fresh = self._ledger, not self._resumes
+        progress, fresh = self._progress, not self._resumes
         keys = self._begin_epoch()
         if fresh:
-            ledger.workers_begin()
-            ledger.note_first()
+            progress.workers_begin()
+            progress.note_first()
         if self._feed.job.checks_stream:
-            size = self._recipe.batch_size or 1
-            self._check = repeated_streams.Check(
+            size = self._spec.batch_size or 1
+            self._check = repeated_streams.RepeatCheck(
                 self.dataset,
                 size,
-                ledger.counts,
-                lambda worker: ledger.latest[worker].get("traits"),
+                progress.counts,
+                lambda worker: progress.latest[worker].get("traits"),
             )
         self._feed.begin_epoch(keys, self._guess())
         for _ in range(self._feed.window):
@@ -204,7 +204,7 @@ class WorkerIterator(LoaderIterator):
             self.close()
         raise StopIteration
 
-    def _compare(self, check: repeated_streams.Check, worker: int, answer: Any) -> None:
+    def _compare(self, check: repeated_streams.RepeatCheck, worker: int, answer: Any) -> None:
         try:
             if check.is_settled:
                 self._check = None
@@ -216,25 +216,25 @@ class WorkerIterator(LoaderIterator):
             self._stop_for(error)
             raise
 
-    def _absorb(self, worker: int, moved: Mark) -> None:
+    def _absorb(self, worker: int, moved: RngSnapshot) -> None:
         if "drawn" in moved:
             note = functools.partial(cloned_generators.note, self._drawn, moved.pop("drawn"))
             # A stream's order may follow from it, and a look on one rank must not change that.
-            if self._recipe.is_stream:
+            if self._spec.is_stream:
                 self._pass.once_counted(note)
             else:
                 note()
-        self._ledger.absorb(worker, moved)
+        self._progress.absorb(worker, moved)
 
-    def _unmarked(self, task: BatchTask) -> Any:
+    def _split_result(self, task: BatchTask) -> Any:
         task.moved = None  # it may have come from workers that have since been replaced
         answer = self._scheduler.result(task)
-        if type(answer) is Marked:
+        if type(answer) is ResultWithChanges:
             answer, task.moved = answer
         return answer
 
     def _take(self, task: BatchTask) -> Any:
-        answer, pinner = self._unmarked(task), self._feed.pinner
+        answer, pinner = self._split_result(task), self._feed.pinner
         if pinner and type(answer) not in (StreamEnded, Raised):
             return pinner.submit(answer)
         return answer

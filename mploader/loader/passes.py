@@ -17,10 +17,10 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampl
 
 from mploader import ranks
 from mploader.loader import components, torch_private
-from mploader.loader.epoch_progress import Ledger, option, repairs
+from mploader.loader.epoch_progress import EpochProgress, option, repairs
 
 
-class _Use:
+class _SamplerEpoch:
     """A sampler's present epoch. It ends when anything assigns that, even to the same number."""
 
     def __init__(self, sampler: Any, moved: bool = False) -> None:
@@ -31,7 +31,7 @@ class _Use:
         _uses[key] = self
 
     @staticmethod
-    def of(sampler: Any) -> _Use | None:
+    def of(sampler: Any) -> _SamplerEpoch | None:
         use = _uses.get(id(sampler))
         return use if use and use._counters == _counters(sampler) else None
 
@@ -43,7 +43,9 @@ class _Use:
             self.spent_on.append(dataset)
 
 
-_uses: dict[int, _Use] = {}  # by the sampler's id, so that they outlive a loader that is rebuilt
+_uses: dict[
+    int, _SamplerEpoch
+] = {}  # by the sampler's id, so that they outlive a loader that is rebuilt
 _compared: Counter[str] = Counter()
 
 
@@ -52,7 +54,7 @@ def _counters(sampler: Any) -> dict[str, int]:
     return {name: value for name, value in vars(sampler).items() if type(value) is int}
 
 
-class _Epoch:
+class _EpochDescriptor:
     """Sees each assignment to ``DistributedSampler.epoch``. Reading goes to the instance."""
 
     def __set__(self, sampler: Any, epoch: int) -> None:
@@ -60,18 +62,18 @@ class _Epoch:
         _uses.pop(id(sampler), None)
 
 
-def _distributed_samplers(ledger: Ledger) -> list[Any]:
+def _distributed_samplers(progress: EpochProgress) -> list[Any]:
     def wanted(value: Any) -> bool:
         is_dataset = isinstance(value, Dataset) or hasattr(type(value), "__getitem__")
         return not is_dataset and hasattr(type(value), "__iter__") and components.is_part(value)
 
-    found = (part for _, part in components.parts_of(ledger.samplers[0], wanted))
+    found = (part for _, part in components.parts_of(progress.samplers[0], wanted))
     return [part for part in found if isinstance(part, DistributedSampler)]
 
 
 def _shuffling(samplers: list[Any]) -> list[Any]:
-    dated = (each for each in samplers if type(vars(each).get("epoch")) is int)
-    return [each for each in dated if getattr(each, "shuffle", True)]
+    has_epoch = (each for each in samplers if type(vars(each).get("epoch")) is int)
+    return [each for each in has_epoch if getattr(each, "shuffle", True)]
 
 
 class Pass:
@@ -81,7 +83,9 @@ class Pass:
         self.number, self.is_open = number, True
         self.enough = sys.maxsize  # batches that make it an epoch
         self._dataset, self._samplers = dataset, samplers or []
-        self.uses = [_Use.of(sampler) or _Use(sampler) for sampler in self._samplers]
+        self.uses = [
+            _SamplerEpoch.of(sampler) or _SamplerEpoch(sampler) for sampler in self._samplers
+        ]
         self._due: list[Callable[[], None]] = []
         self._collectives: int | None = None  # when its first batch was given
 
@@ -111,7 +115,7 @@ class Pass:
             key = f"mploader/{self._collectives}/{getattr(sampler, 'total_size', '')}"
             _compared[key] += 1
             ours = f"{sampler.epoch} {use.moved:d} {ranks.place().rank}"
-            first = torch_private.first_to_say(f"{key}/{_compared[key]}", ours)
+            first = torch_private.first_rank_value(f"{key}/{_compared[key]}", ours)
             epoch, moved, rank = map(int, first.split())
             if epoch != sampler.epoch and (moved or use.moved):
                 raise RuntimeError(
@@ -121,7 +125,7 @@ class Pass:
                 )
 
 
-class Passes:
+class PassCounter:
     """All of one loader's passes."""
 
     def __init__(self) -> None:
@@ -132,27 +136,29 @@ class Passes:
         self._set_since_loading: list[Any] = []
         self._told_since_loading: int | None = None
 
-    def begin(self, loader: DataLoader[Any], ledger: Ledger, resuming: bool = False) -> Pass:
+    def begin(
+        self, loader: DataLoader[Any], progress: EpochProgress, resuming: bool = False
+    ) -> Pass:
         """Before the sampler is opened. If ``resuming``, it is the saved pass that goes on."""
-        distributed, dataset = _distributed_samplers(ledger), loader.dataset
+        distributed, dataset = _distributed_samplers(progress), loader.dataset
         self._samplers = samplers = self._watched(loader, distributed)
         told, self.told, number = self.told, None, self.latest.number
         if resuming:
-            self._set_since_loading += [each for each in samplers if not _Use.of(each)]
+            self._set_since_loading += [each for each in samplers if not _SamplerEpoch.of(each)]
             self._told_since_loading = told
         else:
             for sampler in samplers:
-                if (use := _Use.of(sampler)) and use.is_spent_on(dataset):
+                if (use := _SamplerEpoch.of(sampler)) and use.is_spent_on(dataset):
                     sampler.set_epoch(sampler.epoch + 1)
-                    _Use(sampler, moved=True)
-            was, self._epochs = self._epochs, ledger.epochs()
+                    _SamplerEpoch(sampler, moved=True)
+            was, self._epochs = self._epochs, progress.epochs()
             pairs = zip(self._epochs, was + [0] * len(self._epochs), strict=False)
             changed = [now for now, before in pairs if now is not None and now != (before or 0)]
             numbers = [told, *(each.epoch for each in samplers), *changed]
             number = next((n for n in numbers if n is not None), number + (not self.latest.is_open))
         counted = resuming and not self.latest.is_open
         self.latest = Pass(number, dataset, [] if resuming else samplers)
-        self.latest.enough = _enough(loader, ledger, distributed, bool(samplers))
+        self.latest.enough = _batches_for_epoch(loader, progress, distributed, bool(samplers))
         if counted:
             self.latest.count()
         return self.latest
@@ -175,11 +181,11 @@ class Passes:
     def _watched(loader: DataLoader[Any], distributed: list[Any]) -> list[Any]:
         samplers = _shuffling(distributed) if repairs(loader) else []
         if samplers and "epoch" not in vars(DistributedSampler):
-            DistributedSampler.epoch = _Epoch()  # type: ignore[assignment]
+            DistributedSampler.epoch = _EpochDescriptor()  # type: ignore[assignment]
         return samplers
 
     def save(self, dataset: Any, finished: bool) -> dict[str, Any]:
-        uses = ((each.epoch, _Use.of(each)) for each in self._samplers)
+        uses = ((each.epoch, _SamplerEpoch.of(each)) for each in self._samplers)
         return {
             "number": self.latest.number,
             "counts": finished or not self.latest.is_open,
@@ -190,12 +196,14 @@ class Passes:
             ],
         }
 
-    def load(self, loader: DataLoader[Any], ledger: Ledger, saved: dict[str, Any] | None) -> None:
+    def load(
+        self, loader: DataLoader[Any], progress: EpochProgress, saved: dict[str, Any] | None
+    ) -> None:
         """After the ledger has set the epochs. Early states have nothing ``saved``."""
-        Passes.__init__(self)
-        self._samplers = self._watched(loader, _distributed_samplers(ledger))
+        PassCounter.__init__(self)
+        self._samplers = self._watched(loader, _distributed_samplers(progress))
         if saved is None:
-            self._epochs = ledger.epochs()
+            self._epochs = progress.epochs()
             self.latest = Pass(next(filter(None, self._epochs), 0))
             saved = {"samplers": [[each.epoch, False] for each in self._samplers]}
         else:
@@ -204,16 +212,18 @@ class Passes:
         for sampler, (epoch, spent) in zip(self._samplers, saved["samplers"], strict=False):
             if sampler.epoch != epoch:
                 sampler.set_epoch(epoch)
-            _Use(sampler).spent_on += [loader.dataset] * spent
+            _SamplerEpoch(sampler).spent_on += [loader.dataset] * spent
 
 
-def _enough(loader: DataLoader[Any], ledger: Ledger, distributed: list[Any], shuffles: bool) -> int:
+def _batches_for_epoch(
+    loader: DataLoader[Any], progress: EpochProgress, distributed: list[Any], shuffles: bool
+) -> int:
     """A look at the first batch leaves a sampler's order for the loop that follows it."""
     look = 2 if option(loader, "_device") is not None and loader.num_workers else 1
     if ranks.place().world == 1 and all(getattr(s, "num_replicas", 1) == 1 for s in distributed):
         return look + 1 if shuffles else 1
     # A loop that counts its steps, or a zip, never asks for more than the last batch.
-    if all(type(s) is BatchSampler or isinstance(s, DistributedSampler) for s in ledger.samplers):
+    if all(type(s) is BatchSampler or isinstance(s, DistributedSampler) for s in progress.samplers):
         with contextlib.suppress(TypeError, NotImplementedError):
-            return max(len(ledger.samplers[0]), look + 1)
+            return max(len(progress.samplers[0]), look + 1)
     return sys.maxsize

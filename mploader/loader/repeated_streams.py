@@ -79,24 +79,24 @@ def _only_seeds(worker_init_fn: Any) -> bool:
     return not worker_init_fn.__closure__ and components.names_in(worker_init_fn) <= _SEEDING
 
 
-class Traits(NamedTuple):
+class StreamTraits(NamedTuple):
     """What a worker's stream has done so far."""
 
     knows_worker: bool = False
-    talks: bool = False  # to a queue, a server or the like
+    communicates: bool = False  # to a queue, a server or the like
     draws: bool = False
     divides: bool = False  # it has asked how many workers there are
 
 
-class Witness:
+class StreamMonitor:
     """The worker's side."""
 
     def __init__(self, dataset: Any, worker_init_fn: Any, resumes: bool) -> None:
         # A restored state may hold the share that the stream took when it did know.
         told = resumes or (worker_init_fn is not None and not _only_seeds(worker_init_fn))
         held = (v for s in streams_in(dataset) for v in components.attributes(s).values())
-        self._traits = Traits(told, any(map(_is_shared, held)))
-        self._sent: Traits | None = None
+        self._traits = StreamTraits(told, any(map(_is_shared, held)))
+        self._sent: StreamTraits | None = None
         self._listens = False
 
     def saw_number(self, name: str) -> None:
@@ -105,7 +105,7 @@ class Witness:
             self.stop_listening()
 
     @property
-    def has_news(self) -> bool:
+    def has_updates(self) -> bool:
         return self._sent is not self._traits
 
     def listen(self) -> None:
@@ -113,11 +113,11 @@ class Witness:
         if any(self._traits):
             return
         if sys.getprofile() is not None:  # a profiler has the hook, so we cannot rule it out
-            self._traits = self._traits._replace(talks=True)
+            self._traits = self._traits._replace(communicates=True)
             return
         self._listens = True
-        threading.setprofile(self._hear)
-        sys.setprofile(self._hear)
+        threading.setprofile(self._on_call)
+        sys.setprofile(self._on_call)
 
     def stop_listening(self) -> None:
         if self._listens:
@@ -125,25 +125,25 @@ class Witness:
             threading.setprofile(None)
             sys.setprofile(None)
 
-    def _hear(self, frame: types.FrameType, event: str, function: Any) -> None:
+    def _on_call(self, frame: types.FrameType, event: str, function: Any) -> None:
         if not self._listens:
             sys.setprofile(None)  # in another thread
         elif event == "call" and frame.f_back:
-            self._judge(frame.f_back, frame.f_globals.get("__name__"), frame.f_code.co_name)
+            self._check_call(frame.f_back, frame.f_globals.get("__name__"), frame.f_code.co_name)
         elif event == "c_call":
             module = function.__module__ or type(function.__self__).__module__
-            self._judge(frame, module, function.__name__)
+            self._check_call(frame, module, function.__name__)
 
-    def _judge(self, caller: types.FrameType, module: Any, name: str) -> None:
+    def _check_call(self, caller: types.FrameType, module: Any, name: str) -> None:
         outside = str(module).startswith(_CHANNELS) or (module == "posix" and name in _CLAIMS)
         if not outside and name != "current_process":
             return
         ours = ("mploader.", "importlib.", "logging", *_CHANNELS)
         if not str(caller.f_globals.get("__name__")).startswith(ours):
-            self._traits = self._traits._replace(talks=True)
+            self._traits = self._traits._replace(communicates=True)
             self.stop_listening()
 
-    def news(self, drew: bool) -> tuple[bool, ...] | None:
+    def updates(self, drew: bool) -> tuple[bool, ...] | None:
         self.stop_listening()
         if drew and not self._traits.draws:
             self._traits = self._traits._replace(draws=True)
@@ -160,7 +160,7 @@ def _is_shared(value: Any) -> bool:
     return type(value).__module__.startswith("multiprocessing.")
 
 
-class Check:
+class RepeatCheck:
     """The main process's side, for one pass. Batches are compared only until two differ."""
 
     def __init__(
@@ -173,14 +173,14 @@ class Check:
         self._differs = False
         self._only_draws = only_draws(streams_in(dataset)[-1])
 
-    def _traits(self) -> Traits:
-        pairs = zip(*(self._traits_of(worker) or Traits() for worker in (0, 1)), strict=True)
-        return Traits(*map(any, pairs))
+    def _traits(self) -> StreamTraits:
+        pairs = zip(*(self._traits_of(worker) or StreamTraits() for worker in (0, 1)), strict=True)
+        return StreamTraits(*map(any, pairs))
 
     @property
     def is_settled(self) -> bool:
         """Whether the stream is split, even if its shares should hold equal values."""
-        return any((self._traits_of(worker) or Traits())[-1] for worker in (0, 1))
+        return any((self._traits_of(worker) or StreamTraits())[-1] for worker in (0, 1))
 
     def see(self, worker: int, batch: Callable[[], Any]) -> None:
         """Before each batch is handed out."""
@@ -201,7 +201,7 @@ class Check:
         self._alike.append(digest)
         if traits.knows_worker:
             return  # its shares may begin alike
-        if not (traits.talks or self._may_be_chance(traits)):
+        if not (traits.communicates or self._may_be_chance(traits)):
             self._refuse()
         if len(self._alike) * self._batch_size >= _SAMPLES_ALIKE and self._varies():
             self._refuse()
@@ -216,13 +216,13 @@ class Check:
         if equal or self._is_hidden(traits):
             self._refuse()
 
-    def _may_be_chance(self, traits: Traits) -> bool:
+    def _may_be_chance(self, traits: StreamTraits) -> bool:
         few = len(self._alike) * self._batch_size < _SAMPLES_ALIKE
         return (traits.draws or self._only_draws) and (few or not self._varies())
 
-    def _is_hidden(self, traits: Traits) -> bool:
+    def _is_hidden(self, traits: StreamTraits) -> bool:
         """Nothing but random draws can have made the workers' samples differ."""
-        return not (traits.knows_worker or traits.talks or self._only_draws)
+        return not (traits.knows_worker or traits.communicates or self._only_draws)
 
     def _varies(self) -> bool:
         """Shares of constant data are equal too. The last batch may differ by being short."""

@@ -11,11 +11,11 @@ import torch.distributed
 from torch.utils.data import DataLoader
 
 from mploader.engine.checkpoint import LOADER, State
-from mploader.loader import rng_state as marks
-from mploader.loader.epoch_progress import Ledger, is_seeded
+from mploader.loader import rng_state
+from mploader.loader.epoch_progress import EpochProgress, is_seeded
 from mploader.loader.frameworks import accelerate, lightning
-from mploader.loader.passes import Passes
-from mploader.loader.rng_state import Mark
+from mploader.loader.passes import PassCounter
+from mploader.loader.rng_state import RngSnapshot
 
 _COUNT_KEY = "_num_yielded"  # Accelerate's dispatcher lowers this by the batches that it holds
 _STOCK_SAMPLERS = ("torch.", "accelerate.", "lightning.", "pytorch_lightning.")
@@ -25,24 +25,26 @@ _SAMPLER_OPTIONS = (
 )
 
 
-def _identity(loader: DataLoader[Any], ledger: Ledger) -> dict[str, Any]:
+def _identity(loader: DataLoader[Any], progress: EpochProgress) -> dict[str, Any]:
     """What must agree always, and what must agree in the middle of an epoch."""
-    if ledger.identity is None:
+    if progress.identity is None:
         dataset: Any = loader.dataset
         data = {"the dataset": type(dataset).__name__, "the dataset's length": None}
-        if not ledger.is_stream:
+        if not progress.is_stream:
             with contextlib.suppress(TypeError, NotImplementedError):
                 data["the dataset's length"] = len(dataset)  # type: ignore[assignment]
-        order: dict[str, Any] = {"the samplers": [type(each).__name__ for each in ledger.samplers]}
-        for sampler in ledger.samplers:
+        order: dict[str, Any] = {
+            "the samplers": [type(each).__name__ for each in progress.samplers]
+        }
+        for sampler in progress.samplers:
             if type(sampler).__module__.startswith(_STOCK_SAMPLERS):
                 for option in _SAMPLER_OPTIONS:
                     if type(value := vars(sampler).get(option)) in (int, bool):
                         order[f"{type(sampler).__name__}.{option.lstrip('_')}"] = value
-        if ledger.is_stream:  # which each worker divides in its own way
+        if progress.is_stream:  # which each worker divides in its own way
             order["num_workers"] = loader.num_workers
-        ledger.identity = {"data": data, "order": order}
-    return ledger.identity
+        progress.identity = {"data": data, "order": order}
+    return progress.identity
 
 
 def _rank() -> int:
@@ -52,20 +54,24 @@ def _rank() -> int:
     )
 
 
-def save(loader: DataLoader[Any], ledger: Ledger, where: dict[str, Any], passes: Passes) -> State:
+def save(
+    loader: DataLoader[Any], progress: EpochProgress, where: dict[str, Any], passes: PassCounter
+) -> State:
     held, done = lightning.fetched()
-    finished = done and not held and not ledger.is_stream
+    finished = done and not held and not progress.is_stream
     if finished:
-        where = ledger.bookmark(finished=True)
+        where = progress.position(finished=True)
     contents = {
         _COUNT_KEY: max(where.get("taken", 0) - held, 0),
-        "identity": _identity(loader, ledger),
+        "identity": _identity(loader, progress),
         "workers": [loader.num_workers, loader.persistent_workers],
         "where": where,
         "passes": passes.save(loader.dataset, finished),
-        "now": ledger.keeper.mark() if ledger.keeper else marks.global_mark(),
+        "now": progress.dataset_state.snapshot()
+        if progress.dataset_state
+        else rng_state.global_snapshot(),
     }
-    return marks.fresh(LOADER.wrap(_rank(), contents))
+    return rng_state.deep_copy(LOADER.wrap(_rank(), contents))
 
 
 def _check(state: State, identity: dict[str, Any]) -> None:
@@ -80,75 +86,75 @@ def _check(state: State, identity: dict[str, Any]) -> None:
         LOADER.check_identity((name, theirs.get(name), ours.get(name)) for name in theirs | ours)
 
 
-class Loaded:
+class LoadedState:
     """A state that waits for the next pass."""
 
-    _waiting: ClassVar[weakref.WeakSet[Loaded]] = weakref.WeakSet()
+    _waiting: ClassVar[weakref.WeakSet[LoadedState]] = weakref.WeakSet()
 
     def __init__(self, loader: DataLoader[Any], state: Any) -> None:
-        ledger = Ledger(loader)
+        progress = EpochProgress(loader)
         with LOADER.reading(state):
-            _check(state, _identity(loader, ledger))
-            self.state = state = marks.fresh(dict(state))
+            _check(state, _identity(loader, progress))
+            self.state = state = rng_state.deep_copy(dict(state))
             self.where, self.now = dict(state["where"]), state["now"]
             self.same_rank = state["rank"] == _rank()
             self.same_workers = state["workers"][0] == loader.num_workers
-            self.lowered = state[_COUNT_KEY] != self.where.get("taken", 0)
+            self.was_read_ahead = state[_COUNT_KEY] != self.where.get("taken", 0)
         self.under_way: bool = self.where["under_way"]
         self.to_discard = 0  # batches that are made again and thrown away
         self.keeps_seeds = self.same_rank and self.same_workers and "seeds" in self.where
         if not self.under_way:
             self.keeps_seeds &= loader.persistent_workers
-        elif self.lowered or not self.keeps_seeds:
-            self._keep_only_the_count(ledger)
+        elif self.was_read_ahead or not self.keeps_seeds:
+            self._keep_only_the_count(progress)
         if is_seeded(loader) and "seeds" in self.where:  # no batch depends on its worker
             self.keeps_seeds = self.under_way or loader.persistent_workers
             if not self.same_workers:
-                self.where["latest"] = [{} for _ in range(ledger.size)]
+                self.where["latest"] = [{} for _ in range(progress.size)]
         # Accelerate's own copy of the global generators is a training step newer than ours.
         self.by_accelerate = accelerate.is_loading_checkpoint()
         self.sets_globals = self.same_rank and not self.by_accelerate
         self._waiting.add(self)
         if passes := state.get("passes"):
             accelerate.tell_epoch(passes["number"] + (passes["counts"] and not self.under_way))
-        ledger.set_epochs(self.where["epochs"])
-        self.epochs = ledger.epochs()
+        progress.set_epochs(self.where["epochs"])
+        self.epochs = progress.epochs()
 
-    def _keep_only_the_count(self, ledger: Ledger) -> None:
+    def _keep_only_the_count(self, progress: EpochProgress) -> None:
         """The workers' marks are those of another rank, other workers or another batch."""
-        where, count, size = self.where, self.state[_COUNT_KEY], ledger.size
-        blank: list[Mark] = [{} for _ in range(size)]
-        if ledger.is_stream:
+        where, count, size = self.where, self.state[_COUNT_KEY], progress.size
+        blank: list[RngSnapshot] = [{} for _ in range(size)]
+        if progress.is_stream:
             openings = where["openings"] if self.same_rank else blank
             where |= {"taken": 0, "turn": 0, "latest": openings, "openings": openings}
             self.to_discard = count
         else:
             where |= {"taken": count, "turn": count, "latest": blank}
-        self.keeps_seeds = ledger.is_stream
+        self.keeps_seeds = progress.is_stream
         where["counts"] = [0] * size
         if not self.same_rank:  # its sampler's and dataset's own states are of its own shard
             where["opening"] = where["opening"] | {"place": {}, "own state": None}
-        if self.lowered or not self.same_rank:
+        if self.was_read_ahead or not self.same_rank:
             where |= {"place": {}, "keys": None}
 
-    def settle_between_epochs(self, ledger: Ledger) -> None:
+    def restore_between_epochs(self, progress: EpochProgress) -> None:
         """For an iterator that is not ours."""
-        ledger.load_place(self.where["place"] if self.same_rank else {})
-        marks.set_generators(self.globals_to_leave | self.where["own"], ledger.generators())
+        progress.load_place(self.where["place"] if self.same_rank else {})
+        rng_state.set_generators(self.globals_to_restore | self.where["own"], progress.generators())
 
     @property
-    def dataset_mark(self) -> Mark:
+    def dataset_snapshot(self) -> RngSnapshot:
         """Of the dataset in this process, less the global generators."""
-        usable = self.same_rank and self.same_workers and not self.lowered
-        return {key: self.now[key] for key in self.now if usable and key not in marks.GLOBALS}
+        usable = self.same_rank and self.same_workers and not self.was_read_ahead
+        return {key: self.now[key] for key in self.now if usable and key not in rng_state.GLOBALS}
 
     @functools.cached_property
-    def globals_to_leave(self) -> Mark:
+    def globals_to_restore(self) -> RngSnapshot:
         """Loaders that were saved together share these, and only the first to start sets them."""
         if not self.sets_globals:
-            return marks.global_mark()
-        mark = {name: self.now[name] for name in marks.GLOBALS}
+            return rng_state.global_snapshot()
+        snapshot = {name: self.now[name] for name in rng_state.GLOBALS}
         for other in self._waiting:
-            if other is not self and all(other.now[name] == mark[name] for name in mark):
+            if other is not self and all(other.now[name] == snapshot[name] for name in snapshot):
                 other.sets_globals = False
-        return mark
+        return snapshot

@@ -21,7 +21,7 @@ from mploader.loader import torch_private
 from mploader.randomness import mt19937_state, user_generators
 from mploader.randomness.mt19937_state import SPARE, TWISTER
 
-Mark = dict[str, Any]
+RngSnapshot = dict[str, Any]
 GLOBALS = ("random", "numpy", "torch")
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
@@ -86,7 +86,7 @@ def _torch_ends(generator: torch.Generator) -> list[memoryview]:
 
 
 @functools.lru_cache(1)
-def telltales(bits: Any) -> list[memoryview] | None:
+def change_indicators(bits: Any) -> list[memoryview] | None:
     """The few bytes of which any use of a global generator changes some. ``bits`` is NumPy's."""
     views = mt19937_state.global_views()
     if not views or type(bits) is not np.random.MT19937 or not _torch_draws_show():
@@ -97,10 +97,10 @@ def telltales(bits: Any) -> list[memoryview] | None:
 
 def prepare() -> None:
     """Find the generators' memory now, for the workers that are about to be forked."""
-    telltales(_numpy_bits())
+    change_indicators(_numpy_bits())
 
 
-def global_mark() -> Mark:
+def global_snapshot() -> RngSnapshot:
     views, bits = mt19937_state.global_views(), _numpy_bits()
     if views and type(bits) is np.random.MT19937:
         python = bytes(views[0]), mt19937_state.python.gauss_next
@@ -111,8 +111,8 @@ def global_mark() -> Mark:
     return {"random": python, "numpy": numpy, "torch": theirs}
 
 
-def set_generators(mark: Mark, own: dict[str, Any] | None = None) -> None:
-    """Set those of the global generators, and of ``own``, that are in ``mark``."""
+def set_generators(snapshot: RngSnapshot, own: dict[str, Any] | None = None) -> None:
+    """Set those of the global generators, and of ``own``, that are in ``snapshot``."""
     known = dict(
         zip(
             GLOBALS,
@@ -121,8 +121,8 @@ def set_generators(mark: Mark, own: dict[str, Any] | None = None) -> None:
         )
     )
     for name, rng in (known | (own or {})).items():
-        if name in mark:
-            set_state(rng, mark[name])
+        if name in snapshot:
+            set_state(rng, snapshot[name])
 
 
 def is_stateful(value: Any) -> bool:
@@ -132,46 +132,46 @@ def is_stateful(value: Any) -> bool:
     return both and not issubclass(kind, torch.nn.Module)
 
 
-class Frozen(NamedTuple):
+class PickledState(NamedTuple):
     """What a user's ``state_dict`` gave, safe from later changes."""
 
     pickled: bytes
 
 
-def freeze(holder: Any) -> Frozen | None:
+def pickle_state(holder: Any) -> PickledState | None:
     """If the holder cannot say where it is, the run goes on, and resuming will replay."""
     try:
-        return Frozen(pickle.dumps(holder.state_dict()))
+        return PickledState(pickle.dumps(holder.state_dict()))
     except Exception:
         return None
 
 
-def fresh(value: Any) -> Any:
-    """A copy that shares nothing changeable with ``value``, and holds no ``Frozen``."""
+def deep_copy(value: Any) -> Any:
+    """A copy that shares nothing changeable with ``value``, and holds no ``PickledState``."""
     kind = type(value)
     if kind is dict:
-        return {key: fresh(item) for key, item in value.items()}
+        return {key: deep_copy(item) for key, item in value.items()}
     if kind is list:
-        return list(map(fresh, value))
+        return list(map(deep_copy, value))
     if kind is tuple:
-        return tuple(map(fresh, value))
-    if kind is Frozen:
+        return tuple(map(deep_copy, value))
+    if kind is PickledState:
         return pickle.loads(value.pickled)
     return value if value is None or kind in (bytes, int, str, bool) else copy.deepcopy(value)
 
 
 def same(first: Any, second: Any) -> bool:
-    """Whether two of a user's states are known to be equal. Either may be ``Frozen``."""
+    """Whether two of a user's states are known to be equal. Either may be ``PickledState``."""
     try:
-        np.testing.assert_equal(fresh(first), fresh(second))
+        np.testing.assert_equal(deep_copy(first), deep_copy(second))
     except Exception:
         return False
     return first is not None
 
 
 def load_if_moved(holder: Any, state: Any) -> None:
-    if state is not None and not same(freeze(holder), state):
-        holder.load_state_dict(fresh(state))
+    if state is not None and not same(pickle_state(holder), state):
+        holder.load_state_dict(deep_copy(state))
 
 
 def generators_in(root: Any, name: str) -> dict[str, Any]:
@@ -181,17 +181,17 @@ def generators_in(root: Any, name: str) -> dict[str, Any]:
     return {}
 
 
-class Found(NamedTuple):
+class FoundGenerators(NamedTuple):
     """Generators by their paths. A search writes to each object, so it comes before a fork."""
 
     of_dataset: dict[str, Any]
     of_collate: dict[str, Any]
 
     @classmethod
-    def search(cls, dataset: Any, collate_fn: Any) -> Found:
+    def search(cls, dataset: Any, collate_fn: Any) -> FoundGenerators:
         return cls(generators_in(dataset, "dataset"), generators_in(collate_fn, "collate_fn"))
 
-    def with_new(self, dataset: Any) -> Found:
+    def with_new(self, dataset: Any) -> FoundGenerators:
         """And those that ``worker_init_fn`` has given the dataset, outside its long lists."""
         near: dict[str, Any] = {}
         with contextlib.suppress(Exception):
@@ -205,32 +205,34 @@ class Found(NamedTuple):
         return self._replace(of_dataset=near | self.of_dataset | near)
 
 
-class Bookmark(NamedTuple):
+class ResumePoint(NamedTuple):
     """Where one copy of a dataset was: at the epoch's start, and ``count`` batches later."""
 
-    opening: Mark
-    latest: Mark
+    opening: RngSnapshot
+    latest: RngSnapshot
     count: int  # type: ignore[assignment]
     keys: Any = None  # of each batch of a stream
 
 
-class Keeper:
+class DatasetState:
     """Takes and restores the marks of one copy of a dataset."""
 
-    def __init__(self, dataset: Any, collate_fn: Any = None, found: Found | None = None) -> None:
+    def __init__(
+        self, dataset: Any, collate_fn: Any = None, found: FoundGenerators | None = None
+    ) -> None:
         self._found = found
         self._dataset, self._collate_fn = dataset, collate_fn
         self._first_state: Any = None  # of a stream, after the first batch of its epoch
         self._rewinds = False  # the stream is its own iterator
         self._holders = {"own state": dataset} if is_stateful(dataset) else {}
-        self._sent: Mark = {}
-        self._glimpse: Any = None
+        self._sent: RngSnapshot = {}
+        self._last_indicators: Any = None
         self.lags = False  # behind its stream, whose own state would then lose samples
         self.spent = False  # its stream has ended, and may have rewound itself since
 
     @property
-    def found(self) -> Found:
-        self._found = self._found or Found.search(self._dataset, self._collate_fn)
+    def found(self) -> FoundGenerators:
+        self._found = self._found or FoundGenerators.search(self._dataset, self._collate_fn)
         return self._found
 
     @functools.cached_property
@@ -243,50 +245,54 @@ class Keeper:
         self.spent = False
         self._sent.pop("spent", None)
         self._sent.pop("first state", None)
-        self._glimpse = self._first_state = None
+        self._last_indicators = self._first_state = None
         self._rewinds = stream is self._dataset
         if stream is not self._dataset and is_stateful(stream):
             self._holders["iterator"] = stream
 
     def note_first_batch(self) -> None:
         if self._holders and not self.lags:
-            self._first_state = {name: freeze(holder) for name, holder in self._holders.items()}
+            self._first_state = {
+                name: pickle_state(holder) for name, holder in self._holders.items()
+            }
 
-    def mark(self) -> Mark:
-        mark = global_mark()
-        mark["spent"] = self.spent
+    def snapshot(self) -> RngSnapshot:
+        snapshot = global_snapshot()
+        snapshot["spent"] = self.spent
         if self._holders or self.generators:
-            mark |= {name: state_of(rng) for name, rng in self.generators.items()}
-            mark |= {name: None if self.lags else freeze(h) for name, h in self._holders.items()}
+            snapshot |= {name: state_of(rng) for name, rng in self.generators.items()}
+            snapshot |= {
+                name: None if self.lags else pickle_state(h) for name, h in self._holders.items()
+            }
         if self._first_state:
-            mark["first state"] = self._first_state
-        return mark
+            snapshot["first state"] = self._first_state
+        return snapshot
 
     def start(self) -> None:
         """What is so now need not be sent, since a new worker comes to it in the same way."""
-        self._sent = {name: state for name, state in self.mark().items() if name != "iterator"}
+        self._sent = {name: state for name, state in self.snapshot().items() if name != "iterator"}
 
-    def moved(self) -> Mark | None:
+    def moved(self) -> RngSnapshot | None:
         """The part of the mark that has changed since the last call."""
-        if not (self._holders or self.generators) and (views := telltales(_numpy_bits())):
-            glimpse = b"".join(views), mt19937_state.python.gauss_next, self.spent
-            if glimpse == self._glimpse:
+        if not (self._holders or self.generators) and (views := change_indicators(_numpy_bits())):
+            indicators = b"".join(views), mt19937_state.python.gauss_next, self.spent
+            if indicators == self._last_indicators:
                 return None
-            self._glimpse = glimpse
-        sent, self._sent = self._sent, self.mark()
+            self._last_indicators = indicators
+        sent, self._sent = self._sent, self.snapshot()
         if sent == self._sent:
             return None
         return {name: state for name, state in self._sent.items() if sent.get(name) != state}
 
-    def restore(self, mark: Mark) -> None:
-        self._load("own state", mark)
-        set_generators(mark, self.generators)
+    def restore(self, snapshot: RngSnapshot) -> None:
+        self._load("own state", snapshot)
+        set_generators(snapshot, self.generators)
 
-    def _load(self, name: str, mark: Mark) -> None:
-        if name in self._holders and mark.get(name) is not None:
-            self._holders[name].load_state_dict(fresh(mark[name]))
+    def _load(self, name: str, snapshot: RngSnapshot) -> None:
+        if name in self._holders and snapshot.get(name) is not None:
+            self._holders[name].load_state_dict(deep_copy(snapshot[name]))
 
-    def reopen(self, at: Bookmark, open_stream: Callable[[], Any], first: Mark) -> Any:
+    def reopen(self, at: ResumePoint, open_stream: Callable[[], Any], first: RngSnapshot) -> Any:
         """The stream's fetch function, at the bookmark. ``first`` is how its first batch began."""
         knows = any(at.latest.get(name) is not None for name in ("own state", "iterator"))
         if at.latest.get("spent"):
@@ -294,7 +300,7 @@ class Keeper:
             self.spent = True
             return _nothing_more
         if knows and at.count:
-            start = freeze(self._dataset) if "own state" in self._holders else None
+            start = pickle_state(self._dataset) if "own state" in self._holders else None
             self.restore(at.opening)
             self._load("own state", at.latest)
             fetch = open_stream()
@@ -305,7 +311,7 @@ class Keeper:
             return self._checked(fetch, at, lambda: self._replay(at, open_stream, first, start))
         return self._replay(at, open_stream, first, None)
 
-    def _checked(self, fetch: Any, at: Bookmark, replay: Callable[[], Any]) -> Any:
+    def _checked(self, fetch: Any, at: ResumePoint, replay: Callable[[], Any]) -> Any:
         """A stream may ignore its state and begin again, which its next state then shows."""
         first_state = self._first_state = at.latest.get("first state")
         unchecked = bool(first_state)
@@ -314,7 +320,7 @@ class Keeper:
             nonlocal fetch, unchecked
             if not unchecked:
                 return fetch(keys)
-            unchecked, before = False, global_mark()
+            unchecked, before = False, global_snapshot()
             batch = fetch(keys)
             now, self._first_state = self._first_state, first_state
             if not same(now, first_state) or self.spent:
@@ -325,7 +331,9 @@ class Keeper:
 
         return checked
 
-    def _replay(self, at: Bookmark, open_stream: Callable[[], Any], first: Mark, start: Any) -> Any:
+    def _replay(
+        self, at: ResumePoint, open_stream: Callable[[], Any], first: RngSnapshot, start: Any
+    ) -> Any:
         self._load("own state", {"own state": start})
         self.restore(at.opening)
         fetch = open_stream()

@@ -32,7 +32,7 @@ class Request(NamedTuple):
         return repr(self.keys)
 
 
-def unrewound(iterator: Iterator[Any]) -> Iterator[Any]:
+def without_rewind(iterator: Iterator[Any]) -> Iterator[Any]:
     """The same items. Calling ``iter`` on the user's own iterator might rewind it."""
     return map(next, itertools.repeat(iterator))
 
@@ -51,7 +51,7 @@ def with_spares(
         found = itertools.islice(keys, count) if batched else [keys]
         return [key.item() if isinstance(key, np.integer) else key for key in found]
 
-    batches = unrewound(batches)
+    batches = without_rewind(batches)
     if batched:
         batches = (keys if hasattr(keys, "__len__") else list(keys) for keys in batches)
     recent, first = map(tuple, known or ((), ()))
@@ -68,7 +68,7 @@ def with_spares(
 
 def begun_with(seed: int, batches: Iterator[Any]) -> Iterator[Any]:
     """A sampler draws its order when it is first asked. Make that follow ``seed`` alone."""
-    batches = unrewound(batches)
+    batches = without_rewind(batches)
     with PrivateRandomness(mix(seed)):
         first = list(itertools.islice(batches, 1))
     yield from first
@@ -91,7 +91,7 @@ def checksum(keys: Any) -> int | None:
     return zlib.crc32(" ".join(sorted(map(str, listed))).encode(errors="replace"))
 
 
-def quickened(sampler: Any, iterator: Iterator[Any]) -> Iterator[Any]:
+def fast_batches(sampler: Any, iterator: Iterator[Any]) -> Iterator[Any]:
     """``iterator``, which is fresh from the batch sampler, or a quicker one that equals it."""
     if (
         type(sampler) is BatchSampler
@@ -100,7 +100,7 @@ def quickened(sampler: Any, iterator: Iterator[Any]) -> Iterator[Any]:
         and _agrees_with_torch(BatchSampler.__iter__, RandomSampler.__iter__)
     ):
         return _shuffled_batches(sampler)
-    return map(_unmistakable, iterator)
+    return map(_listed_if_bytearray, iterator)
 
 
 def is_self_contained(sampler: Any) -> bool:
@@ -112,7 +112,7 @@ def is_self_contained(sampler: Any) -> bool:
     return kind is DistributedSampler or (kind is RandomSampler and inner.generator is None)
 
 
-def _unmistakable(keys: Any) -> Any:
+def _listed_if_bytearray(keys: Any) -> Any:
     return list(keys) if type(keys) is PackedKeys else keys
 
 

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader
 from mploader import ranks
 from mploader.loader import sampling
 from mploader.loader.dataset_epochs import Setting
-from mploader.loader.epoch_progress import Ledger, is_seeded, option, samplers_within
+from mploader.loader.epoch_progress import EpochProgress, is_seeded, option, samplers_within
 from mploader.loader.feed import KeysGuess
-from mploader.loader.fetch import Recipe
+from mploader.loader.fetch import FetchSpec
 from mploader.loader.iterators import LoaderIterator
 from mploader.loader.parallel import WorkerIterator
 from mploader.plan.replay import copy_for_probing
@@ -30,11 +30,11 @@ class SeededIterator(LoaderIterator):
         self._seeds = is_seeded(loader)
         super().__init__(loader)
 
-    def _adapted(self, recipe: Recipe) -> Recipe:
-        return super()._adapted(dataclasses.replace(recipe, seeded=self._seeds))
+    def _adapted(self, spec: FetchSpec) -> FetchSpec:
+        return super()._adapted(dataclasses.replace(spec, seeded=self._seeds))
 
     def _begin_epoch(self) -> Iterator[Any]:
-        self._ledger.order_seed = self.base_seed if self._works_ahead else None
+        self._progress.order_seed = self.base_seed if self._works_ahead else None
         keys = super()._begin_epoch()
         if not self._seeds:
             return keys
@@ -68,7 +68,7 @@ class SeededWorkerIterator(SeededIterator, WorkerIterator):
         super()._begin_again(loader, settings)
 
     def _begin_epoch(self) -> Iterator[Any]:
-        epochs = self._ledger.epochs()[: len(self._ledger.samplers)]
+        epochs = self._progress.epochs()[: len(self._progress.samplers)]
         pairs = zip(epochs, self._epochs_before or [None] * len(epochs), strict=True)
         self._next_epochs = [now if now is None or now == was else now + 1 for now, was in pairs]
         self._epochs_before = epochs
@@ -81,22 +81,22 @@ class SeededWorkerIterator(SeededIterator, WorkerIterator):
         stays = self._numbers_of_passes == [self._pass.number] * 2
         number, seed = self._pass.number + (not stays), mix(self.base_seed)
         return functools.partial(
-            _likely_keys, self._ledger, self._next_epochs, self.batched, seed, number
+            _likely_keys, self._progress, self._next_epochs, self.batched, seed, number
         )
 
 
 def _likely_keys(
-    ledger: Ledger, epochs: list[int | None], batched: bool, seed: int, pass_number: int
+    progress: EpochProgress, epochs: list[int | None], batched: bool, seed: int, pass_number: int
 ) -> Iterator[Any]:
     """The next epoch's tasks, from a copy of the sampler, whose own state must not move."""
-    copies = samplers_within(copy_for_probing(ledger.samplers[0]))
-    for copy, own, epoch in zip(copies, ledger.samplers, epochs, strict=True):
+    copies = samplers_within(copy_for_probing(progress.samplers[0]))
+    for copy, own, epoch in zip(copies, progress.samplers, epochs, strict=True):
         if copy is own and (hasattr(own, "__dict__") or isinstance(own, Iterator)):
             return iter(())
         if epoch is not None and hasattr(copy, "set_epoch"):
             copy.set_epoch(epoch)
     keys = iter(copies[0])
-    keys = sampling.begun_with(seed, sampling.quickened(copies[0], keys) if batched else keys)
-    if ledger.offers_spares:
+    keys = sampling.begun_with(seed, sampling.fast_batches(copies[0], keys) if batched else keys)
+    if progress.offers_spares:
         keys = (task for task, _ in sampling.with_spares(keys, batched))
     return _seeded(keys, seed, 0, pass_number)

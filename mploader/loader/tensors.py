@@ -139,7 +139,7 @@ def _is_shared(value: Any) -> bool:
     )
 
 
-def prepare_shipping() -> None:
+def register_job_reducers() -> None:
     """Let workers that are not forked map one copy of a dataset's tensors."""
     from mploader.workers.transport import job_pickle  # cloudpickle is slow to import
 

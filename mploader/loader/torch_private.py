@@ -104,7 +104,7 @@ class BaseIterator(_BaseDataLoaderIter):
         """What an ``IterDataPipe`` is shuffled with in every worker and rank."""
         return self._shared_seed
 
-    def set_seeds(self, base_seed: int, shared_seed: int | None) -> None:
+    def _set_seeds(self, base_seed: int, shared_seed: int | None) -> None:
         """Replace the seeds that were drawn for this epoch.
 
         Args:
@@ -116,16 +116,16 @@ class BaseIterator(_BaseDataLoaderIter):
             seed_datapipe(self._dataset, shared_seed)
 
     @property
-    def stated_length(self) -> int | None:
+    def _stated_length(self) -> int | None:
         """The length of an iterable dataset, if ``len(loader)`` has asked for it."""
         return self._IterableDataset_len_called
 
     @property
-    def sampler_iterator(self) -> Iterator[Any]:
+    def _sampler_iterator(self) -> Iterator[Any]:
         """The keys that have not been drawn yet."""
         return self._sampler_iter
 
-    def restart_sampler(self, loader: DataLoader[Any]) -> None:
+    def _restart_sampler(self, loader: DataLoader[Any]) -> None:
         """Begin the sampler's next pass, as torch does at the start of an epoch.
 
         Args:
@@ -133,7 +133,7 @@ class BaseIterator(_BaseDataLoaderIter):
         """
         super()._reset(loader)
 
-    def rewind(self, loader: DataLoader[Any]) -> None:
+    def _rewind(self, loader: DataLoader[Any]) -> None:
         """Begin another epoch with persistent workers.
 
         Args:
@@ -145,7 +145,7 @@ class BaseIterator(_BaseDataLoaderIter):
         """Stop the workers, if there are any. Batches already given stay valid."""
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
-        self.rewind(loader)
+        self._rewind(loader)
 
     def _shutdown_workers(self) -> None:  # scripts and libraries call it on torch's iterator
         self.close()
@@ -154,12 +154,12 @@ class BaseIterator(_BaseDataLoaderIter):
 class TorchIterator(_MultiProcessingDataLoaderIter):
     """Torch's own workers."""
 
-    def again(self, loader: DataLoader[Any]) -> None:
+    def _before_next_epoch(self, loader: DataLoader[Any]) -> None:
         """Persistent workers are about to begin another epoch."""
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         if not first_iter:
-            self.again(loader)
+            self._before_next_epoch(loader)
         super()._reset(loader, first_iter)
 
 
@@ -175,7 +175,7 @@ def collectives() -> int:
     return count
 
 
-def first_to_say(key: str, value: str) -> str:
+def first_rank_value(key: str, value: str) -> str:
     """The value that the first rank to come gave for ``key``."""
     try:
         store = torch.distributed.distributed_c10d._get_default_store()

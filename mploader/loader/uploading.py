@@ -5,15 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from mploader.device import DeviceIterator, Uploader
-from mploader.loader.iterators import Memory
+from mploader.loader.iterators import LoaderState
 
 
 class DeviceBatches(DeviceIterator):
     """It has the loader's length, and keeps the loader's state behind the batch on its way."""
 
-    def __init__(self, batches: Any, uploader: Uploader, memory: Memory, ahead: bool) -> None:
-        super().__init__(batches, uploader, batches.bookmark if ahead else None, ahead)
-        self._memory = memory
+    def __init__(
+        self, batches: Any, uploader: Uploader, loader_state: LoaderState, ahead: bool
+    ) -> None:
+        super().__init__(batches, uploader, batches._position if ahead else None, ahead)
+        self._loader_state = loader_state
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -22,5 +24,5 @@ class DeviceBatches(DeviceIterator):
         try:
             return super().__next__()
         finally:
-            if self._reads_ahead and self._batches.is_latest:
-                self._memory.behind = self.marked
+            if self._reads_ahead and self._batches._is_latest:
+                self._loader_state.behind = self.marked

@@ -13,7 +13,7 @@ from torch.utils import data
 
 import mploader
 from mploader import DataLoader
-from mploader.loader.rng_state import Keeper
+from mploader.loader.rng_state import DatasetState
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
@@ -313,12 +313,12 @@ def test_asking_starts_no_worker_and_gives_a_small_fresh_dict():
 )
 def test_only_what_has_moved_travels(name, draw):
     """Also a spare normal deviate, and a whole turn that ends at the same position."""
-    keeper = Keeper(range(3))
-    keeper.start()
+    dataset_state = DatasetState(range(3))
+    dataset_state.start()
     for _ in range(3):
-        assert keeper.moved() is None
+        assert dataset_state.moved() is None
         draw()
-        assert list(keeper.moved()) == [name]
+        assert list(dataset_state.moved()) == [name]
 
 
 def test_a_failing_state_dict_of_the_dataset_falls_back_to_replay():

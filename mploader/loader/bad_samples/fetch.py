@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 
 from mploader.loader import fetch
-from mploader.loader.early_collate import Placer
-from mploader.loader.rng_state import Keeper
+from mploader.loader.early_collate import EarlyCollator
+from mploader.loader.rng_state import DatasetState
 from mploader.loader.sampling import Request, unpacked
 from mploader.plan.bad_samples.policy import (
     BadSamplePolicy,
@@ -25,37 +25,37 @@ from mploader.workers.status import ITEM
 from mploader.workers.transport import slots
 
 
-class Salvaged(NamedTuple):
+class BatchWithFaults(NamedTuple):
     """Stands for a batch of ``size`` keys that met ``faults``. ``made`` has it, or is empty."""
 
     made: tuple[Any, ...]
     faults: list[Fault]
     size: int
-    unbroken: bool  # none of its own samples was good
+    all_bad: bool  # none of its own samples was good
 
 
 @dataclass(frozen=True)
-class TolerantRecipe(fetch.Recipe):
+class BadSampleFetchSpec(fetch.FetchSpec):
     policy: Any = None
 
-    def fetcher(self, pool: slots.Pool, keeper: Keeper, words: Any) -> Any:
+    def fetcher(self, pool: slots.Pool, dataset_state: DatasetState, words: Any) -> Any:
         if self.is_stream:
-            return _StreamSalvager(self, pool, keeper, words)
-        return _KeySalvager(self, pool, words)
+            return _BadSampleStreamFetcher(self, pool, dataset_state, words)
+        return _BadSampleKeyFetcher(self, pool, words)
 
 
-class _KeySalvager(fetch.KeyFetcher):
+class _BadSampleKeyFetcher(fetch.KeyFetcher):
     """A bad sample's place goes to another key of its batch, or failing that to a spare one."""
 
-    def __init__(self, recipe: TolerantRecipe, pool: slots.Pool, words: Any) -> None:
-        super().__init__(recipe, pool, words)
-        self._policy: BadSamplePolicy = recipe.policy
+    def __init__(self, spec: BadSampleFetchSpec, pool: slots.Pool, words: Any) -> None:
+        super().__init__(spec, pool, words)
+        self._policy: BadSamplePolicy = spec.policy
         self._results: list[Any] | None = None  # each key's sample or ``Fault``, if one was bad
         self._collating = False
 
     def fetch(self, task: Any) -> Any:
         keys, spares = task[:2] if type(task) is Request else (task, ())
-        if self._recipe.batched and not hasattr(keys, "__len__"):
+        if self._spec.batched and not hasattr(keys, "__len__"):
             keys = list(keys)
         self._collating = False
         try:
@@ -66,22 +66,26 @@ class _KeySalvager(fetch.KeyFetcher):
             if self._collating or not is_samples_fault(error):
                 raise
         results, self._results = self._results, None
-        listed = list(unpacked(keys)) if self._recipe.batched else [keys]
-        return self._salvage(listed, results or self._sifted(listed), spares)
+        listed = list(unpacked(keys)) if self._spec.batched else [keys]
+        return self._replace_or_skip(listed, results or self._samples_or_faults(listed), spares)
 
-    def _collate(self, samples: Any, placer: Placer | None = None) -> Any:
+    def _collate(self, samples: Any, collator: EarlyCollator | None = None) -> Any:
         self._collating = True
-        return super()._collate(samples, placer)
+        return super()._collate(samples, collator)
 
     def _one_by_one(self, dataset: Any, keys: Any) -> Any:
         """The usual case, in which no good sample need be read again."""
         samples: list[Any] = []
-        placer = Placer(len(keys), self._pool) if self._placing and type(keys) is list else None
+        collator = (
+            EarlyCollator(len(keys), self._pool)
+            if self._collates_early and type(keys) is list
+            else None
+        )
         words, unread, sound = self._words, iter(keys), True
         while True:
             try:
-                if placer and sound:
-                    self._read_placing(dataset, unread, samples, placer)
+                if collator and sound:
+                    self._read_collating(dataset, unread, samples, collator)
                 if self._in_worker:
                     for words[ITEM], key in enumerate(unread, len(samples)):
                         samples.append(dataset[key])
@@ -94,20 +98,20 @@ class _KeySalvager(fetch.KeyFetcher):
                 samples.append(_fault(error, dataset, list(keys)[len(samples)]))
                 sound = False
         if sound:
-            return self._collate(samples, placer)
+            return self._collate(samples, collator)
         self._results = samples
         return None
 
     def _read(self, keys: list[Any]) -> Any:
         """Their samples, uncollated."""
-        dataset = self._recipe.dataset
+        dataset = self._spec.dataset
         if self._fused and (samples := self._fused.fetch(keys, list)) is not None:
             return samples
-        if self._recipe.batched and getattr(dataset, "__getitems__", None):
+        if self._spec.batched and getattr(dataset, "__getitems__", None):
             return dataset.__getitems__(keys)
         return [dataset[key] for key in keys]
 
-    def _sifted(self, keys: list[Any]) -> list[Any]:
+    def _samples_or_faults(self, keys: list[Any]) -> list[Any]:
         def attempt(start: int, stop: int) -> list[Any]:
             samples = self._read(keys[start:stop])
             one_each = type(samples) is list and len(samples) == stop - start
@@ -116,10 +120,12 @@ class _KeySalvager(fetch.KeyFetcher):
         results: list[Any] = []
         for index, result in sift(attempt, 0, len(keys)):
             failed = isinstance(result, Exception)
-            results += [_fault(result, self._recipe.dataset, keys[index])] if failed else result
+            results += [_fault(result, self._spec.dataset, keys[index])] if failed else result
         return results
 
-    def _salvage(self, keys: list[Any], results: list[Any], spares: Sequence[Any]) -> Salvaged:
+    def _replace_or_skip(
+        self, keys: list[Any], results: list[Any], spares: Sequence[Any]
+    ) -> BatchWithFaults:
         good = [key for key, result in zip(keys, results, strict=True) if type(result) is not Fault]
         faults, pairs = [], []
         for index, (key, result) in enumerate(zip(keys, results, strict=True)):
@@ -134,17 +140,17 @@ class _KeySalvager(fetch.KeyFetcher):
                 found = self._first_good(itertools.chain(others[turn:], others[:turn]))
                 pairs, spares = pairs + found, spares if found else ()
         if not pairs:
-            return Salvaged((), faults, len(keys), True)
+            return BatchWithFaults((), faults, len(keys), True)
         chosen, samples = map(list, zip(*pairs, strict=True))
         if any(sample is _READ_WHOLE for sample in samples):
             samples = self._read(chosen)
-        batch = self._collate(samples if self._recipe.batched else samples[0])
-        return Salvaged((batch,), faults, len(keys), not good)
+        batch = self._collate(samples if self._spec.batched else samples[0])
+        return BatchWithFaults((batch,), faults, len(keys), not good)
 
     def _first_good(self, keys: Iterable[Any]) -> list[tuple[Any, Any]]:
         """Read anew, so it has its own augmentation. A bad key is reported in its own batch."""
         for key in keys:
-            if type(result := self._sifted([key])[0]) is not Fault:
+            if type(result := self._samples_or_faults([key])[0]) is not Fault:
                 return [(key, result)]
         return []
 
@@ -162,14 +168,14 @@ def _fault(error: Exception, dataset: Any, key: Any) -> Fault:
     return Fault(error, key)
 
 
-class _StreamSalvager(fetch.StreamFetcher):
+class _BadSampleStreamFetcher(fetch.StreamFetcher):
     def __init__(
-        self, recipe: TolerantRecipe, pool: slots.Pool, keeper: Keeper, words: Any
+        self, spec: BadSampleFetchSpec, pool: slots.Pool, dataset_state: DatasetState, words: Any
     ) -> None:
-        super().__init__(recipe, pool, keeper, words)
+        super().__init__(spec, pool, dataset_state, words)
         self._faults: list[Fault] = []
-        self._persevering = SkipErrors(self._stream, recipe.policy, self._faults)
-        self._stream = iter(self._persevering)
+        self._skip_errors = SkipErrors(self._stream, spec.policy, self._faults)
+        self._stream = iter(self._skip_errors)
 
     def fetch(self, keys: Any) -> Any:
         try:
@@ -177,15 +183,15 @@ class _StreamSalvager(fetch.StreamFetcher):
         except StopIteration:
             if not self._faults:
                 raise
-            made, self._keeper.spent = (), True
+            made, self._dataset_state.spent = (), True
         finally:
-            self._keeper.lags = self._persevering.holds_samples
+            self._dataset_state.lags = self._skip_errors.holds_samples
         if not self._faults:
             return made[0]
         faults, self._faults[:] = list(self._faults), []
-        where, info = type(self._recipe.dataset).__name__, get_worker_info()
+        where, info = type(self._spec.dataset).__name__, get_worker_info()
         for fault in faults:
             fault.record = f"sample {fault.at} of {where}" + (
                 f" in worker {info.id}" if info else ""
             )
-        return Salvaged(made, faults, self._recipe.batch_size or 1, False)
+        return BatchWithFaults(made, faults, self._spec.batch_size or 1, False)

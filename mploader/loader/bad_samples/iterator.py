@@ -15,9 +15,9 @@ from mploader import checks, ranks
 from mploader.config import ErrorSamplesMode
 from mploader.loader import torch_private
 from mploader.loader.bad_samples import full_batches
-from mploader.loader.bad_samples.fetch import Salvaged, TolerantRecipe
+from mploader.loader.bad_samples.fetch import BadSampleFetchSpec, BatchWithFaults
 from mploader.loader.epoch_progress import option, samplers_of
-from mploader.loader.fetch import Recipe
+from mploader.loader.fetch import FetchSpec
 from mploader.loader.iterators import LoaderIterator
 from mploader.loader.pipelines import PipelineBatches
 from mploader.plan.bad_samples.log import BadSample, Log
@@ -78,82 +78,82 @@ def _beneath(dataset: Any, key: Any) -> tuple[Any, Any]:
     return next((part, key - start) for part, start in parts if key - start < len(part))
 
 
-class TolerantIterator(LoaderIterator):
+class BadSampleIterator(LoaderIterator):
     """Counts and unwraps what the workers salvage. Without a policy it does nothing."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.policy: Any = policy_of(loader)
         self._log = log_of(loader)
         self._samples = loader.sampler if loader.batch_size or not loader.batch_sampler else None
-        self._tally: ErrorBudget | None = None  # from the epoch's first fault on
+        self._budget: ErrorBudget | None = None  # from the epoch's first fault on
         self._refills = False
         super().__init__(loader)
 
-    def _adapted(self, recipe: Recipe) -> Recipe:
-        recipe = super()._adapted(recipe)
+    def _adapted(self, spec: FetchSpec) -> FetchSpec:
+        spec = super()._adapted(spec)
         if self.policy is None:
-            return recipe
-        self._ledger.offers_spares = self.policy.replaces and not recipe.is_stream
+            return spec
+        self._progress.offers_spares = self.policy.replaces and not spec.is_stream
         # Another collate's batches cannot be taken apart, and another sampler's belong together.
-        plain = recipe.is_default and recipe.batch_size and torch_private.rules_are_stock()
-        self._refills = bool(plain) and not self.policy.replaces and not recipe.is_stream
-        given = {f.name: getattr(recipe, f.name) for f in dataclasses.fields(recipe) if f.init}
-        return TolerantRecipe(**given, policy=self.policy)
+        plain = spec.is_default and spec.batch_size and torch_private.rules_are_stock()
+        self._refills = bool(plain) and not self.policy.replaces and not spec.is_stream
+        given = {f.name: getattr(spec, f.name) for f in dataclasses.fields(spec) if f.init}
+        return BadSampleFetchSpec(**given, policy=self.policy)
 
     def _begin_epoch(self) -> Iterator[Any]:
-        self._tally = None
+        self._budget = None
         return super()._begin_epoch()
 
     def _end_epoch(self) -> None:
-        tally, self._tally = self._tally, None
+        budget, self._budget = self._budget, None
         super()._end_epoch()
-        if tally:
-            tally.finish(self._ledger.taken * self._batch_size)
+        if budget:
+            budget.finish(self._progress.taken * self._batch_size)
 
     def _next_batch(self) -> Any:
-        ledger, size = self._ledger, self._recipe.batch_size or 0
-        if ledger.left_over is None:
-            batch = self._next_salvaged()
-            if not (self._refills and self._tally and 0 < full_batches.length(batch) < size):
+        progress, size = self._progress, self._spec.batch_size or 0
+        if progress.left_over is None:
+            batch = self._next_unwrapped()
+            if not (self._refills and self._budget and 0 < full_batches.length(batch) < size):
                 return batch
-            ledger.left_over = batch
-        while full_batches.length(ledger.left_over) < size:
+            progress.left_over = batch
+        while full_batches.length(progress.left_over) < size:
             try:
-                following = self._next_salvaged()
+                following = self._next_unwrapped()
             except StopIteration:
                 break
-            batch, rest = full_batches.refilled(ledger.left_over, following, size)
+            batch, rest = full_batches.refilled(progress.left_over, following, size)
             if rest is not None:
                 return self._hand_out(batch, rest)
-            ledger.left_over = batch
-        return self._hand_out(ledger.left_over, None)
+            progress.left_over = batch
+        return self._hand_out(progress.left_over, None)
 
     def _hand_out(self, batch: Any, rest: Any) -> Any:
-        self._ledger.left_over = rest
+        self._progress.left_over = rest
         return torch_private.pinned(batch, self.pin_device) if self.pins else batch
 
-    def _next_salvaged(self) -> Any:
-        while type(batch := super()._next_batch()) is Salvaged:
+    def _next_unwrapped(self) -> Any:
+        while type(batch := super()._next_batch()) is BatchWithFaults:
             self._count(batch)
             if batch.made:
                 return batch.made[0]
-        if self._tally:
-            self._tally.run = 0
+        if self._budget:
+            self._budget.run = 0
         return batch
 
-    def _count(self, batch: Salvaged) -> None:
-        if self._tally is None:
+    def _count(self, batch: BatchWithFaults) -> None:
+        if self._budget is None:
             report = _Reporter(self._log, self.dataset, self.policy).report
-            self._tally = ErrorBudget(self.policy, self._total(batch.size), report)
+            self._budget = ErrorBudget(self.policy, self._total(batch.size), report)
             self._batch_size = batch.size
-        self._tally.note(batch.faults, self._ledger.taken * self._batch_size, batch.unbroken)
-        if self.policy.replaces and not batch.made and not self._recipe.is_stream:
+        self._budget.note(batch.faults, self._progress.taken * self._batch_size, batch.all_bad)
+        if self.policy.replaces and not batch.made and not self._spec.is_stream:
             batch.faults[-1].raise_after_all("no good sample was found to take its place.")
 
     def _total(self, batch_size: int) -> int | None:
         """The samples in this process's epoch, if that can be told."""
         with contextlib.suppress(TypeError, NotImplementedError):
-            if self._recipe.is_stream:
+            if self._spec.is_stream:
                 return len(self.dataset)
             if self._samples is None:
                 return len(self.index_sampler) * batch_size

@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 from mploader.loader.rng_state import is_stateful
 
 
-class Fetched(NamedTuple):
+class FetchProgress(NamedTuple):
     """How far Lightning has read the loader that it is saving."""
 
     held: int  # batches that it has read ahead, as when there is no length, and not trained on
     done: bool  # it counts the batches, and so never asks past the last
 
 
-def fetched() -> Fetched:
+def fetched() -> FetchProgress:
     """Nothing is held or done unless Lightning is the one that saves."""
     fetcher = getattr(_fit_loop("on_save_checkpoint"), "_data_fetcher", None)
-    return Fetched(len(getattr(fetcher, "batches", ())), bool(getattr(fetcher, "done", False)))
+    return FetchProgress(
+        len(getattr(fetcher, "batches", ())), bool(getattr(fetcher, "done", False))
+    )
 
 
 def load_withheld_state(loader: Any) -> None:

@@ -17,7 +17,7 @@ from mploader import declared, vision
 from mploader.columns import columns
 from mploader.columns.columns import Column, LazyGather, Table
 from mploader.loader import gather, tensors, torch_private
-from mploader.loader.fuse import steps as fuse_steps
+from mploader.loader.fuse import steps
 from mploader.loader.fuse.steps import Form, Lowered
 from mploader.randomness.draws import Draws
 from mploader.sources.images.base import read_file
@@ -27,11 +27,11 @@ _TO_PLANAR = vision.HWC2CHW()
 _decoders: dict[int, vision.Decode] = {}  # by the identity of their datasets
 
 
-class _Unfit(Exception):
+class _UseTorchvision(Exception):
     """Our part failed, so torchvision gets the batch, to make it or to say what is wrong."""
 
 
-class _Held:
+class _ImagesInMemory:
     """CIFAR or MNIST: ``data`` and ``targets`` in memory."""
 
     def __init__(self, dataset: Any, images: np.ndarray) -> None:
@@ -52,7 +52,7 @@ class _Held:
         return f"image {row} of {type(self.dataset).__name__}"
 
 
-class _Listed:
+class _ImageFiles:
     """An image folder: a path and a class in each of ``samples``."""
 
     def __init__(self, dataset: Any, decode: vision.Decode | None) -> None:
@@ -73,7 +73,9 @@ class _Listed:
         return str(self.dataset.samples[row][0])
 
 
-def _recognised(dataset: Any, decode: vision.Decode | None = None) -> _Held | _Listed | None:
+def _recognised(
+    dataset: Any, decode: vision.Decode | None = None
+) -> _ImagesInMemory | _ImageFiles | None:
     """Subclasses such as ``FashionMNIST`` count, as long as they read as their parent does."""
     while gather.is_subset(dataset):
         dataset = dataset.dataset
@@ -83,21 +85,21 @@ def _recognised(dataset: Any, decode: vision.Decode | None = None) -> _Held | _L
     reads, data = getattr(type(dataset), "__getitem__", None), getattr(dataset, "data", None)
     if reads is known.CIFAR10.__getitem__ and isinstance(data, np.ndarray):
         fits = data.dtype == np.uint8 and data.shape[3:] == (3,)
-        return _Held(dataset, np.asarray(data)) if fits else None
+        return _ImagesInMemory(dataset, np.asarray(data)) if fits else None
     if reads is known.MNIST.__getitem__ and tensors.is_plain(data):
         array = dataset.data.numpy()
         fits = array.dtype == np.uint8 and array.ndim == 3
-        return _Held(dataset, array[..., None]) if fits else None
+        return _ImagesInMemory(dataset, array[..., None]) if fits else None
     if reads is known.DatasetFolder.__getitem__:
         by_pillow = dataset.loader in (known.folder.default_loader, known.folder.pil_loader)
-        return _Listed(dataset, decode) if by_pillow else None
+        return _ImageFiles(dataset, decode) if by_pillow else None
     return None
 
 
 class Fused:
     """One process's way from keys to a batch."""
 
-    def __init__(self, dataset: Any, source: _Held | _Listed) -> None:
+    def __init__(self, dataset: Any, source: _ImagesInMemory | _ImageFiles) -> None:
         self._outer, self._source = dataset, source
         self._transform: Any = self  # none has been looked at
         self._steps: list[Any] = []
@@ -113,11 +115,11 @@ class Fused:
     def _look_at_transform(self) -> None:
         if (transform := self._source.dataset.transform) is not self._transform:
             self._transform, self._lowered = transform, {}
-            self._steps = list(fuse_steps.flattened(transform))
+            self._steps = list(steps.flattened(transform))
 
     def _lower(self, number: int, form: Form) -> Lowered | None:
         if (number, form) not in self._lowered:
-            self._lowered[number, form] = fuse_steps.lower(self._steps[number], form)
+            self._lowered[number, form] = steps.lower(self._steps[number], form)
         return self._lowered[number, form]
 
     def in_python(self) -> list[Any]:
@@ -134,7 +136,7 @@ class Fused:
     def warm(self) -> None:
         """Load the kernels before a fork, by running one image through our steps alone."""
         with contextlib.suppress(Exception):  # it is raised again when that image's turn comes
-            if isinstance(self._source, _Listed):
+            if isinstance(self._source, _ImageFiles):
                 self._source.decode.preload()
             rows = np.zeros(min(self._source.length, 1), np.int64)
             draws, form = Draws(_tags(len(rows)), 0), Form()
@@ -160,7 +162,7 @@ class Fused:
         self._look_at_transform()
         try:
             images, form = self._transformed(rows)
-        except _Unfit:
+        except _UseTorchvision:
             return collate([self._sample(row) for row in rows.tolist()])
         targets = self._source.targets(rows)
         if (change := self._source.dataset.target_transform) is not None:
@@ -183,29 +185,29 @@ class Fused:
         """Finished images in a form, or with None a list of whatever a Python step gave."""
         draws = _TorchDraws(_tags(len(rows)), 0)
         form: Form | None = Form()
-        with _ours:
+        with _fall_back_on_error:
             images = self._source.images(rows, draws)
         for number, step in enumerate(self._steps):
             found = form or _form_of(images)
             if found and (lowered := self._lower(number, found)):
-                with _ours:
+                with _fall_back_on_error:
                     images = images if form else _column_of(images, found)
                     images, form = _run(lowered, images, draws)
             else:
-                with _ours:
+                with _fall_back_on_error:
                     objects = _objects(_finished(images, form, draws), form)
                 images, form = [step(image) for image in objects], None
-        with _ours:
+        with _fall_back_on_error:
             return _finished(images, form, draws), form
 
 
-class _Ours(contextlib.AbstractContextManager[None]):
+class _FallBackOnError(contextlib.AbstractContextManager[None]):
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         if isinstance(error, ValueError | OSError):
-            raise _Unfit from error
+            raise _UseTorchvision from error
 
 
-_ours = _Ours()
+_fall_back_on_error = _FallBackOnError()
 
 
 class _TorchDraws(Draws):
@@ -285,7 +287,7 @@ def _column_of(objects: Any, form: Form) -> Column:
 def decoder_of(dataset: Any) -> vision.Decode | None:
     """It lasts as long as an image folder does, and so does its index of the JPEG files."""
     source = _recognised(dataset)
-    return source.decode if isinstance(source, _Listed) else None
+    return source.decode if isinstance(source, _ImageFiles) else None
 
 
 def prepare(dataset: Any, forks: bool) -> str | None:
@@ -299,7 +301,7 @@ def prepare(dataset: Any, forks: bool) -> str | None:
         )
     if forks:
         fused.warm()
-    if steps := fused.in_python():
-        names = ", ".join(map(declared.name_of, steps))
+    if in_python := fused.in_python():
+        names = ", ".join(map(declared.name_of, in_python))
         return f"fuse=True has no kernel for {names} as given, so that runs in Python."
     return None

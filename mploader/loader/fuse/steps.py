@@ -70,7 +70,7 @@ def lower(step: Any, form: Form) -> Lowered | None:
     return [*first, ours], form if keeps_class else form._replace(kind="tensor")
 
 
-def _need(condition: object) -> None:
+def _require(condition: object) -> None:
     if not condition:
         raise ValueError
 
@@ -87,36 +87,36 @@ def _filter(step: Any, form: Form) -> Inter:
     return Inter.LINEAR if mode == "bilinear" else _OF_TENSORS[mode]
 
 
-def _whole(values: Any) -> list[int]:
+def _integers(values: Any) -> list[int]:
     numbers = np.ravel(np.array(values, float))
-    _need((numbers % 1 == 0).all())
+    _require((numbers % 1 == 0).all())
     return [int(number) for number in numbers]
 
 
 def _fill(step: Any) -> list[int]:
-    return _whole(0 if step.fill is None else step.fill)
+    return _integers(0 if step.fill is None else step.fill)
 
 
 def _resize(step: Any, form: Form) -> Transform:
-    _need(step.max_size is None)
-    return vision.Resize(_whole(step.size), _filter(step, form))
+    _require(step.max_size is None)
+    return vision.Resize(_integers(step.size), _filter(step, form))
 
 
 def _random_crop(step: Any, form: Form) -> Transform:
-    margins = _whole(step.padding or 0)
+    margins = _integers(step.padding or 0)
     if _is_v2(step) and len(margins) == 4:  # it keeps left, right, top, bottom
         margins[1:3] = margins[2:0:-1]
     options = step.pad_if_needed, _fill(step), Border(step.padding_mode)
-    return variants.RandomCrop(_whole(step.size), margins, *options)
+    return variants.RandomCrop(_integers(step.size), margins, *options)
 
 
 def _rotation(step: Any, form: Form) -> Transform:
-    _need(step.center is None and not step.expand)
+    _require(step.center is None and not step.expand)
     return vision.RandomRotation(step.degrees, _OF_WARPS[_mode(step)], fill_value=_fill(step))
 
 
 def _affine(step: Any, form: Form) -> Transform:
-    _need(step.center is None)
+    _require(step.center is None)
     across, down = step.translate or (0, 0)
     ranges = step.degrees, (-across, across, -down, down), step.scale, step.shear
     return variants.RandomAffine(*ranges, _OF_WARPS[_mode(step)], _fill(step))
@@ -127,19 +127,19 @@ def _jitter(step: Any, form: Form) -> Transform:
     return vision.RandomColorAdjust(*factors, step.hue or (0, 0))  # type: ignore[call-arg]
 
 
-def _inner(steps: Any, form: Form) -> list[Transform]:
+def _lower_each(steps: Any, form: Form) -> list[Transform]:
     """One for each of ``steps``, which must all leave the form as it is."""
     results = []
     for step in steps:
         parts = [lower(part, form) for part in flattened(step)]
-        _need(all(part and part[1] == form for part in parts))
+        _require(all(part and part[1] == form for part in parts))
         results.append(transforms.Compose([ours for part in parts if part for ours in part[0]]))
     return list(results)
 
 
 def _choice(step: Any, form: Form) -> Transform:
-    _need(step.p is None or len(set(step.p)) == 1)
-    return transforms.RandomChoice(_inner(step.transforms, form))
+    _require(step.p is None or len(set(step.p)) == 1)
+    return transforms.RandomChoice(_lower_each(step.transforms, form))
 
 
 def _sometimes(ours: Transform, step: Any) -> Transform:
@@ -148,18 +148,18 @@ def _sometimes(ours: Transform, step: Any) -> Transform:
 
 Maker = Callable[[Any, Form], Transform]
 _ON_ANY: dict[str | None, Maker] = {
-    "CenterCrop": lambda s, _: variants.CenterCrop(_whole(s.size)),
-    "Pad": lambda s, _: vision.Pad(_whole(s.padding), _fill(s), Border(s.padding_mode)),
-    "RandomApply": lambda s, form: transforms.RandomApply(_inner(s.transforms, form), s.p),
+    "CenterCrop": lambda s, _: variants.CenterCrop(_integers(s.size)),
+    "Pad": lambda s, _: vision.Pad(_integers(s.padding), _fill(s), Border(s.padding_mode)),
+    "RandomApply": lambda s, form: transforms.RandomApply(_lower_each(s.transforms, form), s.p),
     "RandomChoice": _choice,
     "RandomCrop": _random_crop,
     "RandomHorizontalFlip": lambda s, _: vision.RandomHorizontalFlip(s.p),
-    "RandomOrder": lambda s, form: transforms.RandomOrder(_inner(s.transforms, form)),
+    "RandomOrder": lambda s, form: transforms.RandomOrder(_lower_each(s.transforms, form)),
     "RandomVerticalFlip": lambda s, _: vision.RandomVerticalFlip(s.p),
 }
 _ON_BYTES: dict[str | None, Maker] = {
     "ColorJitter": _jitter,
-    "GaussianBlur": lambda s, _: variants.RandomBlur(_whole(s.kernel_size), s.sigma),
+    "GaussianBlur": lambda s, _: variants.RandomBlur(_integers(s.kernel_size), s.sigma),
     "Grayscale": lambda s, _: vision.Grayscale(s.num_output_channels),
     "RandAugment": lambda s, _: variants.RandAugment(
         s.num_ops, s.magnitude, s.num_magnitude_bins, _OF_WARPS[_mode(s)], _fill(s)
@@ -172,7 +172,7 @@ _ON_BYTES: dict[str | None, Maker] = {
     "RandomInvert": lambda s, _: vision.RandomInvert(s.p),
     "RandomPosterize": lambda s, _: _sometimes(vision.Posterize(s.bits), s),
     "RandomResizedCrop": lambda s, form: vision.RandomResizedCrop(
-        _whole(s.size), s.scale, s.ratio, _filter(s, form)
+        _integers(s.size), s.scale, s.ratio, _filter(s, form)
     ),
     "RandomRotation": _rotation,
     "RandomSolarize": lambda s, _: _sometimes(vision.Solarize(s.threshold), s),
@@ -184,38 +184,38 @@ _ON_BYTES: dict[str | None, Maker] = {
 
 
 def _to_tensor(step: Any, form: Form) -> Lowered:
-    _need(form.kind == "pillow" and torch.get_default_dtype() is torch.float32)
+    _require(form.kind == "pillow" and torch.get_default_dtype() is torch.float32)
     return [vision.ToTensor()], Form("tensor", True, True)
 
 
 def _unscaled(kind: str) -> Callable[[Any, Form], Lowered]:
     def convert(step: Any, form: Form) -> Lowered:
-        _need(form.kind == "pillow" or kind == "image")
+        _require(form.kind == "pillow" or kind == "image")
         return [], form._replace(kind=kind)
 
     return convert
 
 
 def _to_dtype(step: Any, form: Form) -> Lowered:
-    _need(form.kind != "pillow")
+    _require(form.kind != "pillow")
     if step.dtype is (torch.float32 if form.floats else torch.uint8):
         return [], form
-    _need(step.dtype is torch.float32)
+    _require(step.dtype is torch.float32)
     scale = 1 / 255 if getattr(step, "scale", True) else 1
     return [vision.Rescale(scale, 0)], form._replace(floats=True)
 
 
 def _normalize(step: Any, form: Form) -> Lowered:
-    _need(form.floats)
+    _require(form.floats)
     mean, std = (np.array(values, float) for values in (step.mean, step.std))
-    _need(mean.ndim < 2 and std.ndim < 2)
+    _require(mean.ndim < 2 and std.ndim < 2)
     means, stds = (values.tolist() for values in np.broadcast_arrays(mean, std))
     return [vision.Normalize(means, stds, not form.planar)], form
 
 
 def _erase(step: Any, form: Form) -> Lowered:
     value = "random" if step.value is None else step.value
-    _need(form.floats or (form.kind != "pillow" and not isinstance(value, str)))
+    _require(form.floats or (form.kind != "pillow" and not isinstance(value, str)))
     ratio = 1 / step.ratio[1], 1 / step.ratio[0]  # theirs is the height over the width
     erase = vision.RandomErasing(step.p, step.scale, ratio, value)
     return [erase] if form.planar else [vision.HWC2CHW(), erase], form._replace(planar=True)
