@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset, default_collate, default_convert
 
 from mploader.loader import fetch, torch_private
-from mploader.loader.bad_samples import iterator as tolerant
+from mploader.loader.bad_samples.iterator import locate
 from mploader.loader.fuse import datasets
 from mploader.loader.pipelines import PipelineBatches
 from mploader.profiling import probes, recorder
@@ -30,10 +30,10 @@ def install() -> None:
     wrap = probes.patches.wrap
     wrap(*torch_private.FETCHER_MAKER, _probing_torch)
     wrap(ForkingPickler, "loads", _receiving)
-    wrap(fetch.Recipe, "open", _probing_ours)
-    wrap(fetch._Fetcher, "_collate", timing(lambda fetcher: _collation(fetcher._recipe.collate_fn)))
+    wrap(fetch.FetchSpec, "open", _probing_ours)
+    wrap(fetch._Fetcher, "_collate", timing(lambda fetcher: _collation(fetcher._spec.collate_fn)))
     wrap(datasets.Fused, "_transformed", timing(probes.FUSED))
-    wrap(datasets._Listed, "images", timing(lambda listed: _reading(listed.dataset)))
+    wrap(datasets._ImageFiles, "images", timing(lambda listed: _reading(listed.dataset)))
     wrap(datasets, "prepare", recorder.muted())
     wrap(torch_private, "pinned", timing((recorder.DEVICE, "pinning")))
 
@@ -72,7 +72,7 @@ def _probing_torch(create: Function) -> Function:
 
 
 def _probing_ours(open_recipe: Function) -> Function:
-    def open_probed(recipe: fetch.Recipe, *args: Any, **kwargs: Any) -> Any:
+    def open_probed(recipe: fetch.FetchSpec, *args: Any, **kwargs: Any) -> Any:
         get = open_recipe(recipe, *args, **kwargs)
         if isinstance(recipe.dataset, PipelineBatches):  # a pipeline has its own probes
             return get
@@ -140,7 +140,7 @@ def _sampling(get: Function) -> Function:
         finally:
             watch.in_sample = False
             if (seconds := clock() - began) > watch.floor and id(dataset) in _sampled:
-                watch.note_sample(seconds, tolerant.locate(dataset, key)[1], "")
+                watch.note_sample(seconds, locate(dataset, key)[1], "")
 
     return __getitem__
 
