@@ -81,7 +81,7 @@ def _leaf(
 class _Rules(torch_private.Rules):
     """Torch hands the table of rules to each rule, so it also carries what they need."""
 
-    __slots__ = ("placer", "pool")
+    __slots__ = ("collator", "pool")
     collator: EarlyCollator | None
     pool: slots.Pool
 
