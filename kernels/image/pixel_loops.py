@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from mploader.kernels.compiler.assembly import Function, Word
+from mploader.kernels.image.pixel_program import ARGUMENT_COUNT, FILL, PixelProgram
 from mploader.kernels.image.pixel_vectors import Emitter
-from mploader.kernels.image.pixels import ARGUMENT_COUNT, FILL, PixelProgram
 
 _IMAGE_BYTES, _RUN_BYTES = 5 * 8, 4 * 8  # of a row in each of those tables
 _SMALL_AREA = 4096  # a whole image of this size is fetched while the one before is converted
@@ -17,15 +17,15 @@ _SMALL_AREA = 4096  # a whole image of this size is fetched while the one before
 class Pass:
     """Writes the function that ``pixels.specialise`` describes."""
 
-    def __init__(self, name: str, recipe: PixelProgram) -> None:
-        self.code, self.recipe = Function(name, ARGUMENT_COUNT), recipe
+    def __init__(self, name: str, program: PixelProgram) -> None:
+        self.code, self.program = Function(name, ARGUMENT_COUNT), program
         self.images, self.count, self.out, self.source_row, self.plane, *rest = self.code.arguments
         self.ys, self.xs, self.height, self.width, self.operands, self.colour, self.runs = rest
         source_size, self.target_size = (
-            np.dtype(d).itemsize for d in (recipe.source, recipe.target)
+            np.dtype(d).itemsize for d in (program.source, program.target)
         )
-        self.source_pixel = source_size * (1 if recipe.planar_source else recipe.channels)
-        self.target_pixel = self.target_size * (1 if recipe.planar_target else recipe.channels)
+        self.source_pixel = source_size * (1 if program.planar_source else program.channels)
+        self.target_pixel = self.target_size * (1 if program.planar_target else program.channels)
         self.area = self.height * self.width
         self.target_plane = self.area * self.target_size
         # Runs of pixels are listed upward from the middle of ``runs``, and runs of fill downward.
@@ -36,11 +36,11 @@ class Pass:
         start, along = code.variable(0), code.variable(0)  # no image has a step of 0
         with code.each(0, self.count) as number:
             image = self.images + number * _IMAGE_BYTES
-            target = self.out + number * self.target_plane * self.recipe.channels
+            target = self.out + number * self.target_plane * self.program.channels
             following = self.images + (number + 1).at_most(self.count - 1) * _IMAGE_BYTES
-            within = 1024 if self.recipe.whole else self.source_row * image[2] * 3
+            within = 1024 if self.program.whole else self.source_row * image[2] * 3
             ahead = (self.area > _SMALL_AREA).choose(within, following[0] - image[0])
-            if self.recipe.whole:
+            if self.program.whole:
                 self._convert_line(image[0], target, self.area, code.variable(1), ahead)
             else:
                 with code.when(start.differs(image[3]) | along.differs(image[4])):
@@ -54,7 +54,7 @@ class Pass:
 
     def _cut_row(self, start: Word, along: Word) -> None:
         """List a row's runs: of fill, or of neighbouring pixels in either direction."""
-        code, width, lanes = self.code, self.width, self.recipe.lanes
+        code, width, lanes = self.code, self.width, self.program.lanes
         self.low.set(width)
         self.high.set(width)
         x = code.variable(0)
@@ -94,17 +94,17 @@ class Pass:
         self, source: Word, target: Word, length: Word, way: Word, ahead: Word
     ) -> None:
         """``way`` is 1 or -1 along the source, or 0 for fill."""
-        if self.recipe.streaming:
+        if self.program.streaming:
             self._by_vector(source, target, length, way, ahead)
             return
-        with self.code.either(length < self.recipe.lanes) as (short, long):
+        with self.code.either(length < self.program.lanes) as (short, long):
             with short:
                 self._by_pixel(source, target, length, way)
             with long:
                 self._by_vector(source, target, length, way, ahead)
 
     def _by_pixel(self, source: Word, target: Word, length: Word, way: Word) -> None:
-        emit, plane = Emitter(self.code, self.recipe, 1), self.target_plane.value
+        emit, plane = Emitter(self.code, self.program, 1), self.target_plane.value
         with self.code.each(0, length) as index:
             to = (target + index * self.target_pixel).value
             with self.code.either(way.equals(0)) as (filled, moved):
@@ -115,8 +115,8 @@ class Pass:
                     emit.store(emit.move(at, self.plane, False, self.operands), to, plane)
 
     def _by_vector(self, source: Word, target: Word, length: Word, way: Word, ahead: Word) -> None:
-        code, lanes, plane = self.code, self.recipe.lanes, self.target_plane.value
-        emit, last = Emitter(code, self.recipe, lanes), length - lanes
+        code, lanes, plane = self.code, self.program.lanes, self.target_plane.value
+        emit, last = Emitter(code, self.program, lanes), length - lanes
 
         def each_vector(condition: Word, write: Callable[[Word, Word], None]) -> None:
             with code.when(condition):
@@ -128,12 +128,12 @@ class Pass:
 
         def move(at: Word, to: Word, backward: bool) -> None:
             emit.prefetch((at + ahead).value, self.plane.value)
-            write = emit.stream if self.recipe.streaming else emit.store
+            write = emit.stream if self.program.streaming else emit.store
             write(emit.move(at, self.plane, backward, self.operands), to.value, plane)
 
         pixel = self.source_pixel
         each_vector(way > 0, lambda i, to: move(source + i * pixel, to, False))
-        if self.recipe.whole:
+        if self.program.whole:
             return
         each_vector(way < 0, lambda i, to: move(source - (i + lanes - 1) * pixel, to, True))
         each_vector(

@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from mploader.kernels.compiler import native
 from mploader.kernels.compiler.assembly import Function, Word
-from mploader.kernels.image.pixels import ARITHMETIC, LINE_BYTES, PixelProgram
+from mploader.kernels.image.pixel_program import ARITHMETIC, LINE_BYTES, PixelProgram
 
 _BYTE, _INT32 = ir.IntType(8), ir.IntType(32)
 
@@ -26,22 +26,22 @@ def _scalar(dtype: np.dtype) -> ir.Type:
 class Emitter:
     """Emits code for ``lanes`` pixels at a time: a vector a channel, or one of whole pixels."""
 
-    def __init__(self, function: Function, recipe: PixelProgram, lanes: int) -> None:
-        self.builder, self.call, self.recipe, self.lanes = (
+    def __init__(self, function: Function, program: PixelProgram, lanes: int) -> None:
+        self.builder, self.call, self.program, self.lanes = (
             function.builder,
             function.call,
-            recipe,
+            program,
             lanes,
         )
-        self.channels = recipe.channels
+        self.channels = program.channels
         self.has_fma = "+fma" in native.cpu()[1].split(",")
 
     def move(self, source: Word, plane: Word, backward: bool, operands: Word) -> list[ir.Value]:
-        """Loads some pixels, does the recipe's steps to them, and returns the resulting vectors."""
+        """Loads some pixels, applies the program's steps, and returns the resulting vectors."""
         return self.compute(self.load(source.value, plane.value, backward), operands.value)
 
     def fill(self, colour: Word) -> list[ir.Value]:
-        return self.constants(colour.value, np.dtype(self.recipe.target), 0)
+        return self.constants(colour.value, np.dtype(self.program.target), 0)
 
     def pointer(
         self, address: ir.Value, kind: ir.Type, stride: ir.Value | None = None, index: int = 0
@@ -65,7 +65,7 @@ class Emitter:
         return vectors[0]
 
     def in_target_order(self, planes: list[ir.Value]) -> list[ir.Value]:
-        if self.recipe.planar_target:
+        if self.program.planar_target:
             return planes
         step, groups = min(self.lanes, 16), []  # byte shuffles work within 16 bytes
         picks = [c * step + x for x in range(step) for c in range(self.channels)]
@@ -86,9 +86,9 @@ class Emitter:
         return self.in_target_order(planes)
 
     def load(self, address: ir.Value, plane: ir.Value, backward: bool) -> list[ir.Value]:
-        planar, channels = self.recipe.planar_source, range(self.channels)
+        planar, channels = self.program.planar_source, range(self.channels)
         width = self.lanes if planar else self.lanes * self.channels
-        kind = ir.VectorType(_scalar(np.dtype(self.recipe.source)), width)
+        kind = ir.VectorType(_scalar(np.dtype(self.program.source)), width)
         planes = [
             self.builder.load(self.pointer(address, kind, plane, c), align=1)
             for c in (channels if planar else [0])
@@ -102,8 +102,8 @@ class Emitter:
     def prefetch(self, address: ir.Value, plane: ir.Value) -> None:
         """Ask for the pixels at ``address``, as memory that will be read only once."""
         count = self.channels
-        if not self.recipe.planar_source:
-            size = self.lanes * self.channels * np.dtype(self.recipe.source).itemsize
+        if not self.program.planar_source:
+            size = self.lanes * self.channels * np.dtype(self.program.source).itemsize
             plane, count = plane.type(LINE_BYTES), -(-size // LINE_BYTES)
         for index in range(count):
             pointer = self.pointer(address, _BYTE, plane, index)
@@ -116,7 +116,7 @@ class Emitter:
     def stream(self, vectors: list[ir.Value], address: ir.Value, plane: ir.Value) -> None:
         """Store without first reading the old contents, which doubles the rate to main memory."""
         builder, piece_type = self.builder, ir.VectorType(ir.IntType(64), 2)
-        count = 16 // np.dtype(self.recipe.target).itemsize
+        count = 16 // np.dtype(self.program.target).itemsize
         for index, vector in enumerate(vectors):
             start = builder.add(address, builder.mul(plane, plane.type(index)))
             for number, first in enumerate(range(0, vector.type.count, count)):
@@ -176,9 +176,9 @@ class Emitter:
         return self.call(fma, kind, error, reciprocal, estimate)
 
     def compute(self, vectors: list[ir.Value], operands: ir.Value) -> list[ir.Value]:
-        dtype, used = np.dtype(self.recipe.source), 0
+        dtype, used = np.dtype(self.program.source), 0
         finite = dtype.kind != "f"
-        for step in self.recipe.steps:
+        for step in self.program.steps:
             if step in ARITHMETIC:
                 operate = getattr(self.builder, ARITHMETIC[step])
                 given = [self.constants(operands, dtype, used)]

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import numpy as np
 
 from mploader.columns import bulk_copy
 from mploader.columns.columns import LazyGather
+from mploader.imaging.pixel_steps import Axis, Step
 from mploader.workers.transport import slots
-
-if TYPE_CHECKING:
-    from mploader.imaging.pixels import Pixels
 
 MAX_CHANNELS = 4
 _LINE_BYTES = 64
@@ -21,7 +19,25 @@ _STAGING_BYTES = 192 << 10  # stays in the second-level cache
 _IMAGE_BYTES = 5 * 8  # of a row in the kernel's table
 
 
-def by_kernel(pixels: Pixels) -> np.ndarray | None:
+class PendingImages(Protocol):
+    """What a kernel needs to know about a ``Pixels`` column, which explains each field."""
+
+    source: Any
+    ys: Axis
+    xs: Axis
+    dtype: np.dtype
+    steps: tuple[Step, ...]
+    colour: np.ndarray | None
+    colour_after: int
+    planar: bool
+
+    @property
+    def channels(self) -> int: ...
+
+    def final_colour(self) -> np.ndarray: ...
+
+
+def by_kernel(pixels: PendingImages) -> np.ndarray | None:
     """Returns the finished images, or None if no kernel suits their dtype, channels or strides."""
     source, ys, xs, channels = pixels.source, pixels.ys, pixels.xs, pixels.channels
     count, area, size = len(source), ys.size * xs.size, source.dtype.itemsize
@@ -70,7 +86,7 @@ class _Converter:
 
     def __init__(
         self,
-        pixels: Pixels,
+        pixels: PendingImages,
         actions: tuple[np.dtype | str, ...],
         row: int,
         pixel: int,
@@ -80,7 +96,7 @@ class _Converter:
         ys, xs, channels, dtype = pixels.ys, pixels.xs, pixels.channels, pixels.source.dtype
         area, size, target_size = ys.size * xs.size, dtype.itemsize, pixels.dtype.itemsize
         planar_source, planar = pixel == size, pixels.planar or channels == 1
-        recipe = dtype, channels, planar_source, actions, planar
+        program = dtype, channels, planar_source, actions, planar
         whole_lines = area * target_size % _LINE_BYTES == 0
         streams = not xs.padded and xs.size * target_size % _LINE_BYTES == 0
         self._held: list[np.ndarray] = []
@@ -97,9 +113,9 @@ class _Converter:
             return row, plane, *tables, ys.size, xs.size, operands, held(colour), held(runs)
 
         if ys.untouched and xs.untouched and row == pixel * xs.size:
-            self._convert, self._arguments = _kernel(*recipe, whole_lines, True), as_one_row(plane)
+            self._convert, self._arguments = _kernel(*program, whole_lines, True), as_one_row(plane)
         elif streams or not (actions and whole_lines) or pixels.colour_after:
-            self._convert = _kernel(*recipe, streams)
+            self._convert = _kernel(*program, streams)
             self._arguments = by_tables(pixels.final_colour())
         else:
             # Runs of odd lengths cannot be streamed. So frame a few images in the cache, while
@@ -107,7 +123,7 @@ class _Converter:
             self._frame = _kernel(dtype, channels, planar_source, (), planar_source, False)
             colour = np.zeros(channels, dtype) if pixels.colour is None else pixels.colour
             self._framing = by_tables(colour)
-            self._convert, self._arguments = _kernel(*recipe, True, True), as_one_row(area * size)
+            self._convert, self._arguments = _kernel(*program, True, True), as_one_row(area * size)
             self._step = step = min(max(_STAGING_BYTES // (area * channels * size), 1), most)
             self._staging = held(slots.aligned((step, area, channels), dtype))
             staged = np.empty((step, 5), np.int64)
@@ -151,7 +167,8 @@ def _kernel(
     streaming: bool,
     whole: bool = False,
 ) -> Callable[..., None]:
-    from mploader.kernels.image.pixels import PixelProgram, specialise
+    from mploader.kernels.image.pixel_program import PixelProgram
+    from mploader.kernels.image.pixels import specialise
 
     steps = tuple(map(str, actions))
     layouts = planar_source, steps, planar_target

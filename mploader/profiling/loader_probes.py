@@ -16,8 +16,8 @@ from mploader.loader import fetch, torch_private
 from mploader.loader.bad_samples.iterator import locate
 from mploader.loader.fuse import datasets
 from mploader.loader.pipelines import PipelineBatches
-from mploader.profiling import probes, recorder
-from mploader.profiling.patches import Function
+from mploader.profiling import recorder, stage_names
+from mploader.profiling.patches import Function, probe_patches
 from mploader.profiling.recorder import COLLATE, TRANSFORM, clock, local, timing
 from mploader.workers.spans import HAND_OVER, Stage
 
@@ -26,28 +26,15 @@ _sampled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def install() -> None:
-    probes.install()
-    wrap = probes.patches.wrap
+    wrap = probe_patches.wrap
     wrap(*torch_private.FETCHER_MAKER, _probing_torch)
     wrap(ForkingPickler, "loads", _receiving)
     wrap(fetch.FetchSpec, "open", _probing_ours)
     wrap(fetch._Fetcher, "_collate", timing(lambda fetcher: _collation(fetcher._spec.collate_fn)))
-    wrap(datasets.Fused, "_transformed", timing(probes.FUSED))
+    wrap(datasets.Fused, "_transformed", timing(stage_names.FUSED))
     wrap(datasets._ImageFiles, "images", timing(lambda listed: _reading(listed.dataset)))
     wrap(datasets, "prepare", recorder.muted())
     wrap(torch_private, "pinned", timing((recorder.DEVICE, "pinning")))
-
-
-def iterate(loader: Any, start: Function) -> Any:
-    """``start(loader)``. Either engine calls ``worker_init_fn`` first thing in each worker."""
-    install()
-    original = loader.worker_init_fn
-    if loader.num_workers:
-        loader.worker_init_fn = probes.Probed.around(original, install)
-    try:
-        return start(loader)
-    finally:
-        loader.worker_init_fn = original
 
 
 def _receiving(loads: Function) -> Function:
@@ -83,11 +70,11 @@ def _probing_ours(open_recipe: Function) -> Function:
 
 def _collation(function: Any) -> Stage:
     stock = function in (default_collate, default_convert)
-    return COLLATE, "collation" if stock else f"collation ({probes.step_name(function)})"
+    return COLLATE, "collation" if stock else f"collation ({stage_names.step_name(function)})"
 
 
 def _reading(dataset: Any) -> Stage:
-    return probes.reading(type(next(_leaves(dataset), dataset)).__name__)
+    return stage_names.reading(type(next(_leaves(dataset), dataset)).__name__)
 
 
 def _leaves(dataset: Any) -> Iterator[Any]:
@@ -106,7 +93,7 @@ def _probed(get: Function, dataset: Any, by_step: bool) -> Function:
         if inspect.isfunction(getattr(type(leaf), "__getitem__", None)):
             with contextlib.suppress(TypeError):  # it has no weak references
                 _sampled[id(leaf)] = leaf
-                probes.patches.wrap(type(leaf), "__getitem__", _sampling)
+                probe_patches.wrap(type(leaf), "__getitem__", _sampling)
     places = list(_steps_of_dataset(dataset, set(), 0)) if by_step else []
     swaps = [(holder, key, holder[key], _TimedStep(holder[key])) for holder, key in places]
     timed = recorder.timed(get, _reading(dataset))
@@ -194,7 +181,7 @@ class _TimedStep:
 
     def __init__(self, step: Any) -> None:
         object.__setattr__(self, "_step", step)
-        object.__setattr__(self, "_stage", (TRANSFORM, probes.step_name(step)))
+        object.__setattr__(self, "_stage", (TRANSFORM, stage_names.step_name(step)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         watch = local.watch

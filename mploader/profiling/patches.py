@@ -67,3 +67,6 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
             spec.loader.exec_module = execute_and_act
         return spec
+
+
+probe_patches = Patches()  # of the running recording, for pipelines and torch loaders alike

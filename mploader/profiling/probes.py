@@ -21,18 +21,17 @@ from mploader.plan.iterable import Iterated
 from mploader.plan.nodes import Reordered
 from mploader.plan.source import Read
 from mploader.profiling import recorder
-from mploader.profiling.patches import Function, Patches
+from mploader.profiling.patches import Function, probe_patches
 from mploader.profiling.recorder import COLLATE, READ, TRANSFORM, clock, local, timing
+from mploader.profiling.stage_names import FUSED, reading, step_name
 from mploader.transforms.base import Transform
 from mploader.transforms.python import PythonFunctions
 from mploader.workers import spans
 from mploader.workers.spans import Job, Stage
 
-FUSED: Stage = (TRANSFORM, "transforms, fused")
 _COLLATION: Stage = (COLLATE, "collation")
 _MAKERS = "_profiled_makers"
 
-patches = Patches()
 origins: dict[int, Callable[[int], str]] = {}  # how each loader's last plan names a row
 _makers_by_class: dict[type, tuple[Stage, ...]] = {}  # of each lazy class, for unmarked columns
 
@@ -52,7 +51,7 @@ class _Listener(spans.Listener):
 
 
 def install() -> None:
-    spans.listener, wrap = _Listener(), patches.wrap
+    spans.listener, wrap = _Listener(), probe_patches.wrap
     wrap(Block, "packed", timing((COLLATE, "packing")))
     wrap(Reordered, "get", timing((READ, "sampling")))
     wrap(Read, "get", _reading)
@@ -65,24 +64,37 @@ def install() -> None:
     for kind in _lazy_classes(LazyColumn):
         _makers_by_class.setdefault(kind, ())
         wrap(kind, "materialize", timing(_settling))
-    patches.on_import("torch.utils.data.dataloader", _probe_loaders)
+    probe_patches.on_import("torch.utils.data.dataloader", _probe_loaders)
 
 
 def uninstall() -> None:
     spans.listener = spans.NOBODY
-    patches.undo()
+    probe_patches.undo()
+
+
+def _install_with_loaders() -> None:
+    """Adds the probes of torch's loaders too. Call it only once torch is fully imported."""
+    from mploader.profiling import loader_probes
+
+    install()
+    loader_probes.install()
 
 
 def _probe_loaders(module: Any) -> None:
     def probed(iterate: Function) -> Function:
         def __iter__(loader: Any) -> Any:
-            from mploader.profiling import loader_probes  # torch is whole by now
-
-            return loader_probes.iterate(loader, iterate)
+            _install_with_loaders()
+            original = loader.worker_init_fn  # either engine calls it first thing in each worker
+            if loader.num_workers:
+                loader.worker_init_fn = Probed.around(original, _install_with_loaders)
+            try:
+                return iterate(loader)
+            finally:
+                loader.worker_init_fn = original
 
         return __iter__
 
-    patches.wrap(module.DataLoader, "__iter__", probed)
+    probe_patches.wrap(module.DataLoader, "__iter__", probed)
 
 
 @dataclass(frozen=True)
@@ -107,10 +119,6 @@ class Probed:
         if recorder.path is None:
             return then
         return cls(then, recorder.path, local.watch.loader, os.getpid(), install)
-
-
-def reading(label: str) -> Stage:
-    return READ, f"reading ({label})"
 
 
 def _reading(get: Function) -> Function:
@@ -179,17 +187,6 @@ def _on_rows(function: Function, rows: list[int]) -> Function:
 
     call.__name__ = name
     return call
-
-
-def step_name(step: Any) -> str:
-    """A function by its own name, even inside a partial or torchvision's ``Lambda``."""
-    for wrapped in ("lambd", "func"):
-        step = getattr(step, "__dict__", {}).get(wrapped, step)
-    step = getattr(step, "func", step) if type(step).__name__ == "partial" else step
-    name, code = str(name_of(step)), getattr(step, "__code__", None)
-    if name == "<lambda>" and code:
-        return f"lambda at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
-    return name
 
 
 # A lazy column works when it is settled. That time goes to the steps that put the work off.

@@ -12,7 +12,8 @@ from mploader import checks
 from mploader.columns import columns
 from mploader.columns.columns import Column
 from mploader.declared import Option
-from mploader.imaging.pixels import PerImage, Pixels
+from mploader.imaging.pixel_steps import PerImage
+from mploader.imaging.pixels import Pixels
 from mploader.imaging.regions import Regions
 from mploader.randomness.draws import Draws
 from mploader.transforms.base import Transform
