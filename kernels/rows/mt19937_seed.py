@@ -1,4 +1,4 @@
-"""Writes three Mersenne Twisters' states from one seed, as ``randomness.seeding`` describes."""
+"""Writes three Mersenne GeneratorSet' states from one seed, as ``randomness.seeding`` describes."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from mploader.kernels.compiler import native
 from mploader.kernels.compiler.assembly import Function, Word
 from mploader.kernels.rows import mt19937_arithmetic
 
-_NAME = "seed_twisters"
+_NAME = "seed_states"
 _WORDS, _LANES = 624, 16
 _HALF = ir.IntType(32)
 _VECTOR = ir.VectorType(_HALF, _LANES)
 
 
 @functools.cache
-def seed_twisters() -> Callable[..., None]:
+def seed_states() -> Callable[..., None]:
     """The kernel ``(table)``. Each call writes the three states that follow from the next seed.
 
     ``table`` is the address of six more: those of the next seed, which the kernel moves on, of the

@@ -23,7 +23,7 @@ from mploader.workers import spans, system, terminal
 from mploader.workers.errors import WorkerDied
 from mploader.workers.executors import capacity
 from mploader.workers.executors.base import Executor, InlineExecutor, StallPolicy, ThreadExecutor
-from mploader.workers.executors.processes import Depot, ProcessExecutor
+from mploader.workers.executors.processes import IdleSlots, ProcessExecutor
 from mploader.workers.platform import interrupts
 from mploader.workers.status import Report
 
@@ -45,7 +45,7 @@ class Session:
         origins: Origins,
         settings: Settings,
         workers: int | None = None,
-        depot: Depot | None = None,
+        idle_slots: IdleSlots | None = None,
     ) -> None:
         self.root, self.settings, self._origins = as_stream(plan), settings, origins
         self.owner = os.getpid()
@@ -62,7 +62,7 @@ class Session:
             partial(_describe, origins), settings.stall_warning_s, settings.worker_timeout_s
         )
         spans.listener.plan_begins(origins.describe)
-        self.executor = self._start(parallels, settings.workers_for(workers), depot)
+        self.executor = self._start(parallels, settings.workers_for(workers), idle_slots)
         if self.executor.in_process:
             system.expect_to_free(TASK_BYTES)  # in columns too small for slots
         # Forked workers have a copy of the user's arrays, but this process sees them change.
@@ -80,7 +80,7 @@ class Session:
         }
 
     def _start(
-        self, parallels: list[Parallel], workers: int | None, depot: Depot | None
+        self, parallels: list[Parallel], workers: int | None, idle_slots: IdleSlots | None
     ) -> Executor:
         work, kind = Work(parallels), self.settings.executor
         if not parallels or workers == 0 or kind == "inline":
@@ -117,7 +117,13 @@ class Session:
         restart = self.settings.restart_workers is not False
         size = capacity.affordable(size, method)
         executor = ProcessExecutor(
-            job, size, method, restart=restart, policy=self._policy, depot=depot, eager=False
+            job,
+            size,
+            method,
+            restart=restart,
+            policy=self._policy,
+            idle_slots=idle_slots,
+            eager=False,
         )
         # A stream may be short, but a later fork copies the locks and pipes that its code holds.
         # So the usual number start before it does, and the others once it has work for them.

@@ -24,7 +24,7 @@ from mploader.loader.rng_state import ResumePoint, RngSnapshot
 from mploader.loader.worker import Job, NextPass
 from mploader.workers.errors import WorkerDied
 from mploader.workers.executors.base import StallPolicy, log
-from mploader.workers.executors.processes import Depot, ProcessExecutor
+from mploader.workers.executors.processes import IdleSlots, ProcessExecutor
 from mploader.workers.platform import interrupts
 from mploader.workers.status import Report
 
@@ -49,10 +49,12 @@ class LoaderFeed(Feed[BatchTask]):
 
     executor: ProcessExecutor
 
-    def __init__(self, loader: DataLoader[Any], progress: EpochProgress, depot: Depot) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], progress: EpochProgress, idle_slots: IdleSlots
+    ) -> None:
         if not loader.prefetch_factor or loader.prefetch_factor < 0:
             raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
-        self._progress, self._depot, self._owner = progress, depot, os.getpid()
+        self._progress, self._idle_slots, self._owner = progress, idle_slots, os.getpid()
         self._size, self._in_order = loader.num_workers, loader.in_order
         self.window = loader.prefetch_factor * self._size
         self._context, self._timeout_s = loader.multiprocessing_context, loader.timeout
@@ -180,7 +182,7 @@ class LoaderFeed(Feed[BatchTask]):
             self._context,
             restart=False,
             policy=self.policy,
-            depot=self._depot,
+            idle_slots=self._idle_slots,
             eager=self._eager,
             share_positions=self._progress.is_stream,  # its workers may take turns at one file
         )

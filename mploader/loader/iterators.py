@@ -24,7 +24,7 @@ from mploader.loader.fuse import datasets
 from mploader.loader.passes import PassCounter
 from mploader.loader.resume import LoadedState
 from mploader.loader.rng_state import ResumePoint, RngSnapshot
-from mploader.workers.executors.processes import Depot
+from mploader.workers.executors.processes import IdleSlots
 from mploader.workers.transport import slots
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
@@ -36,7 +36,7 @@ class SlotReserve:
     _shared: weakref.ref[SlotReserve] | None = None
 
     def __init__(self) -> None:
-        self.pool, self.depot = slots.Pool(), Depot()
+        self.pool, self.idle_slots = slots.Pool(), IdleSlots()
 
     @classmethod
     def shared(cls) -> SlotReserve:

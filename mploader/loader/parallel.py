@@ -37,7 +37,9 @@ class WorkerIterator(LoaderIterator):
     def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__(loader)
         self._size, self._persistent = loader.num_workers, loader.persistent_workers
-        self._feed = feed = LoaderFeed(loader, self._progress, self._loader_state.reserve.depot)
+        self._feed = feed = LoaderFeed(
+            loader, self._progress, self._loader_state.reserve.idle_slots
+        )
         self._scheduler = Scheduler[BatchTask](loader.in_order, loader.timeout or None)
         self._check: repeated_streams.RepeatCheck | None = None
         loaded = self._loaded if self._resumes else None

@@ -1,7 +1,7 @@
 """Reads and sets what decides a dataset's next batch: random generators, and its own state.
 
 A mark is a dict from the name of each such thing to its state. Workers take one after every batch,
-so the global Mersenne Twisters are read straight from memory, and only what has moved is sent.
+so the global Mersenne GeneratorSet are read straight from memory, and only what has moved is sent.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import torch
 
 from mploader.loader import torch_private
 from mploader.randomness import mt19937_state, user_generators
-from mploader.randomness.mt19937_state import SPARE, TWISTER
+from mploader.randomness.mt19937_state import SPARE, STATE
 
 RngSnapshot = dict[str, Any]
 GLOBALS = ("random", "numpy", "torch")
@@ -31,7 +31,7 @@ _numpy_bits = np.random.get_bit_generator  # type: ignore[attr-defined]
 
 def _python_state(rng: Any) -> tuple[bytes, float | None]:
     _, words, spare = rng.getstate()
-    return TWISTER.pack(words[-1], *words[:-1]), spare
+    return STATE.pack(words[-1], *words[:-1]), spare
 
 
 def _plain(value: Any) -> Any:
@@ -51,7 +51,7 @@ def state_of(rng: Any) -> Any:
     state = _plain(rng.get_state(legacy=False))
     if state["bit_generator"] != "MT19937":
         return state
-    words = TWISTER.pack(*state["state"]["key"], state["state"]["pos"])
+    words = STATE.pack(*state["state"]["key"], state["state"]["pos"])
     return words, SPARE.pack(state["has_gauss"], state["gauss"])
 
 
@@ -59,14 +59,14 @@ def set_state(rng: Any, state: Any) -> None:
     if isinstance(rng, torch.Generator):
         rng.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(rng, random.Random):
-        position, *words = TWISTER.unpack(state[0])
+        position, *words = STATE.unpack(state[0])
         rng.setstate((rng.VERSION, (*words, position), state[1]))
     elif isinstance(rng, np.random.Generator):
         rng.bit_generator.state = state
     elif isinstance(state, dict):
         rng.set_state(state)
     else:
-        *words, position = TWISTER.unpack(state[0])
+        *words, position = STATE.unpack(state[0])
         rng.set_state(("MT19937", words, position, *SPARE.unpack(state[1])))
 
 
@@ -82,7 +82,7 @@ def _torch_draws_show() -> bool:
 
 def _torch_ends(generator: torch.Generator) -> list[memoryview]:
     view, head = mt19937_state.torch_view(generator), mt19937_state.TORCH_HEAD.size
-    return [view[: head + _HEAD], view[head + TWISTER.size - 4 :]] if view else []
+    return [view[: head + _HEAD], view[head + STATE.size - 4 :]] if view else []
 
 
 @functools.lru_cache(1)

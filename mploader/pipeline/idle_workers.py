@@ -15,7 +15,7 @@ from mploader.plan.batch_sampler import FetchLists, Lists
 from mploader.plan.iterable import Iterated
 from mploader.plan.source import Read
 from mploader.randomness.user_generators import fingerprint
-from mploader.workers.executors.processes import Depot
+from mploader.workers.executors.processes import IdleSlots
 
 _MOST_IDLE = 8  # datasets whose workers wait for another loop
 _idle: deque[weakref.ref[Parked]] = deque()
@@ -24,7 +24,7 @@ _idle: deque[weakref.ref[Parked]] = deque()
 class Parked:
     def __init__(self) -> None:
         self._parked: list[tuple[Any, Session]] = []
-        self.depot = Depot()
+        self.idle_slots = IdleSlots()
 
     @contextmanager
     def session(self, key: object, start: Callable[[], Session]) -> Iterator[Session]:
@@ -44,7 +44,7 @@ class Parked:
     def release(self) -> None:
         """Stop the parked workers, and free their memory."""
         self._unpark(None)
-        self.depot = Depot()
+        self.idle_slots = IdleSlots()
 
     def _unpark(self, key: object) -> tuple[Session | None, list[Any]]:
         """The session if it is still of use, with its ``_users_state``."""

@@ -41,7 +41,9 @@ class Runnable(Graph):
         plan = self._plan(context) if plan is None else plan
         plan = guarded(self, context, plan, start, self._epochs.bad_samples)
         workers = 0 if self._no_workers else max(asked, default=None)
-        return Session(plan, context.origins, config.current(), workers, self._epochs.parked.depot)
+        return Session(
+            plan, context.origins, config.current(), workers, self._epochs.parked.idle_slots
+        )
 
     @contextmanager
     def _inline(self, wanted: bool) -> Iterator[None]:

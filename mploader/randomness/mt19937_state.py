@@ -1,4 +1,4 @@
-"""Writable views of the states of the global random generators, which are Mersenne Twisters.
+"""Writable views of the states of the global random generators, which are Mersenne GeneratorSet.
 
 Their own accessors take 10 to 90 µs. None of the layouts is published, so each is first checked
 on a generator of ours, and callers have a slow way for when it is not as we think.
@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-TWISTER = struct.Struct("625I")  # its words, and a position: first in Python's, last in NumPy's
+STATE = struct.Struct("625I")  # its words, and a position: first in Python's, last in NumPy's
 SPARE = struct.Struct("i4xd")  # whether NumPy holds a second normal deviate, and that deviate
 # Before its words, torch has its seed, the words left, a flag and a position; after, its deviates.
 TORCH_HEAD, _TORCH_TAIL_BYTES = struct.Struct("QiiI"), 28
@@ -31,25 +31,23 @@ def view(address: int, size: int) -> memoryview:
 
 @functools.lru_cache(64)  # which also keeps the generator alive
 def words_of(bits: np.random.MT19937) -> memoryview:
-    """Returns a view of the generator's ``TWISTER``. Use it only if ``global_views`` gives any."""
-    return view(bits.ctypes.state_address, TWISTER.size)
+    """Returns a view of the generator's ``STATE``. Use it only if ``global_views`` gives any."""
+    return view(bits.ctypes.state_address, STATE.size)
 
 
 @functools.cache
 def global_views() -> tuple[memoryview, memoryview] | None:
-    """Returns views of Python's ``TWISTER`` and NumPy's ``SPARE``, or None for unknown layouts."""
+    """Returns views of Python's ``STATE`` and NumPy's ``SPARE``, or None for unknown layouts."""
     probe, place = random.Random(0), _spare_offset()
     *words, position = probe.getstate()[1]
     known: Any = (bits := np.random.MT19937(0)).state["state"]
     if (
         place < 0
-        or words_of(bits) != TWISTER.pack(*known["key"].tolist(), known["pos"])
-        or view(id(probe) + object.__basicsize__, TWISTER.size) != TWISTER.pack(position, *words)
+        or words_of(bits) != STATE.pack(*known["key"].tolist(), known["pos"])
+        or view(id(probe) + object.__basicsize__, STATE.size) != STATE.pack(position, *words)
     ):
         return None
-    return view(id(python) + object.__basicsize__, TWISTER.size), view(
-        id(numpy) + place, SPARE.size
-    )
+    return view(id(python) + object.__basicsize__, STATE.size), view(id(numpy) + place, SPARE.size)
 
 
 @functools.cache
@@ -64,7 +62,7 @@ def torch_view(generator: Any) -> memoryview | None:
     """Returns a view of a CPU generator's ``TORCH_HEAD``, words and spare deviates, or None."""
     kind: Any = type(generator)
     offset = _torch_offset(kind)
-    size = TORCH_HEAD.size + TWISTER.size - 4 + _TORCH_TAIL_BYTES
+    size = TORCH_HEAD.size + STATE.size - 4 + _TORCH_TAIL_BYTES
     return None if offset is None else view(generator._cdata + offset, size)
 
 
@@ -81,7 +79,7 @@ def _torch_offset(kind: Any) -> int | None:
     return offset if found else None
 
 
-class Twisters:
+class GeneratorSet:
     """Generators that stand behind the global functions: the real ones, or a thread's own."""
 
     def __init__(self, python: Any, numpy: Any) -> None:
@@ -90,7 +88,7 @@ class Twisters:
         self._torch = None
 
     @classmethod
-    def private(cls) -> Twisters:
+    def private(cls) -> GeneratorSet:
         return cls(random.Random(0), np.random.RandomState(0))
 
     @property
@@ -110,7 +108,7 @@ class Twisters:
     @functools.cached_property
     def _own_views(self) -> tuple[memoryview, memoryview]:
         spare = view(id(self.numpy) + _spare_offset(), SPARE.size)
-        return view(id(self.python) + object.__basicsize__, TWISTER.size), spare
+        return view(id(self.python) + object.__basicsize__, STATE.size), spare
 
 
-SHARED = Twisters(python, numpy)
+SHARED = GeneratorSet(python, numpy)

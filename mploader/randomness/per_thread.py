@@ -26,7 +26,7 @@ from typing import Any
 import numpy as np
 
 from mploader.randomness import mt19937_state
-from mploader.randomness.mt19937_state import Twisters
+from mploader.randomness.mt19937_state import GeneratorSet
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _NO_ARGUMENTS, _ONE_ARGUMENT = 4, 8  # a built-in function's flags
@@ -37,8 +37,8 @@ _NUMPY_ACCESSORS = ("seed", "get_state", "set_state")
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.own: Twisters | None = None  # its generators, while it is inside ``apart``
-        self.kept: Twisters | None = None  # the same, for the next time
+        self.own: GeneratorSet | None = None  # its generators, while it is inside ``apart``
+        self.kept: GeneratorSet | None = None  # the same, for the next time
         self.held: list[threading.Lock] = []  # NumPy's lock, for each time that it has taken it
         self.swapped = False  # whether NumPy's global generator has this thread's state
 
@@ -49,7 +49,7 @@ _users = 0
 _hooks = contextlib.ExitStack()
 
 
-def current() -> Twisters:
+def current() -> GeneratorSet:
     """Returns the generators that this thread's global draws come from."""
     return _thread.own or mt19937_state.SHARED
 
@@ -69,13 +69,13 @@ def _may_draw(thread: threading.Thread) -> bool:
 
 
 @contextlib.contextmanager
-def apart() -> Iterator[Twisters]:
+def apart() -> Iterator[GeneratorSet]:
     """Gives the generators of this thread's global draws, which no other thread uses."""
     global _users
     if _thread.own or not _has_company():
         yield current()
         return
-    own = _thread.kept = _thread.kept or Twisters.private()
+    own = _thread.kept = _thread.kept or GeneratorSet.private()
     with _changing:
         if not _users:
             _install()
@@ -244,14 +244,14 @@ def end_interrupted_draw() -> None:
         _release()
 
 
-def _swap_with(own: Twisters) -> None:
+def _swap_with(own: GeneratorSet) -> None:
     (bits, shared_bits), (spare, shared_spare) = _pairs(own)
     new = bytes(shared_bits), bytes(bits), bytes(shared_spare), bytes(spare), not _thread.swapped
     bits[:], shared_bits[:], spare[:], shared_spare[:], _thread.swapped = new
 
 
 @functools.lru_cache(64)
-def _pairs(own: Twisters) -> list[tuple[memoryview, ...]]:
+def _pairs(own: GeneratorSet) -> list[tuple[memoryview, ...]]:
     both: Any = own, mt19937_state.SHARED
     offset, _ = _numpy_places() or (0, 0)
     bits = tuple(mt19937_state.view(id(each.numpy) + offset, _BITS_BYTES) for each in both)
@@ -268,7 +268,7 @@ def _set_numpy_lock(lock: _SwappingLock | None) -> None:
     ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(old))
 
 
-def set_bits(of: Twisters, bits: np.random.BitGenerator) -> None:
+def set_bits(of: GeneratorSet, bits: np.random.BitGenerator) -> None:
     """Make NumPy's generator draw from ``bits``. That replaces its lock, which may be our hook."""
     if of is mt19937_state.SHARED and _users:
         with _changing, _lock_in_use():
@@ -298,7 +298,7 @@ class _TorchDefault:
 
 
 @contextlib.contextmanager
-def _torch_routed(own: Twisters) -> Iterator[None]:
+def _torch_routed(own: GeneratorSet) -> Iterator[None]:
     if own.torch is None:
         yield
         return

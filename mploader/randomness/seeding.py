@@ -18,10 +18,10 @@ import numpy as np
 from mploader.kernels.rows import mt19937_arithmetic
 from mploader.randomness import mt19937_state, per_thread
 from mploader.randomness.draw_detection import watch_draws as watch_draws
-from mploader.randomness.mt19937_state import Twisters
+from mploader.randomness.mt19937_state import GeneratorSet
 from mploader.workers import system
 
-_STATE_BYTES, _ROWS_AT_ONCE = mt19937_state.TWISTER.size - 4, 32
+_STATE_BYTES, _ROWS_AT_ONCE = mt19937_state.STATE.size - 4, 32
 KERNEL_ROWS = 1024  # a job whose blocks stay smaller would not win back the time to load LLVM
 _CONSTANTS = tuple(np.array(mt19937_arithmetic.CONSTANTS, np.uint32))
 
@@ -29,7 +29,7 @@ _CONSTANTS = tuple(np.array(mt19937_arithmetic.CONSTANTS, np.uint32))
 class _Saved:
     """The states of the generators, which can be put into any thread's."""
 
-    def __init__(self, of: Twisters) -> None:
+    def __init__(self, of: GeneratorSet) -> None:
         self._bits = of.numpy._bit_generator
         self._torch = of.torch and of.torch.get_state()
         self._states: list[Any]
@@ -39,7 +39,7 @@ class _Saved:
         else:
             self._states = [of.python.getstate(), of.numpy.get_state(legacy=False)]
 
-    def restore(self, to: Twisters) -> None:
+    def restore(self, to: GeneratorSet) -> None:
         per_thread.set_bits(to, self._bits)
         if views := to.views:
             row = mt19937_state.words_of(to.row_bits)
@@ -52,7 +52,7 @@ class _Saved:
 
 
 @contextlib.contextmanager
-def _borrowed() -> Iterator[Twisters]:
+def _borrowed() -> Iterator[GeneratorSet]:
     """Gives this thread's global generators, to be seeded, and restores them on leaving."""
     with per_thread.apart() as own:
         saved = _Saved(own)
@@ -133,7 +133,7 @@ def _written(
     python: memoryview,
     spare: memoryview,
     torch: memoryview,
-    own: Twisters,
+    own: GeneratorSet,
 ) -> Iterator[None]:
     """Seeds by writing into the generators' memory."""
     numpy, head, generator = (
@@ -158,11 +158,11 @@ def _written(
 def _write_by_kernel(
     seeds: np.ndarray, states: list[memoryview], torch_seed: memoryview
 ) -> Iterator[None]:
-    from mploader.kernels.rows.mt19937_seed import seed_twisters
+    from mploader.kernels.rows.mt19937_seed import seed_states
 
     seeds = seeds.astype(np.uint64)
     table = np.array([*map(system.address, (seeds, _noise(), torch_seed, *states))])
-    write, address = seed_twisters(), ctypes.c_int64(system.address(table))
+    write, address = seed_states(), ctypes.c_int64(system.address(table))
     while True:
         yield write(address)
 
@@ -182,7 +182,7 @@ def _write_by_numpy(
             yield None
 
 
-def _seeded(seeds: np.ndarray, own: Twisters) -> Iterator[None]:
+def _seeded(seeds: np.ndarray, own: GeneratorSet) -> Iterator[None]:
     for seed in seeds.tolist():
         own.python.seed(seed)
         own.numpy.seed([seed & 0xFFFF_FFFF, seed >> 32, 1])  # without the 1 it equals Python's

@@ -132,7 +132,7 @@ def test_the_memory_of_batches_that_were_all_kept_goes_with_them(workers):
     assert sum(batch.sum() for batch in kept) == sum(range(60)) << 17
     del kept
     reserve = loader._mploader.reserve
-    assert len(reserve.pool.trim(0)) + sum(len(m.slots) for m in reserve.depot.mirrors) < 20
+    assert len(reserve.pool.trim(0)) + sum(len(m.slots) for m in reserve.idle_slots.readers) < 20
 
 
 def test_default_collate_in_a_custom_collate_makes_no_file_in_dev_shm():

@@ -13,7 +13,7 @@ from conftest import eventually
 from mploader.workers import status
 from mploader.workers.errors import WorkerDied
 from mploader.workers.executors.base import InlineExecutor, ThreadExecutor
-from mploader.workers.executors.processes import Depot, ProcessExecutor
+from mploader.workers.executors.processes import IdleSlots, ProcessExecutor
 from mploader.workers.transport import slots
 
 KINDS = ["inline", "threads", "fork", "forkserver", "spawn"]
@@ -90,10 +90,10 @@ def test_holding_more_results_than_the_lease_budget_adds_no_mappings():
 
 
 def test_a_depot_passes_free_slots_on_and_never_held_ones():
-    depot = Depot()
-    with executor("fork", filler(), 1, depot=depot) as pool:
+    idle_slots = IdleSlots()
+    with executor("fork", filler(), 1, idle_slots=idle_slots) as pool:
         held, dropped = call(pool, 1), call(pool, 2).ctypes.data
-    with executor("fork", filler(), 1, depot=depot) as pool:
+    with executor("fork", filler(), 1, idle_slots=idle_slots) as pool:
         later = [call(pool, 3) for _ in range(4)]
     assert later[0].ctypes.data == dropped
     assert set(held) == {1}

@@ -20,7 +20,7 @@ from mploader.workers.executors import process_main
 from mploader.workers.executors.base import Job, Ticket
 from mploader.workers.platform import inheritance
 from mploader.workers.transport.link import Link
-from mploader.workers.transport.slots import Mirror
+from mploader.workers.transport.slots import ReaderSlots
 
 _INTERRUPT_INTERVAL_S = 0.05
 _KILL_WAIT_S = 5.0  # one that takes longer is stuck in the kernel, as on a dead network disk
@@ -33,7 +33,7 @@ _one_at_a_time = threading.RLock()
 class Worker:
     """One process, with the tasks that it has been sent and has not yet answered."""
 
-    def __init__(self, number: int, mirror: Mirror) -> None:
+    def __init__(self, number: int, reader: ReaderSlots) -> None:
         self.number = number
         self.tickets: deque[Ticket] = deque()
         self.process: Any = None
@@ -50,7 +50,7 @@ class Worker:
                 theirs.close()
                 raise
             ours.setblocking(False)
-            self.link = Link(ours, mirror)
+            self.link = Link(ours, reader)
             self._their_ends: tuple[Any, ...] = theirs, their_lifeline
             _workers.add(self)
 
@@ -63,7 +63,7 @@ class Worker:
                     open_job,
                     *ends,
                     os.getpid(),
-                    self.link.mirror.bequeath(),
+                    self.link.reader.hand_to_new_worker(),
                     inheritance.file_positions() if own_positions else [],
                 )
                 try:

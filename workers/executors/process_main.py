@@ -41,7 +41,7 @@ def main(
     inheritance.separate(positions)
 
     connection.setblocking(True)
-    link = Link(connection, slots.Mirror(), inherited)
+    link = Link(connection, slots.ReaderSlots(), inherited)
     inherited.clear()
     page = status.Page(link.announce)
     try:

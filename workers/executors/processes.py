@@ -30,29 +30,29 @@ from mploader.workers.executors.base import (
 )
 from mploader.workers.executors.process_handle import Worker
 from mploader.workers.platform import exits, fork_safety, interrupts
-from mploader.workers.transport.slots import HOARD, LARGE_BYTES, Mirror
+from mploader.workers.transport.slots import LARGE_BYTES, MANY_LEASES, ReaderSlots
 
 _QUEUED_PER_WORKER = 2  # one to work on, and one so that it never waits for us
-_PATROL_INTERVAL_S = 0.25
-_LONGEST_COUNTED_S = 1.0  # a longer gap between two patrols may be a suspension of the whole job
+_HEALTH_CHECK_INTERVAL_S = 0.25
+_LONGEST_COUNTED_S = 1.0  # a longer gap between two checks may be a suspension of the whole job
 _EXIT_GRACE_S = 1.0
 _DEATHS_PER_TASK = 2
 
 
-class Depot:
+class IdleSlots:
     """Keeps the slots of closed executors for the next one, which is spared filling fresh pages."""
 
     def __init__(self) -> None:
-        self.mirrors: list[Mirror] = []
+        self.readers: list[ReaderSlots] = []
 
-    def take(self) -> Mirror:
+    def take(self) -> ReaderSlots:
         try:
-            return self.mirrors.pop()
+            return self.readers.pop()
         except IndexError:
-            return Mirror()
+            return ReaderSlots()
 
     def __reduce__(self) -> Any:
-        return Depot, ()
+        return IdleSlots, ()
 
 
 class ProcessExecutor(Executor):
@@ -76,16 +76,16 @@ class ProcessExecutor(Executor):
         *,
         restart: bool = True,
         policy: StallPolicy | None = None,
-        depot: Depot | None = None,
+        idle_slots: IdleSlots | None = None,
         eager: bool = True,
         share_positions: bool = False,
     ) -> None:
         self.size, self.owner = size, os.getpid()
         self.grace_s = _EXIT_GRACE_S  # for a worker to finish its task, which may hold a lock
-        self._restart, self._policy, self._depot = (
+        self._restart, self._policy, self._idle_slots = (
             restart,
             policy or StallPolicy(),
-            depot or Depot(),
+            idle_slots or IdleSlots(),
         )
         if context is None or isinstance(context, str):
             context = multiprocessing.get_context(system.start_method(context))
@@ -98,20 +98,20 @@ class ProcessExecutor(Executor):
         self._backlog: deque[Ticket] = deque()
         self._poller = select.poll()
         self._failure: BaseException | None = None
-        self._started, self._patrolled = 0, time.monotonic()
+        self._started, self._checked_at = 0, time.monotonic()
         self._winding_down = self._lends_large = False
-        self._shipment = None
+        self._pickled_job = None
         self._open_job: Callable[[], Job] = lambda: job
         self.closed = False
         try:
             exits.watch(self)
             if not self._forks:
                 from mploader.workers.transport.job_pickle import (
-                    Shipment,
+                    PickledJob,
                 )  # cloudpickle is slow to import
 
-                self._shipment = Shipment(job)
-                self._open_job = self._shipment.open
+                self._pickled_job = PickledJob(job)
+                self._open_job = self._pickled_job.open
             self._start_up_to(size if eager else 1)
         except BaseException as error:
             self.close(0)
@@ -133,7 +133,7 @@ class ProcessExecutor(Executor):
 
     @property
     def leased(self) -> int:
-        return sum(len(worker.link.mirror.leases) for worker in list(self._workers.values()))
+        return sum(len(worker.link.reader.leases) for worker in list(self._workers.values()))
 
     def submit(self, task: Any, worker: int | None = None) -> Ticket:
         """Queue a task for the first worker with room, or for the one given."""
@@ -164,7 +164,7 @@ class ProcessExecutor(Executor):
         while not self.closed:
             if wait_s >= 0 and self._failure is None:
                 try:
-                    self._pump(wait_s)
+                    self._poll(wait_s)
                 except BaseException as error:
                     self._break(error)
                     raise
@@ -174,9 +174,9 @@ class ProcessExecutor(Executor):
             if self._failure:
                 raise self._failure
             if deadline is None:
-                wait_s = _PATROL_INTERVAL_S
+                wait_s = _HEALTH_CHECK_INTERVAL_S
             elif (left := deadline - time.monotonic()) > 0 or wait_s < 0:
-                wait_s = min(_PATROL_INTERVAL_S, max(left, 0))
+                wait_s = min(_HEALTH_CHECK_INTERVAL_S, max(left, 0))
             else:
                 return None
         raise self._refusal()
@@ -236,15 +236,15 @@ class ProcessExecutor(Executor):
             while self._workers:
                 worker = self._workers.pop(max(self._workers))
                 worker.stop(deadline - time.monotonic(), presses)
-                mirror = worker.link.mirror
-                if len(mirror.leases) > HOARD:
-                    mirror.retire_leased()
+                reader = worker.link.reader
+                if len(reader.leases) > MANY_LEASES:
+                    reader.retire_leased()
                 if self._forks and worker.gone:
-                    self._depot.mirrors.append(mirror)
+                    self._idle_slots.readers.append(reader)
             self._by_descriptor, self._backlog = {}, deque()
-            shipment, self._shipment = self._shipment, None
-            if shipment:
-                shipment.close()
+            pickled_job, self._pickled_job = self._pickled_job, None
+            if pickled_job:
+                pickled_job.close()
             super().close()
 
     def _refusal(self) -> BaseException:
@@ -283,8 +283,8 @@ class ProcessExecutor(Executor):
         with interrupts.deferred(), self._changing, fork_safety.watching(watched):
             if self.closed or exits.is_abandoned():
                 raise self._refusal()
-            mirror = self._depot.take() if self._forks else Mirror()
-            worker = self._workers[number] = Worker(number, mirror)
+            reader = self._idle_slots.take() if self._forks else ReaderSlots()
+            worker = self._workers[number] = Worker(number, reader)
             worker.start(self._context, self._open_job, self._own_positions)
             if fork_safety.is_spoiled():
                 self._workers.pop(number).stop(0)
@@ -314,7 +314,7 @@ class ProcessExecutor(Executor):
     def _watch_unsent(self, worker: Worker) -> None:
         self._poller.modify(worker.link.channel.socket, select.POLLIN | select.POLLOUT)
 
-    def _pump(self, wait_s: float) -> None:
+    def _poll(self, wait_s: float) -> None:
         if wait_s and self._lends_large:  # or a worker may fill a new slot beside a free one
             for worker in self._by_descriptor.values():
                 if len(worker.tickets) > 1:
@@ -333,9 +333,9 @@ class ProcessExecutor(Executor):
                 self._stop_listening(worker)
                 worker.hang_up()
             elif channel.ended:
-                self._bury(worker)
-        if time.monotonic() - self._patrolled >= _PATROL_INTERVAL_S:
-            self._patrol()
+                self._handle_death(worker)
+        if time.monotonic() - self._checked_at >= _HEALTH_CHECK_INTERVAL_S:
+            self._check_health()
         if self._backlog:
             self._assign()
 
@@ -347,7 +347,7 @@ class ProcessExecutor(Executor):
                 link.discard(parcel)
             else:
                 ticket.outcome = link, parcel
-        if link.mirror.largest >= LARGE_BYTES:
+        if link.reader.largest >= LARGE_BYTES:
             self._lends_large = True
 
     def _stop_listening(self, worker: Worker) -> None:
@@ -355,16 +355,16 @@ class ProcessExecutor(Executor):
         self._poller.unregister(descriptor)
         del self._by_descriptor[descriptor]
 
-    def _patrol(self) -> None:
+    def _check_health(self) -> None:
         """Look for what no socket tells: workers that are dead, stopped or stalled."""
-        last, self._patrolled = self._patrolled, time.monotonic()
+        last, self._checked_at = self._checked_at, time.monotonic()
         for worker in list(self._by_descriptor.values()):
             if not worker.process.is_alive():  # a process that it forked keeps its socket open
                 worker.hang_up()  # what it had sent is still read first
             elif worker.silent_s is None or not worker.tickets:
                 worker.silent_s, worker.warned_at_s = 0.0 if worker.tickets else None, 0.0
             else:
-                worker.silent_s += min(self._patrolled - last, _LONGEST_COUNTED_S)
+                worker.silent_s += min(self._checked_at - last, _LONGEST_COUNTED_S)
                 self._look_into(worker, worker.silent_s)
 
     def _look_into(self, worker: Worker, silent_s: float) -> None:
@@ -373,13 +373,13 @@ class ProcessExecutor(Executor):
             log.warning("mploader: %s had been stopped by a signal, and is continued", name)
             worker.wake()
         if policy.timeout_s is not None and silent_s >= policy.timeout_s:
-            self._bury(worker, stalled=worker.inspect())
+            self._handle_death(worker, stalled=worker.inspect())
         elif silent_s >= max(policy.warning_s, 2 * worker.warned_at_s):
             worker.warned_at_s, report = silent_s, worker.inspect()
             doing = policy.activity(worker.tickets[0].task, report)
             log_stall(name, silent_s, doing, report.stack)
 
-    def _bury(self, worker: Worker, stalled: status.Report | None = None) -> None:
+    def _handle_death(self, worker: Worker, stalled: status.Report | None = None) -> None:
         """Deal with a worker that has died, or kill one that has ``stalled`` for too long."""
         with self._changing:
             pid, tickets = worker.process.pid, worker.tickets

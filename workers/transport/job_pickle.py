@@ -80,7 +80,7 @@ def _shared_object(index: int) -> Any:
     return _shared[index]
 
 
-class Shipment:
+class PickledJob:
     """A pickled job. Pass it as an argument of the process, and ``open`` it there."""
 
     def __init__(self, job: Any) -> None:

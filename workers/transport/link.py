@@ -20,7 +20,7 @@ import numpy as np
 
 from mploader.workers import system
 from mploader.workers.transport.channel import Channel
-from mploader.workers.transport.slots import MAX_LEASES, SMALL_BYTES, Mirror, SharedPool, Slot
+from mploader.workers.transport.slots import MAX_LEASES, SMALL_BYTES, ReaderSlots, SharedPool, Slot
 
 # What has arrived but is not yet unpickled: the pickle, or None if it is the last buffer,
 # and each buffer as (slot, start, stop).
@@ -53,9 +53,11 @@ REDUCERS: dict[type, Callable[[Any], Any]] = {np.ndarray: _reduce_array}
 class Link:
     """One end of the connection between the coordinator and a worker."""
 
-    def __init__(self, connection: socket.socket, mirror: Mirror, inherited: Sequence[Slot] = ()):
+    def __init__(
+        self, connection: socket.socket, reader: ReaderSlots, inherited: Sequence[Slot] = ()
+    ):
         self.channel = channel = Channel(connection)
-        self.mirror = mirror
+        self.reader = reader
         self.status: Slot | None = None
 
         def announce(number: int, size: int, descriptor: int) -> None:
@@ -95,14 +97,14 @@ class Link:
 
     def hand_back(self) -> None:
         """Name the slots that are free again now, and not only with the next message."""
-        self.mirror.returned += [slot.number for slot in self.mirror.leases.ended()]
-        if self.mirror.returned:
+        self.reader.returned += [slot.number for slot in self.reader.leases.ended()]
+        if self.reader.returned:
             self._post(None, [])
 
     def receive(self, wait: bool) -> list[Parcel]:
         """Read once, and return the parcels that it brought."""
         parcels: list[Parcel] = []
-        slots = self.mirror.slots
+        slots = self.reader.slots
         for frame in self.channel.receive(wait):
             message = marshal.loads(frame)
             if len(message) == 2:
@@ -124,7 +126,7 @@ class Link:
         pickled, places = parcel
         if pickled and not places:
             return pickle.loads(pickled)
-        leases = self.mirror.leases
+        leases = self.reader.leases
         lent: dict[Slot, np.ndarray] = {}
         buffers = []
         crowded = len(leases) >= MAX_LEASES
@@ -137,7 +139,7 @@ class Link:
         return pickle.loads(buffers.pop().data if pickled is None else pickled, buffers=buffers)
 
     def discard(self, parcel: Parcel) -> None:
-        self.mirror.returned += {slot.number for slot, _, _ in parcel[1]}
+        self.reader.returned += {slot.number for slot, _, _ in parcel[1]}
 
     def trim(self) -> None:
         """Unmap the slots that have long been idle, here and at the other end."""
@@ -168,11 +170,11 @@ class Link:
         return places
 
     def _post(self, pickled: bytes | None, places: list[tuple[int, int, int]]) -> None:
-        mirror = self.mirror
-        returned, mirror.returned = mirror.returned, []
-        retired, mirror.retired = mirror.retired, []
+        reader = self.reader
+        returned, reader.returned = reader.returned, []
+        retired, reader.retired = reader.retired, []
         dropped, self._dropped = self._dropped, []
-        for slot in mirror.leases.ended():
+        for slot in reader.leases.ended():
             returned.append(slot.number)
         self.channel.send(marshal.dumps((pickled, places, returned, retired, dropped)))
 
@@ -185,5 +187,5 @@ class Link:
         if number == STATUS_SLOT:
             self.status = slot
         else:
-            self.mirror.slots[number] = slot
-            self.mirror.largest = max(self.mirror.largest, size)
+            self.reader.slots[number] = slot
+            self.reader.largest = max(self.reader.largest, size)

@@ -25,7 +25,7 @@ from mploader.workers import system
 SMALL_BYTES = 32 << 10  # below this, copying is cheaper than tracking
 LARGE_BYTES = 8 << 20  # worth huge pages, and a message of its own when it is free again
 MAX_LEASES = 512  # a mapping each; past it arrays get ordinary memory
-HOARD = 16  # with more leases than this at an epoch's end, the user is collecting batches
+MANY_LEASES = 16  # with more leases than this at an epoch's end, the user is collecting batches
 _IDLE_S = 10.0
 _ALIGNMENT = 64
 
@@ -141,7 +141,7 @@ class Pool:
 
     def rest(self) -> None:
         """For an epoch's end: drop idle slots, and let a hoard be freed with its views."""
-        if len(self._leases) > HOARD:
+        if len(self._leases) > MANY_LEASES:
             self._leases.abandon()
         self.trim()
 
@@ -232,7 +232,7 @@ class SharedPool(Pool):
         bisect.insort(self._by_address, slot, key=_address)
 
 
-class Mirror:
+class ReaderSlots:
     """The reader's side of a ``SharedPool``. It can outlive its writer and serve the next one."""
 
     def __init__(self) -> None:
@@ -241,7 +241,7 @@ class Mirror:
         self.returned: list[int] = []  # not yet told to the writer
         self.retired: list[int] = []
         self.largest = 0  # of the slots that it has mapped, in bytes
-        _mirrors.add(self)
+        _readers.add(self)
 
     def retire_leased(self) -> None:
         """Give up the slots that arrays still view. Each is unmapped with its last view."""
@@ -249,7 +249,7 @@ class Mirror:
             self.slots.pop(slot.number, None)
             self.retired.append(slot.number)
 
-    def bequeath(self) -> list[Slot]:
+    def hand_to_new_worker(self) -> list[Slot]:
         """The slots that a new, forked writer may fill. The old writer must be gone."""
         self.retire_leased()
         self.leases, self.returned, self.retired = Leases(), [], []
@@ -260,14 +260,14 @@ def _address(slot: Slot) -> int:
     return slot.address
 
 
-_mirrors: weakref.WeakSet[Mirror] = weakref.WeakSet()
+_readers: weakref.WeakSet[ReaderSlots] = weakref.WeakSet()
 _pool = Pool()
 
 
 def shared_slot_at(address: int) -> Slot | None:
     """The slot, filled by another process, that holds this address."""
-    for mirror in list(_mirrors):
-        for slot in list(mirror.slots.values()):
+    for reader in list(_readers):
+        for slot in list(reader.slots.values()):
             if slot.address <= address < slot.address + slot.size:
                 return slot
     return None
@@ -317,14 +317,14 @@ def _aligned_bytes(nbytes: int) -> np.ndarray:
 
 def _before_fork() -> None:
     # The child may keep these views for as long as it likes, and we would never hear of it.
-    for mirror in list(_mirrors):
-        mirror.retire_leased()
+    for reader in list(_readers):
+        reader.retire_leased()
 
 
 def _in_child() -> None:
     use_pool(Pool())
-    for mirror in list(_mirrors):
-        mirror.slots.clear()
+    for reader in list(_readers):
+        reader.slots.clear()
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_in_child)
