@@ -177,7 +177,8 @@ class Pipeline(Runnable):
         caller = sys._getframe(1)
         if self._iter_call == (id(caller.f_code), caller.f_lasti):
             # list(dataset) asks, just after iter(). A hint is not worth reading a stream twice.
-            raise TypeError("no hint")
+            if self._known_length() is None:
+                raise TypeError("this stream must be read to be counted: call get_dataset_size()")
         return self.get_dataset_size()
 
     def __bool__(self) -> bool:
