@@ -43,8 +43,8 @@ class Sizing:
 
 
 class _RowsFeed(Feed[RowsTask]):
-    def __init__(self, executor: Executor, recipe: int, sizing: Sizing) -> None:
-        self.executor, self._recipe, self._sizing = executor, recipe, sizing
+    def __init__(self, executor: Executor, parallel_id: int, sizing: Sizing) -> None:
+        self.executor, self._parallel_id, self._sizing = executor, parallel_id, sizing
 
     @property
     def window(self) -> int:  # type: ignore[override]
@@ -57,13 +57,13 @@ class PositionFeed(_RowsFeed):
     def __init__(
         self,
         executor: Executor,
-        recipe: int,
+        parallel_id: int,
         sizing: Sizing,
         length: int,
         epoch: int,
         works_ahead: bool,
     ) -> None:
-        super().__init__(executor, recipe, sizing)
+        super().__init__(executor, parallel_id, sizing)
         self._length, self._epoch, self._works_ahead = length, epoch, works_ahead
         self._start = 0  # of the next task
 
@@ -91,7 +91,9 @@ class PositionFeed(_RowsFeed):
         # Tasks of even size fit the same slots, and each worker gets some of a short epoch.
         length = self._length
         count = max(-(-length // self._sizing.rows), self.executor.size)
-        return PositionRange(self._recipe, epoch, start, min(start - (-length // count), length))
+        return PositionRange(
+            self._parallel_id, epoch, start, min(start - (-length // count), length)
+        )
 
 
 class BlockFeed(_RowsFeed):
@@ -100,12 +102,12 @@ class BlockFeed(_RowsFeed):
     def __init__(
         self,
         executor: Executor,
-        recipe: int,
+        parallel_id: int,
         sizing: Sizing,
         blocks: Iterator[Block],
         stages: Sequence[Stage] | None,
     ) -> None:
-        super().__init__(executor, recipe, sizing)
+        super().__init__(executor, parallel_id, sizing)
         self._cursor, self._stages = Cursor(blocks), stages
 
     def next_task(self, early: RowsTask | None) -> RowsTask | None:
@@ -113,7 +115,7 @@ class BlockFeed(_RowsFeed):
             return None
         block = self._cursor.up_to(self._sizing.rows)
         held = None if self._stages is None else Withheld(block, self._stages)
-        rows = StreamBlock(self._recipe, (held.sent if held else block).packed())
+        rows = StreamBlock(self._parallel_id, (held.sent if held else block).packed())
         return RowsTask(_to_send(rows, self.executor), rows=rows, withheld=held)
 
     def replace_workers(self, death: WorkerDied, first: RowsTask, again: bool) -> None:
@@ -124,14 +126,16 @@ class BlockFeed(_RowsFeed):
 class Dispatcher:
     """Turns one ``Parallel``'s tasks into blocks. ``prefetch`` is the most for each worker."""
 
-    def __init__(self, executor: Executor, recipe: int, prefetch: int, least: int = 1) -> None:
-        self._executor, self._recipe = executor, recipe
+    def __init__(self, executor: Executor, parallel_id: int, prefetch: int, least: int = 1) -> None:
+        self._executor, self._parallel_id = executor, parallel_id
         self._sizing = Sizing(executor.size, prefetch, least)
         self._scheduler = Scheduler[RowsTask]()
 
     def positions(self, length: int, epoch: int, work_ahead: bool) -> Iterator[Block]:
         """With ``work_ahead``, the following epochs are begun before this one is used up."""
-        feed = PositionFeed(self._executor, self._recipe, self._sizing, length, epoch, work_ahead)
+        feed = PositionFeed(
+            self._executor, self._parallel_id, self._sizing, length, epoch, work_ahead
+        )
         self._scheduler.begin(feed)
         while length:
             self._scheduler.fill()
@@ -142,7 +146,7 @@ class Dispatcher:
 
     def blocks(self, stream: Iterator[Block], stages: Sequence[Stage] | None) -> Iterator[Block]:
         """Given the ``stages``, it sends them only what they need."""
-        feed = BlockFeed(self._executor, self._recipe, self._sizing, stream, stages)
+        feed = BlockFeed(self._executor, self._parallel_id, self._sizing, stream, stages)
         self._scheduler.begin(feed)
         failure: Exception | None = None
         while True:

@@ -51,9 +51,11 @@ class Session:
         self.owner = os.getpid()
         plans = list(self.root.walk())
         # Nothing of the user's can change under it, so it may work ahead and serve later loops.
-        self._sealed = not any(plan.runs_user_code or plan.reads_user_state for plan in plans)
+        self.self_contained = not any(
+            plan.runs_user_code or plan.reads_user_state for plan in plans
+        )
         # With this setting the dataset looks out for changes, which costs more than a plain gather.
-        self._sealed |= (
+        self.self_contained |= (
             settings.prefetch_epochs and executor_choice.bytes_to_gather(self.root) is None
         )
         parallels = [plan for plan in plans if isinstance(plan, Parallel)]
@@ -66,7 +68,7 @@ class Session:
         if self.executor.in_process:
             system.expect_to_free(TASK_BYTES)  # in columns too small for slots
         # Forked workers have a copy of the user's arrays, but this process sees them change.
-        self.reusable = self._sealed or (
+        self.reusable = self.self_contained or (
             self.executor.in_process and executor_choice.shows_only_arrays(self.root)
         )
         self._finalizer = weakref.finalize(self, interrupts.finalizing, self.executor.close)
@@ -74,9 +76,9 @@ class Session:
             self.executor.grace_s = 0  # no lock of the user's can be held
         self._dispatchers = {
             parallel: Dispatcher(
-                self.executor, recipe, settings.prefetch, least_size(parallel.feed)
+                self.executor, parallel_id, settings.prefetch, least_size(parallel.feed)
             )
-            for recipe, parallel in enumerate(parallels)
+            for parallel_id, parallel in enumerate(parallels)
         }
 
     def _start(
@@ -96,7 +98,9 @@ class Session:
             return RayExecutor(work, workers, self._policy, most_tasks)
         chooses = kind == "auto" and workers is None
         nbytes = (
-            executor_choice.bytes_to_gather(self.root) if chooses and not self._sealed else None
+            executor_choice.bytes_to_gather(self.root)
+            if chooses and not self.self_contained
+            else None
         )
         if nbytes is not None and nbytes < _THREAD_BYTES:
             return InlineExecutor(work)
@@ -139,7 +143,7 @@ class Session:
             return executor_choice.warm(self.root)
 
     def _is_tiny(self, seconds: float) -> bool:
-        limit = _TINY_S if self._sealed else _TINY_UNLESS_KEPT_S
+        limit = _TINY_S if self.self_contained else _TINY_UNLESS_KEPT_S
         # The first trial had to fill fresh memory, so a near miss deserves another.
         return seconds < limit or (seconds < _NEAR * limit and self._warm_up() < limit)
 
@@ -156,7 +160,7 @@ class Session:
     def dispatch(self, parallel: Parallel, epoch: int) -> Iterator[Block]:
         dispatcher, feed = self._dispatchers[parallel], parallel.feed
         if isinstance(feed, Node):
-            return dispatcher.positions(feed.length, epoch, self.reusable and self._sealed)
+            return dispatcher.positions(feed.length, epoch, self.reusable and self.self_contained)
         stages = (
             None if isinstance(parallel, MaskingParallel) else parallel.stages
         )  # its results have gaps

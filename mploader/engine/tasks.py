@@ -33,9 +33,9 @@ _FIXED_SHARE, _LONGEST_S = 0.1, 0.25  # a task with more overheads than that may
 
 @dataclass(slots=True)
 class PositionRange:
-    """Some of a node's rows. ``recipe`` is the number of its ``Parallel`` in the plan."""
+    """Some of a node's rows. ``parallel_id`` is the number of its ``Parallel`` in the plan."""
 
-    recipe: int
+    parallel_id: int
     epoch: int
     start: int
     stop: int
@@ -44,10 +44,15 @@ class PositionRange:
         return self.stop - self.start
 
     def __reduce__(self) -> tuple[type, tuple[int, ...]]:
-        return PositionRange, (self.recipe, self.epoch, self.start, self.stop)  # the quickest way
+        return PositionRange, (
+            self.parallel_id,
+            self.epoch,
+            self.start,
+            self.stop,
+        )  # the quickest way
 
     def part(self, start: int, stop: int) -> PositionRange:
-        return PositionRange(self.recipe, self.epoch, self.start + start, self.start + stop)
+        return PositionRange(self.parallel_id, self.epoch, self.start + start, self.start + stop)
 
     def copy(self) -> PositionRange:
         return self
@@ -55,31 +60,31 @@ class PositionRange:
 
 @dataclass(slots=True)
 class StreamBlock:
-    """Some of a stream's rows. ``recipe`` is the number of its ``Parallel`` in the plan."""
+    """Some of a stream's rows. ``parallel_id`` is the number of its ``Parallel`` in the plan."""
 
-    recipe: int
+    parallel_id: int
     block: Block
 
     def __len__(self) -> int:
         return len(self.block)
 
     def part(self, start: int, stop: int) -> StreamBlock:
-        return StreamBlock(self.recipe, self.block.take(slice(start, stop)))
+        return StreamBlock(self.parallel_id, self.block.take(slice(start, stop)))
 
     def copy(self) -> StreamBlock:
         """Stages may change a block in place, and it may be needed again."""
-        return StreamBlock(self.recipe, copy.deepcopy(self.block))
+        return StreamBlock(self.parallel_id, copy.deepcopy(self.block))
 
 
 class Work:
     """The workers' part of a plan. It is the job, so under spawn it alone is pickled."""
 
     def __init__(self, parallels: Sequence[Parallel]) -> None:
-        self.recipes: list[tuple[Node | None, Sequence[Stage]]] = [
+        self.parallels: list[tuple[Node | None, Sequence[Stage]]] = [
             (each.feed if isinstance(each.feed, Node) else None, each.stages) for each in parallels
         ]
-        self.levels = [
-            each.level if isinstance(each, MaskingParallel) else None for each in parallels
+        self.recoveries = [
+            each.recovery if isinstance(each, MaskingParallel) else None for each in parallels
         ]
 
     def __call__(self, worker: int) -> Callable[[object], Result]:
@@ -91,11 +96,13 @@ class Work:
 
     def run(self, rows: PositionRange | StreamBlock) -> Result:
         began, noted = time.perf_counter(), overheads.noted()
-        count, level = len(rows), self.levels[rows.recipe]
-        if level is None:
+        count, recovery = len(rows), self.recoveries[rows.parallel_id]
+        if recovery is None:
             block = self._compute(rows)
         else:
-            block = or_recovered(lambda *part: self._compute(rows.part(*part).copy()), count, level)
+            block = or_recovered(
+                lambda *part: self._compute(rows.part(*part).copy()), count, recovery
+            )
         # A filter's input took memory too.
         nbytes = block.nbytes * (1 if type(block) is MaskedBlock else count) // max(len(block), 1)
         fixed_s = overheads.noted() - noted + overheads.COLUMN_S * len(block.columns)
@@ -104,7 +111,7 @@ class Work:
         return block, seconds, nbytes
 
     def _compute(self, rows: PositionRange | StreamBlock) -> Block:
-        node, stages = self.recipes[rows.recipe]
+        node, stages = self.parallels[rows.parallel_id]
         if isinstance(rows, StreamBlock):
             return through(stages, rows.block, Block.packed)
         assert node is not None

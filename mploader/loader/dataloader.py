@@ -24,7 +24,7 @@ from mploader.loader.seeded import SeededIterator, SeededWorkerIterator
 from mploader.loader.uploading import DeviceBatches
 from mploader.pipeline.dataset import Dataset
 from mploader.plan.bad_samples.log import BadSamples
-from mploader.randomness.user_generators import fingerprint
+from mploader.randomness.fingerprints import fingerprint
 from mploader.workers import system
 
 T_co = TypeVar("T_co", covariant=True)

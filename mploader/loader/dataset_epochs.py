@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mploader.loader import components
-from mploader.randomness.user_generators import fingerprint
+from mploader.randomness.fingerprints import fingerprint
 
 
 class Setting(NamedTuple):

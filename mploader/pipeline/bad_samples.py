@@ -11,7 +11,7 @@ from mploader.pipeline.state import Position
 from mploader.plan import build
 from mploader.plan.bad_samples.log import BadSample, Log
 from mploader.plan.bad_samples.policy import BadSamplePolicy, Fault
-from mploader.plan.bad_samples.rewrite import Guard
+from mploader.plan.bad_samples.rewrite import BadSampleRewriter
 from mploader.plan.base import Context, Origins, Rows, Stream
 from mploader.plan.resuming import Traced
 from mploader.samplers import DistributedSampler
@@ -35,18 +35,18 @@ def _keeps_count(pipeline: Graph) -> bool:
     return any(place.world > 1 for place in [*pipeline._places(), ranks.place()])
 
 
-def guarded(
+def ready_to_run(
     pipeline: Graph, context: Context, plan: Rows, start: Position | None, bad_samples: Log
 ) -> Rows:
     """``plan`` as it is to run, from its beginning or from ``start``."""
-    delivered, anchor = (start.delivered, start.anchor) if start else (0, None)
+    delivered, offset = (start.delivered, start.offset) if start else (0, None)
     if (policy := policy_of(pipeline, context.probing)) is None:
         if isinstance(plan, Stream) and not context.probing:
             return Traced(plan, delivered, start.stream if start else None)
         return build.window(plan, delivered, None) if start else plan
     log = None if context.probing else bad_samples
     report = functools.partial(_report, log, context.origins, policy)
-    return Guard(policy, report).root(plan, delivered, anchor)
+    return BadSampleRewriter(policy, report).root(plan, delivered, offset)
 
 
 def _report(log: Log | None, origins: Origins, policy: BadSamplePolicy, fault: Fault) -> None:

@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from mploader import checks, declared
-from mploader.columns import columns as block_columns
 from mploader.columns.block import Block
+from mploader.columns.columns import each_row
 from mploader.engine.session import Session
 from mploader.pipeline.bad_samples import policy_of
 from mploader.pipeline.iterators import DictIterator, TupleIterator
@@ -175,10 +175,8 @@ class Pipeline(Runnable):
 
     def __len__(self) -> int:
         caller = sys._getframe(1)
-        if self._iter_call == (id(caller.f_code), caller.f_lasti):
-            # list(dataset) asks, just after iter(). A hint is not worth reading a stream twice.
-            if self._known_length() is None:
-                raise TypeError("this stream must be read to be counted: call get_dataset_size()")
+        if self._iter_call == (id(caller.f_code), caller.f_lasti) and self._known_length() is None:
+            raise TypeError("this stream must be read to be counted: call get_dataset_size()")
         return self.get_dataset_size()
 
     def __bool__(self) -> bool:
@@ -203,7 +201,7 @@ class Pipeline(Runnable):
                 return []
             raise ValueError("the dataset is empty, so it has no shapes or types")
         values = Block.concat(blocks).columns
-        return list(zip(*(block_columns.rows(values[name]) for name in self._columns), strict=True))
+        return list(zip(*(each_row(values[name]) for name in self._columns), strict=True))
 
     def output_shapes(self, estimate: bool = False) -> list[list[int | None]]:
         """Return the shape of each column in the first row.
@@ -259,7 +257,7 @@ class Pipeline(Runnable):
         shapes: dict[str, set[tuple[int, ...]]] = {name: set() for name in self._columns}
         for block in self._probe(self.get_dataset_size()):
             for name, seen in shapes.items():
-                seen.update(map(np.shape, block_columns.each_row(block.columns[name])))
+                seen.update(map(np.shape, each_row(block.columns[name])))
         for name, seen in shapes.items():
             stated = self._dynamic_columns.get(name, min(seen, default=()))
             for shape in seen:

@@ -14,10 +14,10 @@ from mploader.pipeline.operator import operator
 from mploader.pipeline.state import Position
 from mploader.pipeline.steps import Trait
 from mploader.plan.base import Context, Rows
-from mploader.plan.row_cache import versions as contents
 from mploader.plan.row_cache.draw_check import Reader
 from mploader.plan.row_cache.lookup import Recording
 from mploader.plan.row_cache.rewrite import CacheContents, Rewriter, is_kept_by_source_row, parts_in
+from mploader.plan.row_cache.versions import digest, own_files, stamps
 from mploader.transforms.combinators import as_transforms
 
 
@@ -55,7 +55,7 @@ class _Cache:
         changeable = [
             source
             for source in self.sources
-            if _shows_user_data(source) or (not checks_files and contents.own_files(source))
+            if _shows_user_data(source) or (not checks_files and own_files(source))
         ]
         # A getter does without the cache, where it would first have to check all that data.
         is_trial |= context.probing and bool(changeable)
@@ -84,9 +84,9 @@ def _shows_user_data(source: Any) -> bool:
 
 def _version(source: Any) -> object:
     """It equals an earlier one only if none of the source's data has changed."""
-    if files := contents.own_files(source):
-        return contents.digest(contents.stamps(files, np.arange(len(source))))
-    return contents.digest(source) or object()
+    if files := own_files(source):
+        return digest(stamps(files, np.arange(len(source))))
+    return digest(source) or object()
 
 
 class Caching(Operators[Result]):

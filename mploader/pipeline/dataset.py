@@ -9,18 +9,18 @@ from contextlib import closing
 from typing import Any
 
 from mploader import checks, config
-from mploader.columns import columns as block_columns
 from mploader.columns.block import Block, blame
+from mploader.columns.columns import each_row
 from mploader.declared import name_of
 from mploader.engine.session import Session
 from mploader.pipeline import arguments, forms, serialization
-from mploader.pipeline import offload as offloading
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.batching import Batching
 from mploader.pipeline.caching import Caching, varies
 from mploader.pipeline.flattening import Flattening
 from mploader.pipeline.identity import identity
-from mploader.pipeline.on_device import Sinking
+from mploader.pipeline.offload import split
+from mploader.pipeline.on_device import DeviceTransfer
 from mploader.pipeline.operator import operator
 from mploader.pipeline.sampling import sampled
 from mploader.pipeline.saving import Saving
@@ -30,8 +30,9 @@ from mploader.pipeline.state import Identity
 from mploader.pipeline.steps import Trait
 from mploader.pipeline.vocabularies import Vocabularies
 from mploader.pipeline.zipping import Zipping
-from mploader.plan import build, stages, streams
+from mploader.plan import build, stages
 from mploader.plan.base import Context, Rows, Stage
+from mploader.plan.flat_map import FlatMapStream
 from mploader.plan.gate import Gate, Gated
 from mploader.plan.row_cache.draw_check import call_watched
 from mploader.randomness import draw_detection
@@ -47,7 +48,7 @@ class Dataset(
     Flattening["Dataset"],
     Saving,
     Sharding["Dataset"],
-    Sinking,
+    DeviceTransfer,
     Splitting["Dataset"],
     Vocabularies,
     Zipping["Dataset"],
@@ -163,7 +164,7 @@ class Dataset(
         """
         steps = as_steps("operations", operations)
         if checks.flag("offload", offload):
-            offloading.split(steps)
+            split(steps)
         inputs = checks.columns("input_columns", input_columns or self._columns[0], self._columns)
         outputs = checks.names("output_columns", output_columns or inputs)
         count: int | None = len(inputs)
@@ -418,7 +419,7 @@ class Dataset(
                 try:
                     with PrivateRandomness(mix(seed, key)):
                         inner = dataset_for(
-                            *(block_columns.rows(row.columns[n])[0] for n in self._columns)
+                            *(next(each_row(row.columns[n])) for n in self._columns)
                         )
                     if set(inner._columns) != set(names):
                         raise ValueError(f"got the columns {inner._columns}, and earlier {names}")
@@ -435,7 +436,7 @@ class Dataset(
                     blame(error, name_of(func), row.origins[0], "flat_map")
                     raise
 
-            return streams.FlatMapStream(child, expand)
+            return FlatMapStream(child, expand)
 
         return self._derive(names, plan)
 

@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 
 from mploader import config, ranks
 from mploader.pipeline.agreement import SharedLoop
-from mploader.pipeline.idle_workers import Parked
+from mploader.pipeline.idle_workers import IdleWorkers
 from mploader.pipeline.state import Position
 from mploader.pipeline.steps import Step
 from mploader.plan.bad_samples.log import Log
@@ -62,7 +62,7 @@ class Epochs:
         self._inherited: list[Mapping[Chain, Count]] = (
             [before._chains, *before._inherited] if before else []
         )
-        self.parked, self.bad_samples = Parked(), Log()
+        self.parked, self.bad_samples = IdleWorkers(), Log()
 
     def seed(self, pipeline: _Counted) -> int:
         settings, count = config.current(), self._latest(pipeline)

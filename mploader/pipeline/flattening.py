@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mploader import checks
-from mploader.columns import casts as exact
 from mploader.columns import columns
 from mploader.columns.block import Block, blame
-from mploader.columns.casts import BadRow
+from mploader.columns.casts import BadRow, cast, flat
 from mploader.columns.columns import Column, Ragged
 from mploader.columns.undecoded import Undecoded
 from mploader.pipeline.base import Operators, Result
@@ -108,7 +107,7 @@ class _Unpack(Stage):
         if isinstance(column, np.ndarray):
             values, counts = column.reshape(-1), np.array([column[0].size])
         else:
-            values, shapes = exact.flat(name, column)
+            values, shapes = flat(name, column)
             counts = shapes.prod(axis=1)
         if (wrong := counts != self.lines * width).any():
             raise BadRow(
@@ -117,7 +116,7 @@ class _Unpack(Stage):
                 f"{self.lines} rows of {width} need {self.lines * width:,}",
             )
         if name in self.dtypes:
-            values = exact.cast(name, values, self.lines * width, self.dtypes[name])
+            values = cast(name, values, self.lines * width, self.dtypes[name])
         return values.reshape(-1, self.lines, width)
 
 

@@ -14,51 +14,51 @@ from mploader.engine.session import Session
 from mploader.plan.batch_sampler import FetchLists, Lists
 from mploader.plan.iterable import Iterated
 from mploader.plan.source import Read
-from mploader.randomness.user_generators import fingerprint
+from mploader.randomness.fingerprints import fingerprint
 from mploader.workers.executors.processes import IdleSlots
 
 _MOST_IDLE = 8  # datasets whose workers wait for another loop
-_idle: deque[weakref.ref[Parked]] = deque()
+_idle: deque[weakref.ref[IdleWorkers]] = deque()
 
 
-class Parked:
+class IdleWorkers:
     def __init__(self) -> None:
-        self._parked: list[tuple[Any, Session]] = []
+        self._kept: list[tuple[Any, Session]] = []
         self.idle_slots = IdleSlots()
 
     @contextmanager
     def session(self, key: object, start: Callable[[], Session]) -> Iterator[Session]:
-        """The parked session if it was made under an equal ``key``, or a new one."""
-        session, state = self._unpark(key)
+        """The idle session if it was made under an equal ``key``, or a new one."""
+        session, state = self._take(key)
         if session is None:
             state = _users_state(session := start())
         key = key, state
         try:
             yield session
         finally:
-            if session.reusable and not session.closed and not self._parked:
-                self._park(key, session)
+            if session.reusable and not session.closed and not self._kept:
+                self._keep(key, session)
             else:
                 session.close()
 
     def release(self) -> None:
-        """Stop the parked workers, and free their memory."""
-        self._unpark(None)
+        """Stop the idle workers, and free their memory."""
+        self._take(None)
         self.idle_slots = IdleSlots()
 
-    def _unpark(self, key: object) -> tuple[Session | None, list[Any]]:
+    def _take(self, key: object) -> tuple[Session | None, list[Any]]:
         """The session if it is still of use, with its ``_users_state``."""
         try:
-            (parked_key, state), session = self._parked.pop()
+            (kept_key, state), session = self._kept.pop()
         except IndexError:
             return None, []
-        if parked_key == key and session.owner == os.getpid() and state == _users_state(session):
+        if kept_key == key and session.owner == os.getpid() and state == _users_state(session):
             return session, state
         session.close()
         return None, []
 
-    def _park(self, key: object, session: Session) -> None:
-        self._parked.append((key, session))
+    def _keep(self, key: object, session: Session) -> None:
+        self._kept.append((key, session))
         if session.executor.size and not any(known() is self for known in list(_idle)):
             _idle.append(weakref.ref(self))
             if len(_idle) > _MOST_IDLE and (oldest := _idle.popleft()()):
@@ -67,7 +67,7 @@ class Parked:
 
 def _users_state(session: Session) -> list[Any]:
     """It differs once the user has changed what the plan or its workers have taken note of."""
-    if not session.settings.prefetch_epochs or not session._sealed:
+    if not session.settings.prefetch_epochs or not session.self_contained:
         return []
     plans = list(session.root.walk())
     reads = [plan for plan in plans if isinstance(plan, Read)]

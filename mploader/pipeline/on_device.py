@@ -9,7 +9,7 @@ from mploader.pipeline import offload
 from mploader.pipeline.base import Pipeline
 
 
-class Sinking(Pipeline):
+class DeviceTransfer(Pipeline):
     def to_device(self, device: Any = "cuda") -> DeviceDataset:
         """Return this pipeline as torch tensors on a device, with each batch copied a step ahead.
 

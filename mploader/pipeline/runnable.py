@@ -8,7 +8,7 @@ from typing import Any
 
 from mploader import checks, config
 from mploader.engine.session import Session
-from mploader.pipeline.bad_samples import guarded
+from mploader.pipeline.bad_samples import ready_to_run
 from mploader.pipeline.epochs import Epochs
 from mploader.pipeline.graph import Graph
 from mploader.pipeline.state import Identity, Position
@@ -39,7 +39,7 @@ class Runnable(Graph):
         """With ``start``, it gives the rest of that epoch."""
         asked = [d._workers for d in self._lineage() if d._workers is not None]
         plan = self._plan(context) if plan is None else plan
-        plan = guarded(self, context, plan, start, self._epochs.bad_samples)
+        plan = ready_to_run(self, context, plan, start, self._epochs.bad_samples)
         workers = 0 if self._no_workers else max(asked, default=None)
         return Session(
             plan, context.origins, config.current(), workers, self._epochs.parked.idle_slots

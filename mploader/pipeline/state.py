@@ -12,7 +12,7 @@ from typing import Any
 
 from mploader import checks
 from mploader.engine.checkpoint import PIPELINE
-from mploader.plan.bad_samples.full_batches import Anchor, Tracked, Trail
+from mploader.plan.bad_samples.full_batches import SkipLog, SkipOffset, SkippingStream
 from mploader.plan.base import Progress, Stream
 from mploader.plan.resuming import State, Traced
 
@@ -29,7 +29,7 @@ class Position:
     seed: int
     delivered: int = 0
     base: Progress | None = None
-    trail: Trail = dataclasses.field(default_factory=Trail, compare=False)
+    skip_log: SkipLog = dataclasses.field(default_factory=SkipLog, compare=False)
     first_rules: bool = False  # the epoch was begun by version 0.1: see ``Context``
     loaded: tuple[int, State] = 0, None  # the streams' state that was loaded, and its ``delivered``
     traced: Traced | None = dataclasses.field(default=None, compare=False)
@@ -42,18 +42,18 @@ class Position:
         return self.traced.state(self.delivered, self.epoch) if self.traced else None
 
     @property
-    def anchor(self) -> Anchor | None:
+    def offset(self) -> SkipOffset | None:
         """Where that is among the positions, if rows have been skipped."""
-        return self.trail.at(self.delivered)
+        return self.skip_log.at(self.delivered)
 
     def has_reached(self, length: int) -> bool:
         """Whether an epoch that would have ``length`` rows without bad samples is over."""
-        return self.delivered >= min(length, anchor.end if (anchor := self.anchor) else length)
+        return self.delivered >= min(length, offset.end if (offset := self.offset) else length)
 
     def follow(self, root: Stream) -> None:
         """Be told of the rows that ``root`` skips in its next epoch."""
-        if isinstance(root, Tracked):
-            root.trail = self.trail
+        if isinstance(root, SkippingStream):
+            root.skip_log = self.skip_log
         self.traced = root if isinstance(root, Traced) else None
 
 
@@ -79,10 +79,10 @@ def step_text(name: str, arguments: Mapping[str, Any]) -> str:
 
 
 def save(position: Position, identity: Identity, progress: Progress | None) -> dict[str, Any]:
-    anchor = position.anchor
+    offset = position.offset
     parts = {name: copy.copy(getattr(position, name)) for name in _POSITION}
     parts |= {name: copy.copy(getattr(identity, name)) for name in _IDENTITY}
-    parts |= {"progress": None, "skipped": list(anchor)} if anchor else {"progress": progress}
+    parts |= {"progress": None, "skipped": list(offset)} if offset else {"progress": progress}
     parts |= {"files": list(identity.files), "first_rules": position.first_rules}
     if (stream := position.stream) is not None:  # as text, which any checkpoint keeps whole
         parts["streams"] = json.dumps([position.delivered, stream], separators=(",", ":"))
@@ -112,8 +112,8 @@ def load(state: Any, here: Identity, own_seed: int | None, elastic: bool) -> Pos
     if not delivered and base is None:
         return Position(epoch, seed)
     first_rules = from_first_version or bool(state.get("first_rules"))
-    anchor = Anchor(*state["skipped"]) if state.get("skipped") else None
-    if anchor and not (here.skips and (saved.rank, saved.world) == (here.rank, here.world)):
+    offset = SkipOffset(*state["skipped"]) if state.get("skipped") else None
+    if offset and not (here.skips and (saved.rank, saved.world) == (here.rank, here.world)):
         raise ValueError(
             "the state is from the middle of an epoch in which bad samples were skipped. Load it "
             "on the rank that saved it, in the mode SKIP and with as many ranks."
@@ -123,7 +123,7 @@ def load(state: Any, here: Identity, own_seed: int | None, elastic: bool) -> Pos
             raise ValueError(
                 f"the state counts batches of {saved.batch_sizes}, but these are {here.batch_sizes}"
             )
-        position = Position(epoch, seed, delivered, base, Trail(anchor), first_rules)
+        position = Position(epoch, seed, delivered, base, SkipLog(offset), first_rules)
         same_streams = saved.rank == here.rank or (seed == state["seed"] and here.ranks_alike)
         if "streams" in state and same_streams:
             position.loaded = tuple(json.loads(state["streams"]))

@@ -49,10 +49,10 @@ class Plan:
         """A copy that reads these in place of its own."""
         children = list(children)
         changed = dict(zip(map(id, self.children), children, strict=True))
-        twin = copy.copy(self)
-        vars(twin).update({k: changed[id(v)] for k, v in vars(self).items() if id(v) in changed})
-        twin.children = children
-        return twin
+        clone = copy.copy(self)
+        vars(clone).update({k: changed[id(v)] for k, v in vars(self).items() if id(v) in changed})
+        clone.children = children
+        return clone
 
     def has_user_code(self) -> bool:
         return any(plan.runs_user_code for plan in self.walk())
@@ -119,9 +119,9 @@ class Stream(Plan):
     def resumed(self, wanted: Rest, own_state: Any, rests: list[Rest], resume: Resume) -> Stream:
         """A copy that gives the rows ``wanted``, from what ``needs`` said."""
         inputs = [resume(n, child) for n, child in enumerate(self.children[: len(rests)])]  # type: ignore[arg-type]
-        twin: Stream = self.with_children([*inputs, *self.children[len(rests) :]])
-        twin.wanted, twin.given, twin.own_state = wanted, rests[0], own_state
-        return twin
+        clone: Stream = self.with_children([*inputs, *self.children[len(rests) :]])
+        clone.wanted, clone.given, clone.own_state = wanted, rests[0], own_state
+        return clone
 
     def tracing(self) -> Stream:
         """This stream, changed so that it notes what ``needs`` must know."""

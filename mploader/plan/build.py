@@ -6,8 +6,12 @@ from collections.abc import Callable, Sequence
 
 from mploader.plan import grouping, nodes, orders, streams
 from mploader.plan.base import ENDLESS, Context, Node, OrderSeed, Rows, Stage
+from mploader.plan.concatenating import ConcatStream
 from mploader.plan.gate import Gated
+from mploader.plan.repeating import RepeatStream
 from mploader.plan.shuffling import ShuffleBuffer
+from mploader.plan.slicing import Window, window_length
+from mploader.plan.zipping import ZipStream
 
 
 def stage(context: Context, child: Rows, stage: Stage, in_workers: bool = True) -> Rows:
@@ -25,16 +29,16 @@ def stage(context: Context, child: Rows, stage: Stage, in_workers: bool = True) 
 
 def window(child: Rows, start: int, count: int | None) -> Rows:
     if isinstance(child, Node):
-        length = streams.window_length(child.length, start, count)
+        length = window_length(child.length, start, count)
         return nodes.Reordered(child, orders.Span(start, length))
-    return streams.Window(child, start, count)
+    return Window(child, start, count)
 
 
 def random_window(child: Rows, start: int, count: int | None, seed: OrderSeed) -> Rows:
     """As many rows as ``window`` gives, chosen once at random and left in their order."""
     if not isinstance(child, Node) or child.length == ENDLESS:
         return window(child, start, count)
-    span = orders.Span(start, streams.window_length(child.length, start, count))
+    span = orders.Span(start, window_length(child.length, start, count))
     chosen = orders.Composed(span, orders.permutation(child.length, seed))
     return nodes.Reordered(child, orders.sorted_rows(chosen))
 
@@ -45,7 +49,7 @@ def repeat(child: Rows, count: int | None, is_shard: bool) -> Rows:
     return (
         nodes.Repeated(child, count)
         if isinstance(child, Node)
-        else streams.RepeatStream(child, count, is_shard)
+        else RepeatStream(child, count, is_shard)
     )
 
 
@@ -69,16 +73,12 @@ def concat(children: Sequence[Rows]) -> Rows:
     endless = [number for number, child in enumerate(children) if child.length == ENDLESS]
     reached = children[: endless[0] + 1] if endless else children
     indexed = [child for child in reached if isinstance(child, Node)]
-    return (
-        nodes.Concatenated(indexed)
-        if len(indexed) == len(reached)
-        else streams.ConcatStream(reached)
-    )
+    return nodes.Concatenated(indexed) if len(indexed) == len(reached) else ConcatStream(reached)
 
 
 def side_by_side(children: Sequence[Rows]) -> Rows:
     indexed = [child for child in children if isinstance(child, Node)]
-    return nodes.Zipped(indexed) if len(indexed) == len(children) else streams.ZipStream(children)
+    return nodes.Zipped(indexed) if len(indexed) == len(children) else ZipStream(children)
 
 
 def groups(

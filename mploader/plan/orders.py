@@ -206,8 +206,8 @@ def permutation(length: int, seed: OrderSeed) -> Order:
     return Listed(length, PerEpoch(seed, lambda rng: rng.permutation(length)))
 
 
-class Stretches(Order):
-    """Shuffles the rows within each stretch of ``size``, and keeps the stretches in order."""
+class ShuffledChunks(Order):
+    """Shuffles the rows within each chunk of ``size``, and keeps the chunks in order."""
 
     def __init__(self, length: int, size: int, seed: OrderSeed) -> None:
         self.length, self.size = length, size

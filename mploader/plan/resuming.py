@@ -18,6 +18,7 @@ from mploader.plan import nodes, streams
 from mploader.plan.base import ENDLESS, Node, Rows, Run, Stream
 from mploader.plan.orders import Order
 from mploader.plan.rest import NO_ROWS, Forgotten, Rest
+from mploader.plan.slicing import window_length
 
 State = dict[str, Any] | None  # None: the stream is replayed, or has positions
 _BLOCKS_REMEMBERED = 32  # a state may be asked for a place that was passed a few batches ago
@@ -33,7 +34,7 @@ class Traced(streams.UnaryStream):
         except _OtherPlan:
             rest = _resumed(plan, self.wanted, None)
         super().__init__(_traced(rest))
-        self._rest_length = plan.length and streams.window_length(plan.length, delivered, None)
+        self._rest_length = plan.length and window_length(plan.length, delivered, None)
 
     def predicted_length(self) -> int | None:
         return self._rest_length
@@ -118,7 +119,7 @@ def _traced(plan: Any) -> Any:
 
 class _RestOrder(Order):
     def __init__(self, rest: Rest, total: int) -> None:
-        later = streams.window_length(total, rest.start, None) if rest.goes_on else 0
+        later = window_length(total, rest.start, None) if rest.goes_on else 0
         self.rest, self.length = rest, min(len(rest.held) + later, ENDLESS)
 
     def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray:

@@ -15,7 +15,7 @@ from mploader.plan.bad_samples.policy import final
 from mploader.plan.base import STAND_IN, OrderSeed, Rows, Run
 from mploader.plan.iterable import Iterated
 from mploader.plan.orders import Order
-from mploader.plan.streams import Part, UnaryStream
+from mploader.plan.streams import UnaryStream
 
 _UNKNOWN = -1  # the checksum of a row that was bad
 
@@ -65,6 +65,14 @@ class Numbering:
             return found
 
         return numbers
+
+
+class Part(UnaryStream):
+    """A stream that keeps the rows of one part of a split."""
+
+    moves_rows_only = True
+    rearranges = True
+    counts_rows = True
 
 
 class StreamPart(Part):

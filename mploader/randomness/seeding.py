@@ -17,7 +17,6 @@ import numpy as np
 
 from mploader.kernels.rows import mt19937_arithmetic
 from mploader.randomness import mt19937_state, per_thread
-from mploader.randomness.draw_detection import watch_draws as watch_draws
 from mploader.randomness.mt19937_state import GeneratorSet
 from mploader.workers import system
 

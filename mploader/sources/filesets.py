@@ -262,7 +262,7 @@ class FileSampler(BuiltinSampler, abstract=True):
         if self.shuffles and len(counts) > MOST_MIXED_FILES and counts.any():
             files = Runs(starts, counts, seed)
             size = -(-files.length // -(-4 * len(counts) // MOST_MIXED_FILES))
-            return orders.Composed(orders.Stretches(files.length, size, seed.salted(0)), files)
+            return orders.Composed(orders.ShuffledChunks(files.length, size, seed.salted(0)), files)
         if self.equal_rows or self.num_shards == 1:
             size = population.size
             return orders.permutation(size, seed) if self.shuffles else orders.Span(0, size)

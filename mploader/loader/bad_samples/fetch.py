@@ -18,8 +18,8 @@ from mploader.plan.bad_samples.policy import (
     BadSamplePolicy,
     Fault,
     SkipErrors,
+    bisect_failure,
     is_samples_fault,
-    sift,
 )
 from mploader.workers.status import ITEM
 from mploader.workers.transport import slots
@@ -118,7 +118,7 @@ class _BadSampleKeyFetcher(fetch.KeyFetcher):
             return samples if one_each else [_READ_WHOLE] * (stop - start)
 
         results: list[Any] = []
-        for index, result in sift(attempt, 0, len(keys)):
+        for index, result in bisect_failure(attempt, 0, len(keys)):
             failed = isinstance(result, Exception)
             results += [_fault(result, self._spec.dataset, keys[index])] if failed else result
         return results

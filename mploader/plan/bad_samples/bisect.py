@@ -1,7 +1,8 @@
 """The worker's side of passing over bad samples.
 
 A task runs as it would in the default mode, with its lazy columns fused. Only if it raises is it
-done again in pieces, and each single position *carefully*, which lets a batch mend itself.
+done again in pieces, and each single position with a ``FaultCollector``, so that a batch can
+replace its own bad rows.
 """
 
 from __future__ import annotations
@@ -19,10 +20,10 @@ from mploader.columns.columns import Column
 from mploader.plan.bad_samples.policy import (
     BadSamplePolicy,
     Fault,
+    bisect_failure,
     care,
-    carefully,
+    collecting_faults,
     is_samples_fault,
-    sift,
 )
 from mploader.plan.base import STAND_IN, Node, Rows, Stage
 from mploader.plan.grouping import Groups
@@ -66,7 +67,7 @@ class _NoSubstitute(Exception):
 
 
 @dataclass(frozen=True)
-class Level:
+class Recovery:
     """Whether rows are ``batches``, and the ``markers``: columns that are true for made-up rows."""
 
     policy: BadSamplePolicy
@@ -94,7 +95,7 @@ class Level:
             return compute(start, stop) if stop - start > 1 else self._one(compute, start)
 
         parts, run = [], 0
-        for _, part in sift(attempt, 0, count):
+        for _, part in bisect_failure(attempt, 0, count):
             if isinstance(part, Exception):
                 raise part
             if isinstance(part, Gap) or len(part):
@@ -107,7 +108,7 @@ class Level:
 
     def _one(self, compute: Callable[[int, int], Block], index: int) -> Block | Gap:
         origin = None
-        with carefully() as found:
+        with collecting_faults() as found:
             try:
                 row = compute(index, index + 1)
             except Exception as error:
@@ -121,30 +122,30 @@ class Level:
         return Gap(found.faults, row, unbroken, origin)
 
 
-class Filler:
+class ForwardFill:
     """Gives a copy of the good row before each gap, or for gaps at the start, of the one after."""
 
     def __init__(self, markers: Sequence[str], marks: bool) -> None:
         self._markers, self._marks = markers, marks
         self._last: Block | None = None
-        self._owed: list[int | None] = []
+        self._pending: list[int | None] = []
 
     @property
-    def owed(self) -> int:
-        return len(self._owed)
+    def pending(self) -> int:
+        return len(self._pending)
 
     def gap(self, origin: int | None = None) -> list[Block]:
         """A marked copy takes the bad row's ``origin``, by which a split knows its part."""
-        self._owed.append(origin)
-        return [] if self._last is None else self.pay(self._last)
+        self._pending.append(origin)
+        return [] if self._last is None else self.fill_with(self._last)
 
     def before(self, rows: Block) -> list[Block]:
         """What goes before these good ``rows``, which may change once they are handed on."""
         self._last = copy.deepcopy(rows.take(slice(len(rows) - 1, len(rows))))
-        return self.pay(rows.take(slice(0, 1))) if self.owed else []
+        return self.fill_with(rows.take(slice(0, 1))) if self.pending else []
 
-    def pay(self, row: Block) -> list[Block]:
-        origins, self._owed = self._owed, []
+    def fill_with(self, row: Block) -> list[Block]:
+        origins, self._pending = self._pending, []
         copies = [copy.deepcopy(row) for _ in origins]
         for block, origin in zip(copies, origins, strict=True):
             if self._marks and origin is not None:
@@ -166,17 +167,17 @@ def materialized(block: Block) -> Block:
 
 
 class Substitute(Node):
-    """The child's rows. When asked carefully, a good one of those asked for stands in for a bad.
+    """The child's rows. While faults are collected, a good row of the request replaces a bad one.
 
     If none is good, it looks ``reach`` positions further. Without ``fills`` it only finds the
     faults, and with ``marks`` it leaves the stand-ins for ``Trim``.
     """
 
     def __init__(
-        self, child: Node, level: Level, reach: int, fills: bool = True, marks: bool = False
+        self, child: Node, recovery: Recovery, reach: int, fills: bool = True, marks: bool = False
     ) -> None:
         self.child, self.children, self.length = child, (child,), child.length
-        self.level, self.reach, self.fills, self.marks = level, reach, fills, marks
+        self.recovery, self.reach, self.fills, self.marks = recovery, reach, fills, marks
 
     def get(self, positions: np.ndarray, epoch: int) -> Block:
         if (found := care.findings) is None:
@@ -185,19 +186,19 @@ class Substitute(Node):
         def attempt(start: int, stop: int) -> Block:
             return through((), self.child.get(positions[start:stop], epoch), materialized)
 
-        filler, sound = Filler(self.level.markers, self.marks), True
+        fill, sound = ForwardFill(self.recovery.markers, self.marks), True
         parts: list[Block] = []
-        for _, result in sift(attempt, 0, len(positions)):
+        for _, result in bisect_failure(attempt, 0, len(positions)):
             if isinstance(result, Exception):
-                found.faults += self.level.faults_of(result)
-                parts, sound = parts + filler.gap(), False
-                if filler.owed >= self.level.policy.in_a_row:
+                found.faults += self.recovery.faults_of(result)
+                parts, sound = parts + fill.gap(), False
+                if fill.pending >= self.recovery.policy.in_a_row:
                     raise _NoSubstitute
             else:
-                found.any_good |= not self.level.batches
-                parts += [*filler.before(result), result]
-        if filler.owed:
-            parts = filler.pay(self._nearby(int(positions[0]), int(positions[-1]), epoch))
+                found.any_good |= not self.recovery.batches
+                parts += [*fill.before(result), result]
+        if fill.pending:
+            parts = fill.fill_with(self._nearby(int(positions[0]), int(positions[-1]), epoch))
         if not (sound or self.fills):
             raise _NoSubstitute
         return Block.concat(parts)
@@ -207,7 +208,7 @@ class Substitute(Node):
             for position in (first - distance, last + distance):
                 if 0 <= position < self.length:
                     try:
-                        with carefully():  # its faults are reported in its own turn
+                        with collecting_faults():  # its faults are reported in its own turn
                             return materialized(self.child.get(np.array([position]), epoch))
                     except Exception as error:
                         if not is_samples_fault(error):
@@ -240,16 +241,16 @@ class Trim(Stage):
 class MaskingParallel(Parallel):
     """A ``Parallel`` that gives a ``MaskedBlock`` for each block that would have raised."""
 
-    def __init__(self, feed: Rows, stages: Sequence[Stage], level: Level) -> None:
+    def __init__(self, feed: Rows, stages: Sequence[Stage], recovery: Recovery) -> None:
         super().__init__(feed, stages)
-        self.level = level
+        self.recovery = recovery
 
 
 class MaskingStage(Stage):
     """The same for a stage that the coordinator runs."""
 
-    def __init__(self, stage: Stage, level: Level) -> None:
-        self.stage, self.level = stage, level
+    def __init__(self, stage: Stage, recovery: Recovery) -> None:
+        self.stage, self.recovery = stage, recovery
         self.exact, self.runs_user_code = stage.exact, stage.runs_user_code
 
     def users_objects(self) -> list[Any]:
@@ -261,14 +262,14 @@ class MaskingStage(Stage):
             rows = rows if self.stage.trivial else copy.deepcopy(rows)  # it may be changed in place
             return through([self.stage], rows, materialized)
 
-        return or_recovered(compute, len(block), self.level)
+        return or_recovered(compute, len(block), self.recovery)
 
 
-def or_recovered(compute: Callable[[int, int], Block], count: int, level: Level) -> Block:
+def or_recovered(compute: Callable[[int, int], Block], count: int, recovery: Recovery) -> Block:
     """``compute(0, count)``, or if a sample makes that fail, what can be had."""
     try:
         return compute(0, count)
     except Exception as error:
         if not is_samples_fault(error):
             raise
-    return level.recover(compute, count)
+    return recovery.recover(compute, count)

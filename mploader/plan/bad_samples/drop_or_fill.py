@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mploader.columns.block import Block
-from mploader.plan.bad_samples.bisect import Filler, Gap, Level, MaskedBlock
+from mploader.plan.bad_samples.bisect import ForwardFill, Gap, MaskedBlock, Recovery
 from mploader.plan.bad_samples.policy import (
     BadSamplePolicy,
     ErrorBudget,
@@ -23,12 +23,14 @@ from mploader.plan.bad_samples.policy import (
 )
 from mploader.plan.base import ENDLESS, STAND_IN, Rows, Run, Stream
 from mploader.plan.cursor import Cursor
+from mploader.plan.flat_map import FlatMapStream
 from mploader.plan.iterable import Iterated
 from mploader.plan.nodes import side_by_side
-from mploader.plan.streams import FlatMapStream, UnaryStream, ZipStream
+from mploader.plan.streams import UnaryStream
+from mploader.plan.zipping import ZipStream
 
 
-class Closing(enum.Enum):
+class GapAction(enum.Enum):
     """What is done about a gap."""
 
     DROP = enum.auto()
@@ -38,14 +40,14 @@ class Closing(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Account:
+class BudgetSpec:
     """Whom faults are told to, of how many ``samples`` a pass, with ``batch_size`` in each row."""
 
     report: Callable[[Fault], None]
     samples: int | None = None
     batch_size: int = 1
 
-    def tally(self, policy: BadSamplePolicy) -> ErrorBudget:
+    def start(self, policy: BadSamplePolicy) -> ErrorBudget:
         known = self.samples is not None and self.samples < ENDLESS
         return ErrorBudget(policy, self.samples if known else None, self.report)
 
@@ -59,49 +61,54 @@ class DropOrFill(UnaryStream):
     on_drop: Callable[[int], None] | None = None
 
     def __init__(
-        self, child: Rows, level: Level, closing: Closing, account: Account, marked: bool = False
+        self,
+        child: Rows,
+        recovery: Recovery,
+        action: GapAction,
+        limits: BudgetSpec,
+        marked: bool = False,
     ) -> None:
         super().__init__(child)
-        self.level, self.closing, self.account, self.marked = level, closing, account, marked
+        self.recovery, self.action, self.limits, self.marked = recovery, action, limits, marked
 
     def predicted_length(self) -> int | None:
         length = self.child.length
-        return None if self.closing is Closing.DROP and length != ENDLESS else length
+        return None if self.action is GapAction.DROP and length != ENDLESS else length
 
     def length_follows(self) -> bool:
-        return self.closing is not Closing.DROP and self.child.length_follows()
+        return self.action is not GapAction.DROP and self.child.length_follows()
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
-        tally, size = self.account.tally(self.level.policy), self.account.batch_size
-        fills = self.closing in (Closing.FILL, Closing.MARK)
-        filler, seen, given = Filler(self.level.markers, self.closing is Closing.MARK), 0, 0
+        budget, size = self.limits.start(self.recovery.policy), self.limits.batch_size
+        fills = self.action in (GapAction.FILL, GapAction.MARK)
+        fill, seen, given = ForwardFill(self.recovery.markers, self.action is GapAction.MARK), 0, 0
         parts = itertools.chain.from_iterable(map(self._parts, self.child.blocks(run, epoch)))
         for part in parts:
             rows = part.row if isinstance(part, Gap) else part
             if isinstance(part, Gap):
-                tally.note(part.faults, seen * size, part.unbroken, size)
+                budget.note(part.faults, seen * size, part.unbroken, size)
             else:
-                tally.run = 0
+                budget.run = 0
             count = 1 if rows is None else len(rows)
             seen += count
             if rows is None and fills:
-                yield from filler.gap(part.origin if isinstance(part, Gap) else None)
+                yield from fill.gap(part.origin if isinstance(part, Gap) else None)
             elif rows is None:
-                self._lose(tally, given)
+                self._lose(budget, given)
             elif count:
                 given += count
-                yield from filler.before(rows) if fills else ()
+                yield from fill.before(rows) if fills else ()
                 yield rows
             del part, rows  # which would keep their memory while the next is waited for
-        tally.finish(seen * size)
-        if filler.owed:
-            self._lose(tally, given)
+        budget.finish(seen * size)
+        if fill.pending:
+            self._lose(budget, given)
 
-    def _lose(self, tally: ErrorBudget, given: int) -> None:
-        if self.closing is not Closing.DROP:
+    def _lose(self, budget: ErrorBudget, given: int) -> None:
+        if self.action is not GapAction.DROP:
             reason = "no good sample was found to take its place."
-            if tally.last:
-                tally.last.raise_after_all(reason)
+            if budget.last:
+                budget.last.raise_after_all(reason)
             raise ValueError(f"a bad sample was not passed over, because {reason}")
         if self.on_drop:
             self.on_drop(given)
@@ -168,26 +175,28 @@ class FlatMapWithGaps(UnaryStream):
 
     runs_user_code = True
 
-    def __init__(self, plan: FlatMapStream, child: Rows, level: Level, account: Account) -> None:
+    def __init__(
+        self, plan: FlatMapStream, child: Rows, recovery: Recovery, limits: BudgetSpec
+    ) -> None:
         super().__init__(child)
-        self.expand, self.level, self.account = plan.expand, level, account
+        self.expand, self.recovery, self.limits = plan.expand, recovery, limits
 
     def length_for(self, child_length: int) -> int | None:
         return None
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
-        tally, seen = self.account.tally(self.level.policy), 0
+        budget, seen = self.limits.start(self.recovery.policy), 0
 
         def expand(row: Block, epoch: int, skipped: int) -> Iterator[Block]:
             nonlocal seen
             seen += 1
             try:
                 yield from self.expand(row, epoch, skipped)
-                tally.run = 0
+                budget.run = 0
             except Exception as error:
                 if not is_samples_fault(error):
                     raise
-                tally.note(self.level.faults_of(error), seen, True)
+                budget.note(self.recovery.faults_of(error), seen, True)
 
         yield from FlatMapStream(self.child, expand).blocks(run, epoch)
-        tally.finish(seen)
+        budget.finish(seen)

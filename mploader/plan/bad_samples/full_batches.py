@@ -13,19 +13,19 @@ import numpy as np
 
 from mploader.columns.block import Block
 from mploader.plan import build, nodes, orders
-from mploader.plan.bad_samples.bisect import Level, MaskingParallel
-from mploader.plan.bad_samples.drop_or_fill import Account, Closing, DropOrFill
+from mploader.plan.bad_samples.bisect import MaskingParallel, Recovery
+from mploader.plan.bad_samples.drop_or_fill import BudgetSpec, DropOrFill, GapAction
 from mploader.plan.bad_samples.policy import is_samples_fault
 from mploader.plan.base import ENDLESS, Node, Plan, Rows, Run, Stage, Stream
 from mploader.plan.grouping import INFO, Batched, BatchInfo, Regrouped, batch_count
 from mploader.plan.stages import Fetch
 from mploader.plan.streams import Local, Parallel
 
-_KEPT_ANCHORS = 4096  # a state may be saved for a place that was passed a few batches ago
+_KEPT_OFFSETS = 4096  # a state may be saved for a place that was passed a few batches ago
 _POSITIONS_AT_ONCE = 1 << 16
 
 
-class Anchor(NamedTuple):
+class SkipOffset(NamedTuple):
     """After ``delivered`` rows comes ``batch`` of pass ``number``, moved on by ``skipped`` rows.
 
     The epoch is over at ``end`` rows at the latest.
@@ -37,44 +37,44 @@ class Anchor(NamedTuple):
     skipped: int
     end: int
 
-    def at(self, delivered: int) -> Anchor:
+    def at(self, delivered: int) -> SkipOffset:
         return self._replace(delivered=delivered, batch=self.batch + delivered - self.delivered)
 
 
-class Trail:
+class SkipLog:
     """Where an epoch's rows have parted from their positions. It is empty until one is skipped."""
 
-    def __init__(self, anchor: Anchor | None = None) -> None:
-        self._anchors = deque([anchor] if anchor else [], _KEPT_ANCHORS)
+    def __init__(self, offset: SkipOffset | None = None) -> None:
+        self._offsets = deque([offset] if offset else [], _KEPT_OFFSETS)
 
-    def note(self, anchor: Anchor) -> None:
-        if not self._anchors or self._anchors[-1].at(anchor.delivered) != anchor:
-            self._anchors.append(anchor)
+    def note(self, offset: SkipOffset) -> None:
+        if not self._offsets or self._offsets[-1].at(offset.delivered) != offset:
+            self._offsets.append(offset)
 
-    def at(self, delivered: int) -> Anchor | None:
-        earlier = (anchor for anchor in reversed(self._anchors) if anchor.delivered <= delivered)
-        return next((anchor.at(delivered) for anchor in earlier), None)
-
-
-class Tracked(Stream):
-    """A stream that leaves a ``trail``, which each epoch's position lends to a plan's root."""
-
-    trail: Trail
+    def at(self, delivered: int) -> SkipOffset | None:
+        earlier = (offset for offset in reversed(self._offsets) if offset.delivered <= delivered)
+        return next((offset.at(delivered) for offset in earlier), None)
 
 
-class Thinned(Tracked):
+class SkippingStream(Stream):
+    """A stream that leaves a ``skip_log``, which each epoch's position lends to a plan's root."""
+
+    skip_log: SkipLog
+
+
+class SkippingRows(SkippingStream):
     """``closed``, whose rows are the positions from ``start`` on of ``length``."""
 
     def __init__(self, closed: DropOrFill, length: int, delivered: int, start: int) -> None:
-        self.closed, self.children, self.trail = closed, (closed,), Trail()
+        self.closed, self.children, self.skip_log = closed, (closed,), SkipLog()
         self.positions, self.delivered, self.start = length, delivered, start
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
-        trail, dropped = self.trail, itertools.count(self.start - self.delivered + 1)
+        skip_log, dropped = self.skip_log, itertools.count(self.start - self.delivered + 1)
 
         def note(given: int) -> None:
             delivered, lost = self.delivered + given, next(dropped)
-            trail.note(Anchor(delivered, 0, delivered + lost, 0, self.positions - lost))
+            skip_log.note(SkipOffset(delivered, 0, delivered + lost, 0, self.positions - lost))
 
         self.closed.on_drop = note
         return self.closed.blocks(run, epoch)
@@ -150,26 +150,33 @@ class _Renumbered(Regrouped):
         return block
 
 
-class Refilled(Tracked):
+class SkippingBatches(SkippingStream):
     """Whole batches from the workers until one fails, and then good rows, which it regroups."""
 
     def __init__(
-        self, whole: Batches, level: Level, account: Account, delivered: int, anchor: Anchor | None
+        self,
+        whole: Batches,
+        recovery: Recovery,
+        limits: BudgetSpec,
+        delivered: int,
+        offset: SkipOffset | None,
     ) -> None:
-        self.whole, self.trail = whole, Trail()
+        self.whole, self.skip_log = whole, SkipLog()
         batched, size = whole.batched, whole.batched.size
         node: Node = batched
         for stage in whole.stages:
             node = nodes.Mapped(node, stage)
-        self.start = anchor or Anchor(delivered, *divmod(delivered, node.length or 1), 0, ENDLESS)
-        self._detoured = anchor is not None
+        self.start = offset or SkipOffset(
+            delivered, *divmod(delivered, node.length or 1), 0, ENDLESS
+        )
+        self._has_skipped = offset is not None
         firsts = {0} if self.start.skipped else {0, self.start.batch}
-        self._sound = {first: Parallel(build.window(node, first, None)) for first in firsts}
+        self._unbroken = {first: Parallel(build.window(node, first, None)) for first in firsts}
 
         self._positions = Positions(batched.child)
-        fetched = MaskingParallel(self._positions, [_FetchPositions(batched.child)], level)
-        samples = dataclasses.replace(account, samples=batched.child.length)
-        self._rows = DropOrFill(fetched, level, Closing.DROP, samples)
+        fetched = MaskingParallel(self._positions, [_FetchPositions(batched.child)], recovery)
+        samples = dataclasses.replace(limits, samples=batched.child.length)
+        self._rows = DropOrFill(fetched, recovery, GapAction.DROP, samples)
         self._groups = _Renumbered(self._rows, size, batched.drop_remainder, batched.numbered, 0)
         self._mapped: DropOrFill | None = None
         regrouped: Rows = self._groups
@@ -177,28 +184,28 @@ class Refilled(Tracked):
             for stage in whole.stages:
                 regrouped = Local(regrouped, stage)
         else:
-            above = dataclasses.replace(level, batches=True)
+            above = dataclasses.replace(recovery, batches=True)
             mapped = MaskingParallel(regrouped, whole.stages, above)
             samples = dataclasses.replace(samples, batch_size=size)
-            regrouped = self._mapped = DropOrFill(mapped, above, Closing.DROP, samples)
+            regrouped = self._mapped = DropOrFill(mapped, above, GapAction.DROP, samples)
         self._regrouped: Any = regrouped
-        self.children = [*self._sound.values(), regrouped]
+        self.children = [*self._unbroken.values(), regrouped]
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
         repeated, limit = self.whole.repeated, self.whole.limit
         passes = (repeated.count or ENDLESS) if repeated else 1
-        trail, at = self.trail, self.start
-        detoured = self._detoured
+        skip_log, at = self.skip_log, self.start
+        has_skipped = self._has_skipped
         while at.number < passes and at.delivered < limit:
             own = nodes.epoch_of_pass(epoch, repeated.count, at.number) if repeated else epoch
             began, is_last = at, at.number + 1 == passes
 
-            def note(anchor: Anchor, is_last: bool = is_last) -> None:
-                nonlocal detoured
-                detoured = True
-                trail.note(anchor._replace(end=self._end(anchor) if is_last else ENDLESS))
+            def note(offset: SkipOffset, is_last: bool = is_last) -> None:
+                nonlocal has_skipped
+                has_skipped = True
+                skip_log.note(offset._replace(end=self._end(offset) if is_last else ENDLESS))
 
-            if detoured:
+            if has_skipped:
                 note(at)
             for block in self._pass(run, own, at, note):
                 count = min(len(block), limit - at.delivered)
@@ -209,19 +216,19 @@ class Refilled(Tracked):
                     return
             if at == began and not began.batch and passes == ENDLESS:
                 return  # too few rows are good to make a batch
-            at = Anchor(at.delivered, at.number + 1, 0, 0, ENDLESS)
+            at = SkipOffset(at.delivered, at.number + 1, 0, 0, ENDLESS)
 
-    def _end(self, at: Anchor) -> int:
+    def _end(self, at: SkipOffset) -> int:
         batched = self.whole.batched
         left = max(batched.child.length - at.batch * batched.size - at.skipped, 0)
         return at.delivered + batch_count(left, batched.size, batched.drop_remainder)
 
     def _pass(
-        self, run: Run, epoch: int, at: Anchor, note: Callable[[Anchor], None]
+        self, run: Run, epoch: int, at: SkipOffset, note: Callable[[SkipOffset], None]
     ) -> Iterator[Block]:
         if not at.skipped:
             try:
-                for block in self._sound[at.batch].blocks(run, epoch):
+                for block in self._unbroken[at.batch].blocks(run, epoch):
                     at = at.at(at.delivered + len(block))
                     yield block
                     del block
@@ -233,9 +240,9 @@ class Refilled(Tracked):
         yield from self._regroup(run, epoch, at, note)
 
     def _regroup(
-        self, run: Run, epoch: int, first: Anchor, note: Callable[[Anchor], None]
+        self, run: Run, epoch: int, first: SkipOffset, note: Callable[[SkipOffset], None]
     ) -> Iterator[Block]:
-        """A block has no gap inside it, so an anchor at each end places all of its batches."""
+        """A block has no gap inside it, so an offset at each end places all of its batches."""
         size = self.whole.batched.size
         self._positions.start, self._groups.first = first.batch * size + first.skipped, first.batch
         lost_rows: deque[int] = deque()

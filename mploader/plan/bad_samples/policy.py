@@ -105,25 +105,25 @@ class Fault:
 
 
 @dataclass
-class Findings:
+class FaultCollector:
     faults: list[Fault] = field(default_factory=list)
     any_good: bool = False
 
 
-class _Care(threading.local):
-    findings: Findings | None = None
+class _Current(threading.local):
+    findings: FaultCollector | None = None
 
 
-care = _Care()
+care = _Current()
 
 
 @contextlib.contextmanager
-def carefully() -> Iterator[Findings]:
+def collecting_faults() -> Iterator[FaultCollector]:
     """While entered, the nodes that can mend a batch do so, and say here what they found."""
     before = care.findings
-    care.findings = findings = Findings()
+    care.findings = collector = FaultCollector()
     try:
-        yield findings
+        yield collector
     finally:
         care.findings = before
 
@@ -140,7 +140,9 @@ def _too_many_in_a_row(policy: BadSamplePolicy) -> str:
     )
 
 
-def sift(attempt: Callable[[int, int], T], start: int, stop: int) -> Iterator[tuple[int, Any]]:
+def bisect_failure(
+    attempt: Callable[[int, int], T], start: int, stop: int
+) -> Iterator[tuple[int, Any]]:
     """Do failed work again in pieces: each piece's start and result, or a bad item's exception."""
     step = -(-(stop - start) // _PIECES) or 1
     for first in range(start, stop, step):
@@ -154,7 +156,7 @@ def sift(attempt: Callable[[int, int], T], start: int, stop: int) -> Iterator[tu
             result = error
         if isinstance(result, Exception) and last - first > 1:
             result = None  # its traceback holds the piece's memory
-            yield from sift(attempt, first, last)
+            yield from bisect_failure(attempt, first, last)
         else:
             yield first, result
 

@@ -13,29 +13,38 @@ from typing import Any
 
 from mploader.plan import build, nodes, streams
 from mploader.plan.bad_samples.bisect import (
-    Level,
     MaskingParallel,
     MaskingStage,
+    Recovery,
     Substitute,
     Trim,
     reach_for,
 )
 from mploader.plan.bad_samples.drop_or_fill import (
-    Account,
-    Closing,
+    BudgetSpec,
     DropOrFill,
     FlatMapWithGaps,
+    GapAction,
     IterableWithGaps,
     ZipWithGaps,
 )
-from mploader.plan.bad_samples.full_batches import Anchor, Batches, Refilled, Thinned, has_batches
+from mploader.plan.bad_samples.full_batches import (
+    Batches,
+    SkipOffset,
+    SkippingBatches,
+    SkippingRows,
+    has_batches,
+)
 from mploader.plan.bad_samples.policy import BadSamplePolicy, Fault
 from mploader.plan.base import ENDLESS, Node, Plan, Rows, Stage, Stream, parts_of
+from mploader.plan.flat_map import FlatMapStream
 from mploader.plan.grouping import Batched, FetchGroups
 from mploader.plan.iterable import Iterated
 from mploader.plan.row_cache.lookup import Recording
 from mploader.plan.sharding import PaddingMarks, ShardStream
+from mploader.plan.splitting import Part
 from mploader.plan.stages import Select
+from mploader.plan.zipping import ZipStream
 
 
 @dataclass(frozen=True)
@@ -48,53 +57,55 @@ class _Later:
     stacks: bool = False  # they are batches, and must be equally large
 
 
-class Guard:
+class BadSampleRewriter:
     def __init__(self, policy: BadSamplePolicy, report: Callable[[Fault], None]) -> None:
-        self.policy, self.account = policy, Account(report)
-        self.closing = Closing.FILL if policy.replaces else Closing.DROP
+        self.policy, self.limits = policy, BudgetSpec(report)
+        self.action = GapAction.FILL if policy.replaces else GapAction.DROP
 
-    def root(self, plan: Rows, delivered: int, anchor: Anchor | None) -> Rows:
-        """``plan``, guarded, from where it was after ``delivered`` rows."""
+    def root(self, plan: Rows, delivered: int, offset: SkipOffset | None) -> Rows:
+        """``plan``, rewritten, from where it was after ``delivered`` rows."""
         if isinstance(plan, Stream):
             rows = self._stream(plan, _Later())
             return build.window(rows, delivered, None) if delivered else rows
         if not self.policy.replaces and (whole := Batches.of(plan)):
-            return Refilled(
-                whole, self._level(whole.batched.child), self.account, delivered, anchor
+            return SkippingBatches(
+                whole, self._recovery(whole.batched.child), self.limits, delivered, offset
             )
-        start = anchor.batch if anchor else delivered
+        start = offset.batch if offset else delivered
         closed = self._positions(plan, _Later(), start)
-        return closed if self.policy.replaces else Thinned(closed, plan.length, delivered, start)
+        return (
+            closed if self.policy.replaces else SkippingRows(closed, plan.length, delivered, start)
+        )
 
-    def _level(self, plan: Plan) -> Level:
-        return Level(self.policy, _are_batches(plan), _markers(plan))
+    def _recovery(self, plan: Plan) -> Recovery:
+        return Recovery(self.policy, _are_batches(plan), _markers(plan))
 
-    def _account(self, rows: Rows) -> Account:
+    def _limits(self, rows: Rows) -> BudgetSpec:
         if isinstance(rows, Stream):
-            return replace(self.account, samples=rows.length)
+            return replace(self.limits, samples=rows.length)
         samples, size = _samples_in(rows)
-        return replace(self.account, samples=samples, batch_size=size)
+        return replace(self.limits, samples=samples, batch_size=size)
 
-    def _closing(self, later: _Later) -> Closing:
-        return Closing.MARK if later.counts else self.closing
+    def _action(self, later: _Later) -> GapAction:
+        return GapAction.MARK if later.counts else self.action
 
     def _positions(self, node: Node, later: _Later, start: int = 0) -> DropOrFill:
-        level, account, closing = self._level(node), self._account(node), self._closing(later)
+        recovery, limits, action = self._recovery(node), self._limits(node), self._action(later)
         feed: Rows = self._node(node, later)
-        if closing is Closing.FILL:  # in the worker, which can look back past a resumed start
+        if action is GapAction.FILL:  # in the worker, which can look back past a resumed start
             assert isinstance(feed, Node)
-            feed, closing = Substitute(feed, level, reach_for(account.batch_size)), Closing.DONE
+            feed, action = Substitute(feed, recovery, reach_for(limits.batch_size)), GapAction.DONE
         feed = build.window(feed, start, None) if start else feed
-        return DropOrFill(MaskingParallel(feed, (), level), level, closing, account)
+        return DropOrFill(MaskingParallel(feed, (), recovery), recovery, action, limits)
 
     def _node(self, node: Any, later: _Later) -> Any:
         """With a ``Substitute`` under each of the first batchings."""
         if not has_batches(node):
             return node
         if isinstance(node, Batched) and not has_batches(node.child):
-            spare = self._spare(node.child, later, node.drop_remainder)
-            batched = Batched(spare, node.size, node.drop_remainder, node.numbered)
-            return nodes.Mapped(batched, Trim()) if spare.marks else batched
+            substitute = self._substitute(node.child, later, node.drop_remainder)
+            batched = Batched(substitute, node.size, node.drop_remainder, node.numbered)
+            return nodes.Mapped(batched, Trim()) if substitute.marks else batched
         later = _Later(
             later.counts,
             later.divides or isinstance(node, nodes.Reordered | nodes.Zipped),
@@ -103,10 +114,10 @@ class Guard:
         )
         return node.with_children(self._node(child, later) for child in node.children)
 
-    def _spare(self, rows: Node, later: _Later, must_be_full: bool) -> Substitute:
+    def _substitute(self, rows: Node, later: _Later, must_be_full: bool) -> Substitute:
         trims = not (self.policy.replaces or must_be_full or later.stacks or later.pairs)
         reach = reach_for(1) if self.policy.replaces and not later.divides else 0
-        return Substitute(rows, self._level(rows), reach, not later.pairs, trims)
+        return Substitute(rows, self._recovery(rows), reach, not later.pairs, trims)
 
     def _stream(self, plan: Any, later: _Later) -> Rows:
         if isinstance(plan, streams.Parallel):
@@ -119,49 +130,51 @@ class Guard:
             later = _Later()
         if plan.counts_rows:
             return self._counter(plan, later)
-        twin = plan.with_children(self._stream(child, later) for child in plan.children)
-        if isinstance(plan, streams.FlatMapStream) and not later.pairs:
+        clone = plan.with_children(self._stream(child, later) for child in plan.children)
+        if isinstance(plan, FlatMapStream) and not later.pairs:
             return FlatMapWithGaps(
-                plan, twin.child, self._level(plan.child), self._account(plan.child)
+                plan, clone.child, self._recovery(plan.child), self._limits(plan.child)
             )
         if isinstance(plan, streams.Local) and _can_fail(plan):
-            twin.stage = MaskingStage(plan.stage, self._level(plan))
-            return self._with_gaps_closed(twin, plan, plan.child, later)
-        return twin
+            clone.stage = MaskingStage(plan.stage, self._recovery(plan))
+            return self._with_gaps_closed(clone, plan, plan.child, later)
+        return clone
 
     def _with_gaps_closed(
-        self, damaged: Stream, plan: Plan, given: Rows, later: _Later
+        self, masked: Stream, plan: Plan, given: Rows, later: _Later
     ) -> DropOrFill:
-        return DropOrFill(damaged, self._level(plan), self._closing(later), self._account(given))
+        return DropOrFill(masked, self._recovery(plan), self._action(later), self._limits(given))
 
     def _counter(self, plan: Any, later: _Later) -> Rows:
-        pairs = isinstance(plan, streams.ZipStream)
-        divides = isinstance(plan, streams.Part) or bool(getattr(plan, "start", 0))
+        pairs = isinstance(plan, ZipStream)
+        divides = isinstance(plan, Part) or bool(getattr(plan, "start", 0))
         inner = replace(later, counts=True, pairs=later.pairs or pairs)
         inner = replace(inner, divides=later.divides or divides)
-        twin = plan.with_children(self._stream(child, inner) for child in plan.children)
+        clone = plan.with_children(self._stream(child, inner) for child in plan.children)
         if pairs:
-            twin = ZipWithGaps(twin.children)
-        elif isinstance(twin, Recording):
-            twin.guarded = True
+            clone = ZipWithGaps(clone.children)
+        elif isinstance(clone, Recording):
+            clone.tolerant = True
         if later.counts:
-            return twin
-        return DropOrFill(twin, self._level(plan), self.closing, self.account, marked=True)
+            return clone
+        return DropOrFill(clone, self._recovery(plan), self.action, self.limits, marked=True)
 
     def _parallel(self, plan: streams.Parallel, later: _Later) -> Rows:
         feed = plan.feed
         if isinstance(feed, Node) and not plan.stages:
-            if self._closing(later) is Closing.DROP and (whole := Batches.of(feed)):
-                return Refilled(whole, self._level(whole.batched.child), self.account, 0, None)
+            if self._action(later) is GapAction.DROP and (whole := Batches.of(feed)):
+                return SkippingBatches(
+                    whole, self._recovery(whole.batched.child), self.limits, 0, None
+                )
             return self._positions(feed, later)
         full = getattr(feed, "drop_remainder", False)
         stages = [each for stage in plan.stages for each in self._stages(stage, later, full)]
         rows = self._node(feed, later) if isinstance(feed, Node) else self._stream(feed, later)
         closed = self._with_gaps_closed(
-            MaskingParallel(rows, stages, self._level(plan)), plan, feed, later
+            MaskingParallel(rows, stages, self._recovery(plan)), plan, feed, later
         )
         if isinstance(fetch := plan.stages[0] if plan.stages else None, FetchGroups):
-            closed.account = replace(self.account, samples=_samples_in(fetch.node)[0])
+            closed.limits = replace(self.limits, samples=_samples_in(fetch.node)[0])
         return closed
 
     def _stages(self, stage: Any, later: _Later, must_be_full: bool) -> list[Stage]:
@@ -170,7 +183,7 @@ class Guard:
         fetch = copy.copy(stage)
         groups = isinstance(stage, FetchGroups)
         if groups and not has_batches(stage.node):
-            fetch.node = self._spare(stage.node, later, must_be_full)
+            fetch.node = self._substitute(stage.node, later, must_be_full)
         else:
             fetch.node = self._node(stage.node, replace(later, divides=True, stacks=groups))
         fetch.reads = (fetch.node,)

@@ -17,13 +17,14 @@ from mploader.columns.strings import Strings
 from mploader.plan.bad_samples.policy import BadSamplePolicy
 from mploader.plan.base import STAND_IN, Node, Plan, Rows, Run, Stage, parts_of
 from mploader.plan.nodes import Repeated
+from mploader.plan.repeating import RepeatStream
 from mploader.plan.rest import NUMBER
 from mploader.plan.row_cache import draw_check, versions
 from mploader.plan.row_cache.store import ABSENT, DROPPED, Columns, RowStore
 from mploader.plan.source import Read
-from mploader.plan.streams import RepeatStream, UnaryStream
+from mploader.plan.streams import UnaryStream
+from mploader.randomness.draw_detection import watch_draws
 from mploader.randomness.draws import mix
-from mploader.randomness.seeding import watch_draws
 from mploader.storage import change_detection
 from mploader.vision.decoding import PillowImages
 from mploader.workers.transport.arena import Arena
@@ -82,7 +83,7 @@ class CacheSegment:
 
 
 class CacheLookup(Stage):
-    """Turns numbers into rows, from the shelf or else from their recipe.
+    """Turns numbers into rows, from the store or else from their segment.
 
     A row is always computed as in epoch 0 and keyed by its number, so it is the same whenever, and
     however often, that happens. ``base`` is the origin that the plan's sources count from.
@@ -90,33 +91,33 @@ class CacheLookup(Stage):
     """
 
     def __init__(
-        self, store: RowStore, stamps: RowStore | None, recipes: Sequence[CacheSegment], base: int
+        self, store: RowStore, stamps: RowStore | None, segments: Sequence[CacheSegment], base: int
     ) -> None:
-        self.store, self.stamps, self.recipes, self.base = store, stamps, recipes, base
-        stages = [stage for recipe in recipes for stage in recipe.stages]
+        self.store, self.stamps, self.segments, self.base = store, stamps, segments, base
+        stages = [stage for segment in segments for stage in segment.stages]
         self.exact = all(stage.exact for stage in stages)
-        self._may_draw = any(recipe.runs_user_code for recipe in recipes)
+        self._may_draw = any(segment.runs_user_code for segment in segments)
         self.runs_user_code = self._may_draw and not store.is_complete()
-        self._keeps_tags = not all(isinstance(r.node, Read | Numbers) for r in recipes)
-        self._firsts = np.array([recipe.first for recipe in recipes])
+        self._keeps_tags = not all(isinstance(r.node, Read | Numbers) for r in segments)
+        self._firsts = np.array([segment.first for segment in segments])
         self._piece = 1
 
     def inner_parts(self) -> Iterator[Plan | Stage]:
-        for recipe in self.recipes:
-            yield from parts_of(recipe.node)
-            for stage in recipe.stages:
+        for segment in self.segments:
+            yield from parts_of(segment.node)
+            for stage in segment.stages:
                 yield from (*stage.inner_parts(), stage)
 
     def preload(self) -> None:
-        for recipe in self.recipes:
-            for plan in recipe.node.walk():
+        for segment in self.segments:
+            for plan in segment.node.walk():
                 plan.preload()
-            for stage in recipe.stages:
+            for stage in segment.stages:
                 stage.preload()
 
     def users_objects(self) -> list[Any]:
-        plans = [plan for recipe in self.recipes for plan in recipe.node.walk()]
-        stages = [stage for recipe in self.recipes for stage in recipe.stages]
+        plans = [plan for segment in self.segments for plan in segment.node.walk()]
+        stages = [stage for segment in self.segments for stage in segment.stages]
         stages += [stage for plan in plans for stage in plan.own_stages()]
         sources = [p.source for p in plans if isinstance(p, Read) and p.reads_user_state]
         return [*sources, *(each for stage in stages for each in stage.users_objects())]
@@ -152,11 +153,13 @@ class CacheLookup(Stage):
         return restored
 
     def _forget_changed(self, numbers: np.ndarray, stamps: RowStore) -> None:
-        for recipe in self.recipes:
-            if files := recipe.files:
-                inside = (numbers >= recipe.first) & (numbers < recipe.first + recipe.node.length)
+        for segment in self.segments:
+            if files := segment.files:
+                inside = (numbers >= segment.first) & (
+                    numbers < segment.first + segment.node.length
+                )
                 ours = numbers[inside]
-                now = versions.stamps(files, ours - recipe.first)
+                now = versions.stamps(files, ours - segment.first)
                 changed = (now != stamps.find(ours)) & (now != versions.MISSING)
                 if changed.any():
                     self.store.mark(ours[changed], ABSENT)
@@ -170,12 +173,12 @@ class CacheLookup(Stage):
         absent = np.flatnonzero(places == ABSENT)
         wanted, unstored, dropped = np.unique(numbers[absent]), [], []
         shares = np.split(wanted, wanted.searchsorted(self._firsts[1:]))
-        for recipe, left in zip(self.recipes, shares, strict=True):
+        for segment, left in zip(self.segments, shares, strict=True):
             while len(left):
                 count = len(left) if self.store.is_full else self._piece
                 piece, left = left[:count], left[count:]
                 with watch_draws() as watch:
-                    computed = self._compute(recipe, piece)
+                    computed = self._compute(segment, piece)
                 if watch.drew:
                     if np.isin(piece, undrawn).any():
                         raise draw_check.refusal(watch.label)
@@ -197,13 +200,13 @@ class CacheLookup(Stage):
             places[np.isin(numbers, np.concatenate(dropped))] = DROPPED
         return unstored
 
-    def _compute(self, recipe: CacheSegment, numbers: np.ndarray) -> Block:
+    def _compute(self, segment: CacheSegment, numbers: np.ndarray) -> Block:
         """Settled rows, whose keys are their numbers."""
-        positions = numbers - recipe.first
-        block = recipe.node.get(positions, 0)
+        positions = numbers - segment.first
+        block = segment.node.get(positions, 0)
         tags = block.tags - np.column_stack([positions + mix(0), np.full(len(block), self.base)])
         block.tags[:, 0] = numbers
-        for stage in recipe.stages:
+        for stage in segment.stages:
             # The stage may be an earlier cache, whose rows have keys of their own.
             block = (
                 stage(block, keeps_keys=True) if isinstance(stage, CacheLookup) else stage(block)
@@ -244,14 +247,14 @@ def _chosen(computed: Block, rows: np.ndarray) -> Columns:
 
 @dataclass
 class RecordedStream:
-    """A whole stream on a shelf. A part is of no use: the rest is only reached by reading it."""
+    """A whole stream on a store. A part is of no use: the rest is only reached by reading it."""
 
     store: RowStore | None = None
     blocks: list[Block] = field(default_factory=list)  # of each row's place
     too_long: bool = False
     culprit: draw_check.DrawingFunction | None = None  # if the stream has the user's code in it
     policy: BadSamplePolicy | None = None  # for bad samples, while it was recorded
-    has_gaps: bool = False  # stand-ins for bad samples, which only a guarded plan knows about
+    has_gaps: bool = False  # stand-ins for bad samples, which only a tolerant plan knows about
 
     @property
     def length(self) -> int | None:
@@ -259,13 +262,13 @@ class RecordedStream:
 
 
 class Playback(Stage):
-    """Turns the places of a tape into rows."""
+    """Turns the places of a recording into rows."""
 
     def __init__(self, store: RowStore) -> None:
         self.store = store
 
     def __call__(self, block: Block) -> Block:
-        if _NUMBER not in block.columns:  # the tape was of no use to this loop
+        if _NUMBER not in block.columns:  # the recording was of no use to this loop
             return block
         return Block(self.store.get(np.asarray(block.columns[_NUMBER])), block.tags)
 
@@ -275,14 +278,14 @@ def _in_epoch(block: Block, key: int, shift: int) -> Block:
 
 
 class Recording(UnaryStream):
-    """Gives the child's epoch 0 every time, and from the tape once it has been read to the end.
+    """Gives the child's epoch 0 every time, from a recording once it has been read to the end.
 
-    ``arena`` is what the tape is charged to, or None to record nothing. With ``as_places``, a
+    ``arena`` is what that is charged to, or None to record nothing. With ``as_places``, a
     ``Playback`` follows.
     """
 
     counts_rows = True
-    guarded = False
+    tolerant = False
     policy: BadSamplePolicy | None = None
 
     def __init__(
@@ -304,7 +307,7 @@ class Recording(UnaryStream):
         return False  # the child must be counted as in epoch 0
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
-        if self.recorded.has_gaps and not self.guarded:
+        if self.recorded.has_gaps and not self.tolerant:
             raise ValueError(
                 "this cache was filled while bad samples were passed over, and now they are "
                 "errors. Build the dataset again."

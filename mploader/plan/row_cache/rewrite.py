@@ -1,7 +1,7 @@
 """Rewrites a plan so that each row is computed once, however the epochs order the rows.
 
 Whatever only moves rows, such as a shuffle, is given their numbers to move. The work on a row is
-then done, or recalled, in one stage after all of that.
+then done, or looked up, in one stage after all of that.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from mploader.plan import build, nodes, orders, streams
 from mploader.plan.base import Context, Node, OrderSeed, Plan, Rows, Stage, Stream
 from mploader.plan.grouping import Batched, FetchGroups, Regrouped, Sized
 from mploader.plan.iterable import Iterated
+from mploader.plan.repeating import RepeatStream
 from mploader.plan.row_cache import draw_check, versions
 from mploader.plan.row_cache.lookup import (
     CacheLookup,
@@ -52,25 +53,28 @@ class CacheContents:
             self._arena = Arena(self._budget, content and (self._job, self._budget, content))
         return self._arena
 
-    def add_stores(self, key: object, recipes: Sequence[CacheSegment]) -> None:
-        content = _content(recipes) if self._job else None
-        arena, count = self.arena(content), sum(recipe.node.length for recipe in recipes)
-        store, has_files = RowStore(arena, count, content), any(recipe.files for recipe in recipes)
+    def add_stores(self, key: object, segments: Sequence[CacheSegment]) -> None:
+        content = _content(segments) if self._job else None
+        arena, count = self.arena(content), sum(segment.node.length for segment in segments)
+        store, has_files = (
+            RowStore(arena, count, content),
+            any(segment.files for segment in segments),
+        )
         stamps = RowStore(arena, count, content and (content, "stamps")) if has_files else None
         self.stores[key] = store, stamps
 
     def rows(self) -> int:
-        shelved = sum(store.known() for store, _ in self.stores.values())
-        return shelved + sum(recorded.length or 0 for recorded in self.recorded_streams.values())
+        stored = sum(store.known() for store, _ in self.stores.values())
+        return stored + sum(recorded.length or 0 for recorded in self.recorded_streams.values())
 
 
-def _content(recipes: Sequence[CacheSegment]) -> bytes | None:
+def _content(segments: Sequence[CacheSegment]) -> bytes | None:
     """Equal only where the rows are. The user's code may ask for the rank, or for anything else,
     and a rank may write to its arrays at any time, so rows that come of either have none."""
-    changeable = any(plan.reads_user_state for recipe in recipes for plan in recipe.node.walk())
-    if changeable or any(recipe.runs_user_code for recipe in recipes):
+    changeable = any(plan.reads_user_state for segment in segments for plan in segment.node.walk())
+    if changeable or any(segment.runs_user_code for segment in segments):
         return None
-    return versions.digest(recipes)
+    return versions.digest(segments)
 
 
 class _Step(NamedTuple):
@@ -90,7 +94,7 @@ class Rewriter:
 
     def cached(self, rows: Rows, steps: Sequence[_Step] = ()) -> Rows:
         """The rows of ``rows`` after ``steps``."""
-        recipes: list[CacheSegment] = []
+        segments: list[CacheSegment] = []
         if not steps and isinstance(getattr(rows, "child", None), PaddingMarks):
             return rows  # the marks of a shard's padding, which are only arithmetic
         if isinstance(rows, nodes.Mapped):
@@ -102,13 +106,9 @@ class Rewriter:
             return self._fetched(rows.feed, steps) if rows.reads else self.cached(rows.feed, steps)
         by_members = self.tolerant and isinstance(rows, Node) and _keeps_members(rows, steps)
         whole = rows if isinstance(rows, Node) and not by_members else None
-        if whole and (numbered := self._numbered(whole, steps, recipes)):
-            return self._recalled(numbered, recipes, steps)
-        if (
-            isinstance(rows, Stream)
-            and _is_steady(rows)
-            and not isinstance(rows, streams.RepeatStream)
-        ):
+        if whole and (numbered := self._numbered(whole, steps, segments)):
+            return self._looked_up(numbered, segments, steps)
+        if isinstance(rows, Stream) and _is_steady(rows) and not isinstance(rows, RepeatStream):
             return self._recorded(self._staged(rows, steps))
         if rows.rearranges and (rows.keeps_every_row or all(step.stage.exact for step in steps)):
             return self._over_cached(rows, steps)
@@ -123,9 +123,9 @@ class Rewriter:
         """The first step reads the rows that a user's sampler, or batch size, has ``chosen``."""
         fetch: Any = copy.copy(steps[0].stage)
         node: Rows | None
-        recipes: list[CacheSegment] = []
+        segments: list[CacheSegment] = []
         if not isinstance(fetch, FetchGroups):
-            node = self._numbered(fetch.node, steps[1:], recipes)
+            node = self._numbered(fetch.node, steps[1:], segments)
         elif all(step.stage.trivial for step in steps[1:]):
             node = self.cached(fetch.node)
         elif _is_steady(fetch.node):
@@ -136,7 +136,7 @@ class Rewriter:
             raise _refusal(streams.Parallel(chosen))
         fetch.node, fetch.reads = node, (node,)
         rows = streams.Parallel(chosen, [fetch])
-        return self._recalled(rows, recipes, steps) if recipes else self._staged(rows, steps[1:])
+        return self._looked_up(rows, segments, steps) if segments else self._staged(rows, steps[1:])
 
     def _over_cached(self, rows: Rows, steps: Sequence[_Step]) -> Any:
         children = [self.cached(child, steps) for child in rows.children]  # type: ignore[arg-type]
@@ -150,9 +150,9 @@ class Rewriter:
         """Their fixed orders go inside, as a kept batch's do, or a later shuffle would differ."""
         children = []
         for child in join.children:
-            recipes: list[CacheSegment] = []
+            segments: list[CacheSegment] = []
             if _is_steady(child) and not _keeps_members(child, ()):
-                children.append(self._recalled(self._numbers(child, (), recipes), recipes, ()))
+                children.append(self._looked_up(self._numbers(child, (), segments), segments, ()))
             else:
                 children.append(self.cached(child))
         return join.with_children(children)
@@ -167,20 +167,20 @@ class Rewriter:
         self._parts += 1
         return self._parts, *(_outline(each) for plan in plans for each in plan.walk())
 
-    def _recalled(
-        self, numbered: Rows, recipes: list[CacheSegment], steps: Sequence[_Step]
+    def _looked_up(
+        self, numbered: Rows, segments: list[CacheSegment], steps: Sequence[_Step]
     ) -> Rows:
-        if (key := self._key(recipe.node for recipe in recipes)) not in self.kept.stores:
-            self.kept.add_stores(key, recipes)
-        recall = CacheLookup(*self.kept.stores[key], recipes, self.base)
+        if (key := self._key(segment.node for segment in segments)) not in self.kept.stores:
+            self.kept.add_stores(key, segments)
+        lookup = CacheLookup(*self.kept.stores[key], segments, self.base)
         for plan in numbered.walk():
             if isinstance(plan, Numbers) and plan.passes:
                 # So no trial run counts as a pass. A complete cache has no row that drew.
-                plan.runs_user_code = recall.runs_user_code
-                plan.passes = plan.passes if recall.runs_user_code else None
+                plan.runs_user_code = lookup.runs_user_code
+                plan.passes = plan.passes if lookup.runs_user_code else None
         if all(step.in_workers for step in steps):
-            return build.stage(self.context, numbered, recall)
-        return streams.Local(numbered, recall, self.context.batch_rows)
+            return build.stage(self.context, numbered, lookup)
+        return streams.Local(numbered, lookup, self.context.batch_rows)
 
     def _recorded(self, rows: Rows) -> Rows:
         recorded: Any = self.kept.recorded_streams.setdefault(self._key([rows]), RecordedStream())
@@ -199,20 +199,20 @@ class Rewriter:
         return build.stage(self.context, rows, Playback(recorded.store)) if heavy else rows
 
     def _numbered(
-        self, node: Node, steps: Sequence[_Step], recipes: list[CacheSegment]
+        self, node: Node, steps: Sequence[_Step], segments: list[CacheSegment]
     ) -> Node | None:
-        """``node`` with numbers for rows, if it can be. ``recipes`` receives their meaning."""
+        """``node`` with numbers for rows, if it can be. ``segments`` receives their meaning."""
         if isinstance(node, nodes.Mapped):
-            return self._numbered(node.child, [_Step(node.stage), *steps], recipes)
+            return self._numbered(node.child, [_Step(node.stage), *steps], segments)
         if node.rearranges:
-            children = [self._numbered(child, steps, recipes) for child in node.children]  # type: ignore[arg-type]
+            children = [self._numbered(child, steps, segments) for child in node.children]  # type: ignore[arg-type]
             return node.with_children(children) if all(children) else None
-        return self._numbers(node, steps, recipes) if _is_steady(node) else None
+        return self._numbers(node, steps, segments) if _is_steady(node) else None
 
-    def _numbers(self, node: Node, steps: Sequence[_Step], recipes: list[CacheSegment]) -> Numbers:
-        first = sum(recipe.node.length for recipe in recipes)
-        recipes.append(recipe := CacheSegment(first, node, [step.stage for step in steps]))
-        passes = draw_check.PassCount(self.context.probing) if recipe.runs_user_code else None
+    def _numbers(self, node: Node, steps: Sequence[_Step], segments: list[CacheSegment]) -> Numbers:
+        first = sum(segment.node.length for segment in segments)
+        segments.append(segment := CacheSegment(first, node, [step.stage for step in steps]))
+        passes = draw_check.PassCount(self.context.probing) if segment.runs_user_code else None
         numbers = Numbers(node, first, passes)
         numbers.reads_user_state = self.changeable
         return numbers
@@ -229,7 +229,7 @@ def parts_in(plan: Plan, repeated: bool = False) -> Iterator[tuple[Numbers | Rec
     if isinstance(plan, Numbers | Recording):
         yield plan, repeated
         return
-    repeated |= isinstance(plan, nodes.Repeated | streams.RepeatStream) and plan.count != 1
+    repeated |= isinstance(plan, nodes.Repeated | RepeatStream) and plan.count != 1
     for child in plan.children:
         yield from parts_in(child, repeated)
 

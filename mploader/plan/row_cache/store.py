@@ -46,7 +46,7 @@ class RowStore:
     """A store for the rows numbered below ``count``, or for as many as fit in the ``arena``."""
 
     def __init__(self, arena: Arena, count: int, key: object = None) -> None:
-        """In an arena that ranks share, those that give the same ``key`` share the shelf.
+        """In an arena that ranks share, those that give the same ``key`` share the store.
 
         The index takes memory only where it is used.
         """

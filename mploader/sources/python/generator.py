@@ -18,10 +18,10 @@ from mploader.declared import name_of
 from mploader.pipeline import arguments
 from mploader.pipeline.sampling import labels_of, sampled
 from mploader.pipeline.source import RootDataset, choose_sampler
-from mploader.plan import batch_sampler as listed
 from mploader.plan import build, nodes, stages
 from mploader.plan.bad_samples.policy import final
 from mploader.plan.base import Context, Rows
+from mploader.plan.batch_sampler import FetchLists, Lists
 from mploader.plan.collation import Collate, PerBatchMap
 from mploader.plan.iterable import SEVERAL, Iterated
 from mploader.plan.replay import Replay, copy_for_probing, is_one_shot
@@ -256,8 +256,8 @@ class GeneratorDataset(RootDataset):
             return rows
 
         assert self._lists is not None
-        lists = listed.Lists(context, self._lists, check)
-        rows = build.stage(context, lists, listed.FetchLists(read, lookup), self._in_workers)
+        lists = Lists(context, self._lists, check)
+        rows = build.stage(context, lists, FetchLists(read, lookup), self._in_workers)
         if self._collate_fn is not None:
             steps = [PerBatchMap(self._collate_fn, collate, names)]
             mapped = stages.Map(context, steps, names, names, names, "collate_fn")

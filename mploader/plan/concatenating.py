@@ -1,0 +1,28 @@
+"""``concat`` where an input is a stream."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from mploader.columns.block import Block
+from mploader.plan.base import Run, Stream
+from mploader.plan.nodes import (
+    Seam,
+)
+from mploader.plan.sequential import SequentialStream
+from mploader.plan.streams import MultiInputStream
+
+
+class ConcatStream(SequentialStream, MultiInputStream):
+    rearranges = True
+    keeps_every_row = True
+    combine = staticmethod(sum)
+
+    def _whole_part(self, part: int) -> Stream:
+        return self.children[part]
+
+    def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
+        joiner = Seam()
+        for part, blocks in self._parts(run, epoch, len(self.children) - len(self._begun)):
+            for block in blocks:
+                yield joiner.join(part, block)
