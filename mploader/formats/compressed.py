@@ -51,6 +51,15 @@ def wrapping(head: bytes) -> str | None:
     return "ZLIB" if zlib_like else None
 
 
+def check_gain(path: str, plain: int, packed: int) -> None:
+    """Raise if the first ``packed`` bytes of a file have given more than is allowed."""
+    if plain > FREE_BYTES + MOST_GAIN * packed:
+        raise ValueError(
+            f"{path} inflates to over {MOST_GAIN} times its size, which is the limit "
+            "(if it is sound, decompress it first)"
+        )
+
+
 class _Stream(ctypes.Structure):
     _fields_ = (
         *(("next_in", ctypes.c_char_p), ("avail_in", ctypes.c_uint), ("total_in", ctypes.c_ulong)),
@@ -95,12 +104,7 @@ def _blocks(path: str) -> Iterator[tuple[bytes, int | None]]:
                     raise ValueError(
                         f"{path} is damaged before byte {offset:,}, or is not gzip or zlib: {cause}"
                     )
-                plain += _PIECE - stream.avail_out
-                if plain > FREE_BYTES + MOST_GAIN * offset:
-                    raise ValueError(
-                        f"{path} inflates to over {MOST_GAIN} times its size, which is the limit "
-                        "(if it is sound, decompress it first)"
-                    )
+                check_gain(path, plain := plain + _PIECE - stream.avail_out, offset)
                 resumable = not ended and stream.data_type == _BETWEEN_BLOCKS_ON_A_BYTE
                 yield (
                     ctypes.string_at(out, _PIECE - stream.avail_out),
@@ -110,11 +114,6 @@ def _blocks(path: str) -> Iterator[tuple[bytes, int | None]]:
                 raise ValueError(f"{path} is cut short: it ends too soon, at byte {file.tell():,}")
     finally:
         libz.inflateEnd(state)
-
-
-def content(path: str) -> Iterator[bytes]:
-    """All that a file holds, verified, in pieces that are not empty."""
-    return (piece for piece, _ in _blocks(path) if piece)
 
 
 def access_points(path: str, visit: Callable[[bytes], object] | None = None) -> np.ndarray:

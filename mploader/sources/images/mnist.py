@@ -12,7 +12,7 @@ import numpy as np
 
 from mploader import checks
 from mploader.columns.columns import Column, LazyGather, Table
-from mploader.formats import compressed
+from mploader.formats import containers
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
 from mploader.sources.base import FileSource
@@ -32,11 +32,11 @@ class IdxFile:
 
     def _read(self, rank: int) -> None:
         path = self.file.path
-        with open(path, "rb") as raw:
-            header, size = raw.read(self.start), self.file.size - self.start
-        if compressed.wrapping(header) == "GZIP":
+        (header,) = self.file.read_ranges([(0, min(self.start, self.file.size))])
+        size = self.file.size - self.start
+        if containers.compression(header):
             content = bytearray()
-            for piece in compressed.content(path):
+            for piece in containers.content(self.file):
                 content += piece
                 header, size = bytes(content[: self.start]), len(content) - self.start
                 if size >= 0 and size > math.prod(self._shape(header, rank)):

@@ -13,6 +13,7 @@ import numpy as np
 
 from mploader.columns.columns import Column
 from mploader.columns.strings import Strings
+from mploader.formats.containers import plain_name
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle
@@ -74,6 +75,7 @@ class RecordSource(SpanSource):
     def __init__(self, files: Sequence[TextFile], scans: Sequence[Scan]) -> None:
         numbers = {scan: number for number, scan in enumerate(dict.fromkeys(scans))}
         self._scans, self._scan_of = list(numbers), np.array([numbers[scan] for scan in scans])
+        self._units = {n: file.unit for n, file in enumerate(files) if file.unit != "line"}
         self.files = plain = shared([file.plain for file in files])
         with damage.could_be_tolerated():
             self.indexes = Indexes(self.scan, len(files))
@@ -88,9 +90,12 @@ class RecordSource(SpanSource):
             }
         )
 
+    def _text_file(self, number: int) -> TextFile:
+        return TextFile(self.files[number], self._units.get(number, "line"))
+
     def scan(self, number: int) -> np.ndarray:
         """The span of each record of a file."""
-        return self._scans[self._scan_of[number]].index(TextFile(self.files[number]))
+        return self._scans[self._scan_of[number]].index(self._text_file(number))
 
     def faults(self, number: int, index: np.ndarray) -> Iterator[tuple[int, str]]:
         """Each record of a file that a tolerant scan found to be damaged, and how."""
@@ -102,7 +107,7 @@ class RecordSource(SpanSource):
 
     def where(self, row: int) -> str:
         number = int(self.file_of(row))
-        file = TextFile(self.files[number])
+        file = self._text_file(number)
         try:
             file.plain.check()
             return file.where(int(self.indexes[number][row - self.bounds[number], 0]))
@@ -198,7 +203,7 @@ class FileDataset(SourceDataset, abstract=True):
             path: A file, or a folder of them.
         """
         listed = sorted(path.glob("[!._]*")) if path.is_dir() else [path]
-        named = (p for p in listed if p.name.lower().removesuffix(".gz").endswith(cls.suffixes))
+        named = (p for p in listed if plain_name(p.name).endswith(cls.suffixes))
         return [file for file in named if file.is_file()]
 
     @classmethod

@@ -41,7 +41,7 @@ class CLUEDataset(FileDataset):
 
     Args:
         dataset_files: A path, a glob pattern or a list of them. The files are read in sorted order,
-            and may be gzipped.
+            and may be compressed with gzip, Zstandard, xz or bzip2.
         task: "AFQMC", "TNEWS", "IFLYTEK", "CMNLI", "WSC" or "CSL".
         usage: "train", "eval" or "test", which has no label.
         num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.

@@ -73,7 +73,7 @@ class CSVDataset(FileDataset):
 
     Args:
         dataset_files: A path, a glob pattern or a list of them. The files are read in sorted order,
-            and may be gzipped.
+            and may be compressed with gzip, Zstandard, xz or bzip2.
         field_delim: The ASCII character between fields.
         column_defaults: A value for each column, as a list or a dict by name, which sets its type:
             an int for int32, a float for float32, or a NumPy scalar for its own dtype. Other

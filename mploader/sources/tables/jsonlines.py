@@ -20,6 +20,7 @@ from mploader.sources import damage
 from mploader.sources.filesets import Patterns, expand
 from mploader.sources.tables.base import FileDataset, ParsedSource
 from mploader.sources.tables.fields import Choice, by_column, find, folded
+from mploader.sources.tables.jsonarrays import json_lines
 from mploader.sources.tables.textfiles import Scan, TextFile, check_encoding, line_scan
 from mploader.storage.derived import cached_index
 
@@ -232,7 +233,7 @@ class JsonSource(ParsedSource):
         self, patterns: Patterns, encoding: str, choice: Choice, names: Sequence[str] | None = None
     ) -> None:
         pa, encoding = arrow(), check_encoding(encoding)
-        files = [TextFile.of(file, encoding) for file in expand("dataset_files", patterns)]
+        files = [json_lines(file, encoding) for file in expand("dataset_files", patterns)]
         scans = [line_scan(file, True) for file in files]
         asked = choice.columns_list and checks.names("columns_list", choice.columns_list)
         self._faults: list[list[tuple[int, str]]] = []
@@ -305,12 +306,14 @@ class JsonSource(ParsedSource):
 class JsonlDataset(FileDataset):
     r"""Rows of files with a JSON object on each line, with a column for each key.
 
+    A file may also be one array of objects, or a series of indented objects.
+
     A list adds an axis, and an inner object gives columns named ``outer.inner``. A column has the
     type that holds every line's value: bool, int64, uint64, float64 or text.
 
     Args:
         dataset_files: A path, a glob pattern or a list of them. The files are read in sorted order,
-            and may be gzipped.
+            and may be compressed with gzip, Zstandard, xz or bzip2.
         columns_list: The columns to read, in this order and whatever their letter case. By default
             all are read.
         num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.

@@ -28,7 +28,7 @@ class TextFileDataset(FileDataset):
 
     Args:
         dataset_files: A path, a glob pattern or a list of them. The files are read in sorted order,
-            and may be gzipped.
+            and may be compressed with gzip, Zstandard, xz or bzip2.
         num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
         num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
             number in a pipeline wins, and by default ``config`` decides.

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from mploader.formats import compressed
+from mploader.formats import containers
 from mploader.sources import damage
 from mploader.storage.derived import cached_copy, cached_index
 from mploader.storage.file import File
@@ -19,13 +19,9 @@ from mploader.storage.file import File
 MAX_RECORD_BYTES = 256 << 20
 _CHUNK = 1 << 20
 _LINE_END = re.compile(rb"[\r\n]")
-_GZIP = b"\x1f\x8b\x08"
 _OTHER_CONTAINERS = {
     b"PK\x03\x04": "a ZIP archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY&SY": "compressed with bzip2",
     b"PAR1\x15": "a Parquet file",
 }
 
@@ -68,23 +64,25 @@ class Decoding:
 
 @dataclass(frozen=True)
 class TextFile:
-    """A text file. ``plain`` is the file itself, or a copy in UTF-8 if it had to be unpacked."""
+    """A text file. ``plain`` is the file itself, or a copy in UTF-8 if it had to be unpacked.
+
+    ``unit`` is what errors call a line of ``plain``, where that is no line of the original.
+    """
 
     plain: File
+    unit: str = "line"
 
     @classmethod
     def of(cls, file: File, encoding: str) -> TextFile:
-        with open(file.path, "rb") as stream:
-            magic = stream.read(16)
+        (magic,) = file.read_ranges([(0, min(file.size, 16))])
         for start, kind in _OTHER_CONTAINERS.items():
             if magic.startswith(start):
-                raise ValueError(f"{file.path} is {kind}, and must be text or gzipped text")
-        if encoding == "utf-8" and not magic.startswith(_GZIP):
+                raise ValueError(f"{file.path} is {kind}, and must be text or compressed text")
+        if encoding == "utf-8" and not containers.compression(magic):
             return cls(file)
 
         def write(out: BinaryIO) -> None:
-            decode, zipped = Decoding(file.path, encoding), magic.startswith(_GZIP)
-            pieces = compressed.content(file.path) if zipped else _pieces(file, file.size)
+            decode, pieces = Decoding(file.path, encoding), containers.content(file)
             if encoding == "utf-8":  # which each scan checks
                 out.writelines(pieces)
                 return
@@ -120,7 +118,7 @@ class TextFile:
 
     def where(self, offset: int) -> str:
         with contextlib.suppress(OSError):
-            return f"{self.path}, line {self.line_at(offset)}"
+            return f"{self.path}, {self.unit} {self.line_at(offset)}"
         return self.path
 
 
@@ -154,8 +152,10 @@ class Scan:
                 if not self.tolerant:
                     decode(piece)
                 data += piece
-                if len(out) <= len(data) // 2:
-                    out = np.empty((len(data) + 1, 2), np.int64)  # untouched pages cost nothing
+                # Line ends are counted only where room for a record at every byte would be much.
+                most = len(data) if len(data) <= 2 * _CHUNK else sum(map(data.count, b"\r\n"))
+                if len(out) <= most:
+                    out = np.empty((most + _CHUNK // 16, 2), np.int64)
                 count, used, fault = self._scanned(data, not piece, out)
                 yield out[:count] + offset
                 offset, data = offset + used, data[used:]
