@@ -10,6 +10,7 @@ import numpy as np
 from mploader.columns import columns
 from mploader.columns.columns import Column, Selection
 from mploader.columns.strings import packed_text
+from mploader.workers import spans
 
 ROW_BITS = 48  # an origin is the source's number above this many bits of row number
 ROW_MASK = (1 << ROW_BITS) - 1
@@ -63,10 +64,11 @@ class Block:
 
     def packed(self) -> Block:
         """Returns the block computed and in few buffers, ready to be sent to another process."""
-        packed = {
-            name: c if type(c) in _PACKED else columns.packed(packed_text(c))
-            for name, c in self.columns.items()
-        }
+        with spans.span(spans.PACKING):
+            packed = {
+                name: c if type(c) in _PACKED else columns.packed(packed_text(c))
+                for name, c in self.columns.items()
+            }
         return Block(packed, self.tags)
 
     def movable(self) -> Block:

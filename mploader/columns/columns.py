@@ -26,6 +26,7 @@ from mploader.columns import bulk_copy
 from mploader.columns.gathering import taken
 from mploader.columns.runs import joined_runs
 from mploader.columns.runs import spans as spans
+from mploader.workers.spans import materializing
 from mploader.workers.transport import slots
 
 Column: TypeAlias = "np.ndarray | list[Any] | LazyColumn"
@@ -59,7 +60,7 @@ class LazyColumn:
 
     def rows(self) -> list[Any]:
         """Returns each row's value. Override it where ``materialize`` returns ``self``."""
-        return rows(self.materialize())
+        return rows(materialize(self))
 
     def each(self) -> Iterator[Any]:
         """Iterates over the rows. A subclass may make each one only when it is asked for."""
@@ -323,7 +324,10 @@ def take(column: Column, selection: Selection) -> Column:
 
 def materialize(column: Column) -> Column:
     """Does any work that a lazy column has put off. Other columns are returned as they are."""
-    return column.materialize() if isinstance(column, LazyColumn) else column
+    if not isinstance(column, LazyColumn):
+        return column
+    with materializing(column):
+        return column.materialize()
 
 
 def rows(column: Column) -> list[Any]:

@@ -48,7 +48,7 @@ class Undecoded(LazyColumn):
             self.dtype = dtype
 
     def take(self, selection: Selection) -> Column:
-        return columns.take(self.materialize(), selection)
+        return columns.take(columns.materialize(self), selection)
 
     def materialize(self) -> Column:
         if self._decoded is None:

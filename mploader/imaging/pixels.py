@@ -93,7 +93,7 @@ class Pixels(LazyColumn):
 
     def take(self, selection: Selection) -> Column:
         if self.frames:
-            return columns.take(self.materialize(), selection)
+            return columns.take(columns.materialize(self), selection)
         ys, xs = self.ys.take(selection), self.xs.take(selection)
         return self._but(source=self.source.take(selection), ys=ys, xs=xs)
 
@@ -126,7 +126,7 @@ class Pixels(LazyColumn):
         if mode == "constant":
             colour = np.array((list(fill) * self.channels)[: self.channels]).astype(self.dtype)
             if self.colour is not None and not np.array_equal(self.final_colour(), colour):
-                pixels = Pixels.of(self.materialize())  # a pass has one colour
+                pixels = Pixels.of(columns.materialize(self))  # a pass has one colour
             if pixels.colour is None:
                 fill_with = {"colour": colour, "colour_after": len(pixels.steps)}
         left, top, right, bottom = margins

@@ -137,7 +137,7 @@ class Regions(LazyColumn):
         return self._with(cuts, self.method)
 
     def resize(self, height: PerImage, width: PerImage, method: str) -> Regions:
-        regions: Any = Regions.of(self.materialize()) if self.method else self
+        regions: Any = Regions.of(columns.materialize(self)) if self.method else self
         if not regions.sizes.all():
             raise ValueError("an image without pixels cannot be resized")
         cuts = regions.cuts.copy()

@@ -16,6 +16,7 @@ from mploader.loader.rng_state import DatasetState
 from mploader.loader.sampling import Request, unpacked
 from mploader.randomness.seeding import PrivateRandomness
 from mploader.randomness.user_generators import reseeding
+from mploader.workers import spans
 from mploader.workers.status import ITEM, NO_ITEM
 from mploader.workers.transport import slots
 
@@ -54,6 +55,7 @@ class FetchSpec:
     ) -> Callable[[Any], Any]:
         """The function from keys to batch. A worker passes its status ``words``."""
         fetch = self.fetcher(pool, dataset_state, words).fetch
+        fetch = spans.listener.fetcher(fetch, self.dataset, by_step=not self.fuse)
         if not self.seeded:
             return fetch
         generators = [rng for named in dataset_state.found for rng in named.values()]
@@ -79,12 +81,14 @@ class _Fetcher:
         self._fused = Fused.of(spec.dataset, spec.decode) if spec.fuse else None
         self._is_default = spec.is_default
         self._finish = tensors.Outgoing if self._in_worker else tensors.from_array
+        self._default_collate = spans.listener.collator(collate)
+        self._collate_fn = spans.listener.collator(spec.collate_fn)
 
     def _collate(self, samples: Any, collator: EarlyCollator | None = None) -> Any:
         self._words[ITEM] = NO_ITEM
         if self._is_default:
-            return collate(samples, self._pool, collator, self._finish)
-        return self._spec.collate_fn(samples)
+            return self._default_collate(samples, self._pool, collator, self._finish)
+        return self._collate_fn(samples)
 
 
 class KeyFetcher(_Fetcher):

@@ -20,6 +20,8 @@ from torch.utils.data.dataloader import (
     _sharding_worker_init_fn,
 )
 
+from mploader.workers import spans
+
 Rules = dict[Any, Callable[..., Any]]
 
 DATAPIPES = (IterDataPipe, MapDataPipe)
@@ -34,10 +36,14 @@ STOCK_RULES: Rules = {
     bytes: collate.collate_str_fn,
 }
 collate_by_rules = collate.collate
-pinned = pin_memory.pin_memory
 FETCHER_MAKER = torch.utils.data._DatasetKind, "create_fetcher"
 profiling = torch._C._autograd._profiler_enabled
 _torch_get_iterator = DataLoader._get_iterator
+
+
+def pinned(batch: object, device: str | None) -> object:
+    with spans.span(spans.PINNING):
+        return pin_memory.pin_memory(batch, device)
 
 
 def rules_are_stock() -> bool:

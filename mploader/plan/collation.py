@@ -21,6 +21,7 @@ from mploader.columns.values import as_array, common_dtype, family, is_untyped
 from mploader.plan.base import Stage
 from mploader.plan.grouping import Groups
 from mploader.transforms.python import PythonFunctions
+from mploader.workers import spans
 
 _NO_BYTES = np.dtype("V0")  # of a row that is b"". A batch of those has dtype S, like any other.
 
@@ -44,11 +45,12 @@ class Collate(Stage):
 
     def __call__(self, block: Block) -> Block:
         collated, layout = dict(block.columns), None
-        for name, groups in block.columns.items():
-            if type(groups) is Groups:
-                if layout is None or layout.sizes is not groups.sizes:
-                    layout = _Layout(groups.sizes)
-                collated[name] = self._column(name, groups, layout)
+        with spans.span(spans.COLLATION):
+            for name, groups in block.columns.items():
+                if type(groups) is Groups:
+                    if layout is None or layout.sizes is not groups.sizes:
+                        layout = _Layout(groups.sizes)
+                    collated[name] = self._column(name, groups, layout)
         return Block(collated, block.tags)
 
     def _column(self, name: str, groups: Groups, layout: _Layout) -> Column:
@@ -58,7 +60,9 @@ class Collate(Stage):
             and picked.dtype.kind not in "UT"
             and name not in self.paddings
         ):
-            return layout.stack_array(picked.materialize())
+            with spans.materializing(picked):
+                rows = picked.materialize()
+            return layout.stack_array(rows)
         if isinstance(groups.members, Fields):
             parts = groups.members.parts.items()
             return Fields({k: self._column(name, groups.of(part), layout) for k, part in parts})

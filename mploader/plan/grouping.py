@@ -23,6 +23,7 @@ from mploader.plan.streams import UnaryStream
 from mploader.randomness import draw_detection
 from mploader.randomness.draws import mix
 from mploader.randomness.seeding import PrivateRandomness
+from mploader.workers import spans
 
 # A column of the engine's own. No user's name starts with a null character.
 INFO = "\0info"
@@ -150,10 +151,11 @@ class Batched(Node):
         self.length = batch_count(child.length, size, drop_remainder)
 
     def get(self, positions: np.ndarray, epoch: int) -> Block:
-        starts = positions * self.size
-        sizes = np.minimum(self.child.length - starts, self.size)
-        rows = self.child.get(columns.spans(starts, sizes), epoch)
-        return grouped(rows, sizes, (epoch, positions) if self.numbered else None)
+        with spans.span(spans.COLLATION):
+            starts = positions * self.size
+            sizes = np.minimum(self.child.length - starts, self.size)
+            rows = self.child.get(columns.spans(starts, sizes), epoch)
+            return grouped(rows, sizes, (epoch, positions) if self.numbered else None)
 
     def progress(self, delivered: int) -> Progress | None:
         return self.child.progress(min(delivered * self.size, self.child.length))

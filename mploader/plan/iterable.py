@@ -15,6 +15,7 @@ from mploader.plan.base import Context, Run, Stream
 from mploader.plan.streams import Local
 from mploader.randomness.draws import mix
 from mploader.randomness.tracking import StreamRandomness
+from mploader.workers import spans
 from mploader.workers.transport import slots
 
 SEVERAL = (tuple, list)  # the types of a source's row that hold a value for each column
@@ -54,7 +55,7 @@ class Iterated(Stream):
             writer = RowWriter(wanted, len(self.names), SEVERAL, self.apart)
             add, began = writer.add, time.perf_counter()
             try:
-                with randomness.entered():
+                with spans.span(spans.reading(self.label)), randomness.entered():
                     rows = self.start() if rows is None else rows
                     for row in itertools.islice(rows, wanted):
                         add(row)

@@ -13,6 +13,7 @@ from mploader.plan.base import ENDLESS, Node, Progress, Stage
 from mploader.plan.orders import Order
 from mploader.plan.rest import NUMBER
 from mploader.randomness.draws import mix, scramble
+from mploader.workers import spans
 
 _PASS_BITS = 32
 
@@ -27,7 +28,8 @@ class Reordered(Node):
         self.child, self.children, self.order, self.length = child, (child,), order, order.length
 
     def get(self, positions: np.ndarray, epoch: int) -> Block:
-        return self.child.get(self.order.rows(positions, epoch), epoch)
+        with spans.span(spans.SAMPLING):
+            return self.child.get(self.order.rows(positions, epoch), epoch)
 
     def progress(self, delivered: int) -> Progress | None:
         prefix = self.order.prefix(delivered)

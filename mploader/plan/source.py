@@ -16,7 +16,7 @@ from mploader.columns.columns import Column
 from mploader.declared import is_builtin
 from mploader.plan.base import Context, Node
 from mploader.randomness.draws import mix
-from mploader.workers import status
+from mploader.workers import spans, status
 
 Reader = Callable[[np.ndarray], Mapping[str, Column]]
 
@@ -108,6 +108,7 @@ class Read(Node):
         locate = getattr(source, "locate", lambda row: Source.locate(source, row))
         self.first_origin = context.origins.register(locate, getattr(source, "file_at", None))
         self._readers: dict[tuple[int, int], Reader] = {}
+        self._stage = spans.reading(getattr(source, "label", type(source).__name__))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_readers": {}}
@@ -118,14 +119,17 @@ class Read(Node):
         origins = np.add(positions, self.first_origin, tags[:, 1])
         status.note_items(origins[:8].tolist(), len(origins))
         try:
-            user = os.getpid(), threading.get_ident()
-            if user not in self._readers:
-                self._readers[user] = self.source.open()
-            columns = self._checked(self._readers[user](positions), len(positions))
+            columns = spans.listener.reader(self._read, self._stage)(positions)
         except Exception as error:
             blame(error, type(self.source).__name__, origins[0] if len(origins) == 1 else None)
             raise
         return Block(columns, tags)
+
+    def _read(self, positions: np.ndarray) -> dict[str, Column]:
+        user = os.getpid(), threading.get_ident()
+        if user not in self._readers:
+            self._readers[user] = self.source.open()
+        return self._checked(self._readers[user](positions), len(positions))
 
     def _checked(self, columns: Mapping[str, Column], count: int) -> dict[str, Column]:
         if self.runs_user_code:

@@ -6,9 +6,8 @@ import math
 from typing import Any
 
 from mploader import tracing
-from mploader.profiling.recorder import COLLATE, READ, TRANSFORM
 from mploader.profiling.watching import is_stream
-from mploader.workers.spans import ENGINE
+from mploader.workers.spans import COLLATE, ENGINE, READ, TRANSFORM
 
 _SATURATED = 0.6  # of their time, above which workers are what limits the loader
 _DOMINANT = 0.5

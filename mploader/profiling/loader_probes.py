@@ -7,34 +7,27 @@ import inspect
 import weakref
 from collections.abc import Iterator
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset, default_collate, default_convert
 
-from mploader.loader import fetch, torch_private
+from mploader.loader import torch_private
 from mploader.loader.bad_samples.iterator import locate
-from mploader.loader.fuse import datasets
+from mploader.loader.collate import collate
 from mploader.loader.pipelines import PipelineBatches
 from mploader.profiling import recorder, stage_names
 from mploader.profiling.patches import Function, probe_patches
-from mploader.profiling.recorder import COLLATE, TRANSFORM, clock, local, timing
-from mploader.workers.spans import HAND_OVER, Stage
+from mploader.profiling.recorder import clock, local
+from mploader.workers.spans import COLLATE, COLLATION, HAND_OVER, TRANSFORM, F, Stage, reading
 
 _DEEPEST = 8
 _sampled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def install() -> None:
-    wrap = probe_patches.wrap
-    wrap(*torch_private.FETCHER_MAKER, _probing_torch)
-    wrap(ForkingPickler, "loads", _receiving)
-    wrap(fetch.FetchSpec, "open", _probing_ours)
-    wrap(fetch._Fetcher, "_collate", timing(lambda fetcher: _collation(fetcher._spec.collate_fn)))
-    wrap(datasets.Fused, "_transformed", timing(stage_names.FUSED))
-    wrap(datasets._ImageFiles, "images", timing(lambda listed: _reading(listed.dataset)))
-    wrap(datasets, "prepare", recorder.muted())
-    wrap(torch_private, "pinned", timing((recorder.DEVICE, "pinning")))
+    probe_patches.wrap(*torch_private.FETCHER_MAKER, _probing_torch)
+    probe_patches.wrap(ForkingPickler, "loads", _receiving)
 
 
 def _receiving(loads: Function) -> Function:
@@ -48,33 +41,24 @@ def _receiving(loads: Function) -> Function:
 
 
 def _probing_torch(create: Function) -> Function:
-    def create_fetcher(*args: Any) -> Any:
+    def create_fetcher(*args: object) -> object:
         fetcher = create(*args)
         if not isinstance(fetcher.dataset, PipelineBatches):
-            fetcher.collate_fn = recorder.timed(fetcher.collate_fn, _collation(fetcher.collate_fn))
-            fetcher.fetch = _probed(fetcher.fetch, fetcher.dataset, True)
+            fetcher.collate_fn = timed_collate(fetcher.collate_fn)
+            fetcher.fetch = probed_fetch(fetcher.fetch, fetcher.dataset, True)
         return fetcher
 
     return create_fetcher
 
 
-def _probing_ours(open_recipe: Function) -> Function:
-    def open_probed(recipe: fetch.FetchSpec, *args: Any, **kwargs: Any) -> Any:
-        get = open_recipe(recipe, *args, **kwargs)
-        if isinstance(recipe.dataset, PipelineBatches):  # a pipeline has its own probes
-            return get
-        return _probed(get, recipe.dataset, not (recipe.fuse and datasets.Fused.of(recipe.dataset)))
-
-    return open_probed
-
-
-def _collation(function: Any) -> Stage:
-    stock = function in (default_collate, default_convert)
-    return COLLATE, "collation" if stock else f"collation ({stage_names.step_name(function)})"
+def timed_collate(function: F) -> F:
+    stock = function in (collate, default_collate, default_convert)
+    stage = COLLATION if stock else (COLLATE, f"collation ({stage_names.step_name(function)})")
+    return recorder.timed(function, stage)
 
 
 def _reading(dataset: Any) -> Stage:
-    return stage_names.reading(type(next(_leaves(dataset), dataset)).__name__)
+    return reading(type(next(_leaves(dataset), dataset)).__name__)
 
 
 def _leaves(dataset: Any) -> Iterator[Any]:
@@ -87,8 +71,10 @@ def _leaves(dataset: Any) -> Iterator[Any]:
         yield dataset
 
 
-def _probed(get: Function, dataset: Any, by_step: bool) -> Function:
+def probed_fetch(get: F, dataset: object, by_step: bool) -> F:
     """Steps are swapped for timed ones only during a fetch, so the user never meets those."""
+    if isinstance(dataset, PipelineBatches):  # a pipeline marks its own spans
+        return get
     for leaf in _leaves(dataset):
         if inspect.isfunction(getattr(type(leaf), "__getitem__", None)):
             with contextlib.suppress(TypeError):  # it has no weak references
@@ -107,7 +93,7 @@ def _probed(get: Function, dataset: Any, by_step: bool) -> Function:
             for holder, key, step, stand_in in swaps:
                 _swap(holder, key, stand_in, step)
 
-    return fetch_batch
+    return cast(F, fetch_batch)
 
 
 def _swap(holder: Any, key: Any, old: Any, new: Any) -> None:

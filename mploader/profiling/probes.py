@@ -1,36 +1,38 @@
-"""Where the stopwatch is started and stopped in pipelines. The engine marks its own spans."""
+"""What the engine's marks (``workers/spans``) do while a recording runs."""
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, cast
 
-from mploader.columns.block import Block
-from mploader.columns.columns import LazyColumn, Ragged
+import numpy as np
+
+from mploader.columns.columns import Column, LazyColumn, Ragged
 from mploader.columns.strings import Strings
-from mploader.declared import import_builtins, name_of
-from mploader.plan.collation import Collate
-from mploader.plan.grouping import Batched, Groups
-from mploader.plan.iterable import Iterated
-from mploader.plan.nodes import Reordered
-from mploader.plan.source import Read
+from mploader.declared import name_of
+from mploader.plan.grouping import Groups
 from mploader.profiling import recorder
 from mploader.profiling.patches import Function, probe_patches
-from mploader.profiling.recorder import COLLATE, READ, TRANSFORM, clock, local, timing
-from mploader.profiling.stage_names import FUSED, reading, step_name
+from mploader.profiling.recorder import clock, local
+from mploader.profiling.stage_names import step_name
+from mploader.randomness.draws import Draws
 from mploader.transforms.base import Transform
 from mploader.transforms.python import PythonFunctions
 from mploader.workers import spans
-from mploader.workers.spans import Job, Stage
+from mploader.workers.spans import COLLATE, FUSED, READ, TRANSFORM, F, Job, Stage, T
 
-_COLLATION: Stage = (COLLATE, "collation")
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
+
+_FLAT_MAP: Stage = (TRANSFORM, "flat_map")
 _MAKERS = "_profiled_makers"
+_NO_WORK_LEFT = (Ragged, Strings, Groups)  # lazy columns that only pack their rows
 
 origins: dict[int, Callable[[int], str]] = {}  # how each loader's last plan names a row
 _makers_by_class: dict[type, tuple[Stage, ...]] = {}  # of each lazy class, for unmarked columns
@@ -44,26 +46,56 @@ class _Listener(spans.Listener):
         return recorder.muted()
 
     def plan_begins(self, describe_row: Callable[[int], str]) -> None:
-        origins[local.watch.loader] = describe_row
+        if local.watch.expanding is None:
+            origins[local.watch.loader] = describe_row
+
+    def expansion(self, blocks: Iterator[T], origin: int) -> Iterator[T]:
+        while True:
+            watch = local.watch
+            outer = watch.expanding
+            watch.expanding = origin if outer is None else outer
+            try:
+                with recorder.Span(_FLAT_MAP):
+                    block = next(blocks, None)
+            finally:
+                watch.expanding = outer
+            if block is None:
+                return
+            yield block
 
     def for_workers(self, job: Job) -> Job:
         return Probed.around(job)
 
+    def reader(self, read: F, stage: Stage) -> F:
+        return cast(F, functools.partial(_read, read, stage))
+
+    def transform(self, act: F, step: object) -> F:
+        return cast(F, functools.partial(_transform, act, cast(Transform, step)))
+
+    def row_functions(self, functions: Sequence[F], origins: list[int]) -> Sequence[F]:
+        return [cast(F, _on_rows(function, origins)) for function in functions]
+
+    def materializing(self, column: object) -> AbstractContextManager[object]:
+        if not _has_work_left(column):
+            return nullcontext()
+        watch, makers = local.watch, _makers(column)
+        watch.materialized += 1
+        own = makers and watch.stage != FUSED
+        return recorder.Span(_together(makers) if own else watch.stage or spans.ENGINE)
+
+    def fetcher(self, fetch: F, dataset: object, by_step: bool) -> F:
+        from mploader.profiling import loader_probes
+
+        return loader_probes.probed_fetch(fetch, dataset, by_step)
+
+    def collator(self, collate: F) -> F:
+        from mploader.profiling import loader_probes
+
+        return loader_probes.timed_collate(collate)
+
 
 def install() -> None:
-    spans.listener, wrap = _Listener(), probe_patches.wrap
-    wrap(Block, "packed", timing((COLLATE, "packing")))
-    wrap(Reordered, "get", timing((READ, "sampling")))
-    wrap(Read, "get", _reading)
-    wrap(Iterated, "blocks", _iterating)
-    wrap(Transform, "run", _transforming)
-    wrap(PythonFunctions, "apply", _by_function)
-    wrap(Batched, "get", timing(_COLLATION))
-    wrap(Collate, "__call__", timing(_COLLATION))
-    import_builtins()  # so that every kind of column exists
-    for kind in _lazy_classes(LazyColumn):
-        _makers_by_class.setdefault(kind, ())
-        wrap(kind, "materialize", timing(_settling))
+    spans.listener = _Listener()
     probe_patches.on_import("torch.utils.data.dataloader", _probe_loaders)
 
 
@@ -80,9 +112,9 @@ def _install_with_loaders() -> None:
     loader_probes.install()
 
 
-def _probe_loaders(module: Any) -> None:
+def _probe_loaders(module: ModuleType) -> None:
     def probed(iterate: Function) -> Function:
-        def __iter__(loader: Any) -> Any:
+        def __iter__(loader: DataLoader[object]) -> object:
             _install_with_loaders()
             original = loader.worker_init_fn  # either engine calls it first thing in each worker
             if loader.num_workers:
@@ -101,13 +133,13 @@ def _probe_loaders(module: Any) -> None:
 class Probed:
     """Calls ``then`` in a worker, with the probes in place however the worker was started."""
 
-    then: Any
+    then: Callable[[int], object] | None
     path: str
     loader: int
     pid: int
     install: Callable[[], None] = install
 
-    def __call__(self, worker: int) -> Any:
+    def __call__(self, worker: int) -> object:
         own_process = os.getpid() != self.pid
         if own_process:
             self.install()
@@ -115,68 +147,39 @@ class Probed:
         return None if self.then is None else self.then(worker)
 
     @classmethod
-    def around(cls, then: Any, install: Callable[[], None] = install) -> Any:
+    def around(cls, then: Job, install: Callable[[], None] = install) -> Job:
         if recorder.path is None:
             return then
-        return cls(then, recorder.path, local.watch.loader, os.getpid(), install)
+        job = cast("Callable[[int], object] | None", then)
+        return cast(Job, cls(job, recorder.path, local.watch.loader, os.getpid(), install))
 
 
-def _reading(get: Function) -> Function:
-    def read(node: Read, positions: Any, epoch: int) -> Block:
-        source, watch = node.source, local.watch
-        stage = reading(getattr(source, "label", type(source).__name__))
-        before = watch.switch(stage)
-        try:
-            block = get(node, positions, epoch)
-        finally:
-            watch.switch(before)
-        _mark(block.columns.values(), (stage,))
-        return block
-
-    return read
+def _read(read: Function, stage: Stage, positions: np.ndarray) -> Mapping[str, Column]:
+    with recorder.Span(stage):
+        columns = read(positions)
+    _mark(columns.values(), (stage,))
+    return columns
 
 
-def _iterating(blocks: Function) -> Function:
-    def read(stream: Iterated, *args: Any) -> Iterator[Block]:
-        step = recorder.timed(next, reading(stream.label))
-        unread = blocks(stream, *args)
-        yield from iter(lambda: step(unread, None), None)
-
-    return read
-
-
-def _transforming(run: Function) -> Function:
-    def transform(step: Transform, draws: Any, values: list[Any]) -> list[Any]:
-        watch = local.watch
-        own = step.runs_user_code and isinstance(step, PythonFunctions)  # each has its own stage
-        stage = (COLLATE, "rows to and from Python") if own else (TRANSFORM, step.label)
-        earlier = [maker for value in values for maker in _makers(value) if maker[0] != READ]
-        materialized, before = watch.materialized, watch.switch(stage)
-        try:
-            results = run(step, draws, values)
-        finally:
-            watch.switch(before)
-        if not hasattr(step, "transforms"):  # a combinator's steps have marked them
-            _mark(results, (*earlier, stage) if watch.materialized == materialized else (stage,))
-        return results
-
-    return transform
-
-
-def _by_function(apply: Function) -> Function:
-    def call_each(step: PythonFunctions, draws: Any, values: list[Any]) -> list[Any]:
-        rows, probed = draws.origins.tolist(), copy.copy(step)
-        probed.functions = tuple(_on_rows(function, rows) for function in step.functions)
-        return apply(probed, draws, values)
-
-    return call_each
+def _transform(act: Function, step: Transform, draws: Draws, values: list[Column]) -> list[Column]:
+    own = step.runs_user_code and isinstance(step, PythonFunctions)  # each has its own stage
+    stage = (COLLATE, "rows to and from Python") if own else (TRANSFORM, step.label)
+    earlier = [maker for value in values for maker in _makers(value) if maker[0] != READ]
+    materialized = local.watch.materialized
+    with recorder.Span(stage):
+        results = act(draws, values)
+    if not hasattr(step, "transforms"):  # a combinator's steps have marked them
+        _mark(results, (*earlier, stage) if local.watch.materialized == materialized else (stage,))
+    return results
 
 
 def _on_rows(function: Function, rows: list[int]) -> Function:
     name, watch, unread = name_of(function), local.watch, itertools.cycle(rows)
-    stage = reading(name) if name == "__getitem__" else (TRANSFORM, step_name(function))
+    if watch.expanding is not None:  # an inner plan's rows go by the row that they were made from
+        unread = itertools.cycle([watch.expanding])
+    stage = spans.reading(name) if name == "__getitem__" else (TRANSFORM, step_name(function))
 
-    def call(*row: Any) -> Any:
+    def call(*row: object) -> object:
         origin, before, began = next(unread), watch.switch(stage), clock()
         try:
             return function(*row)
@@ -189,32 +192,21 @@ def _on_rows(function: Function, rows: list[int]) -> Function:
     return call
 
 
-# A lazy column works when it is settled. That time goes to the steps that put the work off.
+# A lazy column works when it is materialized. That time goes to the steps that put the work off.
 
 
-def _lazy_classes(base: type) -> Iterator[type]:
-    kinds: list[type] = base.__subclasses__()
-    for kind in kinds:
-        if not issubclass(kind, Ragged | Strings | Groups):
-            yield kind
-            yield from _lazy_classes(kind)
+def _has_work_left(column: object) -> bool:
+    return isinstance(column, LazyColumn) and not isinstance(column, _NO_WORK_LEFT)
 
 
-def _mark(columns: Any, makers: tuple[Stage, ...]) -> None:
-    for column in columns:
-        if type(column) in _makers_by_class:
-            column.__dict__[_MAKERS] = _makers_by_class[type(column)] = makers
+def _mark(columns: Iterable[Column], makers: tuple[Stage, ...]) -> None:
+    for column in filter(_has_work_left, columns):
+        vars(column)[_MAKERS] = _makers_by_class[type(column)] = makers
 
 
-def _makers(column: Any) -> tuple[Stage, ...]:
+def _makers(column: object) -> tuple[Stage, ...]:
     usual = _makers_by_class.get(type(column))
-    return () if usual is None else column.__dict__.get(_MAKERS, usual)
-
-
-def _settling(column: LazyColumn) -> Stage:
-    watch, makers = local.watch, _makers(column)
-    watch.materialized += 1
-    return _together(makers) if makers and watch.stage != FUSED else watch.stage or spans.ENGINE
+    return () if usual is None else vars(column).get(_MAKERS, usual)
 
 
 @functools.cache

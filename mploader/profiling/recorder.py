@@ -16,12 +16,11 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
 
-from mploader.workers.spans import HAND_OVER, Stage
+from mploader.workers.spans import HAND_OVER, F, Stage
 
-READ, TRANSFORM, COLLATE, TRANSPORT, DEVICE = "read", "transform", "collate", "transport", "device"
 IN_CONSUMER = -1
 
 _SLOWEST_IN_TASK = 3
@@ -81,6 +80,7 @@ class Stopwatch:
         self.muted = self.in_sample = False
         self.floor = 0.0  # a sample that is quicker than this is not among the task's slowest
         self.materialized = 0  # how many lazy columns have done their work
+        self.expanding: int | None = None  # the origin of the row that flat_map is working on
         self._since = self._start = self._cpu = 0.0
         self._sleeps: int | None = None  # counted for tasks, and not for their hand-over
         self._totals: defaultdict[Any, float] = defaultdict(float)
@@ -169,24 +169,16 @@ def _flush(descriptor: int, now: float) -> None:
         local.watch.muted = True
 
 
-def timed(function: Callable[..., Any], stage: Stage | Callable[..., Stage]) -> Callable[..., Any]:
-    """``stage`` may be a function of the call's first argument."""
-    fixed: Any = stage if isinstance(stage, tuple) else None
-
-    def call(*args: Any, **kwargs: Any) -> Any:
+def timed(function: F, stage: Stage) -> F:
+    def call(*args: object, **kwargs: object) -> object:
         watch = local.watch
-        before = watch.switch(fixed or stage(args[0]))  # type: ignore[operator]
+        before = watch.switch(stage)
         try:
             return function(*args, **kwargs)
         finally:
             watch.switch(before)
 
-    return call
-
-
-def timing(stage: Stage | Callable[..., Stage]) -> Callable[..., Any]:
-    """``timed``, for ``Patches.wrap``."""
-    return lambda function: timed(function, stage)
+    return cast(F, call)
 
 
 class Span:

@@ -84,14 +84,15 @@ class Recording:
         watched = self._watcher.loaders if self._watcher else []
         return [self._stats_of(entry) for entry in watched if entry.waits.began]
 
-    def records(self, loader: int = 0) -> list[Record]:
-        """Return each task of one loader, with its worker and its time in each stage.
+    def records(self, loader: int | None = None) -> list[Record]:
+        """Return each task so far, with its loader, its worker and its time in each stage.
 
         Args:
-            loader: The loader's number, from 1, in the order that the loaders were first used. With
-                0 it gives the tasks that belong to none of them.
+            loader: Give only this loader's tasks. Loaders are numbered from 1, in the order that
+                they were first used.
         """
-        return [r for r in self._log.records() if r.loader == loader] if self._log else []
+        found = self._log.records() if self._log else []
+        return [record for record in found if loader in (None, record.loader)]
 
     def explain(
         self, waits: tracing.Waits, figures: dict[str, Any], loader: Any, number: int = 0

@@ -3,20 +3,11 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from mploader.declared import name_of
-from mploader.profiling.recorder import READ, TRANSFORM
-from mploader.workers.spans import Stage
-
-FUSED: Stage = (TRANSFORM, "transforms, fused")
 
 
-def reading(label: str) -> Stage:
-    return READ, f"reading ({label})"
-
-
-def step_name(step: Any) -> str:
+def step_name(step: object) -> str:
     """A function by its own name, even inside a partial or torchvision's ``Lambda``."""
     for wrapped in ("lambd", "func"):
         step = getattr(step, "__dict__", {}).get(wrapped, step)

@@ -16,6 +16,7 @@ from mploader.columns.values import as_array
 from mploader.declared import Declared
 from mploader.randomness.draws import Draws
 from mploader.transforms.forms import Forms, after_function
+from mploader.workers import spans
 
 Uniform = np.ndarray | LazyColumn  # a column whose rows have one shape and dtype
 
@@ -102,7 +103,7 @@ class Transform(Declared, ABC, abstract=True):
         unused = draws.take(slice(None))
         try:
             self.columns_after(len(values))
-            return self.act(draws, values)
+            return spans.listener.transform(self.act, self)(draws, values)
         except Exception as error:
             if "origin" not in blamed(error) and not self.runs_user_code:
                 blame(error, origin=self._first_failing(unused, values))

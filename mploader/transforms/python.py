@@ -17,7 +17,7 @@ from mploader.randomness.draws import Draws
 from mploader.randomness.tracking import Tracked
 from mploader.storage import change_detection
 from mploader.transforms.base import Transform
-from mploader.workers import status
+from mploader.workers import spans, status
 from mploader.workers.status import ITEM, NO_ITEM
 
 
@@ -75,14 +75,15 @@ class PythonFunctions(Transform, abstract=True):
         self, tracked: Tracked, bits: np.ndarray, draws: Draws, values: list[Column]
     ) -> list[Column]:
         writer = self.writer(len(draws))
-        (first, *others), add, words = self.functions, writer.add, status.words
+        origins, add, words = draws.origins.tolist(), writer.add, status.words
+        first, *others = spans.listener.row_functions(self.functions, origins)
         origin, function = None, first
         try:
             with tracked.seeded_rows(bits, lambda: self.label) as seeds:
                 given = [*map(self.arguments_in, values)]
                 lone = len(given) == 1  # a call with a star takes twice as long
                 rows = given[0] if lone else zip(*given, strict=True)
-                for origin, row, _ in zip(draws.origins.tolist(), rows, seeds, strict=False):
+                for origin, row, _ in zip(origins, rows, seeds, strict=False):
                     words[ITEM], function = origin, first
                     row = first(row) if lone else first(*row)
                     if others:

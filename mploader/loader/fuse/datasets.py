@@ -21,6 +21,7 @@ from mploader.loader.fuse import steps
 from mploader.loader.fuse.steps import Form, Lowered
 from mploader.randomness.draws import Draws
 from mploader.sources.images.base import read_file
+from mploader.workers import spans
 
 _FORMS = (Form(), Form("tensor"), Form("tensor", True))
 _TO_PLANAR = vision.HWC2CHW()
@@ -63,7 +64,8 @@ class _ImageFiles:
         self.decode = decode
 
     def images(self, rows: np.ndarray, draws: Draws) -> Column:
-        files = [read_file(self.locate(row)) for row in rows.tolist()]
+        with spans.span(spans.reading(type(self.dataset).__name__)):
+            files = [read_file(self.locate(row)) for row in rows.tolist()]
         return self.decode.column(draws, files)
 
     def targets(self, rows: np.ndarray) -> list[Any]:
@@ -161,7 +163,8 @@ class Fused:
             return None
         self._look_at_transform()
         try:
-            images, form = self._transformed(rows)
+            with spans.span(spans.FUSED):
+                images, form = self._transformed(rows)
         except _UseTorchvision:
             return collate([self._sample(row) for row in rows.tolist()])
         targets = self._source.targets(rows)
@@ -300,7 +303,8 @@ def prepare(dataset: Any, forks: bool) -> str | None:
             "CIFAR10, CIFAR100, MNIST and ImageFolder, with their own __getitem__ and loader."
         )
     if forks:
-        fused.warm()
+        with spans.listener.warm_up():
+            fused.warm()
     if in_python := fused.in_python():
         names = ", ".join(map(declared.name_of, in_python))
         return f"fuse=True has no kernel for {names} as given, so that runs in Python."
