@@ -349,7 +349,7 @@ def _start(
     return WorkerIterator(loader) if plain else _WorkersWithOptions(loader)
 
 
-def install(repair: bool = True) -> None:
+def install(repair: bool = True, fuse: bool = False) -> None:
     """Make every torch ``DataLoader`` in this process run on mploader, from its next epoch on.
 
     That includes those that exist already, and those that Accelerate and ``Trainer`` build.
@@ -358,6 +358,7 @@ def install(repair: bool = True) -> None:
 
     Args:
         repair: False gives torch's batches from every loader, even where torch repeats data.
+        fuse: Whether every loader works as if it were given ``fuse=True``.
 
     Example:
         >>> ml.install()
@@ -366,7 +367,7 @@ def install(repair: bool = True) -> None:
         (tensor([0, 1]), True)
         >>> ml.uninstall()
     """
-    installed["repair"] = checks.flag("repair", repair)
+    installed.update(repair=checks.flag("repair", repair), fuse=checks.flag("fuse", fuse))
     torch_private.set_engine(torch.utils.data.DataLoader, _start)
     for name in _STATE_METHODS:
         setattr(torch.utils.data.DataLoader, name, vars(DataLoader)[name])
@@ -381,7 +382,7 @@ def uninstall() -> None:
         >>> type(iter(torch.utils.data.DataLoader(range(4)))).__module__
         'torch.utils.data.dataloader'
     """
-    installed["repair"] = True
+    installed.update(repair=True, fuse=False)
     torch_private.set_engine(torch.utils.data.DataLoader, None)
     for name in _STATE_METHODS:
         if name in vars(torch.utils.data.DataLoader):

@@ -15,7 +15,7 @@ from mploader.loader import rng_state, sampling
 from mploader.loader.rng_state import DatasetState, RngSnapshot
 
 _MOST_SAMPLERS = 8
-installed = {"repair": True}  # as ``install`` was told
+installed = {"repair": True, "fuse": False}  # as ``install`` was told
 
 
 def option(loader: DataLoader[Any], name: str) -> Any:
@@ -25,6 +25,10 @@ def option(loader: DataLoader[Any], name: str) -> Any:
 
 def repairs(loader: DataLoader[Any]) -> bool:
     return installed["repair"] and option(loader, "repair") is not False
+
+
+def fuses(loader: DataLoader[Any]) -> bool:
+    return installed["fuse"] or option(loader, "fuse") is True
 
 
 def is_seeded(loader: DataLoader[Any]) -> bool:

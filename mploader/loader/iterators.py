@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from mploader import tracing
 from mploader.loader import cloned_generators, rng_state, torch_private
 from mploader.loader.dataset_epochs import EpochAttributes
-from mploader.loader.epoch_progress import EpochProgress
+from mploader.loader.epoch_progress import EpochProgress, fuses
 from mploader.loader.fetch import FetchSpec
 from mploader.loader.fuse import datasets
 from mploader.loader.passes import PassCounter
@@ -122,15 +122,14 @@ class LoaderIterator(torch_private.BaseIterator):
                 self._set_seeds(*loaded.where["seeds"])
             self._progress.adopt(loaded.where)
         self._progress.seeds = [self.base_seed, self.shared_seed]
-        fuses = getattr(loader, "fuse", False) is True
-        if fuses and (remark := datasets.prepare(self.dataset, loader.num_workers > 0)):
+        if fuses(loader) and (remark := datasets.prepare(self.dataset, loader.num_workers > 0)):
             loader_state.warn_once(remark)
         spec = FetchSpec(
             self.dataset,
             loader.collate_fn,
             self.batched,
             loader.drop_last,
-            fuses,
+            fuses(loader),
             loader.batch_size,
         )
         self._spec, self.delivered = self._adapted(spec), 0
