@@ -6,6 +6,7 @@ import hashlib
 import os
 import random
 import re
+import sys
 import threading
 import time
 import uuid
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 Range = tuple[int, int]  # a start and a stop
+Settings = dict[str, dict[str, object]]  # fsspec's options for each protocol
 
 ATTEMPTS = 4
 FIRST_WAIT_S = 0.25
@@ -56,6 +58,12 @@ def without_credentials(text: str) -> str:
     return _QUERY.sub("", _USER.sub("", text))
 
 
+def present_settings() -> Settings | None:
+    """A copy of fsspec's settings, or None if no code can have changed them."""
+    config = sys.modules.get("fsspec.config")
+    return None if config is None else {name: dict(each) for name, each in config.conf.items()}
+
+
 def concurrently(work: Callable[[T], R], items: Iterable[T], most: int) -> list[R]:
     """Do the work in threads that end with the call, so that none is lost in a fork."""
     if len(listed := list(items)) < 2:
@@ -65,9 +73,12 @@ def concurrently(work: Callable[[T], R], items: Iterable[T], most: int) -> list[
 
 
 class Store:
-    """The file system of one URL. It remembers listings, so each dataset makes its own."""
+    """The file system of one URL. It remembers listings, so each dataset makes its own.
 
-    def __init__(self, url: str) -> None:
+    ``settings`` stand in for fsspec's present ones.
+    """
+
+    def __init__(self, url: str, settings: Settings | None = None) -> None:
         fsspec = require("fsspec", "remote")
         self.protocol = url.partition("://")[0]
         self.is_web = self.protocol in ("http", "https")
@@ -76,7 +87,7 @@ class Store:
         except (ValueError, ImportError) as error:
             raise type(error)(f"{without_credentials(url)} cannot be read: {error}") from None
         # Settings travel with the dataset, since a spawned worker lacks those made in code.
-        self.options: dict[str, Any] = fsspec.config.apply_config(kind, {})
+        self.options: dict[str, Any] = fsspec.config.apply_config(kind, {}, settings)
         self.options |= kind._get_kwargs_from_urls(url)
         self.key: str = kind._strip_protocol(url).rstrip("/")
         given = url.rstrip("/")

@@ -6,13 +6,18 @@ import functools
 import io
 import os
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mploader.storage.file import File
 from mploader.storage.object_store import RANGES_AT_ONCE, Range
 
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
 BLOCK_BYTES = 4 << 20
+_SMALL_BLOCK_BYTES = 256 << 10  # where it is not known what will be read
 _GAP_BYTES = 4096  # which cost less to fetch than a request does
 _BLOCKS_HELD = 8
 
@@ -72,6 +77,21 @@ class RangeReader(io.RawIOBase):
                 pieces += self._file.read_ranges([(start, min(first, stop))])
             self._position += len(pieces[-1])
         return b"".join(pieces)
+
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        target = memoryview(buffer).cast("B")
+        data = self.read(len(target))
+        target[: len(data)] = data
+        return len(data)
+
+
+def reader_of(content: File | np.ndarray) -> RangeReader | io.BytesIO:
+    """A file object for a library that finds its own way through a file, or through its bytes."""
+    if not isinstance(content, File):
+        return io.BytesIO(content.data)
+    starts = np.arange(0, content.size if content.remote else 0, _SMALL_BLOCK_BYTES)
+    stops = np.minimum(starts + _SMALL_BLOCK_BYTES, content.size)
+    return RangeReader(content, np.column_stack([starts, stops]))
 
 
 def _read_block(file: File, blocks: np.ndarray, number: int) -> bytes:

@@ -27,6 +27,7 @@ from mploader.storage.object_store import (
     UNVERSIONED,
     Info,
     Range,
+    Settings,
     Store,
     concurrently,
     without_credentials,
@@ -69,10 +70,10 @@ class RemotePath:
         self.store, self.key, self._info = store, key, info
 
     @classmethod
-    def of(cls, url: str) -> RemotePath:
+    def of(cls, url: str, settings: Settings | None = None) -> RemotePath:
         if re.search(r"^\w+::|::\w+://", url):
             raise ValueError(f"{without_credentials(url)} is a chained URL; give a plain one")
-        store = Store(url)
+        store = Store(url, settings)
         return cls(store, store.key)
 
     def __str__(self) -> str:

@@ -15,3 +15,4 @@ from .combinators import Compose as Compose
 from .combinators import RandomApply as RandomApply
 from .combinators import RandomChoice as RandomChoice
 from .combinators import RandomOrder as RandomOrder
+from .reading import ReadFile as ReadFile

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,9 +21,8 @@ from mploader.transforms.base import Transform
 from mploader.transforms.combinators import Compose
 from mploader.transforms.forms import Layout
 from mploader.transforms.python import PythonFunctions
+from mploader.transforms.reading import file_bytes
 from mploader.vision.base import ImageTransform
-
-_BUFFERS = (bytes, bytearray, memoryview)
 
 
 class PillowImages(LazyColumn):
@@ -146,12 +144,12 @@ class Decode(_Conversion):
         return self.but(mode="stored", to_pil=False)
 
     def column_of(self, value: object) -> Column:
-        return [_file_bytes(value)]
+        return [file_bytes(value)]
 
     def column(self, draws: Draws, images: Column) -> Column:
         if self._index is not None:
             self._index.expect(len(images))
-        files = [*map(_file_bytes, columns.rows(images))]
+        files = [*map(file_bytes, columns.rows(images))]
         decoded: Column
         if self.mode == "stored":
             decoded = [
@@ -167,21 +165,6 @@ class Decode(_Conversion):
         if saved.get("rgb") is False:
             raise ValueError("Decode gives RGB; for BGR, follow it with ConvertColor")
         return super().from_mindspore({k: v for k, v in saved.items() if k != "rgb"}, dialect)
-
-
-def _file_bytes(value: object) -> np.ndarray:
-    if isinstance(value, _BUFFERS):
-        return np.frombuffer(value, np.uint8)
-    array = np.asarray(value)
-    if array.dtype == np.uint8 and array.ndim == 1:
-        return np.ascontiguousarray(array)
-    if array.dtype.kind in "SV" and array.size == 1:
-        return array.reshape(1).view(np.uint8) if array.itemsize else np.zeros(0, np.uint8)
-    named = isinstance(value, os.PathLike) or array.dtype.kind in "UT"
-    raise TypeError(
-        f"Decode takes the bytes of a file as a uint8 vector, not {array.dtype} of shape "
-        f"{array.shape}. " + ("Read the file first." if named else "Is it decoded already?")
-    )
 
 
 class ToPIL(_Conversion):

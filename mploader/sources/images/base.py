@@ -21,16 +21,12 @@ from mploader.plan.stages import Map
 from mploader.sources.damage import Damage
 from mploader.sources.images.fields import Field, Labels, Texts
 from mploader.sources.perfile import shared
-from mploader.sources.readahead import read_each
-from mploader.storage import change_detection
-from mploader.storage.change_detection import state_of
-from mploader.storage.file import File, without_waiting
+from mploader.storage.file import File
 from mploader.storage.object_store import OBJECTS_AT_ONCE
 from mploader.storage.remote import Objects, RemotePath, fetch_ahead, read_all
+from mploader.storage.whole_files import read_each, read_file
 
 FILE_NAME = "_meta-filename"  # the column that ``extra_metadata`` adds
-LARGEST_FILE = 4 << 30
-_ABSENT = -1, 0, 0
 Decrypt = Callable[[str], bytes]
 IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
@@ -110,32 +106,6 @@ def child(parent: Path, *names: str) -> Path:
             exact = min(twins, default=exact)
         parent = exact
     return parent
-
-
-def read_file(path: str) -> np.ndarray:
-    """The file as it is now, or an error if it is being written."""
-    try:
-        descriptor = without_waiting(path)
-    except OSError:
-        change_detection.note_read(path, _ABSENT)  # it may be back by the next epoch
-        raise
-    try:
-        change_detection.note_read(path, state := state_of(os.fstat(descriptor)))
-        if not 0 < state[0] <= LARGEST_FILE:
-            size = f"has {state[0]:,} bytes, and a sample's file may have {LARGEST_FILE:,}"
-            raise ValueError(f"{path} {size if state[0] else 'is empty'}")
-        data = np.empty(state[0], np.uint8)
-        filled = os.readv(descriptor, [data.data])
-        while filled < len(data) and (count := os.readv(descriptor, [data.data[filled:]])):
-            filled += count
-        now = state_of(os.fstat(descriptor))
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
-    finally:
-        os.close(descriptor)
-    if filled != len(data) or now[:2] != state[:2]:  # the change time moves if it is only replaced
-        raise OSError(f"{path} was being written while it was read")
-    return data
 
 
 class Files:

@@ -8,10 +8,42 @@ import resource
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import numpy as np
+
+from mploader.storage import change_detection
+from mploader.storage.change_detection import state_of
 from mploader.storage.file import without_waiting
 
 T = TypeVar("T")
+LARGEST_FILE = 4 << 30
+ABSENT = -1, 0, 0  # the state of a file that could not be opened
 _AHEAD_BYTES = 1 << 20  # of each file; the kernel reads ahead by itself in a longer one
+
+
+def read_file(path: str) -> np.ndarray:
+    """The file as it is now, or an error if it is being written."""
+    try:
+        descriptor = without_waiting(path)
+    except OSError:
+        change_detection.note_read(path, ABSENT)  # it may be back by the next epoch
+        raise
+    try:
+        change_detection.note_read(path, state := state_of(os.fstat(descriptor)))
+        if not 0 < state[0] <= LARGEST_FILE:
+            size = f"has {state[0]:,} bytes, and a sample's file may have {LARGEST_FILE:,}"
+            raise ValueError(f"{path} {size if state[0] else 'is empty'}")
+        data = np.empty(state[0], np.uint8)
+        filled = os.readv(descriptor, [data.data])
+        while filled < len(data) and (count := os.readv(descriptor, [data.data[filled:]])):
+            filled += count
+        now = state_of(os.fstat(descriptor))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(descriptor)
+    if filled != len(data) or now[:2] != state[:2]:  # the change time moves if it is only replaced
+        raise OSError(f"{path} was being written while it was read")
+    return data
 
 
 def read_each(read: Callable[[str], T], paths: Sequence[str]) -> list[T]:
