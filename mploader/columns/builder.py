@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ _NUMBERS = {bool, int, float, complex, *(np.dtype(code).type for code in "?bhilq
 
 def as_value(value: object) -> Any:
     """Copies a row's value, since the code that returned it may reuse its memory."""
-    if isinstance(value, str):
+    if isinstance(value, str | PurePath):
         return str(value)
     if isinstance(value, Mapping):
         return {key: _as_field(item) for key, item in value.items()}
@@ -96,7 +97,7 @@ class ColumnWriter:
         if type(value) is dict and value and not self._count:
             self._keys, self._fields = list(value), [ColumnWriter(self._capacity) for _ in value]
             return self.add(value)
-        if self._keys or (type(value) is not list and isinstance(value, (str, Mapping))):
+        if self._keys or (type(value) is not list and isinstance(value, (str, Mapping, PurePath))):
             return self._add_to_list(value)
         array, kind = as_array(value), type(value)
         if kind is not np.ndarray and kind not in _NUMBERS and not array.dtype.hasobject:

@@ -9,20 +9,20 @@ from typing import NoReturn, Self
 
 import numpy as np
 
-from mploader.columns.block import blame
 from mploader.columns.columns import Selection
 from mploader.imaging import jpeg, jpeg_baseline
 from mploader.imaging.image_files import MAX_PIXELS, EncodedImage
 from mploader.imaging.jpeg_baseline import HEIGHT, WIDTH
 from mploader.imaging.jpeg_index import ScanIndex
 from mploader.imaging.regions import Reader
+from mploader.storage.whole_files import FileNames
 
 
 class EncodedImages:
     """Image files whose headers have been read, and which are decoded only when they are needed.
 
     ``found`` has a row for each of ``files`` from ``read_headers``: its size, its address
-    and its length. ``origins`` name the files in errors.
+    and its length. ``origins`` and ``names`` name the files in errors.
 
     Each file that is not for our kernels has one of ``pictures``, and the others have None.
     """
@@ -35,9 +35,10 @@ class EncodedImages:
         origins: np.ndarray,
         depth: tuple[int, ...],
         index: ScanIndex | None,
+        names: FileNames,
     ) -> None:
         self.files, self.found, self.pictures, self.origins = files, found, pictures, origins
-        self.depth, self.index = depth, index
+        self.depth, self.index, self.names = depth, index, names
 
     @classmethod
     def of(
@@ -47,18 +48,20 @@ class EncodedImages:
         mode: str = "RGB",
         apply_exif: bool = False,
         index: ScanIndex | None = None,
+        names: FileNames | None = None,
     ) -> EncodedImages:
         """Reads the files' headers. Our JPEG kernels load slowly, so they need an ``index`` too."""
-        depth = (3,) if mode == "RGB" else ()
+        depth, names = (3,) if mode == "RGB" else (), names or FileNames()
         found = jpeg_baseline.read_headers(files, math.prod(depth) * (index is not None))
         pictures: list[EncodedImage | None] = [None] * len(files)
         for number, (height, width, _, _, _, length) in enumerate(found.tolist()):
             ours = 0 < height * width <= min(jpeg.PIXELS_PER_BYTE * length, MAX_PIXELS)
             if apply_exif or not ours:
-                picture = EncodedImage(files[number], mode, apply_exif)
+                with names.blaming("Decode", origins[number]):
+                    picture = EncodedImage(files[number], mode, apply_exif)
                 if picture.turned or not ours:
                     pictures[number], found[number] = picture, 0
-        return cls(files, found, pictures, origins, depth, index)
+        return cls(files, found, pictures, origins, depth, index, names)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("its survey holds addresses, so decode the images before copying them")
@@ -76,7 +79,7 @@ class EncodedImages:
         chosen = np.arange(len(self))[selection].tolist()
         files, pictures = [self.files[n] for n in chosen], [self.pictures[n] for n in chosen]
         found, origins = self.found[selection], self.origins[selection]
-        return EncodedImages(files, found, pictures, origins, self.depth, self.index)
+        return EncodedImages(files, found, pictures, origins, self.depth, self.index, self.names)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> EncodedImages:
@@ -85,7 +88,8 @@ class EncodedImages:
         found = np.concatenate([part.found for part in parts])
         origins = np.concatenate([part.origins for part in parts])
         index = next((part.index for part in parts if part.index), None)
-        return cls(files, found, pictures, origins, parts[0].depth, index)
+        names = FileNames(pair for part in parts for pair in part.names.items())
+        return cls(files, found, pictures, origins, parts[0].depth, index, names)
 
     def reader(self, windows: np.ndarray, needed: np.ndarray, offsets: np.ndarray) -> Reader:
         channels, places = math.prod(self.depth), (windows, needed, offsets)
@@ -104,12 +108,9 @@ class EncodedImages:
         return read
 
     def _pixels(self, number: int, rows: int) -> np.ndarray:
-        try:
+        with self.names.blaming("Decode", self.origins[number]):
             mode = "RGB" if self.depth else "L"
             return (self.pictures[number] or EncodedImage(self.files[number], mode)).pixels(rows)
-        except Exception as error:
-            blame(error, "Decode", self.origins[number])
-            raise
 
 
 @functools.cache

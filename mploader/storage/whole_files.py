@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import resource
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
+from mploader.columns.block import blame
 from mploader.storage import change_detection
 from mploader.storage.change_detection import state_of
 from mploader.storage.file import without_waiting
@@ -18,6 +19,21 @@ T = TypeVar("T")
 LARGEST_FILE = 4 << 30
 ABSENT = -1, 0, 0  # the state of a file that could not be opened
 _AHEAD_BYTES = 1 << 20  # of each file; the kernel reads ahead by itself in a longer one
+
+
+class FileNames(dict[int, object]):
+    """The path or URL that each row's bytes came from, by the row's origin."""
+
+    @contextlib.contextmanager
+    def blaming(self, step: str, origin: int) -> Iterator[None]:
+        """Record that this row caused any error, and start a decoder's with the file's name."""
+        try:
+            yield
+        except Exception as error:
+            if (name := self.get(int(origin))) and type(error) is ValueError:
+                error.args = (f"{name}: {error}",)
+            blame(error, step, origin if origin >= 0 else None)
+            raise
 
 
 def read_file(path: str) -> np.ndarray:

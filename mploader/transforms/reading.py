@@ -20,7 +20,7 @@ from mploader.storage import change_detection
 from mploader.storage.file import File
 from mploader.storage.object_store import OBJECTS_AT_ONCE, present_settings
 from mploader.storage.remote import RemotePath, is_url, look_up, read_all
-from mploader.storage.whole_files import ABSENT, read_each, read_file
+from mploader.storage.whole_files import ABSENT, FileNames, read_each, read_file
 from mploader.transforms.base import Transform
 
 Content = File | np.ndarray  # a file that is still to be read, or its bytes
@@ -181,7 +181,8 @@ def contents_of(column: Column) -> Sequence[Content]:
     return [file_bytes(row) for row in columns.rows(column)]
 
 
-def naming_files(column: Column, number: int, error: BaseException) -> None:
-    """Add the name of the file in row ``number`` to an error, if it comes from ``ReadFile``."""
-    if isinstance(column, UnreadFiles):
-        error.add_note(f"The file is {column.places[number]}.")
+def names_of(column: Column) -> FileNames:
+    """Return the names of the rows' files, if they come from ``ReadFile``."""
+    if not isinstance(column, UnreadFiles):
+        return FileNames()
+    return FileNames(zip(column.origins.tolist(), column.places, strict=True))

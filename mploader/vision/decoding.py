@@ -21,7 +21,7 @@ from mploader.transforms.base import Transform
 from mploader.transforms.combinators import Compose
 from mploader.transforms.forms import Layout
 from mploader.transforms.python import PythonFunctions
-from mploader.transforms.reading import file_bytes
+from mploader.transforms.reading import file_bytes, names_of
 from mploader.vision.base import ImageTransform
 
 
@@ -149,14 +149,15 @@ class Decode(_Conversion):
     def column(self, draws: Draws, images: Column) -> Column:
         if self._index is not None:
             self._index.expect(len(images))
-        files = [*map(file_bytes, columns.rows(images))]
+        files, names = [*map(file_bytes, columns.rows(images))], names_of(images)
         decoded: Column
         if self.mode == "stored":
-            decoded = [
-                EncodedImage(file, self.mode, self.apply_exif).pixels().copy() for file in files
-            ]
+            decoded = []
+            for file, origin in zip(files, draws.origins, strict=True):
+                with names.blaming("Decode", origin):
+                    decoded.append(EncodedImage(file, self.mode, self.apply_exif).pixels().copy())
         else:
-            options = self.mode, self.apply_exif, self._index
+            options = self.mode, self.apply_exif, self._index, names
             decoded = Regions.whole(encoded.EncodedImages.of(files, draws.origins, *options))
         return PillowImages(decoded) if self.to_pil else decoded
 
