@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import multiprocessing
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,7 @@ class Settings:
         prefetch_epochs: Whether pipelines with your code in them begin the next epoch early.
         auto_workers: Whether the usable CPUs overrule the number of workers asked for.
         debug: Whether pipelines run in this process.
+        shared_memory: Whether pipelines may use shared memory, and so workers.
 
     Example:
         >>> ml.config.Settings(workers=3).workers_for(None)
@@ -78,6 +79,7 @@ class Settings:
     prefetch_epochs: bool = False
     auto_workers: bool = False
     debug: bool = False
+    shared_memory: bool = True
 
     def workers_for(self, asked: int | None) -> int | None:
         """Return the number of workers that a pipeline gets. None leaves it to the machine.
@@ -85,7 +87,7 @@ class Settings:
         Args:
             asked: The number that the pipeline asked for, or None.
         """
-        if self.debug or asked == 0:
+        if self.debug or not self.shared_memory or asked == 0:
             return 0
         return None if self.auto_workers else self.workers if asked is None else asked
 
@@ -202,17 +204,23 @@ def get_auto_num_workers() -> bool:
     return _settings.auto_workers
 
 
-def set_debug_mode(debug_mode_flag: bool) -> None:
+def set_debug_mode(debug_mode_flag: bool, debug_hook_list: Sequence[object] | None = None) -> None:
     """Run pipelines in this process, where a debugger can stop them, with seed 1 if none is set.
 
     Args:
         debug_mode_flag: Whether to do so. Turning it off leaves the seed as it is.
+        debug_hook_list: MindSpore's hooks, which must be None or empty.
+
+    Raises:
+        ValueError: If there are hooks.
 
     Example:
         >>> ml.config.set_debug_mode(True)
         >>> epoch = list(ml.NumpySlicesDataset([5]).map(lambda n: print("saw", n) or n))
         saw 5
     """
+    if debug_hook_list:
+        raise ValueError("there are no debug hooks. Put a function that prints into the map.")
     if checks.flag("debug_mode_flag", debug_mode_flag) and _settings.seed is None:
         set_seed(1)
     change(debug=bool(debug_mode_flag))
@@ -488,6 +496,60 @@ def get_error_samples_limit() -> tuple[float, int]:
     return _settings.bad_share, _settings.bad_in_a_row
 
 
+def set_enable_shared_mem(enable: bool) -> None:
+    """Choose whether pipelines use shared memory. It is sized to fit, and is not in /dev/shm.
+
+    Args:
+        enable: With False, pipelines run in this process, since workers deliver through it.
+
+    Example:
+        >>> ml.config.set_enable_shared_mem(False)
+        >>> ml.config.get_enable_shared_mem()
+        False
+    """
+    change(shared_memory=checks.flag("enable", enable))
+
+
+def get_enable_shared_mem() -> bool:
+    """Return whether pipelines use shared memory, and so workers.
+
+    Example:
+        >>> ml.config.get_enable_shared_mem()
+        True
+    """
+    return _settings.shared_memory
+
+
+def set_enable_autotune(enable: bool, filepath_prefix: str | None = None) -> None:
+    """Accept MindSpore's call that turns its tuning off. Here, blocks size themselves.
+
+    Args:
+        enable: It must be False.
+        filepath_prefix: Where MindSpore saves what it tuned. With tuning off, nothing is saved.
+
+    Raises:
+        ValueError: If ``enable`` is True.
+
+    Example:
+        >>> ml.config.set_enable_autotune(False, "autotune")
+    """
+    _set_autotune(enable)
+
+
+def set_iterator_mode(do_copy: bool = False, parallel_convert: bool = False) -> None:
+    """Accept MindSpore's choice of how iterators make tensors. Here they have nothing to convert.
+
+    Args:
+        do_copy: At either setting, each value is yours to keep and to change.
+        parallel_convert: At either setting, values are ready when the workers have written them.
+
+    Example:
+        >>> ml.config.set_iterator_mode(do_copy=True, parallel_convert=False)
+    """
+    checks.flag("do_copy", do_copy)
+    checks.flag("parallel_convert", parallel_convert)
+
+
 def _fixed(name: str, value: bool, why: str) -> tuple[Callable[[bool], None], Callable[[], bool]]:
     """The two calls of a MindSpore setting that has one value here."""
 
@@ -524,13 +586,10 @@ def _fixed(name: str, value: bool, why: str) -> tuple[Callable[[bool], None], Ca
     return setter, getter
 
 
-set_enable_shared_mem, get_enable_shared_mem = _fixed(
-    "enable_shared_mem", True, "shared memory is sized to fit, and does not use /dev/shm"
-)
 set_enable_watchdog, get_enable_watchdog = _fixed(
     "enable_watchdog", True, "workers are always watched, with no thread for it"
 )
-set_enable_autotune, get_enable_autotune = _fixed(
+_set_autotune, get_enable_autotune = _fixed(
     "enable_autotune", False, "blocks size themselves, and `mploader profile` tunes the rest"
 )
 set_auto_offload, get_auto_offload = _fixed(

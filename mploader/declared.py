@@ -145,11 +145,15 @@ class Option(enum.IntEnum):
         raise ValueError(f"{value!r} is not a {cls.__name__}; use one of {list(cls.__members__)}")
 
 
-def add_mindspore_aliases(package: str) -> None:
+def add_mindspore_aliases(package: str, *siblings: str) -> None:
     """Make ``package.transforms`` and ``package.utils`` other names for the package itself.
 
     MindSpore's programs use those, as in ``from mindspore.dataset.vision.utils import Inter``.
+    They also reach its ``siblings`` through it, as in ``transforms.vision``.
     """
     module = sys.modules[package]
     for alias in ("transforms", "utils"):
         vars(module)[alias] = sys.modules[f"{package}.{alias}"] = module
+    for name in siblings:
+        sibling = importlib.import_module(f"mploader.{name}")
+        vars(module)[name] = sys.modules[f"{package}.{name}"] = sibling

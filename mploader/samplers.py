@@ -32,6 +32,9 @@ class Shuffle(Option):
         FALSE: Nothing.
         FILES: The order of the files, and not the rows in each.
         GLOBAL: All rows of all files.
+        INFILE: The rows in each file, and not the order of the files.
+        PARTIAL: The rows in each stretch of a million, and not the order of the stretches.
+        ADAPTIVE: The same as ``GLOBAL``, which needs no memory at any size.
 
     Example:
         >>> for name in "ab":
@@ -42,7 +45,24 @@ class Shuffle(Option):
         True
     """
 
-    FALSE, FILES, GLOBAL = range(3)
+    FALSE, FILES, GLOBAL, INFILE, PARTIAL, ADAPTIVE = range(6)
+
+
+PARTIAL_ROWS = 1_000_000
+
+
+def shuffle_mode(shuffle: Shuffle | bool | str) -> Shuffle:
+    """The mode that a ``shuffle`` argument stands for."""
+    if isinstance(shuffle, bool | np.bool_):
+        return Shuffle.GLOBAL if shuffle else Shuffle.FALSE
+    return Shuffle.GLOBAL if (mode := Shuffle(shuffle)) is Shuffle.ADAPTIVE else mode
+
+
+def shuffled(size: int, seed: OrderSeed, partial: bool) -> Order:
+    """A new order of ``size`` rows in each epoch, of all or as in ``Shuffle.PARTIAL``."""
+    if partial and size > PARTIAL_ROWS:
+        return orders.Stretches(size, PARTIAL_ROWS, seed)
+    return orders.permutation(size, seed)
 
 
 @dataclass(frozen=True)
@@ -175,13 +195,15 @@ class IterSampler(Sampler):
         self._replay = Replay(sampler) if is_one_shot(sampler) else None
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._replay or self.sampler)
+        given: Any = self._replay or self.sampler
+        return iter(given) if isinstance(given, Iterable) else (given[n] for n in range(len(given)))
 
 
 class BuiltinSampler(Sampler, abstract=True):
     """Its order is a function of position, so any worker can compute any part of it."""
 
     shuffles = False
+    partial = False  # it shuffles only within stretches
     draws = False  # which rows it gives is random too, and not only their order
 
     @abstractmethod
@@ -191,6 +213,10 @@ class BuiltinSampler(Sampler, abstract=True):
         Args:
             population: The number of rows to choose from, their labels and the seed.
         """
+
+    def _shuffle_as(self, shuffle: Shuffle | bool) -> None:
+        mode = shuffle_mode(shuffle)
+        self.shuffles, self.partial = mode is not Shuffle.FALSE, mode is Shuffle.PARTIAL
 
     def keeps_every_row(self) -> bool:
         """Whether ``order`` has each row once."""
@@ -210,7 +236,7 @@ class BuiltinSampler(Sampler, abstract=True):
     def settings(self) -> list[object]:
         """Equal for samplers that give one population the same order, ``num_samples`` aside."""
         if self.keeps_every_row():
-            return ["shuffled"] * self.shuffles
+            return ["partly shuffled" if self.partial else "shuffled"] * self.shuffles
         ignored = ("_given", "child_sampler", "num_samples", "dataset_size")
         values = [_summary(value) for name, value in vars(self).items() if name not in ignored]
         return [type(self).__name__, *values]
@@ -245,12 +271,16 @@ class _Followed:
         return self._array
 
 
+def _is_sequence(given: object) -> bool:
+    return hasattr(given, "__getitem__") and hasattr(given, "__len__")
+
+
 def as_sampler(given: Any) -> Sampler:
     if isinstance(given, Sampler):
         return given
     if isinstance(given, list | tuple | range | np.ndarray | int):
         return SubsetSampler([given] if isinstance(given, int) else given)
-    if not isinstance(given, Iterable) or isinstance(given, str):
+    if not (isinstance(given, Iterable) or _is_sequence(given)) or isinstance(given, str):
         raise TypeError(f"sampler must be a Sampler or an iterable of row numbers, not {given!r}")
     return IterSampler(given)
 
@@ -321,10 +351,8 @@ class RandomSampler(BuiltinSampler):
         shuffle: Shuffle | bool = Shuffle.GLOBAL,
     ) -> None:
         super().__init__(num_samples)
-        self.replacement, self.shuffles = (
-            checks.flag("replacement", replacement),
-            _shuffles(shuffle),
-        )
+        self.replacement = checks.flag("replacement", replacement)
+        self._shuffle_as(shuffle)
         if self.replacement and not self.shuffles:
             raise ValueError("drawing with replacement is random; leave shuffle as it is")
         self.draws = self.replacement
@@ -336,11 +364,9 @@ class RandomSampler(BuiltinSampler):
         size = population.size
         if self.replacement:
             return orders.Drawn(size, population.seed, lambda u: (u * size).astype(np.int64))
-        return orders.permutation(size, population.seed) if self.shuffles else orders.Span(0, size)
-
-
-def _shuffles(shuffle: Any) -> bool:
-    return bool(shuffle) if isinstance(shuffle, bool | np.bool_) else bool(Shuffle(shuffle))
+        if self.shuffles:
+            return shuffled(size, population.seed, self.partial)
+        return orders.Span(0, size)
 
 
 class SubsetSampler(BuiltinSampler):
@@ -556,17 +582,20 @@ class DistributedSampler(BuiltinSampler):
         super().__init__(num_samples)
         self.num_shards = checks.integer("num_shards", num_shards, 1)
         self.shard_id = checks.integer("shard_id", shard_id, 0, num_shards - 1)
-        self.shuffles = _shuffles(shuffle)
+        self._shuffle_as(shuffle)
         self.offset = checks.integer("offset", offset, -1, num_shards)
         self.shared_seed = checks.integer("seed", seed)
 
     def keeps_every_row(self) -> bool:
         return self.num_shards == 1
 
+    def _share(self) -> tuple[Place, str]:
+        """Its turn in each round, and what becomes of the last round if that is short."""
+        rank = (self.shard_id - max(self.offset, 0)) % self.num_shards
+        return Place(rank, self.num_shards), "pad" if self.offset < 0 else "exact"
+
     def order(self, population: Population) -> Order:
-        size, rank = population.size, (self.shard_id - max(self.offset, 0)) % self.num_shards
-        remainder = "pad" if self.offset < 0 else "exact"
-        shard = orders.Share(size, Place(rank, self.num_shards), remainder)
+        shard = orders.Share(size := population.size, *self._share())
         if self.shuffles:
-            return orders.Composed(shard, orders.permutation(size, population.seed))
+            return orders.Composed(shard, shuffled(size, population.seed, self.partial))
         return shard

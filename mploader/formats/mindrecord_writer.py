@@ -109,6 +109,7 @@ class MindRecordWriter(Writer):
             raise OSError(code, str(error)) from error
 
     def write(self, file: int, columns: Mapping[str, Values]) -> None:
+        columns = _with_stored_names(columns)
         if not self._schema:
             self._begin(columns)
         count, shard = len(next(iter(columns.values())).shapes), self._shards[file]
@@ -167,9 +168,18 @@ class MindRecordWriter(Writer):
                 out.truncate(max(out.seek(0, 2), HEADER_BYTES))
 
 
+def _with_stored_names(columns: Mapping[str, Values]) -> dict[str, Values]:
+    """As in MindSpore, TFRecord's ``image/label`` is stored as ``image_label``."""
+    stored: dict[str, Values] = {}
+    for name, column in columns.items():
+        if stored.setdefault(plain := name.replace("/", "_"), column) is not column:
+            raise column.refusal(f"MindRecord would store two columns as {plain!r}. Rename one.")
+    return stored
+
+
 def _field(column: Values) -> dict[str, Any]:
     dtype = column.values.dtype
-    if not re.fullmatch(r"\w+", column.name, re.ASCII):
+    if not re.fullmatch(r"[\w/]+", column.name, re.ASCII):
         raise column.refusal("MindRecord's names have only letters, digits and _. Rename it.")
     if column.is_text:
         if column.rank and not (dtype.kind == "S" and column.counts[0] == 1):

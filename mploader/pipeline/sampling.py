@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import replace
@@ -12,7 +13,8 @@ import numpy as np
 from mploader import checks
 from mploader.columns import columns
 from mploader.columns.block import Block
-from mploader.plan import nodes, orders, sampler_epochs
+from mploader.plan import build as plan_build
+from mploader.plan import nodes, orders, sampler_epochs, sharding
 from mploader.plan.base import Context, Node, Rows, Run, Stream
 from mploader.plan.orders import Order
 from mploader.plan.replay import copy_for_probing
@@ -24,9 +26,11 @@ from mploader.randomness.draws import mix, scramble
 from mploader.randomness.tracking import StreamRandomness
 from mploader.samplers import (
     BuiltinSampler,
+    DistributedSampler,
     PKSampler,
     Population,
     Sampler,
+    SequentialSampler,
     row_numbers,
 )
 
@@ -50,10 +54,7 @@ def sampled(
             context = context.same_order_everywhere(link.shared_seed)
     node = build(context)
     if not isinstance(node, Node):
-        raise ValueError(
-            "a sampler needs rows that can be read in any order, and these can only be iterated. "
-            "Give the sampler to the source, before any filter."
-        )
+        return functools.reduce(_sampled_stream, chain, node)
     labels = labels or (lambda column: labels_of(node, column))
     salt = sum(isinstance(plan, nodes.Reordered) for plan in node.walk())
     seed = context.order.salted(salt)
@@ -75,6 +76,20 @@ def sampled(
     if context.probing:
         chain = [copy_for_probing(link, 3) for link in chain]
     return Parallel(_Chosen(context, chain, population), [_Fetch(node)])
+
+
+def _sampled_stream(rows: Rows, sampler: Sampler) -> Rows:
+    """Rows that can only be iterated take the samplers that keep their order."""
+    if isinstance(sampler, SequentialSampler):
+        return plan_build.window(rows, sampler.start_index, sampler.num_samples)
+    if isinstance(sampler, DistributedSampler) and not sampler.shuffles:
+        return plan_build.window(
+            sharding.shard(rows, *sampler._share(), None), 0, sampler.num_samples
+        )
+    raise ValueError(
+        f"{type(sampler).__name__} needs rows that can be read in any order, and these can only be "
+        "iterated. Give it to the source, before any filter, or give it shuffle=False."
+    )
 
 
 def _once_each(sampler: Sampler, population: Population) -> Order:

@@ -20,6 +20,7 @@ from mploader.formats.hdf5_writer import HDF5Writer
 from mploader.formats.mindrecord_writer import MindRecordWriter
 from mploader.formats.tfrecord_writer import TFRecordWriter
 from mploader.formats.writers import Values, Writer
+from mploader.pipeline import holdout
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.forms import check_annotations
 from mploader.plan.base import ENDLESS
@@ -95,8 +96,9 @@ class Saving(Pipeline):
             raise ValueError("this dataset never ends. Save it before repeat(), or take() some.")
         first: dict[str, Values] = {}
         done = 0
+        holdout.check(self, context.seed, epoch := self._epochs.upcoming(self))
         with closing(self._session(context, plan)) as session:
-            for block in _gathered(session.blocks(self._epochs.upcoming(self))):
+            for block in _gathered(session.blocks(epoch)):
                 numbers, count = np.arange(done, done + len(block)), len(writer.paths)
                 files = (
                     np.minimum(numbers * count // total, count - 1) if total else numbers % count

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from mploader import checks
+from mploader.columns import columns
 from mploader.declared import Declared
 from mploader.pipeline.dataset import Dataset
 from mploader.pipeline.sampling import sampled
 from mploader.pipeline.steps import Step
+from mploader.plan import build
 from mploader.plan.base import Context, Rows
 from mploader.plan.source import Read, Source
 from mploader.samplers import (
@@ -24,11 +28,11 @@ from mploader.samplers import (
 from mploader.workers.terminal import escape_error
 
 
-def _escaping(build: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(build)
+def _escaping(construct: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(construct)
     def escaping(*args: Any, **kwargs: Any) -> None:
         try:
-            build(*args, **kwargs)
+            construct(*args, **kwargs)
         except Exception as error:
             escape_error(error)
             raise
@@ -51,6 +55,31 @@ class RootDataset(Dataset, Declared, abstract=True):
     @property
     def _step(self) -> Step:  # type: ignore[override]
         return Step(self.saved_as, type(self).__init__, self._given)
+
+    def __getitem__(self, index: int) -> list[Any]:
+        """Return the row at a position of the next loop, which is not used up.
+
+        Args:
+            index: The position. A negative one counts from the end.
+
+        Raises:
+            IndexError: If there is no such position.
+            TypeError: If the source can only be iterated.
+
+        Example:
+            >>> ml.NumpySlicesDataset({"n": [5, 6, 7]}, shuffle=False)[1]
+            [array(6)]
+        """
+        position, context = operator.index(index), self._context(probing=True)
+        plan = self._plan(context)
+        if (length := plan.length) is None:
+            raise TypeError(f"this {type(self).__name__} can only be iterated, and not indexed")
+        if not -length <= position < length:
+            raise IndexError(f"there is no row {index} among {length}")
+        row = build.window(plan, position % length, 1)
+        with self._inline(True), closing(self._session(context, row)) as session:
+            block = next(session.blocks(self._epochs.upcoming(self)))
+            return [columns.rows(block.columns[name])[0] for name in self._columns]
 
     @classmethod
     def from_path(cls, path: Path) -> Dataset | None:

@@ -19,7 +19,7 @@ class Gate:
     def __init__(self, name: str, batches: int, callback: Callable[[Any], Any] | None) -> None:
         self.name, self._batches, self._callback = name, batches, callback
         self._changed = threading.Condition()
-        self._allowed = batches
+        self._allowed, self._disabled = batches, False
 
     def reset(self) -> None:
         with self._changed:
@@ -32,11 +32,16 @@ class Gate:
             self._allowed += self._batches if batches is None else batches
             self._changed.notify_all()
 
+    def disable(self) -> None:
+        with self._changed:
+            self._disabled = True
+            self._changed.notify_all()
+
     def admit(self) -> None:
         """Wait for leave to make one batch. With no other thread, none can come."""
         timeout = config.get_callback_timeout() if threading.active_count() > 1 else 0
         with self._changed:
-            if not self._changed.wait_for(lambda: self._allowed > 0, timeout):
+            if not self._changed.wait_for(lambda: self._disabled or self._allowed > 0, timeout):
                 raise RuntimeError(
                     f"sync_wait({self.name!r}) has let its {self._batches} batch(es) through. "
                     f"Call sync_update({self.name!r}) before asking for the next."
