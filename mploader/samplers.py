@@ -61,7 +61,7 @@ def shuffle_mode(shuffle: Shuffle | bool | str) -> Shuffle:
 def shuffled(size: int, seed: OrderSeed, partial: bool) -> Order:
     """A new order of ``size`` rows in each epoch, of all or as in ``Shuffle.PARTIAL``."""
     if partial and size > PARTIAL_ROWS:
-        return orders.Stretches(size, PARTIAL_ROWS, seed)
+        return orders.ShuffledChunks(size, PARTIAL_ROWS, seed)
     return orders.permutation(size, seed)
 
 

@@ -116,6 +116,12 @@ class Dataset(
         assert self._builder is not None
         return sampled(context, sampler, self._builder)
 
+    def _steps_per_epoch(self) -> int:
+        return self._known_length() or self.get_dataset_size()
+
+    def _varies(self) -> bool:
+        return varies(self)
+
     def _is_padded(self) -> bool:
         return self._step.name == "Concat" and self._has_step("PaddedDataset")
 
@@ -525,6 +531,18 @@ class Dataset(
         gates = self._gates()
         gate = gates[checks.choice("condition_name", condition_name, gates)]
         gate.release(checks.optional_integer("num_batch", num_batch, 1), data)
+
+    def disable_sync(self) -> None:
+        """Let all batches through this pipeline's ``sync_wait`` from now on.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(3)}).sync_wait("step")
+            >>> rows.disable_sync()
+            >>> len(list(rows))
+            3
+        """
+        for gate in self._gates().values():
+            gate.disable()
 
     def _gates(self) -> dict[str, Gate]:
         gates = (getattr(dataset, "_gate", None) for dataset in self._lineage())

@@ -15,6 +15,7 @@ from mploader.pipeline.forms import check_annotations
 from mploader.pipeline.runnable import Runnable
 from mploader.pipeline.state import Position
 from mploader.plan.base import Context, Node, Progress, Rows
+from mploader.randomness import seeding
 
 Delivery = tuple[Block, bool]  # with whether the user is holding on to many
 _HELD_BLOCKS = 16
@@ -35,10 +36,16 @@ class Loops:
         pipeline._check_in_step()
         check_annotations(pipeline)
         resumed, self._resuming, self._measured = self._resuming, False, None
+        was_set = resumed or epochs.was_set(pipeline) or bool(pipeline.get_init_step())
+        if not was_set and (number := seeding.number_of_row(pipeline._varies)) is not None:
+            # Inside another pipeline's function, a count of loops would differ among the workers.
+            self.position = Position(number, epochs.seed(pipeline))
+            return self._whole(number)
         self._take_back_lone_loop()
         position = self.position if resumed and self.position else self._upcoming()
+        for dataset in pipeline._first_branch():
+            dataset._init_step = 0
         holdout.check(pipeline, position.seed, position.epoch)
-        was_set = resumed or epochs.was_set(pipeline)
         shared = SharedLoop.of(pipeline, pipeline._identity, position.epoch, was_set)
         self.position, self._shared = position, shared
         epochs.begin(
@@ -66,7 +73,11 @@ class Loops:
         self._epochs.parked.release()
 
     def _upcoming(self) -> Position:
-        return Position(self._epochs.upcoming(self._pipeline), self._epochs.seed(self._pipeline))
+        pipeline, seed = self._pipeline, self._epochs.seed(self._pipeline)
+        if step := pipeline.get_init_step():
+            epoch, delivered = divmod(step, max(pipeline._steps_per_epoch(), 1))
+            return Position(epoch, seed, delivered)
+        return Position(self._epochs.upcoming(pipeline), seed)
 
     def _whole(self, epoch: int) -> Generator[Delivery, None, None]:
         pipeline = self._pipeline

@@ -17,6 +17,7 @@ from mploader.plan.base import Context, OrderSeed, Rows
 
 class Runnable(Graph):
     _no_workers = False
+    _init_step = 0
 
     def __init__(
         self, columns: Sequence[str], children: Sequence[Runnable], workers: int | None
@@ -24,6 +25,45 @@ class Runnable(Graph):
         super().__init__(columns, children)
         self._workers = checks.workers("num_parallel_workers", workers)
         self._epochs: Epochs = Epochs(children[0]._epochs if children else None)
+
+    @property
+    def num_parallel_workers(self) -> int | None:
+        """The number of workers that this step asked for, or None."""
+        return self._workers
+
+    def set_init_step(self, init_step: int) -> None:
+        """Make the next loop begin at a step that is counted from the start of the first epoch.
+
+        A stream is read up to that step. An iterator's ``state_dict`` resumes without reading.
+
+        Args:
+            init_step: The rows, or after ``batch`` the batches, that were used in all epochs.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(4)}, shuffle=False)
+            >>> rows.set_init_step(6)
+            >>> [int(n) for (n,) in rows], [int(n) for (n,) in rows]
+            ([2, 3], [0, 1, 2, 3])
+        """
+        self._init_step = checks.integer("init_step", init_step)
+
+    def get_init_step(self) -> int:
+        """Return the step that ``set_init_step`` gave for the next loop, or 0.
+
+        Example:
+            >>> rows = ml.NumpySlicesDataset({"n": range(4)})
+            >>> rows.set_init_step(1)
+            >>> rows.batch(2).get_init_step()
+            1
+        """
+        return next((d._init_step for d in self._first_branch() if d._init_step), 0)
+
+    def _steps_per_epoch(self) -> int:
+        raise NotImplementedError
+
+    def _varies(self) -> bool:
+        """Whether a shuffle or a built-in transform makes one epoch differ from another."""
+        raise NotImplementedError
 
     def _context(self, **options: Any) -> Context:
         seed = self._epochs.seed(self)

@@ -23,7 +23,9 @@ from mploader.samplers import (
     RandomSampler,
     Sampler,
     SequentialSampler,
+    Shuffle,
     as_sampler,
+    shuffle_mode,
 )
 from mploader.workers.terminal import escape_error
 
@@ -169,6 +171,8 @@ def choose_sampler(
     shuffles = True if shuffle is None else shuffle
     if num_shards is not None and shard_id is not None:
         return DistributedSampler(num_shards, shard_id, shuffles, num_samples)
-    if RandomSampler(shuffle=shuffles).shuffles:
+    if (mode := shuffle_mode(shuffles)) is Shuffle.PARTIAL:
+        return RandomSampler(False, num_samples, mode)
+    if mode:
         return RandomSampler(False, num_samples)
     return SequentialSampler(0, num_samples)

@@ -74,6 +74,14 @@ def states() -> object:
     return own.python.getstate(), pickle.dumps(bits), torch
 
 
+def number_of_row(is_a_draw: Callable[[], bool]) -> int | None:
+    """Inside ``seeded_rows``, a number that follows from the row's seed. Elsewhere, None."""
+    own = per_thread.current()
+    if own.numpy._bit_generator is not own.row_bits:
+        return None
+    return (own.python.getrandbits(30) if is_a_draw() else hash(own.python.getstate()[1])) % 2**30
+
+
 class PrivateRandomness:
     """While entered, this thread's global draws continue a sequence of their own, from ``seed``."""
 

@@ -17,7 +17,7 @@ from mploader.columns.columns import Selection, bounds_of
 from mploader.plan import orders
 from mploader.plan.base import OrderSeed
 from mploader.plan.orders import Order
-from mploader.samplers import BuiltinSampler, Population, Shuffle
+from mploader.samplers import BuiltinSampler, Population, Shuffle, shuffle_mode, shuffled
 from mploader.sources.files import PathLike, refuse_broken_link, refuse_closed_folder, resolve
 from mploader.storage.file import File
 from mploader.storage.remote import RemotePath, fetch_ahead, is_url, look_up
@@ -199,7 +199,10 @@ class FileSampler(BuiltinSampler, abstract=True):
         super().__init__(num_samples)
         checks.shards(num_shards, shard_id)
         self.counts = np.asarray(counts, np.int64)
-        self.mode = Shuffle.GLOBAL if shuffle is True else Shuffle(shuffle)
+        self.mode = shuffle_mode(shuffle)
+        if self.mode is Shuffle.INFILE:
+            self.mode, within_files = Shuffle.FALSE, True
+        self.partial = self.mode is Shuffle.PARTIAL
         self.shuffles = self.mode is not Shuffle.FALSE or within_files
         self.runs = runs if self.mode is Shuffle.GLOBAL else None
         self.within_files, self.remainder = within_files, remainder
@@ -259,14 +262,14 @@ class FileSampler(BuiltinSampler, abstract=True):
             outer = seed if self.mode else None
             return Runs(starts, self.counts[ours], outer, seed if self.within_files else None)
         counts = self.counts[ours]
-        if self.shuffles and len(counts) > MOST_MIXED_FILES and counts.any():
+        if self.mode is Shuffle.GLOBAL and len(counts) > MOST_MIXED_FILES and counts.any():
             files = Runs(starts, counts, seed)
             size = -(-files.length // -(-4 * len(counts) // MOST_MIXED_FILES))
             return orders.Composed(orders.ShuffledChunks(files.length, size, seed.salted(0)), files)
         if self.equal_rows or self.num_shards == 1:
             size = population.size
-            return orders.permutation(size, seed) if self.shuffles else orders.Span(0, size)
+            return shuffled(size, seed, self.partial) if self.shuffles else orders.Span(0, size)
         files = Runs(starts, counts, None)
         if self.shuffles:
-            return orders.Composed(orders.permutation(files.length, seed), files)
+            return orders.Composed(shuffled(files.length, seed, self.partial), files)
         return files

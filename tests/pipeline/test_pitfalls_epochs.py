@@ -226,3 +226,23 @@ def test_a_loader_that_reads_ahead_sees_one_changed_value_or_weight():
     assert sum(batch.sum() for batch in loader) == 4
     sampler.weights[:] = weights.flip(0)
     assert sum(batch.sum() for batch in loader) == 40
+
+
+def test_a_pipeline_read_in_a_map_function_follows_the_row_and_not_the_worker():
+    def two_epochs(workers):
+        config.set_seed(3)
+        negatives = ml.NumpySlicesDataset({"n": np.arange(1000)})
+        rows = ml.NumpySlicesDataset({"n": np.arange(6)}, shuffle=False)
+        rows = rows.map(lambda _: next(iter(negatives))[0], num_parallel_workers=workers)
+        return [int(n) for _ in range(2) for (n,) in rows]
+
+    inline = two_epochs(0)
+    assert inline == two_epochs(2)
+    assert len(set(inline)) > 10
+
+
+def test_saving_take_and_skip_in_different_orders_is_refused(tmp_path):
+    rows = ml.NumpySlicesDataset({"n": np.arange(100)})
+    rows.take(20).save(tmp_path / "test.tfrecord")
+    with pytest.raises(ValueError, match="split"):
+        rows.skip(20).shard(2, 0).save(tmp_path / "train.tfrecord")

@@ -74,10 +74,12 @@ class _Lookup(PythonFunctions):
         return np.asarray(column).tolist()
 
 
-def _type_checker(names: Sequence[str], dtypes: Sequence[np.dtype]) -> RowCheck:
+def _type_checker(names: Sequence[str], dtypes: Sequence[np.dtype | None]) -> RowCheck:
     def checked(row: object) -> object:
         values = row if isinstance(row, SEVERAL) else (row,)
         for name, dtype, value in zip(names, dtypes, values, strict=False):
+            if dtype is None:
+                continue
             found = as_array(value).dtype
             if found != dtype and not family(found) == family(dtype) != "numbers":
                 raise TypeError(f"column {name!r} is declared {dtype.name}, but is {found.name}")
@@ -97,6 +99,7 @@ _ONE_OWNER = _owners_of_a_new_iterator()
 def _is_indexable(source: object) -> bool:
     # torch's IterableDataset inherits a __getitem__ that only raises.
     streams = any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)
+    streams = streams or isinstance(source, RootDataset)  # only its loops have new orders
     return hasattr(source, "__getitem__") and hasattr(source, "__len__") and not streams
 
 
@@ -111,7 +114,7 @@ class GeneratorDataset(RootDataset):
     Args:
         source: The indexable object, generator function or iterable.
         column_names: The names of the columns. With ``schema``, they choose among its columns.
-        column_types: A dtype for each column. They are checked, and nothing is cast.
+        column_types: A dtype or None for each column. They are checked, and nothing is cast.
         schema: A ``Schema`` or its JSON file, which gives both the names and the types.
         num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
         num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
@@ -167,7 +170,8 @@ class GeneratorDataset(RootDataset):
             if len(column_types) != len(names):
                 raise ValueError(f"there are {len(column_types)} column_types for {list(names)}")
             self._check = _type_checker(
-                names, [checks.dtype("each column type", t) for t in column_types]
+                names,
+                [None if t is None else checks.dtype("each column type", t) for t in column_types],
             )
         self._in_workers = checks.flag("python_multiprocessing", python_multiprocessing)
         arguments.unneeded_row_limit(max_rowsize)

@@ -19,7 +19,7 @@ from mploader.formats import mindrecord
 from mploader.formats.channels import Feature
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
-from mploader.samplers import Shuffle
+from mploader.samplers import Shuffle, shuffle_mode
 from mploader.sources import damage
 from mploader.sources.files import resolve
 from mploader.sources.filesets import FileSampler, Patterns, expand
@@ -211,7 +211,7 @@ class MindDataset(SourceDataset):
         if not (files := find_shards(dataset_files)):
             raise ValueError(f"{dataset_files} is only an index; give the file without .db")
         source = MindSource(files, columns_list, padded_sample, padding)
-        if shuffle is not None and shuffle is not True and Shuffle(shuffle) is Shuffle.FILES:
+        if shuffle is not None and shuffle_mode(shuffle) in (Shuffle.FILES, Shuffle.INFILE):
             if sampler is not None:
                 raise ValueError("sampler decides the order, so leave out shuffle")
             counts = [*source.counts, padding]

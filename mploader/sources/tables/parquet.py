@@ -22,7 +22,7 @@ from mploader.formats import rowwise
 from mploader.formats.arrow import Field, arrow, from_numpy
 from mploader.formats.compressed import FREE_BYTES, MOST_GAIN
 from mploader.plan.source import Reader
-from mploader.samplers import Shuffle
+from mploader.samplers import Shuffle, shuffle_mode
 from mploader.sources.files import is_remote, resolve
 from mploader.sources.filesets import Patterns, expand
 from mploader.sources.tables.base import FileDataset, SpanSource, groups_of, naming_the_row
@@ -388,7 +388,7 @@ class ParquetDataset(FileDataset):
                 dataset_files = list(root.glob(inside)) or root / inside
             else:
                 dataset_files = os.path.join(glob.escape(str(root)), inside)
-        scattered = shuffle is True or Shuffle(shuffle) is Shuffle.GLOBAL
+        scattered = shuffle_mode(shuffle) not in (Shuffle.FALSE, Shuffle.FILES)
         choice = Choice(columns_list, column_types, fill_values)
         source = ParquetSource(
             expand("dataset_files", dataset_files, fetch=False), choice, scattered
