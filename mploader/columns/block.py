@@ -9,6 +9,7 @@ import numpy as np
 
 from mploader.columns import columns
 from mploader.columns.columns import Column, Selection
+from mploader.columns.nested import packed_plain
 from mploader.columns.strings import packed_text
 from mploader.workers import spans
 
@@ -66,7 +67,7 @@ class Block:
         """Returns the block computed and in few buffers, ready to be sent to another process."""
         with spans.span(spans.PACKING):
             packed = {
-                name: c if type(c) in _PACKED else columns.packed(packed_text(c))
+                name: c if type(c) in _PACKED else columns.packed(packed_plain(packed_text(c)))
                 for name, c in self.columns.items()
             }
         return Block(packed, self.tags)

@@ -14,6 +14,7 @@ from mploader.columns import bulk_copy
 from mploader.columns.columns import Column, rows
 from mploader.columns.dicts import Fields
 from mploader.columns.values import as_array as as_array
+from mploader.columns.values import as_row
 from mploader.workers.transport import slots
 
 _MAX_GUESS_BYTES = 1 << 30
@@ -27,7 +28,8 @@ def as_value(value: object) -> Any:
         return str(value)
     if isinstance(value, Mapping):
         return {key: _as_field(item) for key, item in value.items()}
-    return as_array(value).copy()
+    array = as_row(value)
+    return array if array.dtype.kind == "O" else array.copy()
 
 
 def _as_field(value: object) -> Any:
@@ -37,7 +39,7 @@ def _as_field(value: object) -> Any:
 def _converter(kind: Any) -> Callable[[Any], np.ndarray]:
     """Returns the function that makes an array of such a value. For a tensor, it is ``numpy``."""
     tensor: Any = getattr(sys.modules.get("torch"), "Tensor", None)
-    return kind.numpy if kind is tensor else as_array
+    return kind.numpy if kind is tensor else as_row
 
 
 class ColumnWriter:
@@ -61,7 +63,7 @@ class ColumnWriter:
         self._values: list[np.ndarray | str | dict[str, object]] | None = None
         # The last type that was not NumPy's, such as a tensor, and what makes an array of it.
         self._foreign: type | None = None
-        self._convert: Callable[[object], np.ndarray] = as_array
+        self._convert: Callable[[object], np.ndarray] = as_row
 
     def add(self, value: Any) -> None:
         kind = type(value)
@@ -99,7 +101,9 @@ class ColumnWriter:
             return self.add(value)
         if self._keys or (type(value) is not list and isinstance(value, (str, Mapping, PurePath))):
             return self._add_to_list(value)
-        array, kind = as_array(value), type(value)
+        array, kind = as_row(value), type(value)
+        if array.dtype.kind == "O":
+            return self._add_to_list(array)
         if kind is not np.ndarray and kind not in _NUMBERS and not array.dtype.hasobject:
             self._foreign, self._convert = kind, _converter(kind)
         apart = self._apart is not None and array.nbytes >= bulk_copy.ROW_BYTES

@@ -81,6 +81,12 @@ def flat(name: str, column: Column) -> tuple[np.ndarray, np.ndarray]:
     for position, row in enumerate(rows):
         if not isinstance(row, np.ndarray):
             raise BadRow(position, f"{name!r} is a {type(row).__name__} and not an array")
+        if row.dtype.kind == "O" and not (row.size and all(type(v) is bytes for v in row.flat)):
+            raise BadRow(
+                position,
+                f"{name!r} is {row.tolist()!r:.100}, and this format has no nulls or nesting. "
+                "Save it as Parquet.",
+            )
         if row.dtype.kind in "VO" and not row.dtype.names:
             if row.itemsize:
                 raise BadRow(

@@ -3,7 +3,7 @@
 A column is one of these:
 
 * an array whose first axis is the row, when all rows have one shape and dtype;
-* a list of each row's value: an array, a ``str``, or a dict of those;
+* a list of each row's value: an array, a ``str``, or a dict of those (see also ``plain``);
 * a ``LazyColumn``, which packs its rows or puts off computing them.
 
 A column's memory belongs to its block: nothing else writes to it or relies on it.
@@ -24,6 +24,7 @@ import numpy as np
 
 from mploader.columns import bulk_copy
 from mploader.columns.gathering import taken
+from mploader.columns.plain import unboxed
 from mploader.columns.runs import joined_runs
 from mploader.columns.runs import spans as spans
 from mploader.workers.spans import materializing
@@ -68,7 +69,7 @@ class LazyColumn:
 
     def arguments(self) -> Iterator[Any]:
         """Iterates over the rows in the form that the user's functions are given."""
-        return each_row(self)
+        return map(unboxed, each_row(self)) if self.dtype.kind == "O" else each_row(self)
 
     @property
     def nbytes(self) -> int:
@@ -357,6 +358,14 @@ def each_row(column: Column) -> Iterator[Any]:
     if column.ndim > 1:
         return iter(column)
     return map(column.__getitem__, zip(range(len(column)), itertools.repeat(...), strict=False))
+
+
+def arguments(column: Column) -> Iterator[Any]:
+    """Iterates over the rows in the form that the user's functions are given."""
+    if isinstance(column, LazyColumn):
+        return column.arguments()
+    may_be_plain = isinstance(column, list) or column.dtype.kind == "O"
+    return map(unboxed, each_row(column)) if may_be_plain else each_row(column)
 
 
 def concat(parts: Sequence[Column]) -> Column:

@@ -9,7 +9,12 @@ import numpy as np
 
 from mploader.columns import columns
 from mploader.columns.columns import Column, LazyColumn, Selection
+from mploader.columns.nested import packed_plain
 from mploader.columns.strings import packed_text
+
+
+def _packed(part: Column) -> Column:
+    return columns.packed(packed_plain(packed_text(part)))
 
 
 class Fields(LazyColumn):
@@ -31,7 +36,7 @@ class Fields(LazyColumn):
         return Fields({key: columns.take(part, selection) for key, part in self.parts.items()})
 
     def materialize(self) -> Fields:
-        return Fields({key: columns.packed(packed_text(part)) for key, part in self.parts.items()})
+        return Fields({key: _packed(part) for key, part in self.parts.items()})
 
     def rows(self) -> list[dict[Any, object]]:
         values = zip(*map(columns.rows, self.parts.values()), strict=True)

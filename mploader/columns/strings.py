@@ -11,6 +11,7 @@ import numpy as np
 
 from mploader.columns import columns
 from mploader.columns.columns import Column, LazyColumn, Selection, bounds_of
+from mploader.columns.plain import NOT_AN_ARRAY
 from mploader.columns.runs import joined_runs
 from mploader.workers.transport import slots
 
@@ -136,6 +137,12 @@ class Strings(LazyColumn):
         lengths = self.lengths()
         data = joined_runs(self.data, self.spans[:, 0], lengths)
         return Strings.packed(data, bounds_of(lengths), self.shapes)
+
+    def is_compact(self) -> bool:
+        """Whether ``data`` holds these strings end to end, and nothing else."""
+        starts, stops = self.spans.T
+        ends = (starts[0], stops[-1]) if len(starts) else (0, 0)
+        return ends == (0, len(self.data)) and bool((starts[1:] == stops[:-1]).all())
 
     def materialize(self) -> Strings:
         used = int(self.lengths().sum()) + 2 * len(self.spans)  # line ends and spaces may stay
@@ -271,6 +278,8 @@ def packed_text(column: Column) -> Column:
 def _texts(array: np.ndarray) -> list[str]:
     if array.dtype.kind in "SV":
         return [value.decode() for value in array.ravel().tolist()]
+    if array.dtype.kind == "O" and array.size:
+        raise TypeError(f"expected text, but got {array.tolist()!r:.100}: {NOT_AN_ARRAY}")
     if array.dtype.kind not in "UT" and math.prod(array.shape):
         raise TypeError(f"expected text, but got {array.dtype.name}")
     return array.ravel().tolist()

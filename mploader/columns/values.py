@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from mploader.columns.casts import BadRow
+from mploader.columns.plain import NOT_AN_ARRAY, boxed, is_boxed
 from mploader.columns.strings import bytes_array, text_array
 
 _WHOLE_FLOATS = 2.0**53  # float64 has every integer below this
 _ROUNDING = np.dtype(np.float64), np.dtype(np.complex128)  # what NumPy promotes 64-bit integers to
 _FAMILIES = {"U": "text", "T": "text", "S": "bytes", "V": "bytes", "O": "bytes"}
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, Decimal})
 
 
 def as_array(value: object) -> np.ndarray:
@@ -36,6 +40,40 @@ def as_array(value: object) -> np.ndarray:
     if kind in "SU" or (array.dtype in _ROUNDING and not _are_small_floats(value, array)):
         return _of_items(list(_items(value)), array, value)
     return array
+
+
+def as_row(value: object) -> np.ndarray:
+    """``as_array``, or a boxed copy of a value that has nulls or nesting and so makes no array."""
+    if value is not None and not (type(value) is list and value and type(value[0]) is dict):
+        try:
+            return as_array(value)
+        except (TypeError, ValueError):
+            if not _is_nested(value):
+                raise
+    return boxed(_plain_copy(value))
+
+
+def _is_nested(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return not all(isinstance(v, str | bytes | int | float | np.generic) for v in value)
+    return is_boxed(value) or isinstance(value, Mapping | Decimal)
+
+
+def _plain_copy(value: object) -> object:
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, list | tuple):
+        return [item if type(item) in _SCALARS else _plain_copy(item) for item in value]
+    if isinstance(value, Mapping):
+        return {k: v if type(v) in _SCALARS else _plain_copy(v) for k, v in value.items()}
+    if isinstance(value, PurePath):
+        return str(value)
+    if is_boxed(value):
+        return _plain_copy(value.tolist())
+    array = as_array(value)
+    if array.ndim:
+        return array.copy()
+    return array[()] if array.dtype.kind in "mM" else array.item()
 
 
 def _are_small_floats(value: Sequence[object], array: np.ndarray) -> bool:
@@ -77,8 +115,11 @@ def _of_items(items: list[Any], array: np.ndarray, value: object) -> np.ndarray:
             raise ValueError(f"no 64-bit integer type holds {value!r:.100}. Give it as text.")
         return np.array(items, dtype).reshape(array.shape)
     if array.dtype.kind == "O":
+        if kinds <= {*_SCALARS, list, dict, np.ndarray}:
+            raise TypeError(f"expected an array, but got {array.tolist()!r:.100}: {NOT_AN_ARRAY}")
         raise TypeError(
-            f"a column holds arrays, numbers, strings or dicts of those, but got {value!r:.100}"
+            "a column holds arrays, numbers, strings, None, or lists and dicts of those, but got "
+            f"{value!r:.100}"
         )
     for item in items:
         if isinstance(item, int) and float(item) != item:

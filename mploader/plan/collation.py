@@ -9,15 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from mploader.columns import bulk_copy, columns, padding, strings
+from mploader.columns import bulk_copy, columns, nested_batches, padding, strings
 from mploader.columns.block import ROW_MASK, Block, blame
 from mploader.columns.builder import as_value
 from mploader.columns.casts import BadRow
 from mploader.columns.columns import Column, LazyColumn, LazyGather, Ragged
 from mploader.columns.dicts import Fields
+from mploader.columns.nested import Nested
+from mploader.columns.plain import is_boxed
 from mploader.columns.runs import are_equal
 from mploader.columns.strings import Strings
-from mploader.columns.values import as_array, common_dtype, family, is_untyped
+from mploader.columns.values import as_row, common_dtype, family, is_untyped
 from mploader.plan.base import Stage
 from mploader.plan.grouping import Groups
 from mploader.transforms.python import PythonFunctions
@@ -89,14 +91,18 @@ class Collate(Stage):
         """One batch of one column."""
         if strings.are_all_str(values):
             return strings.text_array(values)
-        if isinstance(values[0], Mapping):
+        if isinstance(values[0], Mapping) and not any(v is None or is_boxed(v) for v in values):
             for index, value in enumerate(values):
                 if not isinstance(value, Mapping) or value.keys() != values[0].keys():
                     keys = [list(v) if isinstance(v, Mapping) else v for v in (values[0], value)]
                     raise self._unequal(name, "the keys", keys, index, origins)
             return {k: self.batch(name, [v[k] for v in values], width, origins) for k in values[0]}
-        arrays, pad = [as_array(value) for value in values], self.paddings.get(name)
+        arrays, pad = [v if is_boxed(v) else as_row(v) for v in values], self.paddings.get(name)
         forms = {(array.shape, array.dtype) for array in arrays}
+        if any(dtype.kind == "O" for _, dtype in forms) and not _are_bytes(arrays):
+            if (filled := self._without_nulls(name, arrays, origins)) is None:
+                return nested_batches.as_objects(arrays)
+            arrays, forms = filled, {(array.shape, array.dtype) for array in filled}
         if len(forms) > 1:
             arrays = _with_empty_lists_typed(arrays) if pad else arrays
             self._check_alike(name, arrays, origins)
@@ -121,6 +127,16 @@ class Collate(Stage):
             dtype = padding.dtype_of(pad.value)
         return padding.padded_rows(arrays, shape, dtype, pad.value)
 
+    def _without_nulls(
+        self, name: str, rows: Sequence[np.ndarray], origins: Any
+    ) -> list[np.ndarray] | None:
+        pad = self.paddings.get(name)
+        try:
+            return nested_batches.as_arrays(rows, pad is not None, pad and pad.value)
+        except BadRow as bad:
+            advice = f"Give the source fill_values={{{name!r}: 0}}, or filter or map such rows."
+            raise self._refusal(name, bad, origins, advice) from None
+
     def _check_alike(self, name: str, arrays: Sequence[np.ndarray], origins: Any) -> None:
         first, pads = arrays[0], name in self.paddings
         for index, array in enumerate(arrays):
@@ -133,14 +149,17 @@ class Collate(Stage):
         try:
             return common_dtype(arrays)
         except BadRow as bad:
-            origin = None if origins is None else origins[bad.position]
-            error = ValueError(
-                f"{self.operator} cannot stack column {name!r} at row "
-                f"{bad.position if origin is None else origin & ROW_MASK}: {bad}. "
-                "Give every row of the column one dtype."
-            )
-            blame(error, origin=origin)
-            raise error from None
+            advice = "Give every row of the column one dtype."
+            raise self._refusal(name, bad, origins, advice) from None
+
+    def _refusal(self, name: str, bad: BadRow, origins: Any, advice: str) -> Exception:
+        origin = None if origins is None else origins[bad.position]
+        error = ValueError(
+            f"{self.operator} cannot stack column {name!r} at row "
+            f"{bad.position if origin is None else origin & ROW_MASK}: {bad}. {advice}"
+        )
+        blame(error, origin=origin)
+        return error
 
     def _unequal(
         self, name: str, what: str, pair: list[Any], index: int, origins: Any
@@ -197,6 +216,14 @@ def _with_empty_lists_typed(arrays: list[np.ndarray]) -> list[np.ndarray]:
     return [empty if padding.is_empty_list(a.dtype, a.shape) else a for a in arrays]
 
 
+def _are_bytes(arrays: Sequence[np.ndarray]) -> bool:
+    """Whether these are arrays of bytes with one shape, of which only some need objects."""
+    items = (item for array in arrays for item in array.ravel().tolist())
+    alike = all(array.shape == arrays[0].shape for array in arrays)
+    has_typed = any(array.dtype.kind in "SV" for array in arrays)
+    return alike and has_typed and all(type(item) is bytes for item in items)
+
+
 def _is_text(column: Column) -> bool:
     if not isinstance(column, list):
         return column.dtype.kind in "UT"
@@ -248,6 +275,8 @@ def _pad_all(
     if isinstance(members, np.ndarray) and widths is None and not columns.is_heavy(members):
         shape = _padded_shape(pad, list(members.shape[1:]), None)
         return layout.stack(padding.padded(members, (len(members), *shape), pad.value))
+    if isinstance(members, Nested):
+        return layout.stack(members)
     if not isinstance(members, Ragged | Strings):
         return None
     if not members.shapes.shape[1]:

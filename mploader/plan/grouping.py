@@ -13,6 +13,7 @@ from mploader import checks
 from mploader.columns import columns
 from mploader.columns.block import Block
 from mploader.columns.columns import Column, LazyColumn, Selection
+from mploader.columns.plain import unboxed
 from mploader.declared import name_of
 from mploader.plan.base import ENDLESS, Needs, Node, Progress, Rows, Run, Stage, Stream
 from mploader.plan.cursor import Cursor
@@ -117,7 +118,13 @@ class Groups(LazyColumn):
         return Groups(members, self.sizes, self.origins, self.widths)
 
     def rows(self) -> list[list[Any]]:
-        values, bounds = columns.rows(self.members), columns.bounds_of(self.sizes).tolist()
+        return self._cut(columns.rows(self.members))
+
+    def arguments(self) -> Iterator[list[Any]]:
+        return iter(self._cut([*map(unboxed, columns.rows(self.members))]))
+
+    def _cut(self, values: list[Any]) -> list[list[Any]]:
+        bounds = columns.bounds_of(self.sizes).tolist()
         return [values[start:stop] for start, stop in itertools.pairwise(bounds)]
 
 

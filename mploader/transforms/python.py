@@ -11,7 +11,7 @@ import numpy as np
 from mploader.columns import columns
 from mploader.columns.block import blame
 from mploader.columns.builder import RowWriter
-from mploader.columns.columns import Column, LazyColumn
+from mploader.columns.columns import Column
 from mploader.declared import name_of
 from mploader.randomness.draws import Draws
 from mploader.randomness.tracking import Tracked
@@ -52,7 +52,7 @@ class PythonFunctions(Transform, abstract=True):
         Args:
             column: One of the input columns.
         """
-        return column.arguments() if isinstance(column, LazyColumn) else columns.each_row(column)
+        return columns.arguments(column)
 
     def writer(self, capacity: int) -> RowWriter:
         """Return the object that gathers the functions' results into columns.

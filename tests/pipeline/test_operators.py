@@ -385,7 +385,7 @@ def test_mistakes_are_reported_when_the_pipeline_is_built(build, error, message)
         ),
         (lambda: stream([1, "a"]).batch(2), "row 0 has dtype int64 but row 1"),
         (lambda: ints(2).map(lambda x: (x, x)), r"gave 2 value\(s\) for the columns \['x'\]"),
-        (lambda: ints(2).map(lambda x: None), "but got None"),
+        (lambda: ints(2).map(lambda x: {0}), r"but got \{0"),
         (lambda: ints(2).filter(lambda x: None), "must return True or False"),
         (
             lambda: stream([np.ones(1, "u1"), np.ones(2, "u1")]).padded_batch(

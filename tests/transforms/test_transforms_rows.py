@@ -97,13 +97,13 @@ def test_a_list_is_one_value_unless_it_comes_from_a_source():
     assert written([[1], [2], 3, [4]], several=(tuple, list)) == [[*map(described, [1, 2, 3, 4])]]
 
 
-@pytest.mark.parametrize("odd", [(1,), (1, 2, 3), 1, (1, None), (1, {"a": None})])
+@pytest.mark.parametrize("odd", [(1,), (1, 2, 3), 1, (1, {0}), (1, {"a": {0}})])
 def test_a_bad_row_raises_and_leaves_the_rows_before_it(odd):
     writer = RowWriter(4)
     add = writer.add
     for n in range(3):
         add((n, {"a": n}))
-    with pytest.raises((ValueError, TypeError), match=r"values for 2 column|got None"):
+    with pytest.raises((ValueError, TypeError), match=r"values for 2 column|got \{0"):
         add(odd)
     first, second = map(columns.rows, writer.finish())
     assert first == [row["a"] for row in second] == [0, 1, 2]
@@ -128,7 +128,7 @@ def test_no_reference_is_kept_or_lost():
         add((*row[:3], array))
         collections.deque(map(add, [row] * 1000), 0)
         with pytest.raises(TypeError):
-            add((array, {text: number, "inner": {"text": None}}, tensor, ragged))
+            add((array, {text: number, "inner": {"text": {0}}}, tensor, ragged))
         memory = weakref.ref(writer.finish()[0].base)
         copied = weakref.ref(writer.finish()[3][-1])
         del writer, add
