@@ -65,6 +65,6 @@ def test_a_bad_file_is_named_with_its_row_and_can_be_skipped(paths, fault, caplo
 
 def test_a_column_that_is_dropped_is_never_read_and_numbers_are_refused():
     rows = ml.NumpySlicesDataset({"image": ["/no/such/file"], "label": [7]})
-    assert list(rows.map(transforms.ReadFile(), "image").project("label")) == [(7,)]
+    assert list(rows.map(transforms.ReadFile(), "image").project("label")) == [[7]]
     with pytest.raises(TypeError, match="takes a path or a URL, not int64"):
         list(rows.map(transforms.ReadFile(), "label"))
