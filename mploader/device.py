@@ -15,34 +15,52 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from mploader import extras
 from mploader.workers import pagelocks, spans
 
+if TYPE_CHECKING:
+    from torch import Tensor, UntypedStorage
+    from torch import device as Device
+    from torch.cuda import Event, Stream
+
 _HOLD_NO_SLOT = (str, bytes, int, float, np.number, type(None))
 
 
 def map_tensors(
-    function: Callable[[Any], Any], value: Any, other: Callable[[Any], Any] = lambda item: item
+    function: Callable[[Tensor], object],
+    value: object,
+    other: Callable[[object], object] = lambda item: item,
 ) -> Any:
-    """``value`` with ``function`` applied to each tensor in it, and ``other`` to every other leaf.
+    """``value`` with ``function`` applied to each dense tensor, and ``other`` to every other leaf.
 
     Containers keep their types.
     """
     torch = extras.require("torch", "torch")
 
-    def walk(item: Any) -> Any:
+    def walk(item: Any) -> object:
         if isinstance(item, torch.Tensor):
-            return function(item)
+            is_dense = item.layout is torch.strided and not item.is_nested
+            return function(item) if is_dense else other(item)
         if isinstance(item, Mapping):
             return rebuilt(item, [walk(inner) for _, inner in item.items()])
+        if isinstance(item, torch.nn.utils.rnn.PackedSequence):  # its batch_sizes stay on the CPU
+            return other(item)
         is_sequence = type(item) in (list, tuple) or _is_named_tuple(item)
         return rebuilt(item, map(walk, item)) if is_sequence else other(item)
 
     return walk(value)
+
+
+def _moved_by_itself(device: Device, item: object) -> object:
+    """A sparse tensor, a ``PackedSequence`` or a graph knows what to move. An array's ``to``, as
+    in astropy, converts units."""
+    move = None if isinstance(item, (*_HOLD_NO_SLOT, np.ndarray)) else getattr(item, "to", None)
+    moved = move(device) if callable(move) else None
+    return item if moved is None else moved
 
 
 def rebuilt(container: Any, items: Iterable[Any]) -> Any:
@@ -56,23 +74,32 @@ def rebuilt(container: Any, items: Iterable[Any]) -> Any:
     return clone
 
 
-def _is_named_tuple(item: Any) -> bool:
+def _is_named_tuple(item: object) -> bool:
     return isinstance(item, tuple) and hasattr(item, "_fields")
 
 
 class Transfer:
     """One batch on its way. ``finish`` gives it to the current stream."""
 
-    def __init__(self, batch: Any, event: Any = None, device: Any = None) -> None:
+    def __init__(
+        self, batch: object, event: Event | None = None, device: Device | None = None
+    ) -> None:
         self._batch, self._event, self._device = batch, event, device
 
     def finish(self) -> Any:
-        if self._event is not None:
-            stream = extras.require("torch", "torch").cuda.current_stream(self._device)
-            stream.wait_event(self._event)
-            # The copy stream allocated them, and must not reuse them while this one works.
-            map_tensors(lambda tensor: tensor.record_stream(stream), self._batch)
-        return self._batch
+        if self._event is None or self._device is None:
+            return self._batch
+        stream = extras.require("torch", "torch").cuda.current_stream(self._device)
+        stream.wait_event(self._event)
+
+        def hand_over(tensor: Tensor) -> Tensor:
+            # The copy stream allocated it, and must not reuse it while this one works.
+            tensor.record_stream(stream)
+            return tensor
+
+        # We cannot reach the tensors inside other objects, so they are copied on this stream.
+        move = functools.partial(_moved_by_itself, self._device)
+        return map_tensors(hand_over, self._batch, move)
 
 
 class Uploader:
@@ -82,7 +109,7 @@ class Uploader:
         self._torch = torch = extras.require("torch", "torch")
         self.device, self._then = torch.device(device), then or (lambda batch: batch)
         self._stream, self._locks_pages = None, True
-        self._in_flight: deque[tuple[Any, Any]] = deque()  # an event, and the batch that it reads
+        self._in_flight: deque[tuple[Event, object]] = deque()  # each with the batch that it reads
         if self.device.type == "cuda":
             if not torch.cuda.is_available():
                 raise RuntimeError(f"cannot send batches to {device!r}: torch finds no CUDA device")
@@ -92,13 +119,14 @@ class Uploader:
             # The batches are an argument, so that they outlive their copies even if we do not.
             weakref.finalize(self, _drain, os.getpid(), self._stream, self._in_flight)
 
-    def start(self, batch: Any) -> Transfer:
+    def start(self, batch: object) -> Transfer:
         with spans.span(spans.DEVICE_COPY):
             return self._start(batch)
 
-    def _start(self, batch: Any) -> Transfer:
+    def _start(self, batch: object) -> Transfer:
         if self._stream is None:
-            return Transfer(self._then(map_tensors(lambda t: t.to(self.device), batch)))
+            move = functools.partial(_moved_by_itself, self.device)
+            return Transfer(self._then(map_tensors(move, batch, move)))
         while self._in_flight and self._in_flight[0][0].query():
             self._in_flight.popleft()
         with self._torch.cuda.stream(self._stream):
@@ -107,21 +135,18 @@ class Uploader:
         self._in_flight.append((event, batch))
         return Transfer(moved, event, self.device)
 
-    def _copy(self, tensor: Any) -> Any:
-        if self._locks_pages and tensor.is_cpu:
-            if tensor.layout != self._torch.strided:  # it has no one storage to cover
-                self._pass_on(tensor)
-            elif not self._cover(tensor.untyped_storage()):
-                # Torch cannot clear the refusal, and would raise it at the next kernel launch.
-                with contextlib.suppress(RuntimeError):
-                    self._torch.ones(1, device=self.device)
+    def _copy(self, tensor: Tensor) -> Tensor:
+        if self._locks_pages and tensor.is_cpu and not self._cover(tensor.untyped_storage()):
+            # Torch cannot clear the refusal, and would raise it at the next kernel launch.
+            with contextlib.suppress(RuntimeError):
+                self._torch.ones(1, device=self.device)
         return tensor.to(self.device, non_blocking=True)
 
-    def _cover(self, storage: Any) -> bool:
+    def _cover(self, storage: UntypedStorage) -> bool:
         cudart = self._torch.cuda.cudart()
         return pagelocks.cover(cudart, storage.data_ptr(), storage.nbytes(), self._stream)
 
-    def _pass_on(self, item: Any) -> Any:
+    def _pass_on(self, item: object) -> object:
         """What stays on the host may view a slot, and the user may copy it: see ``pagelocks``."""
         is_text = isinstance(item, np.ndarray) and item.dtype.kind in "SUT"
         if self._locks_pages and not is_text and not isinstance(item, _HOLD_NO_SLOT):
@@ -131,12 +156,12 @@ class Uploader:
 
 
 @functools.cache
-def _copy_stream(device: Any) -> Any:
+def _copy_stream(device: Device) -> Stream:
     """One for each device, since torch reuses freed memory only on the stream that allocated it."""
     return extras.require("torch", "torch").cuda.Stream(device)
 
 
-def _drain(owner: int, stream: Any, in_flight: deque[Any]) -> None:
+def _drain(owner: int, stream: Stream, in_flight: deque[tuple[Event, object]]) -> None:
     if owner == os.getpid():
         with contextlib.suppress(RuntimeError):  # CUDA has shut down
             stream.synchronize()

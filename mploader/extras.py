@@ -1,13 +1,16 @@
 """Imports of the libraries that only some features need."""
 
+import functools
 import importlib
 from types import ModuleType
+
+OLDEST_TORCH = "2.6"
 
 
 def require(module: str, extra: str) -> ModuleType:
     """Import ``module``, or say which extra installs it."""
     try:
-        return importlib.import_module(module)
+        imported = importlib.import_module(module)
     except ModuleNotFoundError as error:
         if error.name != module.partition(".")[0]:
             raise
@@ -16,3 +19,17 @@ def require(module: str, extra: str) -> ModuleType:
             f'run pip install ".[{extra}]" in the mploader checkout',
             name=error.name,
         ) from None
+    if module == "torch":
+        _check_torch(str(imported.__version__))
+    return imported
+
+
+@functools.cache
+def _check_torch(version: str) -> None:
+    """An older torch would fail later, for want of some private name."""
+    ours, theirs = ([*map(int, each.split(".")[:2])] for each in (OLDEST_TORCH, version))
+    if theirs < ours:
+        raise ImportError(
+            f"mploader needs torch {OLDEST_TORCH} or later, but torch {version} is installed. "
+            "Upgrade it, or loop over a pipeline's NumPy batches, which need no torch."
+        )

@@ -67,6 +67,8 @@ def local_count() -> int:
     for name in launcher.local if launcher else ():
         if (count := os.environ.get(name, "")).isdigit():
             return int(count) or 1
+    if launcher is None and _is_by_lightning():
+        return _lightning_ranks_here()
     meeting_point = jax.coordinator_address if jax else os.environ.get("MASTER_ADDR", "")
     if _LOOPBACK.match(meeting_point):
         return place().world
@@ -152,13 +154,27 @@ def _is_in_srun_shell() -> bool:
         return os.isatty(0)
 
 
+def _is_by_lightning() -> bool:
+    return all(map(os.environ.get, ("LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")))
+
+
+def _lightning_ranks_here() -> int:
+    """Its launcher names no count, but gives every machine equally many ranks, in a run."""
+    local, world = _read("LOCAL_RANK", "WORLD_SIZE")
+    if node := int(os.environ["NODE_RANK"]):
+        return max((place().rank - local) // node, local + 1)
+    if _LOOPBACK.match(os.environ.get("MASTER_ADDR", "localhost")):
+        return world
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)  # it starts one rank for each GPU
+    return min(max(cuda.device_count() if cuda else 0, local + 1), world)
+
+
 def _place_in_lightning_worker() -> Place | None:
     """Lightning's launcher sets no ``RANK``, and a spawned worker lacks its rank's process group.
 
     The ranks themselves count as alone until they have that group, as the first of them must.
     """
-    given = all(map(os.environ.get, ("LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")))
-    if not given or multiprocessing.parent_process() is None:
+    if not _is_by_lightning() or multiprocessing.parent_process() is None:
         return None
     if os.environ["NODE_RANK"] != "0":
         raise RuntimeError(

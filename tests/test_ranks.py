@@ -34,6 +34,7 @@ TORCHRUN = "RANK=1 WORLD_SIZE=4 LOCAL_WORLD_SIZE=4 "
         ("MV2_COMM_WORLD_RANK=1 MV2_COMM_WORLD_SIZE=2 MV2_COMM_WORLD_LOCAL_SIZE=2", [1, 3], 2),
         ("RANK=2 WORLD_SIZE=4 LOCAL_SIZE=2", [2], 2),  # DeepSpeed
         ("RANK=2 WORLD_SIZE=4 MASTER_ADDR=127.0.0.1", [2], 4),
+        ("LOCAL_RANK=1 NODE_RANK=0 WORLD_SIZE=2", [0, 1, 2, 3], 2),  # Lightning, before its group
         (SRUN + MPICH, [3], 2),
         (SRUN + TORCHRUN, [1], 4),
         (MPICH + TORCHRUN, [1], 4),

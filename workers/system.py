@@ -23,6 +23,8 @@ from typing import Any
 import numpy as np
 
 from mploader import ranks
+from mploader.ranks import local_count as local_ranks
+from mploader.workers.platform import cgroups
 from mploader.workers.platform import memory as free_memory
 
 _LINUX = sys.platform == "linux"
@@ -32,6 +34,7 @@ _MADV_POPULATE_READ, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 22, 23, 25
 _HUGE_PAGE = 2 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _WATCH_INTERVAL_S = 0.5
+_QUOTA_FILES = {2: ["cpu.max"], 1: ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -77,6 +80,7 @@ def map_file(
     size: int,
     flags: int = mmap.MAP_SHARED,
     access: int = mmap.PROT_READ | mmap.PROT_WRITE,
+    offset: int = 0,
 ) -> mmap.mmap:
     """Map a file. The mapping holds no descriptor."""
     # mmap.mmap(descriptor) keeps a duplicate open, so lay the file over an anonymous mapping.
@@ -85,7 +89,7 @@ def map_file(
     except OSError as error:
         raise _refused(error.errno or errno.ENOMEM, size) from None
     start = np.frombuffer(memory, np.uint8).ctypes.data
-    if _libc.mmap(start, size, access, flags | _MAP_FIXED, descriptor, 0) != start:
+    if _libc.mmap(start, size, access, flags | _MAP_FIXED, descriptor, offset) != start:
         code = ctypes.get_errno()
         raise OSError(code, f"cannot map {size:,} bytes: {os.strerror(code)}")
     return memory
@@ -194,6 +198,14 @@ def is_stopped(pid: int) -> bool:
         return False
 
 
+def is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
+
+
 def allow_more_descriptors() -> None:
     """Raise this process's limit as far as it may."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -205,25 +217,20 @@ def usable_cpus() -> int:
     """The CPUs that this rank may use, given its affinity, cgroup quota and sibling ranks."""
     machine = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else machine
-    count = ranks.local_count()
+    count = local_ranks()
     # Launchers that pin each rank to its own share have divided the machine already.
     pinned_by_launcher = allowed * count <= machine and ranks.may_be_pinned()
     share = allowed if pinned_by_launcher else allowed / count
     return max(1, math.floor(min(share, cpu_quota() / count) + 0.5))
 
 
-def cpu_quota(root: Path = Path("/sys/fs/cgroup")) -> float:
+def cpu_quota(root: Path = Path("/sys/fs/cgroup"), proc: Path = Path("/proc")) -> float:
     """The tightest CPU limit of this process's cgroups, in CPUs."""
     quota = math.inf
-    groups = [root]
-    with contextlib.suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
-        groups += [root / group for group in (own, *own.parents)]
-    files = [[group / "cpu.max"] for group in groups]
-    files.append([root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us"])
-    for paths in files:
+    for group, version in cgroups.folders("cpu", proc, root):
         with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-            allowed, period = map(int, " ".join(path.read_text() for path in paths).split())
+            text = " ".join((group / name).read_text() for name in _QUOTA_FILES[version])
+            allowed, period = map(int, text.split())
             if allowed > 0:
                 quota = min(quota, allowed / period)
     return quota

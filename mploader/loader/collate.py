@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 from mploader.columns import bulk_copy
 from mploader.columns.columns import are_alike
@@ -74,8 +74,17 @@ def _leaf(
     except (TypeError, ValueError, OverflowError, RuntimeError):
         batch = None
     if batch is None:
+        if kind is np.ndarray:
+            values = list(map(in_native_order, values))
         return torch_private.STOCK_RULES[kind](values, collate_fn_map=collate_fn_map)
     return finish(batch) if type(batch) is np.ndarray else batch
+
+
+def in_native_order(value: object) -> object:
+    """Torch refuses the big-endian arrays that medical and astronomical files hold."""
+    if isinstance(value, np.ndarray) and not value.dtype.isnative:
+        return value.astype(value.dtype.newbyteorder("="))
+    return value
 
 
 class _Rules(torch_private.Rules):
@@ -93,7 +102,8 @@ def _tensors(values: Sequence[Any], rules: _Rules) -> torch.Tensor | None:
     if not (tensors.is_plain(first) and are_alike(type, values) and are_alike(_dtype, values)):
         return None
     if first.nbytes * len(values) < slots.SMALL_BYTES:
-        return torch.stack(tuple(values))
+        stacked = torch.stack(tuple(values))  # which keeps channels last, as torch's workers do not
+        return stacked.contiguous() if get_worker_info() else stacked
     out = tensors.empty((len(values), *first.shape), first.dtype, rules.pool)
     return torch.stack(tuple(values), out=out)
 

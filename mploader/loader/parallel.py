@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
+from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader
@@ -143,6 +144,11 @@ class WorkerIterator(LoaderIterator):
                     self._split_result(task)
             if task.moved:
                 self._absorb(task.worker, task.moved)
+
+    @property
+    def _workers(self) -> list[BaseProcess]:
+        """As on torch's iterator, where Ultralytics looks for it before it stops the workers."""
+        return self._feed.executor.processes
 
     def close(self) -> None:
         self._feed.stop_workers(GRACE_AFTER_ERROR_S if self._failure else None)

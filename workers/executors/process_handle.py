@@ -23,6 +23,7 @@ from mploader.workers.transport.link import Link
 from mploader.workers.transport.slots import ReaderSlots
 
 _INTERRUPT_INTERVAL_S = 0.05
+_SERVER_LOST = 255  # the exit code that multiprocessing makes up
 _KILL_WAIT_S = 5.0  # one that takes longer is stuck in the kernel, as on a dead network disk
 
 # A fork by one thread would keep the pipes of another's new worker open, and multiprocessing
@@ -80,13 +81,25 @@ class Worker:
             target=process_main.main, args=arguments, name=f"mploader-{self.number}", daemon=True
         )
         start_helpers(context.get_start_method())
-        # Ctrl-C must not reach the child before it ignores it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        # These must not reach the child before it ignores them.
+        held = [signal.SIGINT, *process_main.PREEMPTION_SIGNALS]
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, held)
+        parent = multiprocessing.current_process()
+        was_daemon = parent.daemon
         try:
+            # A daemon is refused children because it would orphan them. Ours die with it.
+            parent.daemon = False
             process.start()
             self.process, self.gone = process, False
         finally:
+            parent.daemon = was_daemon
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def is_alive(self) -> bool:
+        """A fork server dies of the job's SIGTERM, and its children are then reported dead too."""
+        if self.process.is_alive():
+            return True
+        return self.process.exitcode == _SERVER_LOST and system.is_running(self.process.pid)
 
     def has_begun(self) -> bool:
         """Whether it has got as far as our own code, which first of all sends its status page."""

@@ -19,6 +19,10 @@ from mploader.workers.platform import fork_safety, inheritance
 from mploader.workers.transport import slots
 from mploader.workers.transport.link import Link, Parcel
 
+# A scheduler sends these to every process of a job, and the loop may need more batches before it
+# can save. If they end the coordinator, its workers die with it.
+PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
 
 def main(
     number: int,
@@ -33,9 +37,11 @@ def main(
     if fork_safety.is_spoiled():
         os._exit(0)  # another will be forked
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the coordinator's to handle
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for notice in PREEMPTION_SIGNALS:
+        signal.signal(notice, lambda *_: None)  # programs that we run would inherit SIG_IGN
+        signal.siginterrupt(notice, False)
     signal.set_wakeup_fd(-1)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, *PREEMPTION_SIGNALS])
     system.keep_freed_memory()
     gc.freeze()  # collecting inherited objects would copy their pages and run their finalizers
     inheritance.separate(positions)

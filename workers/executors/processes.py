@@ -15,6 +15,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from mploader.workers import spans, status, system
@@ -126,6 +127,10 @@ class ProcessExecutor(Executor):
     def inherited(self) -> bool:
         """Whether this is a forked copy, which has no workers."""
         return os.getpid() != self.owner
+
+    @property
+    def processes(self) -> list[BaseProcess]:
+        return [worker.process for worker in self._workers.values()]
 
     @property
     def pids(self) -> list[int]:
@@ -359,7 +364,7 @@ class ProcessExecutor(Executor):
         """Look for what no socket tells: workers that are dead, stopped or stalled."""
         last, self._checked_at = self._checked_at, time.monotonic()
         for worker in list(self._by_descriptor.values()):
-            if not worker.process.is_alive():  # a process that it forked keeps its socket open
+            if not worker.is_alive():  # a process that it forked keeps its socket open
                 worker.hang_up()  # what it had sent is still read first
             elif worker.silent_s is None or not worker.tickets:
                 worker.silent_s, worker.warned_at_s = 0.0 if worker.tickets else None, 0.0

@@ -6,25 +6,22 @@ import contextlib
 import os
 from pathlib import Path
 
-_VERSION_2 = "memory.max", "memory.current", ""
-_VERSION_1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+from mploader.workers.platform import cgroups
+
+_FILES = {
+    2: ("memory.max", "memory.current", ""),
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
-def available(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+def available(proc: Path = Path("/proc"), root: Path = Path("/sys/fs/cgroup")) -> int:
     """The bytes that can be taken before the kernel must swap or kill."""
     try:
         room = _table(proc / "meminfo")["MemAvailable:"] << 10
     except (OSError, KeyError):  # only Linux tells
         room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    groups = [(cgroups, _VERSION_2), (cgroups / "memory", _VERSION_1)]
-    with contextlib.suppress(OSError):
-        for line in (proc / "self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers in ("", "memory"):
-                root, names = groups[bool(controllers)]
-                own = Path(path.lstrip("/"))
-                groups += [(root / group, names) for group in (own, *own.parents[:-1])]
-    for group, (limit, usage, prefix) in groups:
+    for group, version in cgroups.folders("memory", proc, root):
+        limit, usage, prefix = _FILES[version]
         with contextlib.suppress(OSError, ValueError, KeyError):  # absent, or "max"
             free = int((group / limit).read_text()) - int((group / usage).read_text())
             stat = _table(group / "memory.stat")  # cached files count as used, but give way

@@ -18,8 +18,10 @@ from types import CodeType
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from mploader.workers import system
+from mploader.workers.transport.mapped_arrays import MappedArrays
 
 # Objects that only multiprocessing can carry, because the worker must share them and not copy
 # them. It pickles them for each worker as that starts.
@@ -52,7 +54,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.shared: list[Any] = []
         self.main_classes: list[type] = []
         self.last: Any = None
-        self._main_by_name = main_by_name
+        self._main_by_name, self._mapped = main_by_name, MappedArrays()
         super().__init__(file, 5, buffer_callback=self.buffers.append)
 
     def reducer_override(self, value: Any) -> Any:
@@ -62,6 +64,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _shared_object, (len(self.shared) - 1,)
         if by_name := global_generator(value):
             return by_name
+        if type(value) in (np.ndarray, np.memmap) and (view := self._mapped.reduce(value)):
+            return view
         if reduce := REDUCERS.get(type(value)):
             return reduce(value)
         name = getattr(value, "__qualname__", None) if callable(value) else None

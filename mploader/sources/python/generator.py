@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from mploader.plan.replay import Replay, copy_for_probing, is_one_shot
 from mploader.plan.source import Read, Reader, Source
 from mploader.samplers import row_numbers
 from mploader.sources.files import PathLike
+from mploader.sources.python.stored_arrays import StoredArray
 from mploader.sources.schema import Schema
 from mploader.transforms.python import PythonFunctions
 
@@ -57,18 +58,55 @@ class _Indices(Source):
         return f"row {row} of {self.label}"
 
 
+class _Fields:
+    """Takes the columns out of a row that is a dict. ``chosen`` names may leave keys out."""
+
+    def __init__(self, names: Sequence[str], chosen: bool) -> None:
+        self.names, self._chosen = names, chosen
+
+    def values_of(self, row: object) -> object:
+        if type(row) is tuple or type(row) is np.ndarray or not isinstance(row, Mapping):
+            return row
+        names = self.names
+        if all(name in row for name in names) and (self._chosen or len(row) == len(names)):
+            return tuple(row[name] for name in names)
+        if self._chosen and len(names) == 1:
+            return row  # a column of dicts
+        raise ValueError(f"a row is a dict of {list(row)}, but the columns are {list(names)}")
+
+
+class _FieldWriter(RowWriter):
+    def __init__(self, capacity: int, fields: _Fields) -> None:
+        super().__init__(capacity, len(fields.names), SEVERAL)
+        self._values_of = fields.values_of
+
+    def add(self, row: object) -> None:
+        RowWriter.add(self, row if type(row) is tuple else self._values_of(row))
+
+
+def _keys_of_first_row(source: Any) -> list[str]:
+    if _is_indexable(source):
+        first = source[0] if len(source) else None
+    else:
+        copy = copy_for_probing(source)
+        first = next(iter(copy if isinstance(copy, Iterable) else copy()), None)
+    if not isinstance(first, Mapping):
+        raise ValueError("give column_names or a schema, unless each row is a dict")
+    return list(first)
+
+
 class _Lookup(PythonFunctions):
     """The step that turns a row number into the user's row."""
 
-    def __init__(self, source: Any, check: RowCheck | None, width: int) -> None:
+    def __init__(self, source: Any, check: RowCheck | None, fields: _Fields) -> None:
         def __getitem__(index: int) -> object:
-            return check and check(source[index])
+            return check and check(fields.values_of(source[index]))
 
         super().__init__(__getitem__ if check else source.__getitem__)
-        self.width = width
+        self.fields = fields
 
     def writer(self, capacity: int) -> RowWriter:
-        return RowWriter(capacity, self.width, SEVERAL)
+        return _FieldWriter(capacity, self.fields)
 
     def arguments_in(self, column: Column) -> list[int]:
         return np.asarray(column).tolist()
@@ -106,14 +144,16 @@ def _is_indexable(source: object) -> bool:
 class GeneratorDataset(RootDataset):
     """Rows from a Python object, such as a torch dataset or a generator function.
 
-    A row is a tuple or list with a value for each column, or a single value. An object with
-    ``__getitem__`` and ``__len__`` is read by all the workers, in any order. A generator function,
-    a generator or any other iterable is read once an epoch, in order, in this process, and cannot
-    be sampled or sharded here: add ``shuffle(buffer_size)`` or ``shard()``.
+    A row is a tuple or list with a value for each column, a dict of them, or a single value. An
+    object with ``__getitem__`` and a length or a ``shape`` is read by all the workers, in any
+    order. A generator function, a generator or any other iterable is read once an epoch, in order,
+    in this process, and cannot be sampled or sharded here: add ``shuffle(buffer_size)`` or
+    ``shard()``.
 
     Args:
         source: The indexable object, generator function or iterable.
-        column_names: The names of the columns. With ``schema``, they choose among its columns.
+        column_names: The names of the columns. They choose among those of ``schema``, or among the
+            keys of rows that are dicts. By default they are the keys of the first row.
         column_types: A dtype or None for each column. They are checked, and nothing is cast.
         schema: A ``Schema`` or its JSON file, which gives both the names and the types.
         num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
@@ -161,10 +201,15 @@ class GeneratorDataset(RootDataset):
         if schema is not None:
             fields = Schema.of(schema).select(column_names)
             column_names, column_types = [f.name for f in fields], [f.dtype for f in fields]
-        if column_names is None:
-            raise ValueError("give column_names, or a schema")
-        names = checks.names("column_names", column_names)
+        if StoredArray.lacks_length(source):
+            source = StoredArray(source)
+        self._iterable = Replay(source) if is_one_shot(source) else source
+        chosen = column_names is not None
+        names = checks.names(
+            "column_names", column_names if chosen else _keys_of_first_row(self._iterable)
+        )
         super().__init__(names, num_parallel_workers=num_parallel_workers)
+        self._fields = _Fields(names, chosen)
         self._check: RowCheck | None = None
         if column_types is not None:
             if len(column_types) != len(names):
@@ -200,7 +245,6 @@ class GeneratorDataset(RootDataset):
                 ".shuffle(buffer_size)."
             )
         self._limit = checks.optional_integer("num_samples", num_samples) or None
-        self._iterable = Replay(source) if is_one_shot(source) else source
         self._rewinds = _Rewinds()
 
     def _take_batch_sampler(self, lists: object, has_another_order: bool) -> None:
@@ -247,7 +291,7 @@ class GeneratorDataset(RootDataset):
     def _lookup(self, context: Context) -> tuple[Read, stages.Map]:
         """The row numbers, and the stage that turns them into rows."""
         read = Read(context, _Indices(self.source, self._label), _Indices.columns)
-        steps = [_Lookup(self.source, self._check, len(self._columns))]
+        steps = [_Lookup(self.source, self._check, self._fields)]
         return read, stages.Map(context, steps, [_INDEX], self._columns, self._columns, "source")
 
     def _listed(self, context: Context) -> Rows:
@@ -280,7 +324,7 @@ class GeneratorDataset(RootDataset):
 
     def _iterated(self, context: Context) -> Rows:
         source = copy_for_probing(self._iterable) if context.probing else self._iterable
-        check, length = self._check, self._stated_size
+        check, length, values_of = self._check, self._stated_size, self._fields.values_of
         rewinds = self._rewinds if source is self._iterable else _Rewinds()
 
         def start() -> Iterator[object]:
@@ -288,6 +332,7 @@ class GeneratorDataset(RootDataset):
             # An iterator that the source keeps may be the one that the last epoch used up.
             if isinstance(source, Iterator) or sys.getrefcount(rows) > _ONE_OWNER:
                 rows = rewinds.checked(rows)
+            rows = map(values_of, rows)
             return map(check, rows) if check else rows
 
         if length is None and isinstance(source, Sized):

@@ -16,6 +16,7 @@ from mploader.columns.columns import Column, LazyColumn, LazyGather, Ragged, Tab
 from mploader.columns.strings import Strings, are_all_str
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader, Source
+from mploader.sources.python.stored_arrays import StoredArray
 
 
 class MemorySource(Source):
@@ -50,6 +51,8 @@ class MemorySource(Source):
             return functools.partial(column.pick, bounds=column.bounds())
         if isinstance(column, Strings):
             return column.pick
+        if isinstance(column, StoredArray):
+            return column.take
         return lambda rows: [as_value(column[row]) for row in rows.tolist()]
 
     def locate(self, row: int) -> str:
@@ -63,7 +66,7 @@ class MemorySource(Source):
 def _is_writable(array: Any) -> bool:
     """Whether an array's values can change. Even a read-only one's can, unless it is ``bytes``."""
     if not isinstance(array, np.ndarray):
-        return False
+        return isinstance(array, StoredArray)
     while isinstance(array.base, np.ndarray):
         array = array.base
     return type(array.base) is not bytes or array.flags.writeable
@@ -83,6 +86,10 @@ def _has_gaps(value: Any) -> bool:
 
 
 def _column(name: str, value: Any) -> Any:
+    if isinstance(value, StoredArray):
+        return value
+    if StoredArray.lacks_length(value):
+        return StoredArray(value)
     if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__len__"):
         raise TypeError(f"column {name!r} must be an array or a list of rows, not {value!r:.100}")
     if _has_gaps(value):
@@ -118,7 +125,8 @@ def _unpacked(column: Column) -> Any:
 class NumpySlicesDataset(SourceDataset):
     """Rows from arrays or lists in memory, sliced along their first axis.
 
-    Arrays are not copied, so each loop sees them as they are then. Lists are copied now.
+    Arrays are not copied, so each loop sees them as they are then. Lists are copied now. A zarr
+    array stays in its store.
 
     Args:
         data: One column, a tuple of columns, or a dict of them by name.
