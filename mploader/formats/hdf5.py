@@ -16,6 +16,7 @@ import numpy as np
 import numpy.typing as npt
 
 from mploader.columns.casts import BadRow
+from mploader.formats import hdf5_links
 from mploader.formats.pickles import load_plain
 from mploader.storage.change_detection import FileChanged
 
@@ -26,7 +27,7 @@ INDEX_KIND = "hdf5-chunks-2"
 _SLAB_BYTES = 256 << 10
 _SMALL_CHUNK_BYTES = 8 << 10  # below it, Python costs more than inflating with ISA-L saves
 _MOST_INFLATION = 1100  # beyond it most chunks are absent, and an index of them is waste
-MAX_DEPTH = 64  # of groups
+_FAILURES = OSError, RuntimeError, LookupError, TypeError, ValueError, OverflowError  # h5py's
 _MOST_LABELS = 1 << 20
 _PICKLED = "is stored as a pickle, which is never run here; save the frame with format='table'"
 
@@ -47,7 +48,7 @@ class Stored:
     mapped: bool
     deflated: bool
     shuffled: bool  # before deflating, the items' first bytes were put first, and so on
-    linked: tuple[str, ...]  # other files that hold its rows, if it is virtual or external
+    linked: bool  # its rows are in other datasets or other files
 
     @property
     def row_bytes(self) -> int:
@@ -77,6 +78,7 @@ class Piece:
     count: int
     item: np.dtype
     member: str | None = None  # of a compound dataset
+    terminated: bool = False  # each value is a string that ends at its first null
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,7 @@ def opened(path: str) -> Iterator[h5py.File]:
             yield file
     except (BadRow, FileChanged):
         raise
-    except (OSError, RuntimeError, LookupError, TypeError, ValueError, OverflowError) as error:
+    except _FAILURES as error:
         raise ValueError(f"{path} is damaged, is cut short or is not HDF5: {error}") from None
 
 
@@ -145,29 +147,55 @@ def read_catalog(path: str) -> Catalog:
     catalog, size = Catalog(), os.path.getsize(path)
     frames: dict[str, dict[str, Layout]] = {}
 
-    def visit(name: str, node: h5py.HLObject) -> None:
-        if name.count("/") >= MAX_DEPTH:  # the library's walk would overflow its stack
-            raise ValueError(
-                f"its groups are nested more than {MAX_DEPTH} deep, which is the limit"
-            )
-        if any(name.startswith(f"{key}/") for key in frames):
-            return
-        if isinstance(node, h5py.Group) and "pandas_type" in node.attrs:
-            try:
-                frames[name] = _frame(node, size)
-            except (ValueError, AttributeError) as error:
-                frames[name] = {"values": Layout(problem=f"is in a frame we cannot read: {error}")}
-        elif isinstance(node, h5py.Dataset) and node.shape:
-            for member, layout in _members(node, size).items():
-                catalog.columns[name if member is None else f"{name}/{member}"] = layout
-
     with opened(path) as file:
-        file.visititems(visit)
+        for name, node in hdf5_links.walk(file, lambda group: "pandas_type" in group.attrs):
+            is_frame = isinstance(node, h5py.Group)
+            found = {None: Layout(problem=node)} if isinstance(node, str) else _layouts(node, size)
+            if not isinstance(node, str) and node.file.filename != file.filename:
+                found = {key: _through_link(each, node.name, name) for key, each in found.items()}
+            if is_frame:
+                frames[name] = {label or "values": layout for label, layout in found.items()}
+            else:
+                catalog.columns |= {name if m is None else f"{name}/{m}": found[m] for m in found}
     alone = len(frames) == 1 and not catalog.columns
     for key, frame in frames.items():
         catalog.frames[key] = [label if alone else f"{key}/{label}" for label in frame]
         catalog.columns |= zip(catalog.frames[key], frame.values(), strict=True)
     return catalog
+
+
+def _layouts(node: h5py.Dataset | h5py.Group, file_size: int) -> dict[str | None, Layout]:
+    """The columns of a dataset or a frame. One that cannot be read harms only those who ask."""
+    import h5py
+
+    is_frame = isinstance(node, h5py.Group)
+    try:
+        if is_frame:
+            return {**_frame(node, file_size)}
+        return _members(node, file_size) if node.shape else {}
+    except (*_FAILURES, AttributeError) as error:
+        cause = "is in a frame we cannot read" if is_frame else "cannot be read"
+        return {None: Layout(problem=f"{cause}: {error}")}
+
+
+def _through_link(layout: Layout, target: str, link: str) -> Layout:
+    """A column of another file, which the library reads by the path ``link`` in this one."""
+
+    def moved(stored: Stored) -> Stored:
+        name = f"/{link}{stored.name.removeprefix(target)}"
+        return replace(stored, name=name, mapped=False, deflated=False, linked=True)
+
+    return replace(layout, pieces=tuple(replace(p, stored=moved(p.stored)) for p in layout.pieces))
+
+
+def _is_terminated(kind: h5py.h5t.TypeID, member: str | None) -> bool:
+    from h5py import h5t
+
+    if member is not None:
+        kind = kind.get_member_type(kind.get_member_index(member.encode()))
+    while kind.get_class() == h5t.ARRAY:
+        kind = kind.get_super()
+    return bool(kind.get_class() == h5t.STRING and kind.get_strpad() == h5t.STR_NULLTERM)
 
 
 def as_in_memory(kind: h5py.h5t.TypeID) -> bool:
@@ -205,12 +233,7 @@ def _stored(dataset: h5py.Dataset, file_size: int) -> Stored:
     deflated = plain and (shuffled or filters == [h5z.FILTER_DEFLATE]) and not dataset.dtype.shape
     deflated = deflated and math.prod(chunk) * dataset.dtype.itemsize >= _SMALL_CHUNK_BYTES
     deflated = deflated and rows * row_bytes < _MOST_INFLATION * file_size
-    if dataset.is_virtual:
-        names = map(plist.get_virtual_filename, range(plist.get_virtual_count()))
-        others = {name for name in names if name != "." and "%b" not in name}  # itself; a series
-    else:
-        others = {os.fsdecode(name) for name, *_ in dataset.external or ()}
-    linked = tuple(sorted(others))
+    linked = bool(dataset.is_virtual or dataset.external)
     access = mapped and plain and not filters, deflated, shuffled
     return Stored(dataset.name, rows, inner, dataset.dtype, chunk, offset, *access, linked)
 
@@ -246,7 +269,8 @@ def _members(dataset: h5py.Dataset, file_size: int) -> dict[Any, Layout]:
             problem = f"has the type {item}, which is neither numbers nor text"
         if "PSEUDOATOM" in dataset.attrs:
             problem = _PICKLED
-        piece = Piece(stored, offset, math.prod(shape), item, member)
+        terminated = item.kind == "S" and _is_terminated(dataset.id.get_type(), member)
+        piece = Piece(stored, offset, math.prod(shape), item, member, terminated)
         found[member] = Layout((piece,), np.dtype(dtype.str), shape, problem)
     return found
 

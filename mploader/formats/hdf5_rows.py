@@ -129,6 +129,12 @@ def variable_rows(stored: Stored, numbers: np.ndarray, file: h5py.File) -> np.nd
     return rows[inverse]
 
 
+def cut_at_nulls(strings: np.ndarray) -> None:
+    """Clear what follows each string's null, where C leaves the rest of a reused buffer."""
+    characters = strings.reshape(-1, 1).view(np.uint8)
+    characters *= np.logical_and.accumulate(characters, axis=1)
+
+
 def objects(name: str, values: np.ndarray, dtype: np.dtype) -> list[Any]:
     """A list column of text, or of vectors of any length."""
     if dtype.kind != "U":

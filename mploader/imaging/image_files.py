@@ -12,6 +12,7 @@ import numpy as np
 
 from mploader.extras import require
 from mploader.imaging import bitmaps, jpeg, pillow_strict, png
+from mploader.imaging.stored_values import stored_values
 from mploader.workers.transport import slots
 
 T = TypeVar("T")
@@ -118,8 +119,7 @@ class EncodedImage:
 
     def _converted(self, image: Any) -> np.ndarray:
         if self._mode == "stored":
-            pixels = np.asarray(image.convert("L") if image.mode == "1" else image)
-            return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
+            return stored_values(image, self._data)
         if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip these at 255
             grey = np.asarray(image)
             if image.mode == "F" or grey.min() < 0 or grey.max() > 0xFFFF:

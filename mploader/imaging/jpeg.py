@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
+from collections.abc import Iterator
 from types import ModuleType
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ PIXELS_PER_BYTE = 1024  # a block of 64 pixels takes a bit at the very least
 _FRAMES, _SCAN = (0xC0, 0xC1, 0xC2), 0xDA  # the frames are those with Huffman coding
 _SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 _START = memoryview(b"\xff\xd8")
+_END = b"\xff\xd9"
 _SEGMENT = re.compile(b"\xff([\xc0-\xcf\xd9-\xfe])")
 _LOST_PIXELS = re.compile("premature end|bad Huffman code|instead of RST", re.IGNORECASE)
 
@@ -58,9 +61,14 @@ def decode(data: memoryview, out: np.ndarray) -> bool:
     try:
         simplejpeg().decode_jpeg(data, _SPACES[out.shape[2]], buffer=out)
     except ValueError as error:
-        if _LOST_PIXELS.search(str(error)):
+        if not _LOST_PIXELS.search(str(error)):
+            return False
+        if not _lacks_only_its_end(data):
             raise
-        return False
+        try:  # the decoder still objects if the last scan is too short, or too long
+            simplejpeg().decode_jpeg(b"".join([data, _END]), _SPACES[out.shape[2]], buffer=out)
+        except ValueError:
+            raise error from None
     return True
 
 
@@ -69,11 +77,34 @@ def simplejpeg() -> ModuleType:
     return require("simplejpeg", "vision")
 
 
-def _check_scans(data: memoryview) -> None:
-    """Markers are looked for after each segment, as the decoder does."""
-    at, scans = 2, 0
-    while (found := _SEGMENT.search(data, at)) and found[1] != b"\xd9":
+def _segments(data: memoryview) -> Iterator[tuple[int, memoryview]]:
+    """Each marker and its body. One is looked for after each segment, as the decoder does."""
+    at = 2
+    while found := _SEGMENT.search(data, at):
         at = found.end() + int.from_bytes(data[found.end() : found.end() + 2])
-        scans += found[1][0] == _SCAN
-        if scans > MOST_SCANS:
-            raise ValueError(f"it has more than {MOST_SCANS} scans, which is the limit")
+        yield found[1][0], data[found.end() + 2 : at]
+        if found[1] == _END[1:]:
+            return
+
+
+def _check_scans(data: memoryview) -> None:
+    scans = (marker for marker, _ in _segments(data) if marker == _SCAN)
+    if next(itertools.islice(scans, MOST_SCANS, None), None):
+        raise ValueError(f"it has more than {MOST_SCANS} scans, which is the limit")
+
+
+def _lacks_only_its_end(data: memoryview) -> bool:
+    """Whether a file has no end marker, and yet has a scan for the last bit of each coefficient.
+
+    A file that is cut between two scans would decode without complaint, as a coarser picture.
+    """
+    lacking: dict[int, set[int]] = {}
+    for marker, body in _segments(data):
+        if marker == _END[1]:
+            return False
+        if marker in _FRAMES:
+            lacking = {component: set(range(64)) for component in body[6::3]}
+        elif marker == _SCAN and len(body) > 3 and not body[-1] & 0xF:
+            for component in body[1:-3:2]:
+                lacking.get(component, set()).difference_update(range(body[-3], body[-2] + 1))
+    return not any(lacking.values())

@@ -134,7 +134,8 @@ class Vocab(Declared):
         r"""Read a vocabulary from a file with a token on each line, such as BERT's vocab.txt.
 
         Lines are numbered from 0, after any special tokens that come first. As in BERT, a blank
-        line takes an id too. Blank lines after the last token are ignored.
+        line takes an id too. Blank lines after the last token are ignored. So are spaces after a
+        token, unless the file has it without them too, or ``delimiter`` is ``"\n"``.
 
         Args:
             file_path: The path of the file.
@@ -175,6 +176,7 @@ class Vocab(Declared):
                 raise ValueError(
                     f"{file_path}, line {number}: {word!r} is also on line {places[word]}"
                 )
+        words = words if delimiter == "\n" else _without_final_spaces(words)
         return cls._numbered(words, special_tokens, special_first)
 
     @classmethod
@@ -330,7 +332,7 @@ def _check_layout(
     path: str | os.PathLike[str], lines: list[tuple[int, str]], delimiter: str
 ) -> None:
     """Refuse a table of words and counts whose counts or title would become part of the tokens."""
-    matches = [_WORD_AND_NUMBER.fullmatch(line[:200]) for _, line in lines[:50]]
+    matches = [_WORD_AND_NUMBER.fullmatch(line[:200].rstrip(" \t")) for _, line in lines[:50]]
     last = matches[-1] and matches[-1][1]
     first = next(
         (n for n, match in enumerate(matches[:5]) if match and match[1] == last), len(matches)
@@ -349,6 +351,16 @@ def _check_layout(
             f"{path}, line {lines[0][0]}: {lines[0][1]!r:.80} looks like a title or a header. "
             f"Give skip_rows={number - 1}."
         )
+
+
+def _without_final_spaces(words: list[str]) -> list[str]:
+    """Drop the spaces after each token, unless they are what tells it from another one."""
+    taken, bare = set(words), []
+    for word in words:
+        stripped = word.rstrip(" \t")
+        bare.append(word if not stripped or stripped in taken else stripped)
+        taken.add(stripped)
+    return bare
 
 
 def _first_field(line: str, delimiter: str) -> str:

@@ -272,7 +272,7 @@ def pipeline_text():
 def test_claims_past_the_limits_are_refused_in_little_memory_and_time(run_script, tmp_path):
     source = f"""
         import os, resource, signal, sys, psutil, pytest
-        sys.path.append({str(ROOT / "tests" / "sources")!r})
+        sys.path += [{str(ROOT / "tests")!r}, {str(ROOT / "tests" / "sources")!r}]
         import mploader as ml, test_files_limits
         from mploader.formats import compressed
 

@@ -106,8 +106,11 @@ def test_uncompressed_files_give_pillows_pixels(width):
     for data in plain_bitmaps(width):
         image = Image.open(io.BytesIO(data))
         for mode in ("RGB", "L", "stored"):
-            kept = mode == "stored" and image.mode != "1"
-            expected = np.asarray(image if kept else image.convert(mode.replace("stored", "L")))
+            expected = np.asarray(image if mode == "stored" else image.convert(mode))
+            if mode == "stored" and image.mode == "1":
+                expected = (~expected).astype(np.uint8)  # in the file, 1 is black
+            elif mode == "stored" and b"\n100\n" in bytes(data[:12]):
+                expected = np.frombuffer(data[-5 * width :], np.uint8).reshape(5, width)
             found = vision.Decode(mode=mode)(data)
             np.testing.assert_array_equal(found, expected, strict=True)
             assert found.flags.writeable

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,12 +12,13 @@ import numpy as np
 
 from mploader import checks
 from mploader.jsonfile import read_json
-from mploader.sources.files import PathLike, folder, resolve
+from mploader.sources.files import PathLike, folder, is_remote, resolve
 from mploader.sources.images.base import FILE_NAME, Decrypt, Files, ImageDataset, ImageFiles
 from mploader.sources.images.fields import Arrays, Field, Texts, TextTables
 from mploader.storage.file import File
 
 Note = dict[str, Any]
+Floats = type[np.floating]
 _TASKS = ("Detection", "Stuff", "Panoptic", "Keypoint", "Captioning")
 _FREE_CELLS, _MOST_PADDING = 1 << 24, 100  # a padded table: so many cells, and so many a number
 _EXACT_FLOATS = 1 << 24  # up to here, float32 holds every integer
@@ -52,33 +54,33 @@ def run_lengths(text: str) -> list[int]:
 def _outlines(segmentation: Any) -> list[Any]:
     if isinstance(segmentation, dict):
         counts = segmentation["counts"]
-        counts = run_lengths(counts) if isinstance(counts, str) else counts
-        if max(counts, default=0) > _EXACT_FLOATS and any(int(np.float32(n)) != n for n in counts):
-            raise ValueError  # every later pixel would shift
-        return [counts]
+        return [run_lengths(counts) if isinstance(counts, str) else counts]
     is_one_polygon = segmentation and not isinstance(segmentation[0], list)
     return [segmentation] if is_one_polygon else list(segmentation)
 
 
-def _numbers(values: Any, width: int) -> np.ndarray:
-    table = np.array(values, np.float32).reshape(len(values), width)
+def _numbers(values: Any, width: int, dtype: Floats = np.float32) -> np.ndarray:
+    table = np.array(values, dtype).reshape(len(values), width)
     if not np.isfinite(table).all():  # null becomes NaN
         raise ValueError
     return table
 
 
-def _padded(rows: list[Any], fill: float) -> np.ndarray:
+def _padded(rows: list[Any], fill: float, dtype: Floats = np.float32) -> np.ndarray:
     width = max(map(len, rows), default=0)
     if len(rows) * width > _FREE_CELLS + _MOST_PADDING * sum(map(len, rows)):
         raise _TooWide(f"{len(rows):,} lists padded to {width:,} numbers pass the limit")
-    table = np.full((len(rows), width), fill, np.float32)
+    table = np.full((len(rows), width), fill, dtype)
     for row, values in zip(table, rows, strict=True):
         row[: len(values)] = values
-    return _numbers(table, width)
+    return _numbers(table, width, dtype)
 
 
 def _segmentations(segmentations: list[Any]) -> np.ndarray:
-    return _padded([outline for each in segmentations for outline in _outlines(each)], -1)
+    """A table that is float64 only if float32 would round a run, and so shift each later pixel."""
+    table = _padded([line for each in segmentations for line in _outlines(each)], -1, np.float64)
+    large, narrow = table > _EXACT_FLOATS, table.astype(np.float32)
+    return narrow if (narrow[large] == table[large]).all() else table
 
 
 def _whole(values: Any, truncate: bool = False) -> np.ndarray:
@@ -94,10 +96,32 @@ def _strings(values: list[Any]) -> list[str]:
     return values
 
 
+def _names_in(root: Path, urls: list[str]) -> list[str]:
+    """LVIS names its images by URLs that end in ``train2017/1.jpg``, in several such folders."""
+
+    @functools.cache
+    def place(split: str) -> str:
+        if (root / split).is_dir():
+            return f"{split}/"
+        is_beside = root.name != split and not is_remote(root) and (root.parent / split).is_dir()
+        return f"../{split}/" * is_beside
+
+    parts = (f"./{url}".split("/") for url in urls)
+    return [place(split) + name for *_, split, name in parts]
+
+
+def _is_named_by_url(root: Path, image: Note) -> bool:
+    """Early LVIS files have a ``file_name`` too, which is that of an older release of COCO."""
+    if "coco_url" not in image or "file_name" not in image:
+        return "coco_url" in image
+    (name,) = _names_in(root, [str(image["coco_url"])])
+    return not (root / str(image["file_name"])).is_file() and (root / name).is_file()
+
+
 class Annotations:
     """The file's images in its order, and the annotations of each."""
 
-    def __init__(self, path: Path, task: str, encoding: str | None) -> None:
+    def __init__(self, root: Path, path: Path, task: str, encoding: str | None) -> None:
         self.path, self.task = path, task
         content = read_json(path, encoding)
         images, notes, self.categories = (
@@ -105,7 +129,12 @@ class Annotations:
         )
         if not images:
             raise ValueError(f"{path} lists no 'images'")
-        self.names = [str(self._get(i, "file_name", "an image")).replace("\\", "/") for i in images]
+        if _is_named_by_url(root, images[0]):
+            urls = [str(self._get(image, "coco_url", "an image")) for image in images]
+            self.names = _names_in(root, urls)
+        else:
+            names = (str(self._get(image, "file_name", "an image")) for image in images)
+            self.names = [name.replace("\\", "/") for name in names]
         groups: dict[str, list[Note]] = {}  # tools write an id as 7 in one list and "7" in another
         for image in images:
             if (key := str(self._get(image, "id", "an image"))) in groups:
@@ -175,7 +204,7 @@ class Annotations:
             texts = [self._converted(g, "caption", _strings, "a string") for g in self.groups]
             return {"captions": TextTables(texts)}
         if self.task == "Stuff":
-            wanted = f"polygons or run lengths (at most {_EXACT_FLOATS:,}, for float32)"
+            wanted = "polygons or run lengths"
             tables = [
                 self._converted(g, "segmentation", _segmentations, wanted) for g in self.groups
             ]
@@ -183,7 +212,18 @@ class Annotations:
         if self.task == "Keypoint":
             return self._keypoints()
         keys = ["category_id", "iscrowd"] + ["area"] * (self.task == "Panoptic")
-        return {"bbox": self.vectors("bbox", 4), **{key: self.integers(key) for key in keys}}
+        found = {"bbox": self.vectors("bbox", 4), **{key: self.integers(key) for key in keys}}
+        self._check_categories()
+        return found
+
+    def _check_categories(self) -> None:
+        listed = self._converted(self.categories, "id", _whole, "a whole number")
+        used = self._converted(self.notes, "category_id", _whole, "a whole number")
+        for place in np.flatnonzero(~np.isin(used, listed))[:1] if len(listed) else ():
+            raise ValueError(
+                f"{self.path}: annotation {self.notes[place].get('id')} has the category_id "
+                f"{used[place]}, which is not among the 'categories'"
+            )
 
     def _keypoints(self) -> dict[str, Field]:
         """The keypoint columns. A category with fewer points is padded with unlabelled ones."""
@@ -220,7 +260,7 @@ class CocoDataset(ImageDataset):
     * "Detection": ``bbox`` (float32, n x 4: x, y, width, height), ``category_id`` and ``iscrowd``
       (uint32, n x 1). "Panoptic" adds ``area``.
     * "Stuff": ``segmentation`` (float32: each polygon or list of run lengths, padded with -1) and
-      ``iscrowd``.
+      ``iscrowd``. It is float64 if float32 would round one of the file's run lengths.
     * "Keypoint": ``keypoints`` (float32) and ``num_keypoints``.
     * "Captioning": ``captions`` (n x 1).
 
@@ -241,7 +281,8 @@ class CocoDataset(ImageDataset):
         encoding: The encoding of the annotation file, if it is not UTF-8, UTF-16 or UTF-32.
 
     Raises:
-        ValueError: If the annotations cannot be read, or lack what ``task`` needs.
+        ValueError: If the annotations cannot be read, lack what ``task`` needs, or use a
+            category that they do not list.
 
     Example:
         >>> import json
@@ -278,7 +319,7 @@ class CocoDataset(ImageDataset):
         task = checks.choice("task", str(task).capitalize(), _TASKS)
         root = folder("dataset_dir", dataset_dir)
         file = File.at(path := resolve(annotation_file))
-        found = file.verified(lambda: Annotations(path, task, encoding))
+        found = file.verified(lambda: Annotations(root, path, task, encoding))
         fields, self._classes = found.columns(), found.classes()
         if checks.flag("extra_metadata", extra_metadata):
             fields[FILE_NAME] = Texts(os.path.splitext(name)[0] for name in found.names)
@@ -306,12 +347,15 @@ def _guess(file: Path) -> tuple[Path, Path, str] | None:
     """The images' folder, the file and the task."""
     with file.open("rb") as stream:
         start = stream.read(1 << 16)
-    if not any(key in start for key in (b'"file_name"', b'"image_id"', b'"supercategory"')):
+    if not any(
+        key in start for key in (b'"file_name"', b'"image_id"', b'"coco_url"', b'"supercategory"')
+    ):
         return None
     try:
         content = read_json(file)
-        first, note = content["images"][0]["file_name"], (content.get("annotations") or [{}])[0]
-    except (ValueError, TypeError, LookupError):
+        image, note = content["images"][0], (content.get("annotations") or [{}])[0]
+        first = image.get("file_name") or "/".join(image["coco_url"].split("/")[-2:])
+    except (ValueError, TypeError, LookupError, AttributeError):
         return None
     task = next((task for key, task in _TASK_OF_KEY.items() if key in note), "Detection")
     homes = file.absolute().parents[:2]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,9 @@ from mploader.sources.images.base import (
 from mploader.storage.remote import list_ahead
 
 _SPLITS = ("train", "training", "val", "valid", "validation", "eval", "test", "testing")
+_HELD_OUT = re.compile(
+    r"(?i)(?<![a-z])(val|valid|validation|eval|dev|test|testing)(?=set|[^a-z]|$)"
+)
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8")
 
 
@@ -72,12 +76,27 @@ def _first_split(root: Path, names: Sequence[str]) -> str | None:
     return first if _listing(root / first)[0] else None
 
 
+def _training_numbers(root: Path, names: Sequence[str]) -> dict[str, int] | None:
+    """For a folder such as ``val``, the labels of the ``train`` beside it, and then its own."""
+    if not _HELD_OUT.search(root.name):
+        return None
+    for word in ("train", "training", "Train", "Training", "TRAIN"):
+        if (sibling := root.parent / _HELD_OUT.sub(word, root.name, 1)).is_dir():
+            trained = _listing(sibling)[0]
+            if set(trained).isdisjoint(names):  # as in few-shot learning
+                return None
+            ordered = dict.fromkeys([*trained, *names])
+            return {name: label for label, name in enumerate(ordered)}
+    return None
+
+
 class ImageFolderDataset(ImageDataset):
     """Images in a folder for each class, with the columns ``image`` and ``label`` (int32).
 
     Args:
         dataset_dir: Each folder in it is a class, with the images at any depth. The classes are
-            numbered by sorted name.
+            numbered by sorted name. A ``val`` or ``test`` folder keeps the numbers of the
+            ``train`` folder beside it.
         num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
         num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
             number in a pipeline wins, and by default ``config`` decides.
@@ -138,7 +157,8 @@ class ImageFolderDataset(ImageDataset):
                 f"{root} holds the splits {names}, not classes. Give one of them, such as "
                 f"{root / split}, or name them in class_indexing if they are classes."
             )
-        self._classes = number_classes(set(names), class_indexing, root)
+        trained = None if class_indexing else _training_numbers(root, names)
+        self._classes = trained or number_classes(set(names), class_indexing, root)
         chosen = [name for name in names if name in self._classes]
         suffixes = endings(extensions) if extensions else None
         counts = []

@@ -33,18 +33,31 @@ from mploader.storage.file import File
 from mploader.storage.remote import fetch_ahead
 
 _LISTS = {"Detection": "Main", "Segmentation": "Segmentation"}
-_FLAGS = {"": 0, "0": 0, "false": 0, "unspecified": 0, "1": 1, "true": 1}
+_FLAGS = {"": 0, "false": 0, "no": 0, "unspecified": 0, "true": 1, "yes": 1}
 
 
 class Object(NamedTuple):
     name: str
     box: tuple[float, float, float, float]
-    difficult: int
-    truncated: int
+    difficult: float
+    truncated: float
 
 
 def _texts(element: ElementTree.Element) -> dict[str, str]:
     return {part.tag.lower(): (part.text or "").strip() for part in element}
+
+
+def _flag(tag: str, text: str) -> float:
+    """Annotations that were converted from KITTI's give a share of the object, or a level."""
+    with contextlib.suppress(ValueError):
+        if 0 <= (value := float(_FLAGS.get(text.lower(), text))) < 1 << 24:
+            return value
+    raise ValueError(f"<{tag}> must be 0, 1 or another number that is not negative, not {text!r}")
+
+
+def _flags(values: list[float], counts: list[int]) -> Arrays:
+    whole = all(value % 1 == 0 for value in values)
+    return Arrays.tables(values, counts, 1, np.uint32 if whole else np.float32)
 
 
 def _object(element: ElementTree.Element) -> Object:
@@ -63,10 +76,7 @@ def _object(element: ElementTree.Element) -> Object:
     left, top, right, bottom = numbers
     if not (left <= right and top <= bottom and math.isfinite(sum(numbers))):
         raise ValueError(f"its box runs from ({left}, {top}) to ({right}, {bottom})")
-    flags = [
-        _FLAGS[checks.choice(f"<{tag}>", fields.get(tag, "").lower(), _FLAGS)]
-        for tag in ("difficult", "truncated")
-    ]
+    flags = [_flag(tag, fields.get(tag, "")) for tag in ("difficult", "truncated")]
     return Object(composed(fields["name"]), (left, top, right - left, bottom - top), *flags)
 
 
@@ -137,7 +147,8 @@ class VOCDataset(ImageDataset):
 
     For "Segmentation" the columns are ``image`` and ``target``, the mask's file. For "Detection"
     they are ``image``, ``bbox`` (float32, n x 4: x, y, width, height), and ``label``, ``difficult``
-    and ``truncate`` (uint32, n x 1). Classes are numbered by sorted name over all the annotations,
+    and ``truncate`` (uint32, n x 1; a flag is float32 if any object has a fraction there).
+    Classes are numbered by sorted name over all the annotations,
     so that every ``usage`` agrees.
 
     Args:
@@ -276,8 +287,8 @@ class VOCDataset(ImageDataset):
             {
                 "bbox": Arrays.tables([t.box for t in kept], counts, 4, np.float32),
                 "label": Arrays.tables([classes[t.name] for t in kept], counts, 1, np.uint32),
-                "difficult": Arrays.tables([t.difficult for t in kept], counts, 1, np.uint32),
-                "truncate": Arrays.tables([t.truncated for t in kept], counts, 1, np.uint32),
+                "difficult": _flags([t.difficult for t in kept], counts),
+                "truncate": _flags([t.truncated for t in kept], counts),
             },
         )
 

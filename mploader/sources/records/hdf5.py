@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,7 @@ from mploader import checks
 from mploader.columns.casts import BadRow
 from mploader.columns.columns import Column
 from mploader.columns.undecoded import Decode, Dtypes
-from mploader.formats import hdf5, hdf5_rows
+from mploader.formats import hdf5, hdf5_links, hdf5_rows
 from mploader.formats.hdf5 import Catalog, Layout, Stored
 from mploader.formats.hdf5_rows import Target
 from mploader.pipeline.source import choose_sampler
@@ -108,17 +107,12 @@ def _count(layouts: Mapping[str, Layout]) -> int:
 
 
 def _linked(file: File, layouts: Mapping[str, Layout]) -> list[File]:
-    """The files behind virtual and external datasets. For one that is missing, HDF5 gives zeros."""
-    found = []
-    for name in sorted({name for stored in _datasets(layouts) for name in stored.linked}):
-        beside = os.path.dirname(file.path)
-        places = [name] * os.path.isabs(name) + [
-            os.path.join(beside, n) for n in (name, os.path.basename(name))
-        ]
-        if (path := next(filter(os.path.isfile, [*places, name]), None)) is None:
-            raise ValueError(f"rows are kept in the file {name}, which is not beside it")
-        found.append(File.at(path))
-    return found
+    """The other files behind links, and behind virtual and external datasets."""
+    names = sorted(stored.name for stored in _datasets(layouts) if stored.linked)
+    try:
+        return list(map(File.at, hdf5_links.files_behind(file.path, names, hdf5.opened)))
+    except hdf5_links.MissingRows as error:
+        raise ValueError(str(error)) from None
 
 
 def _check_size(layouts: Mapping[str, Layout], stored_bytes: int) -> None:
@@ -225,6 +219,8 @@ class _Reader:
                     else:
                         values = np.empty((len(numbers), piece.count), piece.item)
                         hdf5_rows.fill(addresses, np.arange(len(numbers)), [(name, piece, values)])
+                    if piece.terminated:
+                        hdf5_rows.cut_at_nulls(values)
                     found = hdf5_rows.objects(name, values.reshape(-1, *shape), dtypes[name])
                     for place, value in zip(places.tolist(), found, strict=True):
                         columns[name][place] = value

@@ -22,8 +22,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Layout:
-    """A file's number of fields, which is each column, and whether spaces start them."""
+    """A file's dialect, its number of fields, which is each column, and if spaces start them."""
 
+    dialect: Dialect
     width: int
     places: tuple[int, ...]
     spaced: bool
@@ -33,7 +34,6 @@ class Layout:
 class Reading:
     """How cells become values."""
 
-    dialect: Dialect
     fields: tuple[Field, ...]
     decimal_point: str
     missing: tuple[str, ...]
@@ -49,7 +49,7 @@ class Reading:
         out = slots.empty((layout.width, (len(records) | 15) + 9), np.int64)
         starts, point = np.ascontiguousarray(records.spans[:, 0]), ord(self.decimal_point)
         if not cells.read_plain(
-            frozen(records.data), starts, *self.dialect.codes, point, kinds, out
+            frozen(records.data), starts, *layout.dialect.codes, point, kinds, out
         ):
             return None
         columns: list[Column] = []
@@ -71,7 +71,7 @@ class Reading:
         """The columns of the records in ``data``, or ``only`` one of them."""
         fields = (only,) if only else self.fields
         if layout.spaced:
-            data = np.frombuffer(self.dialect.unspaced(data.tobytes()), np.uint8)
+            data = np.frombuffer(layout.dialect.unspaced(data.tobytes()), np.uint8)
         try:
             table = self._table(data, layout, fields)
         except ValueError:
@@ -122,7 +122,7 @@ def _kinds(reading: Reading, layout: Layout) -> np.ndarray | None:
     """How the kernel is to read each field, or None if it cannot read this file."""
     from mploader.kernels.text import cells
 
-    point, delimiter = reading.decimal_point, reading.dialect.delimiter
+    point, delimiter = reading.decimal_point, layout.dialect.delimiter
     numeric = any(re.search(r"\d", cell) for cell in reading.missing)
     if numeric or layout.spaced or point == delimiter or re.search(r"[-+\w]", point + delimiter):
         return None
@@ -150,6 +150,6 @@ def _options(
         decimal_point=reading.decimal_point,
         check_utf8=False,  # the scan has
     )
-    dialect = reading.dialect
+    dialect = layout.dialect
     parsing = csv.ParseOptions(delimiter=dialect.delimiter, quote_char=dialect.quote or False)
     return names, parsing, converting

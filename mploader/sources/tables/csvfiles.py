@@ -16,7 +16,7 @@ from mploader.samplers import Shuffle
 from mploader.sources.filesets import Patterns, expand
 from mploader.sources.tables.base import FileDataset, ParsedSource
 from mploader.sources.tables.cells import Layout, Reading
-from mploader.sources.tables.dialects import Dialect, Opening
+from mploader.sources.tables.dialects import NUMBER, Dialect, Opening
 from mploader.sources.tables.fields import by_column, require
 from mploader.sources.tables.textfiles import FaultyRecord, Scan, TextFile, check_encoding
 
@@ -55,7 +55,7 @@ class CsvSource(ParsedSource):
 
     def explain(self, row: int, layout: Layout, error: ValueError) -> str:
         record = self.records(np.array([row]))
-        cells = self.reading.dialect.split(record.tolist()[0])
+        cells = layout.dialect.split(record.tolist()[0])
         for field, place in zip(self.reading.fields, layout.places, strict=True):
             try:
                 self.reading.parse(record.data, layout, field)
@@ -93,7 +93,8 @@ class CSVDataset(FileDataset):
         skip_footer: The number of rows that come after the data. Give 0 if a last row that looks
             like totals is data.
         header: Whether there is a header, where that is in doubt.
-        quote_char: The character round quoted fields, or None if no field is quoted.
+        quote_char: The character round quoted fields, or None if no field is quoted. In a
+            tab-separated file it is an ordinary character if it would join or break whole rows.
         decimal_point: The character before a number's fraction.
         fill_empty: Whether an empty cell of a number column gets the column's default. If not, it
             is an error.
@@ -149,7 +150,7 @@ class CSVDataset(FileDataset):
             raise ValueError("header=False needs column_names")
         encoding, skip_rows = check_encoding(encoding), checks.integer("skip_rows", skip_rows)
         files = [TextFile.of(file, encoding) for file in expand("dataset_files", dataset_files)]
-        openings = [Opening(file, dialect, skip_rows, bool(given)) for file in files]
+        openings = [Opening(file, dialect, skip_rows, len(given or ())) for file in files]
         heads = [_head(opening, given, header, column_defaults) for opening in openings]
         if not (named := given or next((tuple(filter(None, n)) for n, _ in heads if n), None)):
             raise ValueError(f"{files[0].path} is empty, so it has no header. Give column_names.")
@@ -175,11 +176,11 @@ class CSVDataset(FileDataset):
             keep = all_text and not has_header if keep_empty_rows is None else keep_empty_rows
             start = opening.spans[0][1] if has_header else opening.start
             spaced = has_header and opening.is_spaced()
-            scans.append(dialect.scan(start, len(names), bool(keep), spaced))
-            layouts.append(Layout(len(names), tuple(places), spaced))
+            scans.append(opening.dialect.scan(start, len(names), bool(keep), spaced))
+            layouts.append(Layout(opening.dialect, len(names), tuple(places), spaced))
         missing = checks.names("missing_values", missing_values) if missing_values else ()
         point = _character("decimal_point", decimal_point)
-        reading = Reading(dialect, fields, point, (*_EMPTY_CELLS, *missing))
+        reading = Reading(fields, point, (*_EMPTY_CELLS, *missing))
         footer = checks.optional_integer("skip_footer", skip_footer)
         source = CsvSource(openings, scans, layouts, reading, footer)
         super().__init__(source, num_samples, num_parallel_workers, shuffle, num_shards, shard_id)
@@ -218,7 +219,8 @@ def _head(
         return [], False
     if not given:
         return opening.header(bool(header)), True
-    if header is not False and opening.spells(given):
+    is_numbers = all(map(NUMBER.fullmatch, opening.rows[0]))
+    if (not is_numbers if header is None else header) and opening.spells(given):
         # A lone line of text that happens to equal the names is the file's data.
         values = defaults.values() if isinstance(defaults, Mapping) else defaults or ()
         if header or len(opening.rows) > 1 or not all(isinstance(value, str) for value in values):

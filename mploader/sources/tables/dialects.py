@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
+
+from mploader.formats import containers
 from mploader.sources import damage
 from mploader.sources.tables.fields import folded
 from mploader.sources.tables.textfiles import FaultyRecord, Scan, TextFile
+from mploader.storage.derived import cached_index
 
 MAX_COLUMNS = 100_000
 _SAMPLE_RECORDS = 20
@@ -54,15 +59,20 @@ class Dialect:
 
 
 class Opening:
-    """The first records of a file, after ``skip_rows`` lines. Unless ``named``, one is a header."""
+    """The first records of a file, after ``skip_rows`` lines.
 
-    def __init__(self, file: TextFile, dialect: Dialect, skip_rows: int, named: bool) -> None:
+    ``named`` is the number of names that the user gave. If it is 0, the first record is a header.
+    """
+
+    def __init__(self, file: TextFile, dialect: Dialect, skip_rows: int, named: int) -> None:
         self.file, self.dialect = file, dialect
         self.start = file.first_byte()
         self.start += sum(map(len, self._lines(self.start, skip_rows)))
         first = b"".join(self._lines(self.start, 1))
         if first.rstrip(b"\r\n") == f"sep={dialect.delimiter}".encode():  # a note for Excel
             self.start += len(first)
+        if dialect.delimiter == "\t" and dialect.quote and self._has_bare_quotes(named):
+            self.dialect = dialect = Dialect("\t", None)
         self.spans: list[list[int]] = []
         spaced = not named and f"{dialect.delimiter} ".encode() in first
         try:
@@ -81,6 +91,38 @@ class Opening:
             if sum(part.count(dialect.delimiter) for part in unquoted) >= MAX_COLUMNS:
                 raise ValueError(f"{self.where} has over {MAX_COLUMNS:,} columns, the limit")
         self.rows = [dialect.split(record) for record in self.records]
+
+    def _has_bare_quotes(self, named: int) -> bool:
+        """Whether this tab-separated file has sounder rows, or more, if nothing is quoted.
+
+        Most programs that write such files never quote. One that does quote has no use for a
+        field of several lines, each with a whole row's tabs.
+        """
+        quoted, bare = self.dialect, Dialect("\t", None)
+        first = next(filter(bytes.strip, self._lines(self.start, _SAMPLE_RECORDS)), b"")
+        mark = str(quoted.quote).encode()
+        if not named and first.startswith(mark):  # a header has no stray quotes
+            return False
+
+        def badness(dialect: Dialect) -> tuple[float, int]:
+            scan = dialect.scan(self.start, named or first.count(b"\t") + 1)
+            faulty = rows = 0
+            try:
+                for spans in replace(scan, tolerant=True).pieces(self.file):
+                    faulty, rows = (
+                        faulty + int((spans[:, 0] == spans[:, 1]).sum()),
+                        rows + len(spans),
+                    )
+            except ValueError:  # a record without an end
+                return math.inf, 0
+            return faulty, -rows
+
+        def decide() -> np.ndarray:
+            has_marks = any(mark in piece for piece in containers.content(self.file.plain))
+            return np.array([has_marks and badness(bare) < badness(quoted)])
+
+        kind = f"bare-quotes-1 {quoted} {self.start} {named}"
+        return bool(cached_index(self.file.plain, kind, decide)[0])
 
     def _lines(self, start: int, count: int) -> list[bytes]:
         with open(self.file.plain.path, encoding="latin-1", newline="") as stream:
@@ -149,9 +191,8 @@ class Opening:
     @staticmethod
     def _looks_like_data(names: list[str]) -> bool:
         numbers = [float(name) for name in names if NUMBER.fullmatch(name)]
-        counting = all(b - a == 1 for a, b in itertools.pairwise(numbers))  # positions or years
         fractions = sum(not number.is_integer() for number in numbers)
-        return (len(numbers) == len(names) and not counting) or 2 * fractions >= len(names)
+        return len(numbers) == len(names) or 2 * fractions >= len(names)
 
     def _other_delimiter(self, records: Sequence[str], sure: bool) -> str | None:
         """A delimiter that splits what ours leaves whole or, unless ``sure``, does as well."""
