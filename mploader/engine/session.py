@@ -16,7 +16,7 @@ from mploader.config import Settings
 from mploader.engine import executor_choice
 from mploader.engine.feeds import Dispatcher
 from mploader.engine.tasks import TASK_BYTES, Work, least_size
-from mploader.plan.bad_samples.bisect import MaskingParallel
+from mploader.plan.bad_samples.masking import MaskingParallel
 from mploader.plan.base import Node, Origins, Rows, Stream
 from mploader.plan.streams import Parallel, as_stream
 from mploader.workers import spans, system, terminal

@@ -12,8 +12,8 @@ import numpy as np
 
 from mploader.columns import overheads
 from mploader.columns.block import Block
-from mploader.plan.bad_samples.bisect import MaskedBlock, MaskingParallel, or_recovered
 from mploader.plan.bad_samples.full_batches import Positions
+from mploader.plan.bad_samples.masking import MaskedBlock, MaskingParallel, or_recovered
 from mploader.plan.base import Node, Rows, Stage
 from mploader.plan.grouping import Batched
 from mploader.plan.nodes import through

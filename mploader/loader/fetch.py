@@ -14,8 +14,8 @@ from mploader.loader.early_collate import EarlyCollator
 from mploader.loader.fuse.datasets import Fused, decoder_of
 from mploader.loader.rng_state import DatasetState
 from mploader.loader.sampling import Request, unpacked
+from mploader.randomness.generators import reseeding
 from mploader.randomness.seeding import PrivateRandomness
-from mploader.randomness.user_generators import reseeding
 from mploader.workers import spans
 from mploader.workers.status import ITEM, NO_ITEM
 from mploader.workers.transport import slots

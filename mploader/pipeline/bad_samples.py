@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
+from functools import partial
 
 from mploader import ranks
 from mploader.columns.block import ROW_MASK
 from mploader.pipeline.graph import Graph
 from mploader.pipeline.state import Position
 from mploader.plan import build
-from mploader.plan.bad_samples.log import BadSample, Log
+from mploader.plan.bad_samples.log import Log
 from mploader.plan.bad_samples.policy import BadSamplePolicy, Fault
 from mploader.plan.bad_samples.rewrite import BadSampleRewriter
 from mploader.plan.base import Context, Origins, Rows, Stream
@@ -44,17 +45,20 @@ def ready_to_run(
         if isinstance(plan, Stream) and not context.probing:
             return Traced(plan, delivered, start.stream if start else None)
         return build.window(plan, delivered, None) if start else plan
-    log = None if context.probing else bad_samples
-    report = functools.partial(_report, log, context.origins, policy)
+    report: Callable[[Fault], None] = _ignore
+    if not context.probing:
+        report = partial(bad_samples.report, policy, partial(_locate, context.origins))
     return BadSampleRewriter(policy, report).root(plan, delivered, offset)
 
 
-def _report(log: Log | None, origins: Origins, policy: BadSamplePolicy, fault: Fault) -> None:
-    if log is None:
-        return
+def _ignore(fault: Fault) -> None:
+    """A getter's bad samples are not listed, since the next loop will meet them again."""
+
+
+def _locate(origins: Origins, fault: Fault) -> tuple[str | None, str, int | None]:
     file, record, index = None, "an unknown row", None
     if (origin := fault.at) is not None:
         file, record, index = origins.file_of(origin), origins.describe(origin), origin & ROW_MASK
     if fault.of_batch:
         file, record = None, f"the batch that begins with {record}"
-    log.add(BadSample(file, record, index, fault.step, fault.cause, policy.action))
+    return file, record, index

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from mploader.columns.block import Block
 from mploader.plan.base import Run, Stream
 from mploader.plan.nodes import (
-    Seam,
+    ConcatJoiner,
 )
 from mploader.plan.sequential import SequentialStream
 from mploader.plan.streams import MultiInputStream
@@ -22,7 +22,7 @@ class ConcatStream(SequentialStream, MultiInputStream):
         return self.children[part]
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
-        joiner = Seam()
+        joiner = ConcatJoiner()
         for part, blocks in self._parts(run, epoch, len(self.children) - len(self._begun)):
             for block in blocks:
                 yield joiner.join(part, block)

@@ -8,7 +8,7 @@ import numpy as np
 
 from mploader.columns import columns, overheads
 from mploader.columns.block import Block, blame
-from mploader.plan.bad_samples.policy import care, final
+from mploader.plan.bad_samples.policy import final, this_thread
 from mploader.plan.base import ENDLESS, Node, Progress, Stage
 from mploader.plan.orders import Order
 from mploader.plan.rest import NUMBER
@@ -80,7 +80,7 @@ class NumberedNode(Node):
 def through(
     stages: Sequence[Stage], block: Block, finish: Callable[[Block], Block] | None = None
 ) -> Block:
-    """``block`` after ``stages`` and ``finish``. A lone row that fails under care is to blame."""
+    """Runs ``stages`` and ``finish``. While faults are collected, a lone row is blamed."""
     try:
         for stage in stages:
             if len(block):
@@ -91,7 +91,7 @@ def through(
                     block.columns[NUMBER] = numbers
         return finish(block) if finish else block
     except Exception as error:
-        if care.findings is not None and len(block) == 1:
+        if this_thread.collector is not None and len(block) == 1:
             blame(error, origin=block.origins[0])
         raise
 
@@ -163,7 +163,7 @@ class _RestOfRepeat(Node):
         return inner and [self.number, *inner]
 
 
-class Seam:
+class ConcatJoiner:
     """Joins the parts of a ``concat``: checks their dtypes, and keeps their keys apart."""
 
     def __init__(self) -> None:
@@ -192,11 +192,11 @@ class Concatenated(Node):
         self.children: Sequence[Node] = children
         self.bounds = columns.bounds_of(np.array([child.length for child in children]))
         self.length = min(int(self.bounds[-1]), ENDLESS)
-        self.seam = Seam()
+        self.joiner = ConcatJoiner()
 
     def get(self, positions: np.ndarray, epoch: int) -> Block:
         def get_part(part: int, inner: np.ndarray) -> Block:
-            return self.seam.join(part, self.children[part].get(inner, epoch))
+            return self.joiner.join(part, self.children[part].get(inner, epoch))
 
         parts = np.searchsorted(self.bounds[1:], positions, side="right")
         return by_part(parts, positions - self.bounds[parts], get_part)

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from mploader.randomness import generator_numbers, generators, named_objects
-from mploader.randomness.generators import reseeding as reseeding
 from mploader.randomness.reachable import Reach
 
 _MAKERS = frozenset(

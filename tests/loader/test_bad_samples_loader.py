@@ -296,3 +296,27 @@ def test_limits_and_faults_that_are_not_the_samples(mode):
         list(DataLoader(list(range(100)), 8, sampler=range(101), on_error=mode))
     with pytest.raises(RuntimeError, match="equal size"):
         list(DataLoader([torch.zeros(1 + (n == 5)) for n in range(100)], 8, on_error=mode))
+
+
+def test_samples_that_wait_for_a_full_batch_outlast_an_error_in_the_next():
+    class Uneven(Numbers):
+        def __getitem__(self, index):
+            return np.full(1 + (index == 4), super().__getitem__(index))
+
+    batches = iter(DataLoader(Uneven(9, [1]), 3, on_error="skip"))
+    with pytest.raises(RuntimeError, match="equal size"):
+        next(batches)
+    assert values(batches) == [[[0], [2], [6]], [[7], [8]]]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_both_fronts_end_at_a_long_run_of_bad_samples_that_begins_a_batch(mode):
+    config.set_error_samples_mode(mode)
+    config.set_error_samples_limit(0.5, in_a_row=5)
+    source = Numbers(40, range(8, 14))
+    for batches in (
+        DataLoader(source, 8),
+        ml.GeneratorDataset(source, "n", shuffle=False).batch(8),
+    ):
+        with pytest.raises(OSError, match="5 samples or 3 batches in a row"):
+            list(batches)

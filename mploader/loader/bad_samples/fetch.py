@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import get_worker_info
 
@@ -14,24 +14,18 @@ from mploader.loader import fetch
 from mploader.loader.early_collate import EarlyCollator
 from mploader.loader.rng_state import DatasetState
 from mploader.loader.sampling import Request, unpacked
+from mploader.plan.bad_samples.bisect import Gap, read_in_pieces, without_bad_samples
 from mploader.plan.bad_samples.policy import (
     BadSamplePolicy,
     Fault,
-    SkipErrors,
-    bisect_failure,
     is_samples_fault,
 )
+from mploader.plan.bad_samples.skip_errors import SkipErrors
 from mploader.workers.status import ITEM
 from mploader.workers.transport import slots
 
-
-class BatchWithFaults(NamedTuple):
-    """Stands for a batch of ``size`` keys that met ``faults``. ``made`` has it, or is empty."""
-
-    made: tuple[Any, ...]
-    faults: list[Fault]
-    size: int
-    all_bad: bool  # none of its own samples was good
+Keyed = list[tuple[Any, Any]]  # keys, each with its sample
+_READ_WHOLE = object()  # for a sample of a ``__getitems__`` that does not give one for each key
 
 
 @dataclass(frozen=True)
@@ -45,7 +39,9 @@ class BadSampleFetchSpec(fetch.FetchSpec):
 
 
 class _BadSampleKeyFetcher(fetch.KeyFetcher):
-    """A bad sample's place goes to another key of its batch, or failing that to a spare one."""
+    """The loader's ``KeyReader``. A ``Gap`` holds its batch in a list, since one may be None."""
+
+    spreads = True
 
     def __init__(self, spec: BadSampleFetchSpec, pool: slots.Pool, words: Any) -> None:
         super().__init__(spec, pool, words)
@@ -67,7 +63,9 @@ class _BadSampleKeyFetcher(fetch.KeyFetcher):
                 raise
         results, self._results = self._results, None
         listed = list(unpacked(keys)) if self._spec.batched else [keys]
-        return self._replace_or_skip(listed, results or self._samples_or_faults(listed), spares)
+        pieces = map(_piece, listed, results) if results else read_in_pieces(self, listed)
+        gap = without_bad_samples(self, listed, pieces, self._policy, spares)
+        return Gap(gap.faults, gap.made and [self._batch_of(gap.made)], gap.unbroken, size=gap.size)
 
     def _collate(self, samples: Any, collator: EarlyCollator | None = None) -> Any:
         self._collating = True
@@ -102,60 +100,41 @@ class _BadSampleKeyFetcher(fetch.KeyFetcher):
         self._results = samples
         return None
 
-    def _read(self, keys: list[Any]) -> Any:
+    def _read(self, keys: Sequence[Any]) -> Any:
         """Their samples, uncollated."""
-        dataset = self._spec.dataset
+        dataset, keys = self._spec.dataset, list(keys)
         if self._fused and (samples := self._fused.fetch(keys, list)) is not None:
             return samples
         if self._spec.batched and getattr(dataset, "__getitems__", None):
             return dataset.__getitems__(keys)
         return [dataset[key] for key in keys]
 
-    def _samples_or_faults(self, keys: list[Any]) -> list[Any]:
-        def attempt(start: int, stop: int) -> list[Any]:
-            samples = self._read(keys[start:stop])
-            one_each = type(samples) is list and len(samples) == stop - start
-            return samples if one_each else [_READ_WHOLE] * (stop - start)
+    def read(self, keys: Sequence[Any]) -> Keyed:
+        samples = self._read(keys)
+        one_each = type(samples) is list and len(samples) == len(keys)
+        return list(zip(keys, samples if one_each else [_READ_WHOLE] * len(keys), strict=True))
 
-        results: list[Any] = []
-        for index, result in bisect_failure(attempt, 0, len(keys)):
-            failed = isinstance(result, Exception)
-            results += [_fault(result, self._spec.dataset, keys[index])] if failed else result
-        return results
+    def stand_in(self, key: Any) -> Keyed:
+        return self.read([key])  # anew, so that it has its own augmentation
 
-    def _replace_or_skip(
-        self, keys: list[Any], results: list[Any], spares: Sequence[Any]
-    ) -> BatchWithFaults:
-        good = [key for key, result in zip(keys, results, strict=True) if type(result) is not Fault]
-        faults, pairs = [], []
-        for index, (key, result) in enumerate(zip(keys, results, strict=True)):
-            if type(result) is not Fault:
-                pairs.append((key, result))
-                continue
-            result.at = key
-            faults.append(result)
-            if self._policy.replaces and (good or spares):
-                others = good or list(spares)
-                turn = (index - 1 if good else index) % len(others)  # so a run gets different ones
-                found = self._first_good(itertools.chain(others[turn:], others[:turn]))
-                pairs, spares = pairs + found, spares if found else ()
-        if not pairs:
-            return BatchWithFaults((), faults, len(keys), True)
-        chosen, samples = map(list, zip(*pairs, strict=True))
+    def join(self, parts: Sequence[Keyed]) -> Keyed:
+        return list(itertools.chain.from_iterable(parts))
+
+    def faults_of(self, error: Exception, key: Any) -> list[Fault]:
+        return [_fault(error, self._spec.dataset, key)]
+
+    def _batch_of(self, keyed: Keyed) -> Any:
+        keys, samples = map(list, zip(*keyed, strict=True))
         if any(sample is _READ_WHOLE for sample in samples):
-            samples = self._read(chosen)
-        batch = self._collate(samples if self._spec.batched else samples[0])
-        return BatchWithFaults((batch,), faults, len(keys), not good)
-
-    def _first_good(self, keys: Iterable[Any]) -> list[tuple[Any, Any]]:
-        """Read anew, so it has its own augmentation. A bad key is reported in its own batch."""
-        for key in keys:
-            if type(result := self._samples_or_faults([key])[0]) is not Fault:
-                return [(key, result)]
-        return []
+            samples = self._read(keys)
+        return self._collate(samples if self._spec.batched else samples[0])
 
 
-_READ_WHOLE = object()  # for a sample of a ``__getitems__`` that does not give one for each key
+def _piece(key: Any, result: Any) -> Keyed | Gap[Keyed]:
+    if type(result) is not Fault:
+        return [(key, result)]
+    result.at = key  # the sampler's, and not that of the dataset beneath a ``Subset``
+    return Gap([result])
 
 
 def _fault(error: Exception, dataset: Any, key: Any) -> Fault:
@@ -179,11 +158,11 @@ class _BadSampleStreamFetcher(fetch.StreamFetcher):
 
     def fetch(self, keys: Any) -> Any:
         try:
-            made: tuple[Any, ...] = (super().fetch(keys),)
+            made = [super().fetch(keys)]
         except StopIteration:
             if not self._faults:
                 raise
-            made, self._dataset_state.spent = (), True
+            made, self._dataset_state.spent = [], True
         finally:
             self._dataset_state.lags = self._skip_errors.holds_samples
         if not self._faults:
@@ -194,4 +173,4 @@ class _BadSampleStreamFetcher(fetch.StreamFetcher):
             fault.record = f"sample {fault.at} of {where}" + (
                 f" in worker {info.id}" if info else ""
             )
-        return BatchWithFaults(made, faults, self._spec.batch_size or 1, False)
+        return Gap(faults, made, unbroken=False, size=self._spec.batch_size or 1)

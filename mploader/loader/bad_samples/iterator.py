@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
+import operator
 import os
 import reprlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
@@ -14,14 +17,17 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 from mploader import checks, ranks
 from mploader.config import ErrorSamplesMode
 from mploader.loader import torch_private
-from mploader.loader.bad_samples import full_batches
-from mploader.loader.bad_samples.fetch import BadSampleFetchSpec, BatchWithFaults
+from mploader.loader.bad_samples.collated import Collated
+from mploader.loader.bad_samples.fetch import BadSampleFetchSpec
 from mploader.loader.epoch_progress import option, samplers_of
 from mploader.loader.fetch import FetchSpec
 from mploader.loader.iterators import LoaderIterator
 from mploader.loader.pipelines import PipelineBatches
-from mploader.plan.bad_samples.log import BadSample, Log
-from mploader.plan.bad_samples.policy import BadSamplePolicy, ErrorBudget, Fault
+from mploader.plan.bad_samples.bisect import Gap
+from mploader.plan.bad_samples.budget import ErrorBudget
+from mploader.plan.bad_samples.log import Log
+from mploader.plan.bad_samples.policy import BadSamplePolicy, Fault
+from mploader.plan.cursor import Rebatcher
 
 _MODES = {
     None: None,
@@ -79,7 +85,7 @@ def _beneath(dataset: Any, key: Any) -> tuple[Any, Any]:
 
 
 class BadSampleIterator(LoaderIterator):
-    """Counts and unwraps what the workers salvage. Without a policy it does nothing."""
+    """Counts the gaps that the workers give, and closes them. Without a policy it does nothing."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.policy: Any = policy_of(loader)
@@ -114,41 +120,36 @@ class BadSampleIterator(LoaderIterator):
         progress, size = self._progress, self._spec.batch_size or 0
         if progress.left_over is None:
             batch = self._next_unwrapped()
-            if not (self._refills and self._budget and 0 < full_batches.length(batch) < size):
+            if not (self._refills and self._budget and 0 < len(Collated(batch)) < size):
                 return batch
             progress.left_over = batch
-        while full_batches.length(progress.left_over) < size:
-            try:
-                following = self._next_unwrapped()
-            except StopIteration:
-                break
-            batch, rest = full_batches.refilled(progress.left_over, following, size)
-            if rest is not None:
-                return self._hand_out(batch, rest)
-            progress.left_over = batch
-        return self._hand_out(progress.left_over, None)
-
-    def _hand_out(self, batch: Any, rest: Any) -> Any:
-        self._progress.left_over = rest
-        return torch_private.pinned(batch, self.pin_device) if self.pins else batch
+        following = map(operator.call, itertools.repeat(self._next_unwrapped))
+        batches = map(Collated, itertools.chain([progress.left_over], following))
+        samples = Rebatcher(batches, Collated.join, Collated.fits)
+        try:
+            full = samples.exactly(size)
+        finally:
+            progress.left_over = rest.detached() if (rest := samples.unread()) else None
+        assert full is not None
+        return torch_private.pinned(full.batch, self.pin_device) if self.pins else full.batch
 
     def _next_unwrapped(self) -> Any:
-        while type(batch := super()._next_batch()) is BatchWithFaults:
-            self._count(batch)
-            if batch.made:
-                return batch.made[0]
+        while type(batch := super()._next_batch()) is Gap:
+            budget = self._budget or self._start_budget(batch.size)
+            if made := budget.note(batch, self._progress.taken * self._batch_size):
+                return made[0]
+            if self.policy.replaces and not self._spec.is_stream:
+                budget.raise_unfilled()
         if self._budget:
-            self._budget.run = 0
+            self._budget.note_good()
         return batch
 
-    def _count(self, batch: BatchWithFaults) -> None:
-        if self._budget is None:
-            report = _Reporter(self._log, self.dataset, self.policy).report
-            self._budget = ErrorBudget(self.policy, self._total(batch.size), report)
-            self._batch_size = batch.size
-        self._budget.note(batch.faults, self._progress.taken * self._batch_size, batch.all_bad)
-        if self.policy.replaces and not batch.made and not self._spec.is_stream:
-            batch.faults[-1].raise_after_all("no good sample was found to take its place.")
+    def _start_budget(self, batch_size: int) -> ErrorBudget:
+        # It must not refer to the iterator, which ends as soon as nothing does.
+        report = partial(self._log.report, self.policy, partial(_locate_fault, self.dataset))
+        self._batch_size = batch_size
+        self._budget = ErrorBudget(self.policy, self._total(batch_size), report)
+        return self._budget
 
     def _total(self, batch_size: int) -> int | None:
         """The samples in this process's epoch, if that can be told."""
@@ -161,14 +162,6 @@ class BadSampleIterator(LoaderIterator):
         return None
 
 
-@dataclasses.dataclass(frozen=True)
-class _Reporter:
-    """Apart from the iterator, which must end as soon as nothing refers to it."""
-
-    log: Log
-    dataset: Any
-    policy: BadSamplePolicy
-
-    def report(self, fault: Fault) -> None:
-        file, record = (None, fault.record) if fault.record else locate(self.dataset, fault.at)
-        self.log.add(BadSample(file, record, fault.at, fault.step, fault.cause, self.policy.action))
+def _locate_fault(dataset: object, fault: Fault) -> tuple[str | None, str, object]:
+    file, record = (None, fault.record) if fault.record else locate(dataset, fault.at)
+    return file, record, fault.at

@@ -1,275 +1,121 @@
-"""The worker's side of passing over bad samples.
+"""Finds the bad samples of a batch that has failed, and makes the batch without them.
 
-A task runs as it would in the default mode, with its lazy columns fused. Only if it raises is it
-done again in pieces, and each single position with a ``FaultCollector``, so that a batch can
-replace its own bad rows.
+Both fronts do this in their workers. Each supplies a ``KeyReader``.
 """
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-import numpy as np
+from mploader.plan.bad_samples.policy import BadSamplePolicy, Fault, is_samples_fault
 
-from mploader.columns import columns
-from mploader.columns.block import Block, blamed
-from mploader.columns.columns import Column
-from mploader.plan.bad_samples.policy import (
-    BadSamplePolicy,
-    Fault,
-    bisect_failure,
-    care,
-    collecting_faults,
-    is_samples_fault,
-)
-from mploader.plan.base import STAND_IN, Node, Rows, Stage
-from mploader.plan.grouping import Groups
-from mploader.plan.nodes import through
-from mploader.plan.streams import Parallel
-from mploader.vision.decoding import PillowImages
+T = TypeVar("T")
+Key = TypeVar("Key")
+Samples = TypeVar("Samples", bound=Sized)
 
-_DISTANCES = (1, 2, 3, 4, 8, 16, 64, 256)  # in samples, at which a stand-in is looked for
-_LEAST_DISTANCE = 2  # in batches, however large
+_PIECES = 8  # that failed work is cut into: more would add calls, and fewer would repeat more work
 
 
-class Gap(NamedTuple):
-    """Where bad samples were. ``row`` is what the worker could make in spite of them."""
+class Gap(NamedTuple, Generic[T]):
+    """Takes the place of a result that met bad samples. ``made`` is what was made without them."""
 
     faults: Sequence[Fault] = ()
-    row: Block | None = None
+    made: T | None = None
     unbroken: bool = True  # no good sample lay among them
-    origin: int | None = None  # of the row that is missing, where that is known
+    origin: int | None = None  # of a pipeline's missing row, where that is known
+    size: int = 1  # the keys that were asked for
 
 
-class MaskedBlock(Block):
-    """Travels in place of a block, with its rows and gaps in ``parts``. It is never empty."""
+class KeyReader(Protocol[Key, Samples]):
+    """How a front reads some keys, and how it joins the results."""
 
-    __slots__ = ("parts",)
+    spreads: bool  # each bad sample of a run gets another stand-in, and not the one before the run
 
-    def __init__(self, parts: list[Block | Gap]) -> None:
-        super().__init__({}, np.zeros((1, 2), np.int64))
-        self.parts = parts
+    def read(self, keys: Sequence[Key]) -> Samples:
+        """Returns a sample for each key, or raises if one of them is bad."""
 
-    def __reduce__(self) -> Any:
-        return MaskedBlock, (self.parts,)
+    def stand_in(self, key: Key) -> Samples:
+        """Returns this key's sample in a form that can take another's place, or raises."""
 
-    @property
-    def nbytes(self) -> int:
-        blocks = (part.row if isinstance(part, Gap) else part for part in self.parts)
-        return sum(block.nbytes for block in blocks if block is not None)
+    def join(self, parts: Sequence[Samples]) -> Samples: ...
 
-
-class _NoSubstitute(Exception):
-    """A batch's faults are noted, and it has nothing to put in their place."""
+    def faults_of(self, error: Exception, key: Key) -> list[Fault]:
+        """Describes the failure of one key, or raises it if the sample is not to blame."""
 
 
-@dataclass(frozen=True)
-class Recovery:
-    """Whether rows are ``batches``, and the ``markers``: columns that are true for made-up rows."""
-
-    policy: BadSamplePolicy
-    batches: bool = False
-    markers: Sequence[str] = ()
-
-    def faults_of(self, error: Exception) -> list[Fault]:
-        """A batch can be bad only by a step that is mapped over it, and not by failing to stack."""
-        if isinstance(error, _NoSubstitute):
-            return []
-        blame = blamed(error)
-        if self.batches and "within" not in blame:
-            raise error
-        origin = blame.get("origin")
-        if origin is not None and origin >= STAND_IN:
-            return []
-        fault = Fault(error, origin)
-        fault.of_batch = self.batches
-        return [fault]
-
-    def recover(self, compute: Callable[[int, int], Block], count: int) -> MaskedBlock:
-        """What can be had of ``count`` positions, of which ``compute`` gives any run."""
-
-        def attempt(start: int, stop: int) -> Block | Gap:
-            return compute(start, stop) if stop - start > 1 else self._one(compute, start)
-
-        parts, run = [], 0
-        for _, part in bisect_failure(attempt, 0, count):
-            if isinstance(part, Exception):
-                raise part
-            if isinstance(part, Gap) or len(part):
-                parts.append(part)
-                unbroken = isinstance(part, Gap) and part.unbroken
-                run = run + self.policy.run_length(part.faults) if unbroken else 0
-            if run >= self.policy.in_a_row:  # the coordinator will go no further
-                break
-        return MaskedBlock(parts)
-
-    def _one(self, compute: Callable[[int, int], Block], index: int) -> Block | Gap:
-        origin = None
-        with collecting_faults() as found:
-            try:
-                row = compute(index, index + 1)
-            except Exception as error:
-                if not is_samples_fault(error):
-                    raise
-                row, found.faults = None, found.faults + self.faults_of(error)
-                origin = blamed(error).get("origin")
-        if row is not None and not found.faults:
-            return row
-        unbroken = not found.any_good or any(fault.of_batch for fault in found.faults)
-        return Gap(found.faults, row, unbroken, origin)
+def bisect_failure(
+    attempt: Callable[[int, int], T], start: int, stop: int
+) -> Iterator[tuple[int, T | Exception]]:
+    """Do failed work again in pieces: each piece's start and result, or a bad item's exception."""
+    step = -(-(stop - start) // _PIECES) or 1
+    for first in range(start, stop, step):
+        last = min(first + step, stop)
+        result: T | Exception | None
+        try:
+            result = attempt(first, last)
+        except Exception as error:
+            if not is_samples_fault(error):
+                raise
+            result = error
+        if isinstance(result, Exception) and last - first > 1:
+            result = None  # its traceback holds the piece's memory
+            yield from bisect_failure(attempt, first, last)
+        else:
+            yield first, result
 
 
-class ForwardFill:
-    """Gives a copy of the good row before each gap, or for gaps at the start, of the one after."""
-
-    def __init__(self, markers: Sequence[str], marks: bool) -> None:
-        self._markers, self._marks = markers, marks
-        self._last: Block | None = None
-        self._pending: list[int | None] = []
-
-    @property
-    def pending(self) -> int:
-        return len(self._pending)
-
-    def gap(self, origin: int | None = None) -> list[Block]:
-        """A marked copy takes the bad row's ``origin``, by which a split knows its part."""
-        self._pending.append(origin)
-        return [] if self._last is None else self.fill_with(self._last)
-
-    def before(self, rows: Block) -> list[Block]:
-        """What goes before these good ``rows``, which may change once they are handed on."""
-        self._last = copy.deepcopy(rows.take(slice(len(rows) - 1, len(rows))))
-        return self.fill_with(rows.take(slice(0, 1))) if self.pending else []
-
-    def fill_with(self, row: Block) -> list[Block]:
-        origins, self._pending = self._pending, []
-        copies = [copy.deepcopy(row) for _ in origins]
-        for block, origin in zip(copies, origins, strict=True):
-            if self._marks and origin is not None:
-                block.tags[:, 1] = origin
-            block.tags[:, 1] |= STAND_IN * self._marks
-            for name in block.columns.keys() & self._markers:
-                block.columns[name] = np.ones_like(columns.rows(block.columns[name])[0])[None]
-        return copies
+def read_in_pieces(
+    reader: KeyReader[Key, Samples], keys: Sequence[Key]
+) -> Iterator[Samples | Gap[Samples]]:
+    """Yields the runs of good samples in order, and a gap for each bad one."""
+    for index, part in bisect_failure(lambda i, j: reader.read(keys[i:j]), 0, len(keys)):
+        yield Gap(reader.faults_of(part, keys[index])) if isinstance(part, Exception) else part
 
 
-def materialized(block: Block) -> Block:
-    """With all its work done, so that whatever can fail has failed."""
+def without_bad_samples(
+    reader: KeyReader[Key, Samples],
+    keys: Sequence[Key],
+    pieces: Iterable[Samples | Gap[Samples]],
+    policy: BadSamplePolicy,
+    spares: Sequence[Key] = (),
+) -> Gap[Samples]:
+    """Joins the ``pieces`` of ``keys``, with each gap filled or left out as the policy says.
 
-    def materialize(column: Column) -> Column:
-        done = columns.materialize(column)
-        return PillowImages(done) if isinstance(column, PillowImages) else done
-
-    return Block({name: materialize(column) for name, column in block.columns.items()}, block.tags)
-
-
-class Substitute(Node):
-    """The child's rows. While faults are collected, a good row of the request replaces a bad one.
-
-    If none is good, it looks ``reach`` positions further. Without ``fills`` it only finds the
-    faults, and with ``marks`` it leaves the stand-ins for ``Trim``.
+    A stand-in is one of the good keys, or if there is none, one of the ``spares``.
     """
-
-    def __init__(
-        self, child: Node, recovery: Recovery, reach: int, fills: bool = True, marks: bool = False
-    ) -> None:
-        self.child, self.children, self.length = child, (child,), child.length
-        self.recovery, self.reach, self.fills, self.marks = recovery, reach, fills, marks
-
-    def get(self, positions: np.ndarray, epoch: int) -> Block:
-        if (found := care.findings) is None:
-            return self.child.get(positions, epoch)
-
-        def attempt(start: int, stop: int) -> Block:
-            return through((), self.child.get(positions[start:stop], epoch), materialized)
-
-        fill, sound = ForwardFill(self.recovery.markers, self.marks), True
-        parts: list[Block] = []
-        for _, result in bisect_failure(attempt, 0, len(positions)):
-            if isinstance(result, Exception):
-                found.faults += self.recovery.faults_of(result)
-                parts, sound = parts + fill.gap(), False
-                if fill.pending >= self.recovery.policy.in_a_row:
-                    raise _NoSubstitute
-            else:
-                found.any_good |= not self.recovery.batches
-                parts += [*fill.before(result), result]
-        if fill.pending:
-            parts = fill.fill_with(self._nearby(int(positions[0]), int(positions[-1]), epoch))
-        if not (sound or self.fills):
-            raise _NoSubstitute
-        return Block.concat(parts)
-
-    def _nearby(self, first: int, last: int, epoch: int) -> Block:
-        for distance in (each for each in _DISTANCES if each <= self.reach):
-            for position in (first - distance, last + distance):
-                if 0 <= position < self.length:
-                    try:
-                        with collecting_faults():  # its faults are reported in its own turn
-                            return materialized(self.child.get(np.array([position]), epoch))
-                    except Exception as error:
-                        if not is_samples_fault(error):
-                            raise
-        raise _NoSubstitute
+    placed: dict[int, Samples] = {}  # by the index of the first key
+    faults: list[Fault] = []
+    good: list[int] = []
+    bad: list[int] = []
+    for piece in pieces:
+        index = len(good) + len(bad)
+        if not isinstance(piece, Gap):
+            placed[index] = piece
+            good += range(index, index + len(piece))
+            continue
+        faults += piece.faults
+        bad.append(index)
+        if not good and len(bad) >= policy.in_a_row:  # the budget will go no further
+            return Gap(faults, size=len(keys))
+    others = [keys[index] for index in good] or list(spares)
+    for index in bad if policy.replaces else ():
+        first = index - bool(good) if reader.spreads else max(bisect_left(good, index) - 1, 0)
+        if (stand_in := _first_good(reader, others, first)) is None:
+            break
+        placed[index] = stand_in
+    made = reader.join([placed[index] for index in sorted(placed)]) if placed else None
+    return Gap(faults, made, not good, size=len(keys))
 
 
-def reach_for(batch_size: int) -> int:
-    """How far a ``Substitute`` looks among positions that each hold this many samples."""
-    return max(_DISTANCES[-1] // batch_size, _LEAST_DISTANCE)
-
-
-class Trim(Stage):
-    """Takes the marked stand-ins out of a batch, which is then short."""
-
-    trivial = True
-
-    def __call__(self, block: Block) -> Block:
-        if care.findings is None:  # otherwise the block is one batch
-            return block
-        trimmed = dict(block.columns)
-        for name, groups in block.columns.items():
-            if isinstance(groups, Groups):
-                kept = np.flatnonzero(groups.origins < STAND_IN)
-                members, sizes = columns.take(groups.members, kept), np.array([len(kept)])
-                trimmed[name] = Groups(members, sizes, groups.origins[kept], groups.widths)
-        return Block.tagged(trimmed, block.keys, block.origins % STAND_IN)
-
-
-class MaskingParallel(Parallel):
-    """A ``Parallel`` that gives a ``MaskedBlock`` for each block that would have raised."""
-
-    def __init__(self, feed: Rows, stages: Sequence[Stage], recovery: Recovery) -> None:
-        super().__init__(feed, stages)
-        self.recovery = recovery
-
-
-class MaskingStage(Stage):
-    """The same for a stage that the coordinator runs."""
-
-    def __init__(self, stage: Stage, recovery: Recovery) -> None:
-        self.stage, self.recovery = stage, recovery
-        self.exact, self.runs_user_code = stage.exact, stage.runs_user_code
-
-    def users_objects(self) -> list[Any]:
-        return self.stage.users_objects()
-
-    def __call__(self, block: Block) -> Block:
-        def compute(start: int, stop: int) -> Block:
-            rows = block.take(slice(start, stop))
-            rows = rows if self.stage.trivial else copy.deepcopy(rows)  # it may be changed in place
-            return through([self.stage], rows, materialized)
-
-        return or_recovered(compute, len(block), self.recovery)
-
-
-def or_recovered(compute: Callable[[int, int], Block], count: int, recovery: Recovery) -> Block:
-    """``compute(0, count)``, or if a sample makes that fail, what can be had."""
-    try:
-        return compute(0, count)
-    except Exception as error:
-        if not is_samples_fault(error):
-            raise
-    return recovery.recover(compute, count)
+def _first_good(reader: KeyReader[Key, Samples], keys: Sequence[Key], first: int) -> Samples | None:
+    """Tries each key once, from ``first`` round. A bad one is reported in its own batch."""
+    for turn in range(first, first + len(keys)):
+        key = keys[turn % len(keys)]
+        try:
+            return reader.stand_in(key)
+        except Exception as error:
+            if not is_samples_fault(error):
+                raise
+    return None

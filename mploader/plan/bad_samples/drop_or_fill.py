@@ -1,4 +1,4 @@
-"""The coordinator's side of passing over bad samples: it counts the gaps, and closes them."""
+"""What a pipeline's coordinator does about bad samples: it counts the gaps, and closes them."""
 
 from __future__ import annotations
 
@@ -8,19 +8,19 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from mploader.columns.block import Block
-from mploader.plan.bad_samples.bisect import ForwardFill, Gap, MaskedBlock, Recovery
+from mploader.plan.bad_samples.bisect import Gap
+from mploader.plan.bad_samples.budget import ErrorBudget
+from mploader.plan.bad_samples.masking import ForwardFill, MaskedBlock, Part, Recovery
 from mploader.plan.bad_samples.policy import (
     BadSamplePolicy,
-    ErrorBudget,
     Fault,
-    SkipErrors,
     is_samples_fault,
 )
+from mploader.plan.bad_samples.skip_errors import SkipErrors
 from mploader.plan.base import ENDLESS, STAND_IN, Rows, Run, Stream
 from mploader.plan.cursor import Cursor
 from mploader.plan.flat_map import FlatMapStream
@@ -41,7 +41,7 @@ class GapAction(enum.Enum):
 
 @dataclass(frozen=True)
 class BudgetSpec:
-    """Whom faults are told to, of how many ``samples`` a pass, with ``batch_size`` in each row."""
+    """What each pass's budget is made from: a pass has ``samples``, and a row ``batch_size``."""
 
     report: Callable[[Fault], None]
     samples: int | None = None
@@ -84,11 +84,11 @@ class DropOrFill(UnaryStream):
         fill, seen, given = ForwardFill(self.recovery.markers, self.action is GapAction.MARK), 0, 0
         parts = itertools.chain.from_iterable(map(self._parts, self.child.blocks(run, epoch)))
         for part in parts:
-            rows = part.row if isinstance(part, Gap) else part
             if isinstance(part, Gap):
-                budget.note(part.faults, seen * size, part.unbroken, size)
+                rows = budget.note(part, seen * size, size)
             else:
-                budget.run = 0
+                rows = part
+                budget.note_good()
             count = 1 if rows is None else len(rows)
             seen += count
             if rows is None and fills:
@@ -106,30 +106,28 @@ class DropOrFill(UnaryStream):
 
     def _lose(self, budget: ErrorBudget, given: int) -> None:
         if self.action is not GapAction.DROP:
-            reason = "no good sample was found to take its place."
-            if budget.last:
-                budget.last.raise_after_all(reason)
-            raise ValueError(f"a bad sample was not passed over, because {reason}")
+            budget.raise_unfilled()
         if self.on_drop:
             self.on_drop(given)
 
-    def _parts(self, block: Block) -> Iterator[Block | Gap]:
+    def _parts(self, block: Block) -> Iterator[Part]:
         if self.marked:
-            block = split_at(block, dict.fromkeys(np.flatnonzero(block.origins >= STAND_IN), Gap()))
+            stand_ins = np.flatnonzero(block.origins >= STAND_IN).tolist()
+            block = split_at(block, dict.fromkeys(stand_ins, Gap()))
         left = deque(block.parts if isinstance(block, MaskedBlock) else [block])
         return (left.popleft() for _ in range(len(left)))
 
 
-def split_at(block: Block, gaps: dict[Any, Gap]) -> Block:
+def split_at(block: Block, gaps: dict[int, Gap[Block]]) -> Block:
     """``block`` with these rows, which are in order, turned into gaps."""
-    parts: list[Block | Gap] = []
+    parts: list[Part] = []
     start = 0
     for row, gap in [*gaps.items(), (len(block), None)] if gaps else ():
         if row > start:
-            parts.append(block.take(slice(start, int(row))))
+            parts.append(block.take(slice(start, row)))
         if gap is not None:
             parts.append(gap)
-        start = int(row) + 1
+        start = row + 1
     return MaskedBlock(parts) if gaps else block
 
 
@@ -161,7 +159,7 @@ class IterableWithGaps(Stream):
         found: list[Fault] = []
         source.start = lambda: iter(SkipErrors(self.source.start(), self.policy, found))
         for block in source.blocks(run, epoch):
-            gaps = {}
+            gaps: dict[int, Gap[Block]] = {}
             while found and found[0].at < seen + len(block):
                 fault = found.pop(0)
                 gaps[fault.at - seen] = Gap([fault], origin=fault.at + source.first_origin)
@@ -192,11 +190,11 @@ class FlatMapWithGaps(UnaryStream):
             seen += 1
             try:
                 yield from self.expand(row, epoch, skipped)
-                budget.run = 0
+                budget.note_good()
             except Exception as error:
                 if not is_samples_fault(error):
                     raise
-                budget.note(self.recovery.faults_of(error), seen, True)
+                budget.note(Gap[Block](self.recovery.faults_of(error)), seen)
 
         yield from FlatMapStream(self.child, expand).blocks(run, epoch)
         budget.finish(seen)

@@ -13,8 +13,8 @@ import numpy as np
 
 from mploader.columns.block import Block
 from mploader.plan import build, nodes, orders
-from mploader.plan.bad_samples.bisect import MaskingParallel, Recovery
 from mploader.plan.bad_samples.drop_or_fill import BudgetSpec, DropOrFill, GapAction
+from mploader.plan.bad_samples.masking import MaskingParallel, Recovery
 from mploader.plan.bad_samples.policy import is_samples_fault
 from mploader.plan.base import ENDLESS, Node, Plan, Rows, Run, Stage, Stream
 from mploader.plan.grouping import INFO, Batched, BatchInfo, Regrouped, batch_count

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from mploader.plan.bad_samples.policy import BadSamplePolicy, Fault
 from mploader.workers.executors.base import log
 from mploader.workers.terminal import escaped
+
+Locate = Callable[[Fault], tuple[str | None, str, object]]  # gives its file, record and index
 
 MOST_LISTED = 100_000
 _MOST_LOGGED, _LOGGED_EVERY = 100, 1000
@@ -76,7 +80,10 @@ class Log:
         samples.total = self._total
         return samples
 
-    def add(self, sample: BadSample) -> None:
+    def report(self, policy: BadSamplePolicy, locate: Locate, fault: Fault) -> None:
+        self._add(BadSample(*locate(fault), fault.step, fault.cause, policy.action))
+
+    def _add(self, sample: BadSample) -> None:
         is_new = self._enter(sample)
         _everything._enter(sample)
         if is_new and len(self._listed) <= _MOST_LOGGED:

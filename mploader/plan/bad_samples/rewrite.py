@@ -12,14 +12,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mploader.plan import build, nodes, streams
-from mploader.plan.bad_samples.bisect import (
-    MaskingParallel,
-    MaskingStage,
-    Recovery,
-    Substitute,
-    Trim,
-    reach_for,
-)
 from mploader.plan.bad_samples.drop_or_fill import (
     BudgetSpec,
     DropOrFill,
@@ -34,6 +26,14 @@ from mploader.plan.bad_samples.full_batches import (
     SkippingBatches,
     SkippingRows,
     has_batches,
+)
+from mploader.plan.bad_samples.masking import (
+    MaskingParallel,
+    MaskingStage,
+    Recovery,
+    Substitute,
+    Trim,
+    reach_for,
 )
 from mploader.plan.bad_samples.policy import BadSamplePolicy, Fault
 from mploader.plan.base import ENDLESS, Node, Plan, Rows, Stage, Stream, parts_of
