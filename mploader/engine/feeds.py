@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from mploader.columns.block import Block
+from mploader.columns.by_reference import Referent
 from mploader.engine import tasks
-from mploader.engine.by_reference import Withheld
 from mploader.engine.scheduler import Feed, Scheduler, Task
 from mploader.engine.tasks import PositionRange, Result, StreamBlock
 from mploader.plan.base import Stage
+from mploader.plan.by_reference import with_carried, without_carried
 from mploader.plan.cursor import Cursor
 from mploader.storage.change_detection import Early, Stored
 from mploader.workers.errors import WorkerDied
@@ -21,10 +22,10 @@ _AHEAD_BYTES_PER_WORKER = 48 << 20  # but two tasks may always be ahead
 
 @dataclass(slots=True, eq=False)
 class RowsTask(Task):
-    """It keeps its ``rows`` for a second try, and the columns that were ``withheld`` from them."""
+    """It keeps its ``rows`` for a second try, and the columns that they only refer to."""
 
     rows: PositionRange | StreamBlock = field(kw_only=True)
-    withheld: Withheld | None = None
+    referents: Sequence[Referent] = ()
 
 
 class Sizing:
@@ -114,9 +115,11 @@ class BlockFeed(_RowsFeed):
         if not self._cursor.available():
             return None
         block = self._cursor.up_to(self._sizing.rows)
-        held = None if self._stages is None else Withheld(block, self._stages)
-        rows = StreamBlock(self._parallel_id, (held.sent if held else block).packed())
-        return RowsTask(_to_send(rows, self.executor), rows=rows, withheld=held)
+        referents: Sequence[Referent] = ()
+        if self._stages is not None:
+            block, referents = without_carried(block, self._stages)
+        rows = StreamBlock(self._parallel_id, block.packed())
+        return RowsTask(_to_send(rows, self.executor), rows=rows, referents=referents)
 
     def replace_workers(self, death: WorkerDied, first: RowsTask, again: bool) -> None:
         _name_rows(death, first.rows)
@@ -163,7 +166,7 @@ class Dispatcher:
             raise failure
 
     def _collect(self, task: RowsTask) -> Iterator[Block]:
-        rows, held = task.rows, task.withheld
+        rows = task.rows
         try:
             *blocks, seconds, nbytes = self._result(task)
         except WorkerDied as death:
@@ -172,15 +175,17 @@ class Dispatcher:
         except Exception as error:
             failure = error
         else:
-            self._sizing.adapt(len(rows), seconds, nbytes + (held.nbytes if held else 0))
+            if task.referents:
+                nbytes += sum(referent.nbytes for referent in task.referents)
+                blocks = [with_carried(block) if len(block) else block for block in blocks]
+                task.referents = ()
+            self._sizing.adapt(len(rows), seconds, nbytes)
             if len(blocks[0]):
-                blocks = [held.restored(blocks[0])] if held else blocks
-                held = task.withheld = None
                 yield blocks.pop()  # not kept here, so that its memory is free once it is used
             return
         self._scheduler.cancel()
         before = self._before_failure(rows, failure)
-        yield from map(held.restored, before) if held else before
+        yield from map(with_carried, before) if task.referents else before
 
     def _result(self, task: RowsTask) -> Result:
         outcome = self._scheduler.result(task)

@@ -1,40 +1,42 @@
-"""Keeps large rows that every process already has out of the coordinator.
+"""Decides which large columns travel by reference, so that they are not copied on the way.
 
-Batching a stream would copy them twice: to the coordinator, and there into batches. So only their
-numbers travel, and the workers gather each batch once it is known.
+Batching a stream would copy its rows twice: to the coordinator, and there into batches. If every
+process has them, the workers gather each batch once it is known. In the other direction, a column
+of a stream stays in the coordinator if the workers would only carry it along.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from mploader.columns import columns
 from mploader.columns.block import Block
-from mploader.columns.columns import Column, LazyGather, Table
+from mploader.columns.by_reference import Referent, resolved
+from mploader.columns.columns import LazyGather, Table
 from mploader.plan.base import Node, Plan, Rows, Stage
 from mploader.plan.grouping import Groups
 from mploader.plan.source import Read
+from mploader.plan.stages import Map, Measure, Select
 from mploader.plan.streams import Parallel
 
-_TABLE, _ROW = "mploader's table", "mploader's row"
-_PLACE = np.dtype([(_TABLE, np.int64), (_ROW, np.int64)])
+_LEAST_ROW_BYTES = 1 << 10  # of a column that stays in the coordinator
 
 
 def gathered_by_workers(batches: Rows) -> Rows:
-    """``batches``, a plan of ``Groups``, which this may change. The rows stay the same."""
-    lenders = [(each, _untouched_tables(each)) for each in _first_workers(batches)]
-    tables = [table for _, own in lenders for table in own]
-    if isinstance(batches, Parallel) or not tables:
+    """Returns a plan of ``Groups`` with the same rows as ``batches``, which it may change."""
+    senders = _first_workers(batches)
+    referents = {table: Referent(table) for each in senders for table in _untouched_tables(each)}
+    if isinstance(batches, Parallel) or not referents:
         return batches
-    for parallel, _ in lenders:
-        parallel.stages = [*parallel.stages, _Lend(tables)]
-    return Parallel(batches, [_Redeem(tables)])
+    for parallel in senders:
+        parallel.stages = [*parallel.stages, SendByReference(referents)]
+    return Parallel(batches, [_ResolveGroups()])
 
 
 def _first_workers(plan: Plan) -> list[Parallel]:
-    """The nearest work of the workers whose results nothing looks at on their way to ``plan``."""
+    """Finds the nearest ``Parallel``s whose rows nothing looks at on their way to ``plan``."""
     if isinstance(plan, Parallel):
         return [plan]
     if isinstance(plan, Node) or not plan.moves_rows_only:
@@ -43,7 +45,7 @@ def _first_workers(plan: Plan) -> list[Parallel]:
 
 
 def _untouched_tables(parallel: Parallel) -> list[Table]:
-    """A guess, for speed alone: those that are heavy, and that no map takes as its input."""
+    """Guesses which tables have large rows that no map takes. A wrong guess costs only time."""
     plans = list(parallel.feed.walk())
     stages = [*parallel.stages, *(getattr(plan, "stage", None) for plan in plans)]
     mapped = {name for stage in stages for name in getattr(stage, "inputs", ())}
@@ -56,46 +58,63 @@ def _untouched_tables(parallel: Parallel) -> list[Table]:
     ]
 
 
-class _Lend(Stage):
-    """Replaces each column that still lies in one of ``tables`` by its places there."""
+class SendByReference(Stage):
+    """Replaces each column that still lies in one of the tables by a reference to its rows."""
 
-    def __init__(self, tables: Sequence[Table]) -> None:
-        self.tables = tables
-
-    def __call__(self, block: Block) -> Block:
-        return Block({name: self._places(c) for name, c in block.columns.items()}, block.tags)
-
-    def _places(self, column: Column) -> Column:
-        if type(column) is not LazyGather or column.table not in self.tables:
-            return column
-        places = np.empty(len(column), _PLACE)
-        places[_TABLE], places[_ROW] = self.tables.index(column.table), column.indices
-        return places
-
-
-class _Redeem(Stage):
-    """Turns the places in each group back into rows."""
-
-    def __init__(self, tables: Sequence[Table]) -> None:
-        self.tables = tables
+    def __init__(self, referents: Mapping[Table, Referent]) -> None:
+        self.referents = referents
 
     def __call__(self, block: Block) -> Block:
-        return Block({name: self._groups(c) for name, c in block.columns.items()}, block.tags)
-
-    def _groups(self, column: Column) -> Column:
-        return column.of(self._rows(column.members)) if isinstance(column, Groups) else column
-
-    def _rows(self, members: Column) -> Column:
-        if isinstance(members, list):  # where a concat mixed them with other rows
-            return [
-                columns.rows(self._rows(row.reshape(1)))[0] if _is_places(row) else row
-                for row in members
-            ]
-        if not isinstance(members, np.ndarray) or not _is_places(members):
-            return members
-        runs = np.split(members, np.flatnonzero(np.diff(members[_TABLE])) + 1)
-        return columns.concat([LazyGather(self.tables[run[_TABLE][0]], run[_ROW]) for run in runs])
+        sent = dict(block.columns)
+        for name, column in block.columns.items():
+            if type(column) is LazyGather and column.table in self.referents:
+                sent[name] = self.referents[column.table].reference(column.indices)
+        return Block(sent, block.tags)
 
 
-def _is_places(value: object) -> bool:
-    return getattr(value, "dtype", None) == _PLACE
+class _ResolveGroups(Stage):
+    """Turns the references in each group back into rows."""
+
+    moves_rows_only = True
+
+    def __call__(self, block: Block) -> Block:
+        groups = {
+            name: column.of(resolved(column.members)) if isinstance(column, Groups) else column
+            for name, column in block.columns.items()
+        }
+        return Block(groups, block.tags)
+
+
+def without_carried(block: Block, stages: Sequence[Stage]) -> tuple[Block, list[Referent]]:
+    """Puts references in place of the large columns that ``stages`` would only carry along.
+
+    The caller keeps the referents until it has passed the result to ``with_carried``.
+    """
+    sent, referents = dict(block.columns), []
+    for name, column in block.columns.items():
+        later = _names_after(stages, name)
+        if later is not None and len(later) < 2:  # two columns must not share their memory
+            sent[name] = column = columns.materialize(column)
+            if columns.nbytes(column) >= _LEAST_ROW_BYTES * len(block):
+                referents.append(Referent(column))
+                sent[name] = referents[-1].reference(np.arange(len(block)))
+    return Block(sent, block.tags), referents
+
+
+def with_carried(result: Block) -> Block:
+    return Block({name: resolved(column) for name, column in result.columns.items()}, result.tags)
+
+
+def _names_after(stages: Sequence[Stage], name: str) -> list[str] | None:
+    """The names of a column after ``stages``, or None if one of them may look at it."""
+    names = [name]
+    for stage in stages:
+        if isinstance(stage, Select):
+            names = [new for new, old in stage.sources.items() if old in names]
+            continue
+        mapping = stage.map if isinstance(stage, Measure) else stage
+        if type(mapping) is not Map or set(names) & set(mapping.inputs):
+            return None
+        if mapping is stage:
+            names = [name for name in names if name in mapping.kept and name not in mapping.outputs]
+    return names

@@ -14,6 +14,7 @@ from mploader.plan.streams import MultiInputStream
 
 
 class ConcatStream(SequentialStream, MultiInputStream):
+    moves_rows_only = True
     rearranges = True
     keeps_every_row = True
     combine = staticmethod(sum)

@@ -8,7 +8,7 @@ from conftest import eventually
 import mploader as ml
 from mploader.columns import bulk_copy
 from mploader.engine.scheduler import Scheduler
-from mploader.plan import by_reference
+from mploader.plan.by_reference import SendByReference
 
 VALUES = np.random.default_rng(0).integers(0, 1000, (60, 5003), np.int32)
 OTHERS = VALUES[::-1].copy()
@@ -24,9 +24,9 @@ def spoil_and_keep_odd(x, n):
     return n % 2 == 1
 
 
-def lends(dataset):
+def sends_references(dataset):
     plans = dataset._plan(dataset._context()).walk()
-    return any(isinstance(s, by_reference._Lend) for p in plans for s in getattr(p, "stages", ()))
+    return any(isinstance(s, SendByReference) for p in plans for s in getattr(p, "stages", ()))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -36,7 +36,7 @@ def test_filtered_rows_are_gathered_by_the_workers(workers, method):
     both = rows(workers=workers) + rows(OTHERS, workers)
     dataset = both.filter(spoil_and_keep_odd).skip(1).repeat(2).batch(7)
     expected = np.tile(np.concatenate([VALUES, OTHERS])[3::2], (2, 1))
-    assert lends(dataset)
+    assert sends_references(dataset)
     batches = [x for x, _ in dataset]
     assert [len(x) for x in batches] == [7] * 16 + [6]
     np.testing.assert_array_equal(np.concatenate(batches), expected)
@@ -56,7 +56,7 @@ def test_filtered_rows_are_gathered_by_the_workers(workers, method):
 )
 def test_each_row_stays_with_its_label(batched):
     dataset = batched(rows().filter(lambda n: n % 3 > 0, "n"))
-    assert lends(dataset)
+    assert sends_references(dataset)
     seen = []
     for x, n, *_ in dataset:
         np.testing.assert_array_equal(x[:, :5003], VALUES[n])
@@ -175,3 +175,22 @@ def test_rows_that_travel_as_numbers_can_be_cached():
     dataset = rows().filter(lambda n: n % 2 == 1, "n").batch(4).cache()
     for _ in range(3):
         np.testing.assert_array_equal(np.concatenate([x for x, _ in dataset]), VALUES[1::2])
+
+
+def test_shuffled_rows_that_travel_as_numbers_can_be_cached():
+    dataset = rows().shuffle(60).filter(lambda n: n % 2 == 1, "n").batch(4).cache()
+    for _ in range(3):
+        x, n = map(np.concatenate, zip(*dataset, strict=True))
+        np.testing.assert_array_equal(x, VALUES[n])
+        assert sorted(n) == list(range(1, 60, 2))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_batch_may_mix_rows_that_travel_as_numbers_with_others(workers):
+    in_memory = rows(workers=workers).filter(lambda n: n < 30, "n")
+    streamed = generated(workers).project(["x", "n"]).skip(30)
+    dataset = (in_memory + streamed).shuffle(20).batch(7)
+    assert sends_references(dataset)
+    x, n = map(np.concatenate, zip(*dataset, strict=True))
+    np.testing.assert_array_equal(x, VALUES[n])
+    assert sorted(n) == list(range(60))

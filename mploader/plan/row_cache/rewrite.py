@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from mploader.plan import build, nodes, orders, streams
 from mploader.plan.base import Context, Node, OrderSeed, Plan, Rows, Stage, Stream
+from mploader.plan.by_reference import SendByReference
 from mploader.plan.grouping import Batched, FetchGroups, Regrouped, Sized
 from mploader.plan.iterable import Iterated
 from mploader.plan.repeating import RepeatStream
@@ -102,7 +103,8 @@ class Rewriter:
         if isinstance(rows, streams.Local):
             return self.cached(rows.child, [_Step(rows.stage, rows.rows is None), *steps])
         if isinstance(rows, streams.Parallel):
-            steps = [*map(_Step, rows.stages), *steps]
+            stages = (stage for stage in rows.stages if not isinstance(stage, SendByReference))
+            steps = [*map(_Step, stages), *steps]  # a reference would not outlast its plan
             return self._fetched(rows.feed, steps) if rows.reads else self.cached(rows.feed, steps)
         by_members = self.tolerant and isinstance(rows, Node) and _keeps_members(rows, steps)
         whole = rows if isinstance(rows, Node) and not by_members else None
@@ -115,7 +117,7 @@ class Rewriter:
         only_joins = rows.children and _is_steady_itself(rows) and not rows.runs_user_code
         if only_joins and by_members:
             return self._staged(self._over_members(rows), steps)
-        if only_joins and all(step.stage.trivial for step in steps):  # a batch or a zip
+        if only_joins and all(s.stage.trivial or s.stage.moves_rows_only for s in steps):
             return self._staged(self._over_cached(rows, ()), steps)
         raise _refusal(rows)
 
