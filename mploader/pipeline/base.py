@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Generic, TypeVar
@@ -21,9 +22,21 @@ from mploader.plan import build, sampler_epochs
 from mploader.plan.bad_samples.log import BadSamples
 from mploader.plan.base import ENDLESS, Context, Rows, Stream
 from mploader.plan.cursor import Cursor
+from mploader.workers.executors.base import log
 
 Result = TypeVar("Result", bound="Pipeline")
+Kind = TypeVar("Kind", TupleIterator, DictIterator)
 _ESTIMATE_ROWS = 100
+_READ_AHEAD_BYTES = 256 << 20
+
+
+class _Latest(threading.local):
+    """The token of the dataset that this thread last called ``iter`` on, with that iterator."""
+
+    loop: tuple[object, weakref.ref[TupleIterator]] | None = None
+
+
+_latest = _Latest()
 
 
 class Pipeline(Runnable):
@@ -42,7 +55,6 @@ class Pipeline(Runnable):
         self._builder = build
         self._listings: dict[Any, Any] = {}  # of its rows, for each way that it was split
         self._counted: tuple[object, int] | None = None
-        self._iter_call: tuple[int, int] | None = None
 
     def bad_samples(self) -> BadSamples:
         """Return the samples that loops over this dataset have replaced or skipped so far.
@@ -83,12 +95,12 @@ class Pipeline(Runnable):
         """Do nothing, as in MindSpore: each loop starts a new epoch by itself."""
 
     def __iter__(self) -> TupleIterator:
-        caller = sys._getframe(1)
-        self._iter_call = id(caller.f_code), caller.f_lasti
         return self._iterator_for_one_loop(output_numpy=True)
 
     def _iterator_for_one_loop(self, output_numpy: bool) -> TupleIterator:
-        return TupleIterator(Loops(self), self._columns, None, output_numpy)
+        iterator = TupleIterator(Loops(self), self._columns, None, output_numpy)
+        _latest.loop = self._token, weakref.ref(iterator)
+        return iterator
 
     def create_tuple_iterator(
         self,
@@ -132,7 +144,9 @@ class Pipeline(Runnable):
         """
         return self._iterator(DictIterator, self._columns, num_epochs, output_numpy, do_copy)
 
-    def _iterator(self, kind: Any, names: Any, num_epochs: int, numpy: bool, do_copy: bool) -> Any:
+    def _iterator(
+        self, kind: type[Kind], names: Sequence[str], num_epochs: int, numpy: bool, do_copy: bool
+    ) -> Kind:
         checks.flag("do_copy", do_copy)
         if checks.integer("num_epochs", num_epochs, -1) == 0:
             raise ValueError("num_epochs must be at least 1, or -1 for no limit, but it is 0")
@@ -158,6 +172,17 @@ class Pipeline(Runnable):
             >>> ml.NumpySlicesDataset({"n": range(10)}).batch(4).get_dataset_size()
             3
         """
+        return self._size(None)
+
+    def __len__(self) -> int:
+        loop = _latest.loop
+        return self._size(loop[1]() if loop and loop[0] is self._token else None)
+
+    def _size(self, iterator: TupleIterator | None) -> int:
+        """Counts the rows. An ``iterator`` that has yet to give any is left with those it reads.
+
+        ``list(dataset)`` asks for the length just after ``iter``, and must not read a stream twice.
+        """
         conditions = self._conditions(), self._samplers_now()
         if self._counted and self._counted[0] == conditions:
             return self._counted[1]
@@ -168,16 +193,16 @@ class Pipeline(Runnable):
             plan = self._plan(context)
         if plan.length is not None:
             return plan.length
+        # Otherwise the loop is endless, begins in the middle, or waits for the user.
+        is_plain = not (context.one_pass or self.get_init_step() or self._has_step("SyncWait"))
+        if iterator and iterator._is_unread and is_plain:
+            if (count := iterator._read_ahead(_READ_AHEAD_BYTES)) is not None:
+                return count
+            _check_second_reading(plan)
         epoch = self._epochs.upcoming(self)
         with closing(self._session(context, plan)) as session:
             self._counted = conditions, _count(session, session.root, epoch)
         return self._counted[1]
-
-    def __len__(self) -> int:
-        caller = sys._getframe(1)
-        if self._iter_call == (id(caller.f_code), caller.f_lasti) and self._known_length() is None:
-            raise TypeError("this stream must be read to be counted: call get_dataset_size()")
-        return self.get_dataset_size()
 
     def __bool__(self) -> bool:
         return True
@@ -270,7 +295,7 @@ class Pipeline(Runnable):
         sizes = [list(zip(*seen, strict=True)) for seen in shapes.values()]
         return [[*map(min, axes)] for axes in sizes], [[*map(max, axes)] for axes in sizes]
 
-    def output_types(self) -> list[np.dtype[Any]]:
+    def output_types(self) -> list[np.dtype]:
         """Return the dtype of each column in the first row.
 
         Raises:
@@ -360,11 +385,29 @@ class Operators(Pipeline, Generic[Result]):
         raise NotImplementedError
 
     @staticmethod
-    def _datasets(given: Any) -> list[Pipeline]:
+    def _datasets(given: object) -> list[Pipeline]:
         listed = list(given) if isinstance(given, list | tuple) else [given]
         if not listed or not all(isinstance(item, Pipeline) for item in listed):
             raise TypeError(f"datasets must be a Dataset or a list of them, not {given!r:.100}")
         return listed
+
+
+def _check_second_reading(plan: Rows) -> None:
+    """A loop has begun to read ``plan``, which now has to be read once more to be counted."""
+    sources = (each for each in plan.walk() if isinstance(each, Stream) and not each.children)
+    if any(source.runs_user_code for source in sources):
+        # It may be one that can be read only once. list() takes a TypeError for "no length".
+        raise TypeError(
+            f"this stream has over {_READ_AHEAD_BYTES >> 20} MiB, and a loop over it is open, so "
+            "counting it could take rows from that loop. Call len() before iter(), or state the "
+            "length with set_dataset_size()."
+        )
+    if plan.has_user_code():
+        log.warning(
+            "mploader: len() or list() is counting a stream of over %d MiB, so your filters see "
+            "each row twice. [row for row in dataset] does not count it.",
+            _READ_AHEAD_BYTES >> 20,
+        )
 
 
 def _count(session: Session, stream: Stream, epoch: int) -> int:

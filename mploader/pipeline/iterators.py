@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, Self
 
@@ -45,6 +46,8 @@ class _Iterator:
         self._interruption: type[BaseException] | None = None
         self._stopped = False
         self._waits, self._block_end = tracing.Waits(), 0
+        self._ahead: deque[Delivery] = deque()  # what ``_read_ahead`` has read
+        self._failure: Exception | None = None  # which comes after those
 
     def _assemble(self, rows: Iterator[tuple[Any, ...]]) -> Iterator[Any]:
         raise NotImplementedError
@@ -98,14 +101,12 @@ class _Iterator:
                 f"this iterator's epoch was stopped by {self._interruption.__name__}. Begin a new "
                 "loop over the dataset, or go on after load_state_dict(state_dict())."
             )
-        asked, starts_epoch = time.perf_counter(), self._blocks is None
-        if self._blocks is None:
-            if not self._epochs_left:
-                raise StopIteration
-            self._block_end = 0
-            self._blocks, self._epochs_left = self._loops.begin(), self._epochs_left - 1
+        asked, starts_epoch = time.perf_counter(), self._blocks is None or not self._block_end
+        blocks = self._blocks or self._begin_epoch()
+        if self._failure is not None and not self._ahead:
+            raise self._failure
         try:
-            block, crowded = next(self._blocks)
+            block, crowded = self._ahead.popleft() if self._ahead else next(blocks)
         except StopIteration:
             self._loops.finish()
             raise
@@ -116,7 +117,45 @@ class _Iterator:
         self._block_end = self._loops.position.delivered + count  # type: ignore[union-attr]
         return row
 
+    def _begin_epoch(self) -> Iterator[Delivery]:
+        if not self._epochs_left:
+            raise StopIteration
+        self._block_end = 0
+        self._blocks, self._epochs_left = self._loops.begin(), self._epochs_left - 1
+        return self._blocks
+
+    @property
+    def _is_unread(self) -> bool:
+        """Whether it has a whole epoch to give, and has not been asked for a row of it."""
+        if self._blocks is None:
+            return bool(self._epochs_left) and self._loops.position is None
+        return not (self._block_end or self._busy)
+
+    def _read_ahead(self, most_bytes: int) -> int | None:
+        """Reads the epoch and keeps its blocks. Returns its length, or None if it is too large."""
+        with self._turn:
+            blocks, ahead = self._blocks or self._begin_epoch(), self._ahead
+            kept = sum(block.nbytes for block, _ in ahead)
+            try:
+                while kept <= most_bytes and (delivery := next(blocks, None)):
+                    ahead.append(delivery)
+                    kept += delivery[0].nbytes
+            except Exception as error:
+                self._failure = error
+            except BaseException as error:
+                self._interruption = error.__class__
+                self._leave_epoch()
+                raise
+            if (failure := self._failure) is not None:
+                raise TypeError(
+                    f"this stream cannot be counted: it raises {failure!r}"
+                ) from failure
+            count = self._block_end + sum(len(block) for block, _ in ahead)
+            return count if kept <= most_bytes else None
+
     def _leave_epoch(self) -> None:
+        self._ahead.clear()
+        self._failure = None
         blocks, self._blocks, self._rows = self._blocks, None, _NO_ROWS
         if blocks is not None:
             blocks.close()

@@ -206,7 +206,7 @@ def test_a_new_process_gives_the_rest_and_reads_nothing_else(tmp_path, run_scrip
         rests.append(f"{values(batches)} 100")
     source = """
         import sys, torch
-        sys.path.append(sys.argv[1])
+        sys.path += sys.argv[1], f"{sys.argv[1]}/.."
         from test_pitfalls_epochs import FRONTS, resumable, values
 
         for front in FRONTS:
