@@ -1,0 +1,5 @@
+"""Clips from video files. The transforms of ``vision`` take a clip as they take an image."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
