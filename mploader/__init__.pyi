@@ -6,6 +6,7 @@ from . import criteo as criteo
 from . import profiling as profiling
 from . import text as text
 from . import transforms as transforms
+from . import video as video
 from . import vision as vision
 from .loader.dataloader import DataLoader as DataLoader
 from .loader.dataloader import install as install

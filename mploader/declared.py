@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional and keyword arguments
-_PACKAGES = ("mploader.sources", "mploader.text", "mploader.transforms", "mploader.vision")
+_PACKAGES = ("sources", "text", "transforms", "video", "vision")
 _classes: dict[str, type[Declared]] = {}  # those that have been imported so far
 
 
 @functools.cache
 def import_builtins() -> None:
     """Import every module of sources and transforms, which are otherwise imported on first use."""
-    for package in _PACKAGES:
+    for package in (f"mploader.{name}" for name in _PACKAGES):
         for entry in pkgutil.walk_packages(
             importlib.import_module(package).__path__, f"{package}."
         ):

@@ -387,7 +387,7 @@ LAYERS = [
     {"engine"},
     {"samplers"},
     {"plan"},
-    {"vision", "text"},
+    {"vision", "text", "video", "audio"},
     {"transforms"},
     {"formats", "imaging"},
     {"storage"},

@@ -25,9 +25,11 @@ DOCUMENTED = (
     "mploader.profiling",
     "mploader.text",
     "mploader.transforms",
+    "mploader.video",
     "mploader.vision",
 )
-PACKAGES = ("mploader", "mploader.text", "mploader.transforms", "mploader.vision")
+TRANSFORMS = ("text", "transforms", "video", "vision")
+PACKAGES = ("mploader", *(f"mploader.{name}" for name in TRANSFORMS))
 NOT_IN_STAR = ("DataLoader", "criteo", "install", "profiling", "uninstall")
 
 
@@ -145,7 +147,7 @@ EXAMPLES = {
 def test_the_example_gives_what_it_shows(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"np": np, "torch": torch, "ml": ml}
-    names |= {"text": ml.text, "transforms": ml.transforms, "vision": ml.vision}
+    names |= {package: getattr(ml, package) for package in TRANSFORMS}
     example = doctest.DocTestParser().get_doctest(EXAMPLES[name], names, name, None, 0)
     runner = doctest.DocTestRunner(
         verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE

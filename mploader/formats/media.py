@@ -16,7 +16,11 @@ def refuse_if_cut(file: io.RawIOBase | io.BytesIO, size: int) -> None:
     """Raise if a WAV, AVI, Matroska or WebM file has fewer bytes than its header says."""
     if not size:
         raise ValueError("the file is empty")
-    if (stated := _stated_size(file.read(_HEAD_BYTES) or b"")) > size:
+    require_size(size, _stated_size(file.read(_HEAD_BYTES) or b""))
+
+
+def require_size(size: int, stated: int) -> None:
+    if stated > size:
         raise ValueError(f"the file is cut short: it has {size:,} bytes, and needs {stated:,}")
 
 

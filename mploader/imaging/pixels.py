@@ -56,7 +56,8 @@ class Pixels(LazyColumn):
             raise ValueError(f"an image has 2 or more dimensions, but this has the shape {shape}")
         flat, frames = len(shape) == 2, shape[:-3]
         if isinstance(column, Regions) and not planar and not flat:
-            return cls(column, Axis.whole(shape[0]), Axis.whole(shape[1]), column.dtype)
+            ys, xs = map(Axis.whole, shape[-3:-1])
+            return cls(column.each_frame(), ys, xs, column.dtype, frames=frames)
         if isinstance(column, LazyGather) and not frames:
             table, indices = column.table, column.indices
         else:
@@ -93,7 +94,8 @@ class Pixels(LazyColumn):
 
     def take(self, selection: Selection) -> Column:
         if self.frames:
-            return columns.take(columns.materialize(self), selection)
+            each = np.arange(len(self.source)).reshape(len(self), math.prod(self.frames))
+            selection = each[selection].ravel()
         ys, xs = self.ys.take(selection), self.xs.take(selection)
         return self._but(source=self.source.take(selection), ys=ys, xs=xs)
 

@@ -56,7 +56,8 @@ class Regions(LazyColumn):
     ``sources`` is a ``LazyGather``, a list of arrays, or ``Encoded`` files.
 
     ``cuts`` is the table that ``resampling`` describes, and ``method`` is None until a resize.
-    ``depth`` is the shape after height and width.
+    ``depth`` is the shape after height and width. If the rows are clips, ``frames`` is the shape
+    before them, and the frames of a row share its cuts.
     """
 
     def __init__(
@@ -66,11 +67,12 @@ class Regions(LazyColumn):
         depth: tuple[int, ...],
         dtype: np.dtype,
         method: str | None = None,
+        frames: tuple[int, ...] = (),
     ) -> None:
         self.sources, self.cuts, self.depth, self.dtype = sources, cuts, depth, dtype
-        self.method, sizes = method, self.sizes
+        self.method, self.frames, sizes = method, frames, self.sizes
         if len(sizes) == 1 or (len(sizes) and (sizes == sizes[0]).all()):
-            self.row_shape = (*sizes[0].tolist(), *depth)
+            self.row_shape = (*frames, *sizes[0].tolist(), *depth)
 
     @classmethod
     def of(cls, column: Column) -> Regions | None:
@@ -93,8 +95,9 @@ class Regions(LazyColumn):
         return cls(column, _uncut(len(column), shape[:2]), shape[2:], column.dtype)
 
     @classmethod
-    def whole(cls, files: Encoded) -> Regions:
-        return cls(files, _uncut(len(files), files.sizes()), files.depth, np.dtype(np.uint8))
+    def whole(cls, files: Encoded, frames: tuple[int, ...] = ()) -> Regions:
+        cuts = _uncut(len(files), files.sizes())
+        return cls(files, cuts, files.depth, np.dtype(np.uint8), None, frames)
 
     def __len__(self) -> int:
         return len(self.cuts)
@@ -105,25 +108,37 @@ class Regions(LazyColumn):
         return self.cuts[:, 8:]
 
     def _with(self, cuts: np.ndarray, method: str | None) -> Regions:
-        return Regions(self.sources, cuts, self.depth, self.dtype, method)
+        return Regions(self.sources, cuts, self.depth, self.dtype, method, self.frames)
+
+    def each_frame(self) -> Regions:
+        """Returns a column with a row for each frame of each clip, or this one if it has none."""
+        if not self.frames:
+            return self
+        rows = np.arange(len(self)).repeat(math.prod(self.frames))
+        listed = isinstance(self.sources, list)
+        sources = [f for clip in self.sources for f in clip] if listed else self.sources.take(rows)
+        frames = Regions(sources, self.cuts[rows], self.depth, self.dtype, self.method)
+        frames.row_shape = self.row_shape and self.row_shape[len(self.frames) :]
+        return frames
 
     def take(self, selection: Selection) -> Regions:
         listed = isinstance(self.sources, list)
         sources = columns.take(self.sources, selection) if listed else self.sources.take(selection)
-        taken = Regions(sources, self.cuts[selection], self.depth, self.dtype, self.method)
+        cuts = self.cuts[selection]
+        taken = Regions(sources, cuts, self.depth, self.dtype, self.method, self.frames)
         taken.row_shape = taken.row_shape or self.row_shape
         return taken
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Column | None:
-        kinds = {(part.depth, part.dtype, part.method, type(part.sources)) for part in parts}
+        kinds = {(p.depth, p.dtype, p.method, p.frames, type(p.sources)) for p in parts}
         first, sources = parts[0], [part.sources for part in parts]
         if len(kinds) > 1 or isinstance(first.sources, LazyGather):
             return None
         listed = isinstance(first.sources, list)
         joined = [row for each in sources for row in each] if listed else sources[0].join(sources)
         cuts = np.concatenate([part.cuts for part in parts])
-        return cls(joined, cuts, first.depth, first.dtype, first.method)
+        return cls(joined, cuts, first.depth, first.dtype, first.method, first.frames)
 
     def crop(self, top: PerImage, left: PerImage, height: PerImage, width: PerImage) -> Regions:
         """Keeps a window of each image. The window must lie inside the image."""
@@ -137,7 +152,12 @@ class Regions(LazyColumn):
         return self._with(cuts, self.method)
 
     def resize(self, height: PerImage, width: PerImage, method: str) -> Regions:
-        regions: Any = Regions.of(columns.materialize(self)) if self.method else self
+        regions: Any = self
+        if self.method and self.frames:
+            uncut = _uncut(len(self), self.sizes)
+            regions = Regions(self.rows(), uncut, self.depth, self.dtype, None, self.frames)
+        elif self.method:
+            regions = Regions.of(columns.materialize(self))
         if not regions.sizes.all():
             raise ValueError("an image without pixels cannot be resized")
         cuts = regions.cuts.copy()
@@ -148,13 +168,18 @@ class Regions(LazyColumn):
     def materialize(self) -> Column:
         if not len(self):
             return np.empty((0, *self.row_shape), self.dtype) if self.row_shape else []
-        out = slots.empty((int(self._bounds[-1]),), self.dtype)
-        self.renderer()(0, len(self), out)
+        images = self.each_frame()
+        out = slots.empty((int(images._bounds[-1]),), self.dtype)
+        images.renderer()(0, len(images), out)
         if self.row_shape:
             return out.reshape(len(self), *self.row_shape)
-        return Ragged(
-            out, np.column_stack([self.sizes, *[np.full(len(self), d) for d in self.depth]])
-        )
+        return Ragged(out, self.shapes())
+
+    def shapes(self) -> np.ndarray:
+        """The shape of each result."""
+        shapes = np.tile([*self.frames, 0, 0, *self.depth], (len(self), 1))
+        shapes[:, len(self.frames) :][:, :2] = self.sizes
+        return shapes
 
     @functools.cached_property
     def _bounds(self) -> np.ndarray:

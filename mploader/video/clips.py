@@ -32,7 +32,7 @@ class Clip(NamedTuple):
 
 
 class EncodedClips:
-    """The source of a ``Regions`` column whose rows each have ``frames`` images."""
+    """The source of a ``Regions`` column of clips. To be read, it lists each ``frames`` times."""
 
     depth: tuple[int, ...] = (3,)
 
@@ -54,13 +54,13 @@ class EncodedClips:
         return EncodedClips([clip for part in parts for clip in part.clips], parts[0].frames)
 
     def reader(self, windows: np.ndarray, needed: np.ndarray, offsets: np.ndarray) -> Reader:
-        """The arguments have a row for each frame. One clip's frames are held at a time."""
+        """One clip's frames are held at a time."""
         held: dict[int, _Decoded] = {}
 
         def read(first: int, stop: int, out: np.ndarray, origin: int) -> None:
             for image in range(first, stop):
                 number, frame = divmod(image, self.frames)
-                clip = self.clips[number]
+                clip = self.clips[image]
                 top, left, height, width = windows[image].tolist()
                 target = out[origin + int(offsets[image]) :][: height * width * 3]
                 with clip.names.blaming("DecodeClip", clip.origin):

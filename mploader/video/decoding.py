@@ -125,7 +125,9 @@ class DecodeClip(Transform):
         steps = self.num_frames - 1
         if not self.rate:
             needed = steps * self.stride + 1
-            return f"the video is too short: it has {timeline.count} frames, and a clip needs {needed}"
+            return (
+                f"the video is too short: it has {timeline.count} frames, and a clip needs {needed}"
+            )
         seconds = timeline.time_of(timeline.count - 1) - timeline.time_of(0)
         return (
             f"the video is too short: its frames span {float(seconds):.3f} seconds, and a clip's "

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from mploader.extras import require
-from mploader.formats.media import refuse_if_cut
+from mploader.formats.media import refuse_if_cut, require_size
 from mploader.storage.ranges import reader_of
 from mploader.transforms.reading import Content
 from mploader.video.timelines import CannotSeek, Groups, Listed, Timeline, packets_of
@@ -72,8 +72,7 @@ class VideoFile:
                 f"limit is {MAX_FRAME_PIXELS:,}"
             )
         if _format(container) == "mov" and len(index):
-            if (end := index[-1].pos + index[-1].size) > self._content.size:
-                raise ValueError(f"the file is cut short: it has {self._content.size:,} bytes, and its frames end at {end:,}")
+            require_size(self._content.size, index[-1].pos + index[-1].size)
         for other in container.streams:
             if other is not stream:
                 other.discard = av.stream.Discard.all
@@ -89,7 +88,10 @@ class VideoFile:
         """Decodes the chosen frames, which are those that decoding the whole file would give."""
         with _faults():
             (container, stream), self._opened = self._opened or self._open(), None
-            if _format(container) in _TIMED_FORMATS and stream.cctx.codec.canonical_name in _TIMED_CODECS:
+            if (
+                _format(container) in _TIMED_FORMATS
+                and stream.cctx.codec.canonical_name in _TIMED_CODECS
+            ):
                 with contextlib.suppress(CannotSeek, require("av", "video").FFmpegError):
                     groups = Groups(container, stream, _format(container) == "mov")
                     return _by_seeking(stream, groups, choose(groups))

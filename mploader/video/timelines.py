@@ -74,7 +74,7 @@ class _Group(NamedTuple):
 
 
 class Groups:
-    """The timeline of a file that can be sought in. A group is a key frame and the packets after it.
+    """The timeline of a file that allows seeking. A group is a key frame and the packets after it.
 
     Each group's frames are shown after those of the group before. So a frame's number follows from
     the sizes of the groups and the timestamps of its own group, and no other has to be read.

@@ -34,7 +34,7 @@ def _shapes(column: Column) -> list[Shape]:
     if (shape := columns.row_shape(column)) is not None:
         return [shape]
     if isinstance(column, Regions):
-        return [(*size, *column.depth) for size in column.sizes.tolist()]
+        return list(map(tuple, column.shapes().tolist()))
     if isinstance(column, Ragged):
         return list(map(tuple, column.shapes.tolist()))
     if (inner := getattr(column, "images", None)) is not None:  # that stand for Pillow's
