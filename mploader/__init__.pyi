@@ -36,9 +36,8 @@ from .samplers import Shuffle as Shuffle
 from .samplers import SubsetRandomSampler as SubsetRandomSampler
 from .samplers import SubsetSampler as SubsetSampler
 from .samplers import WeightedRandomSampler as WeightedRandomSampler
-from .sources.cifar import Cifar100Dataset as Cifar100Dataset
 from .sources.cifar import Cifar10Dataset as Cifar10Dataset
-from .sources.python.generator import GeneratorDataset as GeneratorDataset
+from .sources.cifar import Cifar100Dataset as Cifar100Dataset
 from .sources.images.celeba import CelebADataset as CelebADataset
 from .sources.images.coco import CocoDataset as CocoDataset
 from .sources.images.fake import FakeImageDataset as FakeImageDataset
@@ -48,13 +47,14 @@ from .sources.images.mnist import FashionMnistDataset as FashionMnistDataset
 from .sources.images.mnist import MnistDataset as MnistDataset
 from .sources.images.shards import WebDataset as WebDataset
 from .sources.images.voc import VOCDataset as VOCDataset
+from .sources.python.generator import GeneratorDataset as GeneratorDataset
 from .sources.python.memory import NumpySlicesDataset as NumpySlicesDataset
 from .sources.python.memory import PaddedDataset as PaddedDataset
+from .sources.python.synthetic import RandomDataset as RandomDataset
 from .sources.records.hdf5 import HDF5Dataset as HDF5Dataset
 from .sources.records.mindrecord import MindDataset as MindDataset
 from .sources.records.tfrecord import TFRecordDataset as TFRecordDataset
 from .sources.schema import Schema as Schema
-from .sources.python.synthetic import RandomDataset as RandomDataset
 from .sources.tables.clue import CLUEDataset as CLUEDataset
 from .sources.tables.csvfiles import CSVDataset as CSVDataset
 from .sources.tables.jsonlines import JsonlDataset as JsonlDataset
