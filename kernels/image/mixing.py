@@ -22,25 +22,17 @@ def blend(images, order, first, own, other, half):  # type: ignore[no-untyped-de
 
 
 @kernel
-def paste(images, order, first, width, centres, shares):  # type: ignore[no-untyped-def]
+def paste(images, order, first, width, edges):  # type: ignore[no-untyped-def]
     """Copy a rectangle into each of ``images`` (n, planes, rows, bytes), ``width`` pixels wide.
 
-    It leaves the image its ``shares`` (n), and is centred at ``centres`` (2, n), which run from 0
-    to 1. It is cut off at the edges, so ``shares`` is corrected.
+    ``edges`` (4, n) are the rectangles' tops, lefts, bottoms and rights, which must be inside.
     """
-    height, pixel = images.shape[2], images.shape[3] // width
+    pixel = images.shape[3] // width
     for place in range(len(order)):
         n = order[place]
         image = images[n]
         partner = images[order[place + 1]] if place + 1 < len(order) else first
-        down, across = int((1 - shares[n]) ** 0.5 * height), int((1 - shares[n]) ** 0.5 * width)
-        top, left = (
-            int(centres[0, n] * height) - down // 2,
-            int(centres[1, n] * width) - across // 2,
-        )
-        bottom, right = min(top + down, height), min(left + across, width)
-        top, left = max(top, 0), max(left, 0)
-        shares[n] = 1 - (bottom - top) * (right - left) / (height * width)
+        top, left, bottom, right = edges[0, n], edges[1, n], edges[2, n], edges[3, n]
         target, source = np.int64(image.ctypes.data), np.int64(partner.ctypes.data)
         for plane in range(len(image)):
             for y in range(top, bottom):

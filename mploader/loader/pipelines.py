@@ -62,8 +62,6 @@ class PipelineBatches(IterableDataset[Any]):
         self.on_device = (
             pipeline.to_device(device) if device is not None and not collate_fn else None
         )
-        if self.on_device is not None:
-            self.on_device._host = _run_with(self.on_device._host, workers, error_mode, in_order)
         self._loaded: dict[str, Any] | None = None
         self._position: Position | None = None  # of the latest pass, until that ends
         self._torch_seeds: tuple[int, int] | None = None  # see ``_follow_torch``

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -13,12 +14,16 @@ from mploader.pipeline.base import Operators, Pipeline, Result
 from mploader.pipeline.operator import operator
 from mploader.pipeline.state import Position
 from mploader.pipeline.steps import Trait
-from mploader.plan.base import Context, Rows
+from mploader.plan import build
+from mploader.plan.base import Context, DeviceShare, Rows
 from mploader.plan.row_cache.draw_check import Reader
 from mploader.plan.row_cache.lookup import Recording
 from mploader.plan.row_cache.rewrite import CacheContents, Rewriter, is_kept_by_source_row, parts_in
 from mploader.plan.row_cache.versions import digest, own_files, stamps
+from mploader.plan.stages import OriginsInPlace
 from mploader.transforms.combinators import as_transforms
+
+T = TypeVar("T")
 
 
 class CacheInfo(NamedTuple):
@@ -34,6 +39,7 @@ class _Cache:
         self.kept = CacheContents(budget)
         self.tolerant = False  # of bad samples, in the pipeline that is being planned
         self._basis: object = None
+        self._on_device: tuple[CacheContents | None, object] = None, None
         self._readers: dict[object, Reader] = {}
 
     def reader(self, pipeline: Pipeline) -> Reader:
@@ -61,6 +67,14 @@ class _Cache:
         is_trial |= context.probing and bool(changeable)
         kept = CacheContents(0) if is_trial else self._renewed(changeable)
         return Rewriter(context, kept, base, bool(changeable), self.tolerant).cached(rows)
+
+    def on_device(self, dataset: Pipeline, fill: Callable[[], T]) -> T:
+        """What ``fill`` has put on a device, made again whenever this cache starts empty."""
+        self.plan(dataset._context())
+        if self._on_device[0] is not self.kept:
+            self._on_device = None, None  # so that the device never holds two
+            self._on_device = self.kept, fill()
+        return cast(T, self._on_device[1])
 
     def _renewed(self, changeable: list[Any]) -> CacheContents:
         """It starts empty again after a change of the data, of a sampler or of the rank."""
@@ -116,7 +130,7 @@ class Caching(Operators[Result]):
         return super()._session(context, plan, start)
 
     @operator("Cache", Trait.EACH_ROW)
-    def cache(self, max_bytes: int | None = None) -> Result:
+    def cache(self, max_bytes: int | None = None, device: str | None = None) -> Result:
         """Keep the rows as they are here in shared memory, so that each is computed once.
 
         The order, and random transforms that come later, still change in each epoch.
@@ -124,6 +138,9 @@ class Caching(Operators[Result]):
         Args:
             max_bytes: The most memory to use. Rows that do not fit are computed again. By default
                 it is half of the memory that the machine and the container have left.
+            device: The name of a device, such as "cuda", that holds the images too. They must be
+                of one size. Crops, pads, flips, scaling, erasing and mixing then run there, and
+                the pipeline must end in ``to_device``.
 
         Raises:
             ValueError: If anything before it draws random numbers, since each epoch would get the
@@ -136,11 +153,19 @@ class Caching(Operators[Result]):
             >>> squares.cache_info().rows
             4
         """
+        if device is not None and self.is_sharded():
+            raise ValueError("cache(device=) holds all ranks' rows. Call shard() after it.")
         for earlier in self._lineage():
             _check_repeatable(earlier)
         cache = _Cache(self, checks.optional_integer("max_bytes", max_bytes))
         cache.plan(self._context(probing=True), is_trial=True)  # to refuse now, and not in the loop
-        dataset = self._derive(self._columns, cache.plan)
+
+        def plan(context: Context) -> Rows:
+            rows = cache.plan(context.but(on_device=DeviceShare()))
+            held = context.on_device.held
+            return build.stage(context, rows, OriginsInPlace(held)) if held else rows
+
+        dataset = self._derive(self._columns, plan)
         vars(dataset)["_cache"] = cache
         return dataset
 

@@ -19,7 +19,7 @@ from mploader.pipeline.batching import Batching
 from mploader.pipeline.caching import Caching, varies
 from mploader.pipeline.flattening import Flattening
 from mploader.pipeline.identity import identity
-from mploader.pipeline.offload import split
+from mploader.pipeline.offload import check_closing_step
 from mploader.pipeline.on_device import DeviceTransfer
 from mploader.pipeline.operator import operator
 from mploader.pipeline.sampling import sampled
@@ -77,6 +77,7 @@ class Dataset(
     """
 
     _gate: Gate | None = None
+    _mapped: forms.Mapped | None = None
     _shuffles = False
     _identified: tuple[object, Identity] | None = None
 
@@ -138,7 +139,7 @@ class Dataset(
         *,
         column_order: checks.Names | None = None,
         columns_order: checks.Names | None = None,
-        offload: bool = False,
+        offload: bool | None = None,
         python_multiprocessing: bool = True,
         max_rowsize: Any = None,
     ) -> Dataset:
@@ -155,7 +156,8 @@ class Dataset(
                 number in a pipeline wins, and by default ``config`` decides.
             column_order: The columns to keep afterwards, in this order. By default all are kept.
             columns_order: Another spelling of ``column_order``.
-            offload: Whether ``to_device`` does the closing casts, scaling and layout on the device.
+            offload: Whether ``to_device`` does its closing casts, scaling, layout, erasing and
+                mixing on the device. By default it does where that lets images cross as bytes.
             python_multiprocessing: False runs your code in this process, and not in the workers.
             max_rowsize: Not needed, since shared memory is sized to fit. A size gives a warning.
 
@@ -169,8 +171,8 @@ class Dataset(
             [(1, 3), (2, 1)]
         """
         steps = as_steps("operations", operations)
-        if checks.flag("offload", offload):
-            split(steps)
+        if offload is not None and checks.flag("offload", offload):
+            check_closing_step(steps)
         inputs = checks.columns("input_columns", input_columns or self._columns[0], self._columns)
         outputs = checks.names("output_columns", output_columns or inputs)
         count: int | None = len(inputs)
@@ -183,14 +185,19 @@ class Dataset(
         names = arguments.mapped_columns(self._columns, inputs, outputs)
         kept = checks.columns("column_order", column_order or columns_order or names, names)
         arguments.unneeded_row_limit(max_rowsize)
-        fitted = forms.mapped(self, steps, inputs, outputs)
+        fitted = forms.mapped(self, steps, inputs, outputs, offload)
+
+        def stage(context: Context) -> Stage:
+            left = dict(context.on_device.steps).get(fitted.token, 0)
+            return stages.Map(context, fitted.steps, inputs, outputs, kept, left=left)
+
         dataset = self._staged(
             kept,
-            lambda context: stages.Map(context, fitted.steps, inputs, outputs, kept),
+            stage,
             num_parallel_workers,
             checks.flag("python_multiprocessing", python_multiprocessing),
         )
-        forms.MAPS[dataset] = fitted
+        dataset._mapped = fitted
         return dataset
 
     @operator("Filter", Trait.ORDER_FREE | Trait.COUNT_VARIES)

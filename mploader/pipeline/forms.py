@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,24 +28,35 @@ class Mapped(NamedTuple):
 
     steps: list[Transform]
     forms: dict[str, Form]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    offload: bool | None
+    token: object  # no other map has it
 
 
-MAPS: weakref.WeakKeyDictionary[Graph, Mapped] = weakref.WeakKeyDictionary()
+def map_of(dataset: Graph) -> Mapped | None:
+    """Its steps and forms, if the dataset is the result of a ``map``."""
+    return getattr(dataset, "_mapped", None)
 
 
 def mapped(
-    dataset: Graph, steps: Sequence[Transform], inputs: Sequence[str], outputs: Sequence[str]
+    dataset: Graph,
+    steps: Sequence[Transform],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    offload: bool | None,
 ) -> Mapped:
     forms = forms_of(dataset)
     fitted, after = in_turn(steps, tuple(forms[name] for name in inputs))
-    return Mapped(fitted, forms | {name: form_at(after, n) for n, name in enumerate(outputs)})
+    forms = forms | {name: form_at(after, n) for n, name in enumerate(outputs)}
+    return Mapped(fitted, forms, tuple(inputs), tuple(outputs), offload, object())
 
 
 def forms_of(dataset: Graph) -> dict[str, Form]:
     """An operator that is not named here is taken to move whole rows."""
     names = dataset._columns
-    if dataset in MAPS:
-        return {name: MAPS[dataset].forms[name] for name in names}
+    if own := map_of(dataset):
+        return {name: own.forms[name] for name in names}
     if any(kind.__name__ in _ANNOTATED for kind in type(dataset).__mro__):
         return {name: Form(role=_ROLES.get(name, Role.NONE)) for name in names}
     step = getattr(dataset, "_step", None)

@@ -18,6 +18,7 @@ from mploader.samplers import BuiltinSampler
 # A run may go on with other values of these.
 _FREE = {
     "batch_size",
+    "device",
     "max_bytes",
     "max_rowsize",
     "num_parallel_workers",

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any
 
 from mploader import config
 from mploader.columns.block import Block
 from mploader.engine.session import Session
-from mploader.pipeline import holdout, state
+from mploader.pipeline import holdout, offload, state
 from mploader.pipeline.agreement import SharedLoop
 from mploader.pipeline.forms import check_annotations
 from mploader.pipeline.runnable import Runnable
 from mploader.pipeline.state import Position
-from mploader.plan.base import Context, Node, Progress, Rows
+from mploader.plan.base import Context, DeviceShare, Node, Progress, Rows
 from mploader.randomness import seeding
 
 Delivery = tuple[Block, bool]  # with whether the user is holding on to many
@@ -26,6 +26,8 @@ class Loops:
         self._pipeline, self._epochs = pipeline, pipeline._epochs
         self.position: Position | None = None  # of the epoch under way, or about to be resumed
         self.device_token: object = None  # loops whose slots get page-locked share no workers
+        self.device_share: Callable[[], DeviceShare] | None = None
+        self._on_device = DeviceShare()
         self._resuming = False
         self._shared: SharedLoop | None = None
         self._measured: tuple[Progress | None, Rows] | None = None
@@ -35,6 +37,10 @@ class Loops:
         pipeline, epochs = self._pipeline, self._epochs
         pipeline._check_in_step()
         check_annotations(pipeline)
+        if self.device_share:
+            self._on_device = self.device_share()
+        elif any(map(offload.device_cache, pipeline._lineage())):
+            raise ValueError("a pipeline with cache(device=) must end in to_device()")
         resumed, self._resuming, self._measured = self._resuming, False, None
         was_set = resumed or epochs.was_set(pipeline) or bool(pipeline.get_init_step())
         if not was_set and (number := seeding.number_of_row(pipeline._varies)) is not None:
@@ -82,14 +88,16 @@ class Loops:
     def _whole(self, epoch: int) -> Generator[Delivery, None, None]:
         pipeline = self._pipeline
         conditions = pipeline._conditions(), pipeline._samplers_now(), self._epochs.seed(pipeline)
-        key = self.device_token or pipeline._token, conditions
+        key = self.device_token or pipeline._token, conditions, self._on_device
         with self._epochs.parked.session(
-            key, lambda: pipeline._session(pipeline._context())
+            key, lambda: pipeline._session(pipeline._context(on_device=self._on_device))
         ) as session:
             yield from self._deliveries(session, epoch)
 
     def _rest(self, position: Position) -> Generator[Delivery, None, None]:
-        context = self._pipeline._context(first_rules=position.first_rules)
+        context = self._pipeline._context(
+            first_rules=position.first_rules, on_device=self._on_device
+        )
         plan, before = self._plan_from(context, position.base), position.delivered
         with closing(self._pipeline._session(context, plan, position)) as session:
             was_counted = session.root.length is not None

@@ -1,136 +1,121 @@
-"""The last steps of a pipeline, done by torch on the device so that fewer bytes cross the bus."""
+"""Chooses the closing steps of a pipeline that run on the device, so that uint8 crosses the bus."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
-
-from mploader import declared, extras, transforms, vision
-from mploader.pipeline.base import Pipeline
-from mploader.pipeline.forms import MAPS
-from mploader.pipeline.iterators import tensor_maker
-from mploader.pipeline.serialization import declaration, rebuild
+from mploader.pipeline.forms import Mapped, map_of
+from mploader.pipeline.graph import Graph
 from mploader.pipeline.steps import Trait
-from mploader.transforms.base import Transform
-from mploader.transforms.combinators import as_steps
-from mploader.transforms.forms import Layout
-from mploader.vision.base import ImageTransform
-
-Steps = Sequence[tuple[str, Transform]]  # a column, and what is still to be done to it
-_OFFLOADABLE = (
-    vision.Rescale,
-    vision.Normalize,
-    vision.HWC2CHW,
-    transforms.TypeCast,
-    vision.ToType,
-)
+from mploader.transforms.base import Placement, Transform
+from mploader.transforms.forms import ANNOTATIONS, Layout
 
 
-def split(steps: Sequence[Transform]) -> tuple[list[Transform], list[Transform]]:
-    """The steps for the workers, and the run at the end that the device can do."""
-    kept = len(steps)
-    while kept and type(steps[kept - 1]) in _OFFLOADABLE:
-        kept -= 1
-    if kept == len(steps):
-        names = ", ".join(kind.__name__ for kind in _OFFLOADABLE)
-        raise ValueError(f"offload=True needs operations that end in some of {names}")
-    return list(steps[:kept]), list(steps[kept:])
+class DeviceStep(NamedTuple):
+    """A ``transform`` of ``columns``, in a ``map`` that has ``batch_axes`` batches after it."""
+
+    transform: Transform
+    columns: tuple[str, ...]
+    map: Mapped
+    batch_axes: int
 
 
-def on_device(steps: Steps, names: Sequence[str], batch_axes: int) -> Callable[[Any], Any]:
-    """A function that does ``steps`` to a row, which is a list or a dict of ``names``."""
-    torch = extras.require("torch", "torch")
-    constants: dict[Any, Any] = {}
+@dataclass
+class Offload:
+    """The ``steps`` for the device, in order, and the ``cache`` there that they begin from."""
 
-    def constant(values: Any, like: Any) -> Any:
-        if values not in constants:
-            constants[values] = torch.tensor(values, dtype=torch.float32, device=like.device)
-        return constants[values]
-
-    def apply(step: Any, x: Any) -> Any:
-        has_channels = x.ndim - batch_axes > 2
-        if isinstance(step, vision.Rescale):
-            return x.float() * constant(step.rescale, x) + constant(step.shift, x)
-        if isinstance(step, vision.Normalize):
-            shape = (-1, 1, 1) if step.planar_input and has_channels else (-1,)
-            channels = x.shape[-len(shape)] if has_channels else 1
-            if len(step.mean) not in (1, channels):
-                raise ValueError(f"Normalize has {len(step.mean)} means for {channels} channels")
-            mean, scale = (constant(values, x).reshape(shape) for values in (step.mean, step.scale))
-            return (x.float() - mean) * scale
-        if isinstance(step, vision.HWC2CHW):
-            return x.movedim(-1, -3).contiguous() if has_channels else x
-        return x.to(tensor_maker()(np.zeros(0, step.dtype)).dtype)
-
-    def finish(row: Any) -> Any:
-        for name, step in steps:
-            if name in names:
-                key = name if isinstance(row, dict) else names.index(name)
-                row[key] = apply(step, row[key])
-        return row
-
-    return finish
+    steps: list[DeviceStep] = field(default_factory=list)
+    cache: Graph | None = None
+    cached: tuple[str, ...] = ()  # the columns that no worker reads after it
+    cache_batch_axes: int = 0
 
 
-class _Offloaded(Transform):
-    """Stands where a step was, so that the steps after it get the draws that they had."""
-
-    keeps_form = True
-
-    def apply(self, draws: Any, values: list[Any]) -> list[Any]:
-        return values
-
-
-def taken_out(dataset: Pipeline, read_later: Sequence[str]) -> tuple[Pipeline, Steps]:
-    """The pipeline for the workers, and the steps taken out of it."""
-    if not any(_is_offloaded(step) for step in dataset._lineage()):
-        return dataset, []
-    name, (arguments, later) = dataset._step.name, declaration(dataset)
-    moved: list[tuple[str, Transform]] = []
-    if name == "Map":
-        inputs = arguments["input_columns"] or dataset._children[0]._columns[:1]
-        outputs = arguments["output_columns"] or inputs
-        if arguments["offload"]:
-            steps, tail = split(as_steps("operations", arguments["operations"]))
-            if len(outputs) != 1 or outputs[0] in read_later:
-                raise ValueError(
-                    f"{list(outputs)} cannot be offloaded: a later map needs the result"
-                )
-            moved = [(outputs[0], step) for step in _fitted(dataset, len(tail))]
-            arguments |= {"operations": steps + [_Offloaded() for _ in tail], "offload": False}
-        if not moved or steps or list(outputs) != list(inputs):
-            read_later = [*read_later, *inputs]
-    elif (
-        Trait.MOVES_ROWS_ONLY not in dataset._step.traits
-        or arguments.get("per_batch_map")
-        or arguments.get("pad_info") is not None
-    ):
+def check_closing_step(steps: Sequence[Transform]) -> None:
+    if steps[-1].placement < Placement.CLOSING:
         raise ValueError(
-            f"a map with offload=True cannot come before {name}, which needs its result"
+            "offload=True needs operations that end in some of Rescale, Normalize, ToTensor, "
+            "HWC2CHW, TypeCast, RandomErasing without noise, MixUpBatch and CutMixBatch"
         )
-    child, earlier = taken_out(dataset._children[0], read_later)
-    host = rebuild(name, [child], arguments, later)
-    return host, [*earlier, *moved]
 
 
-def _fitted(dataset: Pipeline, count: int) -> list[Transform]:
-    """A map's last steps, as they must act on what the steps before them give."""
-    steps = MAPS[dataset].steps[-count:]
-    kept = []
-    for step in steps:
-        layout = step.forms[0].layout if isinstance(step, ImageTransform) else None
-        if isinstance(step, ImageTransform) and step.reads_axes and layout is Layout.EITHER:
+def device_cache(dataset: Graph) -> object:
+    """The device that this step is a cache on, or None."""
+    return dataset._step.arguments()["device"] if dataset._step.name == "Cache" else None
+
+
+def closing_steps(pipeline: Graph, names: Sequence[str]) -> Offload:
+    """All the steps that the device could do for the columns ``names``."""
+    found, free, read_later = Offload(), set(names), set[str]()
+    dataset, batch_axes = pipeline, 0
+    while (mapped := map_of(dataset)) or _passes_values_on(dataset):
+        if mapped:
+            tail = _tail(mapped) if mapped.offload is not False else []
+            if mapped.offload and (not tail or read_later & {*mapped.outputs}):
+                raise ValueError(
+                    f"{list(mapped.outputs)} cannot be offloaded: a later map needs the result"
+                )
+            tail = tail if free >= {*mapped.outputs} else []
+            found.steps[:0] = [DeviceStep(t, mapped.outputs, mapped, batch_axes) for t in tail]
+            if len(tail) < len(mapped.steps) or mapped.inputs != mapped.outputs:
+                free -= {*mapped.inputs, *mapped.outputs}
+                read_later |= {*mapped.inputs}
+        batch_axes += bool(dataset._batch_size)
+        dataset = dataset._children[0]
+    if device_cache(dataset) is not None:
+        found.cache, found.cache_batch_axes = dataset, batch_axes
+        found.cached = tuple(name for name in dataset._columns if name in free)
+    for earlier in list(dataset._lineage())[1:]:
+        forced = (mapped := map_of(earlier)) and mapped.offload
+        if forced or device_cache(earlier) is not None:
+            what = "a map with offload=True" if forced else "cache(device=)"
             raise ValueError(
-                f"{step.label} cannot be offloaded, since an earlier step may have moved the "
-                "channels. Leave out offload=True."
+                f"{what} cannot come before {dataset._step.name}, which needs its result"
             )
-        if not (isinstance(step, vision.HWC2CHW) and layout is Layout.FIRST):
-            kept.append(step)
-    return kept
+    return found
 
 
-def _is_offloaded(dataset: Pipeline) -> bool:
-    step = dataset._step
-    return step.name == "Map" and bool(declared.bind(step.function, *step.given)["offload"])
+def chosen(steps: Sequence[DeviceStep], held: Sequence[str], default: bool) -> Iterator[DeviceStep]:
+    """Those of ``steps`` that are worth it. The columns ``held`` are on the device already.
+
+    Any other column crosses just before it would become floats.
+    """
+    crossed = set(held)
+    for number, step in enumerate(steps):
+        widens = step.transform.placement is Placement.WIDENING
+        is_last = all(later.map is not step.map for later in steps[number + 1 :])
+        if step.map.offload:
+            crosses = widens or is_last
+        else:
+            crosses = default and widens and _holds_images(step.columns[0], steps)
+        if crosses or crossed & {*step.columns}:
+            crossed |= {*step.columns}
+            yield step
+
+
+def _passes_values_on(dataset: Graph) -> bool:
+    if Trait.MOVES_ROWS_ONLY not in dataset._step.traits:
+        return False
+    arguments = dataset._step.arguments()
+    return not arguments.get("per_batch_map") and arguments.get("pad_info") is None
+
+
+def _tail(mapped: Mapped) -> list[Transform]:
+    """The steps at the end of a map that can run on a device."""
+    tail: list[Transform] = []
+    for step in reversed(mapped.steps):
+        if not step.placement or len(mapped.outputs) != (step.inputs or 1):
+            break
+        tail.insert(0, step)
+    return tail
+
+
+def _holds_images(column: str, steps: Sequence[DeviceStep]) -> bool:
+    """Whether its axes are known. A cast or a ``Rescale`` alone may be of labels."""
+    own = [step for step in steps if column in step.columns]
+    form = own[-1].map.forms[column]
+    if form.role in ANNOTATIONS or form.reshaped or form.layout is Layout.EITHER:
+        return False
+    has_axes = any(getattr(step.transform, "planar_input", None) is not None for step in own)
+    return has_axes or form.layout is not Layout.UNKNOWN

@@ -2,28 +2,44 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from mploader import checks
 from mploader.device import DeviceIterator, Uploader
-from mploader.pipeline import offload
 from mploader.pipeline.base import Pipeline
+from mploader.pipeline.device_steps import DeviceSteps, FinishingUploader
+from mploader.pipeline.offload import closing_steps
+
+if TYPE_CHECKING:
+    import torch
 
 
 class DeviceTransfer(Pipeline):
-    def to_device(self, device: Any = "cuda") -> DeviceDataset:
+    def to_device(
+        self,
+        device: torch.device | str | int = "cuda",
+        *,
+        dtype: torch.dtype | None = None,
+        channels_last: bool = False,
+        offload: bool | None = None,
+    ) -> DeviceDataset:
         """Return this pipeline as torch tensors on a device, with each batch copied a step ahead.
 
         It is the last step of a pipeline. ``device_que`` is another name for it.
 
         Args:
             device: A ``torch.device``, or its name.
+            dtype: The dtype for batches of floating images, which are the tensors with four axes.
+            channels_last: Whether tensors with four axes are in ``torch.channels_last``.
+            offload: Whether images cross as bytes, and the closing casts, scaling, layout,
+                erasing and mixing run on the device. By default they do, unless it is the CPU.
 
         Example:
             >>> batches = ml.NumpySlicesDataset({"n": range(4)}, shuffle=False).batch(2)
             >>> [n for (n,) in batches.to_device("cpu")]  # or "cuda"
             [tensor([0, 1]), tensor([2, 3])]
         """
-        return DeviceDataset(self, device)
+        return DeviceDataset(self, device, dtype, channels_last, offload)
 
     device_que = to_device
 
@@ -36,6 +52,10 @@ class DeviceDataset:
     Args:
         dataset: The pipeline.
         device: A ``torch.device``, or its name.
+        dtype: The dtype for batches of floating images, which are the tensors with four axes.
+        channels_last: Whether tensors with four axes are in ``torch.channels_last``.
+        offload: Whether images cross as bytes, and the closing casts, scaling, layout,
+            erasing and mixing run on the device. By default they do, unless it is the CPU.
 
     Example:
         >>> batches = ml.NumpySlicesDataset({"n": range(4)}).batch(2).to_device("cpu")
@@ -43,20 +63,26 @@ class DeviceDataset:
         (2, ['cpu', 'cpu'])
     """
 
-    def __init__(self, dataset: Pipeline, device: Any) -> None:
-        self.dataset = dataset
-        self._host, self._steps = offload.taken_out(dataset, ())
-        if self._host is not dataset:  # one count of epochs, and states that either can load
-            self._host._epochs = dataset._epochs
-            self._host._identity = dataset._identity  # type: ignore[method-assign]
-        self._batch_axes = sum(bool(step._batch_size) for step in dataset._first_branch())
-        self.device = Uploader(device).device
+    def __init__(
+        self,
+        dataset: Pipeline,
+        device: torch.device | str | int,
+        dtype: torch.dtype | None = None,
+        channels_last: bool = False,
+        offload: bool | None = None,
+    ) -> None:
+        self.dataset, self.device = dataset, Uploader(device).device
+        if dtype is not None and not getattr(dtype, "is_floating_point", False):
+            raise TypeError(f"dtype must be a floating dtype of torch's, but it is {dtype!r}")
+        offloads = self.device.type != "cpu" if offload is None else checks.flag("offload", offload)
+        self._options = offloads, dtype, checks.flag("channels_last", channels_last)
+        closing_steps(dataset, dataset._columns)  # to refuse now, and not in the loop
 
     def __len__(self) -> int:
         return self.dataset.get_dataset_size()
 
     def __iter__(self) -> DeviceRows:
-        return self._iterator(self._host._iterator_for_one_loop(output_numpy=False))
+        return self._iterator(self.dataset._iterator_for_one_loop(output_numpy=False))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop the epoch of this number. Epochs advance without this call.
@@ -73,7 +99,7 @@ class DeviceDataset:
             columns: The columns to give, in this order. By default all are given.
             num_epochs: The number of loops that it allows, or -1 for any number.
         """
-        return self._iterator(self._host.create_tuple_iterator(columns, num_epochs, False))
+        return self._iterator(self.dataset.create_tuple_iterator(columns, num_epochs, False))
 
     def create_dict_iterator(self, num_epochs: int = -1) -> DeviceRows:
         """Return an iterator that gives each batch as a dict of tensors on the device.
@@ -81,12 +107,13 @@ class DeviceDataset:
         Args:
             num_epochs: The number of loops that it allows, or -1 for any number.
         """
-        return self._iterator(self._host.create_dict_iterator(num_epochs, False))
+        return self._iterator(self.dataset.create_dict_iterator(num_epochs, False))
 
     def _iterator(self, rows: Any) -> DeviceRows:
         rows._loops.device_token = self.dataset._token, self.device
-        finish = offload.on_device(self._steps, tuple(rows.get_col_names()), self._batch_axes)
-        return DeviceRows(rows, Uploader(self.device, finish))
+        steps = DeviceSteps(self.dataset, rows.get_col_names(), self.device, *self._options)
+        rows._loops.device_share = steps.share
+        return DeviceRows(rows, FinishingUploader(steps))
 
 
 class DeviceRows(DeviceIterator):

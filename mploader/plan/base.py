@@ -250,6 +250,14 @@ class Origins:
 
 
 @dataclass(frozen=True)
+class DeviceShare:
+    """What a plan leaves to the device."""
+
+    steps: tuple[tuple[object, int], ...] = ()  # a map's token, and how many of its last steps
+    held: tuple[str, ...] = ()  # the columns of a cache there, of which only origins are sent
+
+
+@dataclass(frozen=True)
 class Context:
     """Passed from the last operator towards the sources, while the plan is built."""
 
@@ -265,6 +273,7 @@ class Context:
     shared_seed: int | None = None  # before a shard: for draws that decide which rows there are
     later_repeats: tuple[int | None, ...] = ()  # the count of each repeat after this step
     first_rules: bool = False  # finishing an epoch that version 0.1 began, as that would have
+    on_device: DeviceShare = DeviceShare()
     origins: Origins = field(default_factory=Origins)
     _operators: list[int] = field(default_factory=list)
 

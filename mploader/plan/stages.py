@@ -9,11 +9,14 @@ import numpy as np
 
 from mploader.columns import columns
 from mploader.columns.block import Block, blame
+from mploader.columns.dicts import Fields
 from mploader.declared import name_of
 from mploader.plan.base import Context, Node, Stage
 from mploader.randomness.draws import Draws
 from mploader.transforms.base import Transform
 from mploader.transforms.python import PythonFunctions
+
+VALUES, DRAWS = "values", "draws"
 
 
 class Select(Stage):
@@ -29,6 +32,18 @@ class Select(Stage):
         return Block({new: block.columns[old] for new, old in self.sources.items()}, block.tags)
 
 
+class OriginsInPlace(Stage):
+    """Gives each row's origin in place of the columns ``names``, which a device holds."""
+
+    trivial = True
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+
+    def __call__(self, block: Block) -> Block:
+        return Block(block.columns | {n: block.origins.copy() for n in self.names}, block.tags)
+
+
 class Fetch(Stage):
     """Reads from ``node`` the rows that the coordinator has chosen."""
 
@@ -37,7 +52,11 @@ class Fetch(Stage):
 
 
 class Map(Stage):
-    """Turns ``inputs`` into ``outputs``, and keeps the columns ``kept``, in that order."""
+    """Turns ``inputs`` into ``outputs``, and keeps the columns ``kept``, in that order.
+
+    The last ``left`` steps are left to the device. For each that is random, the first output is
+    sent as ``VALUES``, beside the ``DRAWS`` for that step.
+    """
 
     def __init__(
         self,
@@ -47,8 +66,11 @@ class Map(Stage):
         outputs: Sequence[str],
         kept: Sequence[str],
         operator: str = "map",
+        left: int = 0,
     ) -> None:
-        self.steps = [(step, context.operator_seed()) for step in steps]
+        seeded = [(step, context.operator_seed()) for step in steps]
+        self.steps = seeded[: len(seeded) - left]
+        self._device_seeds = [seed for step, seed in seeded[len(self.steps) :] if step.random]
         self.inputs, self.outputs, self.kept, self.operator = inputs, outputs, kept, operator
         self.runs_user_code = any(step.runs_user_code for step in steps)
 
@@ -81,6 +103,9 @@ class Map(Stage):
         except Exception as error:
             blame(error, within=f"{self.operator}({', '.join(self.inputs)})")
             raise
+        for seed in self._device_seeds:
+            draws = np.column_stack([block.keys, np.full(len(block), seed)])
+            values[0] = Fields({VALUES: values[0], DRAWS: draws})
         results = block.columns | dict(zip(self.outputs, values, strict=True))
         return Block({name: results[name] for name in self.kept}, block.tags)
 

@@ -21,7 +21,7 @@ from mploader.columns.values import as_array, common_dtype, family, is_untyped, 
 from mploader.declared import Option
 from mploader.imaging.pixels import Pixels
 from mploader.randomness.draws import Draws
-from mploader.transforms.base import ArrayTransform, Transform, Uniform, UniformTransform
+from mploader.transforms.base import ArrayTransform, Placement, Transform, Uniform, UniformTransform
 from mploader.workers.transport import slots
 
 Scalar = float | str | bytes | np.generic
@@ -69,7 +69,7 @@ class TypeCast(_Sequential):
     """Casts to another dtype, as ``ndarray.astype`` does, but never wraps an integer around.
 
     Args:
-        data_type: DTypeLikething that ``numpy.dtype`` takes, a MindSpore dtype, or "string".
+        data_type: Anything that ``numpy.dtype`` takes, a MindSpore dtype, or "string".
 
     Raises:
         ValueError: When it runs, if an integer does not fit in an integer ``data_type``.
@@ -81,6 +81,8 @@ class TypeCast(_Sequential):
 
     def __init__(self, data_type: DTypeLike) -> None:
         self.dtype = checks.dtype("data_type", data_type)
+        if self.dtype.kind in "iuf" and self.dtype.isnative and self.dtype.itemsize <= 8:
+            self.placement = Placement.WIDENING if self.dtype.kind == "f" else Placement.CLOSING
 
     def uniform(self, draws: Draws, *values: Uniform) -> Column:
         column: Column = values[0]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 
@@ -18,7 +19,19 @@ from mploader.randomness.draws import Draws
 from mploader.transforms.forms import Forms, after_function
 from mploader.workers import spans
 
+if TYPE_CHECKING:
+    import torch
+
 Uniform = np.ndarray | LazyColumn  # a column whose rows have one shape and dtype
+
+
+class Placement(enum.IntEnum):
+    """When a transform at the end of a pipeline runs on the device."""
+
+    WORKER = 0  # never
+    EITHER = 1  # if its input is there
+    CLOSING = 2  # then, or if its map has offload=True
+    WIDENING = 3  # by default too, since it makes floats of bytes
 
 
 class Transform(Declared, ABC, abstract=True):
@@ -30,6 +43,8 @@ class Transform(Declared, ABC, abstract=True):
 
     random = False
     runs_user_code = False
+    placement = Placement.WORKER
+    has_device_code = False  # otherwise, on a device it may only add steps to a lazy column
     keeps_form = False  # its results are what its inputs were, with the same axes
     inputs: ClassVar[int | None] = 1  # columns taken, or None for any number
     outputs: ClassVar[int | None] = 1
@@ -42,6 +57,15 @@ class Transform(Declared, ABC, abstract=True):
             draws: The source of each row's random numbers.
             values: The input columns.
         """
+
+    def apply_on_device(self, draws: Draws, values: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Do as ``apply`` does, with torch's operations. It is called if it ``has_device_code``.
+
+        Args:
+            draws: The source of each row's random numbers.
+            values: A tensor (rows, ...) for each input column. It may be changed.
+        """
+        raise NotImplementedError
 
     def preload(self) -> None:
         """Load what is slow to load, so that forked workers inherit it."""

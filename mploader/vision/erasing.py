@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from mploader import checks
 from mploader.columns import columns
 from mploader.columns.columns import Column
+from mploader.imaging.on_device import beside, dtype_of, in_rectangles
 from mploader.imaging.pixels import USUAL_CHANNELS
 from mploader.randomness.draws import Draws
+from mploader.transforms.base import Placement
 from mploader.transforms.forms import Forms, Layout
 from mploader.vision.base import ImageTransform, interval, not_an_image, uniforms
 from mploader.vision.resizing import random_extents
+
+if TYPE_CHECKING:
+    import torch
 
 
 class _Blotting(ImageTransform):
@@ -41,14 +46,18 @@ class _Blotting(ImageTransform):
 
     def uniform(self, draws: Draws, *values: Column) -> Column:
         array = np.require(columns.materialize(values[0]), requirements="W")
-        if array.ndim < 3:
-            raise not_an_image(array.shape[1:])
-        if array.ndim == 3:
-            self.blot(draws, array[..., None])
-        else:
-            planar = self.channels_first(array.shape[-3:]) if self.planar is None else self.planar
-            self.blot(draws, np.moveaxis(array, -3, -1) if planar else array)
+        axis = self._channel_axis(array.shape)
+        self.blot(draws, array[..., None] if axis is None else np.moveaxis(array, axis, -1))
         return array
+
+    def _channel_axis(self, shape: tuple[int, ...]) -> int | None:
+        if len(shape) < 3:
+            raise not_an_image(shape[1:])
+        if len(shape) == 3:
+            return None
+        return (
+            -3 if (self.channels_first(shape[-3:]) if self.planar is None else self.planar) else -1
+        )
 
 
 def _looks_planar(shape: tuple[int, ...]) -> bool:
@@ -120,6 +129,8 @@ class RandomErasing(_Blotting):
         16
     """
 
+    has_device_code = True
+
     def __init__(
         self,
         prob: float = 0.5,
@@ -136,6 +147,7 @@ class RandomErasing(_Blotting):
             checks.choice("value", value, ["random"])
         else:
             self.value = np.array([checks.number("value", v) for v in np.ravel(value).tolist()])
+            self.placement = Placement.CLOSING  # noise would have to cross the bus
         self.inplace = checks.flag("inplace", inplace)
         self.max_attempts = checks.integer("max_attempts", max_attempts, 1, 1000)
 
@@ -153,28 +165,47 @@ class RandomErasing(_Blotting):
     def channels_first(self, shape: tuple[int, ...]) -> bool:
         return not _looks_planar(shape[::-1])
 
-    def _value_for(self, images: np.ndarray) -> np.ndarray | None:
+    def _value_for(self, channels: int, dtype: np.dtype) -> np.ndarray | None:
         if (value := self.value) is None:
             return None
-        if len(value) not in (1, images.shape[-1]):
-            raise ValueError(f"value has {len(value)} numbers for {images.shape[-1]} channels")
-        if images.dtype.kind in "iu":
-            limits = np.iinfo(images.dtype)
+        if len(value) not in (1, channels):
+            raise ValueError(f"value has {len(value)} numbers for {channels} channels")
+        if dtype.kind in "iu":
+            limits = np.iinfo(dtype)
             if not limits.min <= value.min() <= value.max() <= limits.max:
-                raise ValueError(f"an image of {images.dtype} cannot hold {value.tolist()}")
-        return value.astype(images.dtype).squeeze()
+                raise ValueError(f"an image of {dtype} cannot hold {value.tolist()}")
+        return value.astype(dtype).squeeze()
 
-    def blot(self, draws: Draws, images: np.ndarray) -> None:
-        value = self._value_for(images)
+    def _rectangles(
+        self, draws: Draws, size: Sequence[int]
+    ) -> tuple[np.ndarray, np.ndarray, Draws]:
+        """The rows to change, their (top, left, bottom, right) as (4, n), and their later draws."""
         rows = np.flatnonzero(draws.chance(self.prob))
-        draws, sizes = draws.take(rows), np.broadcast_to(images.shape[-3:-1], (len(rows), 2))
+        draws, sizes = draws.take(rows), np.broadcast_to(size, (len(rows), 2))
         units = uniforms(draws, 2 + 2 * self.max_attempts)
         extents, found = random_extents(units[2:], sizes, self.scale, self.ratio, 1)
         starts = (units[:2] * (sizes.T - extents + 1)).astype(np.int64)
-        edges = rows.tolist(), *starts.tolist(), *(starts + extents * found).tolist()
-        for seed, row, top, left, bottom, right in zip(draws.bits().tolist(), *edges, strict=True):
+        return rows, np.vstack([starts, starts + extents * found]), draws
+
+    def blot(self, draws: Draws, images: np.ndarray) -> None:
+        value = self._value_for(images.shape[-1], images.dtype)
+        rows, edges, draws = self._rectangles(draws, images.shape[-3:-1])
+        each = zip(draws.bits().tolist(), rows.tolist(), *edges.tolist(), strict=True)
+        for seed, row, top, left, bottom, right in each:
             patch = images[row, ..., top:bottom, left:right, :]
             patch[...] = _noise(seed, patch) if value is None else value
+
+    def apply_on_device(self, draws: Draws, values: list[torch.Tensor]) -> list[torch.Tensor]:
+        (given,), axis = values, self._channel_axis(values[0].shape)
+        images = given[..., None] if axis is None else given.movedim(axis, -1)
+        value = self._value_for(images.shape[-1], dtype_of(images))
+        assert value is not None
+        rows, found, _ = self._rectangles(draws, size := images.shape[-3:-1])
+        edges = np.zeros((4, len(images)), np.int64)
+        edges[:, rows] = found
+        inside = in_rectangles(images, edges, size).view(-1, *[1] * (images.ndim - 4), *size, 1)
+        images.copy_(beside(images, value).where(inside, images))
+        return values
 
 
 class Erase(RandomErasing):
@@ -204,6 +235,7 @@ class Erase(RandomErasing):
         inplace: bool = False,
     ) -> None:
         super().__init__(value=np.ravel(value).tolist(), inplace=inplace)
+        self.placement = Placement.WORKER
         top, left = checks.integer("top", top), checks.integer("left", left)
         self.rows = slice(top, top + checks.integer("height", height, 1))
         self.across = slice(left, left + checks.integer("width", width, 1))
@@ -215,7 +247,7 @@ class Erase(RandomErasing):
         return False
 
     def blot(self, draws: Draws, images: np.ndarray) -> None:
-        images[..., self.rows, self.across, :] = self._value_for(images)
+        images[..., self.rows, self.across, :] = self._value_for(images.shape[-1], images.dtype)
 
 
 def _noise(seed: int, like: np.ndarray) -> np.ndarray:

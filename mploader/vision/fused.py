@@ -9,12 +9,14 @@ import numpy as np
 from mploader.columns.columns import Column
 from mploader.imaging.pixels import Pixels
 from mploader.randomness.draws import Draws
+from mploader.transforms.base import Placement
 from mploader.vision.base import ImageTransform
 
 
 class PixelTransform(ImageTransform, abstract=True):
     """A transform that only adds a step to a lazy column. One pass later runs all the steps."""
 
+    placement = Placement.EITHER
     planar_input: bool | None = False  # see ``Pixels.of``
 
     @abstractmethod

@@ -15,7 +15,7 @@ from mploader.columns.columns import Column
 from mploader.imaging.pixels import Pixels, is_image
 from mploader.randomness.draws import Draws
 from mploader.transforms.arrays import TypeCast
-from mploader.transforms.base import Transform
+from mploader.transforms.base import Placement, Transform
 from mploader.transforms.forms import ANNOTATIONS, Form, Forms, Layout, after_function
 from mploader.vision.axes import View
 from mploader.vision.fused import PixelTransform
@@ -24,6 +24,7 @@ from mploader.workers.transport import slots
 
 class _Finishing(PixelTransform):
     keeps_pillow = False
+    placement = Placement.WIDENING
 
 
 class Rescale(_Finishing):
@@ -131,6 +132,8 @@ class NormalizePad(Normalize):
         [[[0.0, 1.0, -2.0, 0.0]]]
     """
 
+    placement = Placement.WORKER
+
     def __init__(
         self,
         mean: Sequence[float],
@@ -153,7 +156,7 @@ class ToType(TypeCast):
     """Casts to another dtype without scaling. It is another name for ``transforms.TypeCast``.
 
     Args:
-        data_type: DTypeLikething that ``numpy.dtype`` takes, or a MindSpore dtype.
+        data_type: Anything that ``numpy.dtype`` takes, or a MindSpore dtype.
 
     Raises:
         ValueError: When it runs, if an integer does not fit in an integer ``data_type``.
@@ -172,7 +175,7 @@ class HWC2CHW(_Finishing):
         (3, 20, 40)
     """
 
-    saved_as = "HwcToChw"
+    saved_as, placement = "HwcToChw", Placement.CLOSING
     gives, suits_masks = Layout.FIRST, True
 
     def restored(self, view: View, result: Column) -> Column:

@@ -68,7 +68,6 @@ def test_offloaded_steps_give_the_same_batches_from_bytes(device):
     for plain, offloaded in zip(list(build(False)), list(build(True)), strict=True):
         torch.testing.assert_close(offloaded, plain, rtol=0, atol=0)
         assert offloaded[0].is_contiguous()
-    assert build(True)._host.output_types()[0] == np.uint8
 
 
 def test_offloading_is_refused_where_it_would_change_the_result():
