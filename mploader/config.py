@@ -532,6 +532,8 @@ def set_enable_autotune(enable: bool, filepath_prefix: str | None = None) -> Non
 
     Example:
         >>> ml.config.set_enable_autotune(False, "autotune")
+        >>> ml.config.get_enable_autotune()
+        False
     """
     _set_autotune(enable)
 
@@ -545,6 +547,8 @@ def set_iterator_mode(do_copy: bool = False, parallel_convert: bool = False) -> 
 
     Example:
         >>> ml.config.set_iterator_mode(do_copy=True, parallel_convert=False)
+        >>> next(iter(ml.NumpySlicesDataset([[1, 2]])))[0].flags.writeable
+        True
     """
     checks.flag("do_copy", do_copy)
     checks.flag("parallel_convert", parallel_convert)

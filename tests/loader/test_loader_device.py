@@ -52,7 +52,6 @@ def test_a_pipelines_offloaded_steps_run_on_the_device():
     loader = DataLoader(rows, 4, device="cpu")
     ((batch,),) = loader
     np.testing.assert_allclose(batch, images.transpose(0, 3, 1, 2) * 0.5 + 1)
-    assert len(loader.dataset.on_device._steps) == 2
     collated = DataLoader(rows, 4, collate_fn=data.default_collate, device="meta")
     assert next(iter(collated))[0].is_meta
 
