@@ -38,7 +38,10 @@ class Envelope:
             raise ValueError(f"the state has lost its key {error}") from None
 
     def check_identity(self, parts: Iterable[tuple[str | None, object, object]]) -> None:
-        """Each part has its name if it needs one, its saved value, and its value here."""
+        """Raises unless the parts agree.
+
+        Each is a name or None, a saved value and the value here.
+        """
         for name, saved, here in parts:
             if saved != here:
                 difference = (

@@ -31,7 +31,7 @@ def shows_only_arrays(root: Plan) -> bool:
 
 
 def bytes_to_gather(root: Plan) -> int | None:
-    """The mean size of a column, if the plan does nothing but copy rows out of arrays."""
+    """Returns the mean size of a column, if the plan does nothing but copy rows out of arrays."""
     sizes = []
     for plan in root.walk():
         if isinstance(plan, Read):
@@ -84,7 +84,7 @@ def _warm_node(node: Node) -> float:
 
 
 def _seconds_per_position(node: Node, most: int) -> float:
-    """From ever more positions, up to ``most``, until the cost of a call is a small part."""
+    """Times ever more positions, up to ``most``, until the cost of a call is a small part."""
 
     def seconds(count: int) -> float:
         began = time.perf_counter()

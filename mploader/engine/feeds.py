@@ -22,7 +22,7 @@ _AHEAD_BYTES_PER_WORKER = 48 << 20  # but two tasks may always be ahead
 
 @dataclass(slots=True, eq=False)
 class RowsTask(Task):
-    """It keeps its ``rows`` for a second try, and the columns that they only refer to."""
+    """A task that keeps its ``rows`` for a second try, and the columns that they refer to."""
 
     rows: PositionRange | StreamBlock = field(kw_only=True)
     referents: Sequence[Referent] = ()
@@ -135,7 +135,10 @@ class Dispatcher:
         self._scheduler = Scheduler[RowsTask]()
 
     def positions(self, length: int, epoch: int, work_ahead: bool) -> Iterator[Block]:
-        """With ``work_ahead``, the following epochs are begun before this one is used up."""
+        """Yields an epoch of a node.
+
+        With ``work_ahead``, the next ones are begun before it ends.
+        """
         feed = PositionFeed(
             self._executor, self._parallel_id, self._sizing, length, epoch, work_ahead
         )
@@ -148,7 +151,10 @@ class Dispatcher:
             yield from self._collect(task)
 
     def blocks(self, stream: Iterator[Block], stages: Sequence[Stage] | None) -> Iterator[Block]:
-        """Given the ``stages``, it sends them only what they need."""
+        """Yields the results of a stream's blocks.
+
+        Given the ``stages``, it sends only what they need.
+        """
         feed = BlockFeed(self._executor, self._parallel_id, self._sizing, stream, stages)
         self._scheduler.begin(feed)
         failure: Exception | None = None
@@ -219,7 +225,7 @@ def _to_send(rows: PositionRange | StreamBlock, executor: Executor) -> PositionR
 
 
 def _name_rows(death: WorkerDied, rows: PositionRange | StreamBlock) -> None:
-    """A worker notes the rows that it reads from a source, but not those that it is sent."""
+    """Adds the rows that a dead worker was sent to its report, which has only those it read."""
     if type(rows) is StreamBlock:
         origins = tuple(rows.block.origins[:8].tolist())
         death.report = death.report._replace(items=origins, total=len(rows))

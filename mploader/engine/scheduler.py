@@ -21,7 +21,7 @@ from mploader.workers.executors.base import Executor, Ticket
 
 @dataclass(slots=True, eq=False)
 class Task:
-    """``work`` is sent to this ``worker``, or to any. A subclass's fields stay in this process."""
+    """Some ``work`` for this ``worker``, or for any. A subclass's fields stay in this process."""
 
     work: object
     worker: int | None = None

@@ -37,7 +37,7 @@ _THREAD_BYTES = 4 << 20
 
 
 class Session:
-    """``workers`` is the number that the pipeline asked for, if it did."""
+    """Runs one plan on its executor. ``workers`` is the number that the pipeline asked for."""
 
     def __init__(
         self,

@@ -119,7 +119,7 @@ class Work:
 
 
 def halves(rows: PositionRange | StreamBlock) -> list[PositionRange | StreamBlock]:
-    """The two, or none for a single row."""
+    """Returns the two halves of a task's rows, or nothing for a single row."""
     size = len(rows)
     return [rows.part(0, size // 2), rows.part(size // 2, size)] if size > 1 else []
 

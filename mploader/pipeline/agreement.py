@@ -44,7 +44,7 @@ class SharedLoop:
     def of(
         cls, pipeline: Graph, identity: Callable[[], Identity], epoch: int, was_set: bool
     ) -> SharedLoop | None:
-        """None unless the ranks of a group divide an order that depends on the epoch."""
+        """Returns None unless the ranks of a group divide an order that depends on the epoch."""
         distributed = sys.modules.get("torch.distributed")
         if not (distributed and distributed.is_available() and distributed.is_initialized()):
             return None

@@ -33,6 +33,8 @@ class CacheInfo(NamedTuple):
 
 
 class _Cache:
+    """What one ``cache()`` keeps, and the check that it is still of the same data."""
+
     def __init__(self, before: Pipeline, budget: int | None) -> None:
         self.before, self.budget = before, budget
         self.sources = [d.source for d in before._lineage() if hasattr(d, "source")]
@@ -104,10 +106,12 @@ def _version(source: Any) -> object:
 
 
 class Caching(Operators[Result]):
+    """The ``cache`` operator."""
+
     _cache: _Cache | None = None
 
     def _caches(self) -> list[_Cache]:
-        """The last comes first."""
+        """Returns the pipeline's caches, the last first."""
         return [cache for d in self._lineage() if (cache := getattr(d, "_cache", None))]
 
     def _context(self, **options: Any) -> Context:

@@ -22,6 +22,8 @@ from mploader.plan.grouping import Groups
 
 
 class Flattening(Operators[Result]):
+    """The operators for columns that hold several rows' values."""
+
     @operator("Flatten")
     def flatten(
         self,

@@ -53,7 +53,7 @@ def mapped(
 
 
 def forms_of(dataset: Graph) -> dict[str, Form]:
-    """An operator that is not named here is taken to move whole rows."""
+    """Returns each column's form. An operator that is not named here only moves whole rows."""
     names = dataset._columns
     if own := map_of(dataset):
         return {name: own.forms[name] for name in names}

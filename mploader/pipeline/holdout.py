@@ -34,7 +34,7 @@ _windows: weakref.WeakKeyDictionary[Graph, Windows] = weakref.WeakKeyDictionary(
 
 
 def note(dataset: Graph) -> None:
-    """``dataset`` is a new ``take`` or ``skip``."""
+    """Records a new ``take`` or ``skip``."""
     for shuffled, use in _uses(dataset, _Use((), None, False)):
         _windows.setdefault(shuffled, Windows()).made[dataset] = use.window
 

@@ -22,13 +22,15 @@ _idle: deque[weakref.ref[IdleWorkers]] = deque()
 
 
 class IdleWorkers:
+    """Keeps one dataset's session, with its workers, until the next loop."""
+
     def __init__(self) -> None:
         self._kept: list[tuple[Any, Session]] = []
         self.idle_slots = IdleSlots()
 
     @contextmanager
     def session(self, key: object, start: Callable[[], Session]) -> Iterator[Session]:
-        """The idle session if it was made under an equal ``key``, or a new one."""
+        """Gives the idle session if it was made under an equal ``key``, or else a new one."""
         session, state = self._take(key)
         if session is None:
             state = _users_state(session := start())
@@ -47,7 +49,7 @@ class IdleWorkers:
         self.idle_slots = IdleSlots()
 
     def _take(self, key: object) -> tuple[Session | None, list[Any]]:
-        """The session if it is still of use, with its ``_users_state``."""
+        """Returns the idle session if it is still of use, with its ``_users_state``."""
         try:
             (kept_key, state), session = self._kept.pop()
         except IndexError:

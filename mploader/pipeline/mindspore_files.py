@@ -69,7 +69,7 @@ def function_name(saved: dict[str, Any]) -> str | None:
 
 
 def arguments(maker: Any, saved: dict[str, Any], dialect: str) -> dict[str, Any]:
-    """``maker`` is a class or an operator's method."""
+    """Translates saved arguments for ``maker``, which is a class or an operator's method."""
     saved = {
         key: value
         for key, value in saved.items()

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class DeviceTransfer(Pipeline):
+    """The ``to_device`` method."""
+
     def to_device(
         self,
         device: torch.device | str | int = "cuda",

@@ -45,7 +45,7 @@ def sampled(
     build: Callable[[Context], Rows],
     labels: Labels | None = None,
 ) -> Rows:
-    """``build``'s rows as ``sampler`` chooses them."""
+    """Returns the rows of ``build`` as ``sampler`` chooses them."""
     if sampler is None:
         return build(context)
     chain = sampler.chain()
@@ -199,6 +199,8 @@ class _Chosen(Stream):
 
 
 class _Fetch(Fetch):
+    """Reads the rows that a user's sampler has chosen."""
+
     def __call__(self, block: Block) -> Block:
         chosen: Any = block.columns
         fetched = self.node.get(chosen[_ROW], chosen[_EPOCH][0])

@@ -54,7 +54,7 @@ def declaration(dataset: Pipeline) -> tuple[dict[str, Any], dict[str, Any]]:
 def rebuild(
     maker: Any, children: list[Any], arguments: dict[str, Any], later: dict[str, Any]
 ) -> Any:
-    """``maker`` is a dataset class, or the name of an operator."""
+    """Makes a dataset from its declaration. ``maker`` is its class, or an operator's name."""
     if isinstance(maker, str):
         several = "datasets" in inspect.signature(OPERATORS[maker]).parameters
         if len(children) < 2 if several else len(children) != 1:
@@ -87,12 +87,14 @@ def _call(function: Any, arguments: dict[str, Any]) -> Any:
 
 
 def reduce(dataset: Pipeline) -> Any:
-    """The same declaration, for pickle."""
+    """Returns the dataset's declaration in the form that pickle takes."""
     maker = type(dataset) if isinstance(dataset, Declared) else dataset._step.name
     return rebuild, (maker, list(dataset._children), *declaration(dataset))
 
 
 class _Writer:
+    """Turns a dataset into JSON values."""
+
     def __init__(self) -> None:
         self.objects: dict[str, Any] = {}  # the user's own, by the name that they are written as
 
@@ -162,7 +164,7 @@ def encoded(value: Any) -> Any:
 
 
 class _Reader:
-    """``dialect`` is None for our own files."""
+    """Turns JSON values into a dataset. ``dialect`` is None for our own files."""
 
     def __init__(self, dialect: str | None, objects: Mapping[str, Any]) -> None:
         self.dialect, self.objects = dialect, objects
@@ -390,7 +392,7 @@ def compare(pipeline1: Pipeline, pipeline2: Pipeline) -> bool:
 
 
 def _same(one: Any, other: Any) -> bool:
-    """One object, or functions made from the same code and variables."""
+    """Whether these are one object, or functions made from the same code and variables."""
     if inspect.isfunction(one) and inspect.isfunction(other):
         parts = ("co_code", "co_consts", "co_names", "co_argcount")
         cells = [

@@ -22,7 +22,7 @@ _BUFFER_ROWS = 1000  # reshuffles a part of a stream that had to be read in orde
 
 
 class _Cut(NamedTuple):
-    """Unless it is ``of_source``, it cuts one order of the rows, as the files of 0.1 do."""
+    """Which rows a split divides: the source's, or as in the files of 0.1, those of one order."""
 
     seed: int
     of_source: bool
@@ -44,6 +44,8 @@ class _Listing(NamedTuple):
 
 
 class Splitting(Operators[Result]):
+    """The ``split`` operator."""
+
     def split(
         self, sizes: Sequence[int] | Sequence[float], randomize: bool = True, seed: int = 0
     ) -> tuple[Result, ...]:

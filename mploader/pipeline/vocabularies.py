@@ -14,6 +14,8 @@ from mploader.text.vocab import Vocab
 
 
 class Vocabularies(Pipeline):
+    """The methods that build a vocabulary from a dataset's text."""
+
     def _one_pass(self) -> Iterator[Block]:
         """All rows, once for an endless ``repeat``, and with no effect on later loops."""
         context = self._context(probing=True, one_pass=True)

@@ -15,6 +15,8 @@ _BUFFER_ROWS = 1000  # shuffles pairs that must be read in order
 
 
 class Zipping(Operators[Result]):
+    """The ``zip`` operator."""
+
     def zip(self, datasets: Result | Sequence[Result]) -> Result:
         """Put the columns of this dataset and others side by side, until the shortest ends.
 
@@ -90,7 +92,7 @@ def needs_realigning(parts: Sequence[Pipeline]) -> bool:
 
 
 def _order_of(dataset: Pipeline, is_last: bool, exact: bool) -> list[object]:
-    """Equal for datasets that give their sources' rows in the same order.
+    """Returns a value that is equal for datasets that give their sources' rows in one order.
 
     A step that ``is_last`` may cut that order short. Unless ``exact``, only the sharding counts.
     """

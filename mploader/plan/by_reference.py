@@ -106,7 +106,7 @@ def with_carried(result: Block) -> Block:
 
 
 def _names_after(stages: Sequence[Stage], name: str) -> list[str] | None:
-    """The names of a column after ``stages``, or None if one of them may look at it."""
+    """Returns the names of a column after ``stages``, or None if one of them may look at it."""
     names = [name]
     for stage in stages:
         if isinstance(stage, Select):

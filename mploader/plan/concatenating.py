@@ -14,6 +14,8 @@ from mploader.plan.streams import MultiInputStream
 
 
 class ConcatStream(SequentialStream, MultiInputStream):
+    """Gives all the rows of each child in turn."""
+
     moves_rows_only = True
     rearranges = True
     keeps_every_row = True

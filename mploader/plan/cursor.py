@@ -34,13 +34,13 @@ class Rebatcher(Generic[B]):
         self._parts: list[B] = []  # of a run that ``exactly`` has begun
 
     def available(self) -> int:
-        """The rows that can be had without copying, which is 0 only at the end."""
+        """Returns how many rows can be had without copying, which is 0 only at the end."""
         if self._block is None:
             self._block, self._start = next(self._blocks, None), 0
         return 0 if self._block is None else len(self._block) - self._start
 
     def up_to(self, count: int) -> B:
-        """From 1 to ``count`` rows. ``available`` must have said that there are some."""
+        """Returns from 1 to ``count`` rows. ``available`` must have said that there are some."""
         block, start = self._block, self._start
         assert block is not None
         self._start = min(start + count, len(block))
@@ -51,7 +51,7 @@ class Rebatcher(Generic[B]):
         return block.take(slice(start, self._start))
 
     def exactly(self, count: int) -> B | None:
-        """``count`` rows, or what is left, or None at the end."""
+        """Returns ``count`` rows, or what is left, or None at the end."""
         parts = self._parts = []
         while count and self.available():
             if self._fit and parts and self._block and not self._fit(parts[0], self._block):
@@ -62,7 +62,7 @@ class Rebatcher(Generic[B]):
         return self._join(parts) if parts else None
 
     def unread(self) -> B | None:
-        """The rows that it has received and not given, also after its input has raised."""
+        """Returns the rows that it has received and not given, also after its input has raised."""
         if self._block is None:
             return self._join(self._parts) if self._parts else None
         return self._block.take(slice(self._start, len(self._block)))

@@ -63,7 +63,7 @@ class BatchInfo:
 def told_loops_epoch(
     size: Callable[[BatchInfo], int], repeats: Sequence[int | None]
 ) -> Callable[[BatchInfo], int]:
-    """``size``, given the loop's epoch and not the pass of the ``repeats`` that come later."""
+    """Wraps ``size`` so that it is told the loop's epoch, and not the pass of later ``repeats``."""
 
     def told(info: BatchInfo) -> int:
         return size(BatchInfo(epoch_of_loop(info.epoch, repeats), info.batch))
@@ -73,7 +73,7 @@ def told_loops_epoch(
 
 
 class LoopsEpoch(Stage):
-    """The same for the ``BatchInfo`` that ``per_batch_map`` is given."""
+    """Tells ``per_batch_map`` the loop's epoch, and not the pass of later ``repeats``."""
 
     trivial = True
 
@@ -149,6 +149,8 @@ def batch_count(rows: int, size: int, drop_remainder: bool) -> int:
 
 
 class Batched(Node):
+    """Makes a group of each ``size`` positions of its child."""
+
     moves_rows_only = True
     makes_batches = True
 

@@ -40,7 +40,7 @@ class Order:
         return None
 
     def after(self, prefix: int) -> Order:
-        """For a rank's share: its share of the rows after that prefix."""
+        """Returns this rank's share of the rows after that prefix."""
         raise NotImplementedError
 
 
@@ -74,7 +74,7 @@ def _nbytes(arrays: Any) -> int:
 
 
 class Span(Order):
-    """``length`` rows from ``start``."""
+    """Gives ``length`` consecutive rows from ``start``."""
 
     def __init__(self, start: int, length: int) -> None:
         self.start, self.length = start, length
@@ -144,7 +144,7 @@ class Drawn(Order):
 
 
 class Composed(Order):
-    """``outer`` picks among the positions of ``inner``."""
+    """Lets ``outer`` pick among the positions of ``inner``."""
 
     def __init__(self, outer: Order, inner: Order) -> None:
         self.outer, self.inner, self.length = outer, inner, outer.length

@@ -15,7 +15,7 @@ from mploader.plan.streams import UnaryStream
 
 
 class RepeatStream(SequentialStream, UnaryStream):
-    """``count`` passes, or for None passes without end."""
+    """Gives its child ``count`` times, or for None without end."""
 
     moves_rows_only = True
     rearranges = True

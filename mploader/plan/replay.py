@@ -18,7 +18,7 @@ _HEAP_TYPE = 1 << 9  # the flag of a class that is not built into the interprete
 
 
 def is_one_shot(source: Any) -> bool:
-    """A generator object or a built-in iterator. A user's class may rewind in its ``__iter__``."""
+    """Whether it is a generator object or a built-in iterator. A user's class may rewind."""
     return isinstance(source, Iterator) and not inspect.isfunction(type(source).__iter__)
 
 
@@ -67,7 +67,7 @@ class Replay:
         return item
 
     def _snapshot(self, item: Any) -> Any:
-        """A copy, since a generator may yield one buffer again and again."""
+        """Returns a copy, since a generator may yield one buffer again and again."""
         self._bytes += 100
         if type(item) is np.ndarray:
             self._bytes += item.nbytes
@@ -81,7 +81,7 @@ class Replay:
 
 
 def copy_for_probing(source: Any, depth: int = 2) -> Any:
-    """A stand-in that a getter can iterate, with its own counters, lists and random generators."""
+    """Returns a copy for a getter to iterate, with its own counters, lists and generators."""
     if isinstance(source, types.MethodType):
         return types.MethodType(source.__func__, copy_for_probing(source.__self__, depth))
     if isinstance(source, random.Random | np.random.Generator | np.random.RandomState):

@@ -18,7 +18,7 @@ def tell(sampler: object, epoch: int) -> None:
 
 
 def advance(sampler: object, epoch: int) -> None:
-    """``tell`` each sampler that would otherwise give its last order again."""
+    """Sets the epoch of each sampler that would otherwise give its last order again."""
     for each in _with_set_epoch(sampler):
         if id(each) in _left_as:
             unchanged = _left_as[id(each)][1] == _numbers(each)

@@ -165,6 +165,8 @@ def _agree(one: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 class _Checked(UnaryStream):
+    """Records the checksums of an iterable's rows, or checks them against the record."""
+
     def __init__(self, child: Rows, checksums: Checksums, records: bool) -> None:
         super().__init__(child)
         self.checksums, self.records = checksums, records
@@ -202,7 +204,7 @@ def iterables_in(rows: Rows) -> list[Iterated]:
 
 
 def checked(rows: Rows, checksums: Sequence[Checksums], seed: OrderSeed, records: bool) -> Rows:
-    """``rows``, with each of its iterables drawing from ``seed`` and held to its checksums."""
+    """Returns ``rows`` with each iterable drawing from ``seed`` and held to its checksums."""
     theirs = dict(zip(iterables_in(rows), checksums, strict=True))
 
     def rewritten(plan: Any) -> Rows:

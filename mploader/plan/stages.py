@@ -152,6 +152,8 @@ class Measure(Stage):
 
 
 class Filter(Measure):
+    """Keeps the rows for which the predicate is true."""
+
     exact = False
     _KEEP = "\0keep"
 

@@ -53,7 +53,7 @@ class _Staged(Stream):
         return Needs(None, [(self._input, wanted, epoch)])
 
     def _noted(self, blocks: Iterator[Block], epoch: int) -> Iterator[Block]:
-        """``blocks`` without the column ``NUMBER``, which goes into the trace."""
+        """Moves the column ``NUMBER`` out of each block and into the trace."""
         if not self._filters or not (trace := self.new_trace(epoch)):
             return blocks
 

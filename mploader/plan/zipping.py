@@ -14,6 +14,8 @@ from mploader.plan.streams import MultiInputStream
 
 
 class ZipStream(MultiInputStream):
+    """Gives the columns of all its children side by side, until the shortest ends."""
+
     moves_rows_only = True
     counts_rows = True
     combine = staticmethod(min)

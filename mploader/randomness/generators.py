@@ -111,7 +111,7 @@ def state_of(rng: object) -> bytes:
 
 
 def has_chosen_seed(rng: Any) -> bool:
-    """False if it was seeded by the operating system, so that nothing relies on its sequence."""
+    """Returns False if the operating system seeded it, so that nothing relies on its sequence."""
     if isinstance(rng, random.Random):
         return not _has_systems_key(random.Random.getstate(rng)[1][:-1])
     if isinstance(bits := core_of(rng), np.random.BitGenerator):

@@ -189,7 +189,7 @@ def _is_long(value: Any) -> bool:
 
 
 def _make_dicts(objects: list[object]) -> None:
-    """An instance has its ``__dict__`` only once asked, and that must not change the paths."""
+    """Asks each instance for its ``__dict__``, so that a later asking cannot change the paths."""
     for value in objects:
         if type(value).__dictoffset__:
             with contextlib.suppress(Exception):
@@ -222,7 +222,7 @@ def _names_in(holder: Any, wanted: set[int]) -> Named:
 
 
 def _key(key: object) -> str:
-    """Without an address, which differs from run to run."""
+    """Returns a name for a dict's key that has no address, since that differs from run to run."""
     if type(key) is tuple:
         return ", ".join(map(_key, key))
     return repr(key) if type(key) in ATOMS else type(key).__name__

@@ -25,7 +25,7 @@ class ErrorBudget:
         self._last: Fault | None = None
 
     def note_good(self) -> None:
-        """A result without bad samples has come, which ends a run of failures."""
+        """Ends any run of failures, since a result without bad samples has come."""
         self._in_a_row = 0
 
     def note(self, gap: Gap[T], seen: int, batch_size: int = 1) -> T | None:
@@ -42,7 +42,7 @@ class ErrorBudget:
         return gap.made
 
     def finish(self, seen: int) -> None:
-        """The pass has ended, so its length is known."""
+        """Checks the share of a pass whose length was unknown until it ended."""
         if self._total is None:
             self._check(seen, 1)
 

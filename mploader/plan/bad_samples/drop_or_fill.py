@@ -41,7 +41,7 @@ class GapAction(enum.Enum):
 
 @dataclass(frozen=True)
 class BudgetSpec:
-    """What each pass's budget is made from: a pass has ``samples``, and a row ``batch_size``."""
+    """The makings of a pass's budget: its count of ``samples``, and ``batch_size`` in each row."""
 
     report: Callable[[Fault], None]
     samples: int | None = None
@@ -119,7 +119,7 @@ class DropOrFill(UnaryStream):
 
 
 def split_at(block: Block, gaps: dict[int, Gap[Block]]) -> Block:
-    """``block`` with these rows, which are in order, turned into gaps."""
+    """Returns ``block`` with these rows, which are in order, turned into gaps."""
     parts: list[Part] = []
     start = 0
     for row, gap in [*gaps.items(), (len(block), None)] if gaps else ():

@@ -26,7 +26,7 @@ _POSITIONS_AT_ONCE = 1 << 16
 
 
 class SkipOffset(NamedTuple):
-    """After ``delivered`` rows comes ``batch`` of pass ``number``, moved on by ``skipped`` rows.
+    """Says that ``batch`` of pass ``number``, ``skipped`` rows on, follows ``delivered`` rows.
 
     The epoch is over at ``end`` rows at the latest.
     """
@@ -42,7 +42,7 @@ class SkipOffset(NamedTuple):
 
 
 class SkipLog:
-    """Where an epoch's rows have parted from their positions. It is empty until one is skipped."""
+    """Records how far skipping has moved an epoch's rows from their positions."""
 
     def __init__(self, offset: SkipOffset | None = None) -> None:
         self._offsets = deque([offset] if offset else [], _KEPT_OFFSETS)
@@ -57,13 +57,13 @@ class SkipLog:
 
 
 class SkippingStream(Stream):
-    """A stream that leaves a ``skip_log``, which each epoch's position lends to a plan's root."""
+    """A stream that writes a ``skip_log``. Each epoch's position gives it a new one."""
 
     skip_log: SkipLog
 
 
 class SkippingRows(SkippingStream):
-    """``closed``, whose rows are the positions from ``start`` on of ``length``."""
+    """Gives the good rows among ``length`` positions from ``start`` on, and logs the others."""
 
     def __init__(self, closed: DropOrFill, length: int, delivered: int, start: int) -> None:
         self.closed, self.children, self.skip_log = closed, (closed,), SkipLog()
@@ -91,7 +91,7 @@ class Batches:
 
     @classmethod
     def of(cls, node: Any) -> Batches | None:
-        """None if it does anything else to its batches, for which they must keep their places."""
+        """Returns None if the node does anything else, for which batches must keep their places."""
         stages: list[Stage] = []
         repeated, limit = None, ENDLESS
         while not isinstance(node, Batched):
@@ -133,11 +133,15 @@ class Positions(Stream):
 
 
 class _FetchPositions(Fetch):
+    """Reads the rows that ``Positions`` names."""
+
     def __call__(self, block: Block) -> Block:
         return self.node.get(block.keys.copy(), block.columns["epoch"][0])
 
 
 class _Renumbered(Regrouped):
+    """Batches whose numbers begin at ``first``."""
+
     first = 0
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
@@ -242,7 +246,10 @@ class SkippingBatches(SkippingStream):
     def _regroup(
         self, run: Run, epoch: int, first: SkipOffset, note: Callable[[SkipOffset], None]
     ) -> Iterator[Block]:
-        """A block has no gap inside it, so an offset at each end places all of its batches."""
+        """Yields batches of good rows.
+
+        A block has no gap, so the offsets at its ends place them all.
+        """
         size = self.whole.batched.size
         self._positions.start, self._groups.first = first.batch * size + first.skipped, first.batch
         lost_rows: deque[int] = deque()

@@ -66,14 +66,20 @@ class _NoSubstitute(Exception):
 
 @dataclass(frozen=True)
 class Recovery:
-    """Whether rows are ``batches``, and the ``markers``: columns that are true for made-up rows."""
+    """Says how failed work is done again.
+
+    Its rows may be ``batches``, and ``markers`` are the columns that are true for made-up rows.
+    """
 
     policy: BadSamplePolicy
     batches: bool = False
     markers: Sequence[str] = ()
 
     def faults_of(self, error: Exception) -> list[Fault]:
-        """A batch can be bad only by a step that is mapped over it, and not by failing to stack."""
+        """Describes a failure.
+
+        A batch is bad if a map over it fails, but not if it will not stack.
+        """
         if isinstance(error, _NoSubstitute):
             return []
         blame = blamed(error)
@@ -87,7 +93,7 @@ class Recovery:
         return [fault]
 
     def recover(self, compute: Callable[[int, int], Block], count: int) -> MaskedBlock:
-        """What can be had of ``count`` positions, of which ``compute`` gives any run."""
+        """Returns the good rows and the gaps of ``count`` positions. ``compute`` gives any run."""
 
         def attempt(start: int, stop: int) -> Part:
             return compute(start, stop) if stop - start > 1 else self._one(compute, start)
@@ -133,12 +139,15 @@ class ForwardFill:
         return len(self._pending)
 
     def gap(self, origin: int | None = None) -> list[Block]:
-        """A marked copy takes the bad row's ``origin``, by which a split knows its part."""
+        """Returns the copies that fill a gap.
+
+        A marked one takes ``origin``, which a split goes by.
+        """
         self._pending.append(origin)
         return [] if self._last is None else self.fill_with(self._last)
 
     def before(self, rows: Block) -> list[Block]:
-        """What goes before these good ``rows``, which may change once they are handed on."""
+        """Returns the copies that go before these good ``rows``, and keeps a copy of the last."""
         self._last = copy.deepcopy(rows.take(slice(len(rows) - 1, len(rows))))
         return self.fill_with(rows.take(slice(0, 1))) if self.pending else []
 
@@ -148,7 +157,7 @@ class ForwardFill:
 
 
 def _stand_in(row: Block, markers: Sequence[str], marks: bool, origin: int | None = None) -> Block:
-    """A copy of ``row`` whose ``markers`` are true. With ``marks``, its origin says so too."""
+    """Copies ``row`` with its ``markers`` set. With ``marks``, its origin is marked too."""
     row = copy.deepcopy(row)
     if marks:
         row.tags[:, 1] = (row.origins if origin is None else origin) | STAND_IN
@@ -158,7 +167,7 @@ def _stand_in(row: Block, markers: Sequence[str], marks: bool, origin: int | Non
 
 
 def materialized(block: Block) -> Block:
-    """With all its work done, so that whatever can fail has failed."""
+    """Returns the block with all its work done, so that whatever can fail has failed."""
 
     def materialize(column: Column) -> Column:
         done = columns.materialize(column)
@@ -232,7 +241,7 @@ class _PositionReader:
 
 
 def reach_for(batch_size: int) -> int:
-    """How far a ``Substitute`` looks among positions that each hold this many samples."""
+    """Returns how far a ``Substitute`` looks among positions that each hold this many samples."""
     return max(_DISTANCES[-1] // batch_size, _LEAST_DISTANCE)
 
 
@@ -262,7 +271,7 @@ class MaskingParallel(Parallel):
 
 
 class MaskingStage(Stage):
-    """The same for a stage that the coordinator runs."""
+    """A stage in the coordinator that gives a ``MaskedBlock`` where it would have raised."""
 
     def __init__(self, stage: Stage, recovery: Recovery) -> None:
         self.stage, self.recovery = stage, recovery
@@ -281,7 +290,7 @@ class MaskingStage(Stage):
 
 
 def or_recovered(compute: Callable[[int, int], Block], count: int, recovery: Recovery) -> Block:
-    """``compute(0, count)``, or if a sample makes that fail, what can be had."""
+    """Returns ``compute(0, count)``, or if a sample makes that fail, its good rows and its gaps."""
     try:
         return compute(0, count)
     except Exception as error:

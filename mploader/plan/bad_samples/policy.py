@@ -35,7 +35,7 @@ class BadSamplePolicy:
     def of(
         cls, mode: ErrorSamplesMode | None, keeps_count: Callable[[], bool]
     ) -> BadSamplePolicy | None:
-        """None if they are errors. Where the count of rows must be kept, skipping is replacing."""
+        """Returns None if bad samples are errors. Where the count must hold, it replaces them."""
         settings = config.current()
         mode = settings.error_mode if mode is None else mode
         if mode is ErrorSamplesMode.RETURN:
@@ -55,7 +55,10 @@ class BadSamplePolicy:
         )
 
     def run_length(self, faults: Sequence[Fault]) -> int:
-        """What these add to a run of failures. Batches are slow to fail, so they count for more."""
+        """Returns what these add to a run of failures.
+
+        Batches are slow to fail, and count for more.
+        """
         batch = -(-self.in_a_row // _BATCHES_IN_A_ROW)
         return sum(batch if fault.of_batch else 1 for fault in faults)
 
@@ -67,7 +70,7 @@ def final(error: Exception) -> Exception:
 
 
 def is_samples_fault(error: BaseException) -> bool:
-    """False if this, or what it was raised from, is the program's fault or the machine's."""
+    """Returns False if the error or its cause is the program's fault or the machine's."""
     seen: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and link not in seen:

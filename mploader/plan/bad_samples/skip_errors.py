@@ -50,7 +50,7 @@ class SkipErrors(Generic[T]):
             yield following.pop()
 
     def _past(self, error: Exception, items: Iterator[T]) -> tuple[list[Fault], list[T]]:
-        """The run of faults that begins with ``error``, and the sample after it if there is one."""
+        """Returns the run of faults that begins with ``error``, and any sample that follows it."""
         faults: list[Fault] = []
         while is_samples_fault(error):
             if len(faults) + 1 >= self._policy.in_a_row:

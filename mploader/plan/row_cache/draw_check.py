@@ -66,7 +66,7 @@ def never_work_ahead() -> None:
 
 
 def call_watched(function: Callable[..., T], *arguments: Any) -> T:
-    """For a function that is not seeded row by row, and so is not watched otherwise."""
+    """Calls a function that is not seeded row by row, and notes whether it draws."""
     before = seeding.states() if draw_detection.is_watched() else None
     result = function(*arguments)
     if before is not None and before != seeding.states():
@@ -93,7 +93,7 @@ class DrawingFunction:
 
 
 class Watched(Stage):
-    """``stage``, with any draw of its functions noted in ``culprit``."""
+    """Runs ``stage``, and notes any draw of its functions in ``culprit``."""
 
     runs_user_code = True
 

@@ -233,7 +233,7 @@ class CacheLookup(Stage):
 
 
 def _chosen(computed: Block, rows: np.ndarray) -> Columns:
-    """A settled row that is chosen twice becomes two values, since either may be changed."""
+    """Returns the chosen rows. One that is chosen twice is copied, since either may be changed."""
     if len(rows) == len(computed) and (rows == np.arange(len(rows))).all():
         return computed.columns
     chosen = computed.take(rows).columns
@@ -297,7 +297,7 @@ class Recording(UnaryStream):
 
     @property
     def _plays(self) -> bool:
-        """What one mode for bad samples made of them is not what another would."""
+        """Whether the recording can be used. One made in another mode for bad samples cannot."""
         return self.recorded.store is not None and self.recorded.policy in (None, self.policy)
 
     def predicted_length(self) -> int | None:

@@ -18,7 +18,7 @@ PathOf = Callable[[int], str]
 
 
 def digest(value: object) -> bytes | None:
-    """Equal only for values that pickle alike, arrays included. None if it does not pickle."""
+    """Returns a hash of the value's pickle, arrays included, or None if it does not pickle."""
     try:
         import xxhash
 
