@@ -24,7 +24,8 @@ from mploader.kernels.compiler.bytewise import (
 )
 
 FEATURE, MODE, ITEM, ADDRESS, ROOM, USED = range(6)  # the last four in bytes
-BYTES, FLOATS, INTEGERS, LENGTHS = 1, 2, 3, 4  # the first three as protobuf numbers the lists
+BYTES, FLOATS, INTEGERS = 1, 2, 3  # as protobuf numbers the lists
+LENGTHS, COUNTS = 4, 5  # of each string of bytes; of the values in each step of a feature list
 DONE, FULL, TOO_WIDE, MISSING, WRONG_KIND, MALFORMED, BAD_LENGTH, BAD_CHECKSUM = range(0, -8, -1)
 
 _SPREAD = 0x4F6CDD1D  # small, since numba assumes that a product does not overflow

@@ -1,4 +1,4 @@
-"""TFRecord's framing, and ``tf.train.Example`` parsed into channels (see ``channels``)."""
+"""TFRecord's framing, and ``Example`` or ``SequenceExample`` parsed into ``channels``."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from mploader.kernels.records.channels import (
     BAD_CHECKSUM,
     BAD_LENGTH,
     BYTES,
+    COUNTS,
     DONE,
     FEATURE,
     FLOATS,
@@ -44,6 +45,7 @@ from mploader.kernels.records.checksums import masked_crc
 HEADER, TRAILER = np.int64(12), np.int64(4)
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _FIRST, _SECOND = 1 << 3 | _DELIMITED, 2 << 3 | _DELIMITED  # tags
+_SPREAD = np.uint64(0x9E3779B97F4A7C15)
 _HISTORY = 3  # bytes of a varint that may lie before the eight in which it ends
 _SLOW_RUN = 64  # bytes read one at a time after a long varint, since more tend to follow
 
@@ -178,6 +180,35 @@ def _put_feature(
 
 
 @kernel
+def _measure(data: np.ndarray, at: int, stop: int, with_numbers: bool) -> tuple[int, int]:
+    """The kind of a ``Feature``'s list, or 0, and how many strings or numbers it holds."""
+    kind = count = 0
+    while at < stop:
+        outer, item, at = field(data, at, stop)
+        if outer & 7 != _DELIMITED or outer >> 3 > INTEGERS:
+            continue
+        kind = outer >> 3
+        while item < at and (with_numbers or kind == BYTES):
+            tag, start, item = field(data, item, at)
+            if tag >> 3 != 1:
+                continue
+            if kind == INTEGERS:
+                for byte in range(start, item):
+                    count += load(data, byte, np.uint8) < 128
+            else:
+                count += 1 if kind == BYTES else item - start >> 2
+    return kind, count
+
+
+@inlined
+def _next_step(data: np.ndarray, at: int, stop: int, is_list: bool) -> tuple[int, int, int]:
+    """As ``field``, for the next ``Feature`` of a feature list, or for a lone one."""
+    if is_list:
+        return field(data, at, stop)
+    return _FIRST, at, stop
+
+
+@kernel
 def _length_is_sound(data: np.ndarray, at: int) -> bool:
     return masked_crc(data, at, at + 8) == load(data, at + 8, np.uint32)
 
@@ -201,13 +232,19 @@ def parse(
     table: np.ndarray,
     names: np.ndarray,
     checksums: bool,
+    first_list: int,
+    optional: np.ndarray,
     spans: np.ndarray,
     records: np.ndarray,
     first: int,
     channels: np.ndarray,
     sizes: np.ndarray,
 ) -> tuple[int, int, int]:
-    """Parses records into channels. ``spans`` is scratch space with a row of two for each name."""
+    """Parses records into channels.
+
+    A feature's number is that of its name, and a feature list's is ``first_list`` more. For each
+    number, ``optional`` says if it may be absent, and ``spans`` is scratch space of two integers.
+    """
     for record in range(first, len(records)):
         look_ahead(records, record)
         data = view(records[record, 0], records[record, 1])
@@ -221,7 +258,8 @@ def parse(
             tag, item, at = field(data, at, stop)
             if not tag:
                 return MALFORMED, record, -1
-            while tag == _FIRST and item < at:
+            is_list = tag == _SECOND and len(spans) > first_list
+            while (tag == _FIRST or is_list) and item < at:
                 inner, start, item = field(data, item, at)
                 if inner and inner != _FIRST:
                     continue
@@ -230,19 +268,75 @@ def parse(
                     return MALFORMED, record, -1
                 feature = find_name(table, names, data, name, name_stop)
                 if feature >= 0:
+                    feature += first_list * is_list
                     spans[feature, 0], spans[feature, 1] = value, value_stop
         for n in range(len(channels)):
-            start, stop = spans[channels[n, FEATURE], 0], spans[channels[n, FEATURE], 1]
-            if start < 0:
+            feature, mode = channels[n, FEATURE], channels[n, MODE]
+            at, stop = spans[feature, 0], spans[feature, 1]
+            if at < 0 and not optional[feature]:
                 return MISSING, record, n
             out, used = view(channels[n, ADDRESS], channels[n, ROOM]), channels[n, USED]
-            to = _put_feature(out, used, channels[n, MODE], channels[n, ITEM], data, start, stop)
+            to = used
+            while 0 <= at < stop and to >= 0:
+                tag, start, at = _next_step(data, at, stop, feature >= first_list)
+                if tag != _FIRST:
+                    to = to if tag else MALFORMED
+                elif mode == COUNTS:
+                    to = put_integer(out, to, channels[n, ITEM], _measure(data, start, at, True)[1])
+                else:
+                    to = _put_feature(out, to, mode, channels[n, ITEM], data, start, at)
             if to < 0:
                 return to, record, n
             sizes[n, record] = to - used
         commit(channels, sizes, record)
     fence()
     return DONE, 0, 0
+
+
+@kernel
+def survey(records: np.ndarray, checksums: bool, seen: np.ndarray, found: np.ndarray) -> int:
+    """Describe each feature that is unlike all before it, and return their number.
+
+    A row of ``found`` is the address and length of a name, whether it is a feature list, its kind,
+    and whether it has several strings at once. It stops when that is full. ``seen`` is a hash
+    table, at first of zeros, whose length is a power of two. Damaged records are passed over.
+    """
+    count = 0
+    for record in range(len(records)):
+        data = view(records[record, 0], records[record, 1])
+        at, stop, is_verified = HEADER, len(data) - TRAILER, False
+        while at < stop:
+            tag, item, at = field(data, at, stop)
+            while tag in (_FIRST, _SECOND) and item < at:
+                inner, start, item = field(data, item, at)
+                name, name_stop, value, value_stop = entry(data, start, item)
+                if inner != _FIRST or name < 0:
+                    continue
+                kind, several = 0, False
+                while value < value_stop:
+                    _, start, value = _next_step(data, value, value_stop, tag == _SECOND)
+                    own, strings = _measure(data, start, value, False)
+                    kind, several = kind or own, several or strings > 1
+                key = np.uint64(tag << 8 | kind << 1 | several) * _SPREAD
+                for byte in range(name, name_stop):
+                    key = (
+                        key ^ key >> np.uint64(32) ^ np.uint64(load(data, byte, np.uint8))
+                    ) * _SPREAD
+                slot = np.int64(key >> np.uint64(40)) & len(seen) - 1
+                while seen[slot] and seen[slot] != key:
+                    slot = slot + 1 & len(seen) - 1
+                if seen[slot]:
+                    continue
+                if not is_verified and verify_record(data, checksums):
+                    item = at = stop
+                    break
+                seen[slot], is_verified = key, True
+                found[count, 0], found[count, 1] = records[record, 0] + name, name_stop - name
+                found[count, 2], found[count, 3], found[count, 4] = tag == _SECOND, kind, several
+                count += 1
+                if count == len(found):
+                    return count
+    return count
 
 
 @kernel

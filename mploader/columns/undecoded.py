@@ -7,7 +7,7 @@ then written directly.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -49,6 +49,9 @@ class Undecoded(LazyColumn):
 
     def take(self, selection: Selection) -> Column:
         return columns.take(columns.materialize(self), selection)
+
+    def arguments(self) -> Iterator[object]:
+        return columns.arguments(self.materialize())
 
     def materialize(self) -> Column:
         if self._decoded is None:

@@ -12,6 +12,8 @@ import numpy as np
 from mploader.columns import casts
 from mploader.columns.casts import BadRow, cut
 from mploader.columns.columns import Column, bounds_of
+from mploader.columns.layout import Encoded, Lists, Node, Numbers
+from mploader.columns.nested import column_of
 from mploader.columns.strings import Strings, bytes_array
 from mploader.workers.transport import slots
 
@@ -24,7 +26,9 @@ class Feature:
     """How a column is stored, and what it is to become. ``shape`` may hold one -1.
 
     ``item`` is the dtype that the parser writes, or None if it can write int32 or int64.
-    "strings" are a list of byte strings, and the "bytes" of a text column are one string.
+    "strings" are a list of byte strings, and the "bytes" of a text column are one string. Strings
+    of the dtype object are a list of ``bytes``. With ``steps``, the values of a feature list are
+    kept in a list for each step. An ``optional`` feature is empty in a record that lacks it.
     """
 
     name: str
@@ -33,6 +37,8 @@ class Feature:
     item: np.dtype[Any] | None
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    steps: bool = False
+    optional: bool = False
 
 
 class Decoder:
@@ -57,12 +63,25 @@ class Decoder:
             channels.append((feature, modes[feature.storage], item))
             if feature.storage == "strings":
                 channels.append((feature, k.LENGTHS, _INT64))
+            if feature.steps:
+                channels.append((feature, k.COUNTS, _INT64))
         filled = iter(self._fill(records, channels))
 
         columns = {}
         for feature, dtype in wanted:
             name, (values, counts) = feature.name, next(filled)
-            if feature.storage == "strings":
+            if feature.steps or dtype.kind == "O":
+                node: Node
+                if feature.storage == "strings":
+                    lengths, counts = next(filled)
+                    node = Encoded(Strings.packed(values, bounds_of(lengths)), "bytes")
+                else:
+                    node = Numbers(casts.cast(name, values, counts, dtype))
+                if feature.steps:
+                    in_steps, counts = next(filled)
+                    node = Lists(node, in_steps)
+                columns[name] = column_of(Lists(node, counts))
+            elif feature.storage == "strings":
                 lengths, counts = next(filled)
                 columns[name] = _strings(feature, values, lengths, counts)
             elif dtype.kind == "U":

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from mploader.formats import compressed
+from mploader.storage.derived import cached_copy
 from mploader.storage.file import File
 
 if TYPE_CHECKING:
@@ -32,6 +33,13 @@ def plain_name(name: str) -> str:
 def compression(head: bytes) -> str | None:
     """Gives "gz", "zst", "xz" or "bz2" if a file that starts with these 16 bytes is compressed."""
     return next((kind for kind, start in _SIGNATURES.items() if re.match(start, head)), None)
+
+
+def unpacked(file: File) -> File:
+    """The file itself, or a copy in the cache of what it holds if it is compressed."""
+    if not compression(*file.read_ranges([(0, min(file.size, 16))])):
+        return file
+    return cached_copy(file, "unpacked-1", lambda out: out.writelines(content(file)))
 
 
 def content(file: File) -> Iterator[bytes]:

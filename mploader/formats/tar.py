@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import os
 import zlib
 from collections.abc import Iterator
+
+from mploader.storage.file import File
 
 BLOCK = 512
 _REGULAR, _HARD_LINK = (b"0", b"\0", b"7"), b"1"
 _LONG_FIELDS = {b"L": b"path", b"K": b"linkpath"}  # GNU's; "x" is POSIX's header for any field
 _MOST_EXTENSION_BYTES, _LONGEST_NAME = 1 << 20, 4096
-_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 
 
-def members(path: str) -> Iterator[tuple[bytes, int, int]]:
+def members(file: File) -> Iterator[tuple[bytes, int, int]]:
     """The name, offset and size of each file. A hard link has those of the file that it names."""
     seen: dict[bytes, tuple[int, int]] = {}
     extended: dict[bytes, bytes] = {}
-    with open(path, "rb", buffering=4 * BLOCK) as file:
-        end = os.fstat(file.fileno()).st_size
-        while any(header := file.read(BLOCK)):
-            start, kind = file.tell(), header[156:157]
+    path, end = (file.original or file).path, file.size
+    with open(file.path, "rb", buffering=4 * BLOCK) as stream:
+        while any(header := stream.read(BLOCK)):
+            start, kind = stream.tell(), header[156:157]
             try:
                 size = _checked_size(header)
                 size = int(extended.get(b"size", size))
@@ -29,7 +29,7 @@ def members(path: str) -> Iterator[tuple[bytes, int, int]]:
                 if kind == b"x" or kind in _LONG_FIELDS:
                     if size > _MOST_EXTENSION_BYTES:
                         raise ValueError(f"an extended header claims {size:,} bytes")
-                    body = file.read(size)
+                    body = stream.read(size)
                     extended |= _pax(body) if kind == b"x" else {_LONG_FIELDS[kind]: _text(body)}
                 else:
                     name = extended.get(b"path") or _name(header)
@@ -37,8 +37,8 @@ def members(path: str) -> Iterator[tuple[bytes, int, int]]:
                         raise ValueError(
                             f"a name has {len(name):,} bytes; the limit is {_LONGEST_NAME:,}"
                         )
-                    if kind == b"S" or b"GNU.sparse.major" in extended:
-                        raise ValueError(f"{name!r} is a sparse file")
+                    if kind == b"S" or any(key.startswith(b"GNU.sparse.") for key in extended):
+                        raise ValueError(f"{name!r} is a sparse file; pack without tar -S")
                     if kind == _HARD_LINK:
                         target = extended.get(b"linkpath") or _text(header[157:257])
                         if target not in seen:
@@ -51,13 +51,8 @@ def members(path: str) -> Iterator[tuple[bytes, int, int]]:
                         yield name, start, size
                     extended = {}
             except ValueError as error:
-                if start <= BLOCK and header.startswith(_COMPRESSED):
-                    raise ValueError(
-                        f"{path} is compressed, so it cannot be read in any order. Decompress it "
-                        "to a plain .tar; images gain next to nothing from compression."
-                    ) from None
                 raise ValueError(f"{path}, at byte {start - len(header):,}: {error}") from None
-            file.seek(start + size + -size % BLOCK)
+            stream.seek(start + size + -size % BLOCK)
         if not header:
             raise ValueError(f"{path} is cut short: it lacks the zeros that end a tar file")
 

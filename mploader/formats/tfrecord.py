@@ -1,18 +1,23 @@
-"""TFRecord files of ``tf.train.Example``: finding the records, and what the first one holds."""
+"""TFRecord files of ``Example`` or ``SequenceExample``: finding the records, and what they hold."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mploader.formats.channels import Decoder
+from mploader.formats.channels import Decoder, Feature
 
 INDEX_KIND = "tfrecord-1"
 _FREE_RECORDS = 1 << 22  # a compressed file may hold so many, and one more for each of its bytes
 _SCAN_RECORDS = 1 << 14
-_LISTS = {1: "bytes", 2: "floats", 3: "integers"}
+SURVEY_KIND = "tfrecord-features-1"
+MOST_FEATURES = 30_000
+Kind = Literal["bytes", "floats", "integers"]
+_KINDS: tuple[Kind | None, ...] = (None, "bytes", "floats", "integers")
 
 
 class Scanner:
@@ -85,33 +90,40 @@ def starts_with_record(head: bytes) -> bool:
     return bool(tfrecord.scan(data.ctypes.data, len(data), 0, np.empty(1, np.int64))[1])
 
 
-def describe(record: np.ndarray) -> dict[str, str | None]:
-    """Each feature's list ("bytes", "floats", "integers" or None), as far as it can be read."""
-    content = record[12:-4].tobytes()
-    found: dict[str, str | None] = {}
-    for features in (body for number, body in _fields(content) if number == 1):
-        for entry in (dict(_fields(body)) for number, body in _fields(features) if number == 1):
-            kinds = [_LISTS[n] for n, _ in _fields(entry.get(2, b"")) if n in _LISTS]
-            found[entry.get(1, b"").decode(errors="replace")] = kinds[-1] if kinds else None
+class Sighting(NamedTuple):
+    """A feature as some record has it. ``several`` says that it holds more than one string."""
+
+    name: str
+    is_list: bool
+    kind: Kind | None
+    several: bool
+
+
+def survey(path: str, batches: Iterable[np.ndarray], checksums: bool) -> list[Sighting]:
+    """Each different form of a feature in these batches of records' addresses and lengths."""
+    from mploader.kernels.records import tfrecord
+
+    seen = np.zeros(2 << MOST_FEATURES.bit_length(), np.uint64)
+    room = np.empty((MOST_FEATURES + 1, 5), np.int64)
+    found: list[Sighting] = []
+    for records in batches:
+        count = tfrecord.survey(records, checksums, seen, room[len(found) :])
+        for address, length, is_list, kind, several in room[len(found) :][:count].tolist():
+            name = ctypes.string_at(address, length).decode(errors="replace")
+            found.append(Sighting(name, bool(is_list), _KINDS[kind], bool(several)))
+        if len(found) > MOST_FEATURES:
+            raise ValueError(f"{path} has over {MOST_FEATURES:,} features, which is the limit")
     return found
 
 
-def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """The number and content of each delimited field."""
-    from mploader.kernels.records.tfrecord import field
-
-    data, at = np.frombuffer(bytearray(message), np.uint8), 0
-    while at < len(data):
-        tag, start, at = field(data, at, len(data))
-        if tag & 7 == 2:
-            yield tag >> 3, message[start:at]
-
-
-def decoder(names: Sequence[str], checksums: bool) -> Decoder:
+def decoder(keys: Sequence[str], checksums: bool, features: Iterable[Feature] = ()) -> Decoder:
+    """A feature's number is its place in ``keys``, and a feature list's is ``len(keys)`` more."""
     from mploader.kernels.records import channels, tfrecord
 
-    table = channels.name_table([name.encode() for name in names])
-    spans = np.empty((len(names), 2), np.int64)
-    return Decoder(
-        functools.partial(tfrecord.parse, *table, checksums, spans), "a tf.train.Example"
-    )
+    table = channels.name_table([key.encode() for key in keys])
+    numbers = {feature.number: feature.optional for feature in features}
+    optional = np.zeros(len(keys) * (1 + (max(numbers, default=0) >= len(keys))), bool)
+    optional[list(numbers)] = list(numbers.values())
+    spans = np.empty((len(optional), 2), np.int64)
+    parse = functools.partial(tfrecord.parse, *table, checksums, len(keys), optional, spans)
+    return Decoder(parse, "a tf.train.Example")

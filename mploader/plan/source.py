@@ -113,6 +113,11 @@ class Read(Node):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_readers": {}}
 
+    def be_strict(self) -> None:
+        """Bad samples will be passed over, so a source may count its incomplete rows among them."""
+        if is_builtin(type(self.source)):
+            self.source = getattr(self.source, "strict", self.source)
+
     def get(self, positions: np.ndarray, epoch: int) -> Block:
         tags = np.empty((len(positions), 2), np.int64)
         np.add(positions, mix(epoch), tags[:, 0])

@@ -10,7 +10,9 @@ import numpy as np
 
 from mploader import checks
 from mploader.columns import columns
+from mploader.columns.builder import as_value
 from mploader.columns.columns import Column, LazyColumn, Selection
+from mploader.columns.plain import boxed
 from mploader.extras import require
 from mploader.imaging import encoded
 from mploader.imaging.image_files import MODES, EncodedImage
@@ -84,11 +86,21 @@ def _on_pillow(steps: list[Transform], held: bool = False) -> tuple[list[Transfo
     return adapted, True
 
 
+def _is_plain(row: object) -> bool:
+    """Whether a row is a null or a list, and so is not the bytes of one file."""
+    if not isinstance(row, np.ndarray):
+        return False
+    return row.dtype.kind == "O" or (row.dtype.kind in "SV" and row.size > 1)
+
+
 class Decode(_Conversion):
     """Decodes the bytes of an image file, by default to uint8 RGB of shape (height, width, 3).
 
     It reads JPEG, PNG, BMP, GIF, TIFF, WebP, PPM, AVIF and JPEG 2000, which it tells by their
     content. Alpha is dropped. If a crop follows, only that part of a JPEG is decoded.
+
+    A list of files gives (files, height, width, 3), or a list if their sizes differ. A null stays
+    None.
 
     Args:
         to_pil: Whether later steps act as after ``ToPIL``, so that a function gets Pillow's images.
@@ -144,12 +156,16 @@ class Decode(_Conversion):
         return self.but(mode="stored", to_pil=False)
 
     def column_of(self, value: object) -> Column:
-        return [file_bytes(value)]
+        is_list = isinstance(value, list) and not all(isinstance(item, int) for item in value)
+        return [boxed(value) if is_list else file_bytes(value)]
 
     def column(self, draws: Draws, images: Column) -> Column:
+        rows = columns.rows(images)
+        if any(map(_is_plain, rows)):
+            return self._decoded_lists(draws, rows)
         if self._index is not None:
             self._index.expect(len(images))
-        files, names = [*map(file_bytes, columns.rows(images))], names_of(images)
+        files, names = [*map(file_bytes, rows)], names_of(images)
         decoded: Column
         if self.mode == "stored":
             decoded = []
@@ -160,6 +176,23 @@ class Decode(_Conversion):
             options = self.mode, self.apply_exif, self._index, names
             decoded = Regions.whole(encoded.EncodedImages.of(files, draws.origins, *options))
         return PillowImages(decoded) if self.to_pil else decoded
+
+    def _decoded_lists(self, draws: Draws, rows: Sequence[np.ndarray]) -> Column:
+        """Decode rows that may be null, or lists of files. A list of one size is one array."""
+        if self.to_pil:
+            raise TypeError("Decode(to_pil=True) takes one file a row, and no list or null")
+
+        def decode(value: object, own: Draws) -> object:
+            if isinstance(value, dict) and "bytes" in value:  # an image of Hugging Face's
+                value = value["bytes"]
+            if value is None:
+                return None
+            if isinstance(value, list):
+                return [decode(item, own) for item in value]
+            return columns.rows(columns.materialize(self.column(own, [file_bytes(value)])))[0]
+
+        values = (row.tolist() if _is_plain(row) else row for row in rows)
+        return [as_value(decode(v, draws.take(slice(n, n + 1)))) for n, v in enumerate(values)]
 
     @classmethod
     def from_mindspore(cls, saved: dict[str, Any], dialect: str) -> dict[str, Any]:

@@ -121,7 +121,9 @@ def test_a_sample_that_lacks_a_member(tmp_path):
             member.size = 2
             if member.name != "07.jpg":
                 archive.addfile(member, io.BytesIO(b"%02d" % number))
-    assert_only_lost(lambda **more: ml.WebDataset(path, **more), [7], "a.tar", "label")
+    assert_only_lost(
+        lambda **more: ml.WebDataset(path, ["image", "label"], **more), [7], "a.tar", "label"
+    )
 
 
 def test_a_damaged_voc_annotation_and_a_missing_image(tmp_path):

@@ -39,7 +39,7 @@ def mixed_rows(count):
         {
             "values": rng.random(n % 5 * 300, np.float32),
             "ids": rng.integers(-(2**63), 2**63, n * 9) >> rng.integers(n % 3 * 18, 64, n * 9),
-            "raw": [rng.bytes(n * 150), b"\0"],
+            "raw": [rng.bytes(n * 150) + b"\0"],
             "small": rng.integers(2**28, size=70) >> rng.integers(28, size=70),
         }
         for n in range(count)

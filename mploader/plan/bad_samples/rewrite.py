@@ -7,7 +7,7 @@ A gap is closed only after every step that counts rows, such as a ``zip``, ``spl
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,6 +42,7 @@ from mploader.plan.grouping import Batched, FetchGroups
 from mploader.plan.iterable import Iterated
 from mploader.plan.row_cache.lookup import Recording
 from mploader.plan.sharding import PaddingMarks, ShardStream
+from mploader.plan.source import Read
 from mploader.plan.splitting import Part
 from mploader.plan.stages import Select
 from mploader.plan.zipping import ZipStream
@@ -57,6 +58,13 @@ class _Later:
     stacks: bool = False  # they are batches, and must be equally large
 
 
+def _reads(plan: Plan) -> Iterator[Read]:
+    if isinstance(plan, Read):
+        yield plan
+    for child in plan.children:
+        yield from _reads(child)
+
+
 class BadSampleRewriter:
     def __init__(self, policy: BadSamplePolicy, report: Callable[[Fault], None]) -> None:
         self.policy, self.limits = policy, BudgetSpec(report)
@@ -64,6 +72,8 @@ class BadSampleRewriter:
 
     def root(self, plan: Rows, delivered: int, offset: SkipOffset | None) -> Rows:
         """``plan``, rewritten, from where it was after ``delivered`` rows."""
+        for read in _reads(plan):
+            read.be_strict()
         if isinstance(plan, Stream):
             rows = self._stream(plan, _Later())
             return build.window(rows, delivered, None) if delivered else rows

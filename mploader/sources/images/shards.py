@@ -1,70 +1,82 @@
-"""WebDataset: tar files in which neighbours with one name and different endings are a sample."""
+"""WebDataset: tar files in which members with one name and different endings are a sample."""
 
 from __future__ import annotations
 
+import copy
+import functools
 import io
 import itertools
-import math
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import bracex
 import numpy as np
 
 from mploader import checks
 from mploader.columns.columns import Column
-from mploader.formats import tar
+from mploader.columns.layout import Numbers
+from mploader.columns.nested import column_of
+from mploader.columns.plain import boxed
+from mploader.formats import containers, webdataset
 from mploader.plan.source import Reader
 from mploader.sources import damage
 from mploader.sources.base import FileSource
+from mploader.sources.files import PathLike
 from mploader.sources.filesets import Patterns, expand
 from mploader.sources.images.base import IMAGE_EXTENSIONS, ImageDataset, is_stray
 from mploader.storage.derived import cached_index
 from mploader.storage.file import File, without_waiting
 
 KEY = "__key__"
-_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
-_MOST_SHARDS = 1_000_000
+_MOST_SHARDS, _MOST_ENDINGS = 1_000_000, 1000
+_ABSENT = -1
 _IMAGES = tuple(suffix[1:] for suffix in IMAGE_EXTENSIONS)
 _INTEGERS = ("cls", "cls2", "class", "label", "index", "id")
 _TEXTS = ("txt", "text", "caption", "transcript", "json")
 
 
-def _unbraced(pattern: Any) -> list[Any]:
-    """The paths that "train-{000..099}.tar" stands for."""
-    match = _RANGE.search(pattern) if isinstance(pattern, str) else None
-    if match is None or os.path.exists(pattern):
+def unbraced(pattern: PathLike) -> Sequence[PathLike]:
+    """The paths that "{train,val}-{000..099}.tar" stands for."""
+    text = os.fspath(pattern) if isinstance(pattern, Path) else pattern
+    if not isinstance(text, str) or "{" not in text or os.path.exists(text):
         return [pattern]
-    count = math.prod(max(int(last) - int(first) + 1, 0) for first, last in _RANGE.findall(pattern))
-    checks.integer(f"the number of files in {pattern}", count, 1, _MOST_SHARDS)
-    numbers = range(int(match[1]), int(match[2]) + 1)
-    before, after = pattern[: match.start()], _unbraced(pattern[match.end() :])
-    return [f"{before}{number:0{len(match[1])}}{rest}" for number in numbers for rest in after]
+    try:
+        return bracex.expand(text, keep_escapes=True, limit=_MOST_SHARDS)
+    except bracex.ExpansionLimitException:
+        raise ValueError(
+            f"the number of files in {text} is over the limit of {_MOST_SHARDS:,}"
+        ) from None
 
 
-def _scan(path: str) -> np.ndarray:
-    """A record for each member, with the number of its sample."""
-    records: list[tuple[Any, ...]] = []
-    last, sample = None, -1
-    for name, offset, size in tar.members(path):
-        folder, slash, base = name.removeprefix(b"./").rpartition(b"/")
-        stem, dot, ending = base.partition(b".")
-        if stem and dot and not is_stray(os.fsdecode(base)) and not name.startswith(b"__MACOSX"):
-            key = folder + slash + stem
-            sample, last = sample + (key != last), key
-            records.append((sample, offset, size, ending.lower(), key))
-    ending_width, key_width = (max((len(r[i]) for r in records), default=1) or 1 for i in (3, 4))
-    numbers = [("sample", "i8"), ("offset", "i8"), ("size", "i8")]
-    return np.array(records, [*numbers, ("ending", f"S{ending_width}"), ("key", f"S{key_width}")])
+def _index(file: File) -> np.ndarray:
+    scan = functools.partial(webdataset.index, file, lambda name: is_stray(os.fsdecode(name)))
+    return cached_index(file, webdataset.INDEX_KIND, scan)
 
 
-def _default_columns(endings: list[str]) -> dict[str, list[str]]:
-    columns: dict[str, list[str]] = {}
-    for ending in sorted(endings, key=lambda e: (e not in _IMAGES, e != "cls", e)):
-        name = "image" if ending in _IMAGES else "label" if ending == "cls" else ending
-        columns.setdefault(name, []).append(ending)
+def _default_columns(indexes: list[np.ndarray], endings: set[str]) -> dict[str, list[str]]:
+    """A column for each ending. Kinds of picture share ``image``, unless a sample has both."""
+    if len(endings) > _MOST_ENDINGS:
+        raise ValueError(
+            f"the members have over {_MOST_ENDINGS:,} different endings, which is the limit. "
+            "Name those to read in columns_list."
+        )
+
+    def are_alternatives(endings: list[str]) -> bool:
+        for index in indexes:
+            ours = index[np.isin(index["ending"], list(map(os.fsencode, endings)))]
+            samples, kinds = ours["sample"], ours["ending"]
+            if ((samples[1:] == samples[:-1]) & (kinds[1:] != kinds[:-1])).any():
+                return False
+        return True
+
+    pictures: list[str] = []
+    for ending in filter(endings.__contains__, _IMAGES):
+        pictures += [ending] * (not pictures or are_alternatives([*pictures, ending]))
+    columns = {"image": pictures} if pictures else {}
+    for ending in sorted(endings.difference(pictures), key=lambda e: (e != "cls", e)):
+        columns.setdefault("label" if ending == "cls" else ending, []).append(ending)
     return columns
 
 
@@ -87,14 +99,15 @@ class TarShards(FileSource):
     """The samples in tar files. ``wanted`` gives the endings that may stand for each column."""
 
     def __init__(self, files: list[File], wanted: Mapping[str, list[str]] | None) -> None:
-        indexes = [cached_index(f, "webdataset 1", lambda f=f: _scan(f.path)) for f in files]  # type: ignore[misc]
+        files = list(map(containers.unpacked, files))
+        indexes = list(map(_index, files))
         keys = [index["key"][np.diff(index["sample"], prepend=-1) > 0] for index in indexes]
         self.keys = np.concatenate(keys)
         super().__init__(files, list(map(len, keys)))
         if not len(self.keys):
-            raise ValueError(f"{files[0].path} holds no samples, such as 01.jpg with 01.cls")
+            raise ValueError(f"{self._path(0)} holds no samples, such as 01.jpg with 01.cls")
         present = {os.fsdecode(e) for index in indexes for e in np.unique(index["ending"])}
-        self.endings = wanted or _default_columns(list(present))
+        self.endings = wanted or _default_columns(indexes, present)
         self.columns = tuple(self.endings)
         causes: dict[int, str] = {}
         self.extents: dict[str, np.ndarray] = {}  # each sample's offset and size
@@ -102,32 +115,45 @@ class TarShards(FileSource):
             if endings != [KEY]:
                 if present.isdisjoint(endings):
                     raise ValueError(f"no member ends in {endings}; they end in {sorted(present)}")
-                self.extents[name] = self._extents(indexes, endings, causes)
+                self.extents[name] = self._extents(indexes, endings, bool(wanted), causes)
         self.damage = damage.Damage(causes)
-        if not damage.is_tolerated():
-            with damage.could_be_tolerated():
-                self.damage.refuse(np.array(list(causes), np.int64), self.locate)
+
+    @functools.cached_property
+    def strict(self) -> TarShards:
+        """The same samples, where one that lacks a member which most have cannot be read."""
+        twin, causes = copy.copy(self), dict(self.damage.causes)
+        for name, extents in self.extents.items():
+            lacking = np.flatnonzero(extents[:, 1] == _ABSENT).tolist()
+            if 2 * len(lacking) < len(self):
+                cause = f"it lacks {name!r}, which most samples have"
+                causes = dict.fromkeys(lacking, cause) | causes
+        twin.damage = damage.Damage(causes)
+        return twin
 
     def _extents(
-        self, indexes: list[np.ndarray], endings: list[str], causes: dict[int, str]
+        self, indexes: list[np.ndarray], endings: list[str], required: bool, causes: dict[int, str]
     ) -> np.ndarray:
-        extents = np.zeros((len(self), 2), np.int64)
+        extents = np.full((len(self), 2), _ABSENT)
         counts = np.zeros(len(self), np.int64)
         for index, first in zip(indexes, self.bounds, strict=False):
             ours = index[np.isin(index["ending"], list(map(os.fsencode, endings)))]
             extents[first + ours["sample"]] = np.column_stack([ours["offset"], ours["size"]])
             np.add.at(counts, first + ours["sample"], 1)
-        for count in set(np.unique(counts).tolist()) - {1}:
+        for count in set(np.unique(counts).tolist()) - {1, int(required)}:
             causes |= dict.fromkeys(
                 np.flatnonzero(counts == count).tolist(),
-                f"it has {count} members that end in {' or '.join(endings)}. A sample's members "
-                "must be neighbours (tar --sort=name packs them so); columns_list chooses the "
-                "endings to read.",
+                f"it has {count} members that end in {' or '.join(endings)}, and must have one",
             )
         return extents
 
+    def _path(self, shard: int) -> str:
+        return (self.files[shard].original or self.files[shard]).path
+
+    def file_at(self, row: int) -> str:
+        return str(self._path(self.file_of(row)))
+
     def locate(self, row: int) -> str:
-        path = self.files[self.file_of(row)].path
+        path = self.file_at(row)
         return f"row {row} (sample {os.fsdecode(self.keys[row])!r} of {path})"
 
     def open(self) -> Reader:
@@ -135,13 +161,15 @@ class TarShards(FileSource):
 
     def _read(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Column]:
         self.damage.refuse(rows, self.locate)
-        values: dict[str, list[Any]] = {name: [None] * len(rows) for name in names}
+        values: dict[str, list[Any]] = {name: [boxed(None)] * len(rows) for name in names}
         stored = [(n, _parser(_kind(self.endings[n]))) for n in names if n in self.extents]
         in_file_order = sorted(zip(self.file_of(rows).tolist(), rows.tolist(), itertools.count()))
         for shard, group in itertools.groupby(in_file_order, lambda item: item[0]):
             with open(self.files[shard].path, "rb", 0, opener=without_waiting) as file:
                 for (_, row, place), (name, parse) in itertools.product(group, stored):
                     offset, size = self.extents[name][row].tolist()
+                    if size == _ABSENT:
+                        continue
                     data = np.empty(size, np.uint8)
                     try:
                         if os.preadv(file.fileno(), [data.data], offset) != size:
@@ -154,28 +182,40 @@ class TarShards(FileSource):
             if name not in self.extents:
                 columns[name] = [os.fsdecode(key) for key in self.keys[rows]]
             elif _kind(self.endings[name]) in _INTEGERS:
-                columns[name] = np.array(values[name], np.int32)
+                present = self.extents[name][rows, 1] != _ABSENT
+                numbers = np.zeros(len(rows), np.int32)
+                numbers[present] = list(itertools.compress(values[name], present))
+                columns[name] = column_of(Numbers(numbers).with_nulls(present))
         return columns
 
     def labels(self, column: str) -> np.ndarray | None:
         checks.columns("class_column", column, self.columns)
+        known = self.known_labels(column)
+        return known if known is not None and len(known) == len(self) else None
+
+    def known_labels(self, column: str) -> np.ndarray | None:
+        """The labels of the samples that have one, or None if the column holds no integers."""
         if _kind(self.endings[column]) not in _INTEGERS:
             return None
-        parts = np.array_split(np.arange(len(self)), len(self) // 10_000 + 1)
+        labelled = np.flatnonzero(self.extents[column][:, 1] != _ABSENT)
+        parts = np.array_split(labelled, len(labelled) // 10_000 + 1)
         return np.concatenate([self.verified(self._read, rows, [column])[column] for rows in parts])
 
 
 class WebDataset(ImageDataset):
-    """The samples of uncompressed tar files, read in any order as if they were one folder.
+    """The samples of tar files, read in any order as if they were one folder.
 
     By default a sample's picture is the column ``image``, its ``.cls`` is ``label``, and any other
     member is named by its ending. A ``.cls`` is an int32, ``.txt`` and ``.json`` are strings,
-    ``.npy`` is an array, and the rest are bytes.
+    ``.npy`` is an array, and the rest are bytes. A member that a sample lacks is None; but
+    while bad samples are passed over, a sample that lacks what most samples have is one of them.
 
     Args:
-        dataset_files: Paths, glob patterns, or ranges such as ``train-{000..127}.tar``.
-        columns_list: The members to read, which every sample must have. It is a list of endings, or
-            a dict such as ``{"image": "jpg;png", "mask": "seg.png", "name": "__key__"}``.
+        dataset_files: Paths, glob patterns, or braces as in ``{train,val}-{000..127}.tar``. A
+            compressed file is unpacked once into the cache.
+        columns_list: The members to read. A sample that lacks one of these is a bad sample. It is a
+            list of endings, or a dict
+            such as ``{"image": "jpg;png", "mask": "seg.png", "name": "__key__"}``.
         num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
         num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
             number in a pipeline wins, and by default ``config`` decides.
@@ -186,7 +226,7 @@ class WebDataset(ImageDataset):
         shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
 
     Raises:
-        ValueError: If a file is not an uncompressed tar file, or a sample lacks a chosen member.
+        ValueError: If a file is not a tar file. When it is read, if a sample lacks a chosen member.
 
     Example:
         >>> import pathlib, tarfile
@@ -198,6 +238,8 @@ class WebDataset(ImageDataset):
         >>> [(str(caption), int(label)) for caption, label in samples]
         [('a cat', 3)]
     """
+
+    source: TarShards
 
     def __init__(
         self,
@@ -212,7 +254,7 @@ class WebDataset(ImageDataset):
         shard_id: int | None = None,
     ) -> None:
         listed = dataset_files if isinstance(dataset_files, list | tuple) else [dataset_files]
-        files = expand("dataset_files", [path for each in listed for path in _unbraced(each)])
+        files = expand("dataset_files", [path for each in listed for path in unbraced(each)])
         if columns_list and not isinstance(columns_list, Mapping):
             usual = {"image": ";".join(_IMAGES), "label": "cls;label"}
             columns_list = {n: usual.get(n, n) for n in checks.names("columns_list", columns_list)}
@@ -227,11 +269,12 @@ class WebDataset(ImageDataset):
 
     def num_classes(self) -> int | None:
         """One more than the highest label, which takes reading them all."""
-        labels = self.source.labels("label") if "label" in self._columns else None
+        labels = self.source.known_labels("label") if "label" in self._columns else None
         return None if labels is None else int(labels.max()) + 1
 
     @classmethod
     def from_path(cls, path: Path) -> WebDataset | None:
-        found = sorted(path.glob("*.tar")) if path.is_dir() else [path] * (path.suffix == ".tar")
-        files = [file for file in found if file.is_file() and not is_stray(file.name)]
+        listed = sorted(path.glob("*")) if path.is_dir() else [path]
+        named = (file for file in listed if containers.plain_name(file.name).endswith(".tar"))
+        files = [file for file in named if file.is_file() and not is_stray(file.name)]
         return cls(files if len(files) > 1 else files[0]) if files else None

@@ -1,11 +1,10 @@
-"""TFRecord files of ``tf.train.Example``, plain or compressed."""
+"""TFRecord files of ``tf.train.Example`` or ``SequenceExample``, plain or compressed."""
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from mploader.columns.columns import Column, bounds_of
 from mploader.columns.undecoded import Decode, Dtypes
 from mploader.formats import compressed, tfrecord
 from mploader.formats.channels import Feature
+from mploader.formats.tfrecord import Sighting
 from mploader.pipeline.graph import refuse_unequal_steps
 from mploader.samplers import Shuffle
 from mploader.sources import damage
@@ -26,11 +26,12 @@ from mploader.sources.perfile import Indexes, shared
 from mploader.sources.records.indexed import Locator, RecordSource
 from mploader.sources.records.packed import HELD_BYTES, PackedDataset, Packing
 from mploader.sources.schema import Field, Schema
+from mploader.storage import mappings
 from mploader.storage.derived import cached_index
 from mploader.storage.file import File
 
 _ITEMS: Dtypes = {"bytes": np.dtype("u1"), "floats": np.dtype("f4"), "integers": np.dtype("i8")}
-_DESCRIBED_RECORDS = 100  # searched for the type of a feature that the first leaves empty
+_SURVEY_BYTES, _SURVEY_RECORDS = 8 << 20, 1 << 16  # at a time
 
 
 class TFRecordSource(RecordSource):
@@ -52,7 +53,7 @@ class TFRecordSource(RecordSource):
         super().__init__(self.files, np.array(self.indexes.lengths()) - 1, {})
         self.content_bytes = sum(int(self.indexes[part][-1]) for part in range(len(files)))
         self.streamed = bool(self.compressed.any()) and self.content_bytes > HELD_BYTES
-        self.features = self._features(fields, columns_list)
+        self._keys, self.features = self._features(fields, columns_list)
         self.dtypes = {name: feature.dtype for name, feature in self.features.items()}
         self.columns = tuple(self.features)
 
@@ -98,71 +99,69 @@ class TFRecordSource(RecordSource):
 
     def _features(
         self, fields: Sequence[Field] | None, columns_list: checks.Names | None
-    ) -> dict[str, Feature]:
-        lists = self._describe()
+    ) -> tuple[list[str], dict[str, Feature]]:
+        """The names to look for in records, and how each column is read."""
+        found = self._sightings(fields)
         if fields is None:
-            if not lists:
+            if not found:
                 raise ValueError(
-                    f"{self.locate(0)} is not a tf.train.Example with features"
+                    f"{self.locate(0)} is damaged, or is not a tf.train.Example with features"
                     if len(self)
                     else f"{self.files[0].path} has no records to take columns from; give a schema"
                 )
-            names = checks.columns("columns_list", columns_list or sorted(lists), sorted(lists))
-            fields = [Field(name, _ITEMS[lists[name] or "floats"], (-1,)) for name in names]
+            names = checks.columns("columns_list", columns_list or sorted(found), sorted(found))
+            fields = [_default_field(name, found[name]) for name in names]
+        sightings = [found.get(f.name) or Sighting(f.name, False, None, False) for f in fields]
+        keys = {key: n for n, key in enumerate(dict.fromkeys(each.name for each in sightings))}
         features = {}
-        for number, field in enumerate(fields):
-            name, dtype, shape = field.name, field.dtype, field.shape
-            text = dtype.kind in "SU"
-            storage: Any = lists.get(name) or (
-                "bytes"
-                if text or dtype == np.uint8
-                else "floats"
-                if dtype.kind == "f"
-                else "integers"
-            )
-            if (text or dtype.name in ("uint8", "int8")) if storage == "bytes" else not text:
-                item = None if storage == "integers" else _ITEMS[storage]
-            else:
-                raise ValueError(
-                    f"{self.locate(0)}: {name!r} holds {storage}, which cannot be read as the "
-                    f"schema's {'string' if text else dtype}"
-                )
-            if text:
-                storage = "strings"
-            elif storage == "bytes":
-                item, shape = dtype, shape or (-1,)
-            features[name] = Feature(name, number, storage, item, dtype, shape)
-        return features
+        for field, seen in zip(fields, sightings, strict=True):
+            number = keys[seen.name] + len(keys) * seen.is_list
+            # A name that no record has is misspelt, and must not pass for an empty feature.
+            optional = -1 in field.shape and field.name in found
+            try:
+                features[field.name] = _feature(field, seen, number, optional)
+            except ValueError as error:
+                raise ValueError(f"{self.locate(0)}: {error}") from None
+        return list(keys), features
 
-    def _describe(self) -> dict[str, str | None]:
-        """The first record's features, and the kind of list that each holds."""
-        from mploader.kernels.records.tfrecord import verify_record
-
-        lists: dict[str, str | None] = {}
-        locate = _Inflater(self)
-
-        def copied(rows: np.ndarray) -> np.ndarray:
-            address, length = locate(rows)[0, 0].tolist()
-            return np.frombuffer(
-                bytearray((ctypes.c_char * length).from_address(address)), np.uint8
-            )
-
-        for row in range(min(len(self), _DESCRIBED_RECORDS)):
-            record = self.verified(copied, np.array([row]))
-            if verify_record(record, self.checksums):
-                if self.tolerant:
-                    continue
-                raise ValueError(
-                    f"{self.locate(row)}: its data does not match its checksum, so it is damaged"
-                )
-            found = tfrecord.describe(record)
-            lists = {name: kind or found.get(name) for name, kind in (lists or found).items()}
-            if all(lists.values()):
+    def _sightings(self, fields: Sequence[Field] | None) -> dict[str, Sighting]:
+        """The features of all the records by column, or enough of them to describe ``fields``."""
+        merged: dict[tuple[bool, str], Sighting] = {}
+        for part in range(len(self.files)):
+            for seen in self._survey(part):
+                old = merged.get(key := (seen.is_list, seen.name), seen)
+                several = old.several or seen.several
+                merged[key] = seen._replace(kind=old.kind or seen.kind, several=several)
+            typed = {seen.name for seen in merged.values() if seen.kind} if fields else ()
+            if fields and all(field.name in typed for field in fields):
                 break
-        return lists
+        return {
+            "feature_lists/" * (is_list and (False, name) in merged) + name: seen
+            for (is_list, name), seen in merged.items()
+        }
+
+    def _survey(self, part: int) -> list[Sighting]:
+        file, bounds, locate = self.files[part], self.indexes[part], _Inflater(self)
+
+        def batches() -> Iterator[np.ndarray]:
+            start, count = 0, len(bounds) - 1
+            while start < count:
+                stop = int(bounds.searchsorted(bounds[start] + _SURVEY_BYTES))
+                stop = min(stop, start + _SURVEY_RECORDS, count)
+                yield locate(np.arange(start, stop) + self.bounds[part])[0]
+                start = stop
+
+        def scan() -> np.ndarray:
+            mappings.guard()
+            found = tfrecord.survey(file.path, batches(), self.checksums)
+            return np.frombuffer(json.dumps(found).encode(), np.uint8)
+
+        kind = f"{tfrecord.SURVEY_KIND} {self.tolerant} {self.checksums}"
+        kept = cached_index(file, kind, scan, bool(self.compressed[part]))
+        return list(map(Sighting._make, json.loads(kept.tobytes())))
 
     def decoder(self) -> Decode:
-        decode = tfrecord.decoder(self.columns, self.checksums)
+        decode = tfrecord.decoder(self._keys, self.checksums, self.features.values())
         locate: Callable[[np.ndarray], np.ndarray]
         locate = _Inflater(self) if self.streamed else Locator(self, self._load, 1)
 
@@ -191,6 +190,28 @@ class TFRecordSource(RecordSource):
             starts = bounds.searchsorted(points["plain"] if len(points) else spaced)
             runs.append(np.diff(np.union1d(starts, [0, len(bounds) - 1])))
         return Packing(runs, self.content_bytes // len(self))
+
+
+def _default_field(name: str, seen: Sighting) -> Field:
+    is_items = seen.kind == "bytes" and (seen.several or seen.is_list)
+    return Field(name, np.dtype(object) if is_items else _ITEMS[seen.kind or "floats"], (-1,))
+
+
+def _feature(field: Field, seen: Sighting, number: int, optional: bool) -> Feature:
+    name, dtype, shape = field.name, field.dtype, field.shape
+    text = dtype.kind in "SUO"
+    usual: tfrecord.Kind = "floats" if dtype.kind == "f" else "integers"
+    kind = seen.kind or ("bytes" if text or dtype == np.uint8 else usual)
+    if not ((text or dtype.name in ("uint8", "int8")) if kind == "bytes" else not text):
+        wanted = "string" if text else dtype
+        raise ValueError(f"{name!r} holds {kind}, which cannot be read as the schema's {wanted}")
+    if text:
+        steps = seen.is_list and seen.several and dtype.kind == "O"
+        return Feature(name, number, "strings", _ITEMS[kind], dtype, shape, steps, optional)
+    if kind == "bytes":
+        return Feature(name, number, kind, dtype, dtype, shape or (-1,), False, optional)
+    item, steps = _ITEMS[kind] if kind == "floats" else None, seen.is_list and shape == (-1,)
+    return Feature(name, number, kind, item, dtype, shape, steps, optional)
 
 
 def _is_compressed(file: File, stated: str | None) -> bool:
@@ -250,10 +271,13 @@ class _Inflater:
 class TFRecordDataset(PackedDataset):
     """Rows of TFRecord files of ``tf.train.Example`` records, with a column for each feature.
 
+    Each feature list of a ``SequenceExample`` is a column too, with an axis for its steps.
+
     Args:
         dataset_files: A path, a glob pattern or a list of them. The files are sorted.
-        schema: A ``Schema`` or its JSON file. Without one, the columns are the first record's
-            features, sorted by name, as vectors of int64, float32 or uint8.
+        schema: A ``Schema`` or its JSON file. Without one, the columns are the features of all
+            the records, sorted by name, as vectors of int64, float32 or uint8. One that ever holds
+            several strings is a list of ``bytes``, and one that a record lacks is empty there.
         columns_list: The features to read, in this order. By default all are read.
         num_samples: The most rows in an epoch, counted after sharding. By default it is the
             schema's ``numRows``, or else all.
@@ -270,7 +294,7 @@ class TFRecordDataset(PackedDataset):
         verify_checksums: False checks only each record's length.
 
     Raises:
-        ValueError: If a record is damaged, lacks a feature or does not fit the schema.
+        ValueError: If a record is damaged, or does not fit the schema.
 
     Example:
         >>> paths = ml.NumpySlicesDataset({"ids": [[1, 2, 3, 4]]}).save("data.tfrecord")
