@@ -105,7 +105,7 @@ def script(tmp_path):
             stdin=subprocess.PIPE,
             text=True,
             env=os.environ
-            | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, SUPPORT]))}
+            | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, SUPPORT, ROOT / "tests"]))}
             | (env or {}),
             start_new_session=True,
         )

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 
+import numba
 import numpy as np
-from numba.core.dispatcher import Dispatcher
 
 from mploader.kernels.compiler.jit import kernel
 from mploader.kernels.compiler.vectors import copy_bytes
@@ -15,7 +15,7 @@ _HALF = 0.5001  # a little over, so that rounding errors cannot send ties both w
 
 
 @functools.cache
-def specialise(size: int) -> Dispatcher:
+def specialise(size: int) -> numba.core.dispatcher.Dispatcher:
     """The kernel for pixels of ``size`` bytes."""
 
     def nearest(image, inverse, fill, out):  # type: ignore[no-untyped-def]

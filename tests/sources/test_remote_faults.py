@@ -175,7 +175,7 @@ def test_an_object_larger_than_the_cache_is_refused(web, monkeypatch):
     monkeypatch.setenv("MPLOADER_REMOTE_CACHE_GB", "1e-6")
     with pytest.warns(UserWarning, match="may hold"), pytest.raises(OSError, match="Raise MPL"):
         read(f"{web.url}/a.txt")
-    assert not web.gets
+    assert len(web.gets) <= 1  # for its first bytes
 
 
 def test_forked_workers_make_their_own_connections(web, tmp_path):

@@ -11,6 +11,7 @@ from contract import EXECUTORS, check_file_source, numbers_of
 from file_cases import CASES
 
 import mploader as ml
+from mploader.columns.columns import materialize
 from mploader.sources.images import base as images
 from mploader.storage import file as files
 from mploader.storage import mappings
@@ -31,7 +32,7 @@ def test_the_error_names_the_record(name, tmp_path):
     path.unlink()
     with pytest.raises(OSError, match=rf"{path.name} has gone.*record (11|23) cannot be read"):
         [
-            np.asarray(ml.blocks.columns.materialize(column))
+            np.asarray(materialize(column))
             for column in read(np.array([23])).values()
         ]
 

@@ -174,7 +174,7 @@ def test_nothing_need_be_writable_but_the_temporary_folder(run_script, public):
     (public / "temporary").chmod(0o1777)
     source = f"""
     import os, sys, encodings.latin_1, concurrent.futures.thread, filelock, numba, numpy as np
-    import multiprocessing.popen_fork, threadpoolctl, mploader as ml
+    import multiprocessing.popen_fork, threadpoolctl, xopen, mploader as ml
     ml.declared.import_builtins()
     numba.njit(lambda x: x.sum())(np.ones(1))
     {DROP_ROOT}

@@ -74,7 +74,7 @@ class CSVDataset(FileDataset):
     Args:
         dataset_files: A path, a glob pattern or a list of them. The files are read in sorted order,
             and may be compressed with gzip, Zstandard, xz or bzip2.
-        field_delim: The ASCII character between fields.
+        field_delim: The ASCII character between fields. None is a comma.
         column_defaults: A value for each column, as a list or a dict by name, which sets its type:
             an int for int32, a float for float32, or a NumPy scalar for its own dtype. Other
             columns are text.
@@ -120,7 +120,7 @@ class CSVDataset(FileDataset):
     def __init__(
         self,
         dataset_files: Patterns,
-        field_delim: str = ",",
+        field_delim: str | None = ",",
         column_defaults: Defaults | None = None,
         column_names: checks.Names | None = None,
         num_samples: int | None = None,
@@ -142,6 +142,7 @@ class CSVDataset(FileDataset):
     ) -> None:
         arrow("csv")
         quote = None if quote_char is None else _character("quote_char", quote_char)
+        field_delim = "," if field_delim is None else field_delim
         dialect = Dialect(_character("field_delim", field_delim), quote)
         if field_delim == quote:
             raise ValueError(f"field_delim and quote_char must differ, but both are {quote!r}")
