@@ -31,10 +31,7 @@ def test_the_error_names_the_record(name, tmp_path):
     read = build().source.open()
     path.unlink()
     with pytest.raises(OSError, match=rf"{path.name} has gone.*record (11|23) cannot be read"):
-        [
-            np.asarray(materialize(column))
-            for column in read(np.array([23])).values()
-        ]
+        [np.asarray(materialize(column)) for column in read(np.array([23])).values()]
 
 
 @pytest.mark.parametrize("executor", EXECUTORS)
