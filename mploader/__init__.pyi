@@ -1,6 +1,7 @@
 """A multiprocess shared-memory data loader. Importing it loads neither torch nor numba."""
 
 # The public names. Type checkers read this list, and so does lazy_loader in __init__.py.
+from . import audio as audio
 from . import config as config
 from . import criteo as criteo
 from . import profiling as profiling

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional and keyword arguments
-_PACKAGES = ("sources", "text", "transforms", "video", "vision")
+_PACKAGES = ("audio", "sources", "text", "transforms", "video", "vision")
 _classes: dict[str, type[Declared]] = {}  # those that have been imported so far
 
 
@@ -68,13 +68,17 @@ def parameters(maker: Callable[..., object]) -> dict[str, inspect.Parameter]:
 class Declared:
     """Records its constructor's arguments. Built-in subclasses register themselves by name."""
 
-    saved_as: ClassVar[str]  # set it only where MindSpore writes another name than the class's
+    # Set it only where MindSpore writes another name than the class's, or as "package.Name" where
+    # another package has a class of that name.
+    saved_as: ClassVar[str]
     _given: _Call
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         cls.saved_as = vars(cls).get("saved_as", cls.__name__)
         if is_builtin(cls) and not abstract and not cls.__name__.startswith("_"):
-            _classes[cls.__name__] = _classes[cls.saved_as] = cls
+            _classes[cls.saved_as] = cls
+            if "." not in cls.saved_as:
+                _classes[cls.__name__] = cls
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)

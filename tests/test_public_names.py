@@ -20,6 +20,7 @@ torch = pytest.importorskip("torch")
 # The packages whose docstrings must name every argument and have examples that run.
 DOCUMENTED = (
     "mploader",
+    "mploader.audio",
     "mploader.config",
     "mploader.criteo",
     "mploader.profiling",
@@ -28,7 +29,7 @@ DOCUMENTED = (
     "mploader.video",
     "mploader.vision",
 )
-TRANSFORMS = ("text", "transforms", "video", "vision")
+TRANSFORMS = ("audio", "text", "transforms", "video", "vision")
 PACKAGES = ("mploader", *(f"mploader.{name}" for name in TRANSFORMS))
 NOT_IN_STAR = ("DataLoader", "criteo", "install", "profiling", "uninstall")
 

@@ -25,6 +25,10 @@ class Role(enum.Enum):
     BOXES = "boxes"
     POINTS = "points"  # keypoints and outlines
     ENTRIES = "entries"  # one for each box
+    # These stand alone. They tell ``mploader inspect`` how to draw a column.
+    SOUND = "samples"
+    SPECTROGRAM = "spectrogram"
+    DECIBELS = "decibels"  # or another logarithm of a spectrogram
 
 
 COORDINATES = Role.BOXES, Role.POINTS
