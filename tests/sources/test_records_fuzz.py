@@ -64,7 +64,8 @@ def fuzz_tfrecord(rng, rounds, folder):
             length = len(damaged).to_bytes(8, "little")
             record = length + masked_crc(length) + damaged + bytes(4)
             attempt(decoder, record, features, outcomes)
-            tfrecord.describe(np.frombuffer(record, np.uint8))
+            data = np.frombuffer(record, np.uint8)
+            tfrecord.survey("data", [np.array([[data.ctypes.data, len(data)]])], False)
     path = write_tfrecord(folder / "data.tfrecord", rows)
     for read, row in zip(ml.TFRecordDataset(path, shuffle=False), rows, strict=True):
         assert all(map(np.array_equal, read[:3], row.values()))
