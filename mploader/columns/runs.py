@@ -52,3 +52,14 @@ def joined_runs(source: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> 
     ends = lengths.cumsum(dtype=np.int64)
     out = slots.empty((int(ends[-1]) if len(ends) else 0,), source.dtype)
     return copy_runs(source, starts, out, ends - lengths, lengths)
+
+
+def runs_at(addresses: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The ``sizes[i]`` bytes at each of ``addresses``, end to end. Both are new int64 vectors."""
+    from mploader.kernels.rows import runs
+
+    ends = sizes.cumsum()
+    out, places = slots.empty((int(ends[-1]),), np.dtype(np.uint8)), ends - sizes
+    arrays = (array.ctypes.data for array in (addresses, out, places, sizes))
+    runs.copy_runs()(0, *arrays, len(sizes), 1)
+    return out

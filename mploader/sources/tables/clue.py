@@ -85,7 +85,10 @@ class CLUEDataset(FileDataset):
         types = {key: "uint32" if name in _NUMBERS else str for name, key in keys.items()}
         try:
             source = JsonSource(
-                dataset_files, encoding, Choice(list(types), types, None), list(keys)
+                dataset_files,
+                encoding,
+                Choice(list(types), types, None, optional=False),
+                list(keys),
             )
         except ValueError as error:
             error.add_note(f"The files were read with task={task!r} and usage={usage!r}.")

@@ -5,13 +5,24 @@ from __future__ import annotations
 import functools
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from mploader import checks
-from mploader.formats.arrow import TEXT, Field, leaves, natural_dtype
+from mploader.formats.arrow import (
+    BYTES,
+    PLAIN,
+    TEXT,
+    Field,
+    Path,
+    arrow,
+    has_fields,
+    innermost,
+    members,
+    natural_dtype,
+)
 
 if TYPE_CHECKING:
     from pyarrow import DataType, Schema
@@ -54,6 +65,27 @@ def by_column(
     return {require(key, known, f"{argument}: the dataset"): v for key, v in (given or {}).items()}
 
 
+class Offer(NamedTuple):
+    """A column that a file can give: the values at ``path``, or a folder name's ``constant``."""
+
+    path: Path
+    kind: DataType
+    constant: str | int | None = None
+    by_default: bool = True
+
+
+def offers_of(schema: Schema, where: str) -> dict[str, Offer]:
+    """Each value in a schema by its dotted name. A struct is given whole only on request."""
+    offers: dict[str, Offer] = {}
+    for field in schema:
+        for path, kind in members(field.type, (field.name,)):
+            is_default = not has_fields(kind) and not field.name.startswith(_PANDAS_INDEX)
+            name, offer = ".".join(path), Offer(path, kind, None, is_default)
+            if offers.setdefault(name, offer) is not offer:
+                raise ValueError(f"{where} has two columns that would be named {name!r}")
+    return offers
+
+
 @dataclass(frozen=True)
 class Choice:
     """A user's arguments about the columns of files that carry their own types."""
@@ -61,39 +93,76 @@ class Choice:
     columns_list: checks.Names | None
     column_types: Mapping[str, Any] | None
     fill_values: Mapping[str, Any] | None
+    optional: bool = True  # a null is a value, and not an error
+    holds_json: bool = False  # see ``Field``
 
-    def fields(self, schemas: Mapping[str, Schema]) -> list[tuple[Field, ...]]:
-        """The fields to read from each file, given its schema. All have the same dtypes."""
-        offered = {
-            where: {
-                ".".join(path): (path, kind)
-                for field in schema
-                for path, kind in leaves(field.type, (field.name,))
-            }
-            for where, schema in schemas.items()
-        }
-        asked = self.columns_list
-        if asked is None:
-            asked = []
-            for where, known in offered.items():
-                earlier = [name for name in asked if name not in known]
-                seen = set(asked)
-                new = (n for n in known if n not in seen and not n.startswith(_PANDAS_INDEX))
-                asked += [name for name in new if not find(name, earlier, where)]
-            if not asked:
-                raise ValueError(f"{next(iter(schemas))} has no columns")
+    def fields(
+        self, offered: Mapping[str, Mapping[str, Offer]]
+    ) -> tuple[tuple[str, ...], list[dict[str, Field]]]:
+        """The chosen columns' names, and how to read them from each file, with the same dtypes.
+
+        The fields include each struct whose members are all chosen, to be read whole on request.
+        """
+        asked = _default_names(offered) if self.columns_list is None else self.columns_list
         names = checks.names("columns_list", asked)
         types = by_column("column_types", self.column_types, names)
         fills = by_column("fill_values", self.fill_values, names)
-        columns = []
-        for name in names:
-            found = {where: known[require(name, known, where)] for where, known in offered.items()}
-            kinds = {where: kind for where, (_, kind) in found.items()}
-            dtype = _dtype(name, kinds, types.get(name), fills.get(name))
-            fill = None if name not in fills else _checked_fill(name, fills[name], dtype)
-            cast = name in types
-            columns.append([Field(name, path, dtype, fill, cast) for path, _ in found.values()])
-        return list(zip(*columns, strict=True))
+        files: list[dict[str, Field]] = [{} for _ in offered]
+        for name in (*names, *_structs(offered, set(names) - {*types, *fills})):
+            found = {w: known[k] for w, known in offered.items() if (k := find(name, known, w))}
+            if not found:
+                where, known = next(iter(offered.items()))
+                require(name, [key for key, offer in known.items() if offer.by_default], where)
+            kinds = {where: offer.kind for where, offer in found.items()}
+            model = self._model(name, kinds, types.get(name), fills.get(name))
+            for fields, where in zip(files, offered, strict=True):
+                offer = found.get(where)
+                fields[name] = (
+                    replace(model, path=offer.path, constant=offer.constant, absent=None)
+                    if offer and offer.kind != arrow().null()
+                    else model
+                )
+        return names, files
+
+    def _model(self, name: str, kinds: Mapping[str, DataType], asked: Any, fill: Any) -> Field:
+        """The field for a file that lacks the column."""
+        pa = arrow()
+        typed = {where: kind for where, kind in kinds.items() if innermost(kind) != pa.null()}
+        kind = next(iter(typed.values()), max(kinds.values(), key=lambda kind: kind.num_fields))
+        is_json = self.holds_json and innermost(kind) == pa.large_string()
+        dtype = PLAIN if is_json and asked is None else _dtype(name, typed, asked, fill)
+        fill = None if fill is None else _checked_fill(name, fill, dtype)
+        cast = asked is not None
+        return Field(name, (), dtype, fill, cast, self.optional, kind, None, self.holds_json)
+
+
+def _default_names(offered: Mapping[str, Mapping[str, Offer]]) -> list[str]:
+    """Those of every file, in the first spelling of each, with the folders' names last."""
+    names: dict[str, bool] = {}
+    for where, known in offered.items():
+        earlier = [name for name in names if name not in known]
+        new = (name for name, offer in known.items() if offer.by_default and name not in names)
+        names |= {name: not known[name].path for name in new if not find(name, earlier, where)}
+    # A struct that is always null in one file has the type null there.
+    structs = {k for known in offered.values() for k, v in known.items() if not v.by_default}
+    for name in structs & names.keys():
+        held = (known[name] for known in offered.values() if name in known)
+        if all(innermost(v.kind) == arrow().null() for v in held if v.by_default):
+            del names[name]
+    if not names:
+        raise ValueError(f"{next(iter(offered))} has no columns")
+    return sorted(names, key=names.__getitem__)
+
+
+def _structs(offered: Mapping[str, Mapping[str, Offer]], unchanged: set[str]) -> list[str]:
+    """The structs that are not columns, and whose members are all among ``unchanged``."""
+    are_whole: dict[str, bool] = {}
+    for known in offered.values():
+        for name, offer in known.items():
+            for depth in range(1, len(offer.path)) if offer.by_default else ():
+                outer = ".".join(offer.path[:depth])
+                are_whole[outer] = are_whole.get(outer, True) and name in unchanged
+    return [name for name, is_whole in are_whole.items() if is_whole and name not in unchanged]
 
 
 def _dtype(name: str, kinds: Mapping[str, DataType], asked: Any, fill: Any) -> np.dtype:
@@ -101,26 +170,34 @@ def _dtype(name: str, kinds: Mapping[str, DataType], asked: Any, fill: Any) -> n
     for where, kind in kinds.items():
         if (dtype := natural_dtype(kind)) is None:
             raise ValueError(
-                f"{where}: {name!r} is {kind}, which makes no array. Leave it out of columns_list."
+                f"{where}: {name!r} is {kind}, which cannot be read. Leave it out of columns_list."
             )
-        if kind != "null":
-            seen.setdefault(dtype, where)
+        seen.setdefault(dtype, where)
+    are_decimals = all(arrow().types.is_decimal(innermost(kind)) for kind in kinds.values())
     if asked is not None:
         dtype = checks.dtype(f"column_types[{name!r}]", asked)
         checks.choice(f"the kind of column_types[{name!r}]", dtype.kind, "biufU")
+        if PLAIN in seen and not are_decimals:
+            raise ValueError(f"{name!r} holds dicts, so column_types cannot cast it")
         return TEXT if dtype.kind == "U" else dtype
     if not seen:
         return TEXT if fill is None or isinstance(fill, str) else np.asarray(fill).dtype
+    if len(seen) > 1 and are_decimals:
+        return PLAIN
     if len(seen) > 1 and not any(all(d.kind in k for d in seen) for k in ("iuf", "M", "m")):
         found = " but ".join(f"{dtype.name} in {where}" for dtype, where in seen.items())
         raise ValueError(f"{name!r} is {found}. Choose one with column_types.")
     return np.result_type(*seen)
 
 
-def _checked_fill(name: str, fill: Any, dtype: np.dtype) -> Any:
-    fill = fill.item() if isinstance(fill, np.generic) else fill
+def _checked_fill(name: str, fill: Any, dtype: np.dtype) -> object:
     try:
-        fits = isinstance(fill, str) == (dtype == TEXT) and np.ndim(fill) == 0
+        if dtype.kind in "mM":
+            return np.array(fill, dtype)[()]
+        fill = fill.item() if isinstance(fill, np.generic) else fill
+        if dtype == BYTES and isinstance(fill, bytes):
+            return fill
+        fits = isinstance(fill, str) == (dtype == TEXT) and np.ndim(fill) == 0 and dtype != PLAIN
         if fits and (dtype.kind not in "biu" or np.array(fill, dtype) == fill):
             return np.array(fill, dtype).item() if dtype.kind in "biuf" else fill
     except (ValueError, TypeError, OverflowError):
