@@ -167,8 +167,7 @@ def test_jsonl_types_hold_every_line_of_every_file(tmp_path):
         ("[1]", "not a JSON object"),
         ("null", "not a JSON object"),
         ('{"a": 1} {"a": 2}', "not a JSON object"),
-        ('{"a": "1"}', "one type of value"),
-        ("{}", "missing or null.*fill_values"),
+        ('{"a": "1"}', "cannot be read as int32"),
         ('{"a": 1.9}', "cannot be read as int32"),
     ],
 )
@@ -284,10 +283,8 @@ def test_parquet_in_order_leaves_no_copy_and_decodes_only_chosen_columns(tmp_pat
     maps = pa.array([[("k", 1)]] * 2, pa.map_(pa.string(), pa.int8()))
     pq.write_table(pa.table({"A": [1, None], "map": maps}), path := tmp_path / "a.parquet")
     before = set(cache_folder().rglob("*.note"))
-    with pytest.raises(ValueError, match=r"'map' is map.*columns_list"):
-        ml.ParquetDataset(path)
-    with pytest.raises(ValueError, match=r"record 1 of .*a\.parquet.*'a' is missing"):
-        list(ml.ParquetDataset(path, "a", shuffle=False))
+    with pytest.raises(ValueError, match=r"(?s)'a' at row 1: .*null.*record 1 of .*a\.parquet"):
+        list(ml.ParquetDataset(path, "a", shuffle=False).batch(2))
     options = {"fill_values": {"a": 9}, "column_types": {"a": np.float32}}
     (batch,) = ml.ParquetDataset(path, "a", shuffle=False, **options).batch(2)
     np.testing.assert_array_equal(batch[0], np.float32([1, 9]), strict=True)

@@ -81,7 +81,7 @@ def _pieces(batch: RecordBatch) -> Iterator[RecordBatch]:
 
 
 def _saved_files(item: PathLike) -> list[PathLike]:
-    """The files that ``save_to_disk`` listed. Those that ``datasets`` caches may lie beside them."""
+    """The files that ``save_to_disk`` listed. Those of a cache may lie beside them."""
     if not isinstance(item, str | os.PathLike) or not (folder := resolve(item)).is_dir():
         return [item]
     if (folder / _SPLITS).exists():
@@ -91,7 +91,7 @@ def _saved_files(item: PathLike) -> list[PathLike]:
         return [item]
     try:
         return [
-            folder / entry["filename"] for entry in jsonfile.load(folder / _STATE)["_data_files"]
+            folder / entry["filename"] for entry in jsonfile.read_json(folder / _STATE)["_data_files"]
         ]
     except (KeyError, TypeError):
         raise ValueError(f"{folder / _STATE} does not list a dataset's files") from None

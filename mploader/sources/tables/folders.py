@@ -42,7 +42,8 @@ def table_files(
     look_up(places)
     listed = [path for place in places for path in _named(place, suffixes)]
     files = expand("dataset_files", listed, fetch=False)
-    depth = len(os.path.commonprefix([_fixed_part(place) for place in places]))
+    levels = zip(*map(_fixed_part, places), strict=False)
+    depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
     return files, _partitions([_parts(file.path)[:-1] for file in files], depth)
 
 

@@ -197,8 +197,9 @@ class JsonlDataset(FileDataset):
     A file may also be one array of objects, or a series of indented objects.
 
     A list adds an axis, and an inner object gives columns named ``outer.inner``. Name ``outer`` to
-    get it whole, as dicts. A column has the type that holds every line's value: bool, int64, uint64,
-    float64 or text, or else each line's own. A null or an absent key is None, or NaN among floats.
+    get it whole, as dicts. A column has the type that holds every line's value: bool, int64,
+    uint64, float64 or text, or else each line's own. A null or an absent key is None, or NaN among
+    floats.
 
     Args:
         dataset_files: A path, a glob pattern or a list of them. The files are read in sorted order,
