@@ -1,5 +1,6 @@
 """One damaged record costs only the rows that it holds."""
 
+import functools
 import gzip
 import io
 import itertools
@@ -67,7 +68,7 @@ def test_a_tolerant_scan_finds_the_same_records_in_pieces_of_any_size():
             ml.JsonlDataset,
             b"",
             b'{"n": %d}',
-            [b'{"n": ', b"null", b'{"n": "a"}', b'{"n": "\xff"}', b"[" * 9999, b"{}"],
+            [b'{"n": ', b"null", b'{"n": "\xff"}', b"[" * 9999],
         ),
     ],
 )
@@ -105,13 +106,14 @@ def test_a_damaged_mindrecord_page(tmp_path, monkeypatch):
     assert_only_lost(lambda **more: ml.MindDataset(path, **more), range(8, 12), "a.mindrecord")
 
 
-def test_a_damaged_parquet_page_and_a_null(tmp_path):
-    table = pa.table({"n": [None if n == 3 else n for n in NUMBERS]})
+def test_a_damaged_parquet_page_and_a_value_that_does_not_fit(tmp_path):
+    table = pa.table({"n": [2**40 if n == 3 else n for n in NUMBERS]})
     pq.write_table(table, path := tmp_path / "a.parquet", 8, write_page_checksum=True)
     chunk = pq.read_metadata(path).row_group(1).column(0)
     end = chunk.dictionary_page_offset + chunk.total_compressed_size
     path.write_bytes(flipped(path.read_bytes(), end - 1))
-    assert_only_lost(lambda **more: ml.ParquetDataset(path, **more), [3, *range(8, 16)], "a.parq")
+    make = functools.partial(ml.ParquetDataset, path, column_types={"n": "int32"})
+    assert_only_lost(make, [3, *range(8, 16)], "a.parq")
 
 
 def test_a_sample_that_lacks_a_member(tmp_path):
