@@ -90,9 +90,8 @@ def _saved_files(item: PathLike) -> list[PathLike]:
     if not (folder / _STATE).exists():
         return [item]
     try:
-        return [
-            folder / entry["filename"] for entry in jsonfile.read_json(folder / _STATE)["_data_files"]
-        ]
+        listed = jsonfile.read_json(folder / _STATE)["_data_files"]
+        return [folder / entry["filename"] for entry in listed]
     except (KeyError, TypeError):
         raise ValueError(f"{folder / _STATE} does not list a dataset's files") from None
 
