@@ -107,7 +107,7 @@ class Uploader:
 
     def __init__(self, device: Any, then: Callable[[Any], Any] | None = None) -> None:
         self._torch = torch = extras.require("torch", "torch")
-        self.device, self._then = torch.device(device), then or (lambda batch: batch)
+        self.device, self._then = torch.device(device), then or _unchanged
         self._stream, self._locks_pages = None, True
         self._in_flight: deque[tuple[Event, object]] = deque()  # each with the batch that it reads
         if self.device.type == "cuda":
@@ -130,7 +130,11 @@ class Uploader:
         while self._in_flight and self._in_flight[0][0].query():
             self._in_flight.popleft()
         with self._torch.cuda.stream(self._stream):
-            moved = self._then(map_tensors(self._copy, batch, self._pass_on))
+            with spans.listener.on_device(spans.DEVICE_COPY, self._stream):
+                moved = map_tensors(self._copy, batch, self._pass_on)
+            if self._then is not _unchanged:
+                with spans.listener.on_device(spans.DEVICE_TRANSFORMS, self._stream):
+                    moved = self._then(moved)
             event = self._stream.record_event()
         self._in_flight.append((event, batch))
         return Transfer(moved, event, self.device)
@@ -153,6 +157,10 @@ class Uploader:
             self._locks_pages = False
             pagelocks.end_all()
         return item
+
+
+def _unchanged(batch: object) -> object:
+    return batch
 
 
 @functools.cache

@@ -11,7 +11,8 @@ Job = TypeVar("Job")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., object])
 
-READ, TRANSFORM, COLLATE, TRANSPORT, DEVICE = "read", "transform", "collate", "transport", "device"
+READ, DECODE, TRANSFORM = "read", "decode", "transform"
+COLLATE, TRANSPORT, DEVICE = "collate", "transport", "device"
 
 Stage = tuple[str, str]  # its kind and its name
 ENGINE: Stage = ("engine", "scheduling")
@@ -22,6 +23,7 @@ PACKING: Stage = (COLLATE, "packing")
 HAND_OVER: Stage = (TRANSPORT, "transport")
 PINNING: Stage = (DEVICE, "pinning")
 DEVICE_COPY: Stage = (DEVICE, "device copy")
+DEVICE_TRANSFORMS: Stage = (TRANSFORM, "transforms on the device")
 
 _NOTHING = nullcontext()
 
@@ -38,6 +40,10 @@ class Listener:
     """
 
     def span(self, stage: Stage) -> AbstractContextManager[object]:
+        return _NOTHING
+
+    def on_device(self, stage: Stage, stream: object) -> AbstractContextManager[object]:
+        """For the work that the block queues on a CUDA stream, which ends after the block does."""
         return _NOTHING
 
     def warm_up(self) -> AbstractContextManager[object]:

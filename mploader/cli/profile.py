@@ -50,8 +50,9 @@ def _in_a_folder(context: click.Context, option: click.Parameter, path: Path | N
 @click.option(
     "--trial-seconds",
     type=_SECONDS,
-    help="For each run of --sweep and --against. [default: 1, or --seconds if that is less]",
+    help="For each run that compares settings. [default: 1, or --seconds if that is less]",
 )
+@click.option("--no-trials", is_flag=True, help="Do not try the advice: only bound its gain.")
 @click.option("--ranks", type=click.IntRange(1, 256), help="Run this many sharded ranks at once.")
 @click.option("--html", type=_OUTPUT, callback=_in_a_folder, help="Write one self-contained page.")
 @click.option("--trace", type=_OUTPUT, callback=_in_a_folder, help="Write a trace for Perfetto.")
@@ -71,8 +72,9 @@ def profile(**options: Any) -> None:
     """
     if options["ranks"] and (options["sweep"] or options["against"]):
         raise click.UsageError("--ranks cannot be combined with --sweep or --against")
-    if options["trial_seconds"] and not (options["sweep"] or options["against"]):
-        raise click.UsageError("--trial-seconds is for --sweep and --against")
+    compares = options["sweep"] or options["against"]
+    if options["trial_seconds"] and not compares and (options["no_trials"] or options["ranks"]):
+        raise click.UsageError("--trial-seconds has no trials with --no-trials or --ranks")
 
     from mploader.cli.profile_run import Request
 

@@ -8,17 +8,21 @@ import json
 import multiprocessing
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import click
 
 from mploader import config
 from mploader.cli import printable, report, set_on_error, targets
 from mploader.pipeline.dataset import Dataset
-from mploader.profiling import diagnosis, exports, measure, ranks, sweep, variants
-from mploader.profiling.measure import Loop, Measurement
+from mploader.profiling import advice, exports, measure, ranks, sweep, trials, variants
+from mploader.profiling.figures import Advice, Change, Figures
+from mploader.profiling.measure import Loop, Measurement, Progress
+from mploader.profiling.page_export import write_page
+from mploader.profiling.report import of_profile
+from mploader.profiling.traits import is_torch_loader, pipeline_of
+from mploader.profiling.variants import Loader
 
 _DEFAULT_SECONDS, _TRIAL_SECONDS = 5.0, 1.0
 _DEFAULT_BATCH = 256
@@ -43,6 +47,7 @@ class Request:
     sweep: bool
     against: str | None
     trial_seconds: float | None
+    no_trials: bool
     ranks: int | None
     html: Path | None
     trace: Path | None
@@ -63,13 +68,13 @@ class Request:
                 result = ranks.profile_ranks(lambda: self._loader(target), loop, self.ranks)
             else:
                 result = self._measure(self._loader(target), loop)
-        about = {"target": self.target or _GENERATED, "generated": self.target is None}
+        about: Figures = {"target": self.target or _GENERATED, "generated": self.target is None}
         result.figures = figures = about | result.figures
         if self.as_json:
             click.echo(json.dumps(figures, indent=2))
         else:
-            report.echo(report.profile_lines(figures))
-        for path, write in ((self.html, exports.write_page), (self.trace, exports.write_trace)):
+            report.echo(report.lines_of(of_profile(figures, report.MOST_LISTED))[1:])
+        for path, write in ((self.html, write_page), (self.trace, exports.write_trace)):
             if path:
                 write(result, path)
                 click.echo(printable(f"Wrote {path}"), err=True)
@@ -84,12 +89,12 @@ class Request:
             targets.write_random_cifar(Path(folder))
             yield folder
 
-    def _loader(self, target: str) -> Any:
+    def _loader(self, target: str) -> Loader:
         is_data = targets.is_data_path(target)
         if self.raw and not is_data:
             raise click.UsageError("--raw is for data paths; a pipeline has its own transforms")
         found = targets.load_target(target)
-        if is_data:
+        if is_data and isinstance(found, Dataset):
             found = found.shard() if self.ranks else found
             return targets.training_pipeline(found, self.batch_size or _DEFAULT_BATCH, not self.raw)
         data = sys.modules.get("torch.utils.data")
@@ -106,8 +111,8 @@ class Request:
             raise click.UsageError("--batch-size is for data paths and torch Datasets")
         return self._adjusted(found)
 
-    def _adjusted(self, loader: Any) -> Any:
-        if (pipeline := variants.pipeline_of(loader)) is not None:
+    def _adjusted(self, loader: Loader) -> Loader:
+        if (pipeline := pipeline_of(loader)) is not None:
             for step in pipeline._lineage() if self.workers is not None else ():
                 step._workers = None  # so that the setting counts
             return loader
@@ -117,7 +122,7 @@ class Request:
             raise click.UsageError("--on-error needs a pipeline or mploader's DataLoader")
         if self.workers is None and self.start_method is None:
             return loader
-        if not variants.is_torch_loader(loader):
+        if not is_torch_loader(loader):
             raise click.UsageError("--workers and --start-method need a pipeline or a DataLoader")
         workers = loader.num_workers if self.workers is None else self.workers
         loader = variants.with_workers(loader, workers)
@@ -125,11 +130,10 @@ class Request:
             loader.multiprocessing_context = multiprocessing.get_context(self.start_method)
         return loader
 
-    def _measure(self, loader: Any, loop: Loop) -> Measurement:
+    def _measure(self, loader: Loader, loop: Loop) -> Measurement:
         if self.sweep:
             sweep.check(loader)
-        is_pipeline = isinstance(variants.pipeline_of(loader), Dataset)
-        if self.against and (is_pipeline or not variants.is_torch_loader(loader)):
+        if self.against and (pipeline_of(loader) is not None or not is_torch_loader(loader)):
             raise click.UsageError("--against torch needs a torch Dataset, or a DataLoader of one")
         with _progress() as progress:
             result = measure.profile(loader, loop, progress)
@@ -141,31 +145,44 @@ class Request:
                 result.figures["interrupted"] = True
         return result
 
-    def _try_others(self, loader: Any, loop: Loop, figures: dict[str, Any], progress: Any) -> None:
-        seconds = self.trial_seconds or min(self.seconds or _TRIAL_SECONDS, _TRIAL_SECONDS)
+    def _try_others(self, loader: Loader, loop: Loop, figures: Figures, progress: Progress) -> None:
+        seconds = self.trial_seconds or min(self.seconds or figures["seconds"], _TRIAL_SECONDS)
         loop = dataclasses.replace(loop, seconds=seconds, epochs=None)
-        if self.against and not figures["interrupted"]:
-            from mploader.profiling.against import against_torch
+        tried: list[Advice] = []
+        try:
+            if self.against and is_torch_loader(loader) and not figures["interrupted"]:
+                from mploader.profiling.against import against_torch
 
-            found = figures["against"] = against_torch(loader, loop, progress)
-            figures["interrupted"] = found.pop("interrupted")
-            if found["same_batches"] and not hasattr(loader, "fuse"):
-                _advise(figures, "Use mploader.DataLoader, or mploader run", found["ratio"])
-        if self.sweep and not figures["interrupted"]:
-            found = figures["sweep"] = sweep.sweep(loader, loop, progress)
-            figures["interrupted"] = found.pop("interrupted")
-            # What has been tried replaces what was only bounded.
-            figures["advice"] = [a for a in figures["advice"] if not a["change"].startswith("Set ")]
-            _advise(figures, f"Set {found['arguments']}", found["speedup"])
+                found = figures["against"] = against_torch(loader, loop, progress)
+                figures["interrupted"] = found["interrupted"]
+                _drop_advice(figures, "engine")
+                if found["same_batches"] and not hasattr(loader, "fuse"):
+                    tried.append(
+                        _measured(advice.OUR_ENGINE, found["ratio"], {"engine": "mploader"})
+                    )
+            if self.sweep and not figures["interrupted"]:
+                best = figures["sweep"] = sweep.sweep(loader, loop, progress)
+                figures["interrupted"] = best["interrupted"]
+                _drop_advice(figures, "workers", "persistent_workers", "executor")
+                setting: Change = {"workers": best["best"]["workers"]}
+                tried.append(_measured(f"Set {best['arguments']}", best["speedup"], setting))
+            if not self.no_trials and not figures["interrupted"]:
+                figures["advice"] = trials.measured(loader, figures["advice"], loop, progress)
+        finally:
+            figures["advice"] = advice.ranked(figures["advice"] + tried)
 
 
-def _advise(figures: dict[str, Any], change: str, speedup: float) -> None:
-    if speedup >= diagnosis.WORTH_SAYING:
-        figures["advice"].insert(0, {"change": change, "speedup": speedup, "measured": True})
+def _drop_advice(figures: Figures, *settings: str) -> None:
+    """What has been tried replaces what was only bounded."""
+    figures["advice"] = [a for a in figures["advice"] if a["setting"].keys().isdisjoint(settings)]
+
+
+def _measured(change: str, speedup: float, setting: Change) -> Advice:
+    return Advice(change=change, speedup=speedup, measured=True, setting=setting)
 
 
 @contextlib.contextmanager
-def _progress() -> Iterator[Callable[[float, str], None]]:
+def _progress() -> Iterator[Progress]:
     """A bar on a terminal, and nothing elsewhere. It has no thread, since workers are forked."""
     from rich import console, progress
 

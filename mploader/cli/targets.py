@@ -7,7 +7,6 @@ import operator
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from mploader.pipeline.dataset import Dataset
 from mploader.pipeline.serialization import deserialize
 from mploader.pipeline.source import RootDataset
 from mploader.sources.files import resolve
+from mploader.transforms.base import Transform
 
 _MEAN, _STD = (125.3, 123.0, 113.9), (63.0, 62.1, 66.7)
 _HEAD_BYTES = 1 << 16
@@ -35,7 +35,7 @@ def _is_pipeline_file(path: Path) -> bool:
     return b'"op_type"' in head or b'"children"' in head
 
 
-def load_target(text: str) -> Any:
+def load_target(text: str) -> object:
     """The dataset of a data path or a pipeline file, or what ``module:function`` returns."""
     path = resolve(text)
     if _is_pipeline_file(path):
@@ -56,7 +56,7 @@ def _recognise(path: Path) -> Dataset:
     raise ValueError(f"{path} is in no format that mploader recognises. Give module:function.")
 
 
-def _call(module: str, name: str) -> Any:
+def _call(module: str, name: str) -> object:
     folder = os.getcwd()
     if module.endswith(".py"):
         if not (script := Path(module).expanduser().absolute()).is_file():
@@ -73,7 +73,7 @@ def training_pipeline(source: Dataset, batch_size: int, augment: bool) -> Datase
         shape = source.output_shapes()[source.get_col_names().index("image")]
         if len(shape) == 3 and augment:
             height, width, channels = (int(size or 0) for size in shape)
-            steps: list[Any] = [
+            steps: list[Transform] = [
                 vision.RandomCrop((height, width), 4),
                 vision.RandomHorizontalFlip(),
             ]

@@ -70,6 +70,10 @@ def use_engine_of(loader: DataLoader[Any], kind: type | None) -> None:
     vars(loader)["_get_iterator"] = types.MethodType(start, loader)
 
 
+def runs_on_torch(loader: DataLoader[Any]) -> bool:
+    return getattr(loader._get_iterator, "__func__", None) is _torch_get_iterator
+
+
 def twin_of(loader: DataLoader[Any], kind: type) -> Any:
     """A loader of class ``kind`` with the same arguments and engine, and no workers yet."""
     twin: Any = object.__new__(kind)

@@ -14,6 +14,7 @@ from mploader.plan.rest import NEVER, Rest, Trace
 from mploader.plan.sequential import forget_parts, parts_wanted
 from mploader.plan.streams import UnaryStream
 from mploader.randomness.draws import mix
+from mploader.workers import spans
 
 Expand = Callable[[Block, int, int], Iterator[Block]]
 
@@ -53,7 +54,8 @@ class FlatMapStream(UnaryStream):
                 trace.firsts.setdefault(number, next_row)
             row = cursor.up_to(1)
             seen = int(rest.held[0]) if len(rest.held) else rest.start
-            for block in self.expand(row, epoch, seen):
+            blocks = spans.listener.expansion(self.expand(row, epoch, seen), int(row.origins[0]))
+            for block in blocks:
                 numbers, seen = np.arange(seen, seen + len(block)), seen + len(block)
                 block = Block.tagged(block.columns, numbers + mix(int(row.keys[0])), row.origins)
                 next_row += min(max(seen - rest.start, 0), len(block))

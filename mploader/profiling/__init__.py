@@ -1,10 +1,10 @@
 """Says why a loader keeps its loop waiting, and what to change.
 
-``recording``  a span of time in which ``probes`` and ``loader_probes`` drive the ``recorder``
+``recording``  a span of time in which ``probes`` and its fellows drive the ``recorder``
 ``watching``   the waits of every loader in a script; ``measure`` is a loop of our own
-``analysis``   records into figures; ``diagnosis`` figures into a bottleneck and advice
-``variants``   a loader under other settings, for ``sweep``, ``against`` and ``ranks``
-``exports``    the page and the trace
+``analysis``   records into ``figures``; ``diagnosis`` and ``advice`` say what those mean
+``variants``   a loader under other settings, for ``trials``, ``sweep``, ``against`` and ``ranks``
+``report``     what the terminal and the page both say; ``page_export`` and ``exports`` write files
 """
 
 from mploader.profiling.recording import Recording, record

@@ -7,12 +7,14 @@ import itertools
 import random
 import statistics
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
+from mploader.loader.epoch_progress import fuses
 from mploader.profiling import variants
+from mploader.profiling.figures import AgainstFigures
 from mploader.profiling.measure import Loop, Progress, trial
 
 _ENGINES = ("mploader", "torch")
@@ -20,13 +22,15 @@ _COMPARED_BATCHES = 16
 _ROUNDS = 3
 
 
-def against_torch(loader: Any, loop: Loop, progress: Progress | None = None) -> dict[str, Any]:
+def against_torch(
+    loader: DataLoader[object], loop: Loop, progress: Progress | None = None
+) -> AgainstFigures:
     """The engines take turns, so that a change in the machine's speed falls on both."""
     ours, theirs = (_first_batches(loader, engine) for engine in _ENGINES)
     pairs = itertools.zip_longest(ours, theirs)
     differing = next((number for number, (a, b) in enumerate(pairs) if a != b), None)
     note = None
-    if differing is not None and getattr(loader, "fuse", False):
+    if differing is not None and fuses(loader):
         note = "fuse=True draws its own random numbers"
     elif differing is not None and theirs != _first_batches(loader, "torch"):
         note = (
@@ -59,7 +63,7 @@ def against_torch(loader: Any, loop: Loop, progress: Progress | None = None) -> 
     }
 
 
-def _first_batches(loader: Any, engine: str) -> list[Any]:
+def _first_batches(loader: DataLoader[object], engine: str) -> list[object]:
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
@@ -71,7 +75,7 @@ def _first_batches(loader: Any, engine: str) -> list[Any]:
     return [digest(batch) for batch in itertools.islice(twin, _COMPARED_BATCHES)]
 
 
-def digest(value: Any, depth: int = 0) -> Any:
+def digest(value: object, depth: int = 0) -> object:
     """Equal for batches that have the same structure, types, shapes and bits."""
     kind = type(value).__name__
     if isinstance(value, torch.Tensor):

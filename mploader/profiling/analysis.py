@@ -5,17 +5,24 @@ from __future__ import annotations
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Any
 
-from mploader.profiling.recorder import IN_CONSUMER, Record
+from mploader.profiling.figures import (
+    BadSampleFigures,
+    Figures,
+    SlowSample,
+    StageFigures,
+    WorkerFigures,
+)
+from mploader.profiling.recorder import IN_CONSUMER, ON_DEVICE, Record, Sample
 from mploader.tracing import Waits
 from mploader.workers.spans import Stage
 
+_PLACES = {IN_CONSUMER: "consumer", ON_DEVICE: "device"}
 _LISTED_SAMPLES = 10
 _STANDS_OUT = 5  # times the other workers' first samples, which all pay for starting up
 
 
-def analyse(records: list[Record], waits: Waits, locate: Callable[[int], str]) -> dict[str, Any]:
+def analyse(records: list[Record], waits: Waits, locate: Callable[[int], str]) -> Figures:
     """Counts the time after the first batch, unless next to nothing was left to do by then."""
     records = [r for r in records if r.end > waits.began and r.start < waits.ended]
     start, seconds = waits.started, waits.seconds
@@ -23,39 +30,42 @@ def analyse(records: list[Record], waits: Waits, locate: Callable[[int], str]) -
     if sum(_overlap(r, start, waits.ended) for r in records) <= 0.05 * whole:
         start, seconds = waits.began, seconds + waits.started - waits.began
 
-    totals: defaultdict[tuple[Stage, bool], float] = defaultdict(float)
+    totals: defaultdict[tuple[Stage, str], float] = defaultdict(float)
     busy: defaultdict[int, float] = defaultdict(float)
     cpu: defaultdict[int, float] = defaultdict(float)
-    asleep = 0.0
+    asleep = queued = 0.0
     for record in records:
         inside = _overlap(record, start, waits.ended)
         weight = inside / (record.end - record.start) if inside else 0.0
         busy[record.worker] += inside
         cpu[record.worker] += weight * record.cpu_s
         asleep += weight * record.asleep_s
+        queued += weight * record.queued_s
         for stage, spent in record.stages.items():
-            totals[stage, record.worker == IN_CONSUMER] += weight * spent
+            totals[stage, _PLACES.get(record.worker, "workers")] += weight * spent
     total = sum(totals.values()) or 1.0
-    stages = [
+    on_host = sum(seconds for (_, where), seconds in totals.items() if where != "device") or 1.0
+    stages: list[StageFigures] = [
         {
             "name": name,
             "kind": kind,
-            "where": "consumer" if in_consumer else "workers",
+            "where": where,
             "seconds": spent,
             "share": spent / total,
         }
-        for ((kind, name), in_consumer), spent in sorted(totals.items(), key=lambda t: -t[1])
+        for ((kind, name), where), spent in sorted(totals.items(), key=lambda t: -t[1])
         if spent > 0
     ]
-    workers = [
+    workers: list[WorkerFigures] = [
         {"worker": n, "busy_s": busy[n], "cpu_s": cpu[n], "busy_share": min(busy[n] / seconds, 1)}
-        for n in sorted(set(busy) - {IN_CONSUMER})
+        for n in sorted(set(busy) - set(_PLACES))
     ]
     return {
         "stages": stages,
         "workers": workers,
         "busy_s": sum(worker["busy_s"] for worker in workers),
-        "asleep_share": min(asleep / total, 1.0),
+        "asleep_share": min(asleep / on_host, 1.0),
+        "cpu_wait_share": min(queued / on_host, 1.0),
         "slowest_samples": _slowest(records, locate),
     }
 
@@ -64,12 +74,12 @@ def _overlap(record: Record, start: float, end: float) -> float:
     return max(min(record.end, end) - max(record.start, start), 0.0)
 
 
-def _slowest(records: list[Record], locate: Callable[[int], str]) -> list[dict[str, Any]]:
+def _slowest(records: list[Record], locate: Callable[[int], str]) -> list[SlowSample]:
     sightings = [sighting for record in records for sighting in record.slow]
     firsts = {sample: seconds for seconds, sample, _, first in sightings if first}
     start_up = _STANDS_OUT * statistics.median_low(firsts.values()) if firsts else 0.0
-    totals: defaultdict[tuple[Any, str], float] = defaultdict(float)
-    counts: Counter[tuple[Any, str]] = Counter()
+    totals: defaultdict[tuple[Sample, str], float] = defaultdict(float)
+    counts: Counter[tuple[Sample, str]] = Counter()
     for seconds, sample, stage, first in sightings:
         if not first or seconds > start_up:
             totals[sample, stage] += seconds
@@ -86,7 +96,7 @@ def _slowest(records: list[Record], locate: Callable[[int], str]) -> list[dict[s
     ]
 
 
-def passed_over() -> dict[str, Any]:
+def passed_over() -> BadSampleFigures:
     """The bad samples that this process has replaced or skipped, in types that JSON holds."""
     from mploader.plan.bad_samples.log import bad_samples
 

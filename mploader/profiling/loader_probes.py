@@ -5,24 +5,37 @@ from __future__ import annotations
 import contextlib
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, MutableMapping
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, cast
+from typing import cast
 
 import torch
-from torch.utils.data import ConcatDataset, Dataset, Subset, default_collate, default_convert
+from torch.utils.data import (
+    ConcatDataset,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+    default_convert,
+)
 
 from mploader.loader import torch_private
 from mploader.loader.bad_samples.iterator import locate
 from mploader.loader.collate import collate
 from mploader.loader.pipelines import PipelineBatches
-from mploader.profiling import recorder, stage_names
+from mploader.profiling import decoder_probes, recorder, stage_names
 from mploader.profiling.patches import Function, probe_patches
 from mploader.profiling.recorder import clock, local
 from mploader.workers.spans import COLLATE, COLLATION, HAND_OVER, TRANSFORM, F, Stage, reading
 
+# A step is at ``holder[key]``: in a list, an object's attributes, or a ``Sequential``'s modules.
+_Holder = MutableMapping[str | int, object]
+_Place = tuple[_Holder, str | int]
+
+_LIBRARIES = ("torchvision", "timm")
 _DEEPEST = 8
-_sampled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_sampled: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
 
 def install() -> None:
@@ -34,7 +47,7 @@ def _receiving(loads: Function) -> Function:
     """Times the consumer's calls alone. A worker's bring only keys, which are small."""
     timed = recorder.timed(loads, HAND_OVER)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         return (timed if local.watch.worker == recorder.IN_CONSUMER else loads)(*args, **kwargs)
 
     return call
@@ -57,11 +70,11 @@ def timed_collate(function: F) -> F:
     return recorder.timed(function, stage)
 
 
-def _reading(dataset: Any) -> Stage:
+def _reading(dataset: object) -> Stage:
     return reading(type(next(_leaves(dataset), dataset)).__name__)
 
 
-def _leaves(dataset: Any) -> Iterator[Any]:
+def _leaves(dataset: object) -> Iterator[object]:
     if isinstance(dataset, Subset):
         yield from _leaves(dataset.dataset)
     elif isinstance(dataset, ConcatDataset):
@@ -69,6 +82,23 @@ def _leaves(dataset: Any) -> Iterator[Any]:
             yield from _leaves(part)
     else:
         yield dataset
+
+
+def reads_one_by_one(dataset: object) -> bool:
+    """Whether the user's ``__getitem__`` is called for each sample."""
+    return all(
+        inspect.isfunction(getattr(type(leaf), "__getitem__", None))
+        and not isinstance(leaf, IterableDataset | TensorDataset)
+        and not hasattr(leaf, "__getitems__")
+        for leaf in _leaves(dataset)
+    )
+
+
+def library_steps(dataset: object) -> frozenset[str]:
+    """The names of the stages that are torchvision's or timm's own transforms."""
+    steps = (holder[key] for holder, key in _steps_of_dataset(dataset, set(), 0))
+    own = (step for step in steps if type(step).__module__.partition(".")[0] in _LIBRARIES)
+    return frozenset(stage_names.step_name(step) for step in own if not hasattr(step, "lambd"))
 
 
 def probed_fetch(get: F, dataset: object, by_step: bool) -> F:
@@ -82,28 +112,33 @@ def probed_fetch(get: F, dataset: object, by_step: bool) -> F:
                 probe_patches.wrap(type(leaf), "__getitem__", _sampling)
     places = list(_steps_of_dataset(dataset, set(), 0)) if by_step else []
     swaps = [(holder, key, holder[key], _TimedStep(holder[key])) for holder, key in places]
-    timed = recorder.timed(get, _reading(dataset))
+    stage = _reading(dataset)
+    timed = recorder.timed(get, stage)
+    decoder_probes.install()
 
-    def fetch_batch(keys: Any) -> Any:
+    def fetch_batch(keys: object) -> object:
         for holder, key, step, stand_in in swaps:
             _swap(holder, key, step, stand_in)
+        watch = local.watch
+        outer, watch.reading = watch.reading, stage
         try:
             return timed(keys)
         finally:
+            watch.reading = outer
             for holder, key, step, stand_in in swaps:
                 _swap(holder, key, stand_in, step)
 
     return cast(F, fetch_batch)
 
 
-def _swap(holder: Any, key: Any, old: Any, new: Any) -> None:
+def _swap(holder: _Holder, key: str | int, old: object, new: object) -> None:
     with contextlib.suppress(LookupError):  # the user has changed the steps since
         if holder[key] is old:
             holder[key] = new
 
 
 def _sampling(get: Function) -> Function:
-    def __getitem__(dataset: Any, key: Any) -> Any:
+    def __getitem__(dataset: object, key: object) -> object:
         watch = local.watch
         if watch.in_sample or watch.stage is None:
             return get(dataset, key)
@@ -118,7 +153,7 @@ def _sampling(get: Function) -> Function:
     return __getitem__
 
 
-def _steps_of_dataset(dataset: Any, seen: set[int], depth: int) -> Iterator[tuple[Any, Any]]:
+def _steps_of_dataset(dataset: object, seen: set[int], depth: int) -> Iterator[_Place]:
     """Each step as a container and a key, in this dataset and those that it wraps."""
     if id(dataset) in seen or depth > _DEEPEST:
         return
@@ -138,18 +173,19 @@ def _steps_of_dataset(dataset: Any, seen: set[int], depth: int) -> Iterator[tupl
                 yield from _steps_at(holder, key, seen)
 
 
-def _inner_steps(step: Any) -> Any:
+def _inner_steps(step: object) -> Collection[object] | None:
     if isinstance(step, torch.nn.Sequential):
         return torch_private.steps_of(step) if type(step) is torch.nn.Sequential else None
     inner = getattr(step, "__dict__", {}).get("transforms")
     return inner if callable(step) and isinstance(inner, list) else None
 
 
-def _keys(holder: Any) -> list[tuple[Any, Any]]:
-    return [(holder, key) for key in (holder if isinstance(holder, dict) else range(len(holder)))]
+def _keys(holder: Collection[object]) -> list[_Place]:
+    keys = holder if isinstance(holder, dict) else range(len(holder))
+    return [(cast(_Holder, holder), key) for key in keys]
 
 
-def _steps_at(holder: Any, key: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
+def _steps_at(holder: _Holder, key: str | int, seen: set[int]) -> Iterator[_Place]:
     step = holder[key]
     if (inner := _inner_steps(step)) is None:
         if callable(step) and not inspect.isclass(step) and type(step) is not _TimedStep:
@@ -164,12 +200,14 @@ class _TimedStep:
     """Passes for its step, in case ``__getitem__`` looks at that or changes it."""
 
     __slots__ = ("_stage", "_step")
+    _stage: Stage
+    _step: Function
 
-    def __init__(self, step: Any) -> None:
+    def __init__(self, step: object) -> None:
         object.__setattr__(self, "_step", step)
         object.__setattr__(self, "_stage", (TRANSFORM, stage_names.step_name(step)))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         watch = local.watch
         before = watch.switch(self._stage)
         try:
@@ -177,13 +215,13 @@ class _TimedStep:
         finally:
             watch.switch(before)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._step, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._step, name, value)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> object:
         return _itself, (self._step,)
 
     def __repr__(self) -> str:
@@ -194,5 +232,5 @@ class _TimedStep:
         return type(self._step)
 
 
-def _itself(step: Any) -> Any:
+def _itself(step: object) -> object:
     return step

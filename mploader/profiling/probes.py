@@ -17,7 +17,8 @@ from mploader.columns.columns import Column, LazyColumn, Ragged
 from mploader.columns.strings import Strings
 from mploader.declared import name_of
 from mploader.plan.grouping import Groups
-from mploader.profiling import recorder
+from mploader.profiling import decoder_probes, recorder
+from mploader.profiling.device_probes import DeviceTimer
 from mploader.profiling.patches import Function, probe_patches
 from mploader.profiling.recorder import clock, local
 from mploader.profiling.stage_names import step_name
@@ -28,6 +29,7 @@ from mploader.workers import spans
 from mploader.workers.spans import COLLATE, FUSED, READ, TRANSFORM, F, Job, Stage, T
 
 if TYPE_CHECKING:
+    from torch.cuda import Stream
     from torch.utils.data import DataLoader
 
 _FLAT_MAP: Stage = (TRANSFORM, "flat_map")
@@ -39,8 +41,14 @@ _makers_by_class: dict[type, tuple[Stage, ...]] = {}  # of each lazy class, for 
 
 
 class _Listener(spans.Listener):
+    def __init__(self) -> None:
+        self.device = DeviceTimer()
+
     def span(self, stage: Stage) -> recorder.Span:
         return recorder.Span(stage)
+
+    def on_device(self, stage: Stage, stream: object) -> AbstractContextManager[None]:
+        return self.device.span(stage, cast("Stream", stream))
 
     def warm_up(self) -> AbstractContextManager[None]:
         return recorder.muted()
@@ -73,6 +81,7 @@ class _Listener(spans.Listener):
         return cast(F, functools.partial(_transform, act, cast(Transform, step)))
 
     def row_functions(self, functions: Sequence[F], origins: list[int]) -> Sequence[F]:
+        decoder_probes.install()
         return [cast(F, _on_rows(function, origins)) for function in functions]
 
     def materializing(self, column: object) -> AbstractContextManager[object]:
@@ -95,11 +104,19 @@ class _Listener(spans.Listener):
 
 
 def install() -> None:
-    spans.listener = _Listener()
+    if not isinstance(spans.listener, _Listener):
+        spans.listener = _Listener()
     probe_patches.on_import("torch.utils.data.dataloader", _probe_loaders)
 
 
+def collect() -> None:
+    """Record the work on the device that has ended."""
+    if isinstance(spans.listener, _Listener):
+        spans.listener.device.collect()
+
+
 def uninstall() -> None:
+    collect()
     spans.listener = spans.NOBODY
     probe_patches.undo()
 
@@ -181,11 +198,13 @@ def _on_rows(function: Function, rows: list[int]) -> Function:
 
     def call(*row: object) -> object:
         origin, before, began = next(unread), watch.switch(stage), clock()
+        outer, watch.reading = watch.reading, stage
         try:
             return function(*row)
         finally:
             if (seconds := clock() - began) > watch.floor:
                 watch.note_sample(seconds, origin, stage[1])
+            watch.reading = outer
             watch.switch(before)
 
     call.__name__ = name

@@ -6,17 +6,19 @@ import contextlib
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing import connection
-from typing import Any
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import cast
 
 from mploader.profiling import variants
+from mploader.profiling.figures import Figures, RankFigures
 from mploader.profiling.measure import Loop, Measurement, profile
 from mploader.workers import system
 from mploader.workers.errors import Failure
 
-Opener = Callable[[], Any]
-_SHOWN = ("samples_per_s", "samples", "batches", "epochs", "wait_share", "bottleneck")
+Opener = Callable[[], variants.Loader]
 
 
 def profile_ranks(open_loader: Opener, loop: Loop, world: int) -> Measurement:
@@ -39,12 +41,12 @@ def profile_ranks(open_loader: Opener, loop: Loop, world: int) -> Measurement:
         _gather(pipes, None)
         for pipe in pipes:
             pipe.send(None)  # all are ready, and start together
-        results: list[Measurement] = _gather(pipes, processes)
+        results = cast("list[Measurement]", _gather(pipes, processes))
     finally:
         for process in processes:
             process.kill()
             process.join()
-    ranks = [{"rank": n} | {k: r.figures[k] for k in _SHOWN} for n, r in enumerate(results)]
+    ranks = [_of_rank(rank, result.figures) for rank, result in enumerate(results)]
     rates = [rank["samples_per_s"] for rank in ranks]
     slowest = results[rates.index(min(rates))]
     slowest.figures |= {
@@ -60,17 +62,29 @@ def profile_ranks(open_loader: Opener, loop: Loop, world: int) -> Measurement:
     return slowest
 
 
-def _gather(pipes: list[Any], interruptible: list[Any] | None) -> list[Any]:
+def _of_rank(rank: int, figures: Figures) -> RankFigures:
+    return {
+        "rank": rank,
+        "samples_per_s": figures["samples_per_s"],
+        "samples": figures["samples"],
+        "batches": figures["batches"],
+        "epochs": figures["epochs"],
+        "wait_share": figures["wait_share"],
+        "bottleneck": figures["bottleneck"],
+    }
+
+
+def _gather(pipes: list[Connection], interruptible: Sequence[BaseProcess] | None) -> list[object]:
     """An answer from each. Ctrl-C is passed on once to ranks that are measuring."""
-    answers: dict[Any, Any] = {}
+    answers: dict[Connection, object] = {}
     while waiting := [pipe for pipe in pipes if pipe not in answers]:
         try:
-            ready: list[Any] = connection.wait(waiting)
+            ready = cast("list[Connection]", connection.wait(waiting))
         except KeyboardInterrupt:
             if interruptible is None:
                 raise
             for process in interruptible:
-                os.kill(process.pid, signal.SIGUSR1)
+                os.kill(cast(int, process.pid), signal.SIGUSR1)
             interruptible = None
             continue
         for pipe in ready:
@@ -78,8 +92,8 @@ def _gather(pipes: list[Any], interruptible: list[Any] | None) -> list[Any]:
                 answers[pipe] = pipe.recv()
             except EOFError:
                 raise RuntimeError(f"rank {pipes.index(pipe)} ended with no result") from None
-            if isinstance(answers[pipe], Failure):
-                error = answers[pipe].rebuild()
+            if isinstance(answer := answers[pipe], Failure):
+                error = answer.rebuild()
                 error.add_note(f"(in rank {pipes.index(pipe)})")
                 raise error
     return [answers[pipe] for pipe in pipes]
@@ -90,10 +104,10 @@ def _rank(
     loop: Loop,
     rank: int,
     world: int,
-    pipe: Any,
+    pipe: Connection,
     parent: int,
-    lifeline: Any,
-    held: Any,
+    lifeline: Connection,
+    held: Connection,
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's would arrive beside the parent's
     signal.signal(signal.SIGUSR1, signal.default_int_handler)

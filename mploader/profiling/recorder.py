@@ -7,25 +7,27 @@ one record. Workers append theirs to one private file, so no result changes on i
 from __future__ import annotations
 
 import contextlib
+import functools
 import heapq
 import marshal
 import os
-import resource
 import struct
 import tempfile
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
+from mploader.workers.platform.scheduling import Reading, ThreadClock
 from mploader.workers.spans import HAND_OVER, F, Stage
 
-IN_CONSUMER = -1
+IN_CONSUMER, ON_DEVICE = -1, -2  # in place of a worker's number
+
+Sample = int | str  # a pipeline's origin, or the name of a loader's sample
+Sighting = tuple[float, Sample, str, bool]  # seconds, sample, stage, and if its thread's first
 
 _SLOWEST_IN_TASK = 3
-_NAP_S = 50e-6
-_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 _LENGTH = struct.Struct("I")
 clock = time.perf_counter  # the same in every process of a machine
 
@@ -37,8 +39,9 @@ class Record(NamedTuple):
     end: float
     cpu_s: float
     asleep_s: float  # off the CPU by its own doing, and not because the machine is busy
+    queued_s: float  # waiting for a CPU
     stages: dict[Stage, float]
-    slow: list[tuple[float, Any, str, bool]]  # seconds, sample, stage, and if its thread's first
+    slow: list[Sighting]
 
 
 class Log:
@@ -47,7 +50,7 @@ class Log:
     def __init__(self) -> None:
         self._file = tempfile.NamedTemporaryFile(prefix="mploader-profile-", delete=False)  # noqa: SIM115
         self.path, self.pid = self._file.name, os.getpid()
-        self.local: list[Any] = []
+        self.local: list[tuple[object, ...]] = []
         self._records: list[Record] = []
         self._unread = b""
 
@@ -81,18 +84,23 @@ class Stopwatch:
         self.floor = 0.0  # a sample that is quicker than this is not among the task's slowest
         self.materialized = 0  # how many lazy columns have done their work
         self.expanding: int | None = None  # the origin of the row that flat_map is working on
-        self._since = self._start = self._cpu = 0.0
-        self._sleeps: int | None = None  # counted for tasks, and not for their hand-over
-        self._totals: defaultdict[Any, float] = defaultdict(float)
-        self._slow: list[tuple[float, Any, str, bool]] = []
+        self.reading: Stage | None = None  # while the user's code runs, the stage of its I/O
+        self._since = self._start = 0.0
+        self._reading: Reading | None = None  # taken for tasks, and not for their hand-over
+        self._totals: defaultdict[Stage, float] = defaultdict(float)
+        self._slow: list[Sighting] = []
         self._fresh = True
+
+    @functools.cached_property
+    def thread(self) -> ThreadClock:
+        return ThreadClock()
 
     def switch(self, stage: Stage | None) -> Stage | None:
         """Returns the stage that was running, to switch back to."""
         now, before = clock(), self.stage
         if before is None:
-            self._start, self._cpu = now, time.thread_time()
-            self._sleeps = None if stage is HAND_OVER else _sleeps()
+            self._start = now
+            self._reading = None if stage is HAND_OVER else self.thread.read()
         else:
             self._totals[before] += now - self._since
         self.stage, self._since = stage, now
@@ -100,7 +108,12 @@ class Stopwatch:
             self._finish(now)
         return before
 
-    def note_sample(self, seconds: float, sample: Any, stage: str) -> None:
+    def reassign(self, seconds: float, stage: Stage) -> None:
+        """Give some of the running stage's time to another."""
+        self._totals[stage] += seconds
+        self._since += seconds
+
+    def note_sample(self, seconds: float, sample: Sample, stage: str) -> None:
         heapq.heappush(self._slow, (seconds, sample, stage, self._fresh))
         self._fresh = False
         if len(self._slow) > _SLOWEST_IN_TASK:
@@ -108,22 +121,16 @@ class Stopwatch:
             self.floor = self._slow[0][0]
 
     def _finish(self, now: float) -> None:
-        cpu_s, stages = time.thread_time() - self._cpu, dict(self._totals)
-        off_cpu_s = now - self._start - cpu_s
-        slept = off_cpu_s > _NAP_S and self._sleeps is not None and _sleeps() > self._sleeps
-        asleep_s = off_cpu_s if slept else 0.0
         if not self.muted:
-            times = self._start, now, cpu_s, asleep_s
-            _out.append((self.loader, self.worker, *times, stages, self._slow))
+            seconds, reading = now - self._start, self._reading
+            split = (seconds, 0.0, 0.0) if reading is None else self.thread.since(reading, seconds)
+            times = self._start, now, *split
+            _out.append((self.loader, self.worker, *times, dict(self._totals), self._slow))
             # The time to send a result goes with the next task's record.
-            if _descriptor is not None and self._sleeps is not None:
+            if _descriptor is not None and reading is not None:
                 _flush(_descriptor, now)
         self._totals.clear()
         self._slow, self.floor = [], 0.0
-
-
-def _sleeps() -> int:
-    return resource.getrusage(_THIS_THREAD).ru_nvcsw
 
 
 class _Local(threading.local):
@@ -133,7 +140,7 @@ class _Local(threading.local):
 
 
 path: str | None = None  # of the log that is being written
-_out: Any = []
+_out: list[tuple[object, ...]] = []
 _descriptor: int | None = None
 _next_check = 0.0
 local = _Local()
@@ -155,6 +162,10 @@ def become_worker(log_path: str, loader: int, worker: int, own_process: bool) ->
             _descriptor = os.open(log_path, os.O_WRONLY | os.O_APPEND)
         except FileNotFoundError:  # the recording has ended
             watch.muted = True
+
+
+def note_on_device(loader: int, stage: Stage, start: float, seconds: float) -> None:
+    _out.append((loader, ON_DEVICE, start, start + seconds, 0.0, 0.0, 0.0, {stage: seconds}, []))
 
 
 def _flush(descriptor: int, now: float) -> None:

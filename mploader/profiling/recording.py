@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import atexit
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, cast
 
 from mploader import tracing
 from mploader.profiling import analysis, diagnosis, recorder
+from mploader.profiling.figures import Figures
 from mploader.profiling.recorder import Record
+from mploader.profiling.traits import Traits, traits_of
 from mploader.profiling.watching import Watched, Watcher
 
 
@@ -30,7 +33,7 @@ class Recording:
     def __init__(self, watcher: Watcher | None = None) -> None:
         self._watcher = watcher
         self._log: recorder.Log | None = None
-        self._origins: dict[int, Any] = {}
+        self._origins: dict[int, Callable[[int], str]] = {}
 
     def start(self) -> Self:
         """Start recording, and return this object. Epochs that begin from now on are timed.
@@ -75,7 +78,7 @@ class Recording:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def stats(self) -> list[dict[str, Any]]:
+    def stats(self) -> list[Figures]:
         """Return a dict of figures for each loader that has given a batch, over its epochs here.
 
         Each has the keys of an iterator's ``stats()``, the loader's name as ``loader``, and its
@@ -91,12 +94,15 @@ class Recording:
             loader: Give only this loader's tasks. Loaders are numbered from 1, in the order that
                 they were first used.
         """
+        from mploader.profiling import probes
+
+        probes.collect()
         found = self._log.records() if self._log else []
         return [record for record in found if loader in (None, record.loader)]
 
     def explain(
-        self, waits: tracing.Waits, figures: dict[str, Any], loader: Any, number: int = 0
-    ) -> dict[str, Any]:
+        self, waits: tracing.Waits, figures: Figures, loader: object, number: int = 0
+    ) -> Figures:
         """Return the stages, workers, slowest samples, bottleneck and advice behind some figures.
 
         Args:
@@ -105,18 +111,28 @@ class Recording:
             loader: The loader or the pipeline, whose settings the advice refers to.
             number: The number that its tasks were recorded under.
         """
-        found = analysis.analyse(self.records(number), waits, self._origins.get(number, str))
-        return found | diagnosis.diagnose(figures | found, waits, loader)
+        return self._explain(waits, figures, traits_of(loader), number)
 
-    def _stats_of(self, entry: Watched) -> dict[str, Any]:
-        figures = {"loader": entry.label} | entry.waits.figures()
-        return figures | self.explain(entry.waits, figures, entry.loader(), entry.number)
+    def _explain(
+        self, waits: tracing.Waits, figures: Figures, traits: Traits, number: int
+    ) -> Figures:
+        found = analysis.analyse(self.records(number), waits, self._locator(number))
+        found["image_kernels"] = traits.image_kernels
+        return found | diagnosis.diagnose(figures | found, waits, traits)
+
+    def _locator(self, number: int) -> Callable[[int], str]:
+        return self._origins.get(number, str)
+
+    def _stats_of(self, entry: Watched) -> Figures:
+        figures = entry.figures()
+        return figures | self._explain(entry.waits, figures, entry.traits(), entry.number)
 
     def _explain_iterator(
-        self, iterator: Any, waits: tracing.Waits, figures: dict[str, Any]
+        self, iterator: object, waits: tracing.Waits, figures: dict[str, Any]
     ) -> dict[str, Any]:
-        entry = Watcher.of(iterator)
-        return self.explain(waits, figures, entry.loader(), entry.number) if entry else {}
+        if (entry := Watcher.of(iterator)) is None:
+            return {}
+        return dict(self._explain(waits, cast(Figures, figures), entry.traits(), entry.number))
 
 
 def record() -> Recording:

@@ -8,12 +8,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import statistics
-from typing import Any
 
 from mploader.profiling import variants
+from mploader.profiling.figures import SweepFigures, Trial
 from mploader.profiling.measure import Loop, Progress, trial
-from mploader.profiling.variants import Setting
-from mploader.profiling.watching import is_stream
+from mploader.profiling.traits import is_stream, is_torch_loader, pipeline_of
+from mploader.profiling.variants import Loader, Setting
 from mploader.workers import system
 
 _MOST_WORKERS = 64
@@ -26,9 +26,9 @@ _USUAL_TRIALS = 20
 
 
 class _Sweep:
-    def __init__(self, loader: Any, loop: Loop, progress: Progress | None) -> None:
+    def __init__(self, loader: Loader, loop: Loop, progress: Progress | None) -> None:
         self.loader, self.loop, self.progress = loader, loop, progress
-        self.pipeline = variants.pipeline_of(loader)
+        self.pipeline = pipeline_of(loader)
         self.rates: dict[Setting, list[float]] = {}
 
     def trial(self, setting: Setting) -> None:
@@ -53,7 +53,7 @@ class _Sweep:
             usual, other, depths = Setting(cpus, 2, "persistent"), "processes", (4, 8)
         else:
             usual, other, depths = Setting(cpus, 4), "threads", (2, 8)
-        if self.pipeline is None and is_stream(self.loader):
+        if self.pipeline is None and is_torch_loader(self.loader) and is_stream(self.loader):
             # Another count could repeat the stream's samples, and would only look quicker.
             self.rate(usual := dataclasses.replace(usual, workers=self.loader.num_workers))
         else:
@@ -93,12 +93,12 @@ class _Sweep:
         return min(good, key=lambda setting: (setting.workers, setting.prefetch))
 
 
-def check(loader: Any) -> None:
-    if variants.pipeline_of(loader) is None and not variants.is_torch_loader(loader):
+def check(loader: Loader) -> None:
+    if pipeline_of(loader) is None and not is_torch_loader(loader):
         raise TypeError(f"a sweep needs a pipeline or a DataLoader, not a {type(loader).__name__}")
 
 
-def sweep(loader: Any, loop: Loop, progress: Progress | None = None) -> dict[str, Any]:
+def sweep(loader: Loader, loop: Loop, progress: Progress | None = None) -> SweepFigures:
     """Each trial is one ``loop``. After Ctrl-C, the best of those that were finished."""
     check(loader)
     state, interrupted = _Sweep(loader, loop, progress), False
@@ -112,14 +112,20 @@ def sweep(loader: Any, loop: Loop, progress: Progress | None = None) -> dict[str
             raise
         interrupted = True
 
-    def described(setting: Setting) -> dict[str, Any]:
-        runs = len(state.rates[setting])
-        return dataclasses.asdict(setting) | {"samples_per_s": state.rate(setting), "runs": runs}
+    def described(setting: Setting) -> Trial:
+        return {
+            "workers": setting.workers,
+            "prefetch": setting.prefetch,
+            "executor": setting.executor,
+            "samples_per_s": state.rate(setting),
+            "runs": len(state.rates[setting]),
+        }
 
     best = state.choice()
     return {
         "trials": [described(setting) for setting in state.rates],
         "best": described(best),
+        "present_samples_per_s": max(present),
         "speedup": state.rate(best) / max(present),
         "arguments": best.arguments(loader if state.pipeline is None else state.pipeline),
         "interrupted": interrupted,

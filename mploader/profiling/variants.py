@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import sys
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from mploader import config
 from mploader.pipeline.dataset import Dataset
+from mploader.profiling.traits import is_torch_loader, pipeline_of
 from mploader.profiling.watching import describe_loader
+
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
+
+Loader = Iterable[object]  # a pipeline, a DataLoader, or whatever else a target returns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +27,7 @@ class Setting:
     prefetch: int
     executor: str = "processes"
 
-    def arguments(self, loader: Any) -> str:
+    def arguments(self, loader: Loader) -> str:
         """What to paste."""
         if isinstance(loader, Dataset):
             calls = {"num_parallel_workers": self.workers} | (
@@ -35,25 +40,19 @@ class Setting:
         return f"num_workers={self.workers}, prefetch_factor={self.prefetch}{kept}"
 
 
-def _torch_data() -> Any:
-    return sys.modules.get("torch.utils.data")
+def workers_of(pipeline: Dataset) -> int:
+    asked = [step._workers for step in pipeline._lineage() if step._workers is not None]
+    return max(asked, default=config.get_num_parallel_workers())
 
 
-def is_torch_loader(loader: Any) -> bool:
-    return _torch_data() is not None and isinstance(loader, _torch_data().DataLoader)
-
-
-def pipeline_of(loader: Any) -> Dataset | None:
-    """The loader itself, or the pipeline that it hands out as tensors."""
-    inner = getattr(getattr(loader, "dataset", None), "pipeline", loader)
-    return inner if isinstance(inner, Dataset) else None
-
-
-def copied(loader: Any, engine: str | None = None, **attributes: Any) -> Any:
+def copied(
+    loader: DataLoader[object], engine: str | None = None, **attributes: object
+) -> DataLoader[object]:
     """A torch loader with no workers yet, on the ``engine`` "torch" or "mploader" if given."""
+    from torch.utils.data import DataLoader as plain
+
     from mploader.loader import DataLoader, torch_private
 
-    plain = _torch_data().DataLoader
     to_plain = engine == "torch" and type(loader) is DataLoader
     twin = torch_private.twin_of(loader, plain if to_plain else type(loader))
     vars(twin).update(attributes)
@@ -63,14 +62,22 @@ def copied(loader: Any, engine: str | None = None, **attributes: Any) -> Any:
     return twin
 
 
-def with_workers(loader: Any, workers: int) -> Any:
+def fused(loader: DataLoader[object]) -> DataLoader[object]:
+    """The loader on our engine, as if it had been given ``fuse=True``."""
+    from mploader.loader import DataLoader
+
+    ours = vars(DataLoader(range(0)))  # for our own arguments, which torch's loader lacks
+    return copied(loader, "mploader", **ours | vars(loader) | {"fuse": True, "_iterator": None})
+
+
+def with_workers(loader: DataLoader[object], workers: int) -> DataLoader[object]:
     if workers:
         return copied(loader, num_workers=workers, prefetch_factor=loader.prefetch_factor or 2)
     return copied(loader, num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0)
 
 
 @contextlib.contextmanager
-def configured(loader: Any, setting: Setting) -> Iterator[Any]:
+def configured(loader: Loader, setting: Setting) -> Iterator[Loader]:
     """Its workers are stopped at the end, so that they take nothing from the next trial."""
     if (pipeline := pipeline_of(loader)) is not None:
         before, asked = config.current(), [(step, step._workers) for step in pipeline._lineage()]
@@ -85,6 +92,7 @@ def configured(loader: Any, setting: Setting) -> Iterator[Any]:
             release(loader)
             config.change(**dataclasses.asdict(before))
         return
+    assert is_torch_loader(loader)
     kept = setting.executor == "persistent"
     twin = copied(loader, prefetch_factor=setting.prefetch, persistent_workers=kept)
     twin = with_workers(twin, setting.workers)
@@ -96,7 +104,7 @@ def configured(loader: Any, setting: Setting) -> Iterator[Any]:
         release(twin)
 
 
-def release(loader: Any) -> None:
+def release(loader: Loader) -> None:
     """Stop the workers that it keeps between epochs."""
     if (pipeline := pipeline_of(loader)) is not None:
         pipeline._epochs.parked.release()
@@ -106,22 +114,23 @@ def release(loader: Any) -> None:
         torch_private.stop_persistent_workers(loader)
 
 
-def sharded(loader: Any, rank: int, world: int) -> Any:
+def sharded(loader: Loader, rank: int, world: int) -> Loader:
     """One rank's part. What has a sampler of its own, or is a stream, must follow RANK itself."""
     if isinstance(loader, Dataset):
         return loader if loader.is_sharded() else loader.shard()
-    data = _torch_data()
     if not is_torch_loader(loader) or not loader.batch_size:
         return loader
+    from torch.utils import data
+
     if type(loader.sampler) not in (data.RandomSampler, data.SequentialSampler):
         return loader
     shuffle = type(loader.sampler) is data.RandomSampler
-    sampler = data.DistributedSampler(loader.dataset, world, rank, shuffle)
+    sampler: data.Sampler[int] = data.DistributedSampler(loader.dataset, world, rank, shuffle)
     batches = data.BatchSampler(sampler, loader.batch_size, loader.drop_last)
     return copied(loader, sampler=sampler, batch_sampler=batches)
 
 
-def describe(loader: Any) -> str:
+def describe(loader: Loader) -> str:
     if isinstance(loader, Dataset):
         return repr(loader)
     return describe_loader(loader) if is_torch_loader(loader) else type(loader).__name__

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
+from mploader.profiling.figures import Figures
 from mploader.profiling.patches import Function, Patches
 from mploader.profiling.recorder import IN_CONSUMER, clock, local
+from mploader.profiling.traits import Traits, is_stream, traits_of
 from mploader.tracing import Waits
+from mploader.workers.spans import T
+
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
+
+    from mploader.pipeline.dataset import Dataset
+    from mploader.pipeline.iterators import TupleIterator
 
 _MARK = "_mploader_watched"
 
@@ -20,10 +28,21 @@ _MARK = "_mploader_watched"
 class Watched:
     number: int  # as its records give it
     label: str
-    loader: weakref.ref[Any]
+    loader: weakref.ref[object]
     waits: Waits = field(default_factory=Waits)
     setup_s: float | None = None  # spent in ``iter``, until the epoch's first batch comes
     open: bool = False  # an epoch has given a batch, and has not ended
+    _traits: Traits = field(default_factory=Traits)
+
+    def traits(self) -> Traits:
+        """As they were at the last call, if the loader has gone since."""
+        if (loader := self.loader()) is not None:
+            self._traits = traits_of(loader)
+        return self._traits
+
+    def figures(self) -> Figures:
+        about: Figures = {"loader": self.label, "image_kernels": self.traits().image_kernels}
+        return about | cast(Figures, self.waits.figures())
 
 
 class Watcher:
@@ -48,10 +67,10 @@ class Watcher:
         self._patches.undo()
 
     @staticmethod
-    def of(iterator: Any) -> Watched | None:
+    def of(iterator: object) -> Watched | None:
         return getattr(iterator, _MARK, None)
 
-    def _entry(self, loader: Any, describe: Callable[[Any], str]) -> Watched:
+    def _entry(self, loader: T, describe: Callable[[T], str]) -> Watched:
         """A loader that is built anew for each epoch carries on its predecessor's figures."""
         for entry in self.loaders:
             if entry.loader() is loader:
@@ -65,7 +84,7 @@ class Watcher:
         return self.loaders[-1]
 
     def _starting(self, start: Function) -> Function:
-        def __iter__(loader: Any) -> Any:
+        def __iter__(loader: DataLoader[object]) -> object:
             self._before_loader()
             watch = local.watch
             if watch.loader or watch.worker != IN_CONSUMER:  # inside another loader
@@ -87,9 +106,9 @@ class Watcher:
     def _stepping_pipeline(self, step: Function) -> Function:
         watched = _stepping(step)
 
-        def __next__(iterator: Any) -> Any:
+        def __next__(iterator: TupleIterator) -> object:
             if iterator._blocks is None and not local.watch.loader:
-                entry = self._entry(iterator._loops._pipeline, describe_pipeline)
+                entry = self._entry(cast("Dataset", iterator._loops._pipeline), describe_pipeline)
                 entry.setup_s = 0.0
                 setattr(iterator, _MARK, entry)
             return watched(iterator)
@@ -98,7 +117,7 @@ class Watcher:
 
 
 def _stepping(step: Function) -> Function:
-    def __next__(iterator: Any) -> Any:
+    def __next__(iterator: object) -> object:
         watch, entry = local.watch, getattr(iterator, _MARK, None)
         if entry is None or watch.loader:
             return step(iterator)
@@ -109,25 +128,22 @@ def _stepping(step: Function) -> Function:
             if entry.setup_s is None and entry.open:
                 entry.waits.note_end(asked, clock())
             entry.open = False
+            entry.traits()
             raise
         finally:
             watch.loader = 0
         setup_s, entry.setup_s, entry.open = entry.setup_s, None, True
         entry.waits.note(asked - (setup_s or 0.0), clock(), setup_s is not None)
+        if entry.waits.batches == 1:  # the loop may be left before its end
+            entry.traits()
         return batch
 
     return __next__
 
 
-def is_stream(loader: Any) -> bool:
-    """Whether it is a torch loader of an ``IterableDataset``."""
-    data = sys.modules.get("torch.utils.data")
-    return data is not None and isinstance(getattr(loader, "dataset", None), data.IterableDataset)
-
-
-def describe_loader(loader: Any) -> str:
+def describe_loader(loader: DataLoader[object]) -> str:
     dataset, details = loader.dataset, []
-    if not is_stream(loader) and hasattr(dataset, "__len__"):  # asking a stream may be slow
+    if not is_stream(loader) and isinstance(dataset, Sized):  # asking a stream may be slow
         with contextlib.suppress(TypeError, NotImplementedError):
             details.append(f"{len(dataset):,} samples")
     if size := loader.batch_size or getattr(loader.batch_sampler, "batch_size", None):
@@ -136,5 +152,5 @@ def describe_loader(loader: Any) -> str:
     return f"{type(loader).__name__} of {type(dataset).__name__} ({', '.join(details)})"
 
 
-def describe_pipeline(pipeline: Any) -> str:
+def describe_pipeline(pipeline: Dataset) -> str:
     return " > ".join(reversed([step._step.name for step in pipeline._first_branch()]))

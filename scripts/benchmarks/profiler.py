@@ -20,8 +20,8 @@ import mploader as ml
 from mploader.cli import targets
 from mploader.profiling import sweep, variants
 from mploader.profiling.measure import Loop, measure, profile, trial
-from mploader.profiling.recorder import ENGINE
 from mploader.workers import system
+from mploader.workers.spans import ENGINE
 
 Rows = Iterator[list[str]]
 

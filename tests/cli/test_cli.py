@@ -39,7 +39,7 @@ def start(folder, *arguments, **options):
 
 
 def test_with_no_target_the_data_is_generated_and_said_to_be():
-    result = run("profile", "--epochs", 1, "--workers", 2)
+    result = run("profile", "--epochs", 1, "--workers", 2, "--no-trials")
     assert result.exit_code == 0
     for part in (
         "generated CIFAR-format data",

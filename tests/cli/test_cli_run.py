@@ -98,6 +98,39 @@ def test_arguments_imports_and_the_exit_status_are_the_scripts(tmp_path):
     assert "NumpySlicesDataset" in err and "for 3 batches" in err
 
 
+def test_a_module_runs_as_with_python_and_its_loaders_fuse(tmp_path):
+    pytest.importorskip("torch")
+    (package := tmp_path / "project").mkdir()
+    (package / "__init__.py").write_text("SIZE = 4")
+    (package / "__main__.py").write_text(
+        "import atexit, sys, torch\n"
+        "from mploader.loader.epoch_progress import fuses\n"
+        "from . import SIZE\n"
+        "loader = torch.utils.data.DataLoader(range(8), SIZE)\n"
+        "print(__name__, sys.argv, len(list(loader)), fuses(loader))\n"
+        "atexit.register(lambda: print(sys.modules['__main__'].__spec__.name))"
+    )
+
+    def run(*arguments):
+        command = [sys.executable, "-m", "mploader", "run", *arguments]
+        return subprocess.run(
+            command, cwd=tmp_path, env=ENVIRONMENT, text=True, capture_output=True
+        )
+
+    done = run("--fuse", "-m", "project", "-m", "--fuse")
+    argv = [str(package / "__main__.py"), "-m", "--fuse"]
+    assert done.stdout == f"__main__ {argv} 2 True\nproject.__main__\n", done.stderr
+    assert "for 2 batches" in done.stderr and "Image kernels: " in done.stderr
+    for arguments, message in [
+        (["-m", "project.absent.train"], "no module named 'project.absent.train'"),
+        (["project"], "give -m"),
+        (["--observe", "--fuse", "-m", "project"], "--fuse needs our engine"),
+    ]:
+        done = run(*arguments)
+        assert done.returncode == 2 and message in done.stderr
+        assert "used no loader" not in done.stderr
+
+
 def test_an_error_has_the_scripts_own_traceback(tmp_path):
     status, _, err = finish(start(tmp_path, "def train():\n    1 / 0\ntrain()"))
     assert status == 1 and "ZeroDivisionError" in err

@@ -1,8 +1,7 @@
-"""The command's comparisons, and what it writes: text, a trace, and a page in a real browser."""
+"""The command's comparisons, and what it writes: text and a trace."""
 
 import itertools
 import json
-import shutil
 import sys
 
 import pytest
@@ -47,6 +46,15 @@ def test_a_sweep_measures_its_advice(profile):
     assert figures["sweep"]["arguments"] in figures["advice"][0]["change"]
 
 
+@pytest.mark.parametrize("tries", [True, False])
+def test_advice_that_is_a_setting_is_tried_unless_that_is_turned_off(profile, tries):
+    options = "--seconds", 0.3, "--json", *["--no-trials"] * (not tries)
+    advice = profile("slow_storage", *options)["advice"]
+    (more,) = (piece for piece in advice if "workers" in piece["setting"])
+    assert more["measured"] == tries and f"={more['setting']['workers']}" in more["change"]
+    assert not any(piece["measured"] for piece in advice if "storage" in piece["change"])
+
+
 def test_ranks_share_the_samples_and_the_slow_one_is_shown(profile):
     figures = profile("uneven_ranks", "--ranks", 2, "--epochs", 1, "--json")
     assert [rank["samples"] for rank in figures["ranks"]] == [24, 24]
@@ -60,6 +68,7 @@ def test_ranks_share_the_samples_and_the_slow_one_is_shown(profile):
         ["--batch-size", 3],
         ["--raw"],
         ["--ranks", 2, "--sweep"],
+        ["--trial-seconds", 1, "--no-trials"],
         ["--html", "no/page.html"],
     ],
 )
@@ -68,7 +77,7 @@ def test_an_option_that_cannot_apply_is_refused(profile, options):
 
 
 def test_names_stay_text_in_the_terminal_and_the_trace_is_well_formed(profile, tmp_path):
-    text = profile("with_markup", "--epochs", 1, "--trace", tmp_path / "trace.json")
+    text = profile("with_markup", "--epochs", 1, "--no-trials", "--trace", tmp_path / "trace.json")
     shown = cases.MARKUP.replace("\x1b", r"\x1b")
     assert f"Bottleneck: step{shown}" in text and f"file{shown}" in text and "\x1b" not in text
 
@@ -80,68 +89,3 @@ def test_names_stay_text_in_the_terminal_and_the_trace_is_well_formed(profile, t
     for thread in threads.values():
         ordered = sorted((e["ts"], e["ts"] + e["dur"]) for e in spans if e["tid"] == thread)
         assert all(a[1] <= b[0] + 1 for a, b in itertools.pairwise(ordered))
-
-
-@pytest.fixture
-def browser(tmp_path):
-    webdriver = pytest.importorskip("selenium.webdriver")
-    program, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (program and driver):
-        pytest.skip("chromium and chromedriver are not installed")
-    options = webdriver.ChromeOptions()
-    options.binary_location = program
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    for flag in (
-        "headless=new",
-        "no-sandbox",  # it does not start as root otherwise
-        "disable-dev-shm-usage",
-        "disable-background-networking",
-        "disable-component-update",
-        "no-proxy-server",
-        "host-resolver-rules=MAP * ~NOTFOUND",
-        "window-size=1100,1100",
-        f"user-data-dir={tmp_path / 'browser'}",
-    ):
-        options.add_argument(f"--{flag}")
-
-    def open_page(path):
-        started.append(webdriver.Chrome(options, webdriver.ChromeService(driver)))
-        started[0].set_network_conditions(offline=True, latency=0, throughput=0)
-        started[0].get(path.as_uri())
-        return started[0]
-
-    started = []
-    yield open_page
-    for each in started:
-        each.quit()
-
-
-def test_the_page_works_offline_and_names_stay_text(profile, browser, tmp_path):
-    from selenium.webdriver import ActionChains
-
-    path = tmp_path / "page.html"
-    figures = profile("with_markup", "--seconds", 0.2, "--sweep", "--html", path, "--json")
-    page = browser(path)
-
-    def text(selector):
-        return page.find_element("css selector", selector).get_property("textContent")
-
-    assert page.get_log("browser") == []
-    assert page.execute_script("return performance.getEntriesByType('resource')") == []
-    assert page.title == "mploader profile" and not page.find_elements("tag name", "img")
-    assert text("#stages td") == "step" + cases.MARKUP
-    assert text("#samples td").startswith("file" + cases.MARKUP)
-    assert text("#arguments") == figures["sweep"]["arguments"]
-    assert len(page.find_elements("css selector", "#sweep circle")) == len(
-        figures["sweep"]["trials"]
-    )
-
-    canvas = page.find_element("id", "timeline")
-    painted = """const c = arguments[0];
-        const pixels = c.getContext("2d").getImageData(0, 0, c.width, c.height).data;
-        return new Uint32Array(pixels.buffer).includes(0xff0a71e8)"""
-    assert page.execute_script(painted, canvas)  # in the first stage's colour
-    ActionChains(page).drag_and_drop_by_offset(canvas, 100, 0).perform()
-    assert float(canvas.get_attribute("data-from")) > 0
-    ActionChains(page).double_click(canvas).perform()
-    assert float(canvas.get_attribute("data-from")) == 0

@@ -9,7 +9,7 @@ from cifar_files import write_cifar
 
 import mploader as ml
 from mploader import config, profiling, tracing, vision
-from mploader.profiling import diagnosis, recorder, sweep
+from mploader.profiling import advice, recorder, sweep
 from mploader.profiling.measure import Loop, profile, trial
 from mploader.workers import spans
 
@@ -58,6 +58,9 @@ def test_in_a_recording_each_iterator_has_its_own_stages():
             next(rows), next(batches)
         assert "blur" in names(rows.stats()) and "collation (pad_slowly)" not in names(rows.stats())
         rows.stop(), batches.close()
+    tasks = recording.records()
+    assert {task.loader for task in tasks} >= {1, 2}
+    assert recording.records(2) == [task for task in tasks if task.loader == 2]
     by_name = {figures["loader"].split()[0]: figures for figures in recording.stats()}
     assert [figures["batches"] for figures in by_name.values()] == [5, 5]
     assert "collation (pad_slowly)" in names(by_name["DataLoader"]) - names(
@@ -120,6 +123,24 @@ def test_a_generator_is_read_in_the_consumer():
     assert recorded_s(result, "reading (GeneratorDataset(lines))") >= 20 * SLEEP_S
 
 
+def test_a_slow_row_is_named_by_its_file_before_and_within_a_flat_map(tmp_path):
+    def tokenize(line):
+        time.sleep(0.2 * (str(line) == "7"))
+        return [int(str(line))] * 2
+
+    def embed(token):
+        time.sleep(0.2 * (token == 3))
+        return token
+
+    (path := tmp_path / "corpus.txt").write_text("".join(f"{n}\n" for n in range(10)))
+    rows = ml.TextFileDataset(path, shuffle=False).map(tokenize)
+    rows = rows.flat_map(lambda ids: ml.NumpySlicesDataset({"id": ids}).map(embed)).batch(4)
+    figures = profile(rows, Loop(epochs=1)).figures
+    slowest = {each["stage"]: each["sample"] for each in reversed(figures["slowest_samples"])}
+    assert "line 8" in slowest["tokenize"] and "line 4" in slowest["embed"]
+    assert all(str(path) in sample for sample in slowest.values()) and "flat_map" in names(figures)
+
+
 class Curious(cases.Files):
     def __getitem__(self, index):
         step = self.transform.transforms[0]
@@ -161,7 +182,7 @@ def test_fusion_is_advised_and_survives_the_probes(tmp_path, monkeypatch):
     from torchvision.datasets import ImageFolder
 
     # Advice is given whatever share of the time it would save.
-    monkeypatch.setattr(diagnosis, "WORTH_SAYING", 0)
+    monkeypatch.setattr(advice, "WORTH_SAYING", 0)
     monkeypatch.setattr(tracing, "KEEPING_UP", 0)
     (tmp_path / "cat").mkdir()
     for number in range(12):
