@@ -1,5 +1,6 @@
 """What the profiler counts, and whether its advice fits the cause."""
 
+import io
 import os
 import time
 import warnings
@@ -58,17 +59,14 @@ def test_waiting_for_a_cpu_is_not_sleep(monkeypatch, has_schedstat):
     assert "storage" not in changes(figures) and "num_workers" not in changes(figures)
 
 
-class SlowFile:
+class SlowFile(io.FileIO):
     """A JPEG whose header is at hand, and whose pixels are on slow storage."""
 
     delay_s = 0.0
 
-    def __init__(self, file):
-        self.seek, self.tell, self._read = file.seek, file.tell, file.read
-
     def read(self, size):
         time.sleep(self.delay_s)
-        return self._read(size)
+        return super().read(size)
 
 
 class Photos(data.Dataset):
@@ -94,9 +92,9 @@ def test_decoding_is_told_from_the_reading_that_happens_inside_it(jpeg):
     from PIL import Image, ImageFile
 
     def decode(path):
-        with open(path, "rb") as file:
-            image = Image.open(slow := SlowFile(file))
-            slow.delay_s = 0.02
+        with SlowFile(path) as file:
+            image = Image.open(file)
+            file.delay_s = 0.02
             return np.asarray(image)
 
     load = ImageFile.ImageFile.load
