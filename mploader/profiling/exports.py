@@ -39,7 +39,7 @@ def write_trace(result: Measurement, path: Path) -> None:
         # Whole microseconds, rounded alike, so that neighbours never overlap.
         first, last = (round((at - origin) * 1e6) for at in (start, start + seconds))
         place = {"pid": 1, "tid": thread, "ts": first, "dur": last - first}
-        return {"ph": "X", "cat": kind, "name": name} | place
+        return {"ph": "X", "cat": kind, "name": name, **place}
 
     def naming(what: str, thread: int, name: str) -> dict[str, object]:
         return {"ph": "M", "name": what, "pid": 1, "tid": thread, "args": {"name": name}}

@@ -188,7 +188,7 @@ def _keys(holder: Collection[object]) -> list[_Place]:
 def _steps_at(holder: _Holder, key: str | int, seen: set[int]) -> Iterator[_Place]:
     step = holder[key]
     if (inner := _inner_steps(step)) is None:
-        if callable(step) and not inspect.isclass(step) and type(step) is not _TimedStep:
+        if type(step) is not _TimedStep and callable(step) and not inspect.isclass(step):
             yield holder, key
     elif id(inner) not in seen:
         seen.add(id(inner))
@@ -221,7 +221,7 @@ class _TimedStep:
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._step, name, value)
 
-    def __reduce_ex__(self, protocol: object) -> object:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return _itself, (self._step,)
 
     def __repr__(self) -> str:

@@ -63,7 +63,7 @@ class _Counted(NamedTuple):
 class _Counting:
     """A ``collate_fn`` of the user's may join its samples, and then only it can count them."""
 
-    func: Callable[[object], object]  # under this name, ``step_name`` looks through to it
+    func: Callable[..., object]  # under this name, ``step_name`` looks through to it
 
     def __call__(self, samples: object) -> object:
         count = len(samples) if type(samples) is list else None
