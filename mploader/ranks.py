@@ -7,7 +7,11 @@ import os
 import re
 import secrets
 import sys
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class Place(NamedTuple):
@@ -42,6 +46,9 @@ _LAUNCHERS = (
 )
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID")
 _LOOPBACK = re.compile(r"localhost|127\.|\[?::1\b")
+# As torchtitan and Accelerate name the dimensions of a mesh.
+_DATA_DIMENSIONS = ("dp", "ddp", "fsdp", "data")
+_MODEL_DIMENSIONS = ("tp", "pp", "cp", "sp")
 _group_is_inherited = False
 
 
@@ -59,6 +66,33 @@ def place() -> Place:
     if launcher is not _TORCH and (inherited := _place_in_lightning_worker()):
         return inherited
     return _read(launcher.rank, launcher.world) if launcher else Place(0, 1)
+
+
+def place_in(group: ProcessGroup | DeviceMesh) -> Place:
+    """This rank's place among those of a process group, or of a mesh's data-parallel dimensions."""
+    distributed = sys.modules["torch.distributed"]
+    if isinstance(group, distributed.ProcessGroup):
+        return Place(distributed.get_rank(group), distributed.get_world_size(group))
+    mesh: Any = group
+    if (coordinate := mesh.get_coordinate()) is None:
+        raise ValueError(f"rank {distributed.get_rank()} is not in {mesh}")
+    names, rank, world = mesh.mesh_dim_names or [""] * mesh.ndim, 0, 1
+    for name, index, size in zip(names, coordinate, mesh.shape, strict=True):
+        if name in _MODEL_DIMENSIONS:
+            continue
+        if mesh.ndim > 1 and not name.startswith(_DATA_DIMENSIONS):
+            raise ValueError(
+                f"cannot tell whether the mesh's dimension {name!r} divides the data. Give the "
+                "one that does, as in mesh['dp']."
+            )
+        rank, world = rank * size + index, world * size
+    return Place(rank, world)
+
+
+def is_group(value: object) -> TypeGuard[ProcessGroup | DeviceMesh]:
+    group = getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ())
+    mesh = getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", ())
+    return isinstance(value, (group, mesh))
 
 
 def local_count() -> int:

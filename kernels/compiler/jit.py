@@ -8,7 +8,8 @@ This folder has no ``__init__.py``. With one, a Python started in the checkout w
 place of the ``kernels`` package that Transformers uses.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
@@ -21,8 +22,20 @@ except (ImportError, AttributeError):  # numba has moved the private classes tha
         """Leave the kernel to be compiled in each run."""
 
 
+@contextlib.contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """``NUMBA_DISABLE_JIT`` is meant for the user's own code. Ours cannot run uncompiled."""
+    was, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
+    try:
+        yield
+    finally:
+        numba.config.DISABLE_JIT = was
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first call, for this CPU, and keep the result on disk if anywhere has room."""
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    with _jit_enabled():
+        compiled = numba.njit(nogil=True, error_model="numpy")(function)
     keep_on_disk(compiled)
+    compiled.compile = _jit_enabled()(compiled.compile)
     return compiled

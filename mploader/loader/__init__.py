@@ -7,7 +7,7 @@
 ``collate``            default collation into slots; ``early_collate`` copies large samples early
 ``tensors``            how tensors cross between processes
 ``pipelines``          a pipeline as the dataset
-``resume``             states, from ``epoch_progress`` and ``rng_state``
+``saving``             states: ``resume`` has their contents, and ``state_text`` their form
 ``uploading``          batches on a device
 ``fuse``               torchvision's datasets and transforms on our kernels
 ``passes``             counts epochs, and moves a sampler on

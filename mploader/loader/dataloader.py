@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import multiprocessing
 import numbers
 from collections.abc import Callable, Iterable
+from multiprocessing.context import BaseContext
 from typing import Any, Literal, TypeVar
 
 import torch.utils.data
@@ -12,11 +15,11 @@ from torch.utils.data import IterableDataset
 
 from mploader import checks
 from mploader.device import Uploader
-from mploader.loader import foreign_workers, gather, resume, rng_state, torch_private
+from mploader.engine.checkpoint import State
+from mploader.loader import foreign_workers, gather, saving, torch_private
 from mploader.loader.bad_samples.iterator import BadSampleIterator, log_of, mode_of, policy_of
-from mploader.loader.dataset_epochs import EpochAttributes
 from mploader.loader.epoch_progress import EpochProgress, installed, is_seeded, option, samplers_of
-from mploader.loader.frameworks import lightning
+from mploader.loader.frameworks import accelerate_patches, lightning, trainer
 from mploader.loader.iterators import InlineIterator, LoaderIterator, LoaderState
 from mploader.loader.parallel import WorkerIterator
 from mploader.loader.pipelines import PipelineBatches, unchanged
@@ -30,7 +33,12 @@ from mploader.workers import system
 T_co = TypeVar("T_co", covariant=True)
 
 _MOST_AUTO_WORKERS = 16
-_STATE_METHODS = ("state_dict", "load_state_dict")
+_OPTIONS = ("repair", "fuse", "on_error", "seed_batches", "prefetch_epochs", "_device")
+_SHARED = ("state_dict", "load_state_dict", "_is_accelerate_prepared")
+# If we are first imported inside one of Lightning's hooks, it has wrapped this for the while.
+_torch_init = vars(torch.utils.data.DataLoader).get(
+    "__old__init__", torch.utils.data.DataLoader.__init__
+)
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -70,17 +78,20 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         prefetch_epochs: Adds to ``seed_batches`` persistent workers that begin the next epoch
             early.
         repair: False gives torch's batches even where torch repeats data.
+        as_dict: Whether a pipeline's rows and batches are dicts by column name, and not lists.
 
     Raises:
         ValueError: If arguments conflict, as in torch; if a pipeline is given a sampler, a
-            generator or an option for workers; or if an ``IterableDataset`` is given
-            ``seed_batches`` or ``prefetch_epochs``.
+            generator or an option for workers; if any other dataset is given ``as_dict``; or if an
+            ``IterableDataset`` is given ``seed_batches`` or ``prefetch_epochs``.
 
     Example:
         >>> samples = torch.utils.data.TensorDataset(torch.arange(5))
         >>> [n for (n,) in ml.DataLoader(samples, batch_size=2, num_workers=1)]
         [tensor([0, 1]), tensor([2, 3]), tensor([4])]
     """
+
+    _is_accelerate_prepared = accelerate_patches.PatchOnPrepare()
 
     def __init__(
         self,
@@ -95,7 +106,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         drop_last: bool = False,
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
-        multiprocessing_context: Any = None,
+        multiprocessing_context: BaseContext | str | None = None,
         generator: torch.Generator | None = None,
         *,
         prefetch_factor: int | None = None,
@@ -103,17 +114,22 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         pin_memory_device: str = "",
         in_order: bool = True,
         fuse: bool = False,
-        device: Any = None,
+        device: torch.device | str | int | None = None,
         on_error: Literal["raise", "replace", "skip"] | None = None,
         seed_batches: bool = False,
         prefetch_epochs: bool = False,
         repair: bool = True,
+        as_dict: bool = False,
     ) -> None:
+        accelerate_patches.apply()
+        if checks.flag("as_dict", as_dict) and not isinstance(dataset, Dataset | PipelineBatches):
+            raise ValueError("as_dict is for a pipeline. Make this dataset's samples dicts.")
+        was_recorded = "__pl_saved_args" in vars(self)
         self.repair = checks.flag("repair", repair)
         self._device, self.on_error = device, on_error
         self.seed_batches = checks.flag("seed_batches", seed_batches)
         self.prefetch_epochs = checks.flag("prefetch_epochs", prefetch_epochs)
-        self._dataset_was: Any = None  # when the persistent workers were last given an epoch
+        self._dataset_was: object = None  # when the persistent workers were last given an epoch
         is_stream = isinstance(dataset, IterableDataset) and not isinstance(
             dataset, PipelineBatches
         )
@@ -149,7 +165,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             _refuse_for_pipeline({"prefetch_epochs": prefetch_epochs or None})
             workers = None if num_workers == "auto" else num_workers
             dataset = PipelineBatches(
-                dataset, batch_size, shuffle, drop_last, workers, collate_fn, device, error_mode
+                dataset,
+                batch_size,
+                shuffle,
+                drop_last,
+                workers,
+                collate_fn,
+                device,
+                error_mode,
+                as_dict,
             )
             batch_size, shuffle, drop_last, collate_fn = None, None, False, unchanged
             num_workers, persistent_workers = 0, False
@@ -171,6 +195,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             **of_order,
             **of_workers,
         )
+        if not was_recorded:
+            lightning.forget_arguments(self)
+
+    def _hand_on(self, loader: torch.utils.data.DataLoader[T_co]) -> None:
+        """Make one of ours of the plain loader that a framework has built in place of this."""
+        loader.__class__ = DataLoader
+        vars(loader).update({name: vars(self)[name] for name in _OPTIONS}, _dataset_was=None)
+        vars(loader)["_bad_samples"] = log_of(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Call ``set_epoch`` on the samplers and the dataset. Persistent workers follow.
@@ -234,10 +266,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             return self.dataset.pipeline.bad_samples()
         return log_of(self).samples()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return the place after the batches delivered so far, and the random generators.
 
-        Asking changes nothing. Store it with ``torch.save``; it loads with ``weights_only=True``.
+        Asking changes nothing. Store it with ``torch.save``, whose ``weights_only=True`` accepts
+        it, with ``torch.distributed.checkpoint``, or as JSON.
 
         Example:
             >>> loader = ml.DataLoader(range(6), batch_size=2)
@@ -247,19 +280,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             >>> list(loader)
             [tensor([2, 3]), tensor([4, 5])]
         """
-        if isinstance(self.dataset, PipelineBatches):
-            return self.dataset.save()
-        loader_state = LoaderState.of(self)
-        if loader_state.loaded:
-            return rng_state.deep_copy(loader_state.loaded.state)
-        progress = loader_state.progress or EpochProgress(self)
-        state = resume.save(
-            self, progress, loader_state.behind or progress.position(), loader_state.passes
-        )
-        state["drawn"] = dict(loader_state.drawn_from(self.dataset))
-        return state | {"lost count": True} if loader_state.lost_count else state
+        accelerate_patches.apply()
+        return saving.snapshot(self)()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Make the next loop the rest of the epoch in which a state was saved.
 
         Unless the dataset is a pipeline, that loop sets this process's global random generators to
@@ -279,22 +303,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             >>> list(resumed)
             [tensor([2, 3]), tensor([4, 5])]
         """
-        if isinstance(self.dataset, PipelineBatches):
-            self.dataset.load(state)
-            return
-        loader_state, loaded = LoaderState.of(self), resume.LoadedState(self, state)
-        loader_state.switch_to(None, loaded)
-        loader_state.passes.load(self, EpochProgress(self), loaded.state.get("passes"))
-        (drawn := loader_state.drawn_from(self.dataset)).clear()
-        drawn.update(loaded.state.get("drawn", {}))
-        loader_state.dataset_was = (
-            EpochAttributes(self.dataset) if self.persistent_workers else None
-        )
-        loader_state.lost_count = False
-        torch_private.drop_iterator(self)
+        saving.load(self, state)
 
 
-def _refuse_for_pipeline(options: dict[str, Any]) -> None:
+def _refuse_for_pipeline(options: dict[str, object]) -> None:
     if given := [name for name, value in options.items() if value is not None]:
         raise ValueError(
             f"a pipeline has its own order and workers, so {', '.join(given)} cannot apply. "
@@ -302,12 +314,12 @@ def _refuse_for_pipeline(options: dict[str, Any]) -> None:
         )
 
 
-def _check_workers(count: Any) -> None:
+def _check_workers(count: object) -> None:
     if isinstance(count, numbers.Integral) and int(count) > checks.MOST_WORKERS:
         checks.workers("num_workers", count)
 
 
-def _auto_workers(dataset: Any, needs_none: bool) -> int:
+def _auto_workers(dataset: object, needs_none: bool) -> int:
     """Follows from the arguments and the machine, never a timing, so that a seed repeats a run."""
     if needs_none or multiprocessing.current_process().daemon:
         return 0
@@ -349,12 +361,24 @@ def _start(
     return WorkerIterator(loader) if plain else _WorkersWithOptions(loader)
 
 
+@functools.wraps(_torch_init)
+def _init_taking_pipelines(
+    self: torch.utils.data.DataLoader[Any], *args: Any, **kwargs: Any
+) -> None:
+    if not isinstance(args[0] if args else kwargs.get("dataset"), Dataset):
+        _torch_init(self, *args, **kwargs)
+        return
+    _, *given = inspect.signature(_torch_init).bind(self, *args, **kwargs).arguments.items()
+    trainer.fit_arguments(arguments := dict(given))
+    vars(self).update(vars(DataLoader(**arguments)))
+
+
 def install(repair: bool = True, fuse: bool = False) -> None:
     """Make every torch ``DataLoader`` in this process run on mploader, from its next epoch on.
 
     That includes those that exist already, and those that Accelerate and ``Trainer`` build.
     Persistent workers that have started carry on as they are. Each loader also gains ``state_dict``
-    and ``load_state_dict``.
+    and ``load_state_dict``, and takes a pipeline as its dataset.
 
     Args:
         repair: False gives torch's batches from every loader, even where torch repeats data.
@@ -369,8 +393,10 @@ def install(repair: bool = True, fuse: bool = False) -> None:
     """
     installed.update(repair=checks.flag("repair", repair), fuse=checks.flag("fuse", fuse))
     torch_private.set_engine(torch.utils.data.DataLoader, _start)
-    for name in _STATE_METHODS:
+    for name in _SHARED:
         setattr(torch.utils.data.DataLoader, name, vars(DataLoader)[name])
+    torch.utils.data.DataLoader.__init__ = _init_taking_pipelines  # type: ignore[method-assign]
+    accelerate_patches.apply()
 
 
 def uninstall() -> None:
@@ -384,7 +410,9 @@ def uninstall() -> None:
     """
     installed.update(repair=True, fuse=False)
     torch_private.set_engine(torch.utils.data.DataLoader, None)
-    for name in _STATE_METHODS:
+    if torch.utils.data.DataLoader.__init__ is _init_taking_pipelines:
+        torch.utils.data.DataLoader.__init__ = _torch_init  # type: ignore[method-assign]
+    for name in _SHARED:
         if name in vars(torch.utils.data.DataLoader):
             delattr(torch.utils.data.DataLoader, name)
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
 from mploader import config
 from mploader.config import ErrorSamplesMode
+from mploader.engine.checkpoint import State
 from mploader.loader.frameworks import accelerate, lightning
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.dataset import Dataset
@@ -38,10 +42,11 @@ class PipelineBatches(IterableDataset[Any]):
         drop_last: bool = False,
         workers: int | None = None,
         collate_fn: Callable[[Any], Any] | None = None,
-        device: Any = None,
+        device: torch.device | str | int | None = None,
         error_mode: ErrorSamplesMode | None = None,
+        as_dict: bool = False,
     ) -> None:
-        is_batched = any(step._batch_size for step in pipeline._lineage())
+        is_batched = makes_batches(pipeline)
         if is_batched and batch_size == 1:  # the default
             batch_size = None
         if is_batched and batch_size is not None:
@@ -62,12 +67,12 @@ class PipelineBatches(IterableDataset[Any]):
         self.on_device = (
             pipeline.to_device(device) if device is not None and not collate_fn else None
         )
-        self._loaded: dict[str, Any] | None = None
+        self._as_dict = as_dict
+        self._loaded: State | None = None
         self._position: Position | None = None  # of the latest pass, until that ends
         self._torch_seeds: tuple[int, int] | None = None  # see ``_follow_torch``
         if in_order:
             pipeline._known_length()  # to refuse now a sampler that has no order
-        accelerate.adapt(_is_sharded, PipelineBatches)
 
     def set_epoch(self, epoch: int) -> None:
         self.pipeline.set_epoch(epoch)
@@ -80,12 +85,16 @@ class PipelineBatches(IterableDataset[Any]):
         self._position = None
         if self.pipeline.is_sharded():
             accelerate.refuse_second_sharding()
+        else:
+            lightning.refuse_unsharded(self)
         self._follow_torch()
         return self._batches()
 
     def _follow_torch(self) -> None:
         """Unless ``config.set_seed`` was called, start afresh after each ``torch.manual_seed``."""
         pipeline, epochs = self.pipeline, self.pipeline._epochs
+        if pipeline._common_seed() is not None:
+            return
         state = hashlib.sha256(torch.get_rng_state().numpy().data).digest()
         initial, drawn = torch.initial_seed(), mix(int.from_bytes(state[:8]))
         before = self._torch_seeds
@@ -100,15 +109,15 @@ class PipelineBatches(IterableDataset[Any]):
 
     def _batches(self) -> Iterator[Any]:
         loaded, self._loaded = self._loaded, None
-        rows: Any
-        if self.on_device is None:
-            rows = self.pipeline.create_tuple_iterator(num_epochs=1, output_numpy=False)
-        else:
-            rows = self.on_device.create_tuple_iterator(num_epochs=1)
+        source: Any = self.pipeline if self.on_device is None else self.on_device
+        create = source.create_dict_iterator if self._as_dict else source.create_tuple_iterator
+        as_tensors = {"output_numpy": False} if self.on_device is None else {}
+        rows = create(num_epochs=1, **as_tensors)
         if loaded:
             rows.load_state_dict(loaded)
         batches: Iterator[Any] = iter(rows.__next__, None)
         if self._group:
+            batches = map(_with_plain_text, batches) if self._as_dict else batches
             batches = self._grouped(batches, self._group)
         for batch in batches if self._collate_fn is None else map(self._collate_fn, batches):
             loaded = None
@@ -119,21 +128,22 @@ class PipelineBatches(IterableDataset[Any]):
         if loaded:  # all that was left is what drop_last drops
             yield from self._batches()
 
-    def save(self) -> dict[str, Any]:
-        """The pipeline's own state."""
-        loops, at = Loops(self.pipeline), self._position
-        if self._loaded:
-            loops.load_state_dict(self._loaded)
-            return loops.state_dict(None)
-        if at and (held := lightning.fetched().held):
+    def snapshot(self) -> Callable[[], State]:
+        """Notes the present place, and returns the function that gives the pipeline's state."""
+        loops, at = Loops(self.pipeline), copy.copy(self._position)
+        if self._loaded or at is None:  # the next epoch is known only now
+            return functools.partial(copy.deepcopy, self._loaded or loops.state_dict(None))
+        if held := lightning.fetched().held:
             group = self._group or 1
             at = dataclasses.replace(at, delivered=(-(-at.delivered // group) - held) * group)
-        return loops.state_dict(at)
+        return functools.partial(loops.state_dict, at)
 
-    def load(self, state: dict[str, Any]) -> None:
+    def load(self, state: State) -> int:
+        """Returns the epoch that the next loop is in."""
         loops = Loops(self.pipeline)
         loops.load_state_dict(state)
         self._loaded = loops.state_dict(None)
+        return loops.current().epoch
 
     def _grouped(self, rows: Iterator[Any], size: int) -> Iterator[list[Any]]:
         while group := list(itertools.islice(rows, size)):
@@ -141,8 +151,16 @@ class PipelineBatches(IterableDataset[Any]):
                 yield group
 
 
-def _is_sharded(dataset: object) -> bool:
-    return isinstance(dataset, PipelineBatches) and dataset.pipeline.is_sharded()
+def makes_batches(pipeline: Dataset) -> bool:
+    return any(step._batch_size for step in pipeline._lineage())
+
+
+def _with_plain_text(row: dict[str, object]) -> dict[str, object]:
+    """Collators that take dicts tell text from numbers by ``isinstance(value, str)``."""
+    for name, value in row.items():
+        if isinstance(value, np.ndarray) and not value.ndim and value.dtype.kind in "UT":
+            row[name] = value.item()
+    return row
 
 
 def _is_mixed(pipeline: Pipeline) -> bool:

@@ -17,7 +17,7 @@ from mploader.loader.frameworks import accelerate, lightning
 from mploader.loader.passes import PassCounter
 from mploader.loader.rng_state import RngSnapshot
 
-_COUNT_KEY = "_num_yielded"  # Accelerate's dispatcher lowers this by the batches that it holds
+_COUNT_KEY = "_num_yielded"  # the batches given, less those that a framework has read ahead
 _STOCK_SAMPLERS = ("torch.", "accelerate.", "lightning.", "pytorch_lightning.")
 _SAMPLER_OPTIONS = (
     *("batch_size", "drop_last", "replacement", "num_samples", "_num_samples"),
@@ -47,7 +47,7 @@ def _identity(loader: DataLoader[Any], progress: EpochProgress) -> dict[str, Any
     return progress.identity
 
 
-def _rank() -> int:
+def rank() -> int:
     distributed = torch.distributed
     return (
         distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
@@ -71,7 +71,7 @@ def save(
         if progress.dataset_state
         else rng_state.global_snapshot(),
     }
-    return rng_state.deep_copy(LOADER.wrap(_rank(), contents))
+    return rng_state.deep_copy(LOADER.wrap(rank(), contents))
 
 
 def _check(state: State, identity: dict[str, Any]) -> None:
@@ -91,13 +91,13 @@ class LoadedState:
 
     _waiting: ClassVar[weakref.WeakSet[LoadedState]] = weakref.WeakSet()
 
-    def __init__(self, loader: DataLoader[Any], state: Any) -> None:
+    def __init__(self, loader: DataLoader[Any], state: State) -> None:
         progress = EpochProgress(loader)
         with LOADER.reading(state):
             _check(state, _identity(loader, progress))
             self.state = state = rng_state.deep_copy(dict(state))
             self.where, self.now = dict(state["where"]), state["now"]
-            self.same_rank = state["rank"] == _rank()
+            self.same_rank = state["rank"] == rank()
             self.same_workers = state["workers"][0] == loader.num_workers
             self.was_read_ahead = state[_COUNT_KEY] != self.where.get("taken", 0)
         self.under_way: bool = self.where["under_way"]
@@ -115,8 +115,6 @@ class LoadedState:
         self.by_accelerate = accelerate.is_loading_checkpoint()
         self.sets_globals = self.same_rank and not self.by_accelerate
         self._waiting.add(self)
-        if passes := state.get("passes"):
-            accelerate.tell_epoch(passes["number"] + (passes["counts"] and not self.under_way))
         progress.set_epochs(self.where["epochs"])
         self.epochs = progress.epochs()
 

@@ -25,6 +25,7 @@ class Graph:
     _batch_size: int | None = None
     _repeat_count: int | None = None
     _shard: tuple[Callable[[], Place], str] | None = None  # with its ``remainder``
+    _seed_if_common: Callable[[], int | None] | None = None  # of a shard: see ``_common_seed``
     _in_order = False  # a loader was given shuffle=False
     _loader_reorders = False  # a loader's ``shuffle`` has changed a shuffled pipeline's order
     _error_mode: config.ErrorSamplesMode | None = None  # a loader's, in place of the config's
@@ -159,6 +160,11 @@ class Graph:
             places += [Place(s.shard_id, s.num_shards) for s in chain if s.shared_seed is not None]
             places += [dataset._shard[0]()] if dataset._shard else []
         return places
+
+    def _common_seed(self) -> int | None:
+        """The seed of every draw, where other ranks have this shard too and must draw alike."""
+        seeds = (each._seed_if_common() for each in self._lineage() if each._seed_if_common)
+        return next((seed for seed in seeds if seed is not None), None)
 
     def _conditions(self) -> object:
         """What is computed from this dataset is kept only while this stays equal."""

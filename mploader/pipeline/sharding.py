@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from mploader import checks, ranks
+from typing import TYPE_CHECKING
+
+from mploader import checks, config, ranks
 from mploader.pipeline.base import Operators, Result
 from mploader.pipeline.operator import operator
 from mploader.pipeline.steps import Trait
 from mploader.plan import sharding
 from mploader.plan.base import Context, Node, Rows
 
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
 
 class Sharding(Operators[Result]):
-    @operator("Shard", Trait.MOVES_ROWS_ONLY)
     def shard(
         self,
-        num_shards: int | None = None,
+        num_shards: int | ProcessGroup | DeviceMesh | None = None,
         shard_id: int | None = None,
         remainder: str = "pad",
         seed: int = 0,
@@ -23,13 +28,15 @@ class Sharding(Operators[Result]):
         """Keep this rank's share of the rows, which is all of them when there is one process.
 
         Args:
-            num_shards: The number of ranks. By default it and ``shard_id`` come from
-                ``torch.distributed``, torchrun, Open MPI or Slurm.
+            num_shards: The number of ranks, or the process group or device mesh of those that
+                divide the data. By default it and ``shard_id`` come from ``torch.distributed`` or
+                the launcher.
             shard_id: The share to keep, from 0. Give it with ``num_shards``.
             remainder: Rows that do not divide evenly are made up with the first rows ("pad"), left
                 out ("drop"), or given to the first ranks ("exact").
             seed: Every order before this step follows it, and not ``config.set_seed``. It must be
-                the same on all ranks.
+                the same on all ranks. If a group or mesh leaves several ranks with one share, every
+                draw follows it too, so that they get the same batches.
             padded_column: The name of a column to add, which is true for the made-up rows.
 
         Raises:
@@ -41,6 +48,25 @@ class Sharding(Operators[Result]):
             >>> [[int(n) for (n,) in rows.shard(2, rank)] for rank in range(2)]
             [[0, 2, 4], [1, 3, 0]]
         """
+        if not ranks.is_group(num_shards):
+            return self._shard_by_number(num_shards, shard_id, remainder, seed, padded_column)
+        if shard_id is not None or self.is_sharded():
+            raise ValueError("a group or a mesh needs an unsharded dataset, and gives the shard_id")
+        rank, world = ranks.place_in(num_shards)
+        dataset = self._shard_by_number(world, rank, remainder, seed, padded_column)
+        if world < ranks.place().world:
+            dataset._seed_if_common = lambda: seed
+        return dataset
+
+    @operator("Shard", Trait.MOVES_ROWS_ONLY)
+    def _shard_by_number(
+        self,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+        remainder: str = "pad",
+        seed: int = 0,
+        padded_column: str | None = None,
+    ) -> Result:
         checks.shards(num_shards, shard_id)
         checks.choice("remainder", remainder, ("pad", "drop", "exact"))
         seed = checks.integer("seed", seed)
@@ -67,6 +93,11 @@ class Sharding(Operators[Result]):
                 child = self._plan(shared.deciding_rows() if context.first_rules else shared)
             return sharding.shard(child, here, remainder, padded_column)
 
+        def seed_if_common() -> int | None:
+            """With no seed set, each process would have a random one."""
+            is_shared = 1 < (num_shards or 0) < ranks.place().world
+            return seed if is_shared and config.current().seed is None else None
+
         dataset = self._derive(names, plan)
-        dataset._shard = place, remainder
+        dataset._shard, dataset._seed_if_common = (place, remainder), seed_if_common
         return dataset

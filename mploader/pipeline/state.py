@@ -82,10 +82,14 @@ def save(position: Position, identity: Identity, progress: Progress | None) -> d
     offset = position.offset
     parts = {name: copy.copy(getattr(position, name)) for name in _POSITION}
     parts |= {name: copy.copy(getattr(identity, name)) for name in _IDENTITY}
-    parts |= {"progress": None, "skipped": list(offset)} if offset else {"progress": progress}
+    # torch.distributed.checkpoint loads only the keys that a fresh state has, so each has them all.
+    parts |= {"progress": None if offset else progress, "skipped": offset and list(offset)}
     parts |= {"files": list(identity.files), "first_rules": position.first_rules}
+    parts["streams"] = None
     if (stream := position.stream) is not None:  # as text, which any checkpoint keeps whole
-        parts["streams"] = json.dumps([position.delivered, stream], separators=(",", ":"))
+        # That one also takes each key from any rank, so the text says whose it is.
+        streams = [position.delivered, stream, identity.rank, position.seed]
+        parts["streams"] = json.dumps(streams, separators=(",", ":"))
     return PIPELINE.wrap(identity.rank, parts)
 
 
@@ -124,9 +128,10 @@ def load(state: Any, here: Identity, own_seed: int | None, elastic: bool) -> Pos
                 f"the state counts batches of {saved.batch_sizes}, but these are {here.batch_sizes}"
             )
         position = Position(epoch, seed, delivered, base, SkipLog(offset), first_rules)
-        same_streams = saved.rank == here.rank or (seed == state["seed"] and here.ranks_alike)
-        if "streams" in state and same_streams:
-            position.loaded = tuple(json.loads(state["streams"]))
+        if state.get("streams"):
+            count, stream, rank, their_seed = json.loads(state["streams"])
+            if seed == their_seed and (rank == here.rank or here.ranks_alike):
+                position.loaded = count, stream
         return position
     if progress is None or not elastic:
         raise ValueError(

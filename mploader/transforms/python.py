@@ -12,6 +12,7 @@ from mploader.columns import columns
 from mploader.columns.block import blame
 from mploader.columns.builder import RowWriter
 from mploader.columns.columns import Column
+from mploader.columns.text_argument import arguments_with_text
 from mploader.declared import name_of
 from mploader.randomness.draws import Draws
 from mploader.randomness.tracking import Tracked
@@ -52,7 +53,7 @@ class PythonFunctions(Transform, abstract=True):
         Args:
             column: One of the input columns.
         """
-        return columns.arguments(column)
+        return arguments_with_text(column)
 
     def writer(self, capacity: int) -> RowWriter:
         """Return the object that gathers the functions' results into columns.

@@ -268,7 +268,7 @@ def test_another_ranks_state_keeps_this_ranks_shard_and_generators():
     second.sampler.set_epoch(4)
     state, expected = after(first, 2)[0], numbers(second)[4:]
     torch.manual_seed(5)
-    with mock.patch("mploader.loader.resume._rank", lambda: 1):
+    with mock.patch("mploader.loader.resume.rank", lambda: 1):
         resumed.load_state_dict(state)
     assert numbers(resumed) == expected
     assert torch.initial_seed() == 5
@@ -293,8 +293,8 @@ def test_asking_starts_no_worker_and_gives_a_small_fresh_dict():
     loader = DataLoader(Noisy(10**5), 2, True, num_workers=2)
     state = loader.state_dict()
     assert workers_alive() == before
-    state["where"].clear()
-    assert loader.state_dict()["where"]
+    state.clear()
+    assert loader.state_dict()
     torch.save(after(loader, 3)[0], file := io.BytesIO())
     assert file.tell() < 100_000
 
@@ -348,8 +348,8 @@ def test_a_state_that_does_not_fit_is_refused(saved, loader, message):
     state, _ = after(saved, 1)
     with pytest.raises(ValueError, match=message):
         loader.load_state_dict(state)
-    with pytest.raises(ValueError, match="version 2"):
-        saved.load_state_dict(state | {"mploader_loader_state": 2})
+    with pytest.raises(ValueError, match="version 3"):
+        saved.load_state_dict(state | {"mploader_loader_state": 3})
     with pytest.raises(ValueError, match="not the state"):
         saved.load_state_dict({"epoch": 1})
 

@@ -1,5 +1,7 @@
 """Rows that are dicts, and arrays that stay in their store."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -55,3 +57,22 @@ def test_an_array_with_a_shape_and_no_length_is_a_source(kind, tmp_path):
     for source, data in [(ml.GeneratorDataset, stored), (ml.NumpySlicesDataset, {"x": stored})]:
         ((batch,),) = source(data, ["x"], sampler=order, num_parallel_workers=1).batch(5)
         assert np.array_equal(batch, VALUES[order])
+
+
+LINES = ['{"n": 1}', '{"n": "é"}', '"ends in a null"\0']
+
+
+@pytest.mark.parametrize("make", [list, lambda lines: np.array(lines, np.dtypes.StringDType())])
+def test_text_reaches_a_function_as_a_string_that_is_also_an_array(make):
+    tokenizers = pytest.importorskip("tokenizers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 7}, unk_token="?"))
+
+    def look(line):
+        assert tokenizer.encode(line).ids == [7]
+        assert (line.shape, line.ndim, line[None].shape) == ((), 0, (1,))
+        assert line.item() == line.tolist() == line.reshape(1)[0] == line[()] == line[:]
+        return line, json.dumps(json.loads(line.rstrip("\0")), ensure_ascii=False)
+
+    rows = ml.NumpySlicesDataset({"line": make(LINES)}, shuffle=False, num_parallel_workers=0)
+    found = [[value.item() for value in row] for row in rows.map(look, "line", ["line", "again"])]
+    assert found == [[line, line.rstrip("\0")] for line in LINES]

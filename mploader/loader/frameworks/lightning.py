@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 from typing import Any, NamedTuple
 
+from torch.utils.data import DataLoader
+
+from mploader.loader.frameworks import callers
 from mploader.loader.rng_state import is_stateful
 
 
@@ -24,7 +26,7 @@ def fetched() -> FetchProgress:
     )
 
 
-def load_withheld_state(loader: Any) -> None:
+def load_withheld_state(loader: DataLoader[Any]) -> None:
     """It withholds the state if the checkpoint is from an epoch's end, so orders would repeat."""
     loop = _fit_loop("setup_data")
     states = getattr(loop, "_combined_loader_states_to_load", None)
@@ -33,14 +35,35 @@ def load_withheld_state(loader: Any) -> None:
         for each, state in zip(stateful, states, strict=False):
             if each is loader:
                 with contextlib.suppress(ValueError):  # Lightning lets the data change there
-                    loader.load_state_dict(state)
+                    each.load_state_dict(state)
+
+
+def forget_arguments(loader: DataLoader[Any]) -> None:
+    """Inside its hooks it records a loader's arguments, to build it again with another sampler.
+
+    It misses a class that is first imported there, and records what that gives to torch's. Without
+    a record it reads the attributes, which hold all of our options.
+    """
+    for name in [name for name in vars(loader) if name.startswith("__pl_saved_")]:
+        del vars(loader)[name]
+
+
+def refuse_unsharded(dataset: object) -> None:
+    """Raise if it would train several ranks on the same rows: it can only add a sampler."""
+    loop = _fit_loop("setup_data")
+    loaders = getattr(getattr(loop, "_combined_loader", None), "flattened", ())
+    if any(getattr(loader, "dataset", None) is dataset for loader in loaders):
+        trainer = loop.trainer
+        ranks = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
+        if ranks > 1 and trainer._accelerator_connector.use_distributed_sampler:
+            raise ValueError(
+                f"each of Lightning's {ranks} ranks would train on all of this pipeline's rows. "
+                "Add shard() before its batch(). If each rank has other data already, give the "
+                "Trainer use_distributed_sampler=False."
+            )
 
 
 def _fit_loop(method: str) -> Any:
     """Lightning's training loop, if this method of it has called us."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        in_loop = frame.f_globals.get("__name__", "").endswith(".loops.fit_loop")
-        if in_loop and frame.f_code.co_name == method:
-            return frame.f_locals["self"]
-    return None
+    frames = callers.frames(".loops.fit_loop")
+    return next((each.f_locals["self"] for each in frames if each.f_code.co_name == method), None)
