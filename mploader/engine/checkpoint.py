@@ -20,7 +20,7 @@ class Envelope:
     saver: str  # what has such a state, for errors
     kind: str  # what the identity is of
 
-    def wrap(self, rank: int, contents: Mapping[str, Any]) -> State:
+    def wrap(self, rank: int, contents: Mapping[str, object]) -> State:
         return {self.key: VERSION, "rank": rank, **contents}
 
     @contextlib.contextmanager

@@ -20,6 +20,7 @@ from mploader.plan.row_cache.draw_check import Reader
 from mploader.plan.row_cache.lookup import Recording
 from mploader.plan.row_cache.rewrite import CacheContents, Rewriter, is_kept_by_source_row, parts_in
 from mploader.plan.row_cache.versions import digest, own_files, stamps
+from mploader.plan.source import Source
 from mploader.plan.stages import OriginsInPlace
 from mploader.transforms.combinators import as_transforms
 
@@ -78,7 +79,7 @@ class _Cache:
             self._on_device = self.kept, fill()
         return cast(T, self._on_device[1])
 
-    def _renewed(self, changeable: list[Any]) -> CacheContents:
+    def _renewed(self, changeable: list[Source]) -> CacheContents:
         """It starts empty again after a change of the data, of a sampler or of the rank."""
         samplers = [dataset._sampler for dataset in self.before._lineage()]
         versions = [_version(source) for source in changeable]
@@ -94,11 +95,11 @@ class _Cache:
         return self.kept
 
 
-def _shows_user_data(source: Any) -> bool:
+def _shows_user_data(source: object) -> bool:
     return getattr(source, "changes_between_epochs", False) is True
 
 
-def _version(source: Any) -> object:
+def _version(source: Source) -> object:
     """It equals an earlier one only if none of the source's data has changed."""
     if files := own_files(source):
         return digest(stamps(files, np.arange(len(source))))

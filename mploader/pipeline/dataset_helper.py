@@ -12,6 +12,7 @@ from mploader import checks, extras, ranks
 from mploader.device import map_tensors
 from mploader.pipeline.dataset import Dataset
 from mploader.pipeline.iterators import tensor_maker
+from mploader.pipeline.on_device import DeviceDataset
 
 _ROLES_WITHOUT_DATA = ("MS_PSERVER", "MS_SCHED")
 
@@ -61,14 +62,14 @@ class DatasetHelper:
         self._sink_size, self._epoch_num, self._loops = sink_size, epoch_num, 0
         self._full_batch = checks.flag("full_batch_shapes", full_batch_shapes)
         self._has_data = os.environ.get("MS_ROLE") not in _ROLES_WITHOUT_DATA
-        self._network: Any = None
+        self._network: object = None
         self._sending = True
         self._last: tuple[Any, ...] | None = None
-        self._device: Any = None
+        self._device: DeviceDataset | None = None
         if self.sink_mode:
             cuda = extras.require("torch", "torch").cuda.is_available()
             self._device = dataset.to_device(device or ("cuda" if cuda else "cpu"))
-        source: Any = dataset if self._device is None else self._device
+        source = dataset if self._device is None else self._device
         if self._has_data:
             self._rows = source.create_tuple_iterator()
             self._start = self._rows.state_dict()
@@ -85,7 +86,7 @@ class DatasetHelper:
         with self.dataset._inline(not self._has_data):
             return self.dataset._first_rows(1)[0]
 
-    def types_shapes(self) -> tuple[list[np.dtype[Any]], list[list[int | None]]]:
+    def types_shapes(self) -> tuple[list[np.dtype], list[list[int | None]]]:
         """Return the columns' dtypes and shapes, with None where ``set_dynamic_columns`` has it."""
         row, declared = self._first_row(), self.dataset._dynamic_columns
         names, world = self.dataset.get_col_names(), ranks.place().world
@@ -126,10 +127,8 @@ class DatasetHelper:
         """
         if not self._has_data:
             zeros = [np.zeros_like(value) for value in self._first_row()]
-            if self._device is not None:
-                zeros = map_tensors(
-                    lambda t: t.to(self._device.device), [*map(tensor_maker(), zeros)]
-                )
+            if (sink := self._device) is not None:
+                zeros = map_tensors(lambda t: t.to(sink.device), [*map(tensor_maker(), zeros)])
             return self._noted(zeros)
         if not self._sending:
             raise RuntimeError("the queue is stopped: call continue_send() first")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -22,7 +21,7 @@ from mploader.plan.grouping import Groups
 
 
 class Flattening(Operators[Result]):
-    """The operators for columns that hold several rows' values."""
+    """The ``flatten`` operator."""
 
     @operator("Flatten")
     def flatten(
@@ -88,7 +87,7 @@ class _Unpack(Stage):
     trivial = True
 
     def __init__(
-        self, widths: Mapping[str, int], lines: int, dtypes: Mapping[str, np.dtype[Any]]
+        self, widths: Mapping[str, int], lines: int, dtypes: Mapping[str, np.dtype]
     ) -> None:
         self.widths, self.lines, self.dtypes = widths, lines, dtypes
 

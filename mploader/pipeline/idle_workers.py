@@ -7,7 +7,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
-from typing import Any
 
 from mploader.engine import executor_choice
 from mploader.engine.session import Session
@@ -25,7 +24,7 @@ class IdleWorkers:
     """Keeps one dataset's session, with its workers, until the next loop."""
 
     def __init__(self) -> None:
-        self._kept: list[tuple[Any, Session]] = []
+        self._kept: list[tuple[tuple[object, list[object]], Session]] = []
         self.idle_slots = IdleSlots()
 
     @contextmanager
@@ -34,12 +33,11 @@ class IdleWorkers:
         session, state = self._take(key)
         if session is None:
             state = _users_state(session := start())
-        key = key, state
         try:
             yield session
         finally:
             if session.reusable and not session.closed and not self._kept:
-                self._keep(key, session)
+                self._keep((key, state), session)
             else:
                 session.close()
 
@@ -48,7 +46,7 @@ class IdleWorkers:
         self._take(None)
         self.idle_slots = IdleSlots()
 
-    def _take(self, key: object) -> tuple[Session | None, list[Any]]:
+    def _take(self, key: object) -> tuple[Session | None, list[object]]:
         """Returns the idle session if it is still of use, with its ``_users_state``."""
         try:
             (kept_key, state), session = self._kept.pop()
@@ -59,7 +57,7 @@ class IdleWorkers:
         session.close()
         return None, []
 
-    def _keep(self, key: object, session: Session) -> None:
+    def _keep(self, key: tuple[object, list[object]], session: Session) -> None:
         self._kept.append((key, session))
         if session.executor.size and not any(known() is self for known in list(_idle)):
             _idle.append(weakref.ref(self))
@@ -67,7 +65,7 @@ class IdleWorkers:
                 oldest.release()
 
 
-def _users_state(session: Session) -> list[Any]:
+def _users_state(session: Session) -> list[object]:
     """It differs once the user has changed what the plan or its workers have taken note of."""
     if not session.settings.prefetch_epochs or not session.self_contained:
         return []
@@ -78,7 +76,7 @@ def _users_state(session: Session) -> list[Any]:
     stages += [stage.then for stage in stages if isinstance(stage, FetchLists)]
     held = [each for stage in stages for each in stage.users_objects()]
     held += [read.source for read in reads if read.runs_user_code or read.reads_user_state]
-    sized: list[Any] = [read.source for read in reads]
+    sized: list[object] = [read.source for read in reads]
     sized += [plan.owner for plan in plans if isinstance(plan, Iterated)]
     sized += [plan.lists for plan in plans if isinstance(plan, Lists)]
     lengths = [len(each) for each in sized if isinstance(each, Sized)]

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -54,7 +53,9 @@ def sampled(
             context = context.same_order_everywhere(link.shared_seed)
     node = build(context)
     if not isinstance(node, Node):
-        return functools.reduce(_sampled_stream, chain, node)
+        for link in chain:
+            node = _sampled_stream(node, link)
+        return node
     labels = labels or (lambda column: labels_of(node, column))
     salt = sum(isinstance(plan, nodes.Reordered) for plan in node.walk())
     seed = context.order.salted(salt)
@@ -163,7 +164,7 @@ class _Chosen(Stream):
         self.sets_epochs = not (context.probing or context.first_rules)
 
     def predicted_length(self) -> int | None:
-        last: Any = getattr(self.chain[-1], "sampler", self.chain[-1])
+        last: object = getattr(self.chain[-1], "sampler", self.chain[-1])
         if len(self.chain) > 1 or not isinstance(last, Sized):
             return None
         self.chain[-1].dataset_size = self.population.size
@@ -202,7 +203,7 @@ class _Fetch(Fetch):
     """Reads the rows that a user's sampler has chosen."""
 
     def __call__(self, block: Block) -> Block:
-        chosen: Any = block.columns
-        fetched = self.node.get(chosen[_ROW], chosen[_EPOCH][0])
+        rows, epochs = np.asarray(block.columns[_ROW]), cast(list[int], block.columns[_EPOCH])
+        fetched = self.node.get(rows, epochs[0])
         fetched.tags[:, 0] = block.keys
         return fetched

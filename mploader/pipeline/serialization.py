@@ -52,7 +52,7 @@ def declaration(dataset: Pipeline) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def rebuild(
-    maker: Any, children: list[Any], arguments: dict[str, Any], later: dict[str, Any]
+    maker: Any, children: list[Pipeline], arguments: dict[str, Any], later: dict[str, Any]
 ) -> Any:
     """Makes a dataset from its declaration. ``maker`` is its class, or an operator's name."""
     if isinstance(maker, str):
@@ -74,7 +74,7 @@ def rebuild(
     return dataset
 
 
-def _call(function: Any, arguments: dict[str, Any]) -> Any:
+def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     parameters = declared.parameters(function)
     for name in arguments.keys() - parameters.keys():
         raise ValueError(f"the key {name!r} is unknown." + checks.suggestion(name, parameters))
@@ -86,7 +86,7 @@ def _call(function: Any, arguments: dict[str, Any]) -> Any:
     return function(**arguments)
 
 
-def reduce(dataset: Pipeline) -> Any:
+def reduce(dataset: Pipeline) -> tuple[object, ...]:
     """Returns the dataset's declaration in the form that pickle takes."""
     maker = type(dataset) if isinstance(dataset, Declared) else dataset._step.name
     return rebuild, (maker, list(dataset._children), *declaration(dataset))
@@ -96,7 +96,7 @@ class _Writer:
     """Turns a dataset into JSON values."""
 
     def __init__(self) -> None:
-        self.objects: dict[str, Any] = {}  # the user's own, by the name that they are written as
+        self.objects: dict[str, object] = {}  # the user's own, by the name that they are written as
 
     def dataset(self, dataset: Pipeline) -> dict[str, Any]:
         if isinstance(dataset, Declared) and not declared.is_builtin(type(dataset)):
@@ -109,7 +109,7 @@ class _Writer:
             "children": children,
         }
 
-    def fields(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def fields(self, values: Mapping[str, object]) -> dict[str, Any]:
         return {name: self.value(value) for name, value in values.items()}
 
     def value(self, value: Any) -> Any:
@@ -158,7 +158,7 @@ class _Writer:
         return {"python_object": name}
 
 
-def encoded(value: Any) -> Any:
+def encoded(value: object) -> Any:
     """An argument as JSON would hold it."""
     return _Writer().value(value)
 
@@ -166,7 +166,7 @@ def encoded(value: Any) -> Any:
 class _Reader:
     """Turns JSON values into a dataset. ``dialect`` is None for our own files."""
 
-    def __init__(self, dialect: str | None, objects: Mapping[str, Any]) -> None:
+    def __init__(self, dialect: str | None, objects: Mapping[str, object]) -> None:
         self.dialect, self.objects = dialect, objects
         self.path: list[str] = []
 
@@ -315,7 +315,7 @@ def serialize(dataset: Pipeline, json_filepath: str | os.PathLike[str] = "") -> 
 def deserialize(
     input_dict: dict[str, Any] | None = None,
     json_filepath: str | os.PathLike[str] | None = None,
-    functions: Mapping[str, Any] | None = None,
+    functions: Mapping[str, object] | None = None,
 ) -> Any:
     """Build the dataset that ``serialize``, or MindSpore 1.0 to 2.10, saved as a dict or a file.
 
@@ -405,7 +405,7 @@ def _same(one: Any, other: Any) -> bool:
     return one is other or (inspect.ismethod(one) and one == other)
 
 
-def _checked(dataset: Any) -> Pipeline:
+def _checked(dataset: object) -> Pipeline:
     if not isinstance(dataset, Pipeline):
         raise TypeError(f"expected a Dataset, but got {dataset!r:.100}")
     return dataset

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any
 
 from mploader import checks
 from mploader.columns.block import Block
@@ -52,7 +51,7 @@ class Vocabularies(Pipeline):
         vocab_size: int,
         character_coverage: float = 0.9995,
         model_type: SentencePieceModel | str = SentencePieceModel.UNIGRAM,
-        params: Mapping[str, Any] | None = None,
+        params: Mapping[str, object] | None = None,
     ) -> SentencePieceVocab:
         """Train a SentencePiece model on this dataset, and return a ``text.SentencePieceVocab``.
 

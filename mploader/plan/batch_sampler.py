@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any
 
 import numpy as np
 
@@ -31,7 +30,7 @@ class Lists(Stream):
     runs_user_code = True
 
     def __init__(
-        self, context: Context, lists: Iterable[Any], check: Callable[[Any], np.ndarray]
+        self, context: Context, lists: Iterable[object], check: Callable[[object], np.ndarray]
     ) -> None:
         self.lists = copy_for_probing(lists, 3) if context.probing else lists
         self.check, self.seed = check, context.order

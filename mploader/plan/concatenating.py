@@ -19,7 +19,9 @@ class ConcatStream(SequentialStream, MultiInputStream):
     moves_rows_only = True
     rearranges = True
     keeps_every_row = True
-    combine = staticmethod(sum)
+
+    def combine(self, lengths: list[int]) -> int:
+        return sum(lengths)
 
     def _whole_part(self, part: int) -> Stream:
         return self.children[part]

@@ -16,7 +16,7 @@ from mploader.plan.streams import UnaryStream
 class Gate:
     """Counts the batches that may pass. The dataset owns it, and each of its plans uses it."""
 
-    def __init__(self, name: str, batches: int, callback: Callable[[Any], Any] | None) -> None:
+    def __init__(self, name: str, batches: int, callback: Callable[[Any], object] | None) -> None:
         self.name, self._batches, self._callback = name, batches, callback
         self._changed = threading.Condition()
         self._allowed, self._disabled = batches, False
@@ -25,7 +25,7 @@ class Gate:
         with self._changed:
             self._allowed = self._batches
 
-    def release(self, batches: int | None, data: Any) -> None:
+    def release(self, batches: int | None, data: object) -> None:
         with self._changed:
             if self._callback is not None:
                 self._callback(data)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -81,7 +81,7 @@ class LoopsEpoch(Stage):
         self.repeats = repeats
 
     def __call__(self, block: Block) -> Block:
-        infos: Any = block.columns[INFO]
+        infos = cast(list[BatchInfo], block.columns[INFO])
         told = [BatchInfo(epoch_of_loop(info.epoch, self.repeats), info.batch) for info in infos]
         return Block(block.columns | {INFO: told}, block.tags)
 
@@ -291,7 +291,7 @@ class FetchGroups(Fetch):
         self.numbered = numbered
 
     def __call__(self, block: Block) -> Block:
-        found: Any = block.columns
-        (starts, sizes, numbers), epoch = found["runs"].T, found["epoch"][0]
+        starts, sizes, numbers = np.asarray(block.columns["runs"]).T
+        epoch = cast(list[int], block.columns["epoch"])[0]
         rows = self.node.get(columns.spans(starts, sizes), epoch)
         return grouped(rows, sizes, (epoch, numbers) if self.numbered else None)

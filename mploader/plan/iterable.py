@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -33,7 +32,7 @@ class Iterated(Stream):
         self,
         context: Context,
         label: str,
-        start: Callable[[], Iterator[Any]],
+        start: Callable[[], Iterator[object]],
         names: Sequence[str],
         length: int | None,
         owner: object = None,

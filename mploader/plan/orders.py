@@ -36,7 +36,7 @@ class Order:
         return positions
 
     def prefix(self, delivered: int) -> int | None:
-        """For a rank's share: the rows that all ranks have had, once each has had this many."""
+        """Returns how many rows all ranks have had once each has had this many of its share."""
         return None
 
     def after(self, prefix: int) -> Order:

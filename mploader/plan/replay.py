@@ -8,30 +8,32 @@ import random
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
+
+T = TypeVar("T")
 
 REPLAY_BYTES = 256 << 20
 _COPIED_ARRAY_BYTES = 64 << 20
 _HEAP_TYPE = 1 << 9  # the flag of a class that is not built into the interpreter
 
 
-def is_one_shot(source: Any) -> bool:
+def is_one_shot(source: object) -> bool:
     """Whether it is a generator object or a built-in iterator. A user's class may rewind."""
     return isinstance(source, Iterator) and not inspect.isfunction(type(source).__iter__)
 
 
-class Replay:
+class Replay(Generic[T]):
     """Makes an iterator repeatable by keeping its items, up to ``REPLAY_BYTES`` of them."""
 
-    def __init__(self, items: Iterable[Any]) -> None:
+    def __init__(self, items: Iterable[T]) -> None:
         self._items = iter(items)
-        self._kept: list[Any] = []
+        self._kept: list[T] = []
         self._read = self._bytes = 0
         self._failure: Exception | None = None
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[T]:
         position = 0
         while True:
             if position < len(self._kept):
@@ -51,7 +53,7 @@ class Replay:
                 yield item
             position += 1
 
-    def _pull(self) -> Any:
+    def _pull(self) -> T:
         try:
             item = next(self._items)
         except StopIteration:

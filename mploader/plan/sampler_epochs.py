@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Protocol, cast
 
 _LARGEST = (1 << 31) - 1  # samplers make seeds of it, and the passes of a repeat count past that
-_left_as: dict[int, tuple[weakref.ref[Any], dict[str, int]]] = {}  # each sampler's numbers, by id
+_left_as: dict[
+    int, tuple[weakref.ref[object], dict[str, int]]
+] = {}  # each sampler's numbers, by id
+
+
+class _HasEpoch(Protocol):
+    def set_epoch(self, epoch: int, /) -> object: ...
 
 
 def tell(sampler: object, epoch: int) -> None:
@@ -30,12 +36,12 @@ def advance(sampler: object, epoch: int) -> None:
             _remember(each)
 
 
-def _with_set_epoch(sampler: object) -> Iterator[Any]:
+def _with_set_epoch(sampler: object) -> Iterator[_HasEpoch]:
     seen: list[object] = []
     while sampler is not None and not any(sampler is each for each in seen):
         seen.append(sampler)
         if callable(getattr(sampler, "set_epoch", None)):
-            yield sampler
+            yield cast(_HasEpoch, sampler)
         sampler = getattr(sampler, "sampler", getattr(sampler, "batch_sampler", None))
 
 

@@ -6,7 +6,6 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -110,7 +109,7 @@ class Read(Node):
         self._readers: dict[tuple[int, int], Reader] = {}
         self._stage = spans.reading(getattr(source, "label", type(source).__name__))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_readers": {}}
 
     def be_strict(self) -> None:

@@ -50,7 +50,7 @@ class Numbering:
         return bool((self._origins[1:] == self._origins[:-1]).any())
 
     def counter(self) -> Callable[[np.ndarray], np.ndarray]:
-        """For one pass: a function from origins to numbers, with -1 for a row that has none."""
+        """Returns a function from a pass's origins to numbers, with -1 for rows that have none."""
         seen = np.zeros(len(self) + 1, np.int32)
 
         def numbers(origins: np.ndarray) -> np.ndarray:
@@ -186,7 +186,7 @@ class _Checked(UnaryStream):
             yield block
 
 
-def _checksum(value: Any) -> int:
+def _checksum(value: object) -> int:
     """It ignores the dtype of a scalar and the width of text, which may differ between blocks."""
     if isinstance(value, dict):
         return zlib.crc32(repr([(key, _checksum(item)) for key, item in value.items()]).encode())

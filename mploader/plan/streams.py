@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -149,10 +150,12 @@ class Local(_Staged, UnaryStream):
 class MultiInputStream(Stream):
     """A stream that reads several others."""
 
-    combine: Callable[[list[int]], int]  # its length, from the children's
-
     def __init__(self, children: Sequence[Rows]) -> None:
         self.children: Sequence[Stream] = [as_stream(child) for child in children]
+
+    @abstractmethod
+    def combine(self, lengths: list[int]) -> int:
+        """Returns its length, from those of its children."""
 
     def predicted_length(self) -> int | None:
         known = [length for child in self.children if (length := child.length) is not None]

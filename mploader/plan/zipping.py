@@ -18,8 +18,10 @@ class ZipStream(MultiInputStream):
 
     moves_rows_only = True
     counts_rows = True
-    combine = staticmethod(min)
     keeps_state = True
+
+    def combine(self, lengths: list[int]) -> int:
+        return min(lengths)
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
         cursors = [Cursor(child.blocks(run, epoch)) for child in self.children]

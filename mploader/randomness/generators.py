@@ -12,11 +12,19 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from mploader.randomness.draws import mix
+
+if TYPE_CHECKING:
+    import torch
+
+Rng: TypeAlias = (
+    "random.Random | np.random.Generator | np.random.RandomState | np.random.BitGenerator"
+    " | torch.Generator"
+)
 
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 _PCG_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645  # spreads a seed over the 128 bits
@@ -31,7 +39,7 @@ def is_generator(kind: type) -> bool:
     return issubclass(kind, kinds) and not issubclass(kind, random.SystemRandom)
 
 
-def core_of(rng: object) -> Any:
+def core_of(rng: object) -> object:
     """Returns the object that holds a generator's state. Several of NumPy's may share one."""
     return getattr(rng, "_bit_generator", rng)
 
@@ -94,7 +102,7 @@ def seeder(rng: Any) -> Callable[[int], object]:
     return seed_pcg
 
 
-def restorer(rng: Any) -> functools.partial[Any]:
+def restorer(rng: Any) -> functools.partial[None]:
     """Returns a call that restores the present state of ``rng``. Its last argument is the state."""
     if isinstance(rng, random.Random):
         return functools.partial(rng.setstate, rng.getstate())

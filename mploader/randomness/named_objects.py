@@ -12,9 +12,8 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterable, Mapping
-from typing import Any
 
-Named = list[tuple[str, Any]]
+Named = list[tuple[str, object]]
 
 # The code of these keeps neither generators nor data for the user. Their instances are searched.
 CORE_LIBRARIES = frozenset({"mploader", "numpy", "torch", "torchvision", "PIL"})
@@ -113,6 +112,6 @@ def of_class(kind: type) -> Named:
 _BOOKKEEPING = {"._abc_impl", ".__slotnames__", ".__annotations__", ".__dict__", ".__weakref__"}
 
 
-def _attributes(scope: Mapping[str, Any], names: Iterable[str] | None = None) -> Named:
+def _attributes(scope: Mapping[str, object], names: Iterable[str] | None = None) -> Named:
     chosen = list(scope) if names is None else names
     return [(f".{name}", scope[name]) for name in chosen if name in scope]

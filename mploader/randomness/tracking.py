@@ -6,12 +6,13 @@ import contextlib
 import hashlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from mploader.randomness import draw_detection, generators, seeding
 from mploader.randomness.draws import mix
+from mploader.randomness.generators import Rng
 from mploader.randomness.user_generators import Search
 
 T = TypeVar("T")
@@ -34,12 +35,12 @@ class Tracked:
         self._functions, self._searched = functions, False
         self._late = late  # the paths of those that were made by running the functions
         self._remade: set[str] = set()  # and of those that they make anew for each row
-        self._salted: dict[int, tuple[Any, int]] = {}
+        self._salted: dict[int, tuple[Rng, int]] = {}
         self._false_alarms = 0
         self._preloaded = False
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A spawned worker imports modules anew, so it must search for itself."""
+        """Leaves out what was found, since a spawned worker imports its modules anew."""
         return Tracked, (self._functions, self._late)
 
     def preload(self) -> None:
@@ -70,7 +71,7 @@ class Tracked:
         # Threads take turns only where they could draw from one generator.
         shares = self._salted or self.makes_more
         with generators.turn_at(id(self)) if shares else contextlib.nullcontext():
-            fresh: dict[str, Any] = {}
+            fresh: dict[str, Rng] = {}
             for _ in range(_MOST_TRIES):
                 before = generators.census()
                 result = rows()
@@ -86,7 +87,7 @@ class Tracked:
             "they cannot be seeded. Make one beforehand, and draw from that."
         )
 
-    def _newly_made(self, counted: bool) -> dict[str, Any]:
+    def _newly_made(self, counted: bool) -> dict[str, Rng]:
         """Searches for new generators. ``counted`` hints at one, but freeing another hides it."""
         found = self._unknown(shallow=True)
         if counted and found is None:
@@ -96,13 +97,13 @@ class Tracked:
                 found = self._unknown(shallow=False)
         return {path: rng for path, rng in found or () if path not in self._remade}
 
-    def _unknown(self, shallow: bool) -> list[tuple[str, Any]] | None:
+    def _unknown(self, shallow: bool) -> list[tuple[str, Rng]] | None:
         search = Search(self._functions, _NAME, (Tracked,), shallow)
         known = {id(generators.core_of(rng)) for rng, _ in self._salted.values()}
         unknown = [rng for rng in search.all() if id(generators.core_of(rng)) not in known]
         return search.named(unknown) or None
 
-    def _adopt(self, fresh: dict[str, Any]) -> None:
+    def _adopt(self, fresh: dict[str, Rng]) -> None:
         for key in [key for key in list(_made) if sys.getrefcount(_made.get(key)) <= 2]:
             _made.pop(key, None)
         for path, rng in fresh.items():

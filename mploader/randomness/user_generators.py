@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from mploader.randomness import generator_numbers, generators, named_objects
+from mploader.randomness.generators import Rng
 from mploader.randomness.reachable import Reach
 
 _MAKERS = frozenset(
@@ -37,7 +38,7 @@ class Search:
         self, root: object, name: str, opaque: tuple[type, ...] = (), shallow: bool = False
     ) -> None:
         self._name, self._opaque = name, opaque
-        self._found: dict[int, Any] = {}
+        self._found: dict[int, Rng] = {}
         self.makes_more = False  # its code can make a generator
         kinds = random.Random, np.random.Generator, np.random.RandomState, _torchs()
         self.numbered = [
@@ -70,14 +71,14 @@ class Search:
             return
         self.makes_more = True
 
-    def all(self) -> list[Any]:
+    def all(self) -> list[Rng]:
         """Returns one generator for each state, starting with those in ``numbered``."""
         found = {id(generators.core_of(rng)): rng for _, rng in self.numbered}
         for rng in sorted(self._found.values(), key=_is_bare):
             found.setdefault(id(generators.core_of(rng)), rng)
         return list(found.values())
 
-    def named(self, some: list[Any]) -> list[tuple[str, Any]]:
+    def named(self, some: list[Rng]) -> list[tuple[str, Rng]]:
         """Pairs each of these generators with a path from the root that no other has."""
         paths, found = self._reach.paths(some), []
         uses = Counter(path for path, rng in self.numbered if id(rng) not in paths)
@@ -87,7 +88,7 @@ class Search:
             uses[path] += 1
         return found
 
-    def others(self) -> list[tuple[str, Any]]:
+    def others(self) -> list[tuple[str, Rng]]:
         """Returns the generators that are not in ``numbered``, each with its path."""
         known = {id(rng) for _, rng in self.numbered}
         return self.named([rng for rng in self.all() if id(rng) not in known])
@@ -117,4 +118,4 @@ def generators_in(
     search = Search(root, name, opaque)
     yield from search.numbered
     for path, rng in sorted(search.others(), key=lambda named: named[0]):
-        yield path, np.random.Generator(rng) if _is_bare(rng) else rng
+        yield path, np.random.Generator(rng) if isinstance(rng, np.random.BitGenerator) else rng

@@ -13,6 +13,7 @@ from mploader.plan.bad_samples.policy import BadSamplePolicy, Fault, is_samples_
 
 T = TypeVar("T")
 Key = TypeVar("Key")
+Key_contra = TypeVar("Key_contra", contravariant=True)
 Samples = TypeVar("Samples", bound=Sized)
 
 _PIECES = 8  # that failed work is cut into: more would add calls, and fewer would repeat more work
@@ -28,20 +29,20 @@ class Gap(NamedTuple, Generic[T]):
     size: int = 1  # the keys that were asked for
 
 
-class KeyReader(Protocol[Key, Samples]):
+class KeyReader(Protocol[Key_contra, Samples]):
     """How a front reads some keys, and how it joins the results."""
 
     spreads: bool  # each bad sample of a run gets another stand-in, and not the one before the run
 
-    def read(self, keys: Sequence[Key]) -> Samples:
+    def read(self, keys: Sequence[Key_contra]) -> Samples:
         """Returns a sample for each key, or raises if one of them is bad."""
 
-    def stand_in(self, key: Key) -> Samples:
+    def stand_in(self, key: Key_contra) -> Samples:
         """Returns this key's sample in a form that can take another's place, or raises."""
 
     def join(self, parts: Sequence[Samples]) -> Samples: ...
 
-    def faults_of(self, error: Exception, key: Key) -> list[Fault]:
+    def faults_of(self, error: Exception, key: Key_contra) -> list[Fault]:
         """Describes the failure of one key, or raises it if the sample is not to blame."""
 
 

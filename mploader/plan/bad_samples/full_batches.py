@@ -7,7 +7,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from mploader.plan import build, nodes, orders
 from mploader.plan.bad_samples.drop_or_fill import BudgetSpec, DropOrFill, GapAction
 from mploader.plan.bad_samples.masking import MaskingParallel, Recovery
 from mploader.plan.bad_samples.policy import is_samples_fault
-from mploader.plan.base import ENDLESS, Node, Plan, Rows, Run, Stage, Stream
+from mploader.plan.base import ENDLESS, Node, Plan, Run, Stage, Stream
 from mploader.plan.grouping import INFO, Batched, BatchInfo, Regrouped, batch_count
 from mploader.plan.stages import Fetch
 from mploader.plan.streams import Local, Parallel
@@ -90,11 +90,13 @@ class Batches:
     limit: int
 
     @classmethod
-    def of(cls, node: Any) -> Batches | None:
+    def of(cls, node: Node) -> Batches | None:
         """Returns None if the node does anything else, for which batches must keep their places."""
         stages: list[Stage] = []
         repeated, limit = None, ENDLESS
         while not isinstance(node, Batched):
+            if not isinstance(node, nodes.Mapped | nodes.Repeated | nodes.Reordered):
+                return None
             order = node.order if type(node) is nodes.Reordered else None
             if isinstance(node, nodes.Mapped):
                 stages.insert(0, node.stage)
@@ -109,7 +111,8 @@ class Batches:
             return None
         repeats = repeated or any(isinstance(each, nodes.Repeated) for each in node.walk())
         if not repeats and limit < node.length:  # later rows may be another split's
-            rows: Any = build.window(node.child, 0, limit * node.size)
+            length = min(node.child.length, limit * node.size)
+            rows = nodes.Reordered(node.child, orders.Span(0, length))
             node = Batched(rows, node.size, node.drop_remainder, node.numbered)
         return cls(node, stages, repeated, limit)
 
@@ -136,7 +139,8 @@ class _FetchPositions(Fetch):
     """Reads the rows that ``Positions`` names."""
 
     def __call__(self, block: Block) -> Block:
-        return self.node.get(block.keys.copy(), block.columns["epoch"][0])
+        epochs = cast(list[int], block.columns["epoch"])
+        return self.node.get(block.keys.copy(), epochs[0])
 
 
 class _Renumbered(Regrouped):
@@ -149,7 +153,7 @@ class _Renumbered(Regrouped):
 
     def _renumbered(self, block: Block) -> Block:
         if self.numbered:
-            infos: Any = block.columns[INFO]
+            infos = cast(list[BatchInfo], block.columns[INFO])
             block.columns[INFO] = [BatchInfo(i.epoch, i.batch + self.first) for i in infos]
         return block
 
@@ -183,7 +187,7 @@ class SkippingBatches(SkippingStream):
         self._rows = DropOrFill(fetched, recovery, GapAction.DROP, samples)
         self._groups = _Renumbered(self._rows, size, batched.drop_remainder, batched.numbered, 0)
         self._mapped: DropOrFill | None = None
-        regrouped: Rows = self._groups
+        regrouped: Stream = self._groups
         if all(stage.trivial for stage in whole.stages):
             for stage in whole.stages:
                 regrouped = Local(regrouped, stage)
@@ -192,7 +196,7 @@ class SkippingBatches(SkippingStream):
             mapped = MaskingParallel(regrouped, whole.stages, above)
             samples = dataclasses.replace(samples, batch_size=size)
             regrouped = self._mapped = DropOrFill(mapped, above, GapAction.DROP, samples)
-        self._regrouped: Any = regrouped
+        self._regrouped = regrouped
         self.children = [*self._unbroken.values(), regrouped]
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:

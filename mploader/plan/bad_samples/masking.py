@@ -104,8 +104,10 @@ class Recovery:
                 raise part
             if isinstance(part, Gap) or len(part):
                 parts.append(part)
-                unbroken = isinstance(part, Gap) and part.unbroken
-                run = run + self.policy.run_length(part.faults) if unbroken else 0
+                if isinstance(part, Gap) and part.unbroken:
+                    run += self.policy.run_length(part.faults)
+                else:
+                    run = 0
             if run >= self.policy.in_a_row:  # the coordinator will go no further
                 break
         return MaskedBlock(parts)

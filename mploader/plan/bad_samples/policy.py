@@ -101,7 +101,8 @@ class Fault:
         self._failure.text = self._failure.text.partition("\n")[2]  # it names a worker
 
     def raise_after_all(self, reason: str) -> NoReturn:
-        error: Any = self._failure.rebuild()
+        error = self._failure.rebuild()
+        assert isinstance(error, Exception)
         raise given_up(error, reason)
 
 

@@ -7,7 +7,7 @@ draws that depend on the row alone, and is an error in any pass but its reader's
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from mploader.columns.block import Block
 from mploader.declared import name_of
@@ -65,7 +65,7 @@ def never_work_ahead() -> None:
     change_detection.note_read("", (0, 0, 0))
 
 
-def call_watched(function: Callable[..., T], *arguments: Any) -> T:
+def call_watched(function: Callable[..., T], *arguments: object) -> T:
     """Calls a function that is not seeded row by row, and notes whether it draws."""
     before = seeding.states() if draw_detection.is_watched() else None
     result = function(*arguments)
@@ -103,7 +103,7 @@ class Watched(Stage):
     def preload(self) -> None:
         self.stage.preload()
 
-    def users_objects(self) -> list[Any]:
+    def users_objects(self) -> list[object]:
         return self.stage.users_objects()
 
     def __call__(self, block: Block) -> Block:

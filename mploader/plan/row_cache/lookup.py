@@ -6,7 +6,6 @@ import copy
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -115,7 +114,7 @@ class CacheLookup(Stage):
             for stage in segment.stages:
                 stage.preload()
 
-    def users_objects(self) -> list[Any]:
+    def users_objects(self) -> list[object]:
         plans = [plan for segment in self.segments for plan in segment.node.walk()]
         stages = [stage for segment in self.segments for stage in segment.stages]
         stages += [stage for plan in plans for stage in plan.own_stages()]

@@ -10,7 +10,7 @@ import itertools
 import math
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,7 @@ ABSENT, DROPPED = 0, -1  # in the index, where the rest are records' places in w
 _HEAVY_BYTES = 1024  # from here on, a Python step for each row costs less than an index a byte
 _MOST_TABLES = 64
 _SCANNED_ROWS = 1 << 16
+Sizes = TypeVar("Sizes", int, np.ndarray)
 _BYTE = np.dtype(np.uint8)
 Columns = dict[str, Column]
 
@@ -213,7 +214,7 @@ class RowStore:
         return _Views(np.ndarray(shape, dtype, memory, start) for shape, start in extents)
 
 
-def _padded(sizes: Any) -> Any:
+def _padded(sizes: Sizes) -> Sizes:
     return sizes + (ALIGNMENT - 1) & -ALIGNMENT
 
 
