@@ -11,6 +11,7 @@ import numpy as np
 
 from mploader import checks
 from mploader.cli.contact_sheet import LABEL_COLUMNS, Row, boxes_of, is_encoded
+from mploader.columns.values import as_row
 from mploader.pipeline.dataset import Dataset
 from mploader.sources.images.base import ImageFiles
 from mploader.sources.images.celeba import CelebADataset
@@ -35,6 +36,8 @@ def _flattened(item: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
     for key, value in item.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
+        elif isinstance(value, list):  # it may be ragged
+            yield f"{prefix}{key}", as_row(value)
         else:
             yield f"{prefix}{key}", np.asarray(value.cpu() if hasattr(value, "cpu") else value)
 
@@ -83,8 +86,9 @@ def classes(
     if isinstance(data, CelebADataset):
         usual.append("attr")
     for name in usual if column is None else checks.columns("--classes", column, list(seen[0])):
-        values = [sample[name] for sample in seen]
-        if (one_hot := _is_one_hot(values)) or column or all(map(_holds_classes, values)):
+        values = [sample[name] for sample in seen if sample[name].tolist() is not None]
+        one_hot = bool(values) and _is_one_hot(values)
+        if one_hot or column or all(map(_holds_classes, values)):
             break
     else:
         return None
@@ -96,7 +100,9 @@ def classes(
     if read is None:
         counts.update(dict.fromkeys(names, 0))
     named: Counter[str] = Counter()
-    for label, count in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
+    for label, count in sorted(
+        counts.items(), key=lambda item: (-item[1], isinstance(item[0], str), item[0])
+    ):
         named[names.get(label, str(label))] += count
     return {"column": name, "counts": dict(named), "in_first_rows": read}
 
@@ -113,6 +119,10 @@ def _from_annotations(data: Any, column: str) -> Counter[Any] | None:
     return None if known is None else Counter(known.tolist())
 
 
+def _label(value: object) -> object:
+    return repr(value) if isinstance(value, list | dict) else value
+
+
 def _by_reading(
     data: Any, column: str, one_hot: bool, has_boxes: bool
 ) -> tuple[Counter[Any], int | None]:
@@ -125,7 +135,8 @@ def _by_reading(
         labels = row[column].argmax(axis=-1) if one_hot else row[column]
         if (boxes := boxes_of(row)) is not None and boxes[..., 0].size == labels.size:
             labels = labels.ravel()[boxes[..., :4].any(axis=-1).ravel()]  # less the padding
-        counts.update(labels.ravel().tolist())
+        found = labels.ravel().tolist()
+        counts.update(_label(label) for label in found if label is not None and label == label)
         if time.monotonic() > deadline or len(counts) > _MOST_CLASSES:
             return counts, read
     return counts, None

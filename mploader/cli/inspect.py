@@ -13,7 +13,7 @@ import click
 import numpy as np
 
 from mploader import config
-from mploader.cli import contents, printable, targets
+from mploader.cli import contents, on_error_option, printable, set_on_error, source_options, targets
 from mploader.cli.contact_sheet import Row, contact_sheet, is_encoded
 from mploader.imaging.image_files import EncodedImage
 from mploader.pipeline.dataset import Dataset
@@ -36,25 +36,39 @@ _LISTED_CLASSES = 20
 @click.option("--classes", "class_column", help="The column of classes. [default: label]")
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, for programs.")
+@on_error_option
+@click.option("--format", "format_name", metavar="NAME", help="Such as csv. [default: recognised]")
+@source_options.source_options
 def inspect(
-    target: str, sheet: Path | None, images: int, class_column: str | None, seed: int, as_json: bool
+    target: str,
+    sheet: Path | None,
+    images: int,
+    class_column: str | None,
+    seed: int,
+    as_json: bool,
+    on_error: str | None,
+    format_name: str | None,
+    **options: object,
 ) -> None:
     """Show the format, rows, columns and classes of TARGET.
 
-    TARGET is a data file or folder, a pipeline's JSON file, or a function that returns a pipeline
-    or a loader.
+    TARGET is a data file or folder, a URL or a quoted pattern of files; a pipeline's JSON file; or
+    a function that returns a pipeline or a loader.
 
     \b
     Examples:
       mploader inspect ~/data/imagenet/train
       mploader inspect annotations/instances_val2017.json --sheet boxes.png
+      mploader inspect 's3://bucket/web/*.jsonl.zst' --columns-list text
       mploader inspect train:make_dataset --sheet augmented.png
     """
     if sheet and sheet.suffix.lower() != ".png":
         raise click.BadParameter("the file's name must end in .png", param_hint="--sheet")
     config.set_seed(seed)
-    with contextlib.redirect_stdout(sys.stderr):  # the user's code may print
-        data = targets.load_target(target)
+    set_on_error(on_error)
+    # The user's code may print.
+    with contextlib.redirect_stdout(sys.stderr), _advising_options(targets.is_data_path(target)):
+        data = targets.load_target(target, format_name, source_options.given(options))
         rows = _sample(data, images if sheet else 1)
         names = contents.class_names(data)
         report = {
@@ -71,6 +85,17 @@ def inspect(
             raise ValueError(f"{target} has no rows to draw")
         contact_sheet(samples, names).save(sheet, "PNG")
         click.echo(printable(f"Drew {len(samples)} rows in {sheet}"), err=True)
+
+
+@contextlib.contextmanager
+def _advising_options(is_data: bool) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, FileNotFoundError) as error:
+        text = " ".join([str(error), *getattr(error, "__notes__", ())])
+        if not is_data or (reworded := source_options.as_options(text)) == text:
+            raise
+        raise ValueError(reworded) from error
 
 
 def _sample(data: Any, least: int) -> list[Row]:
@@ -104,20 +129,37 @@ def _columns(data: Any, rows: list[Row]) -> list[dict[str, str]]:
 
 def _column(name: str, values: list[np.ndarray]) -> dict[str, str]:
     kinds = {"U": "str", "T": "str", "S": "bytes", "V": "bytes"}
-    dtypes = sorted({kinds.get(value.dtype.kind, value.dtype.name) for value in values})
-    filled, summary = [value for value in values if value.size], ""
+    nulls = sum(value.dtype == object and value.tolist() is None for value in values)
+    values = [value for value in values if value.dtype != object or value.tolist() is not None]
+    dtypes = {
+        type(v.tolist()).__name__ if v.dtype == object else kinds.get(v.dtype.kind, v.dtype.name)
+        for v in values
+    }
+    parts = [_summary(values) if values else "", f"{nulls:,} null" if nulls else ""]
+    return {
+        "name": name,
+        "dtype": " or ".join(sorted(dtypes)),
+        "shape": _extent([value.shape for value in values]),
+        "values": "; ".join(filter(None, parts)),
+    }
+
+
+def _summary(values: list[np.ndarray]) -> str:
     if all(map(is_encoded, values)):
         try:
-            summary = f"encoded images of {_extent([EncodedImage(v).shape[:2] for v in values])}"
+            return f"encoded images of {_extent([EncodedImage(v).shape[:2] for v in values])}"
         except ValueError as error:
-            summary = f"encoded images, with a damaged one: {error}"
-    elif filled and all(value.dtype.kind in "biuf" for value in filled):
-        low, high = np.min([v.min() for v in filled]), np.max([v.max() for v in filled])
-        summary = " to ".join(f"{v:.4g}" if v.dtype.kind == "f" else str(v) for v in (low, high))
-    elif filled:
-        summary = f"such as {filled[0].ravel()[:1].tolist()[0]!r:.50}"
-    shape = _extent([value.shape for value in values])
-    return {"name": name, "dtype": " or ".join(dtypes), "shape": shape, "values": summary}
+            return f"encoded images, with a damaged one: {error}"
+    if not (filled := [value for value in values if value.size]):
+        return ""
+    if not all(value.dtype.kind in "biuf" for value in filled):
+        return f"such as {filled[0].ravel()[:1].tolist()[0]!r:.50}"
+    low = np.fmin.reduce([np.fmin.reduce(value, None) for value in filled])
+    high = np.fmax.reduce([np.fmax.reduce(value, None) for value in filled])
+    if np.isnan(low):
+        return "NaN"
+    ends = (f"{end:.4g}" if end.dtype.kind == "f" else str(end) for end in (low, high))
+    return " to ".join(ends) + ", and NaN" * any(np.isnan(value).any() for value in filled)
 
 
 def _aligned(rows: list[list[str]]) -> Iterator[str]:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import importlib
 import operator
 import os
+import re
 import sys
 from pathlib import Path
 
 import numpy as np
 
 from mploader import vision
-from mploader.declared import REGISTRY
+from mploader.cli import data_paths
 from mploader.pipeline.dataset import Dataset
 from mploader.pipeline.serialization import deserialize
-from mploader.pipeline.source import RootDataset
 from mploader.sources.files import resolve
 from mploader.transforms.base import Transform
 
@@ -24,7 +24,7 @@ _HEAD_BYTES = 1 << 16
 
 def is_data_path(text: str) -> bool:
     path = resolve(text)
-    return path.exists() and not _is_pipeline_file(path)
+    return not _is_pipeline_file(path) if path.exists() else data_paths.is_pattern(text)
 
 
 def _is_pipeline_file(path: Path) -> bool:
@@ -32,28 +32,26 @@ def _is_pipeline_file(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
-    return b'"op_type"' in head or b'"children"' in head
+    is_rows = re.match(rb"\s*\[|.*\}\s*\n\{", head)  # an array, or an object on each line
+    return not is_rows and (b'"op_type"' in head or b'"children"' in head)
 
 
-def load_target(text: str) -> object:
-    """The dataset of a data path or a pipeline file, or what ``module:function`` returns."""
-    path = resolve(text)
-    if _is_pipeline_file(path):
-        return deserialize(json_filepath=path)
-    if path.exists():
-        return _recognise(path)
+def load_target(
+    text: str, format_name: str | None = None, options: data_paths.Options | None = None
+) -> object:
+    """The dataset of a data path or a pipeline file, or what ``module:function`` returns.
+
+    ``format_name`` and ``options`` say how to read a data path.
+    """
+    if is_data_path(text) or (format_name and resolve(text).exists()):
+        return data_paths.open_data(text, format_name, options)
     module, colon, name = text.rpartition(":")
-    if not colon or not all(part.isidentifier() for part in name.split(".")):
+    is_file = (path := resolve(text)).exists()
+    if not is_file and (not colon or not all(part.isidentifier() for part in name.split("."))):
         raise FileNotFoundError(f"{text} does not exist, and is not of the form module:function")
-    return _call(module, name)
-
-
-def _recognise(path: Path) -> Dataset:
-    kinds = dict.fromkeys(kind for kind in REGISTRY.values() if issubclass(kind, RootDataset))
-    for kind in sorted(kinds, key=lambda kind: kind.recognition_rank):
-        if (dataset := kind.from_path(path)) is not None:
-            return dataset
-    raise ValueError(f"{path} is in no format that mploader recognises. Give module:function.")
+    if format_name or options:
+        raise ValueError(f"{text} builds its own sources, so it takes no options for reading files")
+    return deserialize(json_filepath=path) if is_file else _call(module, name)
 
 
 def _call(module: str, name: str) -> object:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 from mploader.formats import compressed
@@ -42,7 +42,7 @@ def unpacked(file: File) -> File:
     return cached_copy(file, "unpacked-1", lambda out: out.writelines(content(file)))
 
 
-def content(file: File) -> Iterator[bytes]:
+def content(file: File) -> Generator[bytes, None, None]:
     """All that a file holds, in pieces that are not empty, whether it is compressed or not.
 
     A file that is cut short, is damaged or unpacks to too much is a ``ValueError`` naming it.

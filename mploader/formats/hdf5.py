@@ -150,6 +150,7 @@ def read_catalog(path: str) -> Catalog:
     with opened(path) as file:
         for name, node in hdf5_links.walk(file, lambda group: "pandas_type" in group.attrs):
             is_frame = isinstance(node, h5py.Group)
+            found: dict[str | None, Layout]
             found = {None: Layout(problem=node)} if isinstance(node, str) else _layouts(node, size)
             if not isinstance(node, str) and node.file.filename != file.filename:
                 found = {key: _through_link(each, node.name, name) for key, each in found.items()}
@@ -171,7 +172,7 @@ def _layouts(node: h5py.Dataset | h5py.Group, file_size: int) -> dict[str | None
     is_frame = isinstance(node, h5py.Group)
     try:
         if is_frame:
-            return {**_frame(node, file_size)}
+            return dict(_frame(node, file_size).items())
         return _members(node, file_size) if node.shape else {}
     except (*_FAILURES, AttributeError) as error:
         cause = "is in a frame we cannot read" if is_frame else "cannot be read"

@@ -30,13 +30,14 @@ def index(file: File, is_stray: Callable[[bytes], bool]) -> np.ndarray:
     if any(b"." in ending for _, ending in names):
         names = _with_dotted_keys(names)
     keys, endings = [key for key, _ in names], [ending.lower() for _, ending in names]
-    columns = [
-        np.array(_samples(zip(keys, endings, strict=True)), np.int64),
-        *np.array(extents, np.int64).reshape(-1, 2).T,
-        *(np.array(texts, bytes) for texts in (endings, keys)),
-    ]
-    found = np.rec.fromarrays(columns, names="sample,offset,size,ending,key")
-    return np.asarray(found)[columns[0].argsort(kind="stable")]
+    samples = np.array(_samples(zip(keys, endings, strict=True)), np.int64)
+    offsets, sizes = np.array(extents, np.int64).reshape(-1, 2).T
+    fields = {"sample": samples, "offset": offsets, "size": sizes}
+    fields |= {"ending": np.array(endings, bytes), "key": np.array(keys, bytes)}
+    found = np.empty(len(samples), [(field, values.dtype) for field, values in fields.items()])
+    for field, values in fields.items():
+        found[field] = values
+    return found[samples.argsort(kind="stable")]
 
 
 def _samples(names: Iterable[tuple[bytes, bytes]]) -> list[int]:

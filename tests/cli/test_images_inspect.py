@@ -20,7 +20,7 @@ def run(*arguments):
 
 
 def report_of(monkeypatch, data, *arguments):
-    monkeypatch.setattr("mploader.cli.targets.load_target", lambda text: data)
+    monkeypatch.setattr("mploader.cli.targets.load_target", lambda *given: data)
     return json.loads(run("data", "--json", *arguments))
 
 

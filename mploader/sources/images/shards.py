@@ -253,6 +253,7 @@ class WebDataset(ImageDataset):
         num_shards: int | None = None,
         shard_id: int | None = None,
     ) -> None:
+        listed: Sequence[Any]  # expand checks them
         listed = dataset_files if isinstance(dataset_files, list | tuple) else [dataset_files]
         files = expand("dataset_files", [path for each in listed for path in unbraced(each)])
         if columns_list and not isinstance(columns_list, Mapping):
