@@ -39,7 +39,7 @@ def _keeps_count(pipeline: Graph) -> bool:
 def ready_to_run(
     pipeline: Graph, context: Context, plan: Rows, start: Position | None, bad_samples: Log
 ) -> Rows:
-    """``plan`` as it is to run, from its beginning or from ``start``."""
+    """Returns ``plan`` as it is to run, from its beginning or from ``start``."""
     delivered, offset = (start.delivered, start.offset) if start else (0, None)
     if (policy := policy_of(pipeline, context.probing)) is None:
         if isinstance(plan, Stream) and not context.probing:
@@ -52,7 +52,7 @@ def ready_to_run(
 
 
 def _ignore(fault: Fault) -> None:
-    """A getter's bad samples are not listed, since the next loop will meet them again."""
+    """Lists nothing. The next loop will meet again the bad samples that a getter meets."""
 
 
 def _locate(origins: Origins, fault: Fault) -> tuple[str | None, str, int | None]:

@@ -54,7 +54,7 @@ class Count(NamedTuple):
 
 
 class Epochs:
-    """``before`` belongs to the dataset that this one is built on."""
+    """Counts one dataset's epochs. ``before`` belongs to the dataset that this one is built on."""
 
     def __init__(self, before: Epochs | None) -> None:
         self.own_seed: int = before.own_seed if before else secrets.randbits(62)
@@ -114,7 +114,7 @@ class Epochs:
         return self.seed(pipeline), count.epoch if count.was_set else None
 
     def carry_on(self, seed: int, epoch: int | None) -> None:
-        """Its own count starts again, unless the epoch was set."""
+        """Takes over another process's seed. The count starts again, unless the epoch was set."""
         self.own_seed, self._inherited = seed, []
         if epoch is not None:
             self.set_upcoming(epoch)

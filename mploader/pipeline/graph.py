@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, Self, cast
 
 from mploader import config, ranks
@@ -89,7 +89,7 @@ class Graph:
         """
         return any(dataset._is_shuffled() for dataset in self._lineage())
 
-    def use_sampler(self, new_sampler: Any) -> None:
+    def use_sampler(self, new_sampler: Sampler | Iterable[int]) -> None:
         """Replace this dataset's sampler, in place. Its rows must be readable in any order.
 
         Args:
@@ -104,7 +104,7 @@ class Graph:
         self._sampler = as_sampler(new_sampler)
         config.change()
 
-    def add_sampler(self, new_sampler: Any) -> None:
+    def add_sampler(self, new_sampler: Sampler | Iterable[int]) -> None:
         """Let another sampler choose among the rows of the present one. It changes this dataset.
 
         Args:
@@ -128,7 +128,7 @@ class Graph:
         return [*own, *([] if lists is None else [lists])]
 
     def _sampling(self, may_end_early: bool) -> list[object]:
-        """Equal for datasets whose samplers give their rows the same order."""
+        """Returns a value that is equal for datasets whose samplers give the same order."""
         assert self._sampler is not None
         found: list[object] = []
         for link in (chain := self._sampler.chain()):
@@ -193,7 +193,7 @@ class Graph:
 
 
 def refuse_unequal_steps(problem: str) -> None:
-    """An error where there are ranks to hang. A lone process may be one of another framework's."""
+    """Raises where there are ranks to hang. A lone process only gets a warning."""
     if ranks.place().world > 1:
         raise ValueError(problem)
     warnings.warn(problem, stacklevel=4)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Sharding(Operators[Result]):
+    """The ``shard`` operator."""
+
     def shard(
         self,
         num_shards: int | ProcessGroup | DeviceMesh | None = None,

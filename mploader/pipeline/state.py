@@ -23,7 +23,7 @@ _IDENTITY = ("steps", "batch_sizes", "rank", "world")
 
 @dataclasses.dataclass
 class Position:
-    """``delivered`` rows into an epoch. If it was resumed on other ranks, from ``base``."""
+    """A place ``delivered`` rows into an epoch, counted from ``base`` if the ranks changed."""
 
     epoch: int
     seed: int
@@ -71,7 +71,7 @@ class Identity:
     ranks_alike: bool = True  # each rank's streams keep and hold rows of the same numbers
 
 
-def step_text(name: str, arguments: Mapping[str, Any]) -> str:
+def step_text(name: str, arguments: Mapping[str, object]) -> str:
     text = json.dumps(arguments, sort_keys=True)
     if len(text) > _LONGEST_STEP:
         text = f"{text[:_LONGEST_STEP]}... {hashlib.sha256(text.encode()).hexdigest()[:12]}"
@@ -93,8 +93,11 @@ def save(position: Position, identity: Identity, progress: Progress | None) -> d
     return PIPELINE.wrap(identity.rank, parts)
 
 
-def load(state: Any, here: Identity, own_seed: int | None, elastic: bool) -> Position:
-    """``own_seed`` is the one that was set, if any. ``elastic`` says that ranks may change."""
+def load(state: dict[str, Any], here: Identity, own_seed: int | None, elastic: bool) -> Position:
+    """Returns a state's position.
+
+    ``own_seed`` is any seed set here, and ``elastic`` lets ranks change.
+    """
     with PIPELINE.reading(state):
         saved = Identity(*(state[name] for name in _IDENTITY))
         epoch, seed, delivered = (

@@ -147,7 +147,7 @@ class Read(Node):
 
 
 def _own(column: Column) -> Column:
-    """A third party's column as plain arrays that may be written to."""
+    """Returns a third party's column as plain arrays that may be written to."""
     if isinstance(column, list):
         return [as_value(value) for value in column]
     return (

@@ -83,7 +83,7 @@ class Map(Stage):
             if isinstance(part, PythonFunctions):
                 part.generators = None
 
-    def users_objects(self) -> list[Any]:
+    def users_objects(self) -> list[object]:
         parts = (part for part in self._parts() if part.runs_user_code)
         return [part.functions if isinstance(part, PythonFunctions) else part for part in parts]
 
@@ -119,12 +119,12 @@ class Measure(Stage):
         self,
         context: Context,
         operator: str,
-        function: Callable[..., Any],
-        scalar: Callable[[Any], Any],
+        function: Callable[..., object],
+        scalar: Callable[[Any], int],
         inputs: Sequence[str],
         name: str,
     ) -> None:
-        def measure(*row: Any) -> Any:
+        def measure(*row: object) -> int:
             return scalar(function(*row))
 
         measure.__name__ = name_of(function)
@@ -136,7 +136,7 @@ class Measure(Stage):
     def forget_generators(self) -> None:
         self.map.forget_generators()
 
-    def users_objects(self) -> list[Any]:
+    def users_objects(self) -> list[object]:
         return self.map.users_objects()
 
     def __call__(self, block: Block) -> Block:
@@ -157,7 +157,7 @@ class Filter(Measure):
     exact = False
     _KEEP = "\0keep"
 
-    def __init__(self, context: Context, predicate: Callable[..., Any], inputs: Sequence[str]):
+    def __init__(self, context: Context, predicate: Callable[..., object], inputs: Sequence[str]):
         super().__init__(context, "filter", predicate, _truth, inputs, self._KEEP)
 
     def __call__(self, block: Block) -> Block:
@@ -166,7 +166,7 @@ class Filter(Measure):
         return block if keep.all() else block.take(np.flatnonzero(keep))
 
 
-def _truth(answer: Any) -> bool:
+def _truth(answer: object) -> bool:
     if answer is None or isinstance(answer, tuple | list):
         raise TypeError(f"the predicate must return True or False, but it returned {answer!r:.80}")
     return bool(answer)

@@ -66,12 +66,14 @@ def _reads(plan: Plan) -> Iterator[Read]:
 
 
 class BadSampleRewriter:
+    """Rewrites a plan under one policy, and has each fault passed to ``report``."""
+
     def __init__(self, policy: BadSamplePolicy, report: Callable[[Fault], None]) -> None:
         self.policy, self.limits = policy, BudgetSpec(report)
         self.action = GapAction.FILL if policy.replaces else GapAction.DROP
 
     def root(self, plan: Rows, delivered: int, offset: SkipOffset | None) -> Rows:
-        """``plan``, rewritten, from where it was after ``delivered`` rows."""
+        """Returns the rewritten plan, which goes on after ``delivered`` rows."""
         for read in _reads(plan):
             read.be_strict()
         if isinstance(plan, Stream):
@@ -109,7 +111,7 @@ class BadSampleRewriter:
         return DropOrFill(MaskingParallel(feed, (), recovery), recovery, action, limits)
 
     def _node(self, node: Any, later: _Later) -> Any:
-        """With a ``Substitute`` under each of the first batchings."""
+        """Returns the node with a ``Substitute`` under each of its first batchings."""
         if not has_batches(node):
             return node
         if isinstance(node, Batched) and not has_batches(node.child):
@@ -213,7 +215,7 @@ def _can_fail(plan: streams.Local) -> bool:
 
 
 def _markers(plan: Plan) -> tuple[str, ...]:
-    """The present names of the ``padded_column``s."""
+    """Returns the present names of the ``padded_column``s."""
     names: set[str | None] = set()
     for each in parts_of(plan):
         if isinstance(each, PaddingMarks | ShardStream):
@@ -224,7 +226,7 @@ def _markers(plan: Plan) -> tuple[str, ...]:
 
 
 def _samples_in(node: Any) -> tuple[int, int]:
-    """In all, and at each position."""
+    """Returns the number of samples in the whole node, and at each of its positions."""
     if not has_batches(node):
         return node.length, 1
     inner = [_samples_in(child) for child in node.children]
