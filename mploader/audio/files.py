@@ -14,7 +14,7 @@ import numpy as np
 from mploader.audio.base import MAX_SAMPLE_RATE, check_size
 from mploader.extras import require
 from mploader.formats.media import recounted_mp3, refuse_if_cut
-from mploader.storage.ranges import reader_of
+from mploader.storage.ranges import RangeReader, reader_of
 from mploader.transforms.reading import Content
 
 if TYPE_CHECKING:
@@ -32,8 +32,8 @@ _FILTER_REACH = 256  # more than soxr's, in samples at the lower rate
 class _Guarded(io.RawIOBase):
     """libsndfile cannot pass on an exception from a read, so it is kept to be raised later."""
 
-    def __init__(self, content: Content) -> None:
-        self._file = reader_of(content)
+    def __init__(self, file: RangeReader | io.BytesIO) -> None:
+        self._file = file
         self.failure: BaseException | None = None
 
     def readable(self) -> bool:
@@ -56,9 +56,10 @@ class _Guarded(io.RawIOBase):
 @contextlib.contextmanager
 def open_sound(content: Content) -> Iterator[Sound]:
     """Any fault in the file's content is a ``ValueError``."""
-    soundfile, guarded = require("soundfile", "audio"), _Guarded(content)
+    soundfile, reader = require("soundfile", "audio"), reader_of(content)
+    guarded = _Guarded(reader)
+    file = reader if isinstance(reader, io.BytesIO) else io.BufferedReader(guarded, _BUFFER_BYTES)
     try:
-        file = io.BufferedReader(guarded, _BUFFER_BYTES)
         refuse_if_cut(file, content.size)
         recounted = recounted_mp3(file, content.size)
         file.seek(0)

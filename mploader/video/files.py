@@ -20,6 +20,7 @@ Choose = Callable[[Timeline], Sequence[int]]  # the numbers of a clip's frames, 
 MAX_FRAME_PIXELS = 1 << 26
 # Playlists are left out, since they would make FFmpeg open other files and URLs.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,ogg,asf,gif,h264,hevc,ivf,m4v,yuv4mpegpipe"
+_NO_PROBE = {"codec_whitelist": "none", "probesize": "32"}
 _SIZE_IN_HEADER = ("mov", "matroska")
 # In these, each packet is one frame and has the time at which that is shown.
 _TIMED_FORMATS = (*_SIZE_IN_HEADER, "mpegts", "flv")
@@ -55,7 +56,7 @@ class VideoFile:
             reader_of(self._content),
             "r",
             options={"max_pixels": str(MAX_FRAME_PIXELS), "threads": "1"},
-            container_options=options | ({} if probe else {"codec_whitelist": "none"}),
+            container_options=options | ({} if probe else _NO_PROBE),
             buffer_size=_BUFFER_BYTES,
         )
         cover = av.stream.Disposition.attached_pic
