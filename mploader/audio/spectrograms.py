@@ -185,7 +185,7 @@ class AmplitudeToDB(AudioTransform):
     """
 
     takes = ("freq", "time")
-    gives = Role.DECIBELS
+    gives = Role.SPECTROGRAM
 
     def __init__(
         self,
@@ -233,7 +233,7 @@ class MFCC(AudioTransform):
         (13, 81)
     """
 
-    gives = Role.DECIBELS
+    gives = Role.SPECTROGRAM
 
     def __init__(
         self,

@@ -9,12 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from mploader.cli.media_pictures import (
+    SOUND_HEIGHT,
+    SOUND_WIDTH,
+    is_sound_file,
+    is_video_file,
+    shown_frames,
+    sound_picture,
+)
 from mploader.extras import require
 from mploader.imaging.image_files import EncodedImage
+from mploader.transforms.forms import Role
 
 Row = Mapping[str, np.ndarray]
 LABEL_COLUMNS = ("label", "fine_label", "labels", "category_id", "class", "target", "cls")
-_TEXT_COLUMNS = ("captions", "caption", "txt", "text")
+_TEXT_COLUMNS = ("captions", "caption", "txt", "text", "transcript", "sentence")
 _FLAT_IMAGE_WORDS = ("image", "img", "mask", "target", "seg.", "depth")
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"GIF8", b"II*", b"MM\0*", b"RIFF", b"P5", b"P6")
 _CHANNELS = (1, 3, 4)
@@ -24,11 +33,13 @@ _BACKGROUND, _INK = (32, 32, 36), (235, 235, 235)
 
 def is_encoded(value: np.ndarray) -> bool:
     is_bytes = value.dtype == np.uint8 and value.ndim == 1
+    if is_sound_file(value) or is_video_file(value):  # which may begin as WebP does
+        return False
     return is_bytes and value[:12].tobytes().startswith(_SIGNATURES) and len(value) > 24
 
 
 def _pixels(name: str, value: np.ndarray) -> np.ndarray | None:
-    """(height, width, channels), if the value is a picture. A clip shows its first frame."""
+    """(height, width, channels), if the value is a picture."""
     if is_encoded(value):
         return EncodedImage(np.ascontiguousarray(value)).pixels()
     if value.dtype.kind not in "biuf" or not value.size or "box" in name.lower():
@@ -148,19 +159,40 @@ def _thinned(pixels: np.ndarray) -> tuple[np.ndarray, int]:
     return pixels[::step, ::step].copy(), longer
 
 
-def contact_sheet(rows: Sequence[Row], names: Mapping[int, str]) -> Any:
+def _pictures(name: str, value: np.ndarray) -> list[tuple[np.ndarray, int]]:
+    found = (_pixels(name, frame) for frame in shown_frames(value))
+    return [_thinned(pixels) for pixels in found if pixels is not None]
+
+
+def contact_sheet(
+    rows: Sequence[Row], names: Mapping[int, str], roles: Mapping[str, Role] | None = None
+) -> Any:
     """A Pillow image. A row's pictures stand side by side, and ``names`` are those of labels."""
     pictures: list[list[tuple[np.ndarray, int]]] = []
+    sounds = 0
     for name in rows[0]:
-        found = [_thinned(p) for row in rows if (p := _pixels(name, row[name])) is not None]
-        if len(found) == len(rows):
+        role = (roles or {}).get(name, Role.NONE)
+        drawn = [p for row in rows if (p := sound_picture(name, row[name], role)) is not None]
+        if len(drawn) == len(rows):
+            pictures.append([(picture, SOUND_WIDTH) for picture in drawn])
+            sounds += 1
+            continue
+        each = [_pictures(name, row[name]) for row in rows]
+        if count := min(map(len, each)):  # a clip has several
+            found = [picture for some in each for picture in some[:count]]
             images = _as_bytes([pixels for pixels, _ in found], is_mask=bool(pictures))
-            pictures.append([(image, n) for image, (_, n) in zip(images, found, strict=True)])
+            pairs = [(image, n) for image, (_, n) in zip(images, found, strict=True)]
+            pictures += [pairs[first::count] for first in range(count)]
     if not pictures:
-        raise ValueError(f"none of the columns {list(rows[0])} holds images to draw")
+        raise ValueError(
+            f"none of the columns {list(rows[0])} holds images, clips or sounds to draw"
+        )
     longest = max(longer for _, longer in pictures[0])
-    side = _CELL if longest > _SMALL_CELL else _SMALL_CELL // longest * longest
-    width, height = (side + _GAP) * len(pictures), side + _CAPTION + _GAP
+    tallest = side = _CELL if longest > _SMALL_CELL else _SMALL_CELL // longest * longest
+    if sounds == len(pictures):
+        tallest, side = SOUND_HEIGHT, SOUND_WIDTH
+    width, height = (side + _GAP) * len(pictures), tallest + _CAPTION + _GAP
+    width += 3 * _GAP * (len(pictures) > 2)  # so that one clip is told from the next
     across = min(math.ceil(math.sqrt(1.4 * len(rows) * height / width)), len(rows))
     size = across * width + _GAP, -(-len(rows) // across) * height + _GAP
     sheet = require("PIL.Image", "vision").new("RGB", size, _BACKGROUND)
@@ -170,9 +202,9 @@ def contact_sheet(rows: Sequence[Row], names: Mapping[int, str]) -> Any:
         cells = [_Cell(*column[number], side) for column in pictures]
         caption = " ".join(_caption(row, names, _annotate(cells[0], row, names)).split())[:100]
         for place, cell in enumerate(cells):
-            corner = left + place * (side + _GAP), top + side - cell.image.height
+            corner = left + place * (side + _GAP), top + tallest - cell.image.height
             sheet.paste(cell.image, corner)
         while pen.textlength(caption) > width - _GAP:
             caption = caption[:-1]
-        pen.text((left, top + side + 2), caption, _INK)
+        pen.text((left, top + tallest + 2), caption, _INK)
     return sheet

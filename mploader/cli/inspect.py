@@ -15,8 +15,10 @@ import numpy as np
 from mploader import config
 from mploader.cli import contents, on_error_option, printable, set_on_error, source_options, targets
 from mploader.cli.contact_sheet import Row, contact_sheet, is_encoded
+from mploader.cli.media_pictures import is_sound_file, is_video_file
 from mploader.imaging.image_files import EncodedImage
 from mploader.pipeline.dataset import Dataset
+from mploader.pipeline.forms import forms_of
 from mploader.profiling.watching import describe_pipeline
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 64, 256 << 20
@@ -28,7 +30,7 @@ _LISTED_CLASSES = 20
 @click.option(
     "--sheet",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Draw the first images in this PNG file.",
+    help="Draw the first images, clips or sounds in this PNG file.",
 )
 @click.option(
     "--images", type=click.IntRange(1, 256), default=24, show_default=True, help="On the sheet."
@@ -83,7 +85,9 @@ def inspect(
         samples = [sample for row in rows for sample in contents.samples(data, row)][:images]
         if not samples:
             raise ValueError(f"{target} has no rows to draw")
-        contact_sheet(samples, names).save(sheet, "PNG")
+        forms = forms_of(data) if isinstance(data, Dataset) else {}
+        roles = {name: form.role for name, form in forms.items()}
+        contact_sheet(samples, names, roles).save(sheet, "PNG")
         click.echo(printable(f"Drew {len(samples)} rows in {sheet}"), err=True)
 
 
@@ -150,6 +154,10 @@ def _summary(values: list[np.ndarray]) -> str:
             return f"encoded images of {_extent([EncodedImage(v).shape[:2] for v in values])}"
         except ValueError as error:
             return f"encoded images, with a damaged one: {error}"
+    if all(map(is_video_file, values)):
+        return "encoded videos"
+    if all(map(is_sound_file, values)):
+        return "encoded sounds"
     if not (filled := [value for value in values if value.size]):
         return ""
     if not all(value.dtype.kind in "biuf" for value in filled):

@@ -28,7 +28,6 @@ class Role(enum.Enum):
     # These stand alone. They tell ``mploader inspect`` how to draw a column.
     SOUND = "samples"
     SPECTROGRAM = "spectrogram"
-    DECIBELS = "decibels"  # or another logarithm of a spectrogram
 
 
 COORDINATES = Role.BOXES, Role.POINTS
