@@ -82,7 +82,9 @@ def inspect(
         }
     click.echo(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
     if sheet:
-        samples = [sample for row in rows for sample in contents.samples(data, row)][:images]
+        samples = [sample for row in rows for sample in contents.samples(data, row)]
+        pictured = [sample for sample in samples if any(map(is_encoded, sample.values()))]
+        samples = (pictured or samples)[:images]  # an image may be null
         if not samples:
             raise ValueError(f"{target} has no rows to draw")
         forms = forms_of(data) if isinstance(data, Dataset) else {}

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
+from PIL import Image
 
 from mploader.cli import main
 
@@ -59,6 +60,13 @@ def test_nulls_and_nested_values(tmp_path):
     assert found["columns"]["score"]["values"] == "2.5 to 2.5, and NaN"
     assert found["columns"]["turns"]["dtype"] == "int64 or list"
     assert found["classes"]["counts"] == {"1": 1}
+
+
+def test_a_sheet_leaves_out_null_images(tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
+    images = [None, (tmp_path / "a.png").read_bytes()]
+    pq.write_table(pa.table({"image": images, "label": [1, None]}), tmp_path / "a.parquet")
+    assert "Drew 1 rows" in run("a.parquet", "--sheet", "sheet.png").output
 
 
 def test_patterns_and_files_whose_names_tell_nothing(tmp_path):
