@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import hashlib
 import re
 import weakref
@@ -11,24 +10,19 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset
 
-from mploader.loader import components, repeated_streams
-from mploader.loader.rng_state import RngSnapshot, state_of
+from mploader.loader import repeated_streams
+from mploader.loader.rng_state import Rng, RngSnapshot, state_of
 from mploader.randomness.draws import mix
 from mploader.randomness.generators import seeder
 
 # From the digest of a state to the epoch that first drew from it. None: the user reseeds it.
 Drawn = dict[int, int | None]
 
-_OF_SAMPLES = re.compile(r"^collate_fn|transform|aug", re.IGNORECASE)
-_NOISE = {"random", "uniform", "normal", "standard_normal", "gauss", "rand", "randn", "beta"}
-_CHOICES = {
-    *("shuffle", "permutation", "permuted", "randperm", "sample", "choice", "choices", "integers"),
-    *("randint", "randrange", "multinomial", "argsort", "sort", "sorted", "int"),
-}
+_OF_SAMPLES = re.compile(r"^collate_fn|transform|aug|noise|jitter", re.IGNORECASE)
 _drawn: dict[int, Drawn] = {}
 
 
-def drawn_from(dataset: Any) -> Drawn:
+def drawn_from(dataset: object) -> Drawn:
     """It is kept with the dataset, since a loader may be built anew for each epoch."""
     if id(dataset) not in _drawn:
         try:
@@ -57,14 +51,14 @@ class WorkerStart(NamedTuple):
 class ClonedGenerators:
     """A worker's ``generators``, from before ``worker_init_fn``."""
 
-    def __init__(self, generators: dict[str, Any]) -> None:
+    def __init__(self, generators: dict[str, Rng]) -> None:
         self._generators = generators
         self._digests = {name: _digest(rng) for name, rng in generators.items()}
         self._epochs: dict[str, int] = {}  # of those that have yet to be drawn from
         self._updates: Drawn = {}
         self.alike: set[str] = set()  # in all workers
 
-    def reseed(self, dataset: Any, start: WorkerStart, drawn: Drawn) -> None:
+    def reseed(self, dataset: object, start: WorkerStart, drawn: Drawn) -> None:
         """A stream may shuffle and then take its share, so its own must stay alike in all."""
         streams = repeated_streams.streams_in(dataset) if self._generators else []
         for name, rng in self._generators.items():
@@ -89,28 +83,16 @@ class ClonedGenerators:
 
 
 def _may_order(name: str, streams: list[IterableDataset[Any]]) -> bool:
-    """False only for a transform's generator, or one from which the streams draw plain noise."""
-    if _OF_SAMPLES.search(name) or all(map(repeated_streams.only_draws, streams)):
-        return False
-    attribute = name.rpartition(".")[2]
-    methods = (method for stream in streams for method in components.methods_of(stream))
-    users = [m for m in methods if m.__name__ != "__init__" and attribute in components.names_in(m)]
-    return not users or not all(map(_adds_noise, users))
+    """False only if it is named as a transform's, or the streams have no order to divide."""
+    return not (_OF_SAMPLES.search(name) or all(map(repeated_streams.only_draws, streams)))
 
 
-def _adds_noise(method: Any) -> bool:
-    steps = (step for code in components.code_of(method) for step in dis.get_instructions(code))
-    compares = any(s.opname == "COMPARE_OP" and {"<", ">"} & set(s.argrepr) for s in steps)
-    names = components.names_in(method)
-    return bool(names & _NOISE) and not names & _CHOICES and not compares
-
-
-def _digest(rng: Any) -> int:
+def _digest(rng: Rng) -> int:
     digest = hashlib.blake2b(repr(state_of(rng)).encode(), digest_size=7)
     return int.from_bytes(digest.digest())
 
 
-def _seed(rng: Any, seed: int) -> None:
+def _seed(rng: Rng, seed: int) -> None:
     initial = rng.get_state()[:8] if isinstance(rng, torch.Generator) else None
     seeder(rng)(seed)
     if initial is not None:  # a dataset may derive seeds of its own from ``initial_seed``

@@ -30,8 +30,8 @@ def collate(
     samples: Any,
     pool: slots.Pool,
     collator: EarlyCollator | None,
-    finish: Callable[[np.ndarray], Any],
-) -> Any:
+    finish: Callable[[np.ndarray], object],
+) -> object:
     """``default_collate(samples)``. ``finish`` makes a tensor, or what will become one."""
     if type(samples) is not list or not samples or not torch_private.rules_are_stock():
         return default_collate(samples)
@@ -40,7 +40,7 @@ def collate(
     return _walk(samples, rules, finish)
 
 
-def _walk(values: Sequence[Any], rules: _Rules, finish: Callable[[np.ndarray], Any]) -> Any:
+def _walk(values: Sequence[Any], rules: _Rules, finish: Callable[[np.ndarray], object]) -> object:
     first = values[0]
     kind = type(first)
     if rule := _RULE_OF_TYPE.get(kind):
@@ -67,8 +67,8 @@ def _leaf(
     values: Sequence[Any],
     *,
     collate_fn_map: _Rules,
-    finish: Callable[[np.ndarray], Any] = tensors.from_array,
-) -> Any:
+    finish: Callable[[np.ndarray], object] = tensors.from_array,
+) -> object:
     try:
         batch = _QUICK[kind](values, collate_fn_map)
     except (TypeError, ValueError, OverflowError, RuntimeError):
@@ -95,7 +95,7 @@ class _Rules(torch_private.Rules):
     pool: slots.Pool
 
 
-def _tensors(values: Sequence[Any], rules: _Rules) -> torch.Tensor | None:
+def _tensors(values: Sequence[torch.Tensor], rules: _Rules) -> torch.Tensor | None:
     if rules.collator and (stacked := rules.collator.stacked(values)) is not None:
         return stacked
     first = values[0]
@@ -108,7 +108,7 @@ def _tensors(values: Sequence[Any], rules: _Rules) -> torch.Tensor | None:
     return torch.stack(tuple(values), out=out)
 
 
-def _arrays(values: Sequence[Any], rules: _Rules) -> np.ndarray | None:
+def _arrays(values: Sequence[np.ndarray], rules: _Rules) -> np.ndarray | None:
     if rules.collator and (stacked := rules.collator.stacked(values)) is not None:
         return stacked
     first = values[0]
@@ -130,18 +130,18 @@ def _arrays(values: Sequence[Any], rules: _Rules) -> np.ndarray | None:
     return out
 
 
-def _numpy_scalars(values: Sequence[Any], _: _Rules) -> np.ndarray | None:
+def _numpy_scalars(values: Sequence[np.generic], _: _Rules) -> np.ndarray | None:
     dtype = values[0].dtype
     if dtype not in tensors.TORCH_DTYPES or not are_alike(type, values):
         return None
     return np.array(values, dtype)
 
 
-def _floats(values: Sequence[Any], _: _Rules) -> np.ndarray | None:
+def _floats(values: Sequence[float], _: _Rules) -> np.ndarray | None:
     return np.frombuffer(array.array("d", values), np.float64)
 
 
-def _integers(values: Sequence[Any], _: _Rules) -> np.ndarray | None:
+def _integers(values: Sequence[int], _: _Rules) -> np.ndarray | None:
     if type(values[0]) is bool:
         return np.array(values, bool) if are_alike(type, values) else None
     return np.frombuffer(array.array("q", values), np.int64)

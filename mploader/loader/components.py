@@ -15,7 +15,7 @@ _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 _PROTOCOLS = ("__getitem__", "__iter__", "__call__", "set_epoch")
 
 
-def attributes(value: Any) -> dict[str, Any]:
+def attributes(value: object) -> dict[str, Any]:
     """Those of the instance, in slots too. None of its code is run."""
     with contextlib.suppress(Exception):
         state: Any = object.__getstate__(value)
@@ -23,7 +23,7 @@ def attributes(value: Any) -> dict[str, Any]:
     return {}
 
 
-def is_part(value: Any) -> bool:
+def is_part(value: object) -> bool:
     """Whether it is like a dataset, a sampler or a transform, and not plain data."""
     kind = type(value)
     if issubclass(kind, (*_CODE, torch.Tensor)) or kind.__module__ in ("builtins", "numpy"):
@@ -34,7 +34,10 @@ def is_part(value: Any) -> bool:
 
 
 def parts_of(
-    root: Any, wanted: Callable[[Any], bool] = is_part, path: Path = (), seen: Any = None
+    root: object,
+    wanted: Callable[[object], bool] = is_part,
+    path: Path = (),
+    seen: set[int] | None = None,
 ) -> Iterator[tuple[Path, Any]]:
     """``root`` and the ``wanted`` objects inside it, also in containers that begin with one."""
     seen = set() if seen is None else seen
@@ -60,7 +63,7 @@ def part_at(root: Any, path: Path) -> Any:
     return root
 
 
-def code_of(function: Any) -> list[types.CodeType]:
+def code_of(function: Callable[..., object]) -> list[types.CodeType]:
     """A function's code, with that of the functions and comprehensions inside it."""
     code = getattr(inspect.unwrap(function), "__code__", None)
     found = [code] if isinstance(code, types.CodeType) else []
@@ -69,11 +72,6 @@ def code_of(function: Any) -> list[types.CodeType]:
     return found
 
 
-def names_in(function: Any) -> set[str]:
+def names_in(function: Callable[..., object]) -> set[str]:
     """The globals and attributes that it names."""
     return {name for code in code_of(function) for name in code.co_names}
-
-
-def methods_of(value: Any) -> list[types.FunctionType]:
-    members = (member for base in type(value).__mro__ for member in vars(base).values())
-    return [member for member in members if type(member) is types.FunctionType]

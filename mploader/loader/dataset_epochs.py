@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -19,14 +19,14 @@ from mploader.randomness.fingerprints import fingerprint
 class Setting(NamedTuple):
     path: components.Path
     name: str
-    value: Any
+    value: object
 
 
-def _is_scalar(value: Any) -> bool:
+def _is_scalar(value: object) -> bool:
     return value is None or isinstance(value, numbers.Number | str)
 
 
-def _is_shared(value: Any) -> bool:
+def _is_shared(value: object) -> bool:
     if isinstance(value, torch.Tensor):
         return value.is_shared()
     return type(value).__module__.startswith("multiprocessing.")
@@ -35,9 +35,9 @@ def _is_shared(value: Any) -> bool:
 class EpochAttributes:
     """All that an epoch may have set in a dataset, in those inside it and in their transforms."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: object) -> None:
         self._scalars: dict[str, Setting] = {}
-        self._rest: list[Any] = []  # which cannot be sent
+        self._rest: list[object] = []  # which cannot be sent
         for path, part in components.parts_of(dataset):
             held, method = components.attributes(part), getattr(type(part), "set_epoch", None)
             has_epoch = callable(method)
@@ -60,7 +60,7 @@ class EpochAttributes:
         return [now for key, now in self._scalars.items() if repr(was.get(key)) != repr(now)]
 
 
-def apply(dataset: Any, settings: list[Setting]) -> None:
+def apply(dataset: object, settings: list[Setting]) -> None:
     for path, name, value in settings:
         with contextlib.suppress(AttributeError, LookupError):  # this copy has no such part
             object.__setattr__(components.part_at(dataset, path), name, value)

@@ -11,7 +11,7 @@ import ctypes
 import operator
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,9 +58,9 @@ class EarlyCollator:
 
     def __init__(self, count: int, pool: slots.Pool) -> None:
         self._count, self._pool = count, pool
-        self.columns: dict[tuple[Any, ...], _Column] = {}
+        self.columns: dict[tuple[Hashable, ...], _Column] = {}
 
-    def place(self, holder: Any, key: Any, path: tuple[Any, ...] = ()) -> None:
+    def place(self, holder: Any, key: Hashable, path: tuple[Hashable, ...] = ()) -> None:
         """Move the large arrays in ``holder[key]``. The caller must hold no other reference."""
         if sys.getrefcount(holder[key]) != _ONE_HOLDER:
             return
@@ -89,7 +89,7 @@ class EarlyCollator:
         if column and column.form == (kind, value.dtype, value.shape):
             holder[key] = column.add(value)
 
-    def stacked(self, values: Sequence[Any]) -> Any:
+    def stacked(self, values: Sequence[object]) -> Any:
         """The array or tensor that these values are the rows of, if there is one."""
         for column in self.columns.values():
             whole, rows = column.whole, column.rows
@@ -98,9 +98,9 @@ class EarlyCollator:
         return None
 
 
-def _start(value: Any) -> int:
+def _start(value: np.ndarray | torch.Tensor) -> int:
     """The address of an array or tensor, or 0 if its bytes cannot be copied as they lie."""
-    if type(value) is np.ndarray:
+    if isinstance(value, np.ndarray):
         return system.address(value)
     return value.data_ptr() if value.is_contiguous() else 0
 

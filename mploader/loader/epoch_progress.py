@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from mploader import ranks
 from mploader.loader import rng_state, sampling
-from mploader.loader.rng_state import DatasetState, RngSnapshot
+from mploader.loader.rng_state import DatasetState, Rng, RngSnapshot
 
 _MOST_SAMPLERS = 8
 installed = {"repair": True, "fuse": False}  # as ``install`` was told
@@ -41,7 +41,7 @@ def samplers_of(loader: DataLoader[Any]) -> list[Any]:
     return samplers_within(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
 
 
-def samplers_within(outer: Any) -> list[Any]:
+def samplers_within(outer: object) -> list[Any]:
     """The one that gives each batch's keys, and then those inside it."""
     found = [outer]
     while len(found) < _MOST_SAMPLERS:
@@ -71,10 +71,8 @@ class EpochProgress:
             for depth, sampler in enumerate(self.samplers)
             if rng_state.is_stateful(sampler)
         }
-        self.seeds: list[Any] = []  # the workers', and a datapipe's
-        self.latest: list[RngSnapshot] = [
-            {} for _ in range(self.size)
-        ]  # each is replaced, never changed
+        self.seeds: list[int | None] = []  # the workers', and a datapipe's
+        self.latest: list[RngSnapshot] = [{} for _ in range(self.size)]  # never changed in place
         self.openings: list[RngSnapshot] = []
         self.under_way = False
         self.offers_spares = False
@@ -85,15 +83,13 @@ class EpochProgress:
     def _clear(self) -> None:
         self.taken = self.turn = self._given_before = 0
         self.extra: set[int] = set()
-        self.last_keys: Any = None  # of the last batch taken, if they come in order
+        self.last_keys: object = None  # of the last batch taken, if they come in order
         self._last_checksum: int | None = None  # of those, in a loaded state
         self.left_over: Any = None  # samples of a taken batch that are to begin the next
         self.counts = [0] * self.size
         self.opening: RngSnapshot = {}  # just before the sampler or the stream was opened
         self.first: RngSnapshot = {}  # just before it was first asked
-        self._places: dict[
-            int, RngSnapshot
-        ] = {}  # of a stateful sampler, by the keys that it had given
+        self._places: dict[int, RngSnapshot] = {}  # of a stateful sampler, by the keys it has given
         self._first_place: RngSnapshot = {}
 
     def workers_begin(self) -> None:
@@ -102,8 +98,10 @@ class EpochProgress:
         ]
         self.latest = list(self.openings)
 
-    def generators(self) -> dict[str, Any]:
-        found = {"generator": self._loader_generator} if self._loader_generator else {}
+    def generators(self) -> dict[str, Rng]:
+        found: dict[str, Rng] = (
+            {"generator": self._loader_generator} if self._loader_generator else {}
+        )
         for depth, sampler in enumerate(self.samplers):
             for name, value in getattr(sampler, "__dict__", {}).items():
                 if type(value) in rng_state.GENERATORS:
@@ -143,7 +141,7 @@ class EpochProgress:
     def note_first(self) -> None:
         self.first = rng_state.global_snapshot() | self.own_snapshot() | {"epochs": self.epochs()}
 
-    def _place(self, iterator: Any = None) -> RngSnapshot:
+    def _place(self, iterator: object = None) -> RngSnapshot:
         holders = self._stateful | ({"iterator": iterator} if iterator else {})
         return {name: rng_state.pickle_state(holder) for name, holder in holders.items()}
 
@@ -152,7 +150,7 @@ class EpochProgress:
             if place.get(name) is not None:
                 sampler.load_state_dict(rng_state.deep_copy(place[name]))
 
-    def keys(self, iterator: Iterator[Any], batched: bool) -> Iterator[Any]:
+    def keys(self, iterator: Iterator[object], batched: bool) -> Iterator[object]:
         """The keys of each batch, from the sampler's fresh ``iterator``."""
         outer = self.samplers[0]
         keys = sampling.without_rewind(iterator)
@@ -164,7 +162,7 @@ class EpochProgress:
             keys = self._noting_places(keys, own)
         return self._noting_spares(keys, batched) if self.offers_spares else keys
 
-    def _noting_spares(self, keys: Iterator[Any], batched: bool) -> Iterator[Any]:
+    def _noting_spares(self, keys: Iterator[object], batched: bool) -> Iterator[object]:
         """A sampler with a state is not drawn again on resuming, so its spares are in its place."""
         known = self._places.get(self._given_before, {}).get("spares", ())
         spared = sampling.with_spares(keys, batched, known)
@@ -173,7 +171,7 @@ class EpochProgress:
                 self._places[given]["spares"] = known
             yield task
 
-    def _noting_places(self, keys: Iterator[Any], own: Any) -> Iterator[Any]:
+    def _noting_places(self, keys: Iterator[object], own: object) -> Iterator[object]:
         """A sampler runs ahead of the batches, so its state is kept until each is delivered."""
         outer, given = self.samplers[0], self._given_before
         for batch in keys:
@@ -244,7 +242,7 @@ class EpochProgress:
             self._first_place = where.get("first place", {})
             self._last_checksum = where.get("keys") if where.get("shard") == self._shard() else None
 
-    def remaining_keys(self, batched: bool) -> Iterator[Any]:
+    def remaining_keys(self, batched: bool) -> Iterator[object]:
         """The sampler as it was after ``taken`` batches: by its own state, or drawn again."""
         place = self._places[self.taken]
         if place and None not in place.values() and (keys := self._keys_at(place, batched)):
@@ -269,7 +267,7 @@ class EpochProgress:
             return itertools.chain(list(itertools.islice(keys, 1)), keys)
         return keys
 
-    def _keys_at(self, place: RngSnapshot, batched: bool) -> Iterator[Any] | None:
+    def _keys_at(self, place: RngSnapshot, batched: bool) -> Iterator[object] | None:
         """By the sampler's own state. None if that turns out to begin the epoch again."""
         self._restore(self.opening)
         self.load_place(place)

@@ -31,7 +31,7 @@ from mploader.workers.status import Report
 GRACE_AFTER_ERROR_S = 0.05
 _GRACE_S = 5.0  # as torch gives a worker to finish its batch, in case it holds a lock
 
-KeysGuess = Callable[[], Iterator[Any]]  # gives the likely keys of the next epoch's batches
+KeysGuess = Callable[[], Iterator[object]]  # gives the likely keys of the next epoch's batches
 
 
 @dataclass(slots=True, eq=False)
@@ -63,7 +63,7 @@ class LoaderFeed(Feed[BatchTask]):
         self._eager = not sampling.is_self_contained(progress.samplers[0])
         self._restarts = config.current().restart_workers is True
         self._finalizer: weakref.finalize[..., LoaderFeed] | None = None
-        self._guessed: Iterator[tuple[int, Any]] | None = None
+        self._guessed: Iterator[tuple[int, object]] | None = None
 
     @property
     def inherited(self) -> bool:
@@ -84,7 +84,7 @@ class LoaderFeed(Feed[BatchTask]):
             _stop(self.executor, self.pinner, grace_s)
             self._finalizer.detach()
 
-    def begin_epoch(self, keys: Iterator[Any], guess: KeysGuess | None) -> None:
+    def begin_epoch(self, keys: Iterator[object], guess: KeysGuess | None) -> None:
         """``keys`` gives those of each batch, from the place that the ledger has reached."""
         progress, self._keys = self._progress, keys
         self._guess, self._guessed = guess, None
@@ -192,7 +192,7 @@ class LoaderFeed(Feed[BatchTask]):
         self._finalizer = weakref.finalize(self, interrupts.finalizing, stop)
 
 
-def _describe(is_stream: bool, batched: bool, task: Any, report: Report) -> str:
+def _describe(is_stream: bool, batched: bool, task: object, report: Report) -> str:
     if is_stream:
         return "reading or collating its stream"
     keys = sampling.unpacked(task) if batched else task

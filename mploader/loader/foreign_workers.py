@@ -14,7 +14,7 @@ from mploader.loader.iterators import LoaderState
 _PROCESSES = ("Process", "ForkProcess", "SpawnProcess", "ForkServerProcess")
 
 
-def is_foreign(context: Any) -> bool:
+def is_foreign(context: multiprocessing.context.BaseContext | None) -> bool:
     if context is None:
         return False
     kinds = tuple(getattr(multiprocessing.context, name) for name in _PROCESSES)

@@ -15,7 +15,7 @@ from mploader.loader.sampling import PackedKeys
 from mploader.workers.transport import slots
 
 
-def is_subset(dataset: Any) -> bool:
+def is_subset(dataset: object) -> bool:
     """Only the exact class will do here and below, since a subclass may read another way."""
     return type(dataset) is Subset and "__getitems__" not in vars(dataset)
 
@@ -35,7 +35,9 @@ def can_gather(dataset: Any) -> bool:
     return tensors.is_plain(dataset)
 
 
-def gather(dataset: Any, keys: Any, pool: slots.Pool) -> Any:
+def gather(
+    dataset: Any, keys: object, pool: slots.Pool
+) -> torch.Tensor | list[torch.Tensor] | None:
     """The default collation of these samples, or None if they must be read one by one."""
     if not torch_private.rules_are_stock() or (rows := rows_of(dataset, keys)) is None:
         return None
@@ -48,7 +50,7 @@ def gather(dataset: Any, keys: Any, pool: slots.Pool) -> Any:
         return None  # the keys are negative, or wrong in a way that torch will put into words
 
 
-def rows_of(dataset: Any, keys: Any) -> np.ndarray | None:
+def rows_of(dataset: Any, keys: object) -> np.ndarray | None:
     """The numbers that ``keys`` have beneath any subsets, or None if they are unusual."""
     try:
         rows = _as_rows(keys)
@@ -59,7 +61,7 @@ def rows_of(dataset: Any, keys: Any) -> np.ndarray | None:
         return None
 
 
-def _as_rows(keys: Any) -> np.ndarray:
+def _as_rows(keys: object) -> np.ndarray:
     if type(keys) is PackedKeys:
         return np.frombuffer(keys, np.int64)
     if type(keys) is torch.Tensor:

@@ -177,7 +177,7 @@ class WorkerIterator(LoaderIterator):
         """A subclass that works ahead says how to guess the next epoch's keys."""
         return None
 
-    def _next_batch(self) -> Any:
+    def _next_batch(self) -> object:
         scheduler, feed = self._scheduler, self._feed
         try:
             while task := scheduler.next():
@@ -234,7 +234,7 @@ class WorkerIterator(LoaderIterator):
                 note()
         self._progress.absorb(worker, moved)
 
-    def _split_result(self, task: BatchTask) -> Any:
+    def _split_result(self, task: BatchTask) -> object:
         task.moved = None  # it may have come from workers that have since been replaced
         answer = self._scheduler.result(task)
         if type(answer) is ResultWithChanges:

@@ -19,37 +19,37 @@ from mploader import ranks
 from mploader.loader import components, torch_private
 from mploader.loader.epoch_progress import EpochProgress, option, repairs
 
+Sampler = DistributedSampler[Any]
+
 
 class _SamplerEpoch:
     """A sampler's present epoch. It ends when anything assigns that, even to the same number."""
 
-    def __init__(self, sampler: Any, moved: bool = False) -> None:
+    def __init__(self, sampler: Sampler, moved: bool = False) -> None:
         self.moved = moved  # by us
-        self.spent_on: list[Any] = []  # datasets, since two may be read side by side in one order
+        self.spent_on: list[object] = []  # datasets, since two may be read in one order
         self._counters, key = _counters(sampler), id(sampler)
         self._ref = weakref.ref(sampler, lambda _, uses=_uses: uses.pop(key, None))  # type: ignore[misc]
         _uses[key] = self
 
     @staticmethod
-    def of(sampler: Any) -> _SamplerEpoch | None:
+    def of(sampler: Sampler) -> _SamplerEpoch | None:
         use = _uses.get(id(sampler))
         return use if use and use._counters == _counters(sampler) else None
 
-    def is_spent_on(self, dataset: Any) -> bool:
+    def is_spent_on(self, dataset: object) -> bool:
         return any(each is dataset for each in self.spent_on)
 
-    def spend(self, dataset: Any) -> None:
+    def spend(self, dataset: object) -> None:
         if not self.is_spent_on(dataset):
             self.spent_on.append(dataset)
 
 
-_uses: dict[
-    int, _SamplerEpoch
-] = {}  # by the sampler's id, so that they outlive a loader that is rebuilt
+_uses: dict[int, _SamplerEpoch] = {}  # by the sampler's id, to outlive a loader that is rebuilt
 _compared: Counter[str] = Counter()
 
 
-def _counters(sampler: Any) -> dict[str, int]:
+def _counters(sampler: Sampler) -> dict[str, int]:
     """If one of these has changed, the sampler has a new order by some means of its own."""
     return {name: value for name, value in vars(sampler).items() if type(value) is int}
 
@@ -57,13 +57,13 @@ def _counters(sampler: Any) -> dict[str, int]:
 class _EpochDescriptor:
     """Sees each assignment to ``DistributedSampler.epoch``. Reading goes to the instance."""
 
-    def __set__(self, sampler: Any, epoch: int) -> None:
+    def __set__(self, sampler: Sampler, epoch: int) -> None:
         vars(sampler)["epoch"] = epoch
         _uses.pop(id(sampler), None)
 
 
-def _distributed_samplers(progress: EpochProgress) -> list[Any]:
-    def wanted(value: Any) -> bool:
+def _distributed_samplers(progress: EpochProgress) -> list[Sampler]:
+    def wanted(value: object) -> bool:
         is_dataset = isinstance(value, Dataset) or hasattr(type(value), "__getitem__")
         return not is_dataset and hasattr(type(value), "__iter__") and components.is_part(value)
 
@@ -71,7 +71,7 @@ def _distributed_samplers(progress: EpochProgress) -> list[Any]:
     return [part for part in found if isinstance(part, DistributedSampler)]
 
 
-def _shuffling(samplers: list[Any]) -> list[Any]:
+def _shuffling(samplers: list[Sampler]) -> list[Sampler]:
     has_epoch = (each for each in samplers if type(vars(each).get("epoch")) is int)
     return [each for each in has_epoch if getattr(each, "shuffle", True)]
 
@@ -79,7 +79,9 @@ def _shuffling(samplers: list[Any]) -> list[Any]:
 class Pass:
     """One loop over a loader. While it ``is_open``, it must be told of each batch."""
 
-    def __init__(self, number: int, dataset: Any = None, samplers: list[Any] | None = None) -> None:
+    def __init__(
+        self, number: int, dataset: object = None, samplers: list[Sampler] | None = None
+    ) -> None:
         self.number, self.is_open = number, True
         self.enough = sys.maxsize  # batches that make it an epoch
         self._dataset, self._samplers = dataset, samplers or []
@@ -132,8 +134,8 @@ class PassCounter:
         self.latest = Pass(0)
         self.told: int | None = None  # by the loader's ``set_epoch``
         self._epochs: list[int | None] = []  # of the samplers and the dataset, at the last start
-        self._samplers: list[Any] = []
-        self._set_since_loading: list[Any] = []
+        self._samplers: list[Sampler] = []
+        self._set_since_loading: list[Sampler] = []
         self._told_since_loading: int | None = None
 
     def begin(
@@ -163,7 +165,7 @@ class PassCounter:
             self.latest.count()
         return self.latest
 
-    def resumed(self, dataset: Any) -> Pass:
+    def resumed(self, dataset: object) -> Pass:
         """Once the samplers are back in the saved pass, whose epochs that may have set."""
         was, self.latest = self.latest, Pass(self.latest.number, dataset, self._samplers)
         self.latest.enough = was.enough
@@ -178,13 +180,13 @@ class PassCounter:
             _uses.pop(id(sampler), None)
 
     @staticmethod
-    def _watched(loader: DataLoader[Any], distributed: list[Any]) -> list[Any]:
+    def _watched(loader: DataLoader[Any], distributed: list[Sampler]) -> list[Sampler]:
         samplers = _shuffling(distributed) if repairs(loader) else []
         if samplers and "epoch" not in vars(DistributedSampler):
             DistributedSampler.epoch = _EpochDescriptor()  # type: ignore[assignment]
         return samplers
 
-    def save(self, dataset: Any, finished: bool) -> dict[str, Any]:
+    def save(self, dataset: object, finished: bool) -> dict[str, Any]:
         uses = ((each.epoch, _SamplerEpoch.of(each)) for each in self._samplers)
         return {
             "number": self.latest.number,
@@ -216,7 +218,7 @@ class PassCounter:
 
 
 def _batches_for_epoch(
-    loader: DataLoader[Any], progress: EpochProgress, distributed: list[Any], shuffles: bool
+    loader: DataLoader[Any], progress: EpochProgress, distributed: list[Sampler], shuffles: bool
 ) -> int:
     """A look at the first batch leaves a sampler's order for the loop that follows it."""
     look = 2 if option(loader, "_device") is not None and loader.num_workers else 1

@@ -7,7 +7,6 @@ again while a ``non_blocking`` copy still reads it.
 from __future__ import annotations
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import torch
 
@@ -20,12 +19,12 @@ class Pinner:
         device = torch.accelerator.current_device_index()
         self._thread = ThreadPoolExecutor(1, "mploader-pin", _start, (device,))
 
-    def submit(self, batch: Any) -> Future[Any]:
+    def submit(self, batch: object) -> Future[object]:
         return self._thread.submit(torch_private.pinned, batch, self._device_type)
 
     @staticmethod
-    def failed(error: Exception) -> Future[Any]:
-        future: Future[Any] = Future()
+    def failed(error: Exception) -> Future[object]:
+        future: Future[object] = Future()
         future.set_exception(error)
         return future
 

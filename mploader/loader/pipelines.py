@@ -81,7 +81,7 @@ class PipelineBatches(IterableDataset[Any]):
         whole, rest = divmod(self.pipeline.get_dataset_size(), self._group or 1)
         return whole + bool(rest and not self._drop_last)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         self._position = None
         if self.pipeline.is_sharded():
             accelerate.refuse_second_sharding()
@@ -107,7 +107,7 @@ class PipelineBatches(IterableDataset[Any]):
                 epoch = epochs.upcoming(pipeline) if goes_on else 0
                 epochs.go_on_from(pipeline, epoch, mix(initial) if told else drawn)
 
-    def _batches(self) -> Iterator[Any]:
+    def _batches(self) -> Iterator[object]:
         loaded, self._loaded = self._loaded, None
         source: Any = self.pipeline if self.on_device is None else self.on_device
         create = source.create_dict_iterator if self._as_dict else source.create_tuple_iterator
@@ -145,7 +145,7 @@ class PipelineBatches(IterableDataset[Any]):
         self._loaded = loops.state_dict(None)
         return loops.current().epoch
 
-    def _grouped(self, rows: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    def _grouped(self, rows: Iterator[object], size: int) -> Iterator[list[object]]:
         while group := list(itertools.islice(rows, size)):
             if len(group) == size or not self._drop_last:
                 yield group
@@ -171,8 +171,8 @@ def _is_mixed(pipeline: Pipeline) -> bool:
 
 
 def _run_with(
-    pipeline: Any, workers: int | None, error_mode: ErrorSamplesMode | None, in_order: bool
-) -> Any:
+    pipeline: Dataset, workers: int | None, error_mode: ErrorSamplesMode | None, in_order: bool
+) -> Dataset:
     """The same pipeline, with the same epochs and states, but run as the loader was told to."""
     if not workers and error_mode is None and not in_order:
         return pipeline
@@ -184,5 +184,5 @@ def _run_with(
     return twin
 
 
-def unchanged(batch: Any) -> Any:
+def unchanged(batch: object) -> object:
     return batch

@@ -47,13 +47,13 @@ _REPEATED = (
 )
 
 
-def streams_in(dataset: Any) -> list[IterableDataset[Any]]:
+def streams_in(dataset: object) -> list[IterableDataset[Any]]:
     if not isinstance(dataset, IterableDataset):
         return []
     return [part for _, part in components.parts_of(dataset) if isinstance(part, IterableDataset)]
 
 
-def only_draws(stream: Any) -> bool:
+def only_draws(stream: IterableDataset[Any]) -> bool:
     """Whether its ``__iter__`` keeps no place, so that each sample is just another random draw."""
     method = type(stream).__iter__
     steps = [step for code in components.code_of(method) for step in dis.get_instructions(code)]
@@ -69,7 +69,7 @@ def only_draws(stream: Any) -> bool:
     return yields and counts_only and not keeps_place and not components.names_in(method) & _READING
 
 
-def _only_seeds(worker_init_fn: Any) -> bool:
+def _only_seeds(worker_init_fn: object) -> bool:
     while isinstance(worker_init_fn, functools.partial):
         worker_init_fn = worker_init_fn.func
     if type(worker_init_fn) is not types.FunctionType:
@@ -91,7 +91,7 @@ class StreamTraits(NamedTuple):
 class StreamMonitor:
     """The worker's side."""
 
-    def __init__(self, dataset: Any, worker_init_fn: Any, resumes: bool) -> None:
+    def __init__(self, dataset: object, worker_init_fn: object, resumes: bool) -> None:
         # A restored state may hold the share that the stream took when it did know.
         told = resumes or (worker_init_fn is not None and not _only_seeds(worker_init_fn))
         held = (v for s in streams_in(dataset) for v in components.attributes(s).values())
@@ -134,7 +134,7 @@ class StreamMonitor:
             module = function.__module__ or type(function.__self__).__module__
             self._check_call(frame, module, function.__name__)
 
-    def _check_call(self, caller: types.FrameType, module: Any, name: str) -> None:
+    def _check_call(self, caller: types.FrameType, module: str | None, name: str) -> None:
         outside = str(module).startswith(_CHANNELS) or (module == "posix" and name in _CLAIMS)
         if not outside and name != "current_process":
             return
@@ -151,7 +151,7 @@ class StreamMonitor:
         return None if sent == self._traits else tuple(self._traits)
 
 
-def _is_shared(value: Any) -> bool:
+def _is_shared(value: object) -> bool:
     """Forked workers have one position in a file that was open, and one copy of shared memory."""
     if isinstance(value, torch.Tensor):
         return value.is_shared()
@@ -164,7 +164,11 @@ class RepeatCheck:
     """The main process's side, for one pass. Batches are compared only until two differ."""
 
     def __init__(
-        self, dataset: Any, batch_size: int, counts: list[int], traits_of: Callable[[int], Any]
+        self,
+        dataset: object,
+        batch_size: int,
+        counts: list[int],
+        traits_of: Callable[[int], tuple[bool, ...] | None],
     ) -> None:
         self._dataset, self._batch_size, self._traits_of = dataset, batch_size, traits_of
         self._counts, self._ended = list(counts), set[int]()
@@ -182,7 +186,7 @@ class RepeatCheck:
         """Whether the stream is split, even if its shares should hold equal values."""
         return any((self._traits_of(worker) or StreamTraits())[-1] for worker in (0, 1))
 
-    def see(self, worker: int, batch: Callable[[], Any]) -> None:
+    def see(self, worker: int, batch: Callable[[], object]) -> None:
         """Before each batch is handed out."""
         place = self._counts[worker]
         self._counts[worker] += 1
@@ -234,14 +238,14 @@ class RepeatCheck:
 
 
 class _Digester(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if not isinstance(value, torch.Tensor):
             return NotImplemented
         raw = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
         return tuple, ((str(value.dtype), tuple(value.shape), raw),)
 
 
-def _digest(batch: Callable[[], Any]) -> bytes | None:
+def _digest(batch: Callable[[], object]) -> bytes | None:
     digest = hashlib.sha1(usedforsecurity=False)
     try:
         _Digester(types.SimpleNamespace(write=digest.update), 5).dump(batch())

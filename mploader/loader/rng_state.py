@@ -1,7 +1,7 @@
 """Reads and sets what decides a dataset's next batch: random generators, and its own state.
 
 A mark is a dict from the name of each such thing to its state. Workers take one after every batch,
-so the global Mersenne GeneratorSet are read straight from memory, and only what has moved is sent.
+so the global Mersenne Twisters are read straight from memory, and only what has moved is sent.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import copy
 import functools
 import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,8 @@ from mploader.randomness import mt19937_state, user_generators
 from mploader.randomness.mt19937_state import SPARE, STATE
 
 RngSnapshot = dict[str, Any]
+Rng = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
+Fetch = Callable[[Any], object]  # from a batch's keys to the batch
 GLOBALS = ("random", "numpy", "torch")
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
@@ -29,7 +31,7 @@ _HEAD = 16  # bytes of a twister's first words, which change when it is seeded o
 _numpy_bits = np.random.get_bit_generator  # type: ignore[attr-defined]
 
 
-def _python_state(rng: Any) -> tuple[bytes, float | None]:
+def _python_state(rng: random.Random) -> tuple[bytes, float | None]:
     _, words, spare = rng.getstate()
     return STATE.pack(words[-1], *words[:-1]), spare
 
@@ -40,7 +42,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
-def state_of(rng: Any) -> Any:
+def state_of(rng: Rng) -> Any:
     """In types that ``torch.load(weights_only=True)`` accepts."""
     if isinstance(rng, torch.Generator):
         return rng.get_state().numpy().tobytes()
@@ -55,7 +57,7 @@ def state_of(rng: Any) -> Any:
     return words, SPARE.pack(state["has_gauss"], state["gauss"])
 
 
-def set_state(rng: Any, state: Any) -> None:
+def set_state(rng: Rng, state: Any) -> None:
     if isinstance(rng, torch.Generator):
         rng.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(rng, random.Random):
@@ -86,7 +88,7 @@ def _torch_ends(generator: torch.Generator) -> list[memoryview]:
 
 
 @functools.lru_cache(1)
-def change_indicators(bits: Any) -> list[memoryview] | None:
+def change_indicators(bits: np.random.BitGenerator) -> list[memoryview] | None:
     """The few bytes of which any use of a global generator changes some. ``bits`` is NumPy's."""
     views = mt19937_state.global_views()
     if not views or type(bits) is not np.random.MT19937 or not _torch_draws_show():
@@ -111,7 +113,7 @@ def global_snapshot() -> RngSnapshot:
     return {"random": python, "numpy": numpy, "torch": theirs}
 
 
-def set_generators(snapshot: RngSnapshot, own: dict[str, Any] | None = None) -> None:
+def set_generators(snapshot: RngSnapshot, own: dict[str, Rng] | None = None) -> None:
     """Set those of the global generators, and of ``own``, that are in ``snapshot``."""
     known = dict(
         zip(
@@ -125,7 +127,7 @@ def set_generators(snapshot: RngSnapshot, own: dict[str, Any] | None = None) -> 
             set_state(rng, snapshot[name])
 
 
-def is_stateful(value: Any) -> bool:
+def is_stateful(value: object) -> bool:
     """A module's ``state_dict`` is its weights, and not a position."""
     kind = type(value)
     both = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
@@ -160,7 +162,7 @@ def deep_copy(value: Any) -> Any:
     return value if value is None or kind in (bytes, int, str, bool) else copy.deepcopy(value)
 
 
-def same(first: Any, second: Any) -> bool:
+def same(first: object, second: object) -> bool:
     """Whether two of a user's states are known to be equal. Either may be ``PickledState``."""
     try:
         np.testing.assert_equal(deep_copy(first), deep_copy(second))
@@ -169,12 +171,12 @@ def same(first: Any, second: Any) -> bool:
     return first is not None
 
 
-def load_if_moved(holder: Any, state: Any) -> None:
+def load_if_moved(holder: Any, state: object) -> None:
     if state is not None and not same(pickle_state(holder), state):
         holder.load_state_dict(deep_copy(state))
 
 
-def generators_in(root: Any, name: str) -> dict[str, Any]:
+def generators_in(root: object, name: str) -> dict[str, Rng]:
     """Datapipes are left out, since they share one seed on purpose."""
     with contextlib.suppress(Exception):  # an odd object must not fail the run
         return dict(user_generators.generators_in(root, name, torch_private.DATAPIPES))
@@ -184,16 +186,16 @@ def generators_in(root: Any, name: str) -> dict[str, Any]:
 class FoundGenerators(NamedTuple):
     """Generators by their paths. A search writes to each object, so it comes before a fork."""
 
-    of_dataset: dict[str, Any]
-    of_collate: dict[str, Any]
+    of_dataset: dict[str, Rng]
+    of_collate: dict[str, Rng]
 
     @classmethod
-    def search(cls, dataset: Any, collate_fn: Any) -> FoundGenerators:
+    def search(cls, dataset: object, collate_fn: object) -> FoundGenerators:
         return cls(generators_in(dataset, "dataset"), generators_in(collate_fn, "collate_fn"))
 
-    def with_new(self, dataset: Any) -> FoundGenerators:
+    def with_new(self, dataset: object) -> FoundGenerators:
         """And those that ``worker_init_fn`` has given the dataset, outside its long lists."""
-        near: dict[str, Any] = {}
+        near: dict[str, Rng] = {}
         with contextlib.suppress(Exception):
             search = user_generators.Search(
                 dataset, "dataset", torch_private.DATAPIPES, shallow=True
@@ -211,22 +213,24 @@ class ResumePoint(NamedTuple):
     opening: RngSnapshot
     latest: RngSnapshot
     count: int  # type: ignore[assignment]
-    keys: Any = None  # of each batch of a stream
+    keys: list[None] | None = None  # of each batch of a stream
 
 
 class DatasetState:
     """Takes and restores the marks of one copy of a dataset."""
 
     def __init__(
-        self, dataset: Any, collate_fn: Any = None, found: FoundGenerators | None = None
+        self, dataset: object, collate_fn: object = None, found: FoundGenerators | None = None
     ) -> None:
         self._found = found
         self._dataset, self._collate_fn = dataset, collate_fn
-        self._first_state: Any = None  # of a stream, after the first batch of its epoch
+        self._first_state: RngSnapshot | None = (
+            None  # of a stream, after the first batch of its epoch
+        )
         self._rewinds = False  # the stream is its own iterator
-        self._holders = {"own state": dataset} if is_stateful(dataset) else {}
+        self._holders: dict[str, Any] = {"own state": dataset} if is_stateful(dataset) else {}
         self._sent: RngSnapshot = {}
-        self._last_indicators: Any = None
+        self._last_indicators: tuple[bytes, float | None, bool] | None = None
         self.lags = False  # behind its stream, whose own state would then lose samples
         self.spent = False  # its stream has ended, and may have rewound itself since
 
@@ -236,12 +240,12 @@ class DatasetState:
         return self._found
 
     @functools.cached_property
-    def generators(self) -> dict[str, Any]:
+    def generators(self) -> dict[str, Rng]:
         ours, others = self.found
         known = set(map(id, ours.values()))
         return ours | {name: rng for name, rng in others.items() if id(rng) not in known}
 
-    def opened(self, stream: Any) -> None:
+    def opened(self, stream: Iterator[object]) -> None:
         self.spent = False
         self._sent.pop("spent", None)
         self._sent.pop("first state", None)
@@ -292,7 +296,9 @@ class DatasetState:
         if name in self._holders and snapshot.get(name) is not None:
             self._holders[name].load_state_dict(deep_copy(snapshot[name]))
 
-    def reopen(self, at: ResumePoint, open_stream: Callable[[], Any], first: RngSnapshot) -> Any:
+    def reopen(
+        self, at: ResumePoint, open_stream: Callable[[], Fetch], first: RngSnapshot
+    ) -> Fetch:
         """The stream's fetch function, at the bookmark. ``first`` is how its first batch began."""
         knows = any(at.latest.get(name) is not None for name in ("own state", "iterator"))
         if at.latest.get("spent"):
@@ -311,12 +317,12 @@ class DatasetState:
             return self._checked(fetch, at, lambda: self._replay(at, open_stream, first, start))
         return self._replay(at, open_stream, first, None)
 
-    def _checked(self, fetch: Any, at: ResumePoint, replay: Callable[[], Any]) -> Any:
+    def _checked(self, fetch: Fetch, at: ResumePoint, replay: Callable[[], Fetch]) -> Fetch:
         """A stream may ignore its state and begin again, which its next state then shows."""
         first_state = self._first_state = at.latest.get("first state")
         unchecked = bool(first_state)
 
-        def checked(keys: Any) -> Any:
+        def checked(keys: object) -> object:
             nonlocal fetch, unchecked
             if not unchecked:
                 return fetch(keys)
@@ -332,8 +338,12 @@ class DatasetState:
         return checked
 
     def _replay(
-        self, at: ResumePoint, open_stream: Callable[[], Any], first: RngSnapshot, start: Any
-    ) -> Any:
+        self,
+        at: ResumePoint,
+        open_stream: Callable[[], Fetch],
+        first: RngSnapshot,
+        start: PickledState | None,
+    ) -> Fetch:
         self._load("own state", {"own state": start})
         self.restore(at.opening)
         fetch = open_stream()
@@ -350,5 +360,5 @@ class DatasetState:
         return fetch
 
 
-def _nothing_more(keys: Any) -> Any:
+def _nothing_more(keys: object) -> object:
     raise StopIteration

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ class Request(NamedTuple):
     """A batch's keys, others of its sampler to stand in if all of them are bad, and its seed."""
 
     keys: Any
-    spares: tuple[Any, ...] = ()
+    spares: tuple[object, ...] = ()
     seed: int = 0
     pass_number: int = 0
 
@@ -32,13 +32,13 @@ class Request(NamedTuple):
         return repr(self.keys)
 
 
-def without_rewind(iterator: Iterator[Any]) -> Iterator[Any]:
+def without_rewind(iterator: Iterator[object]) -> Iterator[object]:
     """The same items. Calling ``iter`` on the user's own iterator might rewind it."""
     return map(next, itertools.repeat(iterator))
 
 
 def with_spares(
-    batches: Iterator[Any], batched: bool, known: Sequence[Sequence[Any]] = ()
+    batches: Iterator[object], batched: bool, known: Sequence[Sequence[Any]] = ()
 ) -> Iterator[tuple[Request, list[Any]]]:
     """Each batch with a key of each of the last few, and the epoch's first keys.
 
@@ -66,7 +66,7 @@ def with_spares(
         yield task, [recent, first]
 
 
-def begun_with(seed: int, batches: Iterator[Any]) -> Iterator[Any]:
+def begun_with(seed: int, batches: Iterator[object]) -> Iterator[object]:
     """A sampler draws its order when it is first asked. Make that follow ``seed`` alone."""
     batches = without_rewind(batches)
     with PrivateRandomness(mix(seed)):
@@ -82,16 +82,16 @@ def unpacked(keys: Any) -> Any:
     return memoryview(keys).cast("q").tolist() if type(keys) is PackedKeys else keys
 
 
-def checksum(keys: Any) -> int | None:
+def checksum(keys: object) -> int | None:
     """Of a batch's keys, if they are integers or strings, which are the same in any process."""
-    keys = unpacked(keys)
-    listed = keys if type(keys) in (list, tuple) else [keys]
+    given = unpacked(keys)
+    listed = given if type(given) in (list, tuple) else [given]
     if not all(isinstance(key, int | str | np.integer) for key in listed):
         return None
     return zlib.crc32(" ".join(sorted(map(str, listed))).encode(errors="replace"))
 
 
-def fast_batches(sampler: Any, iterator: Iterator[Any]) -> Iterator[Any]:
+def fast_batches(sampler: object, iterator: Iterator[object]) -> Iterator[object]:
     """``iterator``, which is fresh from the batch sampler, or a quicker one that equals it."""
     if (
         type(sampler) is BatchSampler
@@ -103,7 +103,7 @@ def fast_batches(sampler: Any, iterator: Iterator[Any]) -> Iterator[Any]:
     return map(_listed_if_bytearray, iterator)
 
 
-def is_self_contained(sampler: Any) -> bool:
+def is_self_contained(sampler: object) -> bool:
     """Whether asking this batch sampler for keys changes nothing that a worker inherits."""
     if type(sampler) is not BatchSampler:
         return False
@@ -112,7 +112,7 @@ def is_self_contained(sampler: Any) -> bool:
     return kind is DistributedSampler or (kind is RandomSampler and inner.generator is None)
 
 
-def _listed_if_bytearray(keys: Any) -> Any:
+def _listed_if_bytearray(keys: object) -> object:
     return list(keys) if type(keys) is PackedKeys else keys
 
 
@@ -144,7 +144,7 @@ def _permutations(sampler: Any) -> Iterator[np.ndarray]:
 
 
 @functools.cache
-def _agrees_with_torch(*methods: Any) -> bool:
+def _agrees_with_torch(*methods: Callable[..., object]) -> bool:
     """A release of torch may shuffle another way, and a library may patch these ``methods``."""
     if not all(method.__module__ == RandomSampler.__module__ for method in methods):
         return False

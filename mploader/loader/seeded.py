@@ -33,7 +33,7 @@ class SeededIterator(LoaderIterator):
     def _adapted(self, spec: FetchSpec) -> FetchSpec:
         return super()._adapted(dataclasses.replace(spec, seeded=self._seeds))
 
-    def _begin_epoch(self) -> Iterator[Any]:
+    def _begin_epoch(self) -> Iterator[object]:
         self._progress.order_seed = self.base_seed if self._works_ahead else None
         keys = super()._begin_epoch()
         if not self._seeds:
@@ -42,7 +42,7 @@ class SeededIterator(LoaderIterator):
 
 
 def _seeded(
-    batches: Iterator[Any], seed: int, first: int, pass_number: int
+    batches: Iterator[object], seed: int, first: int, pass_number: int
 ) -> Iterator[sampling.Request]:
     start = mix(seed, ranks.place().rank)
     for number, keys in enumerate(batches, first):
@@ -67,7 +67,7 @@ class SeededWorkerIterator(SeededIterator, WorkerIterator):
             )
         super()._begin_again(loader, settings)
 
-    def _begin_epoch(self) -> Iterator[Any]:
+    def _begin_epoch(self) -> Iterator[object]:
         epochs = self._progress.epochs()[: len(self._progress.samplers)]
         pairs = zip(epochs, self._epochs_before or [None] * len(epochs), strict=True)
         self._next_epochs = [now if now is None or now == was else now + 1 for now, was in pairs]
@@ -87,7 +87,7 @@ class SeededWorkerIterator(SeededIterator, WorkerIterator):
 
 def _likely_keys(
     progress: EpochProgress, epochs: list[int | None], batched: bool, seed: int, pass_number: int
-) -> Iterator[Any]:
+) -> Iterator[object]:
     """The next epoch's tasks, from a copy of the sampler, whose own state must not move."""
     copies = samplers_within(copy_for_probing(progress.samplers[0]))
     for copy, own, epoch in zip(copies, progress.samplers, epochs, strict=True):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ import torch
 from mploader.loader import torch_private
 from mploader.workers import system
 from mploader.workers.transport import link, slots
+
+Reduced = str | tuple[object, ...]  # what ``__reduce__`` returns
 
 _NATIVE = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
 NUMPY_DTYPES = {
@@ -32,7 +34,7 @@ _INT64 = np.dtype(np.int64)
 _WIDEST_SPAN = 4  # a view that uses less than this share of its memory is compacted
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
     """Whether it is a tensor that is no more than numbers in main memory."""
     return (
         type(value) is torch.Tensor
@@ -80,13 +82,13 @@ class Outgoing:
     def __init__(self, array: np.ndarray) -> None:
         self.array = array
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         array = self.array
         number = _DTYPE_NUMBERS[TORCH_DTYPES[array.dtype]]
         return _rebuild_tensor, (link.buffer_of(array), number, array.shape, None)
 
 
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
+def _reduce_tensor(tensor: torch.Tensor) -> Reduced:
     if not is_plain(tensor) or not tensor.numel() or vars(tensor):
         return tensor.__reduce_ex__(5)
     dtype = tensor.dtype
@@ -103,7 +105,9 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     return _rebuild_tensor, (link.buffer_of(array), _DTYPE_NUMBERS[dtype], shape, strides)
 
 
-def _rebuild_tensor(buffer: Any, number: int, shape: Any, strides: Any) -> torch.Tensor:
+def _rebuild_tensor(
+    buffer: Any, number: int, shape: tuple[int, ...], strides: tuple[int, ...] | None
+) -> torch.Tensor:
     dtype = _DTYPES[number]
     carrier = _CARRIERS[dtype]
     if type(buffer) is bytearray and strides:  # a later clone would close the gaps
@@ -112,14 +116,14 @@ def _rebuild_tensor(buffer: Any, number: int, shape: Any, strides: Any) -> torch
     return tensor if carrier is dtype else tensor.view(dtype)
 
 
-def _reduce_typed(storage: torch.TypedStorage) -> Any:
+def _reduce_typed(storage: torch.TypedStorage) -> Reduced:
     untyped = torch_private.untyped_storage(storage)  # one object for all views, so it is sent once
     if untyped.device.type != "cpu":
         return storage.__reduce__()
     return torch_private.typed_storage, (untyped, storage.dtype)
 
 
-def _reduce_untyped(storage: torch.UntypedStorage) -> Any:
+def _reduce_untyped(storage: torch.UntypedStorage) -> Reduced:
     if storage.device.type != "cpu":
         return storage.__reduce__()
     if not storage.nbytes():
@@ -131,7 +135,7 @@ def _storage_over(buffer: Any) -> torch.UntypedStorage:
     return from_array(np.frombuffer(buffer, np.uint8)).untyped_storage()
 
 
-def _is_shared(value: Any) -> bool:
+def _is_shared(value: object) -> bool:
     return (
         isinstance(value, torch.Tensor)
         and value.layout is torch.strided
@@ -149,7 +153,7 @@ def register_job_reducers() -> None:
 
 
 # Subclasses, sparse tensors and the like keep their own form, down to these.
-_STORAGE_REDUCERS: dict[type, Any] = {
+_STORAGE_REDUCERS: dict[type, Callable[[Any], Reduced]] = {
     torch.TypedStorage: _reduce_typed,
     torch.UntypedStorage: _reduce_untyped,
 }

@@ -131,7 +131,7 @@ class BaseIterator(_BaseDataLoaderIter):
         return self._IterableDataset_len_called
 
     @property
-    def _sampler_iterator(self) -> Iterator[Any]:
+    def _sampler_iterator(self) -> Iterator[object]:
         """The keys that have not been drawn yet."""
         return self._sampler_iter
 
@@ -229,7 +229,7 @@ def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> 
     """In a worker, collate functions ask for a file in /dev/shm for each tensor. Give them ours."""
     original = torch.TypedStorage._new_shared
 
-    def new_shared(self: Any, size: int, *, device: Any = None) -> Any:
+    def new_shared(self: Any, size: int, *, device: torch.device | str | None = None) -> Any:
         if torch.device(device or "cpu").type != "cpu":
             return original(self, size, device=device)
         return typed_storage(allocate(size * self._element_size()), self.dtype)

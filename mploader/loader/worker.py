@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy.random  # NumPy would load it on first use, again in each worker
 import torch
@@ -23,6 +23,7 @@ from mploader.loader import (
 from mploader.loader.fetch import FetchSpec
 from mploader.loader.rng_state import (
     DatasetState,
+    Fetch,
     FoundGenerators,
     ResumePoint,
     RngSnapshot,
@@ -59,7 +60,7 @@ class Raised(NamedTuple):
 class ResultWithChanges(NamedTuple):
     """Any answer, with what has moved in the worker since its last."""
 
-    answer: Any
+    answer: object
     moved: RngSnapshot
 
 
@@ -70,7 +71,7 @@ class Job:
     base_seed: int
     shared_seed: int | None
     rank_of_world: tuple[int, int]
-    worker_init_fn: Callable[[int], Any] | None
+    worker_init_fn: Callable[[int], object] | None
     resume_points: list[ResumePoint]  # of each worker, if it resumes
     pass_number: int
     rank: int
@@ -78,7 +79,7 @@ class Job:
     checks_stream: bool
     found: FoundGenerators | None  # if the workers are forked
 
-    def __call__(self, number: int) -> Callable[[Any], Any]:
+    def __call__(self, number: int) -> Fetch:
         return _Worker(self, number).run
 
 
@@ -154,16 +155,16 @@ class _Worker:
             alike = self._clones.alike if self._clones else ()
             self._initial = own, {name: own[name] for name in own if name in alike}
 
-    def _open(self) -> Callable[[Any], Any]:
+    def _open(self) -> Fetch:
         return self._spec.open(slots.current_pool(), self._dataset_state, status.words)
 
-    def _resume(self, at: ResumePoint) -> Callable[[Any], Any]:
+    def _resume(self, at: ResumePoint) -> Fetch:
         if self._is_stream:
             return self._dataset_state.reopen(at, self._open, {})
         self._dataset_state.restore(at.latest)
         return self._open()
 
-    def run(self, task: Any) -> Any:
+    def run(self, task: object) -> object:
         if type(task) is NextPass:
             return self._begin_pass(*task)
         if self._fixed_answer is not None:
@@ -192,7 +193,7 @@ class _Worker:
             updates["traits"] = self._monitor.updates(bool(moved.keys() - _PLACES))
         return {name: value for name, value in updates.items() if value}
 
-    def _answer(self, task: Any) -> Any:
+    def _answer(self, task: object) -> object:
         try:
             return self._fetch(task)
         except Exception as error:

@@ -263,9 +263,10 @@ def _set_numpy_lock(lock: _SwappingLock | None) -> None:
     _, offset = _numpy_places() or (0, 0)
     new = ctypes.py_object(lock or mt19937_state.numpy._bit_generator.lock)
     slot = ctypes.c_void_p.from_address(id(mt19937_state.numpy) + offset)
-    ctypes.pythonapi.Py_IncRef(new)
+    # Indexing gives a function of our own. Other libraries set argument types on the attributes.
+    ctypes.pythonapi["Py_IncRef"](new)
     old, slot.value = slot.value, id(new.value)
-    ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(old))
+    ctypes.pythonapi["Py_DecRef"](ctypes.c_void_p(old))
 
 
 def set_bits(of: GeneratorSet, bits: np.random.BitGenerator) -> None:

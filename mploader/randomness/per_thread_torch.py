@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 from torch.utils import _python_dispatch
 
 _NAME = "generator"
-_FACTORIES = ("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like")
+_FILLS = {"rand_like": "uniform_", "randn_like": "normal_", "randint_like": "random_"}
+_FACTORIES = ("rand", "randn", "randint", "randperm", *_FILLS)
 
 
 @contextlib.contextmanager
@@ -76,12 +78,17 @@ def _with_generator(operator: Any) -> tuple[Any, int]:
         rest = [each for each in _arguments(form) if each[0] != _NAME]
         if _NAME in names and (form is operator or rest == own):
             return form, names.index(_NAME)
-    if others:
-        raise RuntimeError(
-            f"torch.{packet.__name__} takes no generator in this version of torch, so it cannot be "
-            "seeded while other threads run. Use torch.rand, randn or randint with a shape."
-        )
+    if fill := _FILLS.get(packet.__name__):
+        return functools.partial(_filled_like, fill), sys.maxsize
     return None, 0
+
+
+def _filled_like(
+    fill: str, like: torch.Tensor, *bounds: int, generator: torch.Generator, **options: Any
+) -> torch.Tensor:
+    """What torch does for these, where its version has no form that takes a generator."""
+    bounds = (0, *bounds) if len(bounds) == 1 else bounds
+    return getattr(torch.empty_like(like, **options), fill)(*bounds, generator=generator)
 
 
 def _arguments(operator: Any) -> list[tuple[str, str]]:

@@ -13,6 +13,8 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from mploader.workers import status, system
@@ -52,7 +54,7 @@ class Worker:
                 raise
             ours.setblocking(False)
             self.link = Link(ours, reader)
-            self._their_ends: tuple[Any, ...] = theirs, their_lifeline
+            self._their_ends: tuple[socket.socket | Connection, ...] = theirs, their_lifeline
             _workers.add(self)
 
     def start(self, context: Any, open_job: Callable[[], Job], own_positions: bool) -> None:
@@ -76,7 +78,7 @@ class Worker:
                 for end in ends:
                     end.close()
 
-    def _launch(self, context: Any, arguments: tuple[Any, ...]) -> None:
+    def _launch(self, context: Any, arguments: tuple[object, ...]) -> None:
         process = context.Process(
             target=process_main.main, args=arguments, name=f"mploader-{self.number}", daemon=True
         )
@@ -175,7 +177,7 @@ def start_helpers(method: str) -> None:
             forkserver.ensure_running()
 
 
-def _unlist(process: Any) -> None:
+def _unlist(process: BaseProcess | None) -> None:
     """At exit, multiprocessing terminates and awaits every daemon that it finds listed."""
     multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
 
