@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -41,6 +42,10 @@ class VideoFile:
     def __init__(self, content: Content, upright: bool) -> None:
         self._content, self.turns = content, 0
         self._opened: tuple[InputContainer, VideoStream] | None
+        # A container and its streams refer to each other, so their frames would wait for the
+        # garbage collector unless it is closed.
+        self._containers = contextlib.ExitStack()
+        weakref.finalize(self, self._containers.close)
         with _faults():
             refuse_if_cut(reader_of(content), content.size)
             _, stream = self._opened = self._open()
@@ -59,6 +64,7 @@ class VideoFile:
             container_options=options | ({} if probe else _NO_PROBE),
             buffer_size=_BUFFER_BYTES,
         )
+        self._containers.callback(container.close)
         cover = av.stream.Disposition.attached_pic
         stream = next((s for s in container.streams.video if not s.disposition & cover), None)
         has_size = stream and stream.cctx and stream.cctx.width and stream.cctx.height
@@ -87,7 +93,7 @@ class VideoFile:
 
     def frames(self, choose: Choose) -> list[VideoFrame]:
         """Decodes the chosen frames, which are those that decoding the whole file would give."""
-        with _faults():
+        with _faults(), self._containers:
             (container, stream), self._opened = self._opened or self._open(), None
             if (
                 _format(container) in _TIMED_FORMATS

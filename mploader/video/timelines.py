@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
-    from av import Packet, VideoStream
+    from av import AVRational, Packet, VideoStream
     from av.container import InputContainer
 
 _MOST_ROUNDING = Fraction(1, 1000)  # Matroska rounds times to milliseconds
@@ -31,9 +32,13 @@ class Timeline(Protocol):
         """The frame that is on the screen at that second, or -1 before the first."""
 
 
-def _limit(time: Fraction, tick: Fraction) -> Fraction:
+def _exact(ratio: AVRational) -> Fraction:
+    return Fraction(ratio.numerator, ratio.denominator)
+
+
+def _limit(time: Fraction, tick: Fraction) -> int:
     """The tick before which a frame has appeared by ``time``, allowing for rounded timestamps."""
-    return (time + min(tick, _MOST_ROUNDING)) / tick
+    return math.ceil((time + min(tick, _MOST_ROUNDING)) / tick)
 
 
 class Listed:
@@ -43,10 +48,10 @@ class Listed:
         self.count = len(stamps)
         self._ticks: Sequence[int] = sorted({stamp for stamp in stamps if stamp is not None})
         if stream.time_base and len(self._ticks) == self.count:
-            self._tick = stream.time_base
+            self._tick = _exact(stream.time_base)
         else:
             rate = stream.average_rate or stream.guessed_rate
-            self._ticks, self._tick = range(self.count), 1 / rate if rate else Fraction(0)
+            self._ticks, self._tick = range(self.count), 1 / _exact(rate) if rate else Fraction(0)
 
     def time_of(self, frame: int) -> Fraction:
         if not self._tick:
@@ -91,7 +96,7 @@ class Groups:
         keys = [number for number, entry in enumerate(entries) if entry.is_key]
         if keys[:1] != [0] or not stream.time_base:
             raise CannotSeek
-        self._tick: Fraction = stream.time_base
+        self._tick = _exact(stream.time_base)
         self._groups: list[_Group] = []
         self._firsts, latest = [0], None
         for start, stop in itertools.pairwise([*keys, len(entries)]):

@@ -1,11 +1,13 @@
 """Clips hold the frames that a plain sequential decode gives, whatever was skipped to get them."""
 
 import bisect
+import gc
 import io
 import itertools
 import tarfile
 
 import numpy as np
+import psutil
 import pytest
 
 import mploader as ml
@@ -144,6 +146,17 @@ def test_a_clip_of_a_long_file_reads_a_small_part_of_it(tmp_path, monkeypatch):
     monkeypatch.setattr(File, "read_ranges", read_ranges)
     assert len(list(clips([path], video.DecodeClip(4, position="center")))) == 1
     assert 0 < sum(read) < path.stat().st_size / 4
+
+
+def test_decoders_are_freed_without_the_garbage_collector(tmp_path):
+    path = write_video(tmp_path / "wide.mp4", stamps=range(0, 320, 40), size=(400, 800))
+    rows = clips([path] * 40, video.DecodeClip(8), vision.CenterCrop(4))
+    gc.disable()
+    try:
+        sizes = [psutil.Process().memory_info().rss for _ in rows]
+    finally:
+        gc.enable()
+    assert sizes[-1] - sizes[9] < 30 << 20  # each decoder has about 5 MiB of frames
 
 
 def test_short_videos_are_refused_or_padded_and_rotation_is_applied(movie, tmp_path):

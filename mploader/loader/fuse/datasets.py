@@ -20,7 +20,7 @@ from mploader.loader import gather, tensors, torch_private
 from mploader.loader.fuse import steps
 from mploader.loader.fuse.steps import Form, Lowered
 from mploader.randomness.draws import Draws
-from mploader.sources.images.base import read_file
+from mploader.storage.whole_files import read_file
 from mploader.workers import spans
 
 _FORMS = (Form(), Form("tensor"), Form("tensor", True))
