@@ -57,6 +57,8 @@ class Node(ABC):
 
     def with_nulls(self, valid: np.ndarray | None) -> Self:
         """Returns these values, null wherever the bool vector ``valid`` is False."""
+        if valid is None and self.valid is None:
+            return self
         node = copy.copy(self)
         node.valid = None if valid is None or valid.all() else valid
         return node

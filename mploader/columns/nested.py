@@ -27,7 +27,7 @@ def column_of(tree: Node) -> Column:
     return _arrays(tree, shapes) if are_arrays.all() and _has_arrays(tree) else Nested(tree)
 
 
-def _levels(tree: Node) -> tuple[list[Lists], Node]:
+def levels_of(tree: Node) -> tuple[list[Lists], Node]:
     """The lists from the outermost inwards, and what the innermost holds."""
     levels = []
     while type(tree) is Lists:
@@ -38,7 +38,7 @@ def _levels(tree: Node) -> tuple[list[Lists], Node]:
 
 def _has_arrays(tree: Node) -> bool:
     """Whether a value of this type can be an array."""
-    levels, leaf = _levels(tree)
+    levels, leaf = levels_of(tree)
     if isinstance(leaf, Encoded):
         return leaf.encoding == "text" or (leaf.encoding == "bytes" and not levels)
     return isinstance(leaf, Numbers)
@@ -46,7 +46,7 @@ def _has_arrays(tree: Node) -> bool:
 
 def _shapes(tree: Node) -> tuple[np.ndarray, np.ndarray]:
     """Each row's shape, (rows, rank), and whether it is an array of that shape."""
-    levels, leaf = _levels(tree)
+    levels, leaf = levels_of(tree)
     shapes = np.empty((len(tree), len(levels)), np.int64)
     if not _has_arrays(tree):
         return shapes, np.zeros(len(tree), bool)
@@ -68,7 +68,7 @@ def _shapes(tree: Node) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _arrays(tree: Node, shapes: np.ndarray) -> Column:
-    levels, leaf = _levels(tree)
+    levels, leaf = levels_of(tree)
     if isinstance(leaf, Numbers):
         sizes = [level.size or 0 for level in levels]
         return leaf.values.reshape(len(tree), *sizes) if all(sizes) else Ragged(leaf.values, shapes)
@@ -124,7 +124,7 @@ class Nested(LazyColumn):
         return Nested(parts[0].tree.join([part.tree for part in parts]))
 
     def stack(self, bounds: np.ndarray) -> Column | None:
-        if not isinstance(_levels(self.tree)[1], Structs | Maps):
+        if not isinstance(levels_of(self.tree)[1], Structs | Maps):
             return None  # it may have numbers to stack, which each batch's own values decide
         return Nested(Lists(self.tree, np.diff(bounds)))
 

@@ -9,7 +9,11 @@ import numpy as np
 
 from mploader.columns import padding
 from mploader.columns.casts import BadRow
+from mploader.columns.layout import Encoded, Node, Numbers
+from mploader.columns.nested import levels_of
 from mploader.columns.plain import boxed, unboxed
+from mploader.columns.runs import spans
+from mploader.columns.strings import text_array
 from mploader.columns.values import as_array, common_dtype, family, is_untyped
 
 _SCALARS = (str, float, numbers.Integral, complex, np.generic)
@@ -71,6 +75,32 @@ def as_arrays(rows: Sequence[object], pads: bool, pad_value: object) -> list[np.
     except _NullInteger:
         position = next(n for n, array in enumerate(arrays) if array is None)
         raise BadRow(position, f"it is null, which {dtype.name} cannot hold") from None
+
+
+def padded(tree: Node, pad_value: object) -> np.ndarray | None:
+    """Pads a batch of lists as ``as_arrays`` would, without an object for each item.
+
+    Returns None if the batch is not an array, or its items do not tell.
+    """
+    levels, leaf = levels_of(tree)
+    is_text = isinstance(leaf, Encoded) and leaf.encoding == "text"
+    is_numbers = isinstance(leaf, Numbers) and leaf.valid is None
+    if not (levels and (is_text or is_numbers) and leaf.is_valid().any()):
+        return None
+    shape, places = [len(tree)], np.arange(len(tree))
+    for level in levels:
+        shape.append(int(level.lengths.max()))
+        places = spans(places * shape[-1], level.lengths)
+    if isinstance(leaf, Numbers):
+        out = padding.filled(shape, leaf.values.dtype, pad_value)
+        out.reshape(-1)[places] = leaf.values
+        return out
+    assert isinstance(leaf, Encoded)
+    present = np.flatnonzero(leaf.is_valid())
+    texts = text_array(leaf.runs.pick(present).tolist())
+    out = padding.filled(shape, texts.dtype, pad_value)
+    out.reshape(-1)[places[present]] = texts
+    return out
 
 
 def _parts(value: object, depth: int) -> Iterator[tuple[int, np.ndarray | None]]:

@@ -12,7 +12,7 @@ import numpy as np
 from mploader.columns import columns
 from mploader.columns.columns import Column, LazyColumn, Selection, bounds_of
 from mploader.columns.plain import NOT_AN_ARRAY
-from mploader.columns.runs import joined_runs
+from mploader.columns.runs import copy_runs, joined_runs
 from mploader.workers.transport import slots
 
 _Size = int | np.ndarray
@@ -21,6 +21,7 @@ _Size = int | np.ndarray
 _HARMLESS_CHARACTERS = 1 << 20
 _MOST_PADDING = 8
 _WORTH_A_KERNEL = 64  # strings
+_WORTH_SPLITTING, _SHORT_STRING_BYTES = 512, 48  # beyond these, slicing each is as quick
 _WIDENED_AT_ONCE = 1 << 17  # characters, which are then still in cache when they are used
 _SHORT_ROW_BYTES = 16 << 10  # a longer array travels as cheaply as it is
 
@@ -150,12 +151,24 @@ class Strings(LazyColumn):
 
     def tolist(self) -> list[str]:
         """Every string of every row."""
+        if len(self.spans) >= _WORTH_SPLITTING and (texts := self._split()) is not None:
+            return texts
         materialized = self.materialize()
         raw, pairs = materialized.data.tobytes(), zip(*materialized.spans.T.tolist(), strict=True)
         if raw.isascii():
             text = raw.decode()
             return [text[start:stop] for start, stop in pairs]
         return [raw[start:stop].decode(errors="surrogatepass") for start, stop in pairs]
+
+    def _split(self) -> list[str] | None:
+        """Decodes all at once, with nulls between them. Returns None if that does not suit."""
+        bounds = bounds_of((lengths := self.lengths()) + 1)
+        if bounds[-1] > _SHORT_STRING_BYTES * len(lengths):
+            return None
+        joined = np.zeros(bounds[-1] - 1, np.uint8)
+        copy_runs(self.data, self.spans[:, 0], joined, bounds[:-1], lengths)
+        texts = str(joined.data, "utf-8", "surrogatepass").split("\0")
+        return texts if len(texts) == len(lengths) else None
 
     def rows(self) -> list[np.ndarray]:
         if not self.rank:

@@ -116,8 +116,8 @@ def natural_dtype(kind: DataType) -> np.dtype | None:
 class Field:
     """How to make the column ``name`` of the values at ``path``. ``fill`` stands for a null.
 
-    With no ``path``, the file does not hold it: every row is ``constant``, or a null of the type
-    ``absent``.
+    With no ``path``, the file does not hold it: every row is ``constant``, or else a null.
+    ``kind`` is its type in the files that do.
     """
 
     name: str
@@ -126,7 +126,7 @@ class Field:
     fill: object = None
     cast: bool = True  # the user chose the dtype, so integers may be rounded to it
     optional: bool = False  # a null that is not filled is a value, and not an error
-    absent: DataType | None = None
+    kind: DataType | None = None
     constant: str | int | None = None
     holds_json: bool = False  # a large_string in it is the JSON of a value of any type
 
@@ -140,7 +140,7 @@ class Field:
         if self.path:
             array = table.column(self.path[0])
         elif self.constant is None:
-            array = pa.nulls(table.num_rows, self.absent)
+            array = pa.nulls(table.num_rows, self.kind)
         else:
             array = _repeated(self.constant, table.num_rows)
         if isinstance(array, pa.ChunkedArray):

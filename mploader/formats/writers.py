@@ -12,7 +12,7 @@ import numpy as np
 
 from mploader.columns import casts
 from mploader.columns.casts import BadRow, cut
-from mploader.columns.columns import bounds_of
+from mploader.columns.columns import Column, bounds_of
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Values:
         return cut(out.data, ends)
 
 
-class Writer(ABC):
+class FileWriter(ABC):
     """Writes ``paths``, and any files that belong beside them. It keeps none of them open."""
 
     def __init__(self, paths: Sequence[Path], compression: str | None) -> None:
@@ -86,9 +86,33 @@ class Writer(ABC):
         return []
 
     @abstractmethod
-    def write(self, file: int, columns: Mapping[str, Values]) -> None:
+    def add(self, file: int, columns: Mapping[str, Column]) -> None:
         """Add rows to a file. One that cannot be stored is a ``BadRow``."""
 
     @abstractmethod
     def finish(self) -> None:
         """Complete every file. At least one row has been written, but maybe not to each."""
+
+
+class Writer(FileWriter):
+    """For a format in which all rows of a column are arrays of one dtype and rank."""
+
+    def __init__(self, paths: Sequence[Path], compression: str | None) -> None:
+        super().__init__(paths, compression)
+        self._first_rows: dict[str, Values] = {}
+
+    def add(self, file: int, columns: Mapping[str, Column]) -> None:
+        self.write(file, {name: self._values(name, column) for name, column in columns.items()})
+
+    def _values(self, name: str, rows: Column) -> Values:
+        column = Values(name, *casts.flat(name, rows))
+        first = Values(name, column.values[:0].copy(), column.shapes[:1].copy())
+        known = self._first_rows.setdefault(name, first)
+        now, before = column.values.dtype, known.values.dtype
+        if casts.kind(now) != casts.kind(before) or column.rank != known.rank:
+            raise BadRow(0, casts.changed(name, now, column.shapes[0], before, known.shapes[0]))
+        return column
+
+    @abstractmethod
+    def write(self, file: int, columns: Mapping[str, Values]) -> None:
+        """As ``add``, for columns that agree with their first rows."""

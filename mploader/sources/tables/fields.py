@@ -20,6 +20,7 @@ from mploader.formats.arrow import (
     arrow,
     has_fields,
     innermost,
+    is_list,
     members,
     natural_dtype,
 )
@@ -118,7 +119,7 @@ class Choice:
             for fields, where in zip(files, offered, strict=True):
                 offer = found.get(where)
                 fields[name] = (
-                    replace(model, path=offer.path, constant=offer.constant, absent=None)
+                    replace(model, path=offer.path, constant=offer.constant)
                     if offer and offer.kind != arrow().null()
                     else model
                 )
@@ -134,6 +135,19 @@ class Choice:
         fill = None if fill is None else _checked_fill(name, fill, dtype)
         cast = asked is not None
         return Field(name, (), dtype, fill, cast, self.optional, kind, None, self.holds_json)
+
+
+def uneven_names(fields: Mapping[str, Field]) -> tuple[str, ...]:
+    """Lists of lists, and the text in lists of structs. Their rows seldom have one shape."""
+
+    def is_uneven(field: Field) -> bool:
+        if not is_list(kind := field.kind):
+            return False
+        if is_list(inner := kind.value_type):
+            return not hasattr(inner, "list_size")
+        return field.dtype == TEXT and len(field.path) > 1
+
+    return tuple(name for name, field in fields.items() if is_uneven(field))
 
 
 def _default_names(offered: Mapping[str, Mapping[str, Offer]]) -> list[str]:
