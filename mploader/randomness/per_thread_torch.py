@@ -18,8 +18,8 @@ _FACTORIES = ("rand", "randn", "randint", "randperm", *_FILLS)
 
 @contextlib.contextmanager
 def drawing_from(generator: torch.Generator) -> Iterator[None]:
-    # Entering a mode would also set flags that all threads share.
-    _python_dispatch._push_mode(_Mode(generator))
+    mode = _Mode(generator)  # held here, since torch 2.6 uses it after dropping its own reference
+    _python_dispatch._push_mode(mode)  # entering it would also set flags that all threads share
     try:
         yield
     finally:
