@@ -30,6 +30,10 @@ def is_boxed(value: object) -> TypeGuard[np.ndarray]:
     return type(value) is ndarray and value.dtype.kind == "O"
 
 
+def is_null(value: object) -> bool:
+    return is_boxed(value) and not value.ndim and value[()] is None
+
+
 def unboxed(value: object) -> object:
     """Returns a row's value as a user's function is given it."""
     if type(value) is ndarray:

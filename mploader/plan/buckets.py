@@ -9,6 +9,7 @@ import numpy as np
 from mploader.columns import columns
 from mploader.columns.block import Block, blame
 from mploader.columns.columns import Ragged
+from mploader.columns.plain import is_null
 from mploader.columns.strings import Strings
 from mploader.plan.base import Needs, Rows, Run, Stage
 from mploader.plan.grouping import grouped
@@ -128,7 +129,7 @@ class Lengths(Stage):
         elif shape := columns.row_shape(column):
             lengths = np.full(len(block), shape[0])
         else:
-            shapes = [np.shape(row) for row in columns.rows(column)]
+            shapes = [(0,) if is_null(row) else np.shape(row) for row in columns.rows(column)]
             if not all(shapes):
                 raise ValueError(
                     f"bucket_batch_by_length cannot take the length of {self.column!r}, which is "

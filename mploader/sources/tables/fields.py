@@ -20,6 +20,7 @@ from mploader.formats.arrow import (
     arrow,
     has_fields,
     innermost,
+    is_bytes,
     is_list,
     members,
     natural_dtype,
@@ -148,6 +149,12 @@ def uneven_names(fields: Mapping[str, Field]) -> tuple[str, ...]:
         return field.dtype == TEXT and len(field.path) > 1
 
     return tuple(name for name, field in fields.items() if is_uneven(field))
+
+
+def integer_names(fields: Mapping[str, Field]) -> tuple[str, ...]:
+    """The columns with one integer or bool in each row."""
+    scalars = (f for f in fields.items() if not is_list(f[1].kind) and not is_bytes(f[1].kind))
+    return tuple(name for name, field in scalars if field.dtype.kind in "biu")
 
 
 def _default_names(offered: Mapping[str, Mapping[str, Offer]]) -> list[str]:

@@ -20,7 +20,14 @@ from mploader.samplers import Shuffle
 from mploader.sources import damage
 from mploader.sources.filesets import Patterns, expand
 from mploader.sources.tables.base import FileDataset, ParsedSource
-from mploader.sources.tables.fields import Choice, find, folded, offers_of, uneven_names
+from mploader.sources.tables.fields import (
+    Choice,
+    find,
+    folded,
+    integer_names,
+    offers_of,
+    uneven_names,
+)
 from mploader.sources.tables.jsonarrays import json_lines
 from mploader.sources.tables.jsontypes import Survey, as_text, is_mixed, parsed, unified
 from mploader.sources.tables.textfiles import check_encoding, line_scan
@@ -136,7 +143,7 @@ class JsonSource(ParsedSource):
         )
         self.columns, self.wholes = tuple(names or chosen), tuple(fields)[len(chosen) :]
         self._fields = dict(zip(self.columns + self.wholes, fields.values(), strict=True))
-        self.uneven = uneven_names(self._fields)
+        self.uneven, self.integers = uneven_names(self._fields), integer_names(self._fields)
         self._kinds = dict(zip(whole.names, whole.types, strict=True))
         respelt = [tuple(pair for pair in s.items() if pair[0] != pair[1]) for s in spellings]
         super().__init__(files, scans, respelt)
