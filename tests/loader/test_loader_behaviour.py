@@ -6,6 +6,7 @@ import pickle
 import signal
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -314,6 +315,7 @@ class Pinnable:
 def test_batches_are_pinned_off_the_training_thread(monkeypatch, workers, in_order):
     accelerator = torch.accelerator
     monkeypatch.setattr(accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # which torch 2.6 asks
     monkeypatch.setattr(accelerator, "current_device_index", lambda: 0)
     monkeypatch.setattr(accelerator, "set_device_index", lambda _: None)
     options = {"num_workers": workers, "in_order": in_order, "pin_memory": True}
@@ -331,9 +333,14 @@ def test_batches_are_pinned_off_the_training_thread(monkeypatch, workers, in_ord
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="there is an accelerator")
-def test_pinning_without_an_accelerator_only_warns():
-    with pytest.warns(UserWarning, match="no accelerator"):
-        assert len(list(DataLoader(range(3), pin_memory=True, num_workers=1))) == 3
+def test_pinning_without_an_accelerator_only_warns_as_torch_does(recwarn):
+    said = []
+    for kind in (data.DataLoader, DataLoader):
+        warnings.simplefilter("always")
+        assert len(list(kind(range(3), pin_memory=True, num_workers=1))) == 3
+        said.append([str(each.message) for each in recwarn if "accelerator" in str(each.message)])
+        recwarn.clear()
+    assert said[0] == said[1]
 
 
 def numbers():

@@ -169,7 +169,7 @@ def test_two_ranks_resume_under_accelerate_and_share_a_shard(run_script, tmp_pat
     assert run_script(source, MATRIX, tmp_path, env=job).split() == ["0"]
 
 
-def test_a_torch_that_is_too_old_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "2.5.1+cu124")
-    with pytest.raises(ImportError, match=r"needs torch 2\.6 or later, but torch 2\.5\.1"):
+def test_a_torch_that_is_too_old_is_refused_by_name():
+    refused = pytest.raises(ImportError, match=r"needs torch 2\.6 or later, but torch 2\.5\.1")
+    with mock.patch.object(torch, "__version__", "2.5.1+cu124"), refused:
         extras.require("torch", "torch")

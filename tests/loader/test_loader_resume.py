@@ -1,6 +1,5 @@
 """Every resumed run is compared with an unbroken one, on torch's own loader unless it repairs."""
 
-import inspect
 import io
 import os
 import random
@@ -420,8 +419,7 @@ def test_lightnings_checkpoints(case, workers, tmp_path, framework):
             enable_model_summary=False,
         )
         loader = DataLoader(**CASES[case](), batch_size=3, num_workers=workers)
-        can_ask = "weights_only" in inspect.signature(trainer.fit).parameters  # from 2.6
-        trainer.fit(model, loader, ckpt_path=path, **({"weights_only": True} if can_ask else {}))
+        trainer.fit(model, loader, ckpt_path=path, weights_only=True)
         return model.seen
 
     each_step = Checkpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)

@@ -30,10 +30,11 @@ def load_withheld_state(loader: DataLoader[Any]) -> None:
     """It withholds the state if the checkpoint is from an epoch's end, so orders would repeat."""
     loop = _fit_loop("setup_data")
     states = getattr(loop, "_combined_loader_states_to_load", None)
-    if states and getattr(loop, "is_resuming", False):
+    if states and getattr(loop, "is_resuming", True):  # which early releases of 2.5 lack
         stateful = filter(is_stateful, loop._combined_loader.flattened)
-        for each, state in zip(stateful, states, strict=False):
-            if each is loader:
+        for number, (each, state) in enumerate(zip(stateful, states, strict=False)):
+            if each is loader and state:
+                states[number] = {}  # or a loader that is built for a later epoch would get it
                 with contextlib.suppress(ValueError):  # Lightning lets the data change there
                     each.load_state_dict(state)
 
