@@ -8,145 +8,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable
 
 import numpy as np
-from numba import types
-from numba.core import cgutils
-from numba.core.base import BaseContext
 from numba.core.dispatcher import Dispatcher
-from numba.core.typing import Signature
-from numba.extending import intrinsic
 
-from mploader.kernels.compiler.bytewise import Values, kernel
-from mploader.kernels.compiler.vectors import (
-    BYTES,
-    HALF_BYTES,
-    I8,
-    I32,
-    I64,
-    SUMS,
-    WORDS,
-    Emitter,
-    copy_bytes,
-    ir,
-)
+from mploader.kernels.compiler.bytewise import kernel
+from mploader.kernels.compiler.vectors import copy_bytes
+from mploader.kernels.image.resize_passes import across, down
 
 # The filters, numbered as in ``blocks.resampling.METHODS``.
 NEAREST, LANCZOS, LINEAR, CUBIC, AREA, PILCUBIC, PILLINEAR, PILNEAREST = range(8)
 _NARROW_AREA = -1  # OpenCV reads only two pixels each way if an image grows in either
 _WEIGHT_BITS = 14
-
-
-class _Emitter(Emitter):
-    def weigh(
-        self,
-        pairs: ir.Value,
-        shift: int,
-        count: int,
-        terms: Callable[[ir.Value], Iterable[ir.Value]],
-    ) -> list[ir.Value]:
-        """``count`` sums of ``terms(pair)``, rounded to ``shift`` fewer bits."""
-        b = self.builder
-        half = SUMS(1 << shift - 1)
-        sums = [cgutils.alloca_once_value(b, half) for _ in range(count)]
-        with cgutils.for_range(b, pairs) as loop:
-            for total, term in zip(sums, terms(loop.index), strict=True):
-                b.store(b.add(b.load(total), term), total)
-        return [b.ashr(b.load(total), SUMS(shift)) for total in sums]
-
-    def unrolled(self, pairs: ir.Value, emit: Callable[[ir.Value], None], small: int = 1) -> None:
-        """Emit a version for each of the commonest numbers of pairs, and one for any."""
-        if small > 2:
-            return emit(pairs)
-        with self.builder.if_else(self.builder.icmp_signed("==", pairs, I64(small))) as branches:
-            with branches[0]:
-                emit(I64(small))
-            with branches[1]:
-                self.unrolled(pairs, emit, small + 1)
-        return None
-
-
-@intrinsic(prefer_literal=True)
-def _across(  # type: ignore[no-untyped-def]
-    _, channels, extra, line, ahead, starts, weights, pairs, groups, target
-):
-    """Resize one row to int16, in groups of four pixels. It reads and writes a little too far."""
-    depth, shift = channels.literal_value, _WEIGHT_BITS - extra.literal_value
-
-    def generate(
-        context: BaseContext, b: ir.IRBuilder, signature: Signature, values: Values
-    ) -> None:
-        line, ahead, starts, weights, pairs, groups, target = values[2:]
-        e = _Emitter(context, b)
-
-        def row(pairs: ir.Value) -> None:
-            with cgutils.for_range(b, groups) as loop:
-                first = e.offset(starts, loop.index, 32)
-                origins = [b.add(line, e.load(I64, e.offset(first, i, 8))) for i in range(4)]
-                soon = b.inttoptr(b.add(origins[0], ahead), I8.as_pointer())
-                e.call("llvm.prefetch.p0", ir.VoidType(), soon, *map(I32, (0, 3, 1)))
-
-                def terms(pair: ir.Value) -> Iterable[ir.Value]:
-                    pixels = [e.load(HALF_BYTES, e.offset(at, pair, 2 * depth)) for at in origins]
-                    table = e.offset(weights, b.add(b.mul(loop.index, pairs), pair), 64)
-                    taps = [tap * depth + min(c, depth - 1) for c in range(4) for tap in (0, 1)]
-                    for odd in (0, 1):
-                        both = e.shuffle(pixels[odd], range(32), pixels[odd + 2])
-                        words = b.bitcast(e.pick(both, [p for t in taps for p in (t, -1)]), WORDS)
-                        yield e.dot_pairs(words, e.load(WORDS, e.offset(table, odd, 32)))
-
-                words = e.narrow(*e.weigh(pairs, shift, 2, terms))
-                if not extra.literal_value:
-                    words = e.clamp(words, WORDS(0), WORDS(255))
-                kept = [*range(2 * depth), *range(8, 8 + 2 * depth), *[-1] * (16 - 4 * depth)]
-                packed = e.pick(b.bitcast(words, BYTES), kept)
-                for half in (0, 1):
-                    to = e.offset(e.offset(target, loop.index, 8 * depth), half, 4 * depth)
-                    e.store(e.shuffle(packed, range(16 * half, 16 * half + 16)), to)
-
-        e.unrolled(pairs, row)
-
-    return types.void(channels, extra, *[types.int64] * 7), generate
-
-
-@intrinsic(prefer_literal=True)
-def _down(_, extra, rows, weights, pairs, groups, target):  # type: ignore[no-untyped-def]
-    """Blend the int16 rows whose addresses are at ``rows`` to uint8, in groups of 32 values."""
-
-    def generate(
-        context: BaseContext, b: ir.IRBuilder, signature: Signature, values: Values
-    ) -> None:
-        rows, weights, pairs, groups, target = values[1:]
-        e = _Emitter(context, b)
-
-        def operands(pair: ir.Value) -> list[ir.Value]:
-            both = b.bitcast(e.splat(e.load(I32, e.offset(weights, pair, 4)), SUMS), WORDS)
-            first = e.offset(rows, pair, 16)
-            return [both, e.load(I64, first), e.load(I64, e.offset(first, 1, 8))]
-
-        def row(pairs: ir.Value) -> None:
-            fixed = operands(I64(0)) if getattr(pairs, "constant", 0) == 1 else None
-            with cgutils.for_range(b, groups) as loop:
-
-                def terms(pair: ir.Value) -> Iterable[ir.Value]:
-                    both, *lines = fixed or operands(pair)
-                    for part in (0, 1):
-                        upper, lower = (
-                            e.load(WORDS, e.offset(e.offset(line, loop.index, 64), part, 32))
-                            for line in lines
-                        )
-                        for words in e.interleave(upper, lower):
-                            yield e.dot_pairs(words, both)
-
-                sums = e.weigh(pairs, _WEIGHT_BITS + extra.literal_value, 4, terms)
-                words = e.shuffle(e.narrow(*sums[:2]), range(32), e.narrow(*sums[2:]))
-                words = e.clamp(words, words.type([0] * 32), words.type([255] * 32))
-                e.store(b.trunc(words, ir.VectorType(I8, 32)), e.offset(target, loop.index, 32))
-
-        e.unrolled(pairs, row)
-
-    return types.void(extra, *[types.int64] * 5), generate
 
 
 @kernel
@@ -214,6 +87,7 @@ def specialise(channels: int, pillow: bool) -> Dispatcher:
     """The kernel for images of 1 to 4 channels. See ``resample`` below for its arguments."""
     # Pillow rounds and clips between the passes. For OpenCV's filters six more bits are kept.
     extra = 0 if pillow else 6
+    clips, x_shift, y_shift = int(pillow), _WEIGHT_BITS - extra, _WEIGHT_BITS + extra
 
     def resample(  # type: ignore[no-untyped-def]
         table, first, stop, method, starts, weights, spread, exact, rows, spare, held_rows, out
@@ -285,9 +159,11 @@ def specialise(channels: int, pillow: bool) -> Dispatcher:
                     elif (height - done) * row_bytes < 2 * x_pairs * channels + 16:
                         copy_bytes(line, source, width * channels)  # or it could read too far
                         source = line
-                    _across(
+                    across(
                         channels,
-                        extra,
+                        clips,
+                        1,
+                        x_shift,
                         source,
                         3 * row_bytes,
                         xs.ctypes.data,
@@ -301,7 +177,7 @@ def specialise(channels: int, pillow: bool) -> Dispatcher:
                 at = np.int64(y_weights.ctypes.data) + 4 * y * y_pairs
                 spills = (out_height - 1 - y) * values < 32
                 to = line if spills else out
-                _down(extra, rows.ctypes.data, at, y_pairs, (values + 31) // 32, to)
+                down(1, y_shift, rows.ctypes.data, at, y_pairs, (values + 31) // 32, to)
                 if spills:
                     copy_bytes(out, line, values)
                 out += values

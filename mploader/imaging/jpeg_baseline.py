@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Self
 
 import numpy as np
 
@@ -66,8 +67,8 @@ def decoder(
             number, job = unsought.popleft()
             height, width, units, size = job[:ADDRESS]
             if size > LEAST_INDEXED_BYTES and job[_NEEDED] != [0, 0, height, width]:
-                every = min(-(-units * MARK_BYTES // size), units)
-                held.append(marks := np.empty(-(-units // every), np.int64))
+                every, marks = _blank_marks(units, size)
+                held.append(marks)
                 key, known = index.find(files[number].data, marks)
                 jobs[number, _MARKS] = bulk_copy.address(marks), len(marks), every, known
                 unknown.extend([] if known else [(number, key, marks)])
@@ -79,6 +80,76 @@ def decoder(
         return done
 
     return decode
+
+
+def _blank_marks(units: int, scan_bytes: int) -> tuple[int, np.ndarray]:
+    """The units between a file's marks, and room for those."""
+    every = min(-(-units * MARK_BYTES // scan_bytes), units)
+    return every, np.empty(-(-units // every), np.int64)
+
+
+class SoundFile:
+    """One file whose whole scan has been read without a fault, now or by way of the index."""
+
+    __slots__ = ("_data", "_found", "_marks", "_noted", "_reads", "_whole", "shape")
+
+    def __init__(self, data: np.ndarray, found: list[int], channels: int) -> None:
+        self._data, self._found, self._reads = data, found, 0
+        self.shape = found[HEIGHT], found[WIDTH], channels
+        self._noted: tuple[int, ...] = (0, 0, 0, 0)
+        self._whole: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, content: bytes, shape: tuple[int, ...], index: ScanIndex | None) -> Self | None:
+        """None unless it is sound, for our kernels, and of this height, width and channels."""
+        data, survey = np.frombuffer(content, np.uint8), _scratch.survey
+        survey[0] = 0, 0, 0, 0, bulk_copy.address(data), len(data)
+        _kernels().jpeg_header.read_headers(survey, shape[2], *_scratch.space(0, 0)[:2])
+        file = cls(data, found := survey[0].tolist(), shape[2])
+        if file.shape != shape:
+            return None
+        if not index or found[SCAN_BYTES] <= LEAST_INDEXED_BYTES:
+            return file if file._decode_whole() else None
+        every, marks = _blank_marks(found[UNITS], found[SCAN_BYTES])
+        key, known = index.find(data.data, marks)
+        file._marks, file._noted = marks, (bulk_copy.address(marks), len(marks), every, known)
+        if not known:
+            if not file._decode_whole():
+                return None
+            index.add(key, marks)
+        return file
+
+    def read(self, top: int, left: int, height: int, width: int) -> tuple[np.ndarray, int, int]:
+        """Pixels that hold this window, and its corner among them. Nobody may change them.
+
+        A file that is cropped again and again is decoded whole. So is the next, from the start.
+        """
+        self._reads += 1
+        if self._reads == 1:
+            is_reused, _scratch.is_reused = _scratch.is_reused, False
+        else:
+            is_reused = _scratch.is_reused = True
+        if self._whole is None and not is_reused and (height, width) != self.shape[:2]:
+            out = np.empty((height, width, self.shape[2]), np.uint8)
+            if self._decode(top, left, out):
+                return out, 0, 0
+        elif self._whole is None:
+            self._decode_whole()
+        if self._whole is None:
+            raise RuntimeError("the index of JPEG files does not match this file")
+        return self._whole, top, left
+
+    def _decode_whole(self) -> bool:
+        out = np.empty(self.shape, np.uint8)
+        self._whole = out if self._decode(0, 0, out) else None
+        return self._whole is not None
+
+    def _decode(self, top: int, left: int, out: np.ndarray) -> bool:
+        (height, width, channels), job = out.shape, _scratch.job
+        window = top, left, height, width, top, left, top + height, left + width
+        job[0] = *self._found, *window, 0, *self._noted
+        space = _scratch.space(self._found[WIDTH], self._found[SCAN_BYTES])
+        return bool(_kernels().decode_files(job, 0, 1, out.ravel(), 0, channels, space))
 
 
 @functools.cache
@@ -93,6 +164,11 @@ class _Scratch(threading.local):
 
     _width = _scan_bytes = -1
     _arrays: tuple[np.ndarray, ...]
+
+    def __init__(self) -> None:
+        self.survey = np.zeros((1, LENGTH + 1), np.int64)
+        self.job = np.zeros((1, _MARKS.stop), np.int64)
+        self.is_reused = False  # whether the last ``SoundFile`` was read more than once
 
     def space(self, width: int, scan_bytes: int) -> tuple[np.ndarray, ...]:
         if scan_bytes > _KEPT_STREAM_BYTES:
