@@ -56,6 +56,7 @@ class Settings:
         prefetch_epochs: Whether pipelines with your code in them begin the next epoch early.
         auto_workers: Whether the usable CPUs overrule the number of workers asked for.
         debug: Whether pipelines run in this process.
+        image_kernels: Whether ``DataLoader`` runs Pillow and torchvision calls on our kernels.
         shared_memory: Whether pipelines may use shared memory, and so workers.
 
     Example:
@@ -79,6 +80,7 @@ class Settings:
     prefetch_epochs: bool = False
     auto_workers: bool = False
     debug: bool = False
+    image_kernels: bool = True
     shared_memory: bool = True
 
     def workers_for(self, asked: int | None) -> int | None:
@@ -202,6 +204,22 @@ def get_auto_num_workers() -> bool:
         False
     """
     return _settings.auto_workers
+
+
+def set_image_kernels(enable: bool) -> None:
+    """Choose whether ``DataLoader`` runs a dataset's Pillow and torchvision calls on our kernels.
+
+    It does by default, and the batches are the same either way. ``fuse=True`` always uses them.
+
+    Args:
+        enable: False leaves every call to Pillow and torchvision.
+
+    Example:
+        >>> ml.config.set_image_kernels(False)
+        >>> ml.config.current().image_kernels
+        False
+    """
+    change(image_kernels=checks.flag("enable", enable))
 
 
 def set_debug_mode(debug_mode_flag: bool, debug_hook_list: Sequence[object] | None = None) -> None:

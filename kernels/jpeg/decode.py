@@ -27,6 +27,9 @@ _UNITS_AT_ONCE = 8
 _HELD_ROWS = 32  # of each plane: two rows of units
 _TABLES, _LISTS_BYTES = 8, 16 + 256
 _LEAST_BITS = 8
+# A picture's block has at most 1024 ** 2. Above this, 16-bit sums may overflow, each decoder's
+# in its own way.
+_MOST_ENERGY = 1400**2
 _ZIGZAG = np.array(huffman.ZIGZAG, np.uint8)
 
 
@@ -58,12 +61,13 @@ def decode_files(jobs, first, stop, out, origin, channels, space):  # type: igno
 
     A job is a row of ``read_headers``; a window's top, left, height and width; the top, left,
     bottom and right of the part that is needed; the window's start in ``out``, after ``origin``;
-    and zeros, or the address, number and interval of the marks, and whether they are known.
+    zeros, or the address, number and interval of the marks, and whether they are known; and
+    whether a block in the window that no picture could give is a failure.
     """
     header, blocks, stream, tables, built, steps, lone_mark = space[:7]
     for n in range(first, stop):
         height, width, units, scan_bytes, address, size, y, x, rows, across = jobs[n, :10]
-        top, left, bottom, right, start, marks, mark_count, every, marked = jobs[n, 10:]
+        top, left, bottom, right, start, marks, mark_count, every, marked, strict = jobs[n, 10:]
         if not (
             0 <= y <= top < bottom <= y + rows <= height
             and 0 <= x <= left < right <= x + across <= width
@@ -80,7 +84,7 @@ def decode_files(jobs, first, stop, out, origin, channels, space):  # type: igno
         if length < 0 or not _set_tables(data, header, unit, length, tables, built, steps):
             return n
         coded = stream[: length + SLACK_BYTES], tables, steps, unit, image
-        noted = words(marks, mark_count) if marks else lone_mark, every or units, marked
+        noted = words(marks, mark_count) if marks else lone_mark, every or units, marked, strict
         window = top, left, bottom, right
         target = out[origin + start + channels * ((top - y) * across + left - x) :]
         if not _decode_window(*coded, window, *noted, target, across, channels, space[7:]):
@@ -123,6 +127,16 @@ def _is_built(record, lists, bits):  # type: ignore[no-untyped-def]
 
 
 @inlined
+def _energy(block, steps):  # type: ignore[no-untyped-def]
+    """The sum of the squares of a block's frequencies, which is that of its samples."""
+    total = np.int32(0)
+    for k in range(64):
+        value = np.int32(min(abs(np.int32(np.int32(block[k]) * steps[k])), np.int32(2048)))
+        total = np.int32(total + value * value)
+    return total
+
+
+@inlined
 def _pitch(width):  # type: ignore[no-untyped-def]
     """Returns the bytes between rows, with room for the vectors that overshoot.
 
@@ -142,6 +156,7 @@ def _decode_window(  # type: ignore[no-untyped-def]
     marks,
     every,
     marked,
+    strict,
     out,
     out_width,
     channels,
@@ -187,6 +202,9 @@ def _decode_window(  # type: ignore[no-untyped-def]
                 apart = unit_width // wide if component else unit_width
                 at = (component * _HELD_ROWS + row * down % _HELD_ROWS + blocks[b, TOP]) * pitch
                 at += (column - first) * apart + blocks[b, LEFT]
+                for n in range(count if strict else 0):
+                    if _energy(coefficients[n * size + b], steps[component]) > _MOST_ENERGY:
+                        return False
                 for n in range(0, count, 2):
                     one = n * size + b
                     to = at + n * apart

@@ -19,6 +19,7 @@ from mploader.imaging.jpeg_index import ScanIndex
 
 HEIGHT, WIDTH, UNITS, SCAN_BYTES, ADDRESS, LENGTH = range(6)  # the columns of a survey
 _WINDOW, _NEEDED, _OFFSET, _MARKS = slice(6, 10), slice(10, 14), 14, slice(15, 19)  # then, in a job
+_STRICT = 19  # the last column of a job
 MARK_BYTES = 512  # of the scan for each mark, at the least
 LEAST_INDEXED_BYTES = 8 << 10
 _KEPT_STREAM_BYTES = 16 << 20
@@ -54,7 +55,7 @@ def decoder(
     _, width, _, scan_bytes, _, _ = found.max(axis=0).tolist()
     if not width:
         return lambda first, *_: first
-    jobs, space = np.zeros((len(files), _MARKS.stop), np.int64), _scratch.space(width, scan_bytes)
+    jobs, space = np.zeros((len(files), _STRICT + 1), np.int64), _scratch.space(width, scan_bytes)
     jobs[:, : _WINDOW.start], jobs[:, _WINDOW] = found, windows
     jobs[:, _NEEDED], jobs[:, _OFFSET] = needed, offsets
     indexable = index and scan_bytes > LEAST_INDEXED_BYTES
@@ -89,7 +90,10 @@ def _blank_marks(units: int, scan_bytes: int) -> tuple[int, np.ndarray]:
 
 
 class SoundFile:
-    """One file whose whole scan has been read without a fault, now or by way of the index."""
+    """One file whose whole scan has been decoded without a fault, now or by way of the index.
+
+    Nothing in it overflows, so even a damaged one has the pixels that libjpeg-turbo gives.
+    """
 
     __slots__ = ("_data", "_found", "_marks", "_noted", "_reads", "_whole", "shape")
 
@@ -111,7 +115,7 @@ class SoundFile:
         if not index or found[SCAN_BYTES] <= LEAST_INDEXED_BYTES:
             return file if file._decode_whole() else None
         every, marks = _blank_marks(found[UNITS], found[SCAN_BYTES])
-        key, known = index.find(data.data, marks)
+        key, known = index.find(data.data, marks, strict=True)
         file._marks, file._noted = marks, (bulk_copy.address(marks), len(marks), every, known)
         if not known:
             if not file._decode_whole():
@@ -147,7 +151,7 @@ class SoundFile:
     def _decode(self, top: int, left: int, out: np.ndarray) -> bool:
         (height, width, channels), job = out.shape, _scratch.job
         window = top, left, height, width, top, left, top + height, left + width
-        job[0] = *self._found, *window, 0, *self._noted
+        job[0] = *self._found, *window, 0, *self._noted, not self._noted[-1]
         space = _scratch.space(self._found[WIDTH], self._found[SCAN_BYTES])
         return bool(_kernels().decode_files(job, 0, 1, out.ravel(), 0, channels, space))
 
@@ -167,7 +171,7 @@ class _Scratch(threading.local):
 
     def __init__(self) -> None:
         self.survey = np.zeros((1, LENGTH + 1), np.int64)
-        self.job = np.zeros((1, _MARKS.stop), np.int64)
+        self.job = np.zeros((1, _STRICT + 1), np.int64)
         self.is_reused = False  # whether the last ``SoundFile`` was read more than once
 
     def space(self, width: int, scan_bytes: int) -> tuple[np.ndarray, ...]:

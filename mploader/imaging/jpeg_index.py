@@ -73,9 +73,16 @@ class ScanIndex:
     def __bool__(self) -> bool:
         return self._heads > 0
 
-    def find(self, data: memoryview, marks: np.ndarray) -> tuple[bytes, bool]:
-        """A file's key, and whether its marks are known. If so they are copied to ``marks``."""
-        key = _hash()(data)
+    def find(self, data: memoryview, marks: np.ndarray, strict: bool = False) -> tuple[bytes, bool]:
+        """A file's key, and whether its marks are known. If so they are copied to ``marks``.
+
+        A ``strict`` reader proves more of a file, and so has keys of its own.
+        """
+        key = _hash()(data, int(strict))
+        return key, self.lookup(key, marks)
+
+    def lookup(self, key: bytes, marks: np.ndarray) -> bool:
+        """Whether that many marks were added under this key. If so they are copied to ``marks``."""
         arena = self._arena
         assert arena is not None
         at = int(arena.words[self._head(key)])
@@ -84,9 +91,9 @@ class ScanIndex:
             if found == key and count == len(marks):
                 first = (at + _ENTRY.size) // ALIGNMENT
                 marks[:] = arena.words[first : first + count]
-                return key, True
+                return True
             at = following
-        return key, False
+        return False
 
     def add(self, key: bytes, marks: np.ndarray) -> None:
         """Keep a file's marks, if there is room."""
@@ -102,7 +109,7 @@ class ScanIndex:
 
 
 @functools.cache
-def _hash() -> Callable[[memoryview], bytes]:
+def _hash() -> Callable[[memoryview, int], bytes]:
     return require("xxhash", "vision").xxh3_128_digest
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate
@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, default_collate
 from mploader.loader import gather, tensors
 from mploader.loader.collate import collate
 from mploader.loader.early_collate import EarlyCollator
-from mploader.loader.fuse.datasets import Fused, decoder_of
+from mploader.loader.fuse.status import ImageKernels
 from mploader.loader.rng_state import DatasetState
 from mploader.loader.sampling import Request, unpacked
 from mploader.randomness.generators import reseeding
@@ -29,13 +29,9 @@ class FetchSpec:
     collate_fn: Callable[[Any], Any]
     batched: bool
     drop_last: bool
-    fuse: bool = False
+    image_kernels: ImageKernels | None = None
     batch_size: int | None = None
     seeded: bool = False  # each task is a ``Request`` with a seed
-    decode: Any = field(init=False)  # carries the index of JPEG files to workers that are spawned
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "decode", decoder_of(self.dataset) if self.fuse else None)
 
     @property
     def is_stream(self) -> bool:
@@ -55,7 +51,9 @@ class FetchSpec:
     ) -> Callable[[Any], Any]:
         """The function from keys to batch. A worker passes its status ``words``."""
         fetch = self.fetcher(pool, dataset_state, words).fetch
-        fetch = spans.listener.fetcher(fetch, self.dataset, by_step=not self.fuse)
+        if kernels := self.image_kernels:
+            fetch = kernels.around(fetch)
+        fetch = spans.listener.fetcher(fetch, self.dataset, by_step=not (kernels and kernels.fuse))
         if not self.seeded:
             return fetch
         generators = [rng for named in dataset_state.found for rng in named.values()]
@@ -78,7 +76,6 @@ class _Fetcher:
         self._spec, self._pool = spec, pool
         self._in_worker = words is not None
         self._words = words if self._in_worker else {}
-        self._fused = Fused.of(spec.dataset, spec.decode) if spec.fuse else None
         self._is_default = spec.is_default
         self._finish = tensors.Outgoing if self._in_worker else tensors.from_array
         self._default_collate = spans.listener.collator(collate)
@@ -101,14 +98,6 @@ class KeyFetcher(_Fetcher):
 
     def fetch(self, keys: Any) -> Any:
         dataset, words = self._spec.dataset, self._words
-        if self._fused:
-            finish = self._finish if self._is_default else None
-            if self._spec.batched:
-                batch = self._fused.fetch(keys, self._collate, finish)
-            else:
-                batch = self._fused.fetch([keys], lambda samples: self._collate(samples[0]))
-            if batch is not None:
-                return batch
         if not self._spec.batched:
             words[ITEM] = 0
             return self._collate(dataset[keys])

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
-import sys
 import threading
 import time
 import warnings
@@ -20,14 +18,12 @@ from mploader.loader import cloned_generators, rng_state, torch_private
 from mploader.loader.dataset_epochs import EpochAttributes
 from mploader.loader.epoch_progress import EpochProgress, fuses
 from mploader.loader.fetch import FetchSpec
-from mploader.loader.fuse import datasets
+from mploader.loader.fuse import status
 from mploader.loader.passes import PassCounter
 from mploader.loader.resume import LoadedState
 from mploader.loader.rng_state import ResumePoint, RngSnapshot
 from mploader.workers.executors.processes import IdleSlots
 from mploader.workers.transport import slots
-
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 
 
 class SlotReserve:
@@ -54,7 +50,6 @@ class LoaderState:
         self.dataset_was: EpochAttributes | None = None  # as the persistent workers have it
         self.sets_epoch = False  # the loader's ``set_epoch`` has been called
         self.lost_count = False  # torch's workers are in the middle of a pass
-        self._warned = False
         self.progress: EpochProgress | None = None
         self.loaded: LoadedState | None = None  # until a pass has been asked for a batch
         self.behind: dict[str, Any] | None = None  # the bookmark, while a batch is read ahead
@@ -70,16 +65,6 @@ class LoaderState:
         if self.drawn is None:
             self.drawn = cloned_generators.drawn_from(dataset)
         return self.drawn
-
-    def warn_once(self, message: str) -> None:
-        """At the user's own line."""
-        if self._warned:
-            return
-        self._warned = True
-        frame, level = sys._getframe(), 1
-        while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-            frame, level = frame.f_back, level + 1
-        warnings.warn(message, stacklevel=level)
 
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> LoaderState:
@@ -122,14 +107,12 @@ class LoaderIterator(torch_private.BaseIterator):
                 self._set_seeds(*loaded.where["seeds"])
             self._progress.adopt(loaded.where)
         self._progress.seeds = [self.base_seed, self.shared_seed]
-        if fuses(loader) and (remark := datasets.prepare(self.dataset, loader.num_workers > 0)):
-            loader_state.warn_once(remark)
         spec = FetchSpec(
             self.dataset,
             loader.collate_fn,
             self.batched,
             loader.drop_last,
-            fuses(loader),
+            status.kernels_for(loader, fuses(loader)),
             loader.batch_size,
         )
         self._spec, self.delivered = self._adapted(spec), 0

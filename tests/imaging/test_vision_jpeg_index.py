@@ -20,7 +20,7 @@ import mploader as ml
 from mploader import transforms, vision
 from mploader.imaging import jpeg_index
 from mploader.imaging.jpeg_index import ScanIndex
-from mploader.loader.fuse import datasets as fuse
+from mploader.loader.fuse import status
 from mploader.workers import system
 from mploader.workers.platform import memory
 from mploader.workers.transport.arena import Arena
@@ -135,7 +135,8 @@ def test_a_fused_loader_keeps_it_between_epochs(folder, workers, method):
     expected = torch.stack([image for image, _ in dataset])
     for _ in range(1 if method == "spawn" else 2):
         assert torch.equal(torch.cat([batch for batch, _ in loader]), expected)
-    assert_each_is_indexed_once(fuse.decoder_of(dataset))
+    keys = keys_in(status._kept[id(loader)])
+    assert all(keys.count(xxhash.xxh3_128_digest(file, 1)) == 1 for file in FILES)
 
 
 def test_a_changed_file_is_never_read_by_its_old_marks(folder):

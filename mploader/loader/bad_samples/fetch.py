@@ -103,8 +103,6 @@ class _BadSampleKeyFetcher(fetch.KeyFetcher):
     def _read(self, keys: Sequence[Any]) -> Any:
         """Their samples, uncollated."""
         dataset, keys = self._spec.dataset, list(keys)
-        if self._fused and (samples := self._fused.fetch(keys, list)) is not None:
-            return samples
         if self._spec.batched and getattr(dataset, "__getitems__", None):
             return dataset.__getitems__(keys)
         return [dataset[key] for key in keys]

@@ -1,1 +1,10 @@
-"""``fuse=True``: torchvision's datasets and transforms, run on our kernels."""
+"""Runs the Pillow and torchvision calls of any dataset on our kernels, while a batch is read.
+
+``status``        what a loader keeps for this, and whether it was on
+``reading``       puts the hooks in place around one fetch; ``hooks`` swaps the functions
+``session``       what the hooks know of the loader that this thread is reading for
+``deferred``      Pillow images whose pixels come when first needed
+``pillow_calls``  our versions of Pillow's functions
+``compose``       our ``Compose``; ``steps`` are its crops, flips and colours; ``to_tensor`` ends it
+``self_check``    compares each of those with the installed library, before it is first used
+"""

@@ -1,0 +1,67 @@
+"""Puts the hooks in place around each fetch of one epoch, in the process that reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from mploader.imaging.jpeg_index import ScanIndex
+from mploader.loader import components
+from mploader.loader.fuse import compose, hooks, pillow_calls, self_check
+from mploader.loader.fuse.session import current
+
+T = TypeVar("T")
+_ENTRIES = [pillow_calls.ENTRY, *compose.HOOKS]  # enough to learn that a dataset has images
+_WAKING_PIXELS = 8 << 20  # Pillow's work that takes about a tenth as long as loading the kernels
+_PIXELS_OF_A_CALL = 8 << 10
+
+
+class Reader:
+    """A ``Session``. ``note`` tells the main process what happened."""
+
+    def __init__(self, fuse: bool, index: ScanIndex, note: Callable[[str], None]) -> None:
+        self.fuse, self._note = fuse, note
+        self.index: ScanIndex | None = index
+        self._allowed: dict[str, bool] = {}
+        self._held: list[hooks.Hook] = []
+        self._pixels, self._is_awake = 0, False
+        compose.review()
+
+    def read(self, fetch: Callable[[object], T], keys: object) -> T:
+        """``fetch(keys)``. Between two of these, the libraries have their own functions."""
+        outer, held = current.session, self._held
+        try:
+            self._held = hooks.hold(
+                self_check.ALL_HOOKS if self._is_awake or self.fuse else _ENTRIES
+            )
+            current.session = self
+            return fetch(keys)
+        finally:
+            current.session = outer
+            self._held, held = held, self._held
+            hooks.release(held)
+
+    def wakes(self, pixels: int) -> bool:
+        if not self._is_awake:
+            self._pixels += pixels + _PIXELS_OF_A_CALL
+            if self.fuse or self._pixels > _WAKING_PIXELS or "pixels" in self_check.verdicts:
+                self._is_awake = True
+                self._held += hooks.hold(pillow_calls.HOOKS)
+        return self._is_awake
+
+    def allows(self, check: str) -> bool:
+        if (verdict := self._allowed.get(check)) is None:
+            verdict = self._allowed[check] = self_check.passes("pixels") and self_check.passes(
+                check
+            )
+            self._note(f"{'used' if verdict else 'failed'} {check}")
+            if check == "JPEG" and self.index is not None:
+                self.index.open()
+        return verdict
+
+
+def checks_for(dataset: object) -> set[str]:
+    """A guess at what a dataset will need, from the torchvision transforms that it holds."""
+    found = (compose.known(part) for _, part in components.parts_of(dataset))
+    checks = {each.check for each in found if each}
+    return (checks | {"pixels", "JPEG", "resize"}) & self_check.CHECKS.keys() if checks else set()
