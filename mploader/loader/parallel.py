@@ -154,6 +154,8 @@ class WorkerIterator(LoaderIterator):
         self._feed.stop_workers(GRACE_AFTER_ERROR_S if self._failure else None)
         with self._turn:  # a thread that was waiting for them has been woken by now
             self._scheduler.clear()
+        if kernels := self._spec.image_kernels:
+            kernels.workers_stopped()
 
     def _fill(self) -> None:
         progress, fresh = self._progress, not self._resumes

@@ -67,7 +67,7 @@ _RUNS = {Role.GEOMETRY: steps.GEOMETRY, Role.COLOUR: steps.COLOUR, Role.ROUNDED:
 def review() -> None:
     """Look again for functions that the user has replaced."""
     _helpers_are_stock.cache_clear()
-    _of_class.cache_clear()
+    of_class.cache_clear()
 
 
 @functools.cache
@@ -78,7 +78,7 @@ def _helpers_are_stock() -> bool:
 
 
 @functools.lru_cache(256)
-def _of_class(kind: type) -> Known | None:
+def of_class(kind: type) -> Known | None:
     """Only the library's own class is known, since a subclass may do anything."""
     place, name = kind.__module__, kind.__name__
     is_torchvision = place.startswith(f"{V1}.")
@@ -98,7 +98,7 @@ def _of_class(kind: type) -> Known | None:
 
 def known(step: Step) -> Known | None:
     """None also if the step has methods or hooks of its own."""
-    if (found := _of_class(type(step))) is None:  # type: ignore[arg-type]
+    if (found := of_class(type(step))) is None:  # type: ignore[arg-type]
         return None
     fields = vars(step)
     has_hooks = fields.get("_forward_hooks") or fields.get("_forward_pre_hooks")
@@ -202,6 +202,10 @@ def _converted(
 
 def _to_tensor(session: Session, pic: object) -> torch.Tensor | None:
     return _converted(session, pic, "to_tensor", sys.modules[f"{V1}.functional"].to_tensor)
+
+
+def is_preset(kind: type) -> bool:
+    return (kind.__module__, kind.__name__) == (f"{V1}._presets", "ImageClassification")
 
 
 def _preset(session: Session, preset: Step, img: object) -> object:

@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import TypeGuard
 
 import numpy as np
-from PIL import Image, ImageFilter
+from PIL import Image, ImageFile, ImageFilter
 
 from mploader.imaging import pillow_pixels
 from mploader.imaging.pictures import Filter
 from mploader.loader.fuse import deferred
 from mploader.loader.fuse.deferred import any_picture, fits, from_array, image_of, picture_of
-from mploader.loader.fuse.hooks import Hook
+from mploader.loader.fuse.hooks import Exactly, Hook
 from mploader.loader.fuse.session import Session, using
 
 RADII = {Image.Resampling.BILINEAR: 1, Image.Resampling.BICUBIC: 2, Image.Resampling.LANCZOS: 3}
@@ -58,8 +58,18 @@ def _may_go_down_first() -> bool:
         return image.resize((12, 16)) != image.resize((12, 64)).resize((12, 16))
 
 
-def _load_file(session: Session, image: Image.Image) -> deferred.PixelAccess | None:
-    return deferred.PixelAccess(image) if picture_of(session, image) else None
+def _load_file(session: Session, image: Image.Image) -> object:
+    if picture_of(session, image):
+        return deferred.PixelAccess(image)
+    if not session.fuse:
+        return None
+    name = getattr(image, "filename", "") or getattr(getattr(image, "fp", None), "name", "")
+    try:
+        with using(None):
+            return Exactly((ImageFile.ImageFile.load(image),))  # type: ignore[arg-type]
+    except OSError as error:  # Pillow does not say which file is damaged
+        error.add_note(f"mploader: in {name or 'an image in memory'}")
+        raise
 
 
 def _load(_: Session, image: Image.Image) -> deferred.PixelAccess | None:

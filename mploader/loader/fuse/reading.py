@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
+import torch
+
 from mploader.imaging.jpeg_index import ScanIndex
-from mploader.loader import components
 from mploader.loader.fuse import compose, hooks, pillow_calls, self_check
 from mploader.loader.fuse.session import current
+from mploader.randomness.reachable import Reach
 
 T = TypeVar("T")
 _ENTRIES = [pillow_calls.ENTRY, *compose.HOOKS]  # enough to learn that a dataset has images
@@ -62,6 +65,13 @@ class Reader:
 
 def checks_for(dataset: object) -> set[str]:
     """A guess at what a dataset will need, from the torchvision transforms that it holds."""
-    found = (compose.known(part) for _, part in components.parts_of(dataset))
-    checks = {each.check for each in found if each}
+    kinds: set[type] = set()
+    with contextlib.suppress(Exception):
+        Reach(dataset, lambda _, __, seen: kinds.update(seen), _is_tensor, shallow=True)
+    checks = {found.check for found in map(compose.of_class, kinds) if found}
+    checks |= {"preset", "tensors"} if any(map(compose.is_preset, kinds)) else set()
     return (checks | {"pixels", "JPEG", "resize"}) & self_check.CHECKS.keys() if checks else set()
+
+
+def _is_tensor(kind: type) -> bool:
+    return issubclass(kind, torch.Tensor)

@@ -39,7 +39,7 @@ class ImageKernels:
     """One loader's. Workers get a copy, and leave notes for the main process in the index."""
 
     def __init__(self, fuse: bool) -> None:
-        self.fuse = fuse
+        self.fuse, self._has_run = fuse, False
         self._name, self._notes = os.urandom(8), set[str]()
         self._index: ScanIndex | None = None
 
@@ -71,21 +71,30 @@ class ImageKernels:
 
         return [check for check in CHECKS if self._has(f"{outcome} {check}")]
 
-    def share(self, dataset: object, forks: bool) -> None:
-        """Open the index for workers. Those that are forked inherit the kernels that they need."""
-        if "PIL.Image" not in sys.modules:
+    def workers_starting(self, dataset: object, forks: bool) -> None:
+        """Opens the index for them. Those that are forked inherit the kernels that they need."""
+        if "PIL.Image" not in sys.modules or (self._has_run and not self._notes):
             return
         self._shared_index().open()
-        if not forks:
-            return
         from mploader.loader.fuse import reading, self_check
 
+        if not forks:
+            return
         checks = set(self.checks("used") + self.checks("failed"))
         if not checks and isinstance(dataset, Sized) and (likely := reading.checks_for(dataset)):
             with contextlib.suppress(Exception):  # a stream may refuse
                 checks = likely if len(dataset) >= _LEAST_SAMPLES else checks
         for check in sorted(checks):
             self_check.passes(check)
+
+    def workers_stopped(self) -> None:
+        """Takes in their notes, and lets go of an index that they had no use for."""
+        if self._index:
+            self._has_run = True
+            for outcome in ("used", "failed"):
+                self._notes.update(f"{outcome} {check}" for check in self.checks(outcome))
+        if not self._has("used JPEG"):
+            self._index = None
 
     def around(self, fetch: Callable[[Any], T]) -> Callable[[Any], T]:
         @functools.cache
@@ -111,7 +120,7 @@ def kernels_for(loader: DataLoader[Any], fuse: bool) -> ImageKernels | None:
     kernels.fuse = fuse
     if loader.num_workers:
         context = loader.multiprocessing_context
-        kernels.share(
+        kernels.workers_starting(
             dataset, system.start_method(context and context.get_start_method()) == "fork"
         )
     return kernels
