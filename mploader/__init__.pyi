@@ -14,9 +14,11 @@ from .loader.dataloader import install as install
 from .loader.dataloader import uninstall as uninstall
 from .packed import PackedList as PackedList
 from .pipeline.dataset import Dataset as Dataset
+from .pipeline.dataset import mix as mix
 from .pipeline.dataset import zip as zip
 from .pipeline.dataset_helper import DatasetHelper as DatasetHelper
 from .pipeline.dataset_helper import connect_network_with_dataset as connect_network_with_dataset
+from .pipeline.mix_state import MixShare as MixShare
 from .pipeline.serialization import compare as compare
 from .pipeline.serialization import deserialize as deserialize
 from .pipeline.serialization import serialize as serialize
@@ -55,6 +57,7 @@ from .sources.python.synthetic import RandomDataset as RandomDataset
 from .sources.records.hdf5 import HDF5Dataset as HDF5Dataset
 from .sources.records.mindrecord import MindDataset as MindDataset
 from .sources.records.tfrecord import TFRecordDataset as TFRecordDataset
+from .sources.records.tokens import TokenDataset as TokenDataset
 from .sources.schema import Schema as Schema
 from .sources.tables.clue import CLUEDataset as CLUEDataset
 from .sources.tables.csvfiles import CSVDataset as CSVDataset

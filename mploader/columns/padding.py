@@ -1,4 +1,4 @@
-"""Pads or cuts arrays at the end of each axis."""
+"""Pads or cuts arrays at the end of each axis, or pads the first axis at its start."""
 
 from __future__ import annotations
 
@@ -64,19 +64,24 @@ def padded(array: np.ndarray, shape: Sequence[int], value: object) -> np.ndarray
 
 
 def padded_rows(
-    arrays: Sequence[np.ndarray], shape: Sequence[int], dtype: np.dtype, value: object
+    arrays: Sequence[np.ndarray],
+    shape: Sequence[int],
+    dtype: np.dtype,
+    value: object,
+    on_left: bool = False,
 ) -> np.ndarray:
     """Cuts or pads each array to ``shape``, and stacks the results."""
     filler = _filler(dtype, value)
     if dtype.kind in "biufc" and all(array.shape == shape for array in arrays):
         return columns.stacked(arrays, dtype)
     out = slots.empty((len(arrays), *shape), filler.dtype)
-    heavy = out.nbytes >= bulk_copy.ROW_BYTES * len(arrays)
+    heavy = out.nbytes >= bulk_copy.ROW_BYTES * len(arrays) and not on_left
     if not heavy:
         out[...] = filler
     for index, array in enumerate(arrays):
         corner: Any = tuple(map(slice, map(min, array.shape, shape)))
-        out[(index, *corner)] = array[corner]
+        place = (slice(shape[0] - corner[0].stop, None), *corner[1:]) if on_left else corner
+        out[(index, *place)] = array[corner]
         if heavy:  # write each element once
             for axis, kept in enumerate(corner):
                 out[(index, *corner[:axis], slice(kept.stop, None))] = filler
@@ -91,7 +96,9 @@ def inner_shape(rows: Ragged) -> tuple[int, ...] | None:
     return tuple(inner[0].tolist()) if (inner == inner[0]).all() else None
 
 
-def padded_ends(rows: Ragged, lengths: np.ndarray, value: object) -> np.ndarray:
+def padded_ends(
+    rows: Ragged, lengths: np.ndarray, value: object, on_left: bool = False
+) -> np.ndarray:
     """Cuts or pads each row to its length, and returns them end to end in a vector.
 
     The rows must have an ``inner_shape``.
@@ -99,7 +106,8 @@ def padded_ends(rows: Ragged, lengths: np.ndarray, value: object) -> np.ndarray:
     item = int(rows.shapes[0, 1:].prod())
     kept, bounds = np.minimum(rows.shapes[:, 0], lengths), columns.bounds_of(lengths * item)
     out = filled((int(bounds[-1]),), rows.dtype, value)
-    return copy_runs(rows.values, rows.bounds()[:-1], out, bounds[:-1], kept * item)
+    places = bounds[1:] - kept * item if on_left else bounds[:-1]
+    return copy_runs(rows.values, rows.bounds()[:-1], out, places, kept * item)
 
 
 def target_shape(wanted: Sequence[int | None], shape: Sequence[int]) -> tuple[int, ...]:

@@ -26,16 +26,26 @@ def mapped_columns(
     return checks.names("the result", names)
 
 
-def paddings(pad_info: PadInfo | None, known: Sequence[str]) -> dict[str, Padding]:
+def paddings(
+    pad_info: PadInfo | None,
+    known: Sequence[str],
+    side: str | None = None,
+    multiple: int | None = None,
+) -> dict[str, Padding]:
     """``{column: (shape, value)}``. An empty dict pads every column to the batch's largest."""
+    on_left = checks.choice("pad_side", side, (None, "left", "right")) == "left"
+    multiple = checks.optional_integer("pad_to_multiple_of", multiple, 1) or 1
     if pad_info is None:
         return {}
     if not isinstance(pad_info, Mapping):
         raise TypeError(f"pad_info must be a dict of (shape, value), but it is {pad_info!r}")
     if not pad_info:
-        return dict.fromkeys(known, Padding())
+        return dict.fromkeys(known, Padding(None, None, on_left, multiple))
     found = {}
     for name in checks.columns("pad_info", list(pad_info), known):
+        if isinstance(pad_info[name], Padding):
+            found[name] = pad_info[name]
+            continue
         entry = (None, None) if pad_info[name] is None else pad_info[name]
         if not isinstance(entry, tuple | list) or len(entry) != 2:
             raise TypeError(f"pad_info[{name!r}] must be (shape, value), but it is {entry!r}")
@@ -45,7 +55,7 @@ def paddings(pad_info: PadInfo | None, known: Sequence[str]) -> dict[str, Paddin
                 raise TypeError(f"the shape in pad_info[{name!r}] must be a list, not {shape!r}")
             sizes = (None if size == -1 else size for size in shape)
             shape = [checks.optional_integer(f"a size in pad_info[{name!r}]", n) for n in sizes]
-        found[name] = Padding(shape, value)
+        found[name] = Padding(shape, value, on_left, multiple)
     return found
 
 

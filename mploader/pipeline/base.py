@@ -314,7 +314,7 @@ class Pipeline(Runnable):
             >>> ml.NumpySlicesDataset({"n": range(10)}).batch(4).get_batch_size()
             4
         """
-        return next((d._batch_size for d in self._first_branch() if d._batch_size), 1)
+        return next(iter(self._batch_sizes()), 1)
 
     def is_batched(self) -> bool:
         """Return whether its rows are batches.
@@ -324,7 +324,7 @@ class Pipeline(Runnable):
             >>> rows.is_batched(), rows.batch(2).is_batched()
             (False, True)
         """
-        return any(dataset._batch_size for dataset in self._first_branch())
+        return bool(self._batch_sizes())
 
     def get_repeat_count(self) -> int:
         """Return the count of the last ``repeat``: 1 if there is none, and -1 if it is endless.

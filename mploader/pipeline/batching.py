@@ -108,6 +108,9 @@ class Batching(Operators[Result]):
         drop_remainder: bool = False,
         num_parallel_workers: int | None = None,
         pad_info: PadInfo | None = None,
+        *,
+        pad_side: str | None = None,
+        pad_to_multiple_of: int | None = None,
     ) -> Result:
         """Pad or cut rows to one shape, and stack them into batches.
 
@@ -119,6 +122,10 @@ class Batching(Operators[Result]):
             pad_info: ``{name: (shape, value)}`` for each column to pad or cut. None for a shape, or
                 in one, is the largest in the batch. Without it, or with an empty dict, every column
                 is padded that way with zeros.
+            pad_side: "left" puts the padding of a row's first axis before its values, as text
+                generation needs. By default it comes after them.
+            pad_to_multiple_of: Rounds the length of each padded column's first axis up to a
+                multiple of this, unless ``pad_info`` gives that length.
 
         Example:
             >>> rows = ml.GeneratorDataset(lambda: (np.arange(1, n) for n in (2, 4)), "ids")
@@ -126,8 +133,12 @@ class Batching(Operators[Result]):
             [[[1, 0, 0], [1, 2, 3]]]
             >>> [ids.tolist() for (ids,) in rows.padded_batch(2, pad_info={"ids": ([2], -1)})]
             [[[1, -1], [1, 2]]]
+            >>> prompts = rows.padded_batch(2, pad_side="left", pad_to_multiple_of=4)
+            >>> [ids.tolist() for (ids,) in prompts]
+            [[[0, 0, 0, 1], [0, 1, 2, 3]]]
         """
-        return self.batch(batch_size, drop_remainder, num_parallel_workers, pad_info=pad_info or {})
+        paddings = arguments.paddings(pad_info or {}, self._columns, pad_side, pad_to_multiple_of)
+        return self.batch(batch_size, drop_remainder, num_parallel_workers, pad_info=paddings)
 
     @operator("BucketBatchByLength", Trait.COUNT_VARIES)
     def bucket_batch_by_length(

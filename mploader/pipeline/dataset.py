@@ -19,15 +19,20 @@ from mploader.pipeline.batching import Batching
 from mploader.pipeline.caching import Caching, varies
 from mploader.pipeline.flattening import Flattening
 from mploader.pipeline.identity import identity
+from mploader.pipeline.jagged import JaggedBatching
+from mploader.pipeline.mixing import Mixing, Schedule
 from mploader.pipeline.offload import check_closing_step
 from mploader.pipeline.on_device import DeviceTransfer
 from mploader.pipeline.operator import operator
+from mploader.pipeline.packing import Packing
 from mploader.pipeline.sampling import sampled
 from mploader.pipeline.saving import Saving
 from mploader.pipeline.sharding import Sharding
+from mploader.pipeline.size_batching import SizeBatching
 from mploader.pipeline.splitting import Splitting
 from mploader.pipeline.state import Identity
 from mploader.pipeline.steps import Trait
+from mploader.pipeline.unbatching import Unbatching
 from mploader.pipeline.vocabularies import Vocabularies
 from mploader.pipeline.zipping import Zipping
 from mploader.plan import build, stages
@@ -35,8 +40,7 @@ from mploader.plan.base import Context, Rows, Stage
 from mploader.plan.flat_map import FlatMapStream
 from mploader.plan.gate import Gate, Gated
 from mploader.plan.row_cache.draw_check import call_watched
-from mploader.randomness import draw_detection
-from mploader.randomness.draws import mix
+from mploader.randomness import draw_detection, draws
 from mploader.randomness.seeding import PrivateRandomness
 from mploader.samplers import DistributedSampler
 from mploader.transforms.combinators import Operation, as_steps
@@ -46,10 +50,15 @@ class Dataset(
     Batching["Dataset"],
     Caching["Dataset"],
     Flattening["Dataset"],
+    JaggedBatching["Dataset"],
+    Mixing["Dataset"],
+    Packing["Dataset"],
     Saving,
     Sharding["Dataset"],
+    SizeBatching["Dataset"],
     DeviceTransfer,
     Splitting["Dataset"],
+    Unbatching["Dataset"],
     Vocabularies,
     Zipping["Dataset"],
 ):
@@ -430,7 +439,7 @@ class Dataset(
             def expand(row: Block, epoch: int, skipped: int) -> Iterator[Block]:
                 key = int(row.keys[0])
                 try:
-                    with PrivateRandomness(mix(seed, key)):
+                    with PrivateRandomness(draws.mix(seed, key)):
                         inner = dataset_for(
                             *(next(each_row(row.columns[n])) for n in self._columns)
                         )
@@ -438,7 +447,7 @@ class Dataset(
                         raise ValueError(f"got the columns {inner._columns}, and earlier {names}")
                     if draw_detection.is_watched() and varies(inner):
                         draw_detection.note_draw(f"the dataset that {name_of(func)} returns")
-                    own = Context(mix(seed, key), context.order.salted(int(row.origins[0])))
+                    own = Context(draws.mix(seed, key), context.order.salted(int(row.origins[0])))
                     own = own.but(in_order=context.in_order or context.choice is not None)
                     inline = dataclasses.replace(config.current(), executor="inline")
                     rows = inner._plan(own)
@@ -574,6 +583,43 @@ class Dataset(
 
     def __setstate__(self, state: tuple[int, int | None]) -> None:
         self._epochs.carry_on(*state)
+
+
+def mix(
+    datasets: Sequence[Dataset],
+    weights: Sequence[float] | None = None,
+    stop: str = "last",
+    *,
+    schedule: Schedule | None = None,
+    source_column: str | None = None,
+) -> Dataset:
+    """Take rows from two or more datasets, so that each has a given share at every point.
+
+    Each dataset is used up before any of its rows repeats, and each pass has an order of its own.
+    A saved state may be loaded with other weights, which then hold from its place on. An iterator's
+    ``mix_report`` tells what each dataset has given.
+
+    Args:
+        datasets: A list of the datasets. All need the same columns and dtypes.
+        weights: Each dataset's share of the rows, on any scale. By default they are equal.
+        stop: An epoch ends when the "last" dataset is used up, or the "first", or "never".
+        schedule: ``{row: weights}``, for weights that hold from that row of an epoch on. The rows
+            of all ranks are counted together.
+        source_column: The name of a column to add, with the number of each row's dataset.
+
+    Raises:
+        ValueError: If there are fewer than two datasets, their columns differ, or there is not one
+            weight for each.
+
+    Example:
+        >>> web = ml.NumpySlicesDataset({"n": range(6)}, shuffle=False)
+        >>> books = ml.NumpySlicesDataset({"n": [100, 101]}, shuffle=False)
+        >>> sorted(int(n) for (n,) in ml.mix([web, books], [2, 1]))
+        [0, 1, 2, 3, 4, 5, 100, 100, 101]
+    """
+    if len(Dataset._datasets(datasets)) < 2:
+        raise ValueError("mix needs two or more datasets")
+    return datasets[0]._mix(datasets[1:], weights, stop, schedule, source_column)
 
 
 def zip(datasets: Sequence[Dataset]) -> Dataset:

@@ -8,6 +8,7 @@ from typing import Any
 from mploader.declared import Declared
 from mploader.pipeline.bad_samples import policy_of
 from mploader.pipeline.base import Pipeline
+from mploader.pipeline.mix_state import last_mix
 from mploader.pipeline.serialization import declaration, encoded
 from mploader.pipeline.state import Identity, step_text
 from mploader.pipeline.steps import Trait
@@ -33,7 +34,8 @@ _NAMES_A_PLACE = re.compile("dir|file|path|schema|url")
 
 def identity(pipeline: Pipeline) -> Identity:
     datasets = list(pipeline._lineage())
-    steps = [step_text(dataset._step.name, _arguments(dataset)) for dataset in datasets]
+    mix = last_mix(pipeline)
+    steps = [step_text(d._step.name, _arguments(d, d is mix)) for d in datasets]
     plans = pipeline._plan(pipeline._context(probing=True)).walk()
     steps += [f"a source of {plan.length:,} rows" for plan in plans if isinstance(plan, Read)]
     rank, world = max(pipeline._places(), key=lambda place: place.world, default=(0, 1))
@@ -80,12 +82,14 @@ def _cuts_other_rows(part: Pipeline) -> bool:
     return of_source and (part.is_shuffled() or part._has_step("FlatMap"))
 
 
-def _arguments(dataset: Pipeline) -> dict[str, Any]:
+def _arguments(dataset: Pipeline, is_last_mix: bool) -> dict[str, Any]:
     given = declaration(dataset)[0]
     if isinstance(dataset, Declared):  # data may be large, and may have been moved
         given = {k: v for k, v in given.items() if _is_option(k, v)} | {"columns": dataset._columns}
     if dataset._step.name == "Split":
         given["of_source"] = _cuts_other_rows(dataset) or None
+    if is_last_mix:  # see ``mix_state``
+        given |= {"weights": None, "schedule": None}
     if dataset._in_order:
         given["in_order"] = True
     if dataset._sampler is not None:

@@ -15,6 +15,7 @@ from mploader import extras, tracing
 from mploader.columns import columns
 from mploader.columns.block import Block
 from mploader.pipeline.loops import Delivery, Loops
+from mploader.pipeline.mix_state import MixShare
 from mploader.pipeline.state import Position
 from mploader.workers.platform import interrupts
 
@@ -189,6 +190,25 @@ class _Iterator:
         position = self._loops.position
         return self._block_end - position.delivered if position and self._block_end else 0
 
+    def mix_report(self) -> list[MixShare]:
+        """Return what each dataset of the pipeline's ``mix`` has given so far in this epoch.
+
+        The rows of all ranks are counted. Where ranks pack or filter their own shards, it takes the
+        others to have come as far as this one.
+
+        Raises:
+            ValueError: If the rows do not all come from a mix, or their place in it is not kept, as
+                after a complete shuffle.
+
+        Example:
+            >>> parts = [ml.NumpySlicesDataset({"n": range(size)}) for size in (100, 4)]
+            >>> iterator = ml.mix(parts, [3, 1]).batch(8).create_tuple_iterator()
+            >>> first = next(iterator)
+            >>> [(share.rows, share.passes) for share in iterator.mix_report()]
+            [(6, 0.06), (2, 0.5)]
+        """
+        return self._loops.mix_report()
+
     def bookmark(self) -> Position:
         """Return the present position, for ``state_dict`` to describe later."""
         return copy.copy(self._loops.position or self._loops.current())
@@ -210,12 +230,13 @@ class _Iterator:
         """
         return self._loops.state_dict(at)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any] | list[dict[str, Any]]) -> None:
         """Make the next loop the rest of the epoch in which a state was saved.
 
         Args:
             state: What ``state_dict`` returned for a pipeline that was built alike. The workers may
-                differ.
+                differ. It may also be a list of every rank's state, which another number of ranks
+                needs if they pack or filter after ``shard``.
 
         Raises:
             ValueError: If an operator, an option, a sampler or the number of rows differs.

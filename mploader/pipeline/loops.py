@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any
@@ -9,12 +10,16 @@ from typing import Any
 from mploader import config
 from mploader.columns.block import Block
 from mploader.engine.session import Session
-from mploader.pipeline import holdout, offload, state
+from mploader.pipeline import holdout, mix_state, offload, resizing, state
 from mploader.pipeline.agreement import SharedLoop
 from mploader.pipeline.forms import check_annotations
+from mploader.pipeline.mix_state import MixShare
 from mploader.pipeline.runnable import Runnable
 from mploader.pipeline.state import Position
-from mploader.plan.base import Context, DeviceShare, Node, Progress, Rows
+from mploader.plan import mix_progress, resharding
+from mploader.plan.base import Context, DeviceShare, Node, Phases, Progress, Rows, Stream
+from mploader.plan.mixing import Mixed, MixStream
+from mploader.plan.rest import Rest
 from mploader.randomness import seeding
 
 Delivery = tuple[Block, bool]  # with whether the user is holding on to many
@@ -30,7 +35,9 @@ class Loops:
         self._on_device = DeviceShare()
         self._resuming = False
         self._shared: SharedLoop | None = None
-        self._measured: tuple[Progress | None, Rows] | None = None
+        self._measured: tuple[object, Rows] | None = None
+        self._ended: Position | None = None  # the last epoch that was finished
+        self._mix_phases: tuple[int, Phases | None] = 0, None  # of an epoch whose weights changed
 
     def begin(self) -> Generator[Delivery, None, None]:
         """The next epoch. The caller counts its rows in ``position.delivered``."""
@@ -48,6 +55,8 @@ class Loops:
             self.position = Position(number, epochs.seed(pipeline))
             return self._whole(number)
         self._take_back_lone_loop()
+        if not resumed:
+            self._mix_phases = 0, None
         position = self.position if resumed and self.position else self._upcoming()
         for dataset in pipeline._first_branch():
             dataset._init_step = 0
@@ -73,7 +82,7 @@ class Loops:
     def finish(self) -> None:
         if self._shared:
             self._shared.finish()
-        self.position = self._shared = None
+        self._ended, self.position, self._shared = self.position, None, None
 
     def release(self) -> None:
         self._epochs.parked.release()
@@ -96,7 +105,9 @@ class Loops:
 
     def _rest(self, position: Position) -> Generator[Delivery, None, None]:
         context = self._pipeline._context(
-            first_rules=position.first_rules, on_device=self._on_device
+            first_rules=position.first_rules,
+            mix_phases=self._phases_in(position),
+            on_device=self._on_device,
         )
         plan, before = self._plan_from(context, position.base), position.delivered
         with closing(self._pipeline._session(context, plan, position)) as session:
@@ -126,37 +137,72 @@ class Loops:
                 shared.leave(position.delivered)
             raise
 
-    def _plan_from(self, context: Context, base: Progress | None) -> Rows:
+    def _phases_in(self, position: Position) -> Phases | None:
+        epoch, phases = self._mix_phases
+        return phases if epoch == position.epoch else None
+
+    def _plan_from(self, context: Context, base: Progress | str | None) -> Rows:
         plan = self._pipeline._plan(context)
+        if isinstance(base, str):
+            return resharding.rest_of(plan, json.loads(base))
         return plan.rest(base) if base and isinstance(plan, Node) else plan
 
-    def _plan_to_measure(self, base: Progress | None) -> Rows:
-        if self._measured is None or self._measured[0] != base:
-            self._measured = base, self._plan_from(self._pipeline._context(probing=True), base)
+    def _plan_to_measure(self, position: Position) -> Rows:
+        key = base, phases = position.base, self._phases_in(position)
+        if self._measured is None or self._measured[0] != key:
+            context = self._pipeline._context(probing=True, mix_phases=phases)
+            self._measured = key, self._plan_from(context, base)
         return self._measured[1]
 
-    def _progress(self, base: Progress | None, delivered: int) -> Progress | None:
-        plan = self._plan_to_measure(base)
-        return plan.progress(delivered) if isinstance(plan, Node) else None
+    def _progress(self, position: Position) -> Progress | None:
+        plan = self._plan_to_measure(position)
+        return plan.progress(position.delivered) if isinstance(plan, Node) else None
 
     def current(self, at: Position | None = None) -> Position:
         """Where the next row comes from. After an epoch's last row, that is the next epoch."""
         position = at or self.position or self._upcoming()
         if (position.delivered or position.base) and not self._pipeline._has_unequal_shards():
-            length = self._plan_to_measure(position.base).length
+            length = self._plan_to_measure(position).length
             if length is not None and position.has_reached(length):
                 return Position(position.epoch + 1, position.seed)
         return position
 
-    def state_dict(self, at: Position | None) -> dict[str, Any]:
-        position, progress = self.current(at), None
-        if position.delivered or position.base:
-            progress = self._progress(position.base, position.delivered)
-        return state.save(position, self._pipeline._identity(), progress)
+    def _place_in_mix(self, position: Position) -> tuple[Mixed | MixStream, Rest] | None:
+        if position.offset or not mix_state.last_mix(self._pipeline):
+            return None
+        rank = resharding.after(position.delivered, position.stream)
+        return mix_progress.place_in_mix(self._plan_to_measure(position), rank)
 
-    def load_state_dict(self, saved: Any) -> None:
-        elastic = self._progress(None, 0) is not None
-        self.position = state.load(
-            saved, self._pipeline._identity(), config.current().seed, elastic
-        )
+    def mix_report(self) -> list[MixShare]:
+        if (found := self._place_in_mix(self.position or self._ended or self.current())) is None:
+            raise ValueError(
+                "mix_report needs a pipeline whose rows all come from one mix, with no complete "
+                "shuffle after it, and in which no bad samples are passed over"
+            )
+        return mix_state.report(mix_progress.rows_given(*found).tolist(), found[0].lengths)
+
+    def state_dict(self, at: Position | None) -> dict[str, Any]:
+        position = self.current(at)
+        progress = self._progress(position) if position.delivered or position.base else None
+        saved = state.save(position, self._pipeline._identity(), progress)
+        if mix := mix_state.last_mix(self._pipeline):
+            found = self._place_in_mix(position)
+            reached = found[1].start if found else None
+            saved["mix"] = mix_state.saved(mix, self._phases_in(position), reached)
+        return saved
+
+    def load_state_dict(self, given: Any) -> None:
+        pipeline, states = self._pipeline, resizing.by_rank(given)
+        here, fresh = pipeline._identity(), Position(-1, 0)
+        saved, phases = states[here.rank % len(states)], None
+        if mix_state.last_mix(pipeline) and "mix" in saved:
+            phases = mix_state.loaded(pipeline, saved["mix"], here.ranks_alike)
+        if saved["world"] != here.world and isinstance(self._plan_to_measure(fresh), Stream):
+            position = resizing.resized(states, here, self._plan_to_measure)
+            if (own := config.current().seed) is not None and saved["rank"] != here.rank:
+                position.seed = own  # ranks may each have their own
+        else:
+            elastic = self._progress(fresh) is not None
+            position = state.load(saved, here, config.current().seed, elastic)
+        self.position, self._mix_phases = position, (position.epoch, phases)
         self.position, self._resuming = self.current(), True

@@ -12,11 +12,14 @@ from mploader.pipeline.bad_samples import ready_to_run
 from mploader.pipeline.epochs import Epochs
 from mploader.pipeline.graph import Graph
 from mploader.pipeline.state import Identity, Position
-from mploader.plan.base import Context, OrderSeed, Rows
+from mploader.pipeline.steps import Trait
+from mploader.plan.base import ENDLESS, Context, OrderSeed, Phases, Rows
 
 
 class Runnable(Graph):
     _no_workers = False
+    _mix_phases: Phases | None = None
+    _unbatches = False
     _init_step = 0
 
     def __init__(
@@ -58,6 +61,13 @@ class Runnable(Graph):
         """
         return next((d._init_step for d in self._first_branch() if d._init_step), 0)
 
+    def _batch_sizes(self) -> list[int]:
+        """The size of each batching that no ``unbatch`` has undone, the last first."""
+        sizes: list[int] = []
+        for step in reversed([*self._first_branch()]):
+            sizes = sizes[1:] if step._unbatches else [*filter(None, [step._batch_size]), *sizes]
+        return sizes
+
     def _steps_per_epoch(self) -> int:
         raise NotImplementedError
 
@@ -72,6 +82,11 @@ class Runnable(Graph):
     def _known_length(self) -> int | None:
         """The rows in an epoch, if none must be read to count them."""
         return self._plan(self._context(probing=True)).length
+
+    def _check_in_step(self) -> None:
+        varies = Trait.COUNT_VARIES in self._step.traits and self.is_sharded()
+        if not (varies and self._known_length() == ENDLESS):  # then no rank can run out first
+            super()._check_in_step()
 
     def _session(
         self, context: Context, plan: Rows | None = None, start: Position | None = None

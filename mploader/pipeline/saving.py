@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from mploader.columns import casts
 from mploader.columns.block import Block
 from mploader.columns.casts import BadRow
 from mploader.formats.hdf5_writer import HDF5Writer
+from mploader.formats.megatron import MegatronWriter
 from mploader.formats.mindrecord_writer import MindRecordWriter
 from mploader.formats.tfrecord_writer import TFRecordWriter
 from mploader.formats.writers import Values, Writer
@@ -24,13 +25,21 @@ from mploader.pipeline import holdout
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.forms import check_annotations
 from mploader.plan.base import ENDLESS
+from mploader.workers.terminal import escaped
 
 _WRITERS: dict[str, type[Writer]] = {
     "mindrecord": MindRecordWriter,
     "tfrecord": TFRecordWriter,
     "hdf5": HDF5Writer,
+    "tokens": MegatronWriter,
 }
-_SUFFIXES = {"tfrecords": "tfrecord", "tfrec": "tfrecord", "h5": "hdf5", "hdf": "hdf5"}
+_SUFFIXES = {
+    "tfrecords": "tfrecord",
+    "tfrec": "tfrecord",
+    "h5": "hdf5",
+    "hdf": "hdf5",
+    "bin": "tokens",
+}
 _COMPRESSIONS = {".gz": "GZIP", ".zlib": "ZLIB"}
 _MOST_FILES = 1000
 _WRITE_BYTES = 4 << 20  # small blocks are gathered, since each write opens its file
@@ -46,16 +55,17 @@ class Saving(Pipeline):
         compression_type: str | None = None,
         overwrite: bool = False,
     ) -> list[str]:
-        """Write one epoch to MindRecord, TFRecord or HDF5 files, and return their paths.
+        """Write one epoch to MindRecord, TFRecord, HDF5 or token files, and return their paths.
 
-        The files get their names only when all are complete.
+        The files get their names only when all are complete. A terminal shows the progress.
 
         Args:
             file_name: The path to write. Several files get numbers added to it.
             num_files: The number of files to divide the rows among.
-            file_type: "mindrecord", "tfrecord" or "hdf5". By default it follows the name's
-                suffixes, and a name that says nothing is MindRecord.
-            compression_type: "GZIP" or "ZLIB", except for MindRecord. By default it follows the
+            file_type: "mindrecord", "tfrecord", "hdf5", or "tokens" for the ``.bin`` and ``.idx``
+                that ``TokenDataset`` and Megatron read. By default it follows the name's suffixes,
+                and a name that says nothing is MindRecord.
+            compression_type: "GZIP" or "ZLIB", for TFRecord and HDF5. By default it follows the
                 name's suffixes.
             overwrite: Whether files of those names may be replaced.
 
@@ -97,7 +107,8 @@ class Saving(Pipeline):
         first: dict[str, Values] = {}
         done = 0
         holdout.check(self, context.seed, epoch := self._epochs.upcoming(self))
-        with closing(self._session(context, plan)) as session:
+        session = self._session(context, plan)
+        with closing(session), _progress_bar(target.name, total) as advance:
             for block in _gathered(session.blocks(epoch)):
                 numbers, count = np.arange(done, done + len(block)), len(writer.paths)
                 files = (
@@ -116,10 +127,32 @@ class Saving(Pipeline):
                             f"cannot save row {numbers[chosen[error.position]]} ({origin}): {error}"
                         ) from None
                 done += len(block)
+                advance(len(block))
         if not done:
             raise ValueError("the dataset is empty, so it has no types to save")
         with _naming(target):
             writer.finish()
+
+
+@contextmanager
+def _progress_bar(name: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Gives a function that counts rows. Only a terminal shows the bar."""
+    from rich import console, progress
+
+    output = console.Console(stderr=True)
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=output,
+        disable=not output.is_terminal,
+        auto_refresh=False,  # its thread could hold a lock when a worker is forked
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as bar:
+        task = bar.add_task(f"Saving {escaped(name)}", total=total)
+        yield lambda rows: bar.update(task, advance=rows, refresh=True)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ STAND_IN = 1 << 62  # added to the origin of a row that only holds a bad sample'
 # Ranks take turns through one order, so when each has had as many rows, they have had a prefix of
 # it. This is the pass of each repeat after the shard, the last first, and then the prefix.
 Progress = list[int]
+Phases = Sequence[tuple[int, tuple[float, ...]]]  # of a mix: each first row, and the shares from it
 
 
 class Plan:
@@ -89,6 +90,7 @@ class Stream(Plan):
     is_traced = False
     wanted = given = Rest()
     own_state: Any = None
+    loaded_state: dict[str, Any] | None = None  # the whole state that it was resumed from
     traces: dict[int, Trace]  # by epoch
 
     @abstractmethod
@@ -274,6 +276,7 @@ class Context:
     later_repeats: tuple[int | None, ...] = ()  # the count of each repeat after this step
     first_rules: bool = False  # finishing an epoch that version 0.1 began, as that would have
     on_device: DeviceShare = DeviceShare()
+    mix_phases: Phases | None = None  # for the last mix, in an epoch that began with other weights
     origins: Origins = field(default_factory=Origins)
     _operators: list[int] = field(default_factory=list)
 

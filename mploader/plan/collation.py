@@ -30,10 +30,15 @@ _NO_BYTES = np.dtype("V0")  # of a row that is b"". A batch of those has dtype S
 
 @dataclass(frozen=True)
 class Padding:
-    """None for ``shape``, or in it, is the largest size in the batch."""
+    """None for ``shape``, or in it, is the largest size in the batch.
+
+    The first axis may be padded ``on_left``, and its largest size rounded up to a ``multiple``.
+    """
 
     shape: Sequence[int | None] | None = None
     value: Any = None
+    on_left: bool = False
+    multiple: int = 1
 
 
 class Collate(Stage):
@@ -125,7 +130,7 @@ class Collate(Stage):
         shape = _padded_shape(pad, largest, width)
         if padding.is_empty_list(dtype, largest) and all(shape):
             dtype = padding.dtype_of(pad.value)
-        return padding.padded_rows(arrays, shape, dtype, pad.value)
+        return padding.padded_rows(arrays, shape, dtype, pad.value, pad.on_left)
 
     def _without_nulls(
         self, name: str, rows: Sequence[np.ndarray], origins: Any
@@ -236,7 +241,8 @@ def _padded_shape(pad: Padding, largest: list[int], width: int | None) -> tuple[
     wanted = [None] * len(largest) if pad.shape is None else pad.shape
     if width is not None and pad.shape is not None:
         wanted = [width if size is None else size for size in wanted]
-    return padding.target_shape(wanted, largest)
+    rounded = [size + -size % pad.multiple for size in largest[:1]]
+    return padding.target_shape(wanted, [*rounded, *largest[1:]])
 
 
 class _Layout:
@@ -268,8 +274,11 @@ def _pad_all(
 ) -> Column | None:
     """Every batch in one go, if nothing needs padding or the rows differ only in length."""
     sizes = layout.sizes
-    if isinstance(members, np.ndarray) and (members.ndim == 1 or pad.shape is None):
+    is_usual = not pad.on_left and pad.multiple == 1
+    if isinstance(members, np.ndarray) and (members.ndim == 1 or (pad.shape is None and is_usual)):
         return layout.stack(members)
+    if isinstance(members, np.ndarray) and pad.on_left:
+        members = Ragged.of_array(members)
     if isinstance(members, np.ndarray) and padding.is_empty_list(members.dtype, members.shape[1:]):
         return None
     if isinstance(members, np.ndarray) and widths is None and not columns.is_heavy(members):
@@ -283,7 +292,7 @@ def _pad_all(
         return layout.stack(members)
     is_text = isinstance(members, Strings)
     inner = padding.inner_shape(members) if isinstance(members, Ragged) else ()
-    if inner is None or (is_text and members.shapes.shape[1] > 1):
+    if inner is None or (is_text and (members.shapes.shape[1] > 1 or pad.on_left)):
         return None
     largest = np.maximum.reduceat(members.shapes[:, 0], sizes.cumsum() - sizes).tolist()
     if padding.is_empty_list(members.dtype, [min(largest), *inner]):
@@ -295,6 +304,5 @@ def _pad_all(
     lengths = np.repeat([shape[0] for shape in shapes], sizes)
     if isinstance(members, Strings):
         return layout.stack(members.padded(lengths, pad.value))
-    return Ragged(
-        padding.padded_ends(members, lengths, pad.value), np.column_stack([sizes, shapes])
-    )
+    values = padding.padded_ends(members, lengths, pad.value, pad.on_left)
+    return Ragged(values, np.column_stack([sizes, shapes]))

@@ -164,9 +164,10 @@ class _RestOfRepeat(Node):
 
 
 class ConcatJoiner:
-    """Joins the parts of a ``concat``: checks their dtypes, and keeps their keys apart."""
+    """Joins the parts of a ``concat`` or a ``mix``: checks dtypes, and keeps their keys apart."""
 
-    def __init__(self) -> None:
+    def __init__(self, operator: str = "concat") -> None:
+        self._operator = operator
         self._dtypes: dict[str, tuple[int, str]] = {}
 
     def join(self, part: int, block: Block) -> Block:
@@ -176,8 +177,8 @@ class ConcatJoiner:
             other, known = self._dtypes.setdefault(name, (part, kind))
             if known != kind and other != part:
                 problem = (
-                    f"concat cannot join column {name!r}: it is {known} in dataset {other} but "
-                    f"{kind} in dataset {part}. Map a TypeCast over one of them."
+                    f"{self._operator} cannot join column {name!r}: it is {known} in dataset "
+                    f"{other} but {kind} in dataset {part}. Map a TypeCast over one of them."
                 )
                 raise final(ValueError(problem))
         keys = scramble(block.keys, mix(part)).view(np.int64)

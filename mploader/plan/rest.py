@@ -42,6 +42,12 @@ class Rest(NamedTuple):
     def has(self, numbers: np.ndarray) -> np.ndarray:
         return (numbers >= self.start) | np.isin(numbers, self.held)
 
+    def within(self, inner: Rest) -> Rest:
+        """The rows that ``inner`` chooses from these, which it numbers from 0."""
+        held = np.append(self.at(inner.held), self.held[inner.start :])
+        passed = max(inner.start - len(self.held), 0)
+        return Rest(held, self.start + passed if inner.goes_on else NEVER)
+
     def shifted(self, by: int) -> Rest:
         return Rest(self.held + by, self.start + by if self.goes_on else NEVER)
 

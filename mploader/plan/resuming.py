@@ -30,9 +30,9 @@ class Traced(streams.UnaryStream):
     def __init__(self, plan: Stream, delivered: int, state: State) -> None:
         self.wanted = Rest(NO_ROWS, delivered)
         try:
-            rest = _resumed(plan, self.wanted, state)
+            rest = resumed(plan, self.wanted, state)
         except _OtherPlan:
-            rest = _resumed(plan, self.wanted, None)
+            rest = resumed(plan, self.wanted, None)
         super().__init__(_traced(rest))
         self._rest_length = plan.length and window_length(plan.length, delivered, None)
 
@@ -71,6 +71,8 @@ def _keeps_state(plan: Rows) -> bool:
 def _state(plan: Any, wanted: Rest, epoch: int) -> State:
     if wanted.is_whole or not _keeps_state(plan):
         return None
+    if wanted.start == plan.wanted.start and np.array_equal(wanted.held, plan.wanted.held):
+        return plan.loaded_state  # it may not have been read since, as in a mix
     own, inputs = plan.needs(wanted, epoch)
     return {
         "step": plan.kind,
@@ -94,11 +96,12 @@ def _forget(plan: Any, wanted: Rest, epoch: int) -> None:
         _forget(child, rest, its)
 
 
-def _resumed(plan: Rows, wanted: Rest, state: State) -> Rows:
+def resumed(plan: Rows, wanted: Rest, state: State) -> Rows:
+    """A plan of the rows ``wanted``."""
     if wanted.is_whole:
         return plan
     if isinstance(plan, Node):
-        return nodes.Reordered(plan, _RestOrder(wanted, plan.length))
+        return nodes.Reordered(plan, RestOrder(wanted, plan.length))
     if state is None:
         return _Replayed(plan, wanted)
     if not plan.keeps_state or state["step"] != plan.kind:
@@ -106,9 +109,11 @@ def _resumed(plan: Rows, wanted: Rest, state: State) -> Rows:
     rests = [Rest(np.array(each["held"], np.int64), each["start"]) for each in state["inputs"]]
 
     def resume(number: int, child: Rows) -> Rows:
-        return _resumed(child, rests[number], state["inputs"][number]["state"])
+        return resumed(child, rests[number], state["inputs"][number]["state"])
 
-    return plan.resumed(wanted, state["own"], rests, resume)
+    rest = plan.resumed(wanted, state["own"], rests, resume)
+    rest.loaded_state = state
+    return rest
 
 
 def _traced(plan: Any) -> Any:
@@ -117,7 +122,7 @@ def _traced(plan: Any) -> Any:
     return plan.with_children(map(_traced, plan.children)).tracing()
 
 
-class _RestOrder(Order):
+class RestOrder(Order):
     def __init__(self, rest: Rest, total: int) -> None:
         later = window_length(total, rest.start, None) if rest.goes_on else 0
         self.rest, self.length = rest, min(len(rest.held) + later, ENDLESS)
@@ -134,7 +139,7 @@ class _Replayed(streams.UnaryStream):
         self.wanted = wanted
 
     def length_for(self, child_length: int) -> int | None:
-        return _RestOrder(self.wanted, child_length).length
+        return RestOrder(self.wanted, child_length).length
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
         seen, wanted = 0, self.wanted

@@ -47,6 +47,7 @@ class SequentialStream(Stream):
     """
 
     keeps_state = True
+    first_part = 0
     _begun: Sequence[int] = ()
 
     @abstractmethod
@@ -70,7 +71,7 @@ class SequentialStream(Stream):
         clone.wanted, clone.own_state, clone._begun = wanted, own_state, [p for p, _ in own_state]
         begun = [resume(n, self._whole_part(part)) for n, part in enumerate(clone._begun)]
         # Each is a copy, since a plan holds no stream twice.
-        clone.children = [*self.children, *map(_copied, begun)]
+        clone.children = [*self.children, *map(copied, begun)]
         return clone
 
     def forget(self, wanted: Rest, epoch: int) -> None:
@@ -96,12 +97,13 @@ class SequentialStream(Stream):
             trace.received += len(block)
             return block
 
-        later = range(max(self._begun, default=-1) + 1, ENDLESS if count is None else count)
+        first = max(self._begun, default=self.first_part - 1) + 1
+        later = range(first, ENDLESS if count is None else count)
         for part in itertools.chain(self._begun, later if self.wanted.goes_on else ()):
             if self.is_traced and part not in self._begun:
                 trace.firsts[part] = self.wanted.start + trace.received - len(self.wanted.held)
             yield part, map(counted, self._part(part).blocks(run, self._epoch_of(part, epoch)))
 
 
-def _copied(plan: Any) -> Any:
-    return plan if isinstance(plan, Node) else plan.with_children(map(_copied, plan.children))
+def copied(plan: Any) -> Any:
+    return plan if isinstance(plan, Node) else plan.with_children(map(copied, plan.children))

@@ -11,6 +11,7 @@ from mploader.plan import nodes, streams
 from mploader.plan.base import Needs, Node, Rows, Run
 from mploader.plan.cursor import Cursor
 from mploader.plan.orders import Share, share_length
+from mploader.plan.regrouping import Regrouping
 from mploader.plan.rest import Rest, Trace
 from mploader.ranks import Place
 
@@ -25,6 +26,8 @@ def shard(child: Rows, place: Place, remainder: str, marker: str | None) -> Rows
             PaddingMarks(marker, child.length), Share(child.length, place, remainder, wraps=False)
         )
         return nodes.Zipped([ours, marks])
+    if isinstance(child, streams.Parallel) and marker is None and _divides_plans(child):
+        return streams.Parallel(ShardStream(child.feed, place, remainder, None), child.stages)
     if isinstance(child, streams.Parallel) and marker is None and not child.reads:
         # Divide the rows before the work that does not decide which rows there are, or make them.
         last = max(
@@ -35,6 +38,12 @@ def shard(child: Rows, place: Place, remainder: str, marker: str | None) -> Rows
             feed = streams.Parallel(child.feed, before) if before else child.feed
             return streams.Parallel(shard(feed, place, remainder, None), after)
     return ShardStream(child, place, remainder, marker)
+
+
+def _divides_plans(rows: streams.Parallel) -> bool:
+    """Whether ranks can divide the feed's plans, and each read only the rows of its own."""
+    is_planned = isinstance(rows.feed, Regrouping) and rows.feed.gives_plans
+    return is_planned and all(stage.exact for stage in rows.stages)
 
 
 class PaddingMarks(Node):

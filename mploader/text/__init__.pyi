@@ -11,6 +11,9 @@ from .cleaning import RegexReplace as RegexReplace
 from .cleaning import ToNumber as ToNumber
 from .encodings import to_bytes as to_bytes
 from .encodings import to_str as to_str
+from .hexadecimal import ParseHex as ParseHex
+from .pretrained import Tokenizer as Tokenizer
+from .segments import CumulativeLengths as CumulativeLengths
 from .sentencepieces import SPieceTokenizerOutType as SPieceTokenizerOutType
 from .sentencepieces import SentencePieceModel as SentencePieceModel
 from .sentencepieces import SentencePieceTokenizer as SentencePieceTokenizer

@@ -15,4 +15,7 @@ from .combinators import Compose as Compose
 from .combinators import RandomApply as RandomApply
 from .combinators import RandomChoice as RandomChoice
 from .combinators import RandomOrder as RandomOrder
+from .features import HashBuckets as HashBuckets
+from .features import Log1p as Log1p
+from .features import Stack as Stack
 from .reading import ReadFile as ReadFile

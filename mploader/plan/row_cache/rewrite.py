@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from mploader.plan import build, nodes, orders, streams
 from mploader.plan.base import Context, Node, OrderSeed, Plan, Rows, Stage, Stream
 from mploader.plan.by_reference import SendByReference
-from mploader.plan.grouping import Batched, FetchGroups, Regrouped, Sized
+from mploader.plan.grouping import Batched, Regrouped, Sized
 from mploader.plan.iterable import Iterated
 from mploader.plan.repeating import RepeatStream
 from mploader.plan.row_cache import draw_check, versions
@@ -126,7 +126,7 @@ class Rewriter:
         fetch: Any = copy.copy(steps[0].stage)
         node: Rows | None
         segments: list[CacheSegment] = []
-        if not isinstance(fetch, FetchGroups):
+        if not fetch.makes_batches:
             node = self._numbered(fetch.node, steps[1:], segments)
         elif all(step.stage.trivial for step in steps[1:]):
             node = self.cached(fetch.node)

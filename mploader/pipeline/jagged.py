@@ -1,0 +1,183 @@
+"""The operator that batches lists without padding them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from mploader import checks
+from mploader.columns import columns
+from mploader.columns.block import Block, blame
+from mploader.columns.casts import BadRow
+from mploader.columns.columns import Column, Ragged
+from mploader.columns.dicts import Fields
+from mploader.columns.layout import Lists, Numbers
+from mploader.columns.nested import Nested
+from mploader.columns.plain import is_boxed, unboxed
+from mploader.columns.runs import copy_runs
+from mploader.columns.strings import Strings
+from mploader.columns.values import common_dtype, is_untyped
+from mploader.pipeline.base import Operators, Result
+from mploader.pipeline.operator import operator
+from mploader.plan import build
+from mploader.plan.base import Context, Rows, Stage
+from mploader.plan.collation import Collate
+from mploader.plan.grouping import Groups
+from mploader.workers.transport import slots
+
+_NAME = "jagged_batch"
+
+
+class JaggedBatching(Operators[Result]):
+    @operator("JaggedBatch")
+    def jagged_batch(
+        self,
+        batch_size: int,
+        columns: checks.Names | None = None,
+        drop_remainder: bool = False,
+        *,
+        output_column: str | None = None,
+    ) -> Result:
+        """Make batches in which each list column is a dict of ``values`` and ``lengths``.
+
+        ``values`` has the batch's lists end to end, and ``lengths``, which is int32, has the items
+        in each. Nothing is padded, and a null list is empty. Other columns are stacked.
+
+        Args:
+            batch_size: The rows in a batch.
+            columns: The list columns. A single value in one counts as a list of one. By default
+                they are all whose rows are vectors. Name them to have a dense vector stacked.
+            drop_remainder: Whether a last, short batch is left out.
+            output_column: A column to take the place of ``columns``, with the ``values`` and the
+                ``lengths`` of one after another, as torchrec's ``KeyedJaggedTensor`` takes them.
+
+        Raises:
+            ValueError: If ``output_column`` is given without ``columns``. In the loop, if a row
+                is not a list of numbers.
+
+        Example:
+            >>> rows = ml.GeneratorDataset(lambda: map(np.array, ([7, 8], [], [9])), "clicks")
+            >>> [clicks for (clicks,) in rows.jagged_batch(3)]
+            [{'values': array([7, 8, 9]), 'lengths': array([2, 0, 1], dtype=int32)}]
+        """
+        size = checks.integer("batch_size", batch_size, 1)
+        drop_remainder = checks.flag("drop_remainder", drop_remainder)
+        lists = None if columns is None else checks.columns("columns", columns, self._columns)
+        names = self._columns
+        if output_column is not None:
+            if lists is None:
+                raise ValueError("output_column joins the lists in columns, so give those too")
+            names = checks.names(
+                "the result", [*(n for n in names if n not in lists), output_column]
+            )
+
+        def plan(context: Context) -> Rows:
+            rows = self._plan(context.but(batch_rows=size))
+            groups = build.groups(context, rows, size, drop_remainder, False)
+            return build.stage(context, groups, _Jagged(lists, output_column))
+
+        dataset = self._derive(names, plan)
+        dataset._batch_size = size
+        return dataset
+
+
+class _Jagged(Stage):
+    stacks = trivial = True
+
+    def __init__(self, names: Sequence[str] | None, output: str | None) -> None:
+        self.names, self.output, self.collate = names, output, Collate(_NAME, {})
+
+    def __call__(self, block: Block) -> Block:
+        others, lists = dict(block.columns), {}
+        for name in self.names or block.columns:
+            groups = others[name]
+            assert isinstance(groups, Groups)
+            members = columns.materialize(groups.members)
+            if self.names or _are_lists(members):
+                del others[name]
+                try:
+                    lists[name] = _vectors(name, members)
+                except BadRow as bad:
+                    error = ValueError(f"{_NAME} cannot use a row: {bad}")
+                    blame(error, _NAME, groups.origins[bad.position])
+                    raise error from None
+            else:
+                others[name] = groups.of(members)
+        assert isinstance(groups, Groups)
+        batches = self.collate(Block(others, block.tags)).columns
+        if self.output is not None:
+            batches[self.output] = _keyed([*lists.values()], groups.sizes)
+        else:
+            batches |= {name: _keyed([rows], groups.sizes) for name, rows in lists.items()}
+        return Block(batches, block.tags)
+
+
+def _are_lists(members: Column) -> bool:
+    if isinstance(members, Ragged):
+        return members.shapes.shape[1] == 1
+    if isinstance(members, np.ndarray):
+        return members.ndim == 2 and members.dtype.kind in "biufc"
+    if isinstance(members, Nested):
+        return isinstance(members.tree, Lists) and isinstance(members.tree.items, Numbers)
+    if isinstance(members, Strings | Fields):
+        return False
+    arrays = (row for row in columns.rows(members) if isinstance(row, np.ndarray))
+    return any(row.ndim == 1 and row.dtype.kind in "biufc" for row in arrays)
+
+
+def _vectors(name: str, members: Column) -> Ragged:
+    if isinstance(members, np.ndarray) and members.dtype.kind != "O":
+        members = Ragged.of_array(members[:, None] if members.ndim == 1 else members)
+    if isinstance(members, Nested) and (stored := _stored_lists(members)):
+        return stored
+    if not isinstance(members, Ragged):
+        rows = [
+            np.zeros(0) if is_boxed(row) and unboxed(row) is None else np.atleast_1d(row)
+            for row in columns.rows(members)
+        ]
+        for position, row in enumerate(rows):
+            _check(name, position, row.dtype, row.ndim)
+        typed = [row for row in rows if not is_untyped(row)]
+        dtype = common_dtype(typed) if typed else np.dtype(np.int64)
+        values = np.concatenate(rows, dtype=dtype, casting="unsafe")
+        return Ragged(values, np.array([row.shape for row in rows]))
+    _check(name, 0, members.dtype, members.shapes.shape[1])
+    return members
+
+
+def _stored_lists(members: Nested) -> Ragged | None:
+    """Lists of numbers, of which only whole lists are null. Those keep their dtype."""
+    tree = members.tree
+    if isinstance(tree, Lists) and isinstance(tree.items, Numbers) and tree.items.valid is None:
+        return Ragged(tree.items.values, tree.lengths[:, None])
+    return None
+
+
+def _check(name: str, position: int, dtype: np.dtype, rank: int) -> None:
+    if dtype.kind not in "biufc" or rank != 1:
+        raise BadRow(position, f"{name!r} is not a list of numbers. Hash or look up text first.")
+
+
+def _keyed(lists: Sequence[Ragged], sizes: np.ndarray) -> Fields:
+    """For each batch of ``sizes`` rows, its part of each of ``lists`` in turn."""
+    rows = columns.bounds_of(sizes)
+    lengths = np.stack([each.shapes[:, 0] for each in lists]).astype(np.int32)
+    starts = np.stack([each.bounds()[rows] for each in lists], axis=1)
+    counts = np.diff(starts, axis=0)
+    values = lists[0].values
+    if len(lists) > 1:
+        dtype = common_dtype([each.values for each in lists])
+        values = slots.empty((int(counts.sum()),), dtype)
+        places = columns.bounds_of(counts.ravel())[:-1].reshape(counts.shape)
+        for n, each in enumerate(lists):
+            given = each.values.astype(dtype, copy=False)
+            copy_runs(given, starts[:-1, n], values, places[:, n], counts[:, n])
+    in_turn = np.concatenate([lengths[:, a:b] for a, b in itertools.pairwise(rows)], axis=None)
+    return Fields(
+        {
+            "values": Ragged(values, counts.sum(axis=1, keepdims=True)),
+            "lengths": Ragged(in_turn, sizes[:, None] * len(lists)),
+        }
+    )
