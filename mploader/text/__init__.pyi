@@ -14,10 +14,10 @@ from .encodings import to_str as to_str
 from .hexadecimal import ParseHex as ParseHex
 from .pretrained import Tokenizer as Tokenizer
 from .segments import CumulativeLengths as CumulativeLengths
-from .sentencepieces import SPieceTokenizerOutType as SPieceTokenizerOutType
 from .sentencepieces import SentencePieceModel as SentencePieceModel
 from .sentencepieces import SentencePieceTokenizer as SentencePieceTokenizer
 from .sentencepieces import SentencePieceVocab as SentencePieceVocab
+from .sentencepieces import SPieceTokenizerOutType as SPieceTokenizerOutType
 from .sequences import AddToken as AddToken
 from .sequences import Ngram as Ngram
 from .sequences import SlidingWindow as SlidingWindow
