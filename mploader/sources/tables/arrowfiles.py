@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -82,7 +81,7 @@ def _pieces(batch: RecordBatch) -> Iterator[RecordBatch]:
 
 def _saved_files(item: PathLike) -> list[PathLike]:
     """The files that ``save_to_disk`` listed. Those of a cache may lie beside them."""
-    if not isinstance(item, str | os.PathLike) or not (folder := resolve(item)).is_dir():
+    if not (folder := resolve(item)).is_dir():
         return [item]
     if (folder / _SPLITS).exists():
         splits = sorted(path.name for path in folder.iterdir() if path.is_dir())
@@ -103,8 +102,7 @@ class ArrowSource(GroupedSource):
 
     def __init__(self, patterns: Patterns, choice: Choice, scattered: bool) -> None:
         self.scattered = scattered
-        given = patterns if isinstance(patterns, list | tuple) else [patterns]
-        listed = [path for item in given for path in _saved_files(item)]
+        listed = [path for item in folders.listed_paths(patterns) for path in _saved_files(item)]
         files, constants = folders.table_files(listed, ArrowDataset.suffixes)
         fetch_ahead([file.path for file in files])
         schemas, sizes = zip(*map(_describe, files), strict=True)

@@ -142,7 +142,7 @@ def uneven_names(fields: Mapping[str, Field]) -> tuple[str, ...]:
     """Lists of lists, and the text in lists of structs. Their rows seldom have one shape."""
 
     def is_uneven(field: Field) -> bool:
-        if not is_list(kind := field.kind):
+        if (kind := field.kind) is None or not is_list(kind):
             return False
         if is_list(inner := kind.value_type):
             return not hasattr(inner, "list_size")

@@ -35,16 +35,28 @@ def table_files(
 
     By default, those come only from the folders below the one that holds all that was named.
     """
-    given = list(patterns) if isinstance(patterns, list | tuple) else [patterns]
-    if not given or not all(isinstance(item, str | os.PathLike) for item in given):
-        expand("dataset_files", patterns)  # which words the error
-    places = [resolve(item) for item in given]
+    places = [_absolute(item) for item in listed_paths(patterns)]
     look_up(places)
     listed = [path for place in places for path in _named(place, suffixes)]
     files = expand("dataset_files", listed, fetch=False)
     levels = zip(*map(_fixed_part, places), strict=False)
     depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
     return files, _partitions([_parts(file.path)[:-1] for file in files], depth)
+
+
+def listed_paths(patterns: Patterns) -> list[PathLike]:
+    items = patterns if isinstance(patterns, list | tuple) else [patterns]
+    given = [item for item in items if isinstance(item, str | os.PathLike)]
+    if not given or len(given) < len(items):
+        expand("dataset_files", patterns)  # which words the error
+    return [*given]
+
+
+def _absolute(item: PathLike) -> Path:
+    """A bracket in the current folder's name is no part of a relative pattern."""
+    if is_remote(place := resolve(item)) or place.exists() or place != Path.cwd() / item:
+        return place
+    return Path(glob.escape(os.getcwd()), item)
 
 
 def holds(path: Path, suffixes: tuple[str, ...]) -> bool:

@@ -153,7 +153,8 @@ class JsonSource(ParsedSource):
 
     def _lay_out(self) -> None:
         self.layouts = []
-        for spelling in map(dict, self._spellings):
+        for pairs in self._spellings:
+            spelling: dict[str, str] = dict(pairs)
             kinds = {spelling.get(key, key): kind for key, kind in self._kinds.items()}
             fields = [
                 replace(f, path=(spelling.get(f.path[0], f.path[0]), *f.path[1:])) if f.path else f
