@@ -17,7 +17,7 @@ PadInfo = Mapping[str, Any]
 def mapped_columns(
     known: Sequence[str], inputs: Sequence[str], outputs: Sequence[str]
 ) -> tuple[str, ...]:
-    """As many outputs as inputs take their places. Otherwise the outputs come first."""
+    """Returns the columns after a map. Outputs come first, unless there is one for each input."""
     if len(inputs) == len(outputs):
         renamed = dict(zip(inputs, outputs, strict=True))
         names = [renamed.get(name, name) for name in known]
@@ -90,7 +90,7 @@ def split_sizes(sizes: Sequence[int] | Sequence[float], total: int) -> list[int]
     return counts
 
 
-def unneeded_row_limit(max_rowsize: Any) -> None:
+def unneeded_row_limit(max_rowsize: object) -> None:
     if max_rowsize not in (None, -1):
         warnings.warn(
             "max_rowsize can be left out: shared memory is sized to fit each row", stacklevel=4

@@ -387,13 +387,14 @@ class Operators(Pipeline, Generic[Result]):
     @staticmethod
     def _datasets(given: object) -> list[Pipeline]:
         listed = list(given) if isinstance(given, list | tuple) else [given]
-        if not listed or not all(isinstance(item, Pipeline) for item in listed):
+        datasets = [item for item in listed if isinstance(item, Pipeline)]
+        if not listed or len(datasets) < len(listed):
             raise TypeError(f"datasets must be a Dataset or a list of them, not {given!r:.100}")
-        return listed
+        return datasets
 
 
 def _check_second_reading(plan: Rows) -> None:
-    """A loop has begun to read ``plan``, which now has to be read once more to be counted."""
+    """Raises or warns, if counting would read again what a loop has begun to read."""
     sources = (each for each in plan.walk() if isinstance(each, Stream) and not each.children)
     if any(source.runs_user_code for source in sources):
         # It may be one that can be read only once. list() takes a TypeError for "no length".

@@ -63,7 +63,7 @@ class Epochs:
         self._inherited: list[Mapping[Chain, Count]] = (
             [before._chains, *before._inherited] if before else []
         )
-        self.parked, self.bad_samples = IdleWorkers(), Log()
+        self.idle_workers, self.bad_samples = IdleWorkers(), Log()
 
     def seed(self, pipeline: _Counted) -> int:
         settings, count = config.current(), self._latest(pipeline)

@@ -48,7 +48,7 @@ def identity(pipeline: Pipeline) -> Identity:
 
 
 def _files_of(source: Source) -> str | None:
-    """Their names below the folder that holds them all, so that the data may be moved."""
+    """Names the files from the folder that holds them all, so that the data may be moved."""
     listed = list(getattr(source, "file_sizes", tuple)())
     if not listed:
         return None
@@ -107,5 +107,5 @@ def _fixed(arguments: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in arguments.items() if k not in _FREE and v is not None}
 
 
-def _is_option(name: str, value: Any) -> bool:
+def _is_option(name: str, value: object) -> bool:
     return isinstance(value, bool | int | float | str) and not _NAMES_A_PLACE.search(name)

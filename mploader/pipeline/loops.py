@@ -27,6 +27,8 @@ _HELD_BLOCKS = 16
 
 
 class Loops:
+    """Runs the epochs of one iterator, and knows its position."""
+
     def __init__(self, pipeline: Runnable) -> None:
         self._pipeline, self._epochs = pipeline, pipeline._epochs
         self.position: Position | None = None  # of the epoch under way, or about to be resumed
@@ -40,7 +42,7 @@ class Loops:
         self._mix_phases: tuple[int, Phases | None] = 0, None  # of an epoch whose weights changed
 
     def begin(self) -> Generator[Delivery, None, None]:
-        """The next epoch. The caller counts its rows in ``position.delivered``."""
+        """Begins the next epoch. The caller counts its rows in ``position.delivered``."""
         pipeline, epochs = self._pipeline, self._epochs
         pipeline._check_in_step()
         check_annotations(pipeline)
@@ -71,7 +73,7 @@ class Loops:
         return self._whole(position.epoch)
 
     def _take_back_lone_loop(self) -> None:
-        """A look at a few batches, which the other ranks did not take, is not an epoch."""
+        """Undoes the count of a look at a few batches that the other ranks did not take."""
         pipeline, epochs = self._pipeline, self._epochs
         if (last := epochs.last_loop(pipeline)) is not None:
             shared, position = last
@@ -85,7 +87,7 @@ class Loops:
         self._ended, self.position, self._shared = self.position, None, None
 
     def release(self) -> None:
-        self._epochs.parked.release()
+        self._epochs.idle_workers.release()
 
     def _upcoming(self) -> Position:
         pipeline, seed = self._pipeline, self._epochs.seed(self._pipeline)
@@ -98,7 +100,7 @@ class Loops:
         pipeline = self._pipeline
         conditions = pipeline._conditions(), pipeline._samplers_now(), self._epochs.seed(pipeline)
         key = self.device_token or pipeline._token, conditions, self._on_device
-        with self._epochs.parked.session(
+        with self._epochs.idle_workers.session(
             key, lambda: pipeline._session(pipeline._context(on_device=self._on_device))
         ) as session:
             yield from self._deliveries(session, epoch)

@@ -81,7 +81,7 @@ class DeviceDataset:
         closing_steps(dataset, dataset._columns)  # to refuse now, and not in the loop
 
     def __len__(self) -> int:
-        return self.dataset.get_dataset_size()
+        return len(self.dataset)
 
     def __iter__(self) -> DeviceRows:
         return self._iterator(self.dataset._iterator_for_one_loop(output_numpy=False))
@@ -94,7 +94,9 @@ class DeviceDataset:
         """
         self.dataset.set_epoch(epoch)
 
-    def create_tuple_iterator(self, columns: Any = None, num_epochs: int = -1) -> DeviceRows:
+    def create_tuple_iterator(
+        self, columns: checks.Names | None = None, num_epochs: int = -1
+    ) -> DeviceRows:
         """Return an iterator that gives each batch as a list of tensors on the device.
 
         Args:

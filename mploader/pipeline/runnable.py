@@ -17,6 +17,8 @@ from mploader.plan.base import ENDLESS, Context, OrderSeed, Phases, Rows
 
 
 class Runnable(Graph):
+    """A dataset that can be compiled to a plan and run."""
+
     _no_workers = False
     _mix_phases: Phases | None = None
     _unbatches = False
@@ -91,13 +93,13 @@ class Runnable(Graph):
     def _session(
         self, context: Context, plan: Rows | None = None, start: Position | None = None
     ) -> Session:
-        """With ``start``, it gives the rest of that epoch."""
+        """Returns a session that gives whole epochs, or with ``start``, the rest of that epoch."""
         asked = [d._workers for d in self._lineage() if d._workers is not None]
         plan = self._plan(context) if plan is None else plan
         plan = ready_to_run(self, context, plan, start, self._epochs.bad_samples)
         workers = 0 if self._no_workers else max(asked, default=None)
         return Session(
-            plan, context.origins, config.current(), workers, self._epochs.parked.idle_slots
+            plan, context.origins, config.current(), workers, self._epochs.idle_workers.idle_slots
         )
 
     @contextmanager

@@ -68,7 +68,7 @@ class Log:
         self._parts = [np.zeros((2, 0), np.int64)]
 
     def add(self, outputs: np.ndarray, inputs: np.ndarray) -> None:
-        """``outputs`` must not fall."""
+        """Records pairs. ``outputs`` must be in order, and not below those recorded so far."""
         self._parts.append(np.stack([outputs, inputs]))
 
     def _pairs(self) -> np.ndarray:

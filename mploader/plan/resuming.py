@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -53,7 +53,7 @@ class Traced(streams.UnaryStream):
             del block  # which would keep its memory while the next is waited for
 
     def state(self, delivered: int, epoch: int) -> State:
-        """What resumes ``epoch`` after that many rows."""
+        """Returns the state that resumes ``epoch`` after that many rows."""
         try:
             return _state(self.child, Rest(NO_ROWS, delivered), epoch)
         except Forgotten:
@@ -64,11 +64,11 @@ class _OtherPlan(Exception):
     """The state is of the same pipeline, planned otherwise."""
 
 
-def _keeps_state(plan: Rows) -> bool:
+def _keeps_state(plan: Rows) -> TypeGuard[Stream]:
     return isinstance(plan, Stream) and plan.keeps_state
 
 
-def _state(plan: Any, wanted: Rest, epoch: int) -> State:
+def _state(plan: Rows, wanted: Rest, epoch: int) -> State:
     if wanted.is_whole or not _keeps_state(plan):
         return None
     if wanted.start == plan.wanted.start and np.array_equal(wanted.held, plan.wanted.held):
@@ -84,7 +84,7 @@ def _state(plan: Any, wanted: Rest, epoch: int) -> State:
     }
 
 
-def _forget(plan: Any, wanted: Rest, epoch: int) -> None:
+def _forget(plan: Rows, wanted: Rest, epoch: int) -> None:
     if wanted.is_whole or not _keeps_state(plan):
         return
     try:
@@ -116,7 +116,7 @@ def resumed(plan: Rows, wanted: Rest, state: State) -> Rows:
     return rest
 
 
-def _traced(plan: Any) -> Any:
+def _traced(plan: Rows) -> Rows:
     if not _keeps_state(plan):
         return plan
     return plan.with_children(map(_traced, plan.children)).tracing()

@@ -16,7 +16,7 @@ from mploader.plan.rest import NEVER, Forgotten, Rest, Trace
 
 
 def parts_wanted(trace: Trace, wanted: Rest) -> list[tuple[int, int, Rest]]:
-    """For a stream of parts: each that has wanted rows, its first row, and those rows within it."""
+    """Lists each part that has wanted rows, with its first row and those rows within it."""
     parts, firsts = np.array([*trace.firsts.items()], np.int64).reshape(-1, 2).T
     places = firsts.searchsorted(wanted.held, "right") - 1
     last = int(firsts.searchsorted(wanted.start, "right")) - 1 if wanted.goes_on else None
@@ -66,7 +66,9 @@ class SequentialStream(Stream):
         inputs = [(self._part(part), rest, self._epoch_of(part, epoch)) for part, _, rest in parts]
         return Needs([[part, first] for part, first, _ in parts], [*inputs])
 
-    def resumed(self, wanted: Rest, own_state: Any, rests: list[Rest], resume: Resume) -> Stream:
+    def resumed(
+        self, wanted: Rest, own_state: list[list[int]], rests: list[Rest], resume: Resume
+    ) -> Stream:
         clone = copy.copy(self)
         clone.wanted, clone.own_state, clone._begun = wanted, own_state, [p for p, _ in own_state]
         begun = [resume(n, self._whole_part(part)) for n, part in enumerate(clone._begun)]

@@ -17,7 +17,7 @@ from mploader.ranks import Place
 
 
 def shard(child: Rows, place: Place, remainder: str, marker: str | None) -> Rows:
-    """``marker`` names a new column, which is true for the rows that only pad."""
+    """Returns one rank's share. ``marker`` names a new column that is true for padding."""
     if isinstance(child, Node):
         ours = nodes.Reordered(child, Share(child.length, place, remainder))
         if marker is None:

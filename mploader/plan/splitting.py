@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -207,7 +206,7 @@ def checked(rows: Rows, checksums: Sequence[Checksums], seed: OrderSeed, records
     """Returns ``rows`` with each iterable drawing from ``seed`` and held to its checksums."""
     theirs = dict(zip(iterables_in(rows), checksums, strict=True))
 
-    def rewritten(plan: Any) -> Rows:
+    def rewritten(plan: Rows) -> Rows:
         if isinstance(plan, Iterated):
             source = copy.copy(plan)
             source.seed = seed

@@ -120,11 +120,11 @@ class Measure(Stage):
         context: Context,
         operator: str,
         function: Callable[..., object],
-        scalar: Callable[[Any], int],
+        scalar: Callable[[Any], float],
         inputs: Sequence[str],
         name: str,
     ) -> None:
-        def measure(*row: object) -> int:
+        def measure(*row: object) -> float:
             return scalar(function(*row))
 
         measure.__name__ = name_of(function)

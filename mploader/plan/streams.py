@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -34,7 +33,7 @@ class _Staged(Stream):
 
     @property
     def _input(self) -> Rows:
-        first: Any = self.children[0]
+        first = self.children[0]
         return first.child if isinstance(first, NumberedNode | _NumberedStream) else first
 
     def tracing(self) -> Stream:

@@ -107,7 +107,7 @@ def configured(loader: Loader, setting: Setting) -> Iterator[Loader]:
 def release(loader: Loader) -> None:
     """Stop the workers that it keeps between epochs."""
     if (pipeline := pipeline_of(loader)) is not None:
-        pipeline._epochs.parked.release()
+        pipeline._epochs.idle_workers.release()
     elif is_torch_loader(loader):
         from mploader.loader import torch_private
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from mploader.plan import build, nodes, streams
 from mploader.plan.bad_samples.drop_or_fill import (
@@ -44,7 +43,7 @@ from mploader.plan.row_cache.lookup import Recording
 from mploader.plan.sharding import PaddingMarks, ShardStream
 from mploader.plan.source import Read
 from mploader.plan.splitting import Part
-from mploader.plan.stages import Select
+from mploader.plan.stages import Fetch, Select
 from mploader.plan.zipping import ZipStream
 
 
@@ -77,7 +76,7 @@ class BadSampleRewriter:
         for read in _reads(plan):
             read.be_strict()
         if isinstance(plan, Stream):
-            rows = self._stream(plan, _Later())
+            rows: Rows = self._stream(plan, _Later())
             return build.window(rows, delivered, None) if delivered else rows
         if not self.policy.replaces and (whole := Batches.of(plan)):
             return SkippingBatches(
@@ -110,7 +109,7 @@ class BadSampleRewriter:
         feed = build.window(feed, start, None) if start else feed
         return DropOrFill(MaskingParallel(feed, (), recovery), recovery, action, limits)
 
-    def _node(self, node: Any, later: _Later) -> Any:
+    def _node(self, node: Node, later: _Later) -> Node:
         """Returns the node with a ``Substitute`` under each of its first batchings."""
         if not has_batches(node):
             return node
@@ -131,7 +130,8 @@ class BadSampleRewriter:
         reach = reach_for(1) if self.policy.replaces and not later.divides else 0
         return Substitute(rows, self._recovery(rows), reach, not later.pairs, trims)
 
-    def _stream(self, plan: Any, later: _Later) -> Rows:
+    def _stream(self, plan: Rows, later: _Later) -> Stream:
+        assert isinstance(plan, Stream)  # only a ``Parallel`` reads a node
         if isinstance(plan, streams.Parallel):
             return self._parallel(plan, later)
         if isinstance(plan, Iterated):
@@ -145,11 +145,11 @@ class BadSampleRewriter:
         clone = plan.with_children(self._stream(child, later) for child in plan.children)
         if isinstance(plan, FlatMapStream) and not later.pairs:
             return FlatMapWithGaps(
-                plan, clone.child, self._recovery(plan.child), self._limits(plan.child)
+                plan, clone.children[0], self._recovery(plan.child), self._limits(plan.child)
             )
-        if isinstance(plan, streams.Local) and _can_fail(plan):
-            clone.stage = MaskingStage(plan.stage, self._recovery(plan))
-            return self._with_gaps_closed(clone, plan, plan.child, later)
+        if isinstance(clone, streams.Local) and isinstance(plan, streams.Local) and _can_fail(plan):
+            clone.stage = MaskingStage(clone.stage, self._recovery(plan))
+            return self._with_gaps_closed(clone, plan, plan.children[0], later)
         return clone
 
     def _with_gaps_closed(
@@ -157,7 +157,7 @@ class BadSampleRewriter:
     ) -> DropOrFill:
         return DropOrFill(masked, self._recovery(plan), self._action(later), self._limits(given))
 
-    def _counter(self, plan: Any, later: _Later) -> Rows:
+    def _counter(self, plan: Stream, later: _Later) -> Stream:
         pairs = isinstance(plan, ZipStream)
         divides = isinstance(plan, Part) or bool(getattr(plan, "start", 0))
         inner = replace(later, counts=True, pairs=later.pairs or pairs)
@@ -171,7 +171,7 @@ class BadSampleRewriter:
             return clone
         return DropOrFill(clone, self._recovery(plan), self.action, self.limits, marked=True)
 
-    def _parallel(self, plan: streams.Parallel, later: _Later) -> Rows:
+    def _parallel(self, plan: streams.Parallel, later: _Later) -> Stream:
         feed = plan.feed
         if isinstance(feed, Node) and not plan.stages:
             if self._action(later) is GapAction.DROP and (whole := Batches.of(feed)):
@@ -189,8 +189,8 @@ class BadSampleRewriter:
             closed.limits = replace(self.limits, samples=_samples_in(fetch.node)[0])
         return closed
 
-    def _stages(self, stage: Any, later: _Later, must_be_full: bool) -> list[Stage]:
-        if not stage.reads:
+    def _stages(self, stage: Stage, later: _Later, must_be_full: bool) -> list[Stage]:
+        if not isinstance(stage, Fetch):
             return [stage]
         fetch = copy.copy(stage)
         groups = isinstance(stage, FetchGroups)
@@ -225,7 +225,7 @@ def _markers(plan: Plan) -> tuple[str, ...]:
     return tuple(filter(None, names))
 
 
-def _samples_in(node: Any) -> tuple[int, int]:
+def _samples_in(node: Node) -> tuple[int, int]:
     """Returns the number of samples in the whole node, and at each of its positions."""
     if not has_batches(node):
         return node.length, 1

@@ -79,6 +79,8 @@ def _content(segments: Sequence[CacheSegment]) -> bytes | None:
 
 
 class _Step(NamedTuple):
+    """A stage that follows some rows, and where it runs."""
+
     stage: Stage
     in_workers: bool = True
 
@@ -94,7 +96,7 @@ class Rewriter:
         self.tolerant, self._parts = tolerant, 0
 
     def cached(self, rows: Rows, steps: Sequence[_Step] = ()) -> Rows:
-        """The rows of ``rows`` after ``steps``."""
+        """Returns a plan that gives ``rows`` after ``steps``, from the cache where it can."""
         segments: list[CacheSegment] = []
         if not steps and isinstance(getattr(rows, "child", None), PaddingMarks):
             return rows  # the marks of a shard's padding, which are only arithmetic
@@ -115,7 +117,7 @@ class Rewriter:
         if rows.rearranges and (rows.keeps_every_row or all(step.stage.exact for step in steps)):
             return self._over_cached(rows, steps)
         only_joins = rows.children and _is_steady_itself(rows) and not rows.runs_user_code
-        if only_joins and by_members:
+        if only_joins and by_members and isinstance(rows, Node):
             return self._staged(self._over_members(rows), steps)
         if only_joins and all(s.stage.trivial or s.stage.moves_rows_only for s in steps):
             return self._staged(self._over_cached(rows, ()), steps)
@@ -140,16 +142,16 @@ class Rewriter:
         rows = streams.Parallel(chosen, [fetch])
         return self._looked_up(rows, segments, steps) if segments else self._staged(rows, steps[1:])
 
-    def _over_cached(self, rows: Rows, steps: Sequence[_Step]) -> Any:
-        children = [self.cached(child, steps) for child in rows.children]  # type: ignore[arg-type]
+    def _over_cached(self, rows: Rows, steps: Sequence[_Step]) -> Rows:
+        children = [self.cached(child, steps) for child in rows.children]
         if isinstance(rows, Stream):
             return rows.with_children(map(streams.as_stream, children))
         if not all(isinstance(child, Node) for child in children):
             raise _refusal(rows)
         return rows.with_children(children)
 
-    def _over_members(self, join: Any) -> Any:
-        """Their fixed orders go inside, as a kept batch's do, or a later shuffle would differ."""
+    def _over_members(self, join: Node) -> Node:
+        """Caches the children with their fixed orders inside, or a later shuffle would differ."""
         children = []
         for child in join.children:
             segments: list[CacheSegment] = []
@@ -203,12 +205,12 @@ class Rewriter:
     def _numbered(
         self, node: Node, steps: Sequence[_Step], segments: list[CacheSegment]
     ) -> Node | None:
-        """``node`` with numbers for rows, if it can be. ``segments`` receives their meaning."""
+        """Returns ``node`` with numbers for rows, or None. ``segments`` receives their meaning."""
         if isinstance(node, nodes.Mapped):
             return self._numbered(node.child, [_Step(node.stage), *steps], segments)
         if node.rearranges:
-            children = [self._numbered(child, steps, segments) for child in node.children]  # type: ignore[arg-type]
-            return node.with_children(children) if all(children) else None
+            children = [self._numbered(child, steps, segments) for child in node.children]
+            return node.with_children(filter(None, children)) if all(children) else None
         return self._numbers(node, steps, segments) if _is_steady(node) else None
 
     def _numbers(self, node: Node, steps: Sequence[_Step], segments: list[CacheSegment]) -> Numbers:
@@ -276,7 +278,7 @@ def _is_steady_itself(plan: Plan) -> bool:
     return isinstance(plan, Iterated) or not any(map(_varies, vars(plan).values()))
 
 
-def _varies(value: Any) -> bool:
+def _varies(value: object) -> bool:
     if isinstance(value, orders.Order):
         made = isinstance(value, orders.Listed) and callable(value.array)
         return made or any(map(_varies, vars(value).values()))
