@@ -230,7 +230,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             self._dataset_was = fingerprint(self.dataset), fingerprint(self.collate_fn)
         if self._iterator is None:
             return
-        policy = getattr(self._iterator, "policy", None)
+        policy = getattr(self._iterator, "_policy", None)
         if self._dataset_was != was or policy != policy_of(self):
             torch_private.drop_iterator(self)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +14,16 @@ from mploader.loader.collate import collate
 from mploader.loader.early_collate import EarlyCollator
 from mploader.loader.fuse.status import ImageKernels
 from mploader.loader.rng_state import DatasetState
+from mploader.loader.sample_names import locate
 from mploader.loader.sampling import Request, unpacked
 from mploader.randomness.generators import reseeding
 from mploader.randomness.seeding import PrivateRandomness
 from mploader.workers import spans
 from mploader.workers.status import ITEM, NO_ITEM
+from mploader.workers.terminal import escaped
 from mploader.workers.transport import slots
+
+Words = memoryview | dict[int, int]  # where the place of the sample being read is noted
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class FetchSpec:
         return [None] * (self.batch_size or 0)
 
     def open(
-        self, pool: slots.Pool, dataset_state: DatasetState, words: Any = None
+        self, pool: slots.Pool, dataset_state: DatasetState, words: Words | None = None
     ) -> Callable[[Any], Any]:
         """The function from keys to batch. A worker passes its status ``words``."""
         fetch = self.fetcher(pool, dataset_state, words).fetch
@@ -65,17 +70,17 @@ class FetchSpec:
 
         return fetch_seeded
 
-    def fetcher(self, pool: slots.Pool, dataset_state: DatasetState, words: Any) -> Any:
+    def fetcher(self, pool: slots.Pool, dataset_state: DatasetState, words: Words | None) -> Any:
         if self.is_stream:
             return StreamFetcher(self, pool, dataset_state, words)
         return KeyFetcher(self, pool, words)
 
 
 class _Fetcher:
-    def __init__(self, spec: FetchSpec, pool: slots.Pool, words: Any) -> None:
+    def __init__(self, spec: FetchSpec, pool: slots.Pool, words: Words | None) -> None:
         self._spec, self._pool = spec, pool
         self._in_worker = words is not None
-        self._words = words if self._in_worker else {}
+        self._words: Words = {} if words is None else words
         self._is_default = spec.is_default
         self._finish = tensors.Outgoing if self._in_worker else tensors.from_array
         self._default_collate = spans.listener.collator(collate)
@@ -89,14 +94,23 @@ class _Fetcher:
 
 
 class KeyFetcher(_Fetcher):
-    def __init__(self, spec: FetchSpec, pool: slots.Pool, words: Any) -> None:
+    def __init__(self, spec: FetchSpec, pool: slots.Pool, words: Words | None) -> None:
         super().__init__(spec, pool, words)
         self._gathers = self._is_default and gather.can_gather(spec.dataset)
-        self._collates_early = (
-            self._is_default
-        )  # until a batch shows that there is nothing to place
+        self._collates_early = self._is_default  # until a batch has nothing to place
 
     def fetch(self, keys: Any) -> Any:
+        self._words[ITEM] = NO_ITEM
+        try:
+            return self._fetch(keys)
+        except Exception as error:
+            with contextlib.suppress(Exception):  # the error matters more than its note
+                if (place := self._words[ITEM]) != NO_ITEM:
+                    key = list(unpacked(keys))[place] if self._spec.batched else keys
+                    error.add_note(escaped(f"mploader: in {locate(self._spec.dataset, key)[1]}"))
+            raise
+
+    def _fetch(self, keys: Any) -> Any:
         dataset, words = self._spec.dataset, self._words
         if not self._spec.batched:
             words[ITEM] = 0
@@ -120,10 +134,7 @@ class KeyFetcher(_Fetcher):
         if self._collates_early and type(keys) is list:
             collator = EarlyCollator(len(keys), self._pool)
             self._read_collating(dataset, unread, samples, collator)
-        if self._in_worker:
-            samples += [dataset[key] for words[ITEM], key in enumerate(unread, len(samples))]
-        else:
-            samples += [dataset[key] for key in unread]
+        samples += [dataset[key] for words[ITEM], key in enumerate(unread, len(samples))]
         return self._collate(samples, collator)
 
     def _read_collating(
@@ -142,7 +153,7 @@ class StreamFetcher(_Fetcher):
     """Raises ``StopIteration`` at the end of the stream."""
 
     def __init__(
-        self, spec: FetchSpec, pool: slots.Pool, dataset_state: DatasetState, words: Any
+        self, spec: FetchSpec, pool: slots.Pool, dataset_state: DatasetState, words: Words | None
     ) -> None:
         super().__init__(spec, pool, words)
         self._stream: Iterator[Any] = iter(spec.dataset)

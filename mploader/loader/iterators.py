@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from mploader import tracing
+from mploader.device import Uploader
 from mploader.loader import cloned_generators, rng_state, torch_private
 from mploader.loader.dataset_epochs import EpochAttributes
 from mploader.loader.epoch_progress import EpochProgress, fuses
@@ -53,15 +54,15 @@ class LoaderState:
         self.progress: EpochProgress | None = None
         self.loaded: LoadedState | None = None  # until a pass has been asked for a batch
         self.behind: dict[str, Any] | None = None  # the bookmark, while a batch is read ahead
-        self.uploader: Any = None  # kept, since it learns whether pages may be locked
+        self.uploader: Uploader | None = None  # kept, since it learns whether pages may be locked
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type[LoaderState], tuple[()]]:
         return LoaderState, ()
 
     def switch_to(self, progress: EpochProgress | None, loaded: LoadedState | None = None) -> None:
         self.progress, self.loaded, self.behind = progress, loaded, None
 
-    def drawn_from(self, dataset: Any) -> cloned_generators.Drawn:
+    def drawn_from(self, dataset: object) -> cloned_generators.Drawn:
         if self.drawn is None:
             self.drawn = cloned_generators.drawn_from(dataset)
         return self.drawn
@@ -73,7 +74,7 @@ class LoaderState:
 
 
 class LoaderIterator(torch_private.BaseIterator):
-    """One pass over a loader. ``delivered`` counts the batches that it has given.
+    """One pass over a loader. ``_delivered`` counts the batches that it has given.
 
     Threads may share it, and then each batch goes to one of them.
     """
@@ -106,29 +107,29 @@ class LoaderIterator(torch_private.BaseIterator):
             if loaded.keeps_seeds:
                 self._set_seeds(*loaded.where["seeds"])
             self._progress.adopt(loaded.where)
-        self._progress.seeds = [self.base_seed, self.shared_seed]
+        self._progress.seeds = [self._epoch_seed, self._datapipe_seed]
         spec = FetchSpec(
-            self.dataset,
+            self._source,
             loader.collate_fn,
-            self.batched,
+            self._batched,
             loader.drop_last,
             status.kernels_for(loader, fuses(loader)),
             loader.batch_size,
         )
-        self._spec, self.delivered = self._adapted(spec), 0
+        self._spec, self._delivered = self._adapted(spec), 0
 
     def _adapted(self, spec: FetchSpec) -> FetchSpec:
         """A subclass that passes over bad samples makes its batches another way."""
         return spec
 
-    def _begin_epoch(self) -> Iterator[Any]:
+    def _begin_epoch(self) -> Iterator[object]:
         """The keys of each batch."""
-        self.delivered = 0
+        self._delivered = 0
         if not self._resumes:
-            return self._progress.keys(self._sampler_iterator, self.batched)
-        self._resumes, self.delivered = False, self._progress.taken
-        keys = self._progress.remaining_keys(self.batched)
-        self._pass = self._loader_state.passes.resumed(self.dataset)
+            return self._progress.keys(self._sampler_iterator, self._batched)
+        self._resumes, self._delivered = False, self._progress.taken
+        keys = self._progress.remaining_keys(self._batched)
+        self._pass = self._loader_state.passes.resumed(self._source)
         return keys
 
     def _restore_process(self, loaded: LoadedState) -> None:
@@ -147,7 +148,7 @@ class LoaderIterator(torch_private.BaseIterator):
                 self._next_batch()
             except StopIteration:
                 break  # another rank's stream was longer
-        self.delivered += loaded.to_discard
+        self._delivered += loaded.to_discard
 
     def _first_after_loading(self, loaded: LoadedState, loader: Any) -> Any:
         if self._is_latest:
@@ -209,21 +210,21 @@ class LoaderIterator(torch_private.BaseIterator):
                         f"this iterator's batches were stopped by {self._failure}\n"
                         "Begin a new loop over the loader."
                     )
-                asked, starts = time.perf_counter(), not self.delivered or bool(self._loaded)
+                asked, starts = time.perf_counter(), not self._delivered or bool(self._loaded)
                 if self._loaded:
                     batch = self._first_after_loading(self._loaded, self._loader)
                 elif torch_private.profiling():
-                    with torch.autograd.profiler.record_function(self.label):
+                    with torch.autograd.profiler.record_function(self._label):
                         batch = self._next_batch()
                 else:
                     batch = self._next_batch()
                 self._waits.note(asked, time.perf_counter(), starts)
-                self.delivered += 1
+                self._delivered += 1
                 if self._pass.is_open:
                     self._pass.note(self._progress.taken)
-            if (length := self._stated_length) is not None and self.delivered > length:
+            if (length := self._stated_length) is not None and self._delivered > length:
                 warnings.warn(
-                    f"Length of IterableDataset {self.dataset} was reported to be {length}, but "
+                    f"Length of IterableDataset {self._source} was reported to be {length}, but "
                     "it has given more. With workers, each must yield only its part of the stream.",
                     stacklevel=2,
                 )
@@ -251,8 +252,8 @@ class InlineIterator(LoaderIterator):
         super().__init__(loader)
         if loader.timeout:
             raise AssertionError("a timeout needs num_workers > 0")
-        if torch_private.is_datapipe(self.dataset):
-            torch_private.shard_datapipe(self.dataset, *self.rank_of_world)
+        if torch_private.is_datapipe(self._source):
+            torch_private.shard_datapipe(self._source, *self._rank_of_world)
         pool = self._loader_state.reserve.pool
         weakref.finalize(self, pool.rest).atexit = False
         progress, dataset_state, loaded = self._progress, self._progress.dataset_state, self._loaded
@@ -308,4 +309,4 @@ class InlineIterator(LoaderIterator):
                 progress.taken, progress.last_keys = progress.taken + 1, keys
             raise
         progress.taken, progress.last_keys = progress.taken + 1, keys
-        return torch_private.pinned(batch, self.pin_device) if self.pins else batch
+        return torch_private.pinned(batch, self._pin_device) if self._pins else batch

@@ -47,7 +47,7 @@ class WorkerIterator(LoaderIterator):
         try:
             job = self._job(loader)
             settings = self._dataset_changes(loader)
-            make_pinner = functools.partial(Pinner, self.pin_device) if self.pins else None
+            make_pinner = functools.partial(Pinner, self._pin_device) if self._pins else None
             feed.start_workers(job, make_pinner, self._resumes)
             self._scheduler.begin(feed)
             if loaded is None:
@@ -74,28 +74,28 @@ class WorkerIterator(LoaderIterator):
         if method != "fork":
             tensors.register_job_reducers()
         rng_state.prepare()
-        self._drawn = self._loader_state.drawn_from(self.dataset)
+        self._drawn = self._loader_state.drawn_from(self._source)
         reseeds = self._progress.reseeds and not self._spec.seeded  # which seeds every generator
         return Job(
             self._spec,
             self._size,
-            self.base_seed,
-            self.shared_seed,
-            self.rank_of_world,
+            self._epoch_seed,
+            self._datapipe_seed,
+            self._rank_of_world,
             loader.worker_init_fn,
             [],
             self._pass.number,
             ranks.place().rank,
             dict(self._drawn) if reseeds else None,
             self._spec.is_stream and self._size > 1 and repairs(loader),
-            FoundGenerators.search(self.dataset, loader.collate_fn) if method == "fork" else None,
+            FoundGenerators.search(self._source, loader.collate_fn) if method == "fork" else None,
         )
 
     def _dataset_changes(self, loader: DataLoader[Any]) -> list[Setting] | None:
         """What persistent workers' copies lack, or None if only new workers can have it."""
         if not self._persistent or option(loader, "prefetch_epochs"):  # which sees every change
             return []
-        was, now = self._loader_state.dataset_was, EpochAttributes(self.dataset)
+        was, now = self._loader_state.dataset_was, EpochAttributes(self._source)
         if was is not None and not (repairs(loader) or self._loader_state.sets_epoch):
             return []
         self._loader_state.dataset_was = now
@@ -122,15 +122,15 @@ class WorkerIterator(LoaderIterator):
         self._progress.open()
         self._restart_sampler(loader)
         self._feed.job = dataclasses.replace(  # for workers that replace dead ones
-            self._feed.job, shared_seed=self.shared_seed, pass_number=self._pass.number
+            self._feed.job, shared_seed=self._datapipe_seed, pass_number=self._pass.number
         )
 
     def _begin_again(self, loader: DataLoader[Any], settings: list[Setting]) -> None:
         self._drain()
         self._open_sampler(loader)
-        self._progress.seeds = [self.base_seed, self.shared_seed]
+        self._progress.seeds = [self._epoch_seed, self._datapipe_seed]
         if settings or not self._spec.seeded:  # whose tasks name their pass
-            rewind = NextPass(self.shared_seed, self._pass.number, settings)
+            rewind = NextPass(self._datapipe_seed, self._pass.number, settings)
             for worker in range(self._size):
                 self._scheduler.submit(BatchTask(rewind, worker))
             self._drain()
@@ -166,7 +166,7 @@ class WorkerIterator(LoaderIterator):
         if self._feed.job.checks_stream:
             size = self._spec.batch_size or 1
             self._check = repeated_streams.RepeatCheck(
-                self.dataset,
+                self._source,
                 size,
                 progress.counts,
                 lambda worker: progress.latest[worker].get("traits"),

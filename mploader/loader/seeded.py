@@ -34,11 +34,11 @@ class SeededIterator(LoaderIterator):
         return super()._adapted(dataclasses.replace(spec, seeded=self._seeds))
 
     def _begin_epoch(self) -> Iterator[object]:
-        self._progress.order_seed = self.base_seed if self._works_ahead else None
+        self._progress.order_seed = self._epoch_seed if self._works_ahead else None
         keys = super()._begin_epoch()
         if not self._seeds:
             return keys
-        return _seeded(keys, self.base_seed, self.delivered, self._pass.number)
+        return _seeded(keys, self._epoch_seed, self._delivered, self._pass.number)
 
 
 def _seeded(
@@ -60,9 +60,9 @@ class SeededWorkerIterator(SeededIterator, WorkerIterator):
 
     def _begin_again(self, loader: DataLoader[Any], settings: list[Setting]) -> None:
         if self._works_ahead:
-            self.base_seed = mix(self.base_seed)
+            self._epoch_seed = mix(self._epoch_seed)
         elif self._seeds:  # as a new iterator would, so that persistent workers change nothing
-            self.base_seed = int(
+            self._epoch_seed = int(
                 torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
             )
         super()._begin_again(loader, settings)
@@ -79,9 +79,9 @@ class SeededWorkerIterator(SeededIterator, WorkerIterator):
         if not self._works_ahead:
             return None
         stays = self._numbers_of_passes == [self._pass.number] * 2
-        number, seed = self._pass.number + (not stays), mix(self.base_seed)
+        number, seed = self._pass.number + (not stays), mix(self._epoch_seed)
         return functools.partial(
-            _likely_keys, self._progress, self._next_epochs, self.batched, seed, number
+            _likely_keys, self._progress, self._next_epochs, self._batched, seed, number
         )
 
 

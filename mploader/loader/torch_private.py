@@ -92,25 +92,25 @@ def steps_of(sequential: torch.nn.Sequential) -> dict[str, Any]:
 
 
 class BaseIterator(_BaseDataLoaderIter):
-    """Torch's own start of an epoch, with its draws and warnings, under public names."""
+    """Torch's own start of an epoch, with its draws and warnings, under names of our own."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__(loader)
-        self.batched: bool = self._auto_collation
-        self.index_sampler: Any = self._index_sampler
-        self.base_seed = int(self._base_seed)
-        self.pins: bool = self._pin_memory
-        self.pin_device = self._pin_memory_device
-        self.rank_of_world: tuple[int, int] = self._rank, self._world_size
-        self.label = self._profile_name
+        self._batched: bool = self._auto_collation
+        self._key_sampler: Any = self._index_sampler
+        self._epoch_seed = int(self._base_seed)
+        self._pins: bool = self._pin_memory
+        self._pin_device = self._pin_memory_device
+        self._rank_of_world: tuple[int, int] = self._rank, self._world_size
+        self._label = self._profile_name
 
     @property
-    def dataset(self) -> Any:
+    def _source(self) -> Any:
         """The loader's dataset."""
         return self._dataset
 
     @property
-    def shared_seed(self) -> int | None:
+    def _datapipe_seed(self) -> int | None:
         """What an ``IterDataPipe`` is shuffled with in every worker and rank."""
         return self._shared_seed
 
@@ -121,7 +121,7 @@ class BaseIterator(_BaseDataLoaderIter):
             base_seed: The seed that each worker's own follows from.
             shared_seed: What an ``IterDataPipe`` is shuffled with, or None for other datasets.
         """
-        self.base_seed, self._shared_seed = base_seed, shared_seed
+        self._epoch_seed, self._shared_seed = base_seed, shared_seed
         if shared_seed is not None:
             seed_datapipe(self._dataset, shared_seed)
 

@@ -84,10 +84,7 @@ class _BadSampleKeyFetcher(fetch.KeyFetcher):
             try:
                 if collator and sound:
                     self._read_collating(dataset, unread, samples, collator)
-                if self._in_worker:
-                    for words[ITEM], key in enumerate(unread, len(samples)):
-                        samples.append(dataset[key])
-                for key in unread:
+                for words[ITEM], key in enumerate(unread, len(samples)):
                     samples.append(dataset[key])
                 break
             except Exception as error:

@@ -6,13 +6,11 @@ import contextlib
 import dataclasses
 import itertools
 import operator
-import os
-import reprlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset
 
 from mploader import checks, ranks
 from mploader.config import ErrorSamplesMode
@@ -23,6 +21,7 @@ from mploader.loader.epoch_progress import option, samplers_of
 from mploader.loader.fetch import FetchSpec
 from mploader.loader.iterators import LoaderIterator
 from mploader.loader.pipelines import PipelineBatches
+from mploader.loader.sample_names import locate
 from mploader.plan.bad_samples.bisect import Gap
 from mploader.plan.bad_samples.budget import ErrorBudget
 from mploader.plan.bad_samples.log import Log
@@ -35,7 +34,6 @@ _MODES = {
     "replace": ErrorSamplesMode.REPLACE,
     "skip": ErrorSamplesMode.SKIP,
 }
-_PATH_LISTS = ("samples", "imgs", "images", "files", "paths", "filenames", "image_paths", "items")
 
 
 def mode_of(on_error: str | None) -> ErrorSamplesMode | None:
@@ -61,34 +59,11 @@ def log_of(loader: DataLoader[Any]) -> Log:
     return vars(loader).setdefault("_bad_samples", Log())
 
 
-def locate(dataset: Any, key: Any) -> tuple[str | None, str]:
-    """A sample's path, if the dataset lists them under a usual name, and how to name it."""
-    shown = int(key) if hasattr(key, "__index__") and not getattr(key, "ndim", 0) else key
-    where = f"index {reprlib.repr(shown)} of {type(dataset).__name__}"
-    with contextlib.suppress(LookupError, TypeError, StopIteration):
-        while isinstance(dataset, Subset | ConcatDataset):
-            dataset, key = _beneath(dataset, key)
-    for name in _PATH_LISTS:
-        with contextlib.suppress(LookupError, TypeError):
-            if isinstance(listed := vars(dataset)[name], list | tuple):
-                item = listed[key][0] if isinstance(listed[key], list | tuple) else listed[key]
-                path = os.fsdecode(item if isinstance(item, str | os.PathLike) else None)[:500]  # type: ignore[arg-type]
-                return path, f"{path} ({where})"
-    return None, where
-
-
-def _beneath(dataset: Any, key: Any) -> tuple[Any, Any]:
-    if isinstance(dataset, Subset):
-        return dataset.dataset, dataset.indices[key]
-    parts = zip(dataset.datasets, [0, *dataset.cumulative_sizes], strict=False)
-    return next((part, key - start) for part, start in parts if key - start < len(part))
-
-
 class BadSampleIterator(LoaderIterator):
     """Counts the gaps that the workers give, and closes them. Without a policy it does nothing."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self.policy: Any = policy_of(loader)
+        self._policy: Any = policy_of(loader)
         self._log = log_of(loader)
         self._samples = loader.sampler if loader.batch_size or not loader.batch_sampler else None
         self._budget: ErrorBudget | None = None  # from the epoch's first fault on
@@ -97,14 +72,14 @@ class BadSampleIterator(LoaderIterator):
 
     def _adapted(self, spec: FetchSpec) -> FetchSpec:
         spec = super()._adapted(spec)
-        if self.policy is None:
+        if self._policy is None:
             return spec
-        self._progress.offers_spares = self.policy.replaces and not spec.is_stream
+        self._progress.offers_spares = self._policy.replaces and not spec.is_stream
         # Another collate's batches cannot be taken apart, and another sampler's belong together.
         plain = spec.is_default and spec.batch_size and torch_private.rules_are_stock()
-        self._refills = bool(plain) and not self.policy.replaces and not spec.is_stream
+        self._refills = bool(plain) and not self._policy.replaces and not spec.is_stream
         given = {f.name: getattr(spec, f.name) for f in dataclasses.fields(spec) if f.init}
-        return BadSampleFetchSpec(**given, policy=self.policy)
+        return BadSampleFetchSpec(**given, policy=self._policy)
 
     def _begin_epoch(self) -> Iterator[Any]:
         self._budget = None
@@ -131,14 +106,14 @@ class BadSampleIterator(LoaderIterator):
         finally:
             progress.left_over = rest.detached() if (rest := samples.unread()) else None
         assert full is not None
-        return torch_private.pinned(full.batch, self.pin_device) if self.pins else full.batch
+        return torch_private.pinned(full.batch, self._pin_device) if self._pins else full.batch
 
     def _next_unwrapped(self) -> Any:
         while type(batch := super()._next_batch()) is Gap:
             budget = self._budget or self._start_budget(batch.size)
             if made := budget.note(batch, self._progress.taken * self._batch_size):
                 return made[0]
-            if self.policy.replaces and not self._spec.is_stream:
+            if self._policy.replaces and not self._spec.is_stream:
                 budget.raise_unfilled()
         if self._budget:
             self._budget.note_good()
@@ -146,18 +121,18 @@ class BadSampleIterator(LoaderIterator):
 
     def _start_budget(self, batch_size: int) -> ErrorBudget:
         # It must not refer to the iterator, which ends as soon as nothing does.
-        report = partial(self._log.report, self.policy, partial(_locate_fault, self.dataset))
+        report = partial(self._log.report, self._policy, partial(_locate_fault, self._source))
         self._batch_size = batch_size
-        self._budget = ErrorBudget(self.policy, self._total(batch_size), report)
+        self._budget = ErrorBudget(self._policy, self._total(batch_size), report)
         return self._budget
 
     def _total(self, batch_size: int) -> int | None:
         """The samples in this process's epoch, if that can be told."""
         with contextlib.suppress(TypeError, NotImplementedError):
             if self._spec.is_stream:
-                return len(self.dataset)
+                return len(self._source)
             if self._samples is None:
-                return len(self.index_sampler) * batch_size
+                return len(self._key_sampler) * batch_size
             return len(self._samples)  # type: ignore[arg-type]
         return None
 
