@@ -27,6 +27,7 @@ _MOST_BYTES = 2 << 30  # a stream's batch size may be far above what it will giv
 _ONE_HOLDER = 2  # sys.getrefcount also counts its own argument
 _MOST_FIELDS, _DEEPEST = 64, 4
 _CONTAINERS = frozenset({tuple, list, dict})
+_TV_IMAGE = "torchvision.tv_tensors._image"
 _WORTH_A_LOOK = _CONTAINERS | {np.ndarray, torch.Tensor}
 
 
@@ -72,11 +73,13 @@ class EarlyCollator:
             if kind is tuple:
                 value = holder[key] = list(value)
             for field in list(value) if kind is dict else range(len(value)):
-                if type(value[field]) in _WORTH_A_LOOK:
+                if (inner := type(value[field])) in _WORTH_A_LOOK or inner.__module__ == _TV_IMAGE:
                     self.place(value, field, (*path, field))
             if kind is tuple:
                 holder[key] = tuple(value)
             return
+        if kind.__module__ == _TV_IMAGE and _collates_as_tensor(value):
+            kind = value.__class__ = torch.Tensor
         if kind is np.ndarray:
             movable = value.nbytes >= _LARGE_BYTES and _owns_memory(value)
         else:
@@ -120,3 +123,9 @@ def _owns_memory(array: np.ndarray) -> bool:
 
 def _is_large(tensor: torch.Tensor) -> bool:
     return tensors.is_plain(tensor) and tensor.nbytes >= _LARGE_BYTES
+
+
+def _collates_as_tensor(image: torch.Tensor) -> bool:
+    """Torchvision's ``Image`` does, unless the user has asked for it to keep its class."""
+    is_plain = not weakref.getweakrefcount(image) and torch_private.rules_are_stock()
+    return is_plain and type(image.unsqueeze(0)) is torch.Tensor

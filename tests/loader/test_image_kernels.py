@@ -14,7 +14,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageEnhance, ImageFile, ImageFilter, ImageOps
-from torchvision import datasets, models
+from torchvision import datasets, models, tv_tensors
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
@@ -347,6 +347,23 @@ def test_the_user_s_changes_to_the_libraries_and_the_steps_hold(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, other)
             assert_as_torch(dataset)
+
+
+@pytest.mark.parametrize("returned", ["Tensor", "TVTensor"])
+def test_torchvision_s_images_collate_as_in_torch(returned):
+    steps = v2.Compose([v2.RandomResizedCrop(80), v2.ToImage(), v2.ToDtype(torch.float32, True)])
+
+    class Photos(Files):
+        def __getitem__(self, index):
+            return {"image": steps(rgb(opened(self.files[index])))}
+
+    dataset = Photos([encoded(random.Random(9), size=(150, 120))] * 3, [])
+    with tv_tensors.set_return_type(returned):
+        ours, theirs = (
+            [batch["image"] for batch in epochs(kind, dataset, collate_fn=None)[1]]
+            for kind in (ml.DataLoader, torch.utils.data.DataLoader)
+        )
+    assert described(ours) == described(theirs)
 
 
 def test_a_stream_and_a_collate_function_use_them_too():

@@ -4,7 +4,7 @@
 ``reading``       puts the hooks in place around one fetch; ``hooks`` swaps the functions
 ``session``       what the hooks know of the loader that this thread is reading for
 ``deferred``      Pillow images whose pixels come when first needed
-``pillow_calls``  our versions of Pillow's functions
+``pillow_calls``  our versions of Pillow's functions; ``jpeg_headers`` shortens its ``open``
 ``compose``       our ``Compose``; ``steps`` are its crops, flips and colours; ``to_tensor`` ends it
 ``self_check``    compares each of those with the installed library, before it is first used
 """

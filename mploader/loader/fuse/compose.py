@@ -116,24 +116,31 @@ def _run(session: Session, chain: Sequence[Step], value: object) -> object:
     while at < len(chain):
         step, result = chain[at], None
         at += 1
-        if isinstance(value, Image.Image) and (found := known(step)) and _suits(session, value):
-            role = found.role
-            if role is Role.TO_BYTES or role is Role.TO_FLOATS:
-                result, at = _as_tensor(session, chain, at - 1, found, value)
-            elif role is Role.SOMETIMES:
-                if steps.is_factor(step.p) and session.allows(found.check):
-                    if steps.happens(step.p, not steps.is_v2(step)):
-                        value = _run(session, list(step.transforms), value)
-                    continue
-            elif found.run and (
-                session.fuse if role is Role.ROUNDED else session.allows(found.check)
-            ):
-                result = found.run(session, step, value)
-        value = step(value) if result is None else result
+        found = known(step) if isinstance(value, Image.Image) else None
+        if found and _suits(session, value):
+            result, at = _run_known(session, chain, at, found, value)
+        value = step(value) if result is None else result[0]
     return value
 
 
-def _suits(session: Session, image: Image.Image) -> bool:
+def _run_known(
+    session: Session, chain: Sequence[Step], at: int, found: Known, image: Any
+) -> tuple[tuple[object] | None, int]:
+    """Runs the step before ``at``, and maybe more. Returns the result and the next step's place."""
+    role, step, result = found.role, chain[at - 1], None
+    if found.run:
+        if session.fuse if role is Role.ROUNDED else session.allows(found.check):
+            result = found.run(session, step, image)
+    elif role is Role.SOMETIMES:
+        if steps.is_factor(step.p) and session.allows(found.check):
+            happens = steps.happens(step.p, not steps.is_v2(step))
+            return (_run(session, list(step.transforms), image) if happens else image,), at
+    elif role is not Role.VALUES:
+        result, at = _as_tensor(session, chain, at - 1, found, image)
+    return None if result is None else (result,), at
+
+
+def _suits(session: Session, image: Any) -> bool:
     width, height = image.size
     return width > 0 and height > 0 and session.wakes(width * height) and _torch_is_plain()
 

@@ -34,12 +34,14 @@ _CONVERSIONS: dict[tuple[str, str | None], tuple[str, Callable[[np.ndarray], np.
 }
 _TALLEST = 100  # height over width, past which some versions of Pillow resize in another order
 _MOST_FACTOR = 1e4
+SEQUENCES = tuple, list
 _WHOLE, _NUMBERS = frozenset({int, np.int64, np.int32}), (int, float)
 
 
 def are_whole(values: object, count: int) -> TypeGuard[Sequence[int]]:
-    is_list = isinstance(values, tuple | list) and len(values) == count
-    return is_list and _WHOLE.issuperset(map(type, values))  # type: ignore[call-overload]
+    if not isinstance(values, SEQUENCES):
+        return False
+    return len(values) == count and _WHOLE.issuperset(map(type, values))
 
 
 @functools.cache
@@ -213,7 +215,7 @@ def _transform(
         and RADII.get(resample) in (1, 2)
         and are_whole(size, 2)
         and fits(*size)
-        and isinstance(data, tuple | list)
+        and isinstance(data, SEQUENCES)
         and len(data) == 6
         and all(isinstance(number, _NUMBERS) and math.isfinite(number) for number in data)
         and type(colour) is tuple

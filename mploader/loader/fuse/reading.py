@@ -22,9 +22,12 @@ _PIXELS_OF_A_CALL = 8 << 10
 class Reader:
     """A ``Session``. ``note`` tells the main process what happened."""
 
-    def __init__(self, fuse: bool, index: ScanIndex, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, fuse: bool, open_index: Callable[[], ScanIndex], note: Callable[[str], None]
+    ) -> None:
         self.fuse, self._note = fuse, note
-        self.index: ScanIndex | None = index
+        self._open_index = open_index
+        self.index: ScanIndex | None = None
         self._allowed: dict[str, bool] = {}
         self._held: list[hooks.Hook] = []
         self._pixels, self._is_awake = 0, False
@@ -58,8 +61,8 @@ class Reader:
                 check
             )
             self._note(f"{'used' if verdict else 'failed'} {check}")
-            if check == "JPEG" and self.index is not None:
-                self.index.open()
+            if check == "JPEG":
+                self.index = self._open_index()
         return verdict
 
 
@@ -70,7 +73,11 @@ def checks_for(dataset: object) -> set[str]:
         Reach(dataset, lambda _, __, seen: kinds.update(seen), _is_tensor, shallow=True)
     checks = {found.check for found in map(compose.of_class, kinds) if found}
     checks |= {"preset", "tensors"} if any(map(compose.is_preset, kinds)) else set()
-    return (checks | {"pixels", "JPEG", "resize"}) & self_check.CHECKS.keys() if checks else set()
+    return (
+        (checks | {"pixels", "JPEG", "JPEG header", "resize"}) & self_check.CHECKS.keys()
+        if checks
+        else set()
+    )
 
 
 def _is_tensor(kind: type) -> bool:

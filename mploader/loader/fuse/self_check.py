@@ -18,12 +18,12 @@ import numpy as np
 import torch
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
-from mploader.loader.fuse import compose, hooks, pillow_calls
+from mploader.loader.fuse import compose, hooks, jpeg_headers, pillow_calls
 from mploader.loader.fuse.session import using
 from mploader.randomness.seeding import PrivateRandomness
 
 Call = Callable[[Any], object]
-ALL_HOOKS = [pillow_calls.ENTRY, *pillow_calls.HOOKS, *compose.HOOKS]
+ALL_HOOKS = [pillow_calls.ENTRY, jpeg_headers.HOOK, *pillow_calls.HOOKS, *compose.HOOKS]
 verdicts: dict[str, bool] = {}  # of the checks that this process has made
 _call = operator.methodcaller
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -53,6 +53,14 @@ def _files() -> Iterator[Call]:
     yield from (functools.partial(_reopened, subsampling=kind, quality=90) for kind in range(3))
     yield lambda image: _reopened(image.getchannel(0))
     yield _overshooting
+
+
+def _headers() -> Iterator[Call]:
+    def opened(height: int, image: Image.Image) -> object:
+        image.crop((0, 0, 40, height)).save(file := io.BytesIO(), "JPEG", optimize=True)
+        return vars(Image.open(file)) | {"fp": file.tell()}
+
+    return (functools.partial(opened, height) for height in (50, 30))
 
 
 def _windows() -> Iterator[Call]:
@@ -131,6 +139,7 @@ def _steps_on_tensors() -> Iterator[Call]:
 CHECKS: dict[str, Callable[[], Iterator[Call]]] = {
     "pixels": _windows,
     "JPEG": _files,
+    "JPEG header": _headers,
     "resize": _resizes,
     "grey": lambda: iter(
         [_call("convert", "L"), lambda image: ImageEnhance.Color(image).degenerate]

@@ -43,12 +43,13 @@ class ImageKernels:
         self._name, self._notes = os.urandom(8), set[str]()
         self._index: ScanIndex | None = None
 
-    def _shared_index(self) -> ScanIndex:
+    def _open_index(self) -> ScanIndex:
         if self._index is None:
             self._index = next(iter(_indexes), None)
         if self._index is None:
             _indexes.add(index := ScanIndex())
             self._index = index
+        self._index.open()
         return self._index
 
     def _key(self, note: str) -> bytes:
@@ -75,7 +76,7 @@ class ImageKernels:
         """Opens the index for them. Those that are forked inherit the kernels that they need."""
         if "PIL.Image" not in sys.modules or (self._has_run and not self._notes):
             return
-        self._shared_index().open()
+        self._open_index()
         from mploader.loader.fuse import reading, self_check
 
         if not forks:
@@ -101,7 +102,7 @@ class ImageKernels:
         def reader() -> Reader:
             from mploader.loader.fuse.reading import Reader
 
-            return Reader(self.fuse, self._shared_index(), self._note)
+            return Reader(self.fuse, self._open_index, self._note)
 
         return lambda keys: (
             reader().read(fetch, keys) if "PIL.Image" in sys.modules else fetch(keys)

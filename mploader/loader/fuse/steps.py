@@ -20,7 +20,7 @@ from mploader.imaging import pillow_pixels
 from mploader.imaging.pictures import Filter, Picture
 from mploader.imaging.resampling import opencv
 from mploader.loader.fuse import deferred
-from mploader.loader.fuse.pillow_calls import RADII, are_whole, blends_round, is_factor
+from mploader.loader.fuse.pillow_calls import RADII, SEQUENCES, are_whole, blends_round, is_factor
 from mploader.loader.fuse.session import Session
 
 Step = Any  # one of torchvision's transforms, which has no types
@@ -112,7 +112,7 @@ def _is_size(size: object) -> bool:
 
 
 def _is_range(pair: object) -> bool:
-    return isinstance(pair, tuple | list) and len(pair) == 2 and all(map(is_factor, pair))
+    return isinstance(pair, SEQUENCES) and len(pair) == 2 and all(map(is_factor, pair))
 
 
 def _resized(image: Held, height: int, width: int, method: Image.Resampling) -> Held:
