@@ -9,7 +9,7 @@
 ``pipelines``          a pipeline as the dataset
 ``saving``             states: ``resume`` has their contents, and ``state_text`` their form
 ``uploading``          batches on a device
-``fuse``               torchvision's datasets and transforms on our kernels
+``fuse``               a dataset's Pillow and torchvision calls on our kernels
 ``passes``             counts epochs, and moves a sampler on
 ``dataset_epochs``     tells persistent workers the dataset's epoch
 ``cloned_generators``  reseeds the generators that workers inherit

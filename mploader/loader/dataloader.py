@@ -68,8 +68,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         persistent_workers: Whether the workers are kept from one epoch to the next.
         pin_memory_device: Deprecated by torch, which pins for the current accelerator.
         in_order: False gives each batch as soon as it is ready, whatever its turn.
-        fuse: Whether torchvision's datasets and transforms run on our kernels, with our random
-            draws.
+        fuse: Whether the Pillow and torchvision calls that run on our kernels may differ from
+            those libraries' by rounding, which is faster.
         device: The device that each batch's tensors arrive on.
         on_error: Whether to "raise" a bad sample's error, or to "replace" or "skip" the sample. By
             default ``config.set_error_samples_mode`` says, and raises.
