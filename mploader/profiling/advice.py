@@ -159,16 +159,20 @@ def _image_share(evidence: Evidence) -> float:
 
 def _engine(evidence: Evidence) -> Iterator[_Piece]:
     if evidence.traits.on_torch:
-        saved = _image_share(evidence) + evidence.share(COLLATE, TRANSPORT) + evidence.stall_share
-        yield OUR_ENGINE, _without(saved), {"engine": "mploader"}
+        yield OUR_ENGINE, _our_gain(evidence), {"engine": "mploader"}
+
+
+def _our_gain(evidence: Evidence) -> float:
+    """If all that our engine and kernels can take over took no time."""
+    return _without(_image_share(evidence) + evidence.share(COLLATE, TRANSPORT))
 
 
 def _images(evidence: Evidence) -> Iterator[_Piece]:
-    traits, ours = evidence.traits, _image_share(evidence)
+    traits = evidence.traits
     fusable = traits.is_loader and bool(traits.library_steps)
     if fusable and not traits.fuses:
         change = "Use mploader.DataLoader(..., fuse=True), which draws its own random numbers"
-        yield change, _without(ours + evidence.share(COLLATE)), {"fuse": True}
+        yield change, _our_gain(evidence), {"fuse": True}
     elif not fusable and (decoding := evidence.share(DECODE)):
         change = "Use a pipeline that decodes with transforms.ReadFile() and vision.Decode()"
         yield change, _without(decoding), {}

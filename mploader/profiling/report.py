@@ -133,7 +133,7 @@ def _gain(piece: Advice) -> str:
     if piece["measured"]:
         return f"measured {piece['speedup']:.1f}x"
     if piece["speedup"] >= LARGEST_BOUND:
-        return "that is over nine tenths of the time"
+        return f"possibly {LARGEST_BOUND:.0f}x or more"
     return f"at most {piece['speedup']:.1f}x"
 
 
