@@ -152,6 +152,8 @@ class PipelineBatches(IterableDataset[Any]):
 
 
 def makes_batches(pipeline: Dataset) -> bool:
+    if pipeline._has_step("Unbatch"):
+        return pipeline.is_batched()
     return any(step._batch_size for step in pipeline._lineage())
 
 

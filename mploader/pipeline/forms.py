@@ -69,6 +69,9 @@ def forms_of(dataset: Graph) -> dict[str, Form]:
     for name in names:
         choices = [(child[name],) for child in children if name in child] or [(Form(),)]
         forms[name] = (one_of(choices, None) if len(choices) > 1 else choices[0])[0]
+    if step and step.name == "Unbatch":
+        axes = {name: max(form.batch_axes - 1, 0) for name, form in forms.items()}
+        return {k: dataclasses.replace(v, batch_axes=axes[k]) for k, v in forms.items()}
     if not (step and dataset._batch_size):
         return forms
     forms = {k: dataclasses.replace(v, batch_axes=v.batch_axes + 1) for k, v in forms.items()}

@@ -28,7 +28,7 @@ class Position:
     epoch: int
     seed: int
     delivered: int = 0
-    base: Progress | None = None
+    base: Progress | str | None = None  # for streams, the JSON of a ``resharding.Remainder``
     skip_log: SkipLog = dataclasses.field(default_factory=SkipLog, compare=False)
     first_rules: bool = False  # the epoch was begun by version 0.1: see ``Context``
     loaded: tuple[int, State] = 0, None  # the streams' state that was loaded, and its ``delivered``
