@@ -8,7 +8,16 @@ from dataclasses import dataclass
 
 from mploader.profiling.figures import Advice, Change, Figures
 from mploader.profiling.traits import Traits
-from mploader.workers.spans import COLLATE, DECODE, DEVICE, ENGINE, READ, TRANSFORM, TRANSPORT
+from mploader.workers.spans import (
+    COLLATE,
+    DECODE,
+    DECODING,
+    DEVICE,
+    ENGINE,
+    READ,
+    TRANSFORM,
+    TRANSPORT,
+)
 
 OUR_ENGINE = "Use mploader.DataLoader, or mploader run"
 WORTH_SAYING = 1.1
@@ -153,8 +162,9 @@ def _keep_workers(evidence: Evidence) -> Iterator[_Piece]:
 
 def _image_share(evidence: Evidence) -> float:
     """Of the work that our image kernels can take over."""
-    steps = evidence.traits.library_steps | {"decoding (Pillow)"}
-    return sum(stage["share"] for stage in evidence.figures["stages"] if stage["name"] in steps)
+    steps = evidence.traits.library_steps | {"decoding (Pillow)", DECODING[1]}
+    shares = ((stage["name"], stage["share"]) for stage in evidence.figures["stages"])
+    return sum(share for name, share in shares if name in steps or name.endswith(", fused"))
 
 
 def _engine(evidence: Evidence) -> Iterator[_Piece]:

@@ -92,10 +92,10 @@ class _Listener(spans.Listener):
         own = makers and watch.stage != FUSED
         return recorder.Span(_together(makers) if own else watch.stage or spans.ENGINE)
 
-    def fetcher(self, fetch: F, dataset: object, by_step: bool) -> F:
+    def fetcher(self, fetch: F, dataset: object) -> F:
         from mploader.profiling import loader_probes
 
-        return loader_probes.probed_fetch(fetch, dataset, by_step)
+        return loader_probes.probed_fetch(fetch, dataset)
 
     def collator(self, collate: F) -> F:
         from mploader.profiling import loader_probes

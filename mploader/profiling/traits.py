@@ -66,7 +66,7 @@ def traits_of(loader: object) -> Traits:
 
     from mploader.loader import epoch_progress, torch_private
     from mploader.loader.fuse import status
-    from mploader.profiling import loader_probes
+    from mploader.profiling import loader_probes, step_probes
 
     on_torch = torch_private.runs_on_torch(loader)
     why_off = None if on_torch else status.why_off(loader)
@@ -78,6 +78,6 @@ def traits_of(loader: object) -> Traits:
         restarts_workers=bool(loader.num_workers) and not loader.persistent_workers,
         reads_one_by_one=size > 1 and loader_probes.reads_one_by_one(loader.dataset),
         fuses=not on_torch and epoch_progress.fuses(loader),
-        library_steps=loader_probes.library_steps(loader.dataset),
+        library_steps=step_probes.library_steps(loader.dataset),
         image_kernels=None if on_torch else f"off, because {why_off}" if why_off else "on",
     )

@@ -84,7 +84,8 @@ class Photos(data.Dataset):
 def jpeg(tmp_path):
     from PIL import Image
 
-    Image.new("RGB", (64, 48)).save(path := str(tmp_path / "a.jpg"))
+    noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
+    Image.fromarray(noise).save(path := str(tmp_path / "a.jpg"))
     return path
 
 
@@ -115,6 +116,38 @@ def test_other_decoders_have_their_stage_and_a_pipeline_is_advised(jpeg, library
     assert recorded_s(result, f"decoding ({library})") > 0
     assert "ReadFile" in changes(result.figures) and "fuse" not in changes(result.figures)
     assert result.figures["image_kernels"].startswith("off, because ")
+
+
+class Augmented(data.Dataset):
+    def __init__(self, path):
+        steps = cases.transforms
+        sometimes = steps.RandomApply([steps.RandomHorizontalFlip()])
+        chain = [steps.RandomResizedCrop(16), sometimes, steps.ToTensor(), torch.clone]
+        self.path, self.transform = path, steps.Compose(chain)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        from PIL import Image
+
+        return self.transform(Image.open(self.path).convert("RGB"))
+
+
+def test_the_image_kernels_stay_on_under_the_probes_and_give_the_same_batches(jpeg):
+    def epoch(loader):
+        torch.manual_seed(0)
+        return torch.cat(list(loader))
+
+    dataset = Augmented(jpeg)
+    with profiling.record() as recording:
+        probed = epoch(ml.DataLoader(dataset, 2, fuse=True))
+    assert torch.equal(probed, epoch(ml.DataLoader(dataset, 2, fuse=True)))
+    (figures,) = recording.stats()
+    names = {stage["name"] for stage in figures["stages"]}
+    assert {"RandomResizedCrop + RandomHorizontalFlip + ToTensor, fused", "clone"} <= names
+    assert "decoding (mploader)" in names and "decoding (Pillow)" in names  # the headers
+    assert figures["image_kernels"] == "on"
 
 
 def test_cheap_calls_for_each_sample_are_to_be_batched(monkeypatch):
