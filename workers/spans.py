@@ -17,7 +17,7 @@ COLLATE, TRANSPORT, DEVICE = "collate", "transport", "device"
 Stage = tuple[str, str]  # its kind and its name
 ENGINE: Stage = ("engine", "scheduling")
 SAMPLING: Stage = (READ, "sampling")
-FUSED: Stage = (TRANSFORM, "transforms, fused")
+DECODING: Stage = (DECODE, "decoding (mploader)")
 COLLATION: Stage = (COLLATE, "collation")
 PACKING: Stage = (COLLATE, "packing")
 HAND_OVER: Stage = (TRANSPORT, "transport")
@@ -61,6 +61,10 @@ class Listener:
         """The job to give to this machine's threads or processes."""
         return job
 
+    def timed(self, function: F, stage: Stage) -> F:
+        """As ``span``, for a function that is called for each sample."""
+        return function
+
     def reader(self, read: F, stage: Stage) -> F:
         """For a source's function from row numbers to columns."""
         return read
@@ -77,8 +81,8 @@ class Listener:
         """For the work that a lazy column put off, whose time goes to the steps that made it."""
         return _NOTHING
 
-    def fetcher(self, fetch: F, dataset: object, by_step: bool) -> F:
-        """For a loader's function from keys to a batch. ``by_step`` times each transform too."""
+    def fetcher(self, fetch: F, dataset: object) -> F:
+        """For a loader's function from keys to a batch."""
         return fetch
 
     def collator(self, collate: F) -> F:

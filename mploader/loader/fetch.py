@@ -58,7 +58,7 @@ class FetchSpec:
         fetch = self.fetcher(pool, dataset_state, words).fetch
         if kernels := self.image_kernels:
             fetch = kernels.around(fetch)
-        fetch = spans.listener.fetcher(fetch, self.dataset, by_step=not (kernels and kernels.fuse))
+        fetch = spans.listener.fetcher(fetch, self.dataset)
         if not self.seeded:
             return fetch
         generators = [rng for named in dataset_state.found for rng in named.values()]
@@ -141,9 +141,10 @@ class KeyFetcher(_Fetcher):
         self, dataset: Any, keys: Any, samples: list[Any], collator: EarlyCollator
     ) -> None:
         """Read all of ``keys``, or only the first if it has nothing large to place."""
+        place = spans.listener.timed(collator.place, spans.COLLATION)
         for self._words[ITEM], key in enumerate(keys):
             samples.append(dataset[key])
-            collator.place(samples, -1)
+            place(samples, -1)
             if not collator.columns:
                 self._collates_early = False
                 break

@@ -26,7 +26,7 @@ from mploader.randomness.draws import Draws
 from mploader.transforms.base import Transform
 from mploader.transforms.python import PythonFunctions
 from mploader.workers import spans
-from mploader.workers.spans import COLLATE, FUSED, READ, TRANSFORM, F, Job, Stage, T
+from mploader.workers.spans import COLLATE, READ, TRANSFORM, F, Job, Stage, T
 
 if TYPE_CHECKING:
     from torch.cuda import Stream
@@ -74,6 +74,9 @@ class _Listener(spans.Listener):
     def for_workers(self, job: Job) -> Job:
         return Probed.around(job)
 
+    def timed(self, function: F, stage: Stage) -> F:
+        return recorder.timed(function, stage)
+
     def reader(self, read: F, stage: Stage) -> F:
         return cast(F, functools.partial(_read, read, stage))
 
@@ -89,8 +92,7 @@ class _Listener(spans.Listener):
             return nullcontext()
         watch, makers = local.watch, _makers(column)
         watch.materialized += 1
-        own = makers and watch.stage != FUSED
-        return recorder.Span(_together(makers) if own else watch.stage or spans.ENGINE)
+        return recorder.Span(_together(makers) if makers else watch.stage or spans.ENGINE)
 
     def fetcher(self, fetch: F, dataset: object) -> F:
         from mploader.profiling import loader_probes

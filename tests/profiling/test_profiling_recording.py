@@ -192,7 +192,7 @@ def test_fusion_is_advised_and_survives_the_probes(tmp_path, monkeypatch):
     assert any("fuse=True" in piece["change"] for piece in figures["advice"])
     assert figures["slowest_samples"][0]["sample"].startswith(str(tmp_path / "cat"))
     figures = profile(ml.DataLoader(dataset, 3, fuse=True), Loop(epochs=2)).figures
-    assert "transforms, fused" in names(figures) and "ToTensor" not in names(figures)
+    assert not any("fuse=True" in piece["change"] for piece in figures["advice"])
 
 
 def test_an_error_keeps_its_function_and_row():

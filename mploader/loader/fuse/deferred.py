@@ -17,6 +17,7 @@ from mploader.imaging.jpeg_baseline import SoundFile
 from mploader.imaging.pictures import MOST_SIDE, Picture
 from mploader.loader.fuse.hooks import is_stock
 from mploader.loader.fuse.session import Session
+from mploader.workers import spans
 
 CHANNELS = {"RGB": 3, "L": 1, "HSV": 3}
 _JPEG = "PIL.JpegImagePlugin", "JpegImageFile"
@@ -37,7 +38,8 @@ class _Pixels:
     def core(self) -> Any:
         if picture := self.picture:
             size = picture.width, picture.height
-            self._made.append(Image.frombytes(self._mode, size, picture.pixels().data).im)
+            with spans.span(spans.DECODING):
+                self._made.append(Image.frombytes(self._mode, size, picture.pixels().data).im)
             self.picture = None
         return self._made[0]  # the same for threads that come at once
 
@@ -143,7 +145,9 @@ def load_jpeg(session: Session, image: Image.Image) -> bool:
         return False
     file.seek(0)
     index = session.index if mode == "RGB" else None  # grey is wanted whole, to be converted
-    sound = SoundFile.of(file.read(), (height, width, CHANNELS[mode]), index)
+    encoded = file.read()
+    with spans.span(spans.DECODING):
+        sound = SoundFile.of(encoded, (height, width, CHANNELS[mode]), index)
     if sound is None:
         return False
     vars(image)[_KEY] = _Pixels(Picture.of(sound), mode)

@@ -20,6 +20,8 @@ def is_stock(function: object) -> bool:
     if type(function) is not types.FunctionType:
         return False
     module = function.__globals__.get("__name__", "")
+    if module.startswith("mploader.profiling."):  # a stopwatch, which changes no result
+        return is_stock(vars(function).get("__wrapped__"))
     return module == __name__ or module.partition(".")[0] in _LIBRARIES
 
 
