@@ -19,9 +19,9 @@ from torch.utils.data import (
 )
 
 from mploader.loader import torch_private
-from mploader.loader.bad_samples.iterator import locate
 from mploader.loader.collate import collate
 from mploader.loader.pipelines import PipelineBatches
+from mploader.loader.sample_names import locate
 from mploader.profiling import decoder_probes, recorder, stage_names, step_probes
 from mploader.profiling.patches import Function, probe_patches
 from mploader.profiling.recorder import clock, local
