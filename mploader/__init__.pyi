@@ -59,6 +59,7 @@ from .sources.records.mindrecord import MindDataset as MindDataset
 from .sources.records.tfrecord import TFRecordDataset as TFRecordDataset
 from .sources.records.tokens import TokenDataset as TokenDataset
 from .sources.schema import Schema as Schema
+from .sources.tables.arrowfiles import ArrowDataset as ArrowDataset
 from .sources.tables.clue import CLUEDataset as CLUEDataset
 from .sources.tables.csvfiles import CSVDataset as CSVDataset
 from .sources.tables.jsonlines import JsonlDataset as JsonlDataset

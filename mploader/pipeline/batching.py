@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mploader import checks
-from mploader.pipeline import arguments
+from mploader.pipeline import arguments, projection
 from mploader.pipeline.arguments import PadInfo
 from mploader.pipeline.base import Operators, Result
 from mploader.pipeline.operator import operator
@@ -75,7 +75,9 @@ class Batching(Operators[Result]):
             raise ValueError(
                 "input_columns and output_columns are for per_batch_map, which is None"
             )
-        collate = Collate("batch", arguments.paddings(pad_info, names))
+        collate = Collate(
+            "batch", arguments.paddings(pad_info, names), projection.declared_types(self)
+        )
         kept = checks.columns("column_order", column_order or names, names)
         rows = 1 if callable(size) else size
 

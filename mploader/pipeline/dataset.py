@@ -13,7 +13,7 @@ from mploader.columns.block import Block, blame
 from mploader.columns.columns import each_row
 from mploader.declared import name_of
 from mploader.engine.session import Session
-from mploader.pipeline import arguments, forms, serialization
+from mploader.pipeline import arguments, forms, projection, serialization
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.batching import Batching
 from mploader.pipeline.caching import Caching, varies
@@ -87,6 +87,7 @@ class Dataset(
 
     _gate: Gate | None = None
     _mapped: forms.Mapped | None = None
+    _use: projection.Use | None = None
     _shuffles = False
     _identified: tuple[object, Identity] | None = None
 
@@ -124,7 +125,8 @@ class Dataset(
             sampler = copy.copy(sampler)
             sampler.offset = 0
         assert self._builder is not None
-        return sampled(context, sampler, self._builder)
+        builder = self._builder
+        return projection.planned(self, context, lambda c: sampled(c, sampler, builder))
 
     def _steps_per_epoch(self) -> int:
         return self._known_length() or self.get_dataset_size()
@@ -182,7 +184,8 @@ class Dataset(
         steps = as_steps("operations", operations)
         if offload is not None and checks.flag("offload", offload):
             check_closing_step(steps)
-        inputs = checks.columns("input_columns", input_columns or self._columns[0], self._columns)
+        known = projection.columns_with(self, "input_columns", input_columns or self._columns[0])
+        inputs = checks.columns("input_columns", input_columns or self._columns[0], known)
         outputs = checks.names("output_columns", output_columns or inputs)
         count: int | None = len(inputs)
         for step in steps:
@@ -191,14 +194,15 @@ class Dataset(
             raise ValueError(
                 f"{steps[-1].label} gives {count} column(s), but output_columns is {list(outputs)}"
             )
-        names = arguments.mapped_columns(self._columns, inputs, outputs)
+        names = arguments.mapped_columns(known, inputs, outputs)
         kept = checks.columns("column_order", column_order or columns_order or names, names)
         arguments.unneeded_row_limit(max_rowsize)
         fitted = forms.mapped(self, steps, inputs, outputs, offload)
 
         def stage(context: Context) -> Stage:
             left = dict(context.on_device.steps).get(fitted.token, 0)
-            return stages.Map(context, fitted.steps, inputs, outputs, kept, left=left)
+            wanted = projection.wanted(dataset, context)
+            return stages.Map(context, fitted.steps, inputs, outputs, wanted, left=left)
 
         dataset = self._staged(
             kept,
@@ -206,7 +210,7 @@ class Dataset(
             num_parallel_workers,
             checks.flag("python_multiprocessing", python_multiprocessing),
         )
-        dataset._mapped = fitted
+        dataset._mapped, dataset._use = fitted, projection.Use(inputs, outputs)
         return dataset
 
     @operator("Filter", Trait.ORDER_FREE | Trait.COUNT_VARIES)
@@ -232,18 +236,21 @@ class Dataset(
             [0, 2, 4]
         """
         checks.function("predicate", predicate)
-        inputs = checks.columns("input_columns", input_columns or self._columns, self._columns)
+        known = projection.columns_with(self, "input_columns", input_columns or self._columns)
+        inputs = checks.columns("input_columns", input_columns or self._columns, known)
 
         def plan(context: Context) -> Rows:
             context = context.deciding_rows()
             child = self._plan(context)
             return build.stage(context, child, stages.Filter(context, predicate, inputs))
 
-        return self._derive(self._columns, plan, num_parallel_workers)
+        dataset = self._derive(self._columns, plan, num_parallel_workers)
+        dataset._use = projection.Use(inputs, selects=False)
+        return dataset
 
     @operator("Project", Trait.EACH_ROW | Trait.MOVES_ROWS_ONLY)
     def project(self, columns: checks.Names) -> Dataset:
-        """Keep some of the columns, and drop the rest.
+        """Keep some of the columns, and drop the rest. A table's source then reads no others.
 
         Args:
             columns: The name of the column to keep, or a list of them in the order wanted.
@@ -256,8 +263,19 @@ class Dataset(
             >>> rows.project(["c", "a"]).get_col_names()
             ['c', 'a']
         """
-        kept = checks.columns("columns", columns, self._columns)
-        return self._staged(kept, lambda _: stages.Select({name: name for name in kept}))
+        kept = checks.columns("columns", columns, projection.columns_with(self, "columns", columns))
+        return self._selected({name: name for name in kept})
+
+    def _selected(self, sources: dict[str, str]) -> Dataset:
+        """A dataset of the columns that ``sources`` gives the present name of."""
+
+        def stage(context: Context) -> Stage:
+            wanted = projection.wanted(dataset, context)
+            return stages.Select({name: sources.get(name, name) for name in wanted})
+
+        dataset = self._staged(tuple(sources), stage)
+        dataset._use = projection.Use(renamed=sources)
+        return dataset
 
     @operator("Rename", Trait.EACH_ROW)
     def rename(self, input_columns: checks.Names, output_columns: checks.Names) -> Dataset:
@@ -280,7 +298,7 @@ class Dataset(
             raise ValueError(f"cannot rename {list(old)} to {list(new)}: give one name for each")
         names = arguments.mapped_columns(self._columns, old, new)
         sources = {name: self._columns[index] for index, name in enumerate(names)}
-        return self._staged(names, lambda _: stages.Select(sources))
+        return self._selected(sources)
 
     @operator("Shuffle", Trait.ORDER_FREE | Trait.MOVES_ROWS_ONLY)
     def shuffle(self, buffer_size: int) -> Dataset:

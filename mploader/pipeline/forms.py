@@ -47,7 +47,7 @@ def mapped(
     offload: bool | None,
 ) -> Mapped:
     forms = forms_of(dataset)
-    fitted, after = in_turn(steps, tuple(forms[name] for name in inputs))
+    fitted, after = in_turn(steps, tuple(forms.get(name, Form()) for name in inputs))
     forms = forms | {name: form_at(after, n) for n, name in enumerate(outputs)}
     return Mapped(fitted, forms, tuple(inputs), tuple(outputs), offload, object())
 

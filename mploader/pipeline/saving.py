@@ -8,29 +8,29 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from mploader import checks
-from mploader.columns import casts
 from mploader.columns.block import Block
 from mploader.columns.casts import BadRow
 from mploader.formats.hdf5_writer import HDF5Writer
 from mploader.formats.megatron import MegatronWriter
 from mploader.formats.mindrecord_writer import MindRecordWriter
+from mploader.formats.parquet_writer import ParquetWriter
 from mploader.formats.tfrecord_writer import TFRecordWriter
-from mploader.formats.writers import Values, Writer
+from mploader.formats.writers import FileWriter
 from mploader.pipeline import holdout
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.forms import check_annotations
 from mploader.plan.base import ENDLESS
 from mploader.workers.terminal import escaped
 
-_WRITERS: dict[str, type[Writer]] = {
+_WRITERS: dict[str, type[FileWriter]] = {
     "mindrecord": MindRecordWriter,
     "tfrecord": TFRecordWriter,
     "hdf5": HDF5Writer,
+    "parquet": ParquetWriter,
     "tokens": MegatronWriter,
 }
 _SUFFIXES = {
@@ -55,18 +55,18 @@ class Saving(Pipeline):
         compression_type: str | None = None,
         overwrite: bool = False,
     ) -> list[str]:
-        """Write one epoch to MindRecord, TFRecord, HDF5 or token files, and return their paths.
+        """Write one epoch to MindRecord, TFRecord, HDF5, Parquet or token files; return the paths.
 
         The files get their names only when all are complete. A terminal shows the progress.
 
         Args:
             file_name: The path to write. Several files get numbers added to it.
             num_files: The number of files to divide the rows among.
-            file_type: "mindrecord", "tfrecord", "hdf5", or "tokens" for the ``.bin`` and ``.idx``
-                that ``TokenDataset`` and Megatron read. By default it follows the name's suffixes,
-                and a name that says nothing is MindRecord.
-            compression_type: "GZIP" or "ZLIB", for TFRecord and HDF5. By default it follows the
-                name's suffixes.
+            file_type: "mindrecord", "tfrecord", "hdf5", "parquet", which alone holds nulls and
+                nesting, or "tokens" for the ``.bin`` and ``.idx`` that ``TokenDataset`` and
+                Megatron read. By default it follows the name's suffixes, or is MindRecord.
+            compression_type: "GZIP" or "ZLIB" for TFRecord and HDF5, and "GZIP" for Parquet. By
+                default it follows the name's suffixes.
             overwrite: Whether files of those names may be replaced.
 
         Raises:
@@ -98,13 +98,12 @@ class Saving(Pipeline):
                 _publish([Path(folder, name) for name in every], target.parent, overwrite)
         return [str(target.parent / name) for name in names]
 
-    def _write(self, writer: Writer, target: Path) -> None:
+    def _write(self, writer: FileWriter, target: Path) -> None:
         check_annotations(self)
         context = self._context()
         plan = self._plan(context)
         if (total := plan.length) == ENDLESS:
             raise ValueError("this dataset never ends. Save it before repeat(), or take() some.")
-        first: dict[str, Values] = {}
         done = 0
         holdout.check(self, context.seed, epoch := self._epochs.upcoming(self))
         session = self._session(context, plan)
@@ -118,9 +117,8 @@ class Saving(Pipeline):
                     chosen = np.flatnonzero(files == file)
                     rows = block if len(chosen) == len(block) else block.take(chosen)
                     try:
-                        values = {name: _values(name, rows, first) for name in self._columns}
                         with _naming(target):
-                            writer.write(file, values)
+                            writer.add(file, {name: rows.columns[name] for name in self._columns})
                     except BadRow as error:
                         origin = context.origins.describe(int(rows.origins[error.position]))
                         raise ValueError(
@@ -169,7 +167,7 @@ def _naming(target: Path) -> Iterator[None]:
 
 def _format(
     target: Path, file_type: str | None, compression: str | None
-) -> tuple[type[Writer], str | None]:
+) -> tuple[type[FileWriter], str | None]:
     suffixes = [suffix.lower() for suffix in target.suffixes]
     implied = _COMPRESSIONS.get(suffixes[-1]) if suffixes else None
     kinds = (_SUFFIXES.get(suffix[1:], suffix[1:]) for suffix in reversed(suffixes))
@@ -191,16 +189,6 @@ def _gathered(blocks: Iterator[Block]) -> Iterator[Block]:
             waiting, size = [], 0
     if waiting:
         yield Block.concat(waiting)
-
-
-def _values(name: str, block: Block, first: dict[str, Values]) -> Values:
-    """A column, checked against its ``first`` row."""
-    column = Values(name, *casts.flat(name, block.columns[name]))
-    known = first.setdefault(name, Values(name, column.values[:0].copy(), column.shapes[:1].copy()))
-    forms: list[Any] = [(c.values.dtype, c.shapes[0]) for c in (column, known)]
-    if casts.kind(forms[0][0]) != casts.kind(forms[1][0]) or column.rank != known.rank:
-        raise BadRow(0, casts.changed(name, *forms[0], *forms[1]))
-    return column
 
 
 def _check_free(paths: Sequence[Path], overwrite: bool) -> None:

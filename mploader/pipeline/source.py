@@ -12,6 +12,7 @@ from typing import Any
 from mploader import checks
 from mploader.columns import columns
 from mploader.declared import Declared
+from mploader.pipeline import projection
 from mploader.pipeline.dataset import Dataset
 from mploader.pipeline.sampling import sampled
 from mploader.pipeline.steps import Step
@@ -148,7 +149,13 @@ class SourceDataset(RootDataset):
         return [self.source]
 
     def _plan(self, context: Context) -> Rows:
-        return sampled(context, self._sampler, lambda c: Read(c, self.source, self._columns))
+        return projection.planned(self, context, lambda c: sampled(c, self._sampler, self._read))
+
+    def _read(self, context: Context) -> Read:
+        names, source = tuple(projection.wanted(self, context)), self.source
+        if names != self._columns and hasattr(source, "narrowed"):
+            source = source.narrowed(names)
+        return Read(context, source, names)
 
 
 def choose_sampler(

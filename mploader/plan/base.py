@@ -277,6 +277,8 @@ class Context:
     first_rules: bool = False  # finishing an epoch that version 0.1 began, as that would have
     on_device: DeviceShare = DeviceShare()
     mix_phases: Phases | None = None  # for the last mix, in an epoch that began with other weights
+    # By a dataset's token: the only columns that later steps use. See ``pipeline.projection``.
+    wanted: dict[object, tuple[str, ...]] = field(default_factory=dict)
     origins: Origins = field(default_factory=Origins)
     _operators: list[int] = field(default_factory=list)
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from mploader.columns.casts import BadRow
 from mploader.columns.columns import Column, LazyColumn, LazyGather, Ragged
 from mploader.columns.dicts import Fields
 from mploader.columns.nested import Nested
-from mploader.columns.plain import is_boxed
+from mploader.columns.plain import is_boxed, is_null
 from mploader.columns.runs import are_equal
 from mploader.columns.strings import Strings
 from mploader.columns.values import as_row, common_dtype, family, is_untyped
@@ -41,14 +41,24 @@ class Padding:
     multiple: int = 1
 
 
+class DeclaredTypes(NamedTuple):
+    """What the source's schema says of columns, which the rows of one batch may not show."""
+
+    uneven: Collection[str] = ()  # rows that differ in shape make a batch of objects
+    integers: Collection[str] = ()  # a null is an error, even in a batch of nothing else
+
+
 class Collate(Stage):
     """Stacks every column of ``Groups``, padding those in ``paddings``."""
 
     moves_rows_only = stacks = True
     trivial = True  # mostly it makes views, and a copy here is no more than sending it would be
 
-    def __init__(self, operator: str, paddings: Mapping[str, Padding]) -> None:
+    def __init__(
+        self, operator: str, paddings: Mapping[str, Padding], declared: DeclaredTypes | None = None
+    ) -> None:
         self.operator, self.paddings = operator, paddings
+        self.uneven, self.integers = declared or DeclaredTypes()
 
     def __call__(self, block: Block) -> Block:
         collated, layout = dict(block.columns), None
@@ -82,12 +92,23 @@ class Collate(Stage):
         batches = _pad_all(members, layout, groups.widths, pad) if pad else layout.stack(members)
         if batches is not None and getattr(members, "dtype", None) != _NO_BYTES:
             return batches
+        if isinstance(members, Nested) and pad and _is_plain(pad):
+            return self._padded_trees(name, members, groups, pad)
         values = members if isinstance(members, list) else columns.rows(members)
         bounds, batches = columns.bounds_of(groups.sizes).tolist(), []
         for number, (start, stop) in enumerate(itertools.pairwise(bounds)):
             width = None if groups.widths is None else int(groups.widths[number])
             origins = groups.origins[start:stop]
             batches.append(self.batch(name, values[start:stop], width, origins))
+        return batches
+
+    def _padded_trees(self, name: str, members: Nested, groups: Groups, pad: Padding) -> Column:
+        batches = []
+        for start, stop in itertools.pairwise(columns.bounds_of(groups.sizes).tolist()):
+            tree = members.tree.take(slice(start, stop))
+            if (batch := nested_batches.padded(tree, pad.value)) is None:
+                batch = self.batch(name, Nested(tree).rows(), None, groups.origins[start:stop])
+            batches.append(batch)
         return batches
 
     def batch(
@@ -104,7 +125,10 @@ class Collate(Stage):
             return {k: self.batch(name, [v[k] for v in values], width, origins) for k in values[0]}
         arrays, pad = [v if is_boxed(v) else as_row(v) for v in values], self.paddings.get(name)
         forms = {(array.shape, array.dtype) for array in arrays}
-        if any(dtype.kind == "O" for _, dtype in forms) and not _are_bytes(arrays):
+        has_plain = any(dtype.kind == "O" for _, dtype in forms)
+        if name in self.uneven and pad is None and (has_plain or len({s for s, _ in forms}) > 1):
+            return nested_batches.as_objects(arrays)
+        if has_plain and not _are_bytes(arrays):
             if (filled := self._without_nulls(name, arrays, origins)) is None:
                 return nested_batches.as_objects(arrays)
             arrays, forms = filled, {(array.shape, array.dtype) for array in filled}
@@ -137,6 +161,8 @@ class Collate(Stage):
     ) -> list[np.ndarray] | None:
         pad = self.paddings.get(name)
         try:
+            if name in self.integers and is_null(rows[0]):
+                raise BadRow(0, "it is null, which an integer or a bool cannot be")
             return nested_batches.as_arrays(rows, pad is not None, pad and pad.value)
         except BadRow as bad:
             advice = f"Give the source fill_values={{{name!r}: 0}}, or filter or map such rows."
@@ -219,6 +245,10 @@ def _with_empty_lists_typed(arrays: list[np.ndarray]) -> list[np.ndarray]:
         return arrays
     empty = np.empty((0,) * model.ndim, model.dtype)
     return [empty if padding.is_empty_list(a.dtype, a.shape) else a for a in arrays]
+
+
+def _is_plain(pad: Padding) -> bool:
+    return pad.shape is None and not pad.on_left and pad.multiple == 1
 
 
 def _are_bytes(arrays: Sequence[np.ndarray]) -> bool:

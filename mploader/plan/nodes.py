@@ -173,6 +173,8 @@ class ConcatJoiner:
     def join(self, part: int, block: Block) -> Block:
         for name, column in block.columns.items():
             dtype = np.asarray(column[0]).dtype if isinstance(column, list) else column.dtype
+            if dtype.kind == "O":  # a null or a nested value goes with any type
+                continue
             kind = {"U": "str", "T": "str", "S": "bytes", "V": "bytes"}.get(dtype.kind, dtype.name)
             other, known = self._dtypes.setdefault(name, (part, kind))
             if known != kind and other != part:
