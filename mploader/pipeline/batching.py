@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from mploader import checks
 from mploader.pipeline import arguments, projection
@@ -20,6 +19,8 @@ BatchSize = int | Callable[[BatchInfo], int]
 
 
 class Batching(Operators[Result]):
+    """The operators that make batches."""
+
     @operator("Batch", Trait.MOVES_ROWS_ONLY)
     def batch(
         self,
@@ -27,13 +28,13 @@ class Batching(Operators[Result]):
         drop_remainder: bool = False,
         num_parallel_workers: int | None = None,
         *,
-        per_batch_map: Callable[..., Any] | None = None,
+        per_batch_map: Callable[..., object] | None = None,
         input_columns: checks.Names | None = None,
         output_columns: checks.Names | None = None,
         column_order: checks.Names | None = None,
         pad_info: PadInfo | None = None,
         python_multiprocessing: bool = True,
-        max_rowsize: Any = None,
+        max_rowsize: int | Sequence[int] | None = None,
     ) -> Result:
         """Stack consecutive rows into batches, which gives each column a new first axis.
 

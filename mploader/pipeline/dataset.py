@@ -152,7 +152,7 @@ class Dataset(
         columns_order: checks.Names | None = None,
         offload: bool | None = None,
         python_multiprocessing: bool = True,
-        max_rowsize: Any = None,
+        max_rowsize: int | Sequence[int] | None = None,
     ) -> Dataset:
         """Pass some columns of each row through transforms and functions, in turn.
 
@@ -216,7 +216,7 @@ class Dataset(
     @operator("Filter", Trait.ORDER_FREE | Trait.COUNT_VARIES)
     def filter(
         self,
-        predicate: Callable[..., Any],
+        predicate: Callable[..., object],
         input_columns: checks.Names | None = None,
         num_parallel_workers: int | None = None,
     ) -> Dataset:
@@ -441,7 +441,7 @@ class Dataset(
         """
         checks.function("func", func)
 
-        def dataset_for(*row: Any) -> Dataset:
+        def dataset_for(*row: object) -> Dataset:
             if not isinstance(result := call_watched(func, *row), Dataset):
                 raise TypeError(f"flat_map's function must return a Dataset, not {result!r:.100}")
             return result
@@ -501,7 +501,10 @@ class Dataset(
 
     @operator("SyncWait", Trait.EACH_ROW)
     def sync_wait(
-        self, condition_name: str, num_batch: int = 1, callback: Callable[[Any], Any] | None = None
+        self,
+        condition_name: str,
+        num_batch: int = 1,
+        callback: Callable[[Any], object] | None = None,
     ) -> Dataset:
         """Let some batches through, and more only after each call of ``sync_update``.
 
@@ -542,7 +545,7 @@ class Dataset(
         return dataset
 
     def sync_update(
-        self, condition_name: str, num_batch: int | None = None, data: Any = None
+        self, condition_name: str, num_batch: int | None = None, data: object = None
     ) -> None:
         """Call the callback of one of this pipeline's ``sync_wait``, and let more batches through.
 
@@ -595,7 +598,7 @@ class Dataset(
         """
         return serialization.serialize(self, filename)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy is built again from its declaration, and has workers of its own."""
         return *serialization.reduce(self), self._epochs.carried(self)
 

@@ -46,6 +46,8 @@ _WRITE_BYTES = 4 << 20  # small blocks are gathered, since each write opens its 
 
 
 class Saving(Pipeline):
+    """The methods that write a dataset to files."""
+
     def save(
         self,
         file_name: str | os.PathLike[str],
@@ -155,7 +157,7 @@ def _progress_bar(name: str, total: int | None) -> Iterator[Callable[[int], None
 
 @contextmanager
 def _naming(target: Path) -> Iterator[None]:
-    """A write that fails does not say of which file."""
+    """Adds the path to the error of a failed write, which would not name its file."""
     try:
         yield
     except OSError as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ from mploader.workers.terminal import escape_error
 
 def _escaping(construct: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(construct)
-    def escaping(*args: Any, **kwargs: Any) -> None:
+    def escaping(*args: object, **kwargs: object) -> None:
         try:
             construct(*args, **kwargs)
         except Exception as error:
@@ -133,7 +133,7 @@ class SourceDataset(RootDataset):
         num_samples: int | None = None,
         num_parallel_workers: int | None = None,
         shuffle: bool | None = None,
-        sampler: Any = None,
+        sampler: Sampler | Iterable[int] | None = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
     ) -> None:
@@ -161,7 +161,7 @@ class SourceDataset(RootDataset):
 def choose_sampler(
     num_samples: int | None,
     shuffle: bool | None,
-    sampler: Any,
+    sampler: Sampler | Iterable[int] | None,
     num_shards: int | None,
     shard_id: int | None,
 ) -> Sampler:

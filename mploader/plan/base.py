@@ -6,7 +6,7 @@ import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -25,7 +25,7 @@ Phases = Sequence[tuple[int, tuple[float, ...]]]  # of a mix: each first row, an
 class Plan:
     """A node or a stream, with the plans that it reads."""
 
-    children: Sequence[Plan] = ()
+    children: Sequence[Rows] = ()
     runs_user_code = False
     reads_user_state = False  # something that the user may change between two loops
 
@@ -46,7 +46,7 @@ class Plan:
         """The stages that this plan runs, without its children's."""
         return [self.stage] if hasattr(self, "stage") else list(getattr(self, "stages", ()))
 
-    def with_children(self, children: Iterable[Any]) -> Any:
+    def with_children(self, children: Iterable[Rows]) -> Self:
         """A copy that reads these in place of its own."""
         children = list(children)
         changed = dict(zip(map(id, self.children), children, strict=True))
@@ -65,6 +65,7 @@ class Plan:
 class Node(Plan):
     """Rows by position. It never changes, and runs in the workers."""
 
+    children: Sequence[Node] = ()
     length: int
 
     @abstractmethod
@@ -116,17 +117,17 @@ class Stream(Plan):
 
     def needs(self, wanted: Rest, epoch: int) -> Needs:
         """What it takes to give the rows ``wanted``. By default, the same rows of each child."""
-        return Needs(None, [(child, wanted, epoch) for child in self.children])  # type: ignore[misc]
+        return Needs(None, [(child, wanted, epoch) for child in self.children])
 
     def resumed(self, wanted: Rest, own_state: Any, rests: list[Rest], resume: Resume) -> Stream:
         """A copy that gives the rows ``wanted``, from what ``needs`` said."""
-        inputs = [resume(n, child) for n, child in enumerate(self.children[: len(rests)])]  # type: ignore[arg-type]
-        clone: Stream = self.with_children([*inputs, *self.children[len(rests) :]])
+        inputs = [resume(n, child) for n, child in enumerate(self.children[: len(rests)])]
+        clone = self.with_children([*inputs, *self.children[len(rests) :]])
         clone.wanted, clone.given, clone.own_state = wanted, rests[0], own_state
         return clone
 
     def tracing(self) -> Stream:
-        """This stream, changed so that it notes what ``needs`` must know."""
+        """Returns this stream, changed so that it notes what ``needs`` must know."""
         self.is_traced = True
         return self
 
@@ -189,7 +190,7 @@ class Stage:
         """The plans and stages that it runs itself."""
         return ()
 
-    def users_objects(self) -> list[Any]:
+    def users_objects(self) -> list[object]:
         """The user's functions and transforms in it."""
         return []
 

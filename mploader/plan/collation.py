@@ -112,7 +112,11 @@ class Collate(Stage):
         return batches
 
     def batch(
-        self, name: str, values: Sequence[Any], width: int | None = None, origins: Any = None
+        self,
+        name: str,
+        values: Sequence[Any],
+        width: int | None = None,
+        origins: np.ndarray | None = None,
     ) -> Any:
         """One batch of one column."""
         if strings.are_all_str(values):
@@ -157,7 +161,7 @@ class Collate(Stage):
         return padding.padded_rows(arrays, shape, dtype, pad.value, pad.on_left)
 
     def _without_nulls(
-        self, name: str, rows: Sequence[np.ndarray], origins: Any
+        self, name: str, rows: Sequence[np.ndarray], origins: np.ndarray | None
     ) -> list[np.ndarray] | None:
         pad = self.paddings.get(name)
         try:
@@ -168,7 +172,9 @@ class Collate(Stage):
             advice = f"Give the source fill_values={{{name!r}: 0}}, or filter or map such rows."
             raise self._refusal(name, bad, origins, advice) from None
 
-    def _check_alike(self, name: str, arrays: Sequence[np.ndarray], origins: Any) -> None:
+    def _check_alike(
+        self, name: str, arrays: Sequence[np.ndarray], origins: np.ndarray | None
+    ) -> None:
         first, pads = arrays[0], name in self.paddings
         for index, array in enumerate(arrays):
             if array.dtype != first.dtype and family(array.dtype) != family(first.dtype):
@@ -176,14 +182,18 @@ class Collate(Stage):
             if array.ndim != first.ndim or (not pads and array.shape != first.shape):
                 raise self._unequal(name, "shape", [first.shape, array.shape], index, origins)
 
-    def _dtype(self, name: str, arrays: Sequence[np.ndarray], origins: Any) -> np.dtype[Any]:
+    def _dtype(
+        self, name: str, arrays: Sequence[np.ndarray], origins: np.ndarray | None
+    ) -> np.dtype:
         try:
             return common_dtype(arrays)
         except BadRow as bad:
             advice = "Give every row of the column one dtype."
             raise self._refusal(name, bad, origins, advice) from None
 
-    def _refusal(self, name: str, bad: BadRow, origins: Any, advice: str) -> Exception:
+    def _refusal(
+        self, name: str, bad: BadRow, origins: np.ndarray | None, advice: str
+    ) -> Exception:
         origin = None if origins is None else origins[bad.position]
         error = ValueError(
             f"{self.operator} cannot stack column {name!r} at row "
@@ -193,7 +203,7 @@ class Collate(Stage):
         return error
 
     def _unequal(
-        self, name: str, what: str, pair: list[Any], index: int, origins: Any
+        self, name: str, what: str, pair: Sequence[object], index: int, origins: np.ndarray | None
     ) -> Exception:
         first, other = (0, index) if origins is None else origins[[0, index]] & ROW_MASK
         error = ValueError(
@@ -208,7 +218,7 @@ class Collate(Stage):
 class PerBatchMap(PythonFunctions, abstract=True):
     """Calls ``function`` on lists of rows, and collates each list that it returns."""
 
-    def __init__(self, function: Callable[..., Any], collate: Collate, outputs: Sequence[str]):
+    def __init__(self, function: Callable[..., object], collate: Collate, outputs: Sequence[str]):
         super().__init__(function)
         self.collate, self.names = collate, outputs
 
@@ -217,6 +227,8 @@ class PerBatchMap(PythonFunctions, abstract=True):
 
 
 class _BatchWriter:
+    """Collects what ``per_batch_map`` returns for each batch."""
+
     def __init__(self, collate: Collate, names: Sequence[str]) -> None:
         self.collate = collate
         self.batches: dict[str, list[Any]] = {name: [] for name in names}
@@ -237,7 +249,7 @@ class _BatchWriter:
 
 
 def _with_empty_lists_typed(arrays: list[np.ndarray]) -> list[np.ndarray]:
-    """An empty list has no dtype or rank of its own, so it gets those of a row beside it."""
+    """Gives each empty list the dtype and rank of a row beside it, since it has none."""
     model = next((array for array in arrays if not is_untyped(array)), None)
     if model is None:
         model = max(arrays, key=np.ndim)
@@ -267,7 +279,7 @@ def _is_text(column: Column) -> bool:
 
 
 def _padded_shape(pad: Padding, largest: list[int], width: int | None) -> tuple[int, ...]:
-    """A bucket's ``width`` stands for each None that the user wrote."""
+    """Returns the shape to pad to. A bucket's ``width`` stands for each None in the user's."""
     wanted = [None] * len(largest) if pad.shape is None else pad.shape
     if width is not None and pad.shape is not None:
         wanted = [width if size is None else size for size in wanted]

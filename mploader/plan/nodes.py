@@ -49,6 +49,8 @@ class Sampled(Reordered):
 
 
 class Mapped(Node):
+    """Runs a stage on its child's rows."""
+
     def __init__(self, child: Node, stage: Stage) -> None:
         self.child, self.children, self.stage, self.length = child, (child,), stage, child.length
         self.runs_user_code, self.moves_rows_only = stage.runs_user_code, stage.moves_rows_only
@@ -97,7 +99,7 @@ def through(
 
 
 def epoch_of_pass(epoch: int, count: int | None, number: int) -> int:
-    """Each pass of a repeat is an epoch of its own to what comes before it."""
+    """Returns the epoch that one pass of a repeat is, to the steps before it."""
     return (epoch << _PASS_BITS if count is None else epoch * count) + number
 
 
@@ -113,7 +115,7 @@ def repeated_length(length: int, count: int | None) -> int:
 
 
 class Repeated(Node):
-    """``count`` passes, or for None passes without end."""
+    """Gives its child ``count`` times, or for None without end."""
 
     moves_rows_only = True
     rearranges = True
@@ -140,7 +142,7 @@ class Repeated(Node):
 
 
 class _RestOfRepeat(Node):
-    """``first``, the rest of pass ``number``, and then the later passes of ``whole``."""
+    """Gives ``first``, the rest of pass ``number``, and then the later passes of ``whole``."""
 
     def __init__(self, whole: Repeated, number: int, first: Node) -> None:
         self.whole, self.number, self.first, self.children = whole, number, first, (first, whole)
@@ -188,6 +190,8 @@ class ConcatJoiner:
 
 
 class Concatenated(Node):
+    """Gives all the rows of each child in turn."""
+
     moves_rows_only = True
     rearranges = True
 
@@ -210,6 +214,8 @@ def side_by_side(blocks: Sequence[Block]) -> Block:
 
 
 class Zipped(Node):
+    """Gives the columns of all its children side by side."""
+
     moves_rows_only = True
 
     def __init__(self, children: Sequence[Node]) -> None:
