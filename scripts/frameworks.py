@@ -222,7 +222,8 @@ def as_a_rank(names: list[str], kinds: list[str], folder: Path) -> bool:
             if RANK == 0:
                 print(f"{name}, {kind}, {WORLD} rank(s):", "\n  ".join(found) or "ok", flush=True)
     if WORLD > 1:
-        dist.destroy_process_group()
+        dist.barrier()
+        os._exit(not passed)  # under torch 2.6, ending a gloo group can hang
     return passed
 
 

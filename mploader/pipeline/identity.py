@@ -44,7 +44,8 @@ def identity(pipeline: Pipeline) -> Identity:
     files = [*filter(None, map(_files_of, pipeline._sources()))]
     corrected = next(filter(None, map(_correction, datasets)), None)
     alike = not any(Trait.COUNT_VARIES in d._step.traits and d.is_sharded() for d in datasets)
-    return Identity(steps, sizes, rank, world, skips, files, corrected, alike)
+    common = pipeline._common_seed() is not None
+    return Identity(steps, sizes, rank, world, skips, files, corrected, alike, common)
 
 
 def _files_of(source: Source) -> str | None:

@@ -69,6 +69,7 @@ class Identity:
     files: list[str] = dataclasses.field(default_factory=list)  # each source's names and sizes
     corrected: str | None = None  # why version 0.1 gave this pipeline wrong rows, if it did
     ranks_alike: bool = True  # each rank's streams keep and hold rows of the same numbers
+    common_seed: bool = False  # ranks share a shard, and so may not use seeds of their own
 
 
 def step_text(name: str, arguments: Mapping[str, object]) -> str:
@@ -114,7 +115,7 @@ def load(state: dict[str, Any], here: Identity, own_seed: int | None, elastic: b
     lists = (saved.steps, here.steps), (state.get("files", here.files), here.files)
     pairs = (pair for both in lists for pair in itertools.zip_longest(*both, fillvalue="nothing"))
     PIPELINE.check_identity((None, theirs, ours) for theirs, ours in pairs)
-    if saved.rank != here.rank and own_seed is not None:
+    if saved.rank != here.rank and own_seed is not None and not here.common_seed:
         seed = own_seed  # ranks may each have their own
     if not delivered and base is None:
         return Position(epoch, seed)
