@@ -15,7 +15,7 @@ from mploader.columns.nested import Nested, column_of
 from mploader.columns.plain import is_boxed, unboxed
 from mploader.columns.runs import are_equal
 from mploader.columns.strings import Strings, as_strings, frozen
-from mploader.columns.values import common_dtype, is_untyped
+from mploader.columns.values import common_dtype, family, is_untyped
 from mploader.randomness.draws import Draws
 from mploader.transforms.base import ArrayTransform, Transform, in_groups
 from mploader.workers.transport import slots
@@ -177,4 +177,6 @@ class Stack(ArrayTransform):
             raise ValueError(f"Stack needs columns of one shape, but they have {sorted(shapes)}")
         if any(array.dtype.kind == "O" for array in values):
             raise ValueError("Stack cannot take a null. Give the source fill_values.")
+        if len({family(array.dtype) for array in values}) > 1:
+            raise TypeError("Stack cannot join text to numbers. Parse or hash the text first.")
         return np.stack(values, axis=-1, dtype=common_dtype(values), casting="unsafe")

@@ -183,9 +183,11 @@ def criteo_in_pyarrow(path: Path) -> Iterator[tuple[np.ndarray, ...]]:
         return ((bits ^ bits >> 31) % BUCKETS).view(np.int64)
 
     types = dict.fromkeys(["label", *DENSE], pa.int32()) | dict.fromkeys(SPARSE, pa.string())
-    reading = csv.ReadOptions(not options.cpu, 4 << 20, column_names=[*types])
-    converting = csv.ConvertOptions(False, types, strings_can_be_null=True)
-    for block in csv.open_csv(path, reading, csv.ParseOptions("\t"), converting):
+    reading = csv.ReadOptions(
+        use_threads=not options.cpu, block_size=4 << 20, column_names=[*types]
+    )
+    converting = csv.ConvertOptions(check_utf8=False, column_types=types, strings_can_be_null=True)
+    for block in csv.open_csv(path, reading, csv.ParseOptions(delimiter="\t"), converting):
         counts = np.stack([block[name].fill_null(0).to_numpy() for name in DENSE], 1)
         dense = np.log1p(counts.clip(0).astype(np.float32))
         sparse = np.stack([hashed(block[name].cast(pa.binary(8))) for name in SPARSE], 1)
