@@ -22,7 +22,7 @@ import numpy as np
 import soundfile
 import torch
 from jpeg import texture
-from timing import Rate, rate, ratio, table
+from timing import Rate, ratio, table
 from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
@@ -195,18 +195,19 @@ def speech_loaders(folder: Path, workers: int) -> Loaders:
     return loaders
 
 
-def per_cpu_second(loader: Iterable[Any]) -> Rate:
+def whole_epochs(loader: Iterable[Any], clock: Callable[[], float]) -> Rate:
+    """After one untimed. A batch takes so long that an epoch cut short would favour the quicker."""
     runs = []
-    for _ in range(3):
-        began = time.process_time()
-        runs.append(sum(len(batch[0]) for batch in loader) / (time.process_time() - began))
+    for _ in range(4):
+        began = clock()
+        runs.append(sum(len(batch[0]) for batch in loader) / (clock() - began))
     return Rate.of(runs[1:])
 
 
 def compared(work: str, loaders: Loaders, workers: int) -> Iterator[list[object]]:
     def measure(name: str) -> Rate:
         loader = loaders.pop(name)  # so that its workers end before the next start
-        return rate(lambda: loader, seconds=0.8) if workers else per_cpu_second(loader)
+        return whole_epochs(loader, time.perf_counter if workers else time.process_time)
 
     ours = measure("mploader")
     for name in list(loaders):
