@@ -53,7 +53,7 @@ def transformed(
 
     A floating result is given as ``dtype``, and with ``channels_last`` it has those last in memory.
     """
-    blank = np.zeros(rows.shape, dtype_of(rows))
+    blank = _blank(rows.shape, dtype_of(rows))
     pixels = transform(Pixels.of(blank, planar)) if rows.ndim > 2 and blank.size else None
     source = pixels.source if isinstance(pixels, Pixels) else None
     if not isinstance(source, LazyGather) or not np.may_share_memory(source.table.parts[0], blank):
@@ -73,6 +73,11 @@ def transformed(
         out.copy_(colour.where(outside[..., None], out))
     out = out.permute(0, 3, 1, 2) if pixels.planar else out
     return out.reshape(len(rows), *pixels.row_shape)
+
+
+@functools.lru_cache(4)
+def _blank(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.zeros(shape, dtype)  # kept, since clearing a batch's worth takes milliseconds
 
 
 def _computed(
