@@ -57,6 +57,7 @@ class Settings:
         auto_workers: Whether the usable CPUs overrule the number of workers asked for.
         debug: Whether pipelines run in this process.
         image_kernels: Whether ``DataLoader`` runs Pillow and torchvision calls on our kernels.
+        numa: Whether workers are kept on the NUMA node of this rank's GPU.
         shared_memory: Whether pipelines may use shared memory, and so workers.
 
     Example:
@@ -81,6 +82,7 @@ class Settings:
     auto_workers: bool = False
     debug: bool = False
     image_kernels: bool = True
+    numa: bool = True
     shared_memory: bool = True
 
     def workers_for(self, asked: int | None) -> int | None:
@@ -538,6 +540,31 @@ def get_enable_shared_mem() -> bool:
     return _settings.shared_memory
 
 
+def set_numa_enable(enable: bool) -> None:
+    """Choose whether worker processes stay on the NUMA node of this rank's GPU.
+
+    Args:
+        enable: Whether they do, which is the default. It applies once the program has used CUDA,
+            and only if that node has a CPU for each worker.
+
+    Example:
+        >>> ml.config.set_numa_enable(False)
+        >>> ml.config.get_numa_enable()
+        False
+    """
+    change(numa=checks.flag("enable", enable))
+
+
+def get_numa_enable() -> bool:
+    """Return whether worker processes stay on the NUMA node of this rank's GPU.
+
+    Example:
+        >>> ml.config.get_numa_enable()
+        True
+    """
+    return _settings.numa
+
+
 def set_enable_autotune(enable: bool, filepath_prefix: str | None = None) -> None:
     """Accept MindSpore's call that turns its tuning off. Here, blocks size themselves.
 
@@ -616,9 +643,6 @@ _set_autotune, get_enable_autotune = _fixed(
 )
 set_auto_offload, get_auto_offload = _fixed(
     "auto_offload", False, "a map is offloaded by its own offload=True"
-)
-set_numa_enable, get_numa_enable = _fixed(
-    "numa_enable", False, "workers follow the CPUs that the process is bound to, as by numactl"
 )
 
 

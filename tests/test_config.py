@@ -60,7 +60,7 @@ def test_automatic_workers_override_the_number_asked_for(monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    ["enable_watchdog", "enable_autotune", "auto_offload", "numa_enable"],
+    ["enable_watchdog", "enable_autotune", "auto_offload"],
 )
 def test_a_setting_with_one_value_refuses_the_other(name):
     value, change = getattr(config, f"get_{name}")(), getattr(config, f"set_{name}")

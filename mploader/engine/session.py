@@ -128,6 +128,7 @@ class Session:
             policy=self._policy,
             idle_slots=idle_slots,
             eager=False,
+            near_gpu=self.settings.numa,
         )
         # A stream may be short, but a later fork copies the locks and pipes that its code holds.
         # So the usual number start before it does, and the others once it has work for them.

@@ -184,6 +184,7 @@ class LoaderFeed(Feed[BatchTask]):
             policy=self.policy,
             idle_slots=self._idle_slots,
             eager=self._eager,
+            near_gpu=config.current().numa,
             share_positions=self._progress.is_stream,  # its workers may take turns at one file
         )
         self.executor.grace_s = _GRACE_S

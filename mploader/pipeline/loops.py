@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -125,10 +126,15 @@ class Loops:
         assert position
         position.follow(session.root)
 
+        # Counting the leases asks every worker, so with many it is not done for each block.
+        looks, crowded = itertools.cycle(range(1 + executor.size // _HELD_BLOCKS)), False
+
         def delivery(block: Block) -> Delivery:
+            nonlocal crowded
             if shared:
                 shared.advance()
-            return block, executor.leased > many
+            crowded = crowded if next(looks) else executor.leased > many
+            return block, crowded
 
         try:
             with closing(session.blocks(epoch)) as blocks:

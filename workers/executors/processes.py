@@ -6,6 +6,7 @@ either is interrupted, a reply may be lost and the next taken for it, so it fail
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import multiprocessing
 import os
@@ -30,7 +31,7 @@ from mploader.workers.executors.base import (
     log_stall,
 )
 from mploader.workers.executors.process_handle import Worker
-from mploader.workers.platform import exits, fork_safety, interrupts
+from mploader.workers.platform import exits, fork_safety, interrupts, numa
 from mploader.workers.transport.slots import LARGE_BYTES, MANY_LEASES, ReaderSlots
 
 _QUEUED_PER_WORKER = 2  # one to work on, and one so that it never waits for us
@@ -64,7 +65,8 @@ class ProcessExecutor(Executor):
     ``context`` is a start method's name, a multiprocessing context, or None for Python's default.
     Unless ``eager``, the first worker can be given work while the others have yet to be started,
     by a task that finds no idle worker or by ``start_all``. Unless ``share_positions``, each forked
-    worker has a position of its own in every file that is open for reading.
+    worker has a position of its own in every file that is open for reading. With ``near_gpu``,
+    workers stay on the NUMA node of this rank's GPU.
     """
 
     in_process = False
@@ -80,6 +82,7 @@ class ProcessExecutor(Executor):
         idle_slots: IdleSlots | None = None,
         eager: bool = True,
         share_positions: bool = False,
+        near_gpu: bool = False,
     ) -> None:
         self.size, self.owner = size, os.getpid()
         self.grace_s = _EXIT_GRACE_S  # for a worker to finish its task, which may hold a lock
@@ -93,6 +96,7 @@ class ProcessExecutor(Executor):
         self._context = context
         self._forks = self._context.get_start_method() == "fork"
         self._own_positions = self._forks and not share_positions
+        self._cpus = numa.cpus_for(size) if near_gpu else None
         self._workers: dict[int, Worker] = {}
         self._by_descriptor: dict[int, Worker] = {}
         self._changing = threading.RLock()  # held while workers come or go
@@ -294,6 +298,9 @@ class ProcessExecutor(Executor):
             if fork_safety.is_spoiled():
                 self._workers.pop(number).stop(0)
                 return False
+            if self._cpus:
+                with contextlib.suppress(OSError):  # its death is noticed later
+                    os.sched_setaffinity(worker.process.pid, self._cpus)
             self._by_descriptor[worker.link.channel.socket.fileno()] = worker
             self._poller.register(worker.link.channel.socket, select.POLLIN)
             return True
