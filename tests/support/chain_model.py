@@ -185,7 +185,7 @@ class Model:
 
     def sampler(self, order):
         if self.stream:
-            raise Refused("a sampler needs rows that can be read in any order")
+            raise Refused("needs rows that can be read in any order")
         self._choose(*order)
 
     def _choose(self, name, argument=None):
