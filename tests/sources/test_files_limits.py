@@ -327,7 +327,8 @@ def test_a_list_of_files_holds_no_object_for_each(tmp_path, monkeypatch, name, k
     monkeypatch.setattr(perfile, "MOST_OBJECTS", 2)
     path, _, column = CASES[name](tmp_path, np.array([7, 7]))
     few, many = (kind([path] * count, num_parallel_workers=2) for count in (3, 30))
-    assert set(numbers_of(many.project(column), 0)) == {7}
+    for rows in few, many:
+        assert set(numbers_of(rows.project(column), 0)) == {7}
     assert python_objects(many.source) == python_objects(few.source)
 
 

@@ -144,7 +144,7 @@ class JsonSource(ParsedSource):
         self.columns, self.wholes = tuple(names or chosen), tuple(fields)[len(chosen) :]
         self._fields = dict(zip(self.columns + self.wholes, fields.values(), strict=True))
         self.uneven, self.integers = uneven_names(self._fields), integer_names(self._fields)
-        self._kinds = dict(zip(whole.names, whole.types, strict=True))
+        self._kinds: dict[str, DataType] = dict(zip(whole.names, whole.types, strict=True))
         respelt = [tuple(pair for pair in s.items() if pair[0] != pair[1]) for s in spellings]
         super().__init__(files, scans, respelt)
         self._spellings = self.layouts
