@@ -32,8 +32,8 @@ class HeldRows:
     """The images of a ``cache(device=)``, as a tensor for each column, in the order of origins."""
 
     def __init__(self, dataset: Pipeline, device: torch.device) -> None:
-        torch, self.tables = extras.require("torch", "torch"), {}
-        origins: list[np.ndarray] = []
+        self.tables: dict[str, torch.Tensor] = {}
+        origins = [np.zeros(0, np.int64)]
         parts: dict[str, list[torch.Tensor]] = {name: [] for name in dataset._columns}
         with closing(dataset._session(dataset._context())) as session:
             for block in session.blocks(0):
@@ -43,12 +43,13 @@ class HeldRows:
                         del parts[name]
                     else:
                         parts[name].append(tensor_maker()(images).to(device, copy=True))
-        self.origins, order = np.unique(np.concatenate(origins or [[]]), return_index=True)
+        self.origins, order = np.unique(np.concatenate(origins), return_index=True)
         if len(self.origins) < sum(map(len, origins)):
             raise ValueError("cache(device=) needs each row once. Put it before what repeats rows.")
         for name, tensors in parts.items():
             if len({(each.shape[1:], each.dtype) for each in tensors}) == 1:
-                self.tables[name] = torch.cat(tensors)[torch.from_numpy(order).to(device)]
+                joined = extras.require("torch", "torch").cat(tensors)
+                self.tables[name] = joined[on_device.beside(joined, order)]
                 tensors.clear()
 
     def rows(self, name: str, origins: np.ndarray) -> torch.Tensor:
