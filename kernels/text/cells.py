@@ -20,10 +20,11 @@ _DROPPED, _HALFWAY, _DOUBT = (1 << 29) - 1, 1 << 28, 4
 
 
 @kernel
-def read_plain(data, starts, delimiter, quote, point, kinds, out):
+def read_plain(data, starts, delimiter, quote, point, kinds, fills, out):
     """Fill ``out[field, record]``, or return False. A line feed must follow each record.
 
     A float is written as its float64 bits, and text as its start times 2**32 plus its length.
+    An empty number is written as ``fills[field, 1]``, if ``fills[field, 0]`` is set.
     """
     floats, one, end = out.view(np.float64), u64(1), u64(len(data) - 1)
     for record in range(len(starts)):
@@ -38,6 +39,8 @@ def read_plain(data, starts, delimiter, quote, point, kinds, out):
                     at += one
                 out[field, record] = start << u64(32) | (at - start)
                 at += u64(quoted)
+            elif fills[field, 0] and (data[at] == delimiter or data[at] == _LF):
+                out[field, record] = fills[field, 1]
             else:
                 negative = data[at] == _MINUS
                 start = at = at + u64(negative)

@@ -95,7 +95,7 @@ class Work:
         return change_detection.watched(run)
 
     def run(self, rows: PositionRange | StreamBlock) -> Result:
-        began, noted = time.perf_counter(), overheads.noted()
+        began, began_cpu, noted = time.perf_counter(), time.thread_time(), overheads.noted()
         count, recovery = len(rows), self.recoveries[rows.parallel_id]
         if recovery is None:
             block = self._compute(rows)
@@ -106,8 +106,11 @@ class Work:
         # A filter's input took memory too.
         nbytes = block.nbytes * (1 if type(block) is MaskedBlock else count) // max(len(block), 1)
         fixed_s = overheads.noted() - noted + overheads.COLUMN_S * len(block.columns)
-        allowed_s = min(max(fixed_s / _FIXED_SHARE, TASK_S), _LONGEST_S)
-        seconds = (time.perf_counter() - began) * TASK_S / allowed_s  # as if TASK_S were allowed
+        seconds = time.perf_counter() - began
+        if (allowed_s := fixed_s / _FIXED_SHARE) > TASK_S:
+            # Overheads are in CPU time, which a busy machine gives more slowly than the clock runs.
+            used = max((time.thread_time() - began_cpu) / allowed_s, seconds / _LONGEST_S)
+            seconds = used * TASK_S  # as if TASK_S were allowed
         return block, seconds, nbytes
 
     def _compute(self, rows: PositionRange | StreamBlock) -> Block:

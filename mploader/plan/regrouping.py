@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mploader.columns import columns
+from mploader.columns import columns, overheads
 from mploader.columns.block import Block
 from mploader.columns.columns import Column, Ragged
 from mploader.plan.base import Needs, Node, Rows, Run
@@ -32,6 +32,7 @@ from mploader.randomness.draws import scramble
 
 ROW, OFFSET, LENGTH, _KEY, _EXTENT = range(5)  # a trace adds the row's key and its whole length
 NO_PIECES = np.zeros((0, 3), np.int64)
+_PLANS_S = 1e-3  # roughly, to hand out and follow some plans, however few
 _PLAN, _EPOCH = "plan", "epoch"
 Cuts = Mapping[int, Sequence[Sequence[int]]]  # by a row's key: the offsets and lengths left of it
 
@@ -85,7 +86,8 @@ def cut_evenly(pieces: np.ndarray, length: int, total: int) -> tuple[Layout, np.
     """The first ``total`` items of ``pieces`` in rows of ``length``, and the pieces after them."""
     bounds = columns.bounds_of(pieces[:, LENGTH])
     row_starts = np.arange(0, total, length)
-    cuts = np.union1d(bounds[: bounds.searchsorted(total)], row_starts)
+    cuts = np.sort(np.append(bounds[: bounds.searchsorted(total)], row_starts))
+    cuts = cuts[np.diff(cuts, append=total) > 0]  # several times quicker than union1d
     inside = bounds.searchsorted(cuts, "right") - 1
     used = pieces[inside]
     used[:, OFFSET] += cuts - bounds[inside]
@@ -331,6 +333,7 @@ class FetchPlanned(Fetch):
         given: Any = block.columns
         plans = given[_PLAN] if isinstance(given[_PLAN], Ragged) else Ragged.of(given[_PLAN])
         assert plans is not None
+        overheads.note(_PLANS_S)
         pieces = plans.values.reshape(-1, 3).copy()
         is_new = np.diff(pieces[:, ROW], prepend=-1) != 0
         rows = self.node.get(pieces[is_new, ROW], given[_EPOCH][0])

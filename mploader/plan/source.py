@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
+from mploader.columns import overheads
 from mploader.columns.block import ROW_MASK, Block, blame
 from mploader.columns.builder import as_value
 from mploader.columns.columns import Column
@@ -121,6 +122,7 @@ class Read(Node):
         tags = np.empty((len(positions), 2), np.int64)
         np.add(positions, mix(epoch), tags[:, 0])
         origins = np.add(positions, self.first_origin, tags[:, 1])
+        overheads.note(overheads.COLUMN_S * len(self.names))  # also of those that go no further
         status.note_items(origins[:8].tolist(), len(origins))
         try:
             columns = spans.listener.reader(self._read, self._stage)(positions)

@@ -1,7 +1,7 @@
 """Tokens and recommenders beside their peers: python scripts/benchmarks/tokens.py [CASE...]
 
-The peers are grain, datasets with torch, and pyarrow. GPT-2's tokenizer is fetched by
-huggingface_hub unless --tokenizer names a tokenizer.json. With --cpu, everything runs in one
+The peers are grain, datasets with torch and zstandard, and pyarrow. GPT-2's tokenizer is fetched
+by huggingface_hub unless --tokenizer names a tokenizer.json. With --cpu, everything runs in one
 process and the rates are for a second of CPU.
 """
 
@@ -32,7 +32,7 @@ Row = tuple[object, ...]
 options = argparse.Namespace()
 
 
-def rate(epoch: Epoch, seconds: float = 1.0) -> Rate:
+def rate(epoch: Epoch, seconds: float = 0.6) -> Rate:
     """The median of three runs after an untimed one. A run is whole epochs, unless one is long."""
     clock = time.process_time if options.cpu else time.perf_counter
 
@@ -109,7 +109,7 @@ def write_text(folder: Path, tokenizer: Any) -> list[str]:
     words = np.array([piece for piece in pieces if piece[1:].isalpha() and piece[0] == " "], object)
     odds = 1 / np.arange(1, len(words) + 1)
     for file in range(4):
-        lengths = rng.lognormal(np.log(300), 1, 1000).astype(int) + 1
+        lengths = rng.lognormal(np.log(300), 1, 600).astype(int) + 1
         drawn = rng.choice(words, lengths.sum(), p=odds / odds.sum())
         own = ["".join(part) + "." for part in np.split(drawn, lengths.cumsum()[:-1])]
         with pa.output_stream(folder / f"web{file}.jsonl.zst", "zstd") as out:
@@ -129,7 +129,7 @@ def compressed_text(folder: Path) -> Iterator[Row]:
     texts, pattern = write_text(folder, tokenizer), str(folder / "*.jsonl.zst")
     rows = ml.JsonlDataset(pattern).map(text.Tokenizer(path, eos_token=0), "text", "tokens")
     batches = rows.pack(LENGTH).batch(BATCH)
-    ours = rate(lambda: (batch[0].size for batch in batches), 2)
+    ours = rate(lambda: (batch[0].size for batch in batches), 1.5)
 
     def packed(batch: dict[str, list[str]]) -> dict[str, list[list[int]]]:
         encoded = tokenizer.encode_batch_fast(batch["text"])
@@ -140,7 +140,7 @@ def compressed_text(folder: Path) -> Iterator[Row]:
     stream = stream.map(packed, batched=True, remove_columns="text").with_format("torch")
     workers = 0 if options.cpu else 2
     loader = torch.utils.data.DataLoader(stream, BATCH, num_workers=workers)
-    peer = rate(lambda: (batch["ids"].numel() for batch in loader), 2)
+    peer = rate(lambda: (batch["ids"].numel() for batch in loader), 1.5)
     name = "`.jsonl.zst` to packed GPT-2 tokens"
     yield f"{name} (tokens)", ours, "`datasets` streaming", peer, ratio(ours, peer)
 

@@ -1,10 +1,12 @@
 """``pack`` and ``unbatch``, beside what plain Python makes of the same documents."""
 
 import json
+import runpy
 from collections import Counter
 
 import numpy as np
 import pytest
+from conftest import ROOT
 from packing_cases import (
     STEP,
     check_resuming,
@@ -252,3 +254,20 @@ def test_unbatch_undoes_batch():
     assert tokens_in(in_memory(DOCS).unbatch()) == tokens_in(in_memory(DOCS))
     with pytest.raises(ValueError, match="'n' is a single value"):
         listed(rows().unbatch())
+
+
+def test_the_gpt_example_learns_from_its_batches(tmp_path):
+    torch = pytest.importorskip("torch")
+    example = runpy.run_path(str(ROOT / "examples/pretrain_gpt.py"))
+    example["make_up_corpora"](tmp_path)
+    tokenizer = ml.text.Tokenizer(tmp_path, eos_token=example["EOS"])
+    batches = example["make_batches"](tmp_path, tokenizer).take(12)
+    torch.manual_seed(0)
+    model, losses = example["GPT"](len(tokenizer)), []
+    for batch in batches.create_tuple_iterator(output_numpy=False):
+        model.zero_grad()
+        (loss := model(*batch)).backward()
+        for weights in model.parameters():
+            weights.data -= 0.3 * weights.grad
+        losses.append(loss.item())
+    assert losses[-1] < 0.7 * losses[0]

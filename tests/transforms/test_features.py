@@ -71,3 +71,14 @@ def test_values_that_would_be_wrong_are_refused():
         transforms.Stack()([1, 2], 3)
     with pytest.raises(TypeError, match="text"):
         transforms.Stack()("a", 3)
+
+
+def test_empty_cells_get_their_columns_defaults(tmp_path):
+    (tmp_path / "t.csv").write_text("i,f,u,s\n,,,\n1,2.5,3,a\n4,,,b\n")
+    defaults = {"i": -7, "f": 0.1, "u": np.uint64(MASK)}
+    rows = ml.CSVDataset(
+        tmp_path / "t.csv", ",", defaults, shuffle=False, fill_empty=True, keep_empty_rows=True
+    )
+    tenth = float(np.float32(0.1))
+    expected = [[-7, 1, 4], [tenth, 2.5, tenth], [MASK, 3, MASK], ["", "a", "b"]]
+    assert [column.tolist() for column in next(iter(rows.batch(3)))] == expected

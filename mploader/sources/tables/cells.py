@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mploader.columns.columns import Column, bounds_of
-from mploader.columns.runs import joined_runs
+from mploader.columns.columns import Column
 from mploader.columns.strings import Strings, frozen
 from mploader.formats.arrow import TEXT, Field, arrow, arrow_type
 from mploader.sources.tables.dialects import NUMBER, Dialect
@@ -49,16 +48,23 @@ class Reading:
         out = slots.empty((layout.width, (len(records) | 15) + 9), np.int64)
         starts, point = np.ascontiguousarray(records.spans[:, 0]), ord(self.decimal_point)
         if not cells.read_plain(
-            frozen(records.data), starts, *layout.dialect.codes, point, kinds, out
+            frozen(records.data),
+            starts,
+            *layout.dialect.codes,
+            point,
+            kinds,
+            _fills(self, layout),
+            out,
         ):
             return None
         columns: list[Column] = []
         for field, place in zip(self.fields, layout.places, strict=True):
             found = out[place, : len(records)]
             if field.dtype == TEXT:
-                lengths = found & 0xFFFFFFFF
-                text = joined_runs(records.data, found >> 32, lengths)
-                columns.append(Strings.packed(text, bounds_of(lengths)))
+                spans = slots.empty((len(found), 2), np.int64)
+                spans[:, 0] = firsts = found >> 32
+                spans[:, 1] = firsts + (found & 0xFFFFFFFF)
+                columns.append(Strings(records.data, spans))
                 continue
             values = slots.empty(found.shape, field.dtype)
             values[:] = found.view(np.float64) if field.dtype.kind == "f" else found
@@ -133,6 +139,19 @@ def _kinds(reading: Reading, layout: Layout) -> np.ndarray | None:
         floating = cells.FLOAT32 if field.dtype.itemsize == 4 else cells.FLOAT64
         kinds[place] = {"U": cells.TEXT, "f": floating}.get(field.dtype.kind, cells.INTEGER)
     return kinds
+
+
+@functools.lru_cache(16)
+def _fills(reading: Reading, layout: Layout) -> np.ndarray:
+    """For each field, whether an empty cell has a value, and that as the kernel writes it."""
+    fills = np.zeros((layout.width, 2), np.int64)
+    for field, place in zip(reading.fields, layout.places, strict=True):
+        if field.dtype.kind in "iuf" and field.fill is not None:
+            wide = np.asarray(field.fill, field.dtype).astype(
+                "f8" if field.dtype.kind == "f" else "i8"
+            )
+            fills[place] = 1, wide.view(np.int64)
+    return fills
 
 
 @functools.lru_cache(16)
