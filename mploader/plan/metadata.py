@@ -49,6 +49,8 @@ def _from_source(read: Read, wanted: Mapping[str, str], as_lengths: bool) -> Nod
     clone.names, clone._readers = tuple(dict.fromkeys(wanted.values())), {}
     if as_lengths or not wanted:
         clone.source, clone.runs_user_code = _Lengths(read.source, clone.names), False
+    elif hasattr(read.source, "narrowed"):
+        clone.source = read.source.narrowed(clone.names)
     return Mapped(clone, Select(wanted))
 
 
