@@ -108,6 +108,7 @@ def with_trainer(kind: str, folder: Path, after: int | None) -> Seen:
         per_device_eval_batch_size=5,
         num_train_epochs=EPOCHS,
         save_steps=1,
+        save_only_model=True,  # Transformers 4 cannot load an optimizer on several CPU ranks
         dataloader_num_workers=1,
         dataloader_pin_memory=False,
         report_to=[],
@@ -209,15 +210,25 @@ def faults(run: Run, kind: str, folder: Path) -> list[str]:
     return found
 
 
+def unless_refused(run: Run, kind: str, folder: Path) -> list[str]:
+    try:
+        run(kind, folder, None)
+    except ValueError as error:
+        return [] if "Add shard()" in str(error) else [str(error)]
+    return ["every rank trained on all the rows"]
+
+
 def as_a_rank(names: list[str], kinds: list[str], folder: Path) -> bool:
     if WORLD > 1:
         dist.init_process_group("gloo")
     passed = True
     for name in names:
         for kind in kinds:
-            if kind == "unsharded" and WORLD > 1 and name in ("lightning", "dcp"):
-                continue  # nothing there could divide it
-            found = faults(FRAMEWORKS[name], kind, folder / name / kind)
+            undivided = kind == "unsharded" and WORLD > 1
+            if undivided and name == "dcp":
+                continue  # no framework is there to divide it
+            check = unless_refused if undivided and name == "lightning" else faults
+            found = check(FRAMEWORKS[name], kind, folder / name / kind)
             passed &= not found
             if RANK == 0:
                 print(f"{name}, {kind}, {WORLD} rank(s):", "\n  ".join(found) or "ok", flush=True)

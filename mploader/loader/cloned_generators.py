@@ -93,7 +93,9 @@ def _digest(rng: Rng) -> int:
 
 
 def _seed(rng: Rng, seed: int) -> None:
-    initial = rng.get_state()[:8] if isinstance(rng, torch.Generator) else None
+    if not isinstance(rng, torch.Generator):
+        seeder(rng)(seed)
+        return
+    initial = rng.get_state()[:8]  # a dataset may derive seeds of its own from ``initial_seed``
     seeder(rng)(seed)
-    if initial is not None:  # a dataset may derive seeds of its own from ``initial_seed``
-        rng.set_state(torch.cat([initial, rng.get_state()[8:]]))
+    rng.set_state(torch.cat([initial, rng.get_state()[8:]]))

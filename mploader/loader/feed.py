@@ -196,7 +196,7 @@ class LoaderFeed(Feed[BatchTask]):
 def _describe(is_stream: bool, batched: bool, task: object, report: Report) -> str:
     if is_stream:
         return "reading or collating its stream"
-    keys = sampling.unpacked(task) if batched else task
+    keys: Any = sampling.unpacked(task) if batched else task
     if report.item is None:
         return f"making the batch of indices {reprlib.repr(keys)}"
     key = next(itertools.islice(keys, report.item, None), None) if batched else keys

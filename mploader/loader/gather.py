@@ -61,7 +61,7 @@ def rows_of(dataset: Any, keys: object) -> np.ndarray | None:
         return None
 
 
-def _as_rows(keys: object) -> np.ndarray:
+def _as_rows(keys: Any) -> np.ndarray:
     if type(keys) is PackedKeys:
         return np.frombuffer(keys, np.int64)
     if type(keys) is torch.Tensor:

@@ -85,8 +85,8 @@ class PipelineBatches(IterableDataset[Any]):
         self._position = None
         if self.pipeline.is_sharded():
             accelerate.refuse_second_sharding()
-        else:
-            lightning.refuse_unsharded(self)
+        elif error := lightning.unsharded_error(self):
+            return _raising(error)  # its teardown would hide an error from ``iter``
         self._follow_torch()
         return self._batches()
 
@@ -149,6 +149,11 @@ class PipelineBatches(IterableDataset[Any]):
         while group := list(itertools.islice(rows, size)):
             if len(group) == size or not self._drop_last:
                 yield group
+
+
+def _raising(error: Exception) -> Iterator[object]:
+    yield from ()
+    raise error
 
 
 def makes_batches(pipeline: Dataset) -> bool:

@@ -69,7 +69,8 @@ def set_state(rng: Rng, state: Any) -> None:
         rng.set_state(state)
     else:
         *words, position = STATE.unpack(state[0])
-        rng.set_state(("MT19937", words, position, *SPARE.unpack(state[1])))
+        has_spare, spare = SPARE.unpack(state[1])
+        rng.set_state(("MT19937", np.array(words, np.uint32), position, has_spare, spare))
 
 
 @functools.cache

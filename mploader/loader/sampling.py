@@ -6,7 +6,7 @@ import functools
 import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 from mploader.randomness.draws import mix
 from mploader.randomness.seeding import PrivateRandomness
 
+T = TypeVar("T")
 # The keys of a batch as 64-bit integers. A class of our own would be slow to pickle.
 PackedKeys = bytearray
 _SPARE_FIRST, _SPARE_RECENT = 8, 4
@@ -32,13 +33,13 @@ class Request(NamedTuple):
         return repr(self.keys)
 
 
-def without_rewind(iterator: Iterator[object]) -> Iterator[object]:
+def without_rewind(iterator: Iterator[T]) -> Iterator[T]:
     """The same items. Calling ``iter`` on the user's own iterator might rewind it."""
     return map(next, itertools.repeat(iterator))
 
 
 def with_spares(
-    batches: Iterator[object], batched: bool, known: Sequence[Sequence[Any]] = ()
+    batches: Iterator[Any], batched: bool, known: Sequence[Sequence[Any]] = ()
 ) -> Iterator[tuple[Request, list[Any]]]:
     """Each batch with a key of each of the last few, and the epoch's first keys.
 

@@ -166,7 +166,8 @@ class _Worker:
 
     def run(self, task: object) -> object:
         if type(task) is NextPass:
-            return self._begin_pass(*task)
+            self._begin_pass(*task)
+            return None
         if self._fixed_answer is not None:
             return self._fixed_answer
         if type(task) is Request and self._spec.seeded:  # it may be of the next pass

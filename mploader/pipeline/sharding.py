@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from mploader import checks, config, ranks
 from mploader.pipeline.base import Operators, Result
@@ -51,7 +51,8 @@ class Sharding(Operators[Result]):
             [[0, 2, 4], [1, 3, 0]]
         """
         if not ranks.is_group(num_shards):
-            return self._shard_by_number(num_shards, shard_id, remainder, seed, padded_column)
+            count = cast(int | None, num_shards)
+            return self._shard_by_number(count, shard_id, remainder, seed, padded_column)
         if shard_id is not None or self.is_sharded():
             raise ValueError("a group or a mesh needs an unsharded dataset, and gives the shard_id")
         rank, world = ranks.place_in(num_shards)

@@ -42,15 +42,37 @@ def apply() -> None:
         _keep_options(module)
         _leave_shards(module)
         _keep_place(module)
+        for wrapper in (module.DataLoaderShard, module.DataLoaderDispatcher):
+            _keep_epoch(wrapper)
+
+
+def _replaced_loader() -> object:
+    """The loader that Accelerate is building another in place of, if it is."""
+    frames = callers.frames(accelerate.MODULE)
+    frame = next((each for each in frames if each.f_code.co_name in _REBUILDERS), None)
+    return frame and frame.f_locals["dataloader"]
+
+
+def _keep_epoch(wrapper_class: Any) -> None:
+    """In 1.12, ``skip_first_batches`` forgets the epoch, so ``Trainer`` resumes in epoch 0."""
+    init = wrapper_class.__init__
+
+    @functools.wraps(init)
+    def __init__(wrapper: Any, *args: object, **kwargs: object) -> None:
+        init(wrapper, *args, **kwargs)
+        replaced = _replaced_loader()
+        if type(replaced) is wrapper_class and _has_our_state(wrapper.base_dataloader):
+            wrapper.iteration = vars(replaced)["iteration"]
+
+    wrapper_class.__init__ = __init__
 
 
 def _keep_options(module: ModuleType) -> None:
     plain = module.DataLoader
 
     def build(*args: object, **kwargs: object) -> object:
-        loader, frames = plain(*args, **kwargs), callers.frames(accelerate.MODULE)
-        frame = next((each for each in frames if each.f_code.co_name in _REBUILDERS), None)
-        if frame and (hand_on := getattr(frame.f_locals["dataloader"], "_hand_on", None)):
+        loader = plain(*args, **kwargs)
+        if hand_on := getattr(_replaced_loader(), "_hand_on", None):
             hand_on(loader)
         return loader
 

@@ -36,7 +36,7 @@ def load_withheld_state(loader: DataLoader[Any]) -> None:
             if each is loader and state:
                 states[number] = {}  # or a loader that is built for a later epoch would get it
                 with contextlib.suppress(ValueError):  # Lightning lets the data change there
-                    each.load_state_dict(state)
+                    each.load_state_dict(state)  # type: ignore[attr-defined]
 
 
 def forget_arguments(loader: DataLoader[Any]) -> None:
@@ -49,19 +49,20 @@ def forget_arguments(loader: DataLoader[Any]) -> None:
         del vars(loader)[name]
 
 
-def refuse_unsharded(dataset: object) -> None:
-    """Raise if it would train several ranks on the same rows: it can only add a sampler."""
+def unsharded_error(dataset: object) -> ValueError | None:
+    """The error if it would train several ranks on the same rows: it can only add a sampler."""
     loop = _fit_loop("setup_data")
     loaders = getattr(getattr(loop, "_combined_loader", None), "flattened", ())
     if any(getattr(loader, "dataset", None) is dataset for loader in loaders):
         trainer = loop.trainer
         ranks = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
         if ranks > 1 and trainer._accelerator_connector.use_distributed_sampler:
-            raise ValueError(
+            return ValueError(
                 f"each of Lightning's {ranks} ranks would train on all of this pipeline's rows. "
                 "Add shard() before its batch(). If each rank has other data already, give the "
                 "Trainer use_distributed_sampler=False."
             )
+    return None
 
 
 def _fit_loop(method: str) -> Any:

@@ -205,9 +205,9 @@ class GeneratorDataset(RootDataset):
             source = StoredArray(source)
         self._iterable = Replay(source) if is_one_shot(source) else source
         chosen = column_names is not None
-        names = checks.names(
-            "column_names", column_names if chosen else _keys_of_first_row(self._iterable)
-        )
+        if column_names is None:
+            column_names = _keys_of_first_row(self._iterable)
+        names = checks.names("column_names", column_names)
         super().__init__(names, num_parallel_workers=num_parallel_workers)
         self._fields = _Fields(names, chosen)
         self._check: RowCheck | None = None

@@ -63,7 +63,7 @@ class MemorySource(Source):
         return values if isinstance(values, np.ndarray) and values.ndim == 1 else None
 
 
-def _is_writable(array: object) -> bool:
+def _is_writable(array: Any) -> bool:
     """Whether an array's values can change. Even a read-only one's can, unless it is ``bytes``."""
     if not isinstance(array, np.ndarray):
         return isinstance(array, StoredArray)
