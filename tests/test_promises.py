@@ -393,7 +393,9 @@ LAYERS = [
     {"storage"},
     {"randomness"},
     {"columns", "packed", "config", "device"},
-    {"workers", "kernels", "checks", "declared", "extras", "jsonfile", "version"},
+    {"kernels"},
+    {"progress"},
+    {"workers", "checks", "declared", "extras", "jsonfile", "version"},
     {"ranks", "tracing"},
     {"storage.disk_cache"},  # which kernels are kept in
     {"storage.cache_folders"},

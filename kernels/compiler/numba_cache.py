@@ -22,6 +22,7 @@ import numba
 import numpy as np
 from numba.core import caching, compiler, serialize
 
+from mploader import progress
 from mploader.kernels.compiler.store import Entry
 
 FORMAT_VERSION = 1
@@ -62,6 +63,8 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
             context.refresh()
             entry = self._entry(signature, context.codegen())
             if not (content := entry.read()):
+                text = f"compiling {self._function.__name__}, which is kept for later runs"
+                self._turn.enter_context(progress.waiting(text))
                 self._turn.enter_context(entry.turn())
                 content = entry.read()
             if content:

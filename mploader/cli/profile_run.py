@@ -13,7 +13,7 @@ from pathlib import Path
 
 import click
 
-from mploader import config
+from mploader import config, progress
 from mploader.cli import printable, report, set_on_error, targets
 from mploader.pipeline.dataset import Dataset
 from mploader.profiling import advice, exports, measure, ranks, sweep, trials, variants
@@ -135,17 +135,17 @@ class Request:
             sweep.check(loader)
         if self.against and (pipeline_of(loader) is not None or not is_torch_loader(loader)):
             raise click.UsageError("--against torch needs a torch Dataset, or a DataLoader of one")
-        with _progress() as progress:
-            result = measure.profile(loader, loop, progress)
+        with progress.task("starting", total=1) as task:
+            result = measure.profile(loader, loop, task.update)
             variants.release(loader)
             result.figures["pipeline"] = variants.describe(loader)
             try:
-                self._try_others(loader, loop, result.figures, progress)
+                self._try_others(loader, loop, result.figures, task.update)
             except KeyboardInterrupt:
                 result.figures["interrupted"] = True
         return result
 
-    def _try_others(self, loader: Loader, loop: Loop, figures: Figures, progress: Progress) -> None:
+    def _try_others(self, loader: Loader, loop: Loop, figures: Figures, show: Progress) -> None:
         seconds = self.trial_seconds or min(self.seconds or figures["seconds"], _TRIAL_SECONDS)
         loop = dataclasses.replace(loop, seconds=seconds, epochs=None)
         tried: list[Advice] = []
@@ -153,7 +153,7 @@ class Request:
             if self.against and is_torch_loader(loader) and not figures["interrupted"]:
                 from mploader.profiling.against import against_torch
 
-                found = figures["against"] = against_torch(loader, loop, progress)
+                found = figures["against"] = against_torch(loader, loop, show)
                 figures["interrupted"] = found["interrupted"]
                 _drop_advice(figures, "engine")
                 if found["same_batches"] and not hasattr(loader, "fuse"):
@@ -161,13 +161,13 @@ class Request:
                         _measured(advice.OUR_ENGINE, found["ratio"], {"engine": "mploader"})
                     )
             if self.sweep and not figures["interrupted"]:
-                best = figures["sweep"] = sweep.sweep(loader, loop, progress)
+                best = figures["sweep"] = sweep.sweep(loader, loop, show)
                 figures["interrupted"] = best["interrupted"]
                 _drop_advice(figures, "workers", "persistent_workers", "executor")
                 setting: Change = {"workers": best["best"]["workers"]}
                 tried.append(_measured(f"Set {best['arguments']}", best["speedup"], setting))
             if not self.no_trials and not figures["interrupted"]:
-                figures["advice"] = trials.measured(loader, figures["advice"], loop, progress)
+                figures["advice"] = trials.measured(loader, figures["advice"], loop, show)
         finally:
             figures["advice"] = advice.ranked(figures["advice"] + tried)
 
@@ -179,27 +179,3 @@ def _drop_advice(figures: Figures, *settings: str) -> None:
 
 def _measured(change: str, speedup: float, setting: Change) -> Advice:
     return Advice(change=change, speedup=speedup, measured=True, setting=setting)
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[Progress]:
-    """A bar on a terminal, and nothing elsewhere. It has no thread, since workers are forked."""
-    from rich import console, progress
-
-    bar = progress.Progress(
-        progress.BarColumn(),
-        progress.TextColumn("{task.description}"),
-        console=console.Console(stderr=True),
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-        disable=not sys.stderr.isatty(),
-    )
-    task = bar.add_task("starting", total=1)
-
-    def show(done: float, text: str) -> None:
-        bar.update(task, completed=done, description=text, refresh=True)
-
-    with bar if not bar.disable else contextlib.nullcontext():
-        yield show

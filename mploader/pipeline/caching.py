@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from mploader import checks, declared, ranks
+from mploader import checks, declared, progress, ranks
 from mploader.engine.session import Session
 from mploader.pipeline.bad_samples import policy_of
 from mploader.pipeline.base import Operators, Pipeline, Result
@@ -133,6 +133,17 @@ class Caching(Operators[Result]):
                     part.passes.reader = caches[0].reader(self)
                     part.passes.repeated |= repeated
         return super()._session(context, plan, start)
+
+    def _reporter(self) -> Callable[[], None]:
+        if not (caches := self._caches()):
+            return super()._reporter()
+
+        def describe() -> str:
+            rows = caches[0].kept.rows()
+            used = caches[0].kept.arena().used if rows else 0
+            return f"filling the cache: {rows:,} rows, {used / 2**20:,.0f} MiB"
+
+        return progress.reporter(describe)
 
     @operator("Cache", Trait.EACH_ROW)
     def cache(self, max_bytes: int | None = None, device: str | None = None) -> Result:

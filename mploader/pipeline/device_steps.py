@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mploader import extras
+from mploader import extras, progress
 from mploader.columns import columns
 from mploader.columns.columns import Column
 from mploader.device import Transfer, Uploader
@@ -35,8 +35,10 @@ class HeldRows:
         self.tables: dict[str, torch.Tensor] = {}
         origins = [np.zeros(0, np.int64)]
         parts: dict[str, list[torch.Tensor]] = {name: [] for name in dataset._columns}
-        with closing(dataset._session(dataset._context())) as session:
+        session, text = dataset._session(dataset._context()), f"filling the cache on {device}"
+        with closing(session), progress.task(text, session.root.length) as task:
             for block in session.blocks(0):
+                task.update(task.done + len(block))
                 origins.append(block.origins.copy())
                 for name in list(parts):
                     if (images := _stacked_images(block.columns[name])) is None:

@@ -128,9 +128,11 @@ class Loops:
 
         # Counting the leases asks every worker, so with many it is not done for each block.
         looks, crowded = itertools.cycle(range(1 + executor.size // _HELD_BLOCKS)), False
+        report = self._pipeline._reporter()
 
         def delivery(block: Block) -> Delivery:
             nonlocal crowded
+            report()
             if shared:
                 shared.advance()
             crowded = crowded if next(looks) else executor.leased > many

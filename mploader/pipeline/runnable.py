@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -35,6 +35,10 @@ class Runnable(Graph):
     def num_parallel_workers(self) -> int | None:
         """The number of workers that this step asked for, or None."""
         return self._workers
+
+    def _reporter(self) -> Callable[[], None]:
+        """Returns what a loop calls after each block, to tell a terminal of work beside it."""
+        return lambda: None
 
     def set_init_step(self, init_step: int) -> None:
         """Make the next loop begin at a step that is counted from the start of the first epoch.

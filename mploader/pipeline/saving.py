@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
 
-from mploader import checks
+from mploader import checks, progress
 from mploader.columns.block import Block
 from mploader.columns.casts import BadRow
 from mploader.formats.hdf5_writer import HDF5Writer
@@ -24,7 +24,6 @@ from mploader.pipeline import holdout
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.forms import check_annotations
 from mploader.plan.base import ENDLESS
-from mploader.workers.terminal import escaped
 
 _WRITERS: dict[str, type[FileWriter]] = {
     "mindrecord": MindRecordWriter,
@@ -109,7 +108,7 @@ class Saving(Pipeline):
         done = 0
         holdout.check(self, context.seed, epoch := self._epochs.upcoming(self))
         session = self._session(context, plan)
-        with closing(session), _progress_bar(target.name, total) as advance:
+        with closing(session), progress.task(f"saving {target.name}", total) as task:
             for block in _gathered(session.blocks(epoch)):
                 numbers, count = np.arange(done, done + len(block)), len(writer.paths)
                 files = (
@@ -127,32 +126,11 @@ class Saving(Pipeline):
                             f"cannot save row {numbers[chosen[error.position]]} ({origin}): {error}"
                         ) from None
                 done += len(block)
-                advance(len(block))
+                task.update(done)
         if not done:
             raise ValueError("the dataset is empty, so it has no types to save")
         with _naming(target):
             writer.finish()
-
-
-@contextmanager
-def _progress_bar(name: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Gives a function that counts rows. Only a terminal shows the bar."""
-    from rich import console, progress
-
-    output = console.Console(stderr=True)
-    with progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeRemainingColumn(elapsed_when_finished=True),
-        console=output,
-        disable=not output.is_terminal,
-        auto_refresh=False,  # its thread could hold a lock when a worker is forked
-        redirect_stdout=False,
-        redirect_stderr=False,
-    ) as bar:
-        task = bar.add_task(f"Saving {escaped(name)}", total=total)
-        yield lambda rows: bar.update(task, advance=rows, refresh=True)
 
 
 @contextmanager

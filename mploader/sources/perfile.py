@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from mploader import progress
 from mploader.packed import PackedList
 from mploader.storage.file import File
 
@@ -47,7 +48,7 @@ class Indexes:
         self._places = np.full((count, 3), _NOT_HELD)  # the form, the offset and the length
         forms: dict[tuple[np.dtype, tuple[int, ...]], int] = {}
         held = bytearray()
-        for number in range(count):
+        for number in progress.counted(range(count), "indexing the files"):
             index = build(number)
             if not index.flags.writeable and len(self._mapped) < _MOST_MAPPED:
                 self._mapped[number] = index

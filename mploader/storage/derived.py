@@ -17,6 +17,7 @@ from typing import BinaryIO, Literal
 
 import numpy as np
 
+from mploader import progress
 from mploader.storage import mappings
 from mploader.storage.cache_folders import VARIABLE, cache_folder, cache_folders
 from mploader.storage.change_detection import state_of
@@ -53,7 +54,7 @@ def cached_index(
     if (index := _load(place, file)) is not None:
         return index
     place.remove_outdated()
-    with place.cache.lock(place.name):
+    with _showing("indexing", file), place.cache.lock(place.name):
         if (index := _load(place, file)) is not None:
             return index
         scanned = file.verified(scan)
@@ -94,7 +95,7 @@ def cached_copy(file: File, kind: str, write: Write) -> File:
     for place in (_Place(folder, file, kind) for folder in cache_folders()):
         try:
             place.remove_outdated()
-            with place.cache.lock(place.name):
+            with _showing("unpacking", file), place.cache.lock(place.name):
                 return as_file(place.cache.find(place.name) or place.put(write_verified))
         except OSError as error:
             if error.errno not in NO_ROOM:
@@ -104,6 +105,13 @@ def cached_copy(file: File, kind: str, write: Write) -> File:
         f"{file.path} could not be unpacked into {' or '.join(failures)}. "
         f"Make room, or set {VARIABLE} to a folder that has some."
     )
+
+
+def _showing(work: str, file: File) -> contextlib.AbstractContextManager[None]:
+    if file.size < _WORTH_KEEPING_BYTES:
+        return contextlib.nullcontext()
+    name = str((file.original or file).path).rpartition("/")[2]
+    return progress.waiting(f"{work} {name} ({file.size / 2**20:,.0f} MiB)")
 
 
 class _Place:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mploader import progress
 from mploader.sources.files import PathLike, entries, folder, real, refuse_broken_link
 from mploader.sources.images.base import (
     IMAGE_EXTENSIONS,
@@ -165,7 +166,7 @@ class ImageFolderDataset(ImageDataset):
         list_ahead(root / name for name in chosen)
 
         def every_image() -> Iterator[str]:
-            for name in chosen:
+            for name in progress.counted(chosen, f"listing the images in {root.name}"):
                 found = list(_images(root, name, suffixes, (real(root),)))
                 counts.append(len(found))
                 yield from found
