@@ -71,7 +71,7 @@ def blend(one, other, alpha, rounding, out):  # type: ignore[no-untyped-def]
 @kernel
 def to_luma(rgb, out):  # type: ignore[no-untyped-def]
     """Returns the sum of ``out`` too."""
-    total = 0
+    total = np.int64(0)
     for n in range(len(out)):
         red, green, blue = rgb[_u(3 * n)], rgb[_u(3 * n + 1)], rgb[_u(3 * n + 2)]
         out[_u(n)] = level = np.uint8(red * 19595 + green * 38470 + blue * 7471 + 0x8000 >> 16)

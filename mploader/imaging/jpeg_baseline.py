@@ -101,6 +101,7 @@ class SoundFile:
         self._data, self._found, self._reads = data, found, 0
         self.shape = found[HEIGHT], found[WIDTH], channels
         self._noted: tuple[int, ...] = (0, 0, 0, 0)
+        self._marks: np.ndarray | None = None  # whose address is in ``_noted``
         self._whole: np.ndarray | None = None
 
     @classmethod

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import importlib
 import math
+from collections.abc import Sequence
 from types import ModuleType
 
 import numpy as np
@@ -105,7 +106,7 @@ def smooth(image: np.ndarray) -> np.ndarray:
 
 
 def affine(
-    rgb: np.ndarray, size: tuple[int, int], matrix: tuple[float, ...], is_cubic: bool, fill: bytes
+    rgb: np.ndarray, size: Sequence[int], matrix: tuple[float, ...], is_cubic: bool, fill: bytes
 ) -> np.ndarray:
     """``matrix`` takes the result, of this width and height, to the image."""
     out, words = np.empty((size[1], size[0], 3), np.uint8), np.empty(rgb.size // 3, np.uint32)

@@ -15,6 +15,7 @@ from torch.nn.modules import module
 
 from mploader.loader.fuse import deferred, steps, to_tensor
 from mploader.loader.fuse.hooks import Exactly, Hook, is_stock
+from mploader.loader.fuse.pillow_calls import is_factor
 from mploader.loader.fuse.session import Session
 from mploader.loader.fuse.steps import ByteTensor, Step
 
@@ -132,7 +133,7 @@ def _run_known(
         if session.fuse if role is Role.ROUNDED else session.allows(found.check):
             result = found.run(session, step, image)
     elif role is Role.SOMETIMES:
-        if steps.is_factor(step.p) and session.allows(found.check):
+        if is_factor(step.p) and session.allows(found.check):
             happens = steps.happens(step.p, not steps.is_v2(step))
             return (_run(session, list(step.transforms), image) if happens else image,), at
     elif role is not Role.VALUES:
@@ -153,7 +154,7 @@ def _as_tensor(
     is_usual = image.mode in _MODES and session.allows("tensors")
     if not (is_usual and (picture := deferred.any_picture(session, image))):
         return None, at
-    key: list[Hashable] = [type(taken[0])]
+    key: list[object] = [type(taken[0])]
     held, moves = ByteTensor(picture), first.role is Role.TO_BYTES and image.mode == "RGB"
     while at < len(chain) and (found := known(step := chain[at])):
         if found.role is Role.VALUES:

@@ -8,6 +8,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterable
+from typing import TypeGuard
 
 from mploader.loader.fuse.session import current
 
@@ -15,7 +16,7 @@ _LIBRARIES = frozenset({"PIL", "timm", "torch", "torchvision", *sys.stdlib_modul
 _lock = threading.RLock()
 
 
-def is_stock(function: object) -> bool:
+def is_stock(function: object) -> TypeGuard[Callable[..., object]]:
     """False for what the user has put in a library's place, whose effect we cannot know."""
     if type(function) is not types.FunctionType:
         return False

@@ -231,21 +231,19 @@ def _transform(
 
 
 ENTRY = Hook("PIL.ImageFile", "ImageFile.load", _load_file)
-HOOKS = [
-    Hook("PIL.Image", path, ours)
-    for path, ours in {
-        "Image.convert": _convert,
-        "Image.copy": _copy,
-        "Image.crop": _crop,
-        "Image.filter": _filter,
-        "Image.histogram": _histogram,
-        "Image.load": _load,
-        "Image.point": _point,
-        "Image.resize": _resize,
-        "Image.tobytes": _to_bytes,
-        "Image.transform": _transform,
-        "Image.transpose": _transpose,
-        "blend": _blend,
-        "fromarray": _from_array,
-    }.items()
-]
+_OURS: dict[str, Callable[..., object]] = {
+    "Image.convert": _convert,
+    "Image.copy": _copy,
+    "Image.crop": _crop,
+    "Image.filter": _filter,
+    "Image.histogram": _histogram,
+    "Image.load": _load,
+    "Image.point": _point,
+    "Image.resize": _resize,
+    "Image.tobytes": _to_bytes,
+    "Image.transform": _transform,
+    "Image.transpose": _transpose,
+    "blend": _blend,
+    "fromarray": _from_array,
+}
+HOOKS = [Hook("PIL.Image", path, ours) for path, ours in _OURS.items()]

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
+from mploader.imaging.jpeg_index import ScanIndex
 from mploader.loader.fuse import compose, hooks, jpeg_headers, pillow_calls
 from mploader.loader.fuse.session import using
 from mploader.randomness.seeding import PrivateRandomness
@@ -164,7 +165,8 @@ CHECKS: dict[str, Callable[[], Iterator[Call]]] = {
 class _Trial:
     """The session of one check, in which the part that it checks is allowed."""
 
-    fuse, index = False, None
+    fuse = False
+    index: ScanIndex | None = None
 
     def __init__(self, check: str) -> None:
         self._check = check

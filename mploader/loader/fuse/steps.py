@@ -26,6 +26,7 @@ from mploader.loader.fuse.session import Session
 Step = Any  # one of torchvision's transforms, which has no types
 _FILTERS = {name.lower(): Image.Resampling[name] for name in Image.Resampling.__members__}
 _FILTERS["nearest-exact"] = Image.Resampling.NEAREST
+_OF_TENSORS = Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
 _CROP_ATTEMPTS = 10
 
 
@@ -104,7 +105,7 @@ def is_v2(step: Step) -> bool:
 def _filter(step: Step, image: Held) -> Image.Resampling | None:
     name = getattr(step.interpolation, "value", step.interpolation if is_v2(step) else None)
     found = _FILTERS.get(name) if type(name) is str and step.antialias is True else None
-    return found if type(image) is not ByteTensor or RADII.get(found) in (1, 2) else None
+    return found if type(image) is not ByteTensor or found in _OF_TENSORS else None
 
 
 def _is_size(size: object) -> bool:
@@ -170,8 +171,10 @@ def _margins(step: Step) -> Sequence[int] | None:
         return 0, 0, 0, 0
     if step.padding_mode != "constant" or type(step.fill) is not int or step.fill:
         return None
-    if type(padding) is int or are_whole(padding, 2):
-        padding = [padding] * 4 if type(padding) is int else [*padding] * 2
+    if type(padding) is int:
+        padding = [padding] * 4
+    elif are_whole(padding, 2):
+        padding = [*padding] * 2
     if not are_whole(padding, 4) or min(padding) < 0:
         return None
     return (padding[0], padding[2], padding[1], padding[3]) if is_v2(step) else padding
