@@ -19,6 +19,7 @@ from mploader.columns.plain import is_boxed, unboxed
 from mploader.columns.runs import copy_runs
 from mploader.columns.strings import Strings
 from mploader.columns.values import common_dtype, is_untyped
+from mploader.pipeline import projection
 from mploader.pipeline.base import Operators, Result
 from mploader.pipeline.operator import operator
 from mploader.plan import build
@@ -73,10 +74,12 @@ class JaggedBatching(Operators[Result]):
                 "the result", [*(n for n in names if n not in lists), output_column]
             )
 
+        collate = Collate(_NAME, {}, projection.declared_types(self))
+
         def plan(context: Context) -> Rows:
             rows = self._plan(context.but(batch_rows=size))
             groups = build.groups(context, rows, size, drop_remainder, False)
-            return build.stage(context, groups, _Jagged(lists, output_column))
+            return build.stage(context, groups, _Jagged(lists, output_column, collate))
 
         dataset = self._derive(names, plan)
         dataset._batch_size = size
@@ -86,8 +89,8 @@ class JaggedBatching(Operators[Result]):
 class _Jagged(Stage):
     stacks = trivial = True
 
-    def __init__(self, names: Sequence[str] | None, output: str | None) -> None:
-        self.names, self.output, self.collate = names, output, Collate(_NAME, {})
+    def __init__(self, names: Sequence[str] | None, output: str | None, collate: Collate) -> None:
+        self.names, self.output, self.collate = names, output, collate
 
     def __call__(self, block: Block) -> Block:
         others, lists = dict(block.columns), {}

@@ -208,7 +208,8 @@ class Loops:
         if mix_state.last_mix(pipeline) and "mix" in saved:
             phases = mix_state.loaded(pipeline, saved["mix"], here.ranks_alike)
         if saved["world"] != here.world and isinstance(self._plan_to_measure(fresh), Stream):
-            position = resizing.resized(states, here, self._plan_to_measure)
+            context = pipeline._context(probing=True, mix_phases=phases)
+            position = resizing.resized(states, here, lambda base: self._plan_from(context, base))
             if (own := config.current().seed) is not None and saved["rank"] != here.rank:
                 position.seed = own  # ranks may each have their own
         else:

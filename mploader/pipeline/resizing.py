@@ -11,7 +11,7 @@ from mploader.engine.checkpoint import PIPELINE
 from mploader.pipeline import state
 from mploader.pipeline.state import Identity, Position
 from mploader.plan import resharding
-from mploader.plan.base import Rows
+from mploader.plan.base import Progress, Rows
 from mploader.plan.resharding import CannotReshard
 
 Saved = dict[str, Any]
@@ -34,7 +34,7 @@ def by_rank(given: Saved | Sequence[Saved]) -> list[Saved]:
 
 
 def resized(
-    states: Sequence[Saved], here: Identity, plan_at: Callable[[Position], Rows]
+    states: Sequence[Saved], here: Identity, plan_at: Callable[[Progress | str | None], Rows]
 ) -> Position:
     """The start of what the ranks that saved ``states`` have left of their epoch."""
     positions = [_as_saved(saved, here) for saved in states]
@@ -51,7 +51,7 @@ def resized(
             )
         ranks = [resharding.after(position.delivered, position.stream) for position in positions]
         left = resharding.remainder(
-            plan_at(first), ranks * (world // len(ranks)), len(ranks) < world
+            plan_at(first.base), ranks * (world // len(ranks)), len(ranks) < world
         )
     except CannotReshard as error:
         raise ValueError(

@@ -11,7 +11,7 @@ from mploader import checks
 from mploader.columns import columns
 from mploader.columns.block import ROW_BITS, ROW_MASK, Block, blame
 from mploader.columns.columns import Column
-from mploader.pipeline import arguments
+from mploader.pipeline import arguments, projection
 from mploader.pipeline.arguments import PadInfo
 from mploader.pipeline.base import Operators, Result
 from mploader.pipeline.operator import operator
@@ -96,6 +96,8 @@ class SizeBatching(Operators[Result]):
         named = [given for given in measures.values() if isinstance(given, str)]
         needed = {name: name for name in [*named, *(inputs if has_function else ())]}
 
+        collate = Collate(_NAME, paddings, projection.declared_types(self))
+
         def plan(context: Context) -> Rows:
             context = context.deciding_rows()
             rows = self._plan(context.but(batch_rows=1))
@@ -115,7 +117,7 @@ class SizeBatching(Operators[Result]):
                 batches = Parallel(plans, [_FetchBatches(rows, planner)])
             else:
                 batches = Regrouping(measured, planner)
-            return build.stage(context, batches, Collate(_NAME, paddings))
+            return build.stage(context, batches, collate)
 
         dataset = self._derive(self._columns, plan)
         dataset._batch_size = -1

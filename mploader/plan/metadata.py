@@ -36,8 +36,8 @@ def only_columns(rows: Rows, wanted: Mapping[str, str], as_lengths: bool = False
         return only_columns(rows.child, wanted, as_lengths)
     if not (isinstance(rows, Node) and rows.rearranges):
         return None
-    children = [only_columns(child, wanted, as_lengths) for child in rows.children]  # type: ignore[arg-type]
-    return rows.with_children(children) if all(children) else None
+    children = [only_columns(child, wanted, as_lengths) for child in rows.children]
+    return rows.with_children(filter(None, children)) if all(children) else None
 
 
 def _from_source(read: Read, wanted: Mapping[str, str], as_lengths: bool) -> Node | None:

@@ -24,7 +24,7 @@ def place_in_mix(plan: Rows, rank: Rank) -> tuple[Mixed | MixStream, Rest] | Non
     """
     while isinstance(plan, Stream) and not isinstance(plan, MixStream):
         if isinstance(plan, RestOfStream) and rank.wanted.is_whole:
-            plan, rank = plan.child, Rank(plan.rest, plan.source.state)
+            rank, plan = Rank(plan.rest, plan.source.state), plan.child
             continue
         inner = plan.children[0]
         if isinstance(plan, RepeatStream):
@@ -36,10 +36,10 @@ def place_in_mix(plan: Rows, rank: Rank) -> tuple[Mixed | MixStream, Rest] | Non
         if isinstance(plan, ShardStream):  # without the rows that it keeps for padding
             held = rank.wanted.of_members(plan.place.world, None).held
             inputs = Rank(Rest(held, inputs.wanted.start), inputs.state)
-        plan, rank = inner, inputs  # type: ignore[assignment]
+        plan, rank = inner, inputs
     wanted: Rest | None = rank.wanted
     while wanted is not None and not isinstance(plan, Mixed | MixStream):
-        plan, wanted = plan.children[0], _in_child(plan, wanted)  # type: ignore[assignment]
+        plan, wanted = plan.children[0], _in_child(plan, wanted)
     return None if wanted is None or not wanted.goes_on else (plan, wanted)  # type: ignore[return-value]
 
 

@@ -215,13 +215,13 @@ class Regrouping(UnaryStream):
         arrivals = _Arrivals(cursor, self.planner, self.cuts)
         while self.given.goes_on:
             missing = self.planner.window - int(left[:, LENGTH].sum())
-            new, pieces, is_last = arrivals.next(missing, len(numbers))
+            new, arrived, is_last = arrivals.next(missing, len(numbers))
             if not (kept or new):
                 return
             rows = Block.concat(kept + new)
             count = len(rows) - len(numbers)
             numbers, start = np.append(numbers, np.arange(start, start + count)), start + count
-            pieces = np.concatenate([left, *pieces])
+            pieces = np.concatenate([left, *arrived])
             layout, left = self.planner.arrange(rows, pieces, len(left), is_last)
             yield rows, numbers, layout, left, start
             kept, numbers, left = _rows_of(left, rows, numbers)

@@ -8,6 +8,7 @@ them. Only a row that was delivered in part needs more: the ``cuts`` of a ``Regr
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypedDict
 
@@ -85,7 +86,7 @@ def remainder(plan: Rows, ranks: Sequence[Rank], is_copied: bool) -> Remainder:
             cuts.append(new + [[key, *run] for key in sorted(older) for run in plan.cuts[key]])
         elif not _treats_any_rows_alike(plan):
             raise _unsupported()
-        plan, ranks = inner, inputs  # type: ignore[assignment]
+        plan, ranks = inner, inputs
     if is_copied and len(ranks[0].wanted.held):
         raise CannotReshard("rows wait in a step after the shard, so give a list of all the states")
     if isinstance(plan, ShardStream):
@@ -179,11 +180,10 @@ def rest_of(plan: Rows, left: Remainder) -> Rows:
     if isinstance(plan, Regrouping):
         own, *others = left["cuts"]
         clone = plan.with_children([rest_of(plan.child, {**left, "cuts": others})])
-        clone.cuts = {}
-        for key, *run in own:
-            clone.cuts.setdefault(key, []).append(run)
+        by_key = itertools.groupby(sorted(own), lambda cut: cut[0])
+        clone.cuts = {key: [cut[1:] for cut in cuts] for key, cuts in by_key}
         return clone
-    first = rest_of(plan.children[0], left)  # type: ignore[arg-type]
+    first = rest_of(plan.children[0], left)
     if isinstance(plan, Parallel) and plan.reads and not left["stream"]:
         stages = [copy.copy(stage) for stage in plan.stages]
         for stage in stages:

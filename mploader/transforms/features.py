@@ -14,7 +14,7 @@ from mploader.columns.layout import Encoded, Lists, Numbers
 from mploader.columns.nested import Nested, column_of
 from mploader.columns.plain import is_boxed, unboxed
 from mploader.columns.runs import are_equal
-from mploader.columns.strings import Strings, as_strings, frozen
+from mploader.columns.strings import Strings, are_all_str, as_strings, frozen
 from mploader.columns.values import common_dtype, family, is_untyped
 from mploader.randomness.draws import Draws
 from mploader.transforms.base import ArrayTransform, Transform, in_groups
@@ -33,14 +33,17 @@ class _EachItem(Transform, abstract=True):
         if isinstance(column, Nested):
             return [column_of(self._tree(column.tree))]
         if isinstance(column, list):
-            if len(column) > 1 and (packed := Ragged.of(column)) is None:
-                rows = list(np.arange(len(column))[:, None])
-                return in_groups(rows, lambda row: self.apply(draws, [columns.take(column, row)]))
             if len(column) == 1 and is_boxed(column[0]) and unboxed(column[0]) is None:
                 return [column]
-            column = packed if len(column) > 1 else np.asarray(columns.rows(column)[0])[None]
+            if len(column) == 1:
+                column = np.asarray(columns.rows(column)[0])[None]
+            elif packed := Ragged.of(column) or (are_all_str(column) and Strings.of(column)):
+                column = packed
+            else:
+                rows = list(np.arange(len(column))[:, None])
+                return in_groups(rows, lambda row: self.apply(draws, [columns.take(column, row)]))
         if column.dtype.kind in "SUT":
-            column = as_strings(column)
+            column = as_strings(column) or column
         if isinstance(column, np.ndarray):
             shapes = np.array([column.shape[1:]], np.int64)
             return [self._items(column.reshape(-1), shapes).reshape(column.shape)]
@@ -98,7 +101,7 @@ class HashBuckets(_EachItem):
         if self.is_listed and (shapes is None or not shapes.size or (shapes[:, -1] != count).any()):
             raise ValueError(f"num_buckets has {count} numbers, so each row needs as many items")
         if isinstance(items, Strings):
-            ids = np.empty(len(items.spans), np.uint64)
+            ids: np.ndarray = np.empty(len(items.spans), np.uint64)
             hashing.fnv1a(frozen(items.data), frozen(items.spans), ids)
         elif items.dtype.kind in "biu" or is_untyped(items):
             ids = np.ascontiguousarray(items, np.uint64 if items.dtype.kind == "u" else np.int64)

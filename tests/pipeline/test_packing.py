@@ -271,3 +271,16 @@ def test_the_gpt_example_learns_from_its_batches(tmp_path):
             weights.data -= 0.3 * weights.grad
         losses.append(loss.item())
     assert losses[-1] < 0.7 * losses[0]
+
+
+@pytest.mark.parametrize("mode", ["skip", "replace"])
+def test_ranks_of_a_packed_mix_stay_in_step_past_bad_documents(source, tmp_path, mode):
+    ml.config.set_error_samples_mode(mode)
+    broken = source().map(lambda doc: doc if len(doc) != 7 else 1 / 0)
+    for first in (source(), broken):
+        rows = ml.mix([first, in_file(documents(90, first=500), tmp_path / "other.bin")]).pack(32)
+        ranks = [listed(rows.shard(2, rank).batch(2)) for rank in range(2)]
+        assert len(ranks[0]) == len(ranks[1])
+        seen = set(tokens_in(in_turn(ranks)))
+        lost = [t for t in EVERY_TOKEN if t not in seen and len(DOCS[t // STEP]) != 7]
+        assert len(lost) < 32

@@ -265,7 +265,7 @@ class TokenDataset(SourceDataset):
             raise ValueError("give length for rows of one length or eos_id for documents, not both")
         if stride is not None and length is None:
             raise ValueError("stride is for rows of one length, so give length too")
-        given = dataset_files if isinstance(dataset_files, list | tuple) else [dataset_files]
+        given: Any = dataset_files if isinstance(dataset_files, list | tuple) else [dataset_files]
         found = expand("dataset_files", [_with_suffix(item) for item in given])
         # A pattern may match the indexes too.
         files = [file for file in found if not str(file.path).endswith(".idx")]
