@@ -9,8 +9,8 @@ from __future__ import annotations
 import functools
 import math
 
+import numba
 import numpy as np
-from numba.core.dispatcher import Dispatcher
 
 from mploader.kernels.compiler.bytewise import kernel
 from mploader.kernels.compiler.vectors import copy_bytes
@@ -83,7 +83,7 @@ def _weigh(method, size, scaled, skipped, count, starts, weights, exact):  # typ
 
 
 @functools.cache
-def specialise(channels: int, pillow: bool) -> Dispatcher:
+def specialise(channels: int, pillow: bool) -> numba.core.dispatcher.Dispatcher:
     """The kernel for images of 1 to 4 channels. See ``resample`` below for its arguments."""
     # Pillow rounds and clips between the passes. For OpenCV's filters six more bits are kept.
     extra = 0 if pillow else 6
