@@ -1,13 +1,11 @@
-"""Requests to an fsspec file system: listings, objects and ranges, retried and verified."""
+"""Requests to the server of a URL: listings, objects and ranges, retried and verified."""
 
 from __future__ import annotations
 
-import hashlib
-import os
+import contextlib
 import random
 import re
 import sys
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,6 +14,11 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mploader.extras import require
+from mploader.storage import direct_requests, http_client
+from mploader.storage.change_detection import FileChanged
+from mploader.storage.file_systems import OBJECTS_AT_ONCE as OBJECTS_AT_ONCE
+from mploader.storage.file_systems import S3, Options, connected, read_ftp
+from mploader.storage.http_client import Answer, Request, StatusError
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -25,11 +28,11 @@ R = TypeVar("R")
 Range = tuple[int, int]  # a start and a stop
 Settings = dict[str, dict[str, object]]  # fsspec's options for each protocol
 
-ATTEMPTS = 4
-FIRST_WAIT_S = 0.25
+ATTEMPTS = 8
+FIRST_WAIT_S = 0.05
+_LONGEST_WAIT_S = 30  # that a server may ask for
 RANGE_BYTES = 8 << 20
 RANGES_AT_ONCE = 8
-OBJECTS_AT_ONCE = 32
 _FINAL = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError)
 # What file systems call the thing that changes with an object, the most telling first.
 _VERSION_KEYS = (
@@ -41,9 +44,11 @@ _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"\?[^\s'\"/]*=[^\s'\"]*")
 _SECRET_OPTION = re.compile("key|secret|token|pass|auth|credential|connection", re.IGNORECASE)
 
-# A forked worker keeps its parent's too, unused: collecting one would close shared sockets.
-_connections: dict[tuple[int, str], AbstractFileSystem] = {}
-_locks: dict[int, threading.Lock] = {}
+_takes_ranges: set[str] = set()  # the web servers that are known to
+
+
+class ServerFailed(FileChanged):
+    """A server failed again and again. No one sample is to blame."""
 
 
 class Info(NamedTuple):
@@ -87,9 +92,11 @@ class Store:
         except (ValueError, ImportError) as error:
             raise type(error)(f"{without_credentials(url)} cannot be read: {error}") from None
         # Settings travel with the dataset, since a spawned worker lacks those made in code.
-        self.options: dict[str, Any] = fsspec.config.apply_config(kind, {}, settings)
+        self.options: Options = fsspec.config.apply_config(kind, {}, settings)
         self.options |= kind._get_kwargs_from_urls(url)
-        self.key: str = kind._strip_protocol(url).rstrip("/")
+        # Only on the web do these two start a query and a fragment. Elsewhere names hold them.
+        masked = kind._strip_protocol(url.replace("?", "\ue000").replace("#", "\ue001"))
+        self.key: str = masked.replace("\ue000", "?").replace("\ue001", "#").rstrip("/")
         given = url.rstrip("/")
         self._prefix = given.removesuffix(self.key) if given.endswith(self.key) else ""
         if not self._prefix and "://" not in self.key:
@@ -104,60 +111,118 @@ class Store:
         return self._prefix + key
 
     def shown(self, key: str) -> str:
-        url = self.url(key)
-        return without_credentials(url.partition("?")[0] if self.is_web else url)
+        if self.is_web:
+            return without_credentials(self.url(key).partition("?")[0])
+        return _USER.sub("", self.url(key))
 
-    def _connection(self) -> AbstractFileSystem:
-        """This process's own file system, since fsspec's connections do not survive a fork."""
-        name = os.getpid(), repr((self.protocol, self.options))
-        with _locks.setdefault(name[0], threading.Lock()):
-            if name not in _connections:
-                options: dict[str, Any] = self.options | {
-                    "skip_instance_cache": True,
-                    "use_listings_cache": False,
-                }
-                if self.protocol in ("s3", "s3a"):  # botocore allows ten connections
-                    pool = {"max_pool_connections": OBJECTS_AT_ONCE}
-                    options["config_kwargs"] = pool | (options.get("config_kwargs") or {})
-                system = require("fsspec", "remote").filesystem(self.protocol, **options)
-                if self.protocol in ("s3", "s3a"):  # or each thread's first request makes a client
-                    system.connect()
-                _connections[name] = system
-            return _connections[name]
-
-    def _request(self, key: str, send: Callable[[AbstractFileSystem], T]) -> T:
+    def _retried(self, key: str, send: Callable[[], T], done: str = "read") -> T:
+        asked_s = 0.0
         for attempt in range(ATTEMPTS):
             if attempt:  # not the global generator, which is the user's
-                time.sleep(FIRST_WAIT_S * 2 ** (attempt - 1) * random.SystemRandom().uniform(1, 2))
+                wait_s = FIRST_WAIT_S * 2 ** (attempt - 1) * random.SystemRandom().uniform(1, 2)
+                time.sleep(max(wait_s, asked_s))
             try:
-                return send(self._connection())
+                return send()
             except Exception as error:  # each file system has errors of its own
-                cause = f"{type(error).__name__}: {error}"
-                final = next((kind for kind in _FINAL if isinstance(error, kind)), None)
+                cause, final = f"{type(error).__name__}: {error}", _final_kind(error)
+                asked_s = _retry_after_s(error)
             if final:
                 break
-        for secret in _secrets(self.options | {"token": key.partition("?")[2]}):
+        for secret in _secrets(self.options | {"token": self.is_web and key.partition("?")[2]}):
             cause = cause.replace(secret, "***")
         # Raised out here so that it has no context, whose text may hold credentials.
         tried = "" if final else f" in {ATTEMPTS} attempts"
-        message = f"{self.shown(key)} could not be read{tried} ({without_credentials(cause)})"
-        raise (final or OSError)(message)
+        message = f"{self.shown(key)} could not be {done}{tried} ({without_credentials(cause)})"
+        raise (final or ServerFailed)(message)
+
+    def _ask(self, key: str, send: Callable[[AbstractFileSystem], T], done: str = "read") -> T:
+        """Make a request through the file system."""
+
+        def attempt() -> T:
+            with connected(self.protocol, self.options) as system:
+                return send(system)
+
+        return self._retried(key, attempt, done)
+
+    def _ask_directly(
+        self,
+        method: str,
+        key: str,
+        direct: Callable[[Request], T],
+        otherwise: Callable[[AbstractFileSystem], T],
+    ) -> T:
+        """Make a request ourselves if we can. A file system has the last word on a refusal."""
+
+        def attempt() -> T:
+            was_refused = False
+            for is_first in (True, False):
+                request = direct_requests.request_for(self.protocol, self.options, method, key)
+                try:
+                    if request:
+                        return direct(request)
+                    break
+                except StatusError as error:
+                    if self.is_web or http_client.is_temporary(error.status):
+                        raise
+                    is_s3 = self.protocol in S3
+                    was_refused = is_s3 and error.status != 404
+                    if (
+                        is_s3
+                        and is_first
+                        and direct_requests.follow_region(self.options, key, error)
+                    ):
+                        continue
+                    break
+                except Exception as error:
+                    # A library may have been given certificates that the system lacks.
+                    if self.is_web or not http_client.is_untrusted(error):
+                        raise
+                    was_refused = self.protocol in S3
+                    break
+            with connected(self.protocol, self.options) as system:
+                found = otherwise(system)
+            if was_refused and method == "GET":
+                direct_requests.leave_to_s3fs(self.options, key)
+            return found
+
+        return self._retried(key, attempt)
 
     def info(self, key: str) -> Info | None:
         """Ask the server. The answer is None if there is no such object or folder."""
+
+        def direct(request: Request) -> Info:
+            head = http_client.head_or_get if self.is_web else http_client.head
+            _, size, version = head(request)
+            return _info({"type": "file", "size": size, "ETag": version})
+
         try:
-            details = self._request(key, lambda system: system.info(key))
+            found = self._ask_directly("HEAD", key, direct, lambda system: self._look(system, key))
         except (FileNotFoundError, NotADirectoryError):
             return None
-        if details["type"] != "directory" and details.get("size") is None:
+        if found.size is None:
             raise OSError(f"{self.shown(key)} cannot be read: its server does not give its size")
-        return _info(details)
+        return found
+
+    def _look(self, system: AbstractFileSystem, key: str) -> Info:
+        self._forget(system, key.rpartition("/")[0])
+        return _info(system.info(key))
+
+    def _forget(self, system: AbstractFileSystem, folder: str) -> None:
+        if self.protocol == "hf":  # which keeps listings although it is told not to
+            system.invalidate_cache(folder if folder.count("/") > 2 else None)
 
     def listing(self, key: str) -> dict[str, Info]:
         """What a folder holds, by name. Nothing, if it is not a folder."""
+
+        def send(system: AbstractFileSystem) -> list[dict[str, Any]]:
+            self._forget(system, key)
+            if self.protocol in S3 and key:  # now, so that forked workers inherit it
+                direct_requests.find_bucket(self.options, key)
+            return system.ls(key, detail=True)
+
         if key not in self.listings:
             try:
-                listed = self._request(key, lambda system: system.ls(key, detail=True))
+                listed = self._ask(key, send)
             except (FileNotFoundError, NotADirectoryError):
                 listed = []
             found = {}
@@ -174,67 +239,146 @@ class Store:
     def download(self, key: str, info: Info, put: Callable[[memoryview, int], int]) -> None:
         """Write exactly this version of the object, or raise. ``put`` acts as ``os.pwrite``."""
 
-        def copy(start: int, length: int = RANGE_BYTES) -> memoryview:
-            (piece,) = self._receive(key, info, [(start, min(start + length, info.size))])
-            rest = data = memoryview(piece)
-            if start and len(data) == info.size:
-                rest = data = data[start : start + length]
+        def write(part: Range, piece: bytes) -> None:
+            start = 0 if len(piece) == info.size else part[0]
+            rest = memoryview(piece)
             while rest:
-                rest = rest[put(rest, start + len(data) - len(rest)) :]
-            return data
+                rest = rest[put(rest, start + len(piece) - len(rest)) :]
 
-        if not info.size:
-            return
-        try:
-            first = copy(0, RANGE_BYTES if info.size <= RANGE_BYTES else RANGE_BYTES >> 7)
-            starts = range(len(first), info.size, RANGE_BYTES)
-            concurrently(lambda start: len(copy(start)), starts, RANGES_AT_ONCE)
-        except OSError as error:
-            if error.errno is None:  # not the local disk's
-                self._check(key, info)
-            raise
-        # S3's version of a plain object is its MD5, which saves asking again.
-        if starts or hashlib.md5(first, usedforsecurity=False).hexdigest() != info.version:
-            self._check(key, info)
+        starts = range(0, info.size, RANGE_BYTES)
+        parts = [(start, min(start + RANGE_BYTES, info.size)) for start in starts]
+        self._fetch(key, info, parts, write, RANGES_AT_ONCE)
 
     def read_ranges(self, key: str, info: Info, ranges: Sequence[Range]) -> list[bytes]:
-        """Fetch ranges of exactly this version of the object, or raise.
+        """Fetch ranges of exactly this version of the object, all at once, or raise.
 
         A server that knows nothing of ranges gives the whole object for each.
         """
-        try:
-            return self._receive(key, info, ranges)
-        finally:
+        found: dict[Range, bytes] = {}
+        self._fetch(key, info, ranges, found.__setitem__, OBJECTS_AT_ONCE)
+        return [found[part] if part in found else found[ranges[0]] for part in ranges]
+
+    def _fetch(
+        self,
+        key: str,
+        info: Info,
+        ranges: Sequence[Range],
+        use: Callable[[Range, bytes], None],
+        at_once: int,
+    ) -> None:
+        """Give each range to ``use``. If the first brings the whole object, it may be the last."""
+        unconfirmed: list[Range] = []
+
+        def fetch(part: Range) -> int:
+            data, size, version = self._receive(key, info, part)
+            if version != info.version or size not in (None, info.size):
+                unconfirmed.append(part)
+            use(part, data)
+            return len(data)
+
+        server = key.split("/")[2] if self.is_web else None
+        if server and server not in _takes_ranges and len(ranges) > 1:
+            if fetch(ranges[0]) == info.size:
+                ranges = []
+            else:
+                _takes_ranges.add(server)
+            ranges = ranges[1:]
+        concurrently(fetch, ranges, at_once)
+        if unconfirmed:
             self._check(key, info)
 
-    def _receive(self, key: str, info: Info, ranges: Sequence[Range]) -> list[bytes]:
-        def send(system: AbstractFileSystem) -> list[bytes]:
-            starts, stops = map(list, zip(*ranges, strict=True))
-            pieces = system.cat_ranges([key] * len(ranges), starts, stops)
-            for piece, (start, stop) in zip(pieces, ranges, strict=True):
-                if isinstance(piece, Exception):
-                    raise piece
-                if len(piece) not in (stop - start, info.size):
-                    raise OSError(f"{len(piece):,} bytes came, of {stop - start:,}")
-            return pieces
+    def _receive(self, key: str, info: Info, part: Range) -> Answer:
+        start, stop = part
 
-        return self._request(key, send)
+        def whole(answer: Answer) -> Answer | None:
+            if len(answer.data) in (stop - start, info.size):
+                return answer
+            if answer.size not in (None, info.size):
+                return None  # another version, so asking again would not help
+            raise OSError(f"{len(answer.data):,} bytes came, of {stop - start:,}")
+
+        def otherwise(system: AbstractFileSystem) -> Answer | None:
+            if self.protocol == "ftp":
+                data = read_ftp(system.ftp, key, start, stop)
+            else:
+                data = system.cat_file(key, start=start, end=stop)
+            is_cut = len(data) < stop - start
+            return whole(Answer(data, self._look(system, key).size if is_cut else None))
+
+        try:
+            answer = self._ask_directly(
+                "GET", key, lambda request: whole(http_client.get(request, *part)), otherwise
+            )
+        except ServerFailed:
+            raise
+        except OSError:
+            self._check(key, info)  # a change would be the cause
+            raise
+        if answer is None:
+            raise FileChanged(self._changed(key))
+        return answer
 
     def _check(self, key: str, then: Info) -> None:
-        if (now := self.info(key)) is None:
+        now = self.info(key)
+        if self.protocol == "hf" and now and now != then:  # a mirror's headers may be its own
+            now = self._ask(key, lambda system: self._look(system, key))
+        if now is None:
             raise FileNotFoundError(f"{self.shown(key)} has gone since the dataset was built")
         versioned = not then.version.startswith(UNVERSIONED)
         if now.size != then.size or (versioned and now.version != then.version):
-            raise OSError(
-                f"{self.shown(key)} has changed since the dataset was built (it had "
-                f"{then.size:,} bytes and has {now.size:,}). Build the dataset again."
-            ) from None
+            sizes = f" (it had {then.size:,} bytes and has {now.size:,})"
+            raise FileChanged(self._changed(key, sizes)) from None
+
+    def _changed(self, key: str, how: str = "") -> str:
+        return (
+            f"{self.shown(key)} has changed since the dataset was built{how}. "
+            "Build the dataset again."
+        )
+
+    def upload(self, path: str, key: str) -> None:
+        """Make an object of a local file."""
+
+        def send(system: AbstractFileSystem) -> None:
+            if not system.async_impl:  # object stores have no folders, and would make a bucket
+                system.makedirs(key.rpartition("/")[0], exist_ok=True)
+            system.put_file(path, key)
+
+        self._ask(key, send, "written")
+
+    def remove(self, key: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._ask(key, lambda system: system.rm_file(key), "removed")
+
+
+def _final_kind(error: BaseException) -> type[OSError] | None:
+    """What to raise for an error that another attempt would only repeat."""
+    cause = error.__cause__
+    if isinstance(error, FileNotFoundError) and type(cause).__module__.startswith("aiohttp"):
+        return _final_kind(cause) if cause else None  # fsspec calls any failure a missing file
+    if isinstance(error, FileNotFoundError) and isinstance(cause, TimeoutError | ConnectionError):
+        return None
+    status = getattr(error, "status", None)
+    if isinstance(status, int) and status >= 300 and not http_client.is_temporary(status):
+        # A bucket that may not be listed says 403 of a key that it lacks.
+        return {401: PermissionError, **dict.fromkeys((403, 404, 410), FileNotFoundError)}.get(
+            status, OSError
+        )
+    if type(error).__name__ == "NoCredentialsError":
+        return PermissionError
+    return next((kind for kind in _FINAL if isinstance(error, kind)), None)
+
+
+def _retry_after_s(error: Exception) -> float:
+    asked = error.headers.get("Retry-After", "") if isinstance(error, StatusError) else ""
+    return min(int(asked), _LONGEST_WAIT_S) if asked.isdecimal() else 0
 
 
 def _info(details: Mapping[str, Any]) -> Info:
     if details["type"] == "directory":
         return FOLDER
     version = next((details[key] for key in _VERSION_KEYS if details.get(key)), None)
+    if large_file := details.get("lfs"):  # the Hub's answers name these by their content
+        version = large_file["sha256"]
     if isinstance(version, datetime):  # a listing may give the same time as a number
         version = version.timestamp()
     # With nothing to tell a change by, no later dataset may use the download.

@@ -104,10 +104,10 @@ def test_passing_faults_are_survived(web, faults, monkeypatch):
 def test_retries_end_and_leave_nothing_and_tell_no_secret(web, fault):
     web.faults = [fault] * 100
     url = web.url.replace("//", "//me:hunter2@") + "/a.txt?sig=hunter3/hunter4"
-    with pytest.raises(OSError, match=f"^{web.url}/a.txt could not be read in 4 att") as caught:
+    with pytest.raises(OSError, match=f"^{web.url}/a.txt could not be read in 8 att") as caught:
         read(url)
     assert "hunter" not in "".join(traceback.format_exception(caught.value))
-    assert len(web.gets) == 4
+    assert len(web.gets) == 8
     assert not kept()
 
 
@@ -144,7 +144,7 @@ def test_a_server_that_fails_does_not_make_parquet_rows_bad_samples(web):
     ml.config.set_error_samples_limit(1.0)
     dataset = serve_parquet(web)
     web.faults = ["busy"] * 100
-    with pytest.raises(OSError, match=r"a\.parquet could not be read in 4 attempts"):
+    with pytest.raises(OSError, match=r"a\.parquet could not be read in 8 attempts"):
         list(dataset)
 
 
