@@ -19,8 +19,6 @@ from mploader.pipeline.runnable import Runnable
 from mploader.pipeline.state import Position
 from mploader.plan import mix_progress, resharding
 from mploader.plan.base import Context, DeviceShare, Node, Phases, Progress, Rows, Stream
-from mploader.plan.mixing import Mixed, MixStream
-from mploader.plan.rest import Rest
 from mploader.randomness import seeding
 
 Delivery = tuple[Block, bool]  # with whether the user is holding on to many
@@ -177,7 +175,7 @@ class Loops:
                 return Position(position.epoch + 1, position.seed)
         return position
 
-    def _place_in_mix(self, position: Position) -> tuple[Mixed | MixStream, Rest] | None:
+    def _place_in_mix(self, position: Position) -> mix_progress.PlaceInMix | None:
         if position.offset or not mix_state.last_mix(self._pipeline):
             return None
         rank = resharding.after(position.delivered, position.stream)
@@ -189,7 +187,7 @@ class Loops:
                 "mix_report needs a pipeline whose rows all come from one mix, with no complete "
                 "shuffle after it, and in which no bad samples are passed over"
             )
-        return mix_state.report(mix_progress.rows_given(*found).tolist(), found[0].lengths)
+        return mix_state.report(found.rows_given(), found.mix.lengths)
 
     def state_dict(self, at: Position | None) -> dict[str, Any]:
         position = self.current(at)
@@ -197,7 +195,7 @@ class Loops:
         saved = state.save(position, self._pipeline._identity(), progress)
         if mix := mix_state.last_mix(self._pipeline):
             found = self._place_in_mix(position)
-            reached = found[1].start if found else None
+            reached = found.wanted.start if found and found.is_exact else None
             saved["mix"] = mix_state.saved(mix, self._phases_in(position), reached)
         return saved
 

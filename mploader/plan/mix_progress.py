@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from mploader.plan import nodes
@@ -17,11 +19,26 @@ from mploader.plan.resuming import RestOrder
 from mploader.plan.sharding import ShardStream
 
 
-def place_in_mix(plan: Rows, rank: Rank) -> tuple[Mixed | MixStream, Rest] | None:
-    """The mix, and the rows of it that all ranks still want, if they have come as far as this.
+class PlaceInMix(NamedTuple):
+    """The rows of a ``mix`` that are ``wanted``. Unless it ``is_exact``, some were delivered."""
+
+    mix: Mixed | MixStream
+    wanted: Rest
+    is_exact: bool
+
+    def rows_given(self) -> list[int]:
+        """The rows of each dataset that are not wanted."""
+        schedule = self.mix.schedule
+        waiting = np.bincount(schedule.locate(self.wanted.held)[0], minlength=schedule.size)
+        return (schedule.counts(self.wanted.start) - waiting).tolist()
+
+
+def place_in_mix(plan: Rows, rank: Rank) -> PlaceInMix | None:
+    """Where all ranks are, if they have come as far as this one.
 
     It is None where that cannot be told, as after a complete shuffle.
     """
+    is_exact = True
     while isinstance(plan, Stream) and not isinstance(plan, MixStream):
         if isinstance(plan, RestOfStream) and rank.wanted.is_whole:
             rank, plan = Rank(plan.rest, plan.source.state), plan.child
@@ -33,14 +50,21 @@ def place_in_mix(plan: Rows, rank: Rank) -> tuple[Mixed | MixStream, Rest] | Non
             inputs = rank.input()
         except CannotReshard:
             return None
-        if isinstance(plan, ShardStream):  # without the rows that it keeps for padding
-            held = rank.wanted.of_members(plan.place.world, None).held
-            inputs = Rank(Rest(held, inputs.wanted.start), inputs.state)
+        if isinstance(plan, ShardStream):
+            rows = rank.wanted.of_members(plan.place.world, None)
+            if not plan.is_endless:  # without the rows that it keeps for padding
+                inputs = Rank(Rest(rows.held, inputs.wanted.start), inputs.state)
+            elif isinstance(inner, MixStream):
+                inputs = Rank(rows, inputs.state)
+            else:  # the input's state goes back to the first held row
+                is_exact &= not len(rows.held)
         plan, rank = inner, inputs
     wanted: Rest | None = rank.wanted
     while wanted is not None and not isinstance(plan, Mixed | MixStream):
         plan, wanted = plan.children[0], _in_child(plan, wanted)
-    return None if wanted is None or not wanted.goes_on else (plan, wanted)  # type: ignore[return-value]
+    if wanted is None or not wanted.goes_on or not isinstance(plan, Mixed | MixStream):
+        return None
+    return PlaceInMix(plan, wanted, is_exact)
 
 
 def _in_child(node: Rows, wanted: Rest) -> Rest | None:
@@ -58,9 +82,3 @@ def _in_child(node: Rows, wanted: Rest) -> Rest | None:
     if isinstance(order, RestOrder):
         return order.rest.within(wanted)
     return wanted.shifted(order.start) if isinstance(order, Span) else None
-
-
-def rows_given(mix: Mixed | MixStream, wanted: Rest) -> np.ndarray:
-    """The rows of each dataset that are not ``wanted``."""
-    waiting = np.bincount(mix.schedule.locate(wanted.held)[0], minlength=mix.schedule.size)
-    return mix.schedule.counts(wanted.start) - waiting

@@ -8,11 +8,11 @@ import numpy as np
 
 from mploader.columns.block import Block
 from mploader.plan import nodes, streams
-from mploader.plan.base import Needs, Node, Rows, Run
+from mploader.plan.base import ENDLESS, Needs, Node, Rows, Run
 from mploader.plan.cursor import Cursor
 from mploader.plan.orders import Share, share_length
 from mploader.plan.regrouping import Regrouping
-from mploader.plan.rest import Rest, Trace
+from mploader.plan.rest import NO_ROWS, Rest, Trace
 from mploader.ranks import Place
 
 
@@ -65,12 +65,18 @@ class ShardStream(streams.UnaryStream):
     def __init__(self, child: Rows, place: Place, remainder: str, marker: str | None) -> None:
         super().__init__(child)
         self.place, self.remainder, self.marker = place, remainder, marker
-        self.rearranges = marker is None
+        self.rearranges, self.is_endless = marker is None, child.length == ENDLESS
 
     def length_for(self, child_length: int) -> int:
         return share_length(child_length, self.place, self.remainder)
 
     def needs(self, wanted: Rest, epoch: int) -> Needs:
+        if self.is_endless:
+            # Ranks may be at different rows. Without gaps, the state of the one that is furthest
+            # behind serves them all on another number of ranks.
+            first = int(wanted.held.min(initial=wanted.start))
+            rows = Rest(NO_ROWS, first).of_members(self.place.world, None)
+            return Needs(None, [(self.child, rows, epoch)])
         if self.remainder == "pad":  # with the rows of the first round
             wanted = Rest(np.union1d(wanted.held, [0]), wanted.start)
         total = self.trace_of(epoch).total
@@ -80,6 +86,9 @@ class ShardStream(streams.UnaryStream):
         (rank, world), cursor = self.place, Cursor(self.child.blocks(run, epoch))
         trace, first_round = self.new_trace(epoch) or Trace(), None
         trace.total = self.own_state
+        if self.is_endless:
+            yield from self._endless_blocks(cursor)
+            return
         if self.remainder == "pad" and not self.wanted.has(np.array([0]))[0]:
             first_round = cursor.exactly(world)
             trace.received = len(first_round or ())
@@ -94,6 +103,18 @@ class ShardStream(streams.UnaryStream):
             elif self.remainder == "pad":
                 wrapped = (rank - len(rounds)) % len(first_round)
                 yield self._marked(first_round.take(np.array([wrapped])), True)
+
+    def _endless_blocks(self, cursor: Cursor) -> Iterator[Block]:
+        (rank, world), wanted = self.place, self.wanted
+        turn = self.given.start // world
+        end = ENDLESS if wanted.goes_on else int(wanted.held.max(initial=-1)) + 1
+        while turn < end and (
+            rounds := cursor.exactly(max(cursor.available() // world, 1) * world)
+        ):
+            rows = np.arange(rank, len(rounds), world)
+            rows, turn = rows[wanted.has(turn + np.arange(len(rows)))], turn + len(rows)
+            if len(rows):
+                yield self._marked(rounds.take(rows), False)
 
     def _marked(self, block: Block, padded: bool) -> Block:
         if self.marker is not None:

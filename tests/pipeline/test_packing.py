@@ -226,6 +226,20 @@ def test_endless_ranks_pack_their_own_documents_and_lose_none(source, mode, orde
     assert max(counts.values()) == 2
 
 
+def test_other_ranks_resume_a_filtered_endless_stream_without_reading_it_again():
+    calls = []
+
+    def build(world, rank):
+        rows = in_memory(DOCS).filter(lambda doc: calls.append(doc) or True).repeat()
+        return rows.shard(world, rank).pack(50, split=False, buffer_size=6).batch(2)
+
+    _, states = run_ranks(build, 2, None, 100)
+    calls.clear()
+    (batches,), _ = run_ranks(build, 1, states, 1)
+    assert batches
+    assert len(calls) <= 2 * len(DOCS)  # of the three passes that were delivered
+
+
 def test_only_an_endless_pipeline_may_filter_or_pack_after_shard():
     rows = ml.NumpySlicesDataset({"n": range(100)}, shuffle=False)
     kept = rows.repeat().shard(2, 0).filter(lambda n: n % 3 > 0)
