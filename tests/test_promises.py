@@ -408,6 +408,33 @@ def test_kernels_import_numba_before_its_parts_so_that_threads_may_load_them_at_
     assert {found[1] for found in firsts if found} == {"numba"}
 
 
+READS_FRAMES_OR_CODE = {
+    "loader/frameworks": "torch, Lightning, Accelerate and Trainer offer no hook",
+    "randomness": "it finds the generators and the data that a function names",
+    "workers/platform/fork_safety.py": "a fork would hang on another thread's import lock",
+    "workers/executors/base.py": "it prints the stack of a thread that has stalled",
+    "plan/bad_samples/skip_errors.py": "an error that has left a generator has ended it",
+    "pipeline/serialization.py": "it compares two functions",
+    "kernels/compiler/numba_cache.py": "a kernel is cached under its code",
+    "profiling/stage_names.py": "a lambda is named by its file and line",
+    "cli/run.py": "it leaves its own frames out of a traceback",
+}
+
+
+def test_frames_and_bytecode_are_read_only_where_nothing_else_would_do():
+    reading = re.compile(
+        r"\.(f_(back|code|locals|globals)|co_[a-z]+|__code__|_getframe|_current_frames|tb_frame)\b"
+        r"|\b(currentframe|inspect\.stack|(walk|extract)_stack|(import|from) dis)\b"
+    )
+    found = set()
+    for folder, _, files in os.walk(ROOT / "mploader", followlinks=True):
+        for path in (ROOT / folder / name for name in files if name.endswith(".py")):
+            if reading.search(path.read_text()):
+                name = path.relative_to(ROOT / "mploader").as_posix()
+                found.add(next(filter(name.startswith, READS_FRAMES_OR_CODE), name))
+    assert found == set(READS_FRAMES_OR_CODE)
+
+
 def test_imports_point_downward():
     level = {name: number for number, names in enumerate(LAYERS) for name in names}
     upward = []

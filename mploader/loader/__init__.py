@@ -16,7 +16,7 @@
 ``repeated_streams``   refuses a stream that every worker reads whole
 ``components``         what a dataset or a sampler is built from
 ``foreign_workers``    workers that are not Python's own processes
-``frameworks``         what Lightning, Accelerate and ``Trainer`` do around a loader
+``frameworks``         what Lightning, Accelerate, ``Trainer`` and the user's code do
 ``torch_private``      every use of torch's private names
 """
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import hashlib
 import re
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.utils.data import IterableDataset
 
 from mploader.loader import repeated_streams
+from mploader.loader.frameworks import user_code
 from mploader.loader.rng_state import Rng, RngSnapshot, state_of
 from mploader.randomness.draws import mix
 from mploader.randomness.generators import seeder
@@ -23,7 +24,10 @@ _drawn: dict[int, Drawn] = {}
 
 
 def drawn_from(dataset: object) -> Drawn:
-    """It is kept with the dataset, since a loader may be built anew for each epoch."""
+    """Return the states that workers have drawn from.
+
+    They are kept with the dataset, since a loader may be built anew for each epoch.
+    """
     if id(dataset) not in _drawn:
         try:
             weakref.finalize(dataset, _drawn.pop, id(dataset), None).atexit = False
@@ -49,7 +53,7 @@ class WorkerStart(NamedTuple):
 
 
 class ClonedGenerators:
-    """A worker's ``generators``, from before ``worker_init_fn``."""
+    """Reseeds a worker's ``generators``. It is built before ``worker_init_fn`` runs."""
 
     def __init__(self, generators: dict[str, Rng]) -> None:
         self._generators = generators
@@ -75,16 +79,16 @@ class ClonedGenerators:
                 _seed(rng, mix(digest, epoch, *(() if alike else (start.rank, start.worker))))
 
     def updates(self, moved: RngSnapshot) -> Drawn:
-        """For the main process to ``note``, given what a batch has ``moved``."""
+        """Return what the main process must ``note``, given the generators that a batch moved."""
         updates, self._updates = self._updates, {}
         for name in self._epochs.keys() & moved:
             updates[self._digests[name]] = self._epochs.pop(name)
         return updates
 
 
-def _may_order(name: str, streams: list[IterableDataset[Any]]) -> bool:
+def _may_order(name: str, streams: list[IterableDataset[object]]) -> bool:
     """False only if it is named as a transform's, or the streams have no order to divide."""
-    return not (_OF_SAMPLES.search(name) or all(map(repeated_streams.only_draws, streams)))
+    return not (_OF_SAMPLES.search(name) or all(map(user_code.only_draws, streams)))
 
 
 def _digest(rng: Rng) -> int:

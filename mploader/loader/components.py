@@ -1,9 +1,8 @@
-"""The objects that a dataset or a sampler is built from, and what their code says."""
+"""The objects that a dataset or a sampler is built from."""
 
 from __future__ import annotations
 
 import contextlib
-import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -61,17 +60,3 @@ def part_at(root: Any, path: Path) -> Any:
     for step in path:
         root = root[step[0]] if type(step) is list else getattr(root, step)
     return root
-
-
-def code_of(function: Callable[..., object]) -> list[types.CodeType]:
-    """A function's code, with that of the functions and comprehensions inside it."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    found = [code] if isinstance(code, types.CodeType) else []
-    for each in found:
-        found += [inner for inner in each.co_consts if isinstance(inner, types.CodeType)]
-    return found
-
-
-def names_in(function: Callable[..., object]) -> set[str]:
-    """The globals and attributes that it names."""
-    return {name for code in code_of(function) for name in code.co_names}

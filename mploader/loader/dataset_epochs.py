@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from mploader.loader import components
+from mploader.loader.frameworks import user_code
 from mploader.randomness.fingerprints import fingerprint
 
 
@@ -46,7 +47,7 @@ class EpochAttributes:
             }
             self._scalars |= {f"{path}{k}": Setting(path, k, v) for k, v in scalars.items()}
             # A method that names only numbers changes nothing else, which spares us the search.
-            names = components.names_in(method) if callable(method) else set()
+            names = user_code.names_in(method) if callable(method) else set()
             if any(not _is_scalar(held.get(name, getattr(type(part), name, ()))) for name in names):
                 rest = [value for name, value in held.items() if name not in scalars]
                 own = (v for v in rest if not (_is_shared(v) or hasattr(type(v), "set_epoch")))

@@ -6,14 +6,9 @@ process. So each reports whether it did either, and the main process compares wh
 
 from __future__ import annotations
 
-import dis
-import functools
 import hashlib
-import inspect
 import io
 import pickle
-import sys
-import threading
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,20 +17,9 @@ import torch
 from torch.utils.data import IterableDataset
 
 from mploader.loader import components
+from mploader.loader.frameworks import user_code
 
 _SAMPLES_ALIKE = 64  # more than independent draws give by chance
-_CHANNELS = (
-    *("multiprocessing.queues", "multiprocessing.connection", "multiprocessing.managers"),
-    *("multiprocessing.sharedctypes", "multiprocessing.synchronize", "_multiprocessing"),
-    *("socket", "_socket", "_ssl", "sqlite3", "_sqlite3", "fcntl", "zmq", "grpc", "ray", "cimpl"),
-)
-_CLAIMS = {"rename", "replace", "link", "symlink", "mkdir", "remove", "unlink", "open", "read"}
-_SEEDING = {
-    *("random", "np", "numpy", "torch", "seed", "manual_seed", "initial_seed", "get_state"),
-    *("seed_everything", "set_seed", "int", "uint32", "cv2", "setNumThreads", "set_num_threads"),
-}
-_SEEDING_FUNCTIONS = ("seed.pl_worker_init_function", "transformers.trainer_utils.seed_worker")
-_READING = {"next", "read", "readline", "pop", "popleft", "get"}
 
 _REPEATED = (
     "each of this DataLoader's {workers} workers reads the whole of {name}, so every sample would "
@@ -47,36 +31,10 @@ _REPEATED = (
 )
 
 
-def streams_in(dataset: object) -> list[IterableDataset[Any]]:
+def streams_in(dataset: object) -> list[IterableDataset[object]]:
     if not isinstance(dataset, IterableDataset):
         return []
     return [part for _, part in components.parts_of(dataset) if isinstance(part, IterableDataset)]
-
-
-def only_draws(stream: IterableDataset[Any]) -> bool:
-    """Whether its ``__iter__`` keeps no place, so that each sample is just another random draw."""
-    method = type(stream).__iter__
-    steps = [step for code in components.code_of(method) for step in dis.get_instructions(code)]
-    loops = [i for i, step in enumerate(steps) if step.opname == "FOR_ITER"]
-    keeps_place = any(
-        step.opname in ("STORE_ATTR", "SEND") or (step.opname, step.argrepr) == ("BINARY_OP", "+=")
-        for step in steps
-    )
-    loaded = {step.argval for step in steps if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))}
-    loaded |= {name for pair in loaded if type(pair) is tuple for name in pair}
-    counts_only = all(type(v := steps[i + 1].argval) is str and v not in loaded for i in loops)
-    yields = any(code.co_flags & inspect.CO_GENERATOR for code in components.code_of(method))
-    return yields and counts_only and not keeps_place and not components.names_in(method) & _READING
-
-
-def _only_seeds(worker_init_fn: object) -> bool:
-    while isinstance(worker_init_fn, functools.partial):
-        worker_init_fn = worker_init_fn.func
-    if type(worker_init_fn) is not types.FunctionType:
-        return False
-    if f"{worker_init_fn.__module__}.{worker_init_fn.__name__}".endswith(_SEEDING_FUNCTIONS):
-        return True
-    return not worker_init_fn.__closure__ and components.names_in(worker_init_fn) <= _SEEDING
 
 
 class StreamTraits(NamedTuple):
@@ -89,62 +47,35 @@ class StreamTraits(NamedTuple):
 
 
 class StreamMonitor:
-    """The worker's side."""
+    """Notes, in a worker, whether its stream has any means of taking only a share."""
 
     def __init__(self, dataset: object, worker_init_fn: object, resumes: bool) -> None:
         # A restored state may hold the share that the stream took when it did know.
-        told = resumes or (worker_init_fn is not None and not _only_seeds(worker_init_fn))
+        told = resumes or (worker_init_fn is not None and not user_code.only_seeds(worker_init_fn))
         held = (v for s in streams_in(dataset) for v in components.attributes(s).values())
         self._traits = StreamTraits(told, any(map(_is_shared, held)))
         self._sent: StreamTraits | None = None
-        self._listens = False
+        self._listener = user_code.CommunicationListener(self._saw_communication)
 
     def saw_number(self, name: str) -> None:
         if not self._traits.divides:
             self._traits = self._traits._replace(knows_worker=True, divides=name == "num_workers")
-            self.stop_listening()
+            self._listener.stop()
 
     @property
     def has_updates(self) -> bool:
         return self._sent is not self._traits
 
     def listen(self) -> None:
-        """To every call, until the first batch is made or there is an answer."""
-        if any(self._traits):
-            return
-        if sys.getprofile() is not None:  # a profiler has the hook, so we cannot rule it out
-            self._traits = self._traits._replace(communicates=True)
-            return
-        self._listens = True
-        threading.setprofile(self._on_call)
-        sys.setprofile(self._on_call)
+        """Watch every call, until the first batch is made or there is an answer."""
+        if not any(self._traits):
+            self._listener.start()
 
-    def stop_listening(self) -> None:
-        if self._listens:
-            self._listens = False
-            threading.setprofile(None)
-            sys.setprofile(None)
-
-    def _on_call(self, frame: types.FrameType, event: str, function: Any) -> None:
-        if not self._listens:
-            sys.setprofile(None)  # in another thread
-        elif event == "call" and frame.f_back:
-            self._check_call(frame.f_back, frame.f_globals.get("__name__"), frame.f_code.co_name)
-        elif event == "c_call":
-            module = function.__module__ or type(function.__self__).__module__
-            self._check_call(frame, module, function.__name__)
-
-    def _check_call(self, caller: types.FrameType, module: str | None, name: str) -> None:
-        outside = str(module).startswith(_CHANNELS) or (module == "posix" and name in _CLAIMS)
-        if not outside and name != "current_process":
-            return
-        ours = ("mploader.", "importlib.", "logging", *_CHANNELS)
-        if not str(caller.f_globals.get("__name__")).startswith(ours):
-            self._traits = self._traits._replace(communicates=True)
-            self.stop_listening()
+    def _saw_communication(self) -> None:
+        self._traits = self._traits._replace(communicates=True)
 
     def updates(self, drew: bool) -> tuple[bool, ...] | None:
-        self.stop_listening()
+        self._listener.stop()
         if drew and not self._traits.draws:
             self._traits = self._traits._replace(draws=True)
         sent, self._sent = self._sent, self._traits
@@ -161,7 +92,7 @@ def _is_shared(value: object) -> bool:
 
 
 class RepeatCheck:
-    """The main process's side, for one pass. Batches are compared only until two differ."""
+    """Compares two workers' batches in the main process, for one pass or until two differ."""
 
     def __init__(
         self,
@@ -175,7 +106,7 @@ class RepeatCheck:
         self._digests: tuple[dict[int, bytes], ...] = ({}, {})  # of two workers, by position
         self._alike: list[bytes] = []
         self._differs = False
-        self._only_draws = only_draws(streams_in(dataset)[-1])
+        self._only_draws = user_code.only_draws(streams_in(dataset)[-1])
 
     def _traits(self) -> StreamTraits:
         pairs = zip(*(self._traits_of(worker) or StreamTraits() for worker in (0, 1)), strict=True)
@@ -187,7 +118,7 @@ class RepeatCheck:
         return any((self._traits_of(worker) or StreamTraits())[-1] for worker in (0, 1))
 
     def see(self, worker: int, batch: Callable[[], object]) -> None:
-        """Before each batch is handed out."""
+        """Compare a batch with the other worker's, before it is handed out."""
         place = self._counts[worker]
         self._counts[worker] += 1
         if worker > 1 or self._differs:
@@ -211,7 +142,7 @@ class RepeatCheck:
             self._refuse()
 
     def end(self, worker: int) -> None:
-        """This worker has no more."""
+        """Note that this worker has no more batches."""
         self._ended.add(worker)
         if not self._ended >= {0, 1} or not 0 < self._counts[0] == self._counts[1]:
             return

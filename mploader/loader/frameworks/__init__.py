@@ -1,4 +1,4 @@
-"""What training frameworks do around a loader and offer no hook for.
+"""What training frameworks, and datasets written for torch, do and offer no hook for.
 
-These modules alone look at their callers' frames.
+No other part of the loader reads a frame or a function's code.
 """
