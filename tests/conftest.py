@@ -19,6 +19,9 @@ ROOT = Path(__file__).resolve().parent.parent
 SUPPORT = ROOT / "tests" / "support"
 CORPUS = ROOT.parent / "shared" / "corpus"
 
+# A cloud client with no keys would ask the network for some.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
 # A shell starts background jobs with Ctrl-C ignored, which programs under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
