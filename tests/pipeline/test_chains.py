@@ -202,9 +202,12 @@ class Trial:
         chain = self.chain._replace(world=world)
         _, kind, _, order = self.chain.steps[0]
         if outline.stream or (kind, order[0]) == ("file", "num_shards"):
-            with pytest.raises(ValueError, match="needs rows with positions"):
-                self.resumed(0, state, chain=chain)
-            return
+            try:  # only some streams can, and then their rows are checked like any others
+                self.resumed(0, state, chain=chain).stop()
+            except ValueError as error:
+                if "the middle of an epoch on" not in str(error):
+                    raise
+                return
         if outline.has("batch") and names.index("batch") < len(names) - len(after):
             return
         unbatched = [step for step in chain.steps if step[0] != "batch"]
