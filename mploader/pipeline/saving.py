@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,8 @@ from mploader.pipeline import holdout
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.forms import check_annotations
 from mploader.plan.base import ENDLESS
+from mploader.storage.object_store import concurrently
+from mploader.storage.remote import RemotePath, is_url, look_up
 
 _WRITERS: dict[str, type[FileWriter]] = {
     "mindrecord": MindRecordWriter,
@@ -41,6 +43,7 @@ _SUFFIXES = {
 }
 _COMPRESSIONS = {".gz": "GZIP", ".zlib": "ZLIB"}
 _MOST_FILES = 1000
+_UPLOADS_AT_ONCE = 4  # each sends several parts at once
 _WRITE_BYTES = 4 << 20  # small blocks are gathered, since each write opens its file
 
 
@@ -61,7 +64,8 @@ class Saving(Pipeline):
         The files get their names only when all are complete. A terminal shows the progress.
 
         Args:
-            file_name: The path to write. Several files get numbers added to it.
+            file_name: The path or URL to write. Several files get numbers added to it. For a URL,
+                they are made in the temporary folder and then uploaded.
             num_files: The number of files to divide the rows among.
             file_type: "mindrecord", "tfrecord", "hdf5", "parquet", which alone holds nulls and
                 nesting, or "tokens" for the ``.bin`` and ``.idx`` that ``TokenDataset`` and
@@ -82,9 +86,9 @@ class Saving(Pipeline):
             >>> len(ml.TFRecordDataset(paths))
             6
         """
-        target = Path(file_name).expanduser().absolute()
+        target = _target(os.fspath(file_name))
         count = checks.integer("num_files", num_files, 1, _MOST_FILES)
-        kind, compression = _format(target, file_type, compression_type)
+        kind, compression = _format(target.name, file_type, compression_type)
         names = kind.names(target.name, count)
         # A shard is what readers look for, so it comes after what it needs.
         every = [other for name in names for other in kind.companions(name)] + names
@@ -92,14 +96,19 @@ class Saving(Pipeline):
         _check_free([target.parent / name for name in every], overwrite)
         if target.is_dir():
             raise IsADirectoryError(f"file_name {target} is a folder; name a file in it")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=target.parent) as folder:
+        if near := target.parent if isinstance(target, Path) else None:
+            near.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=near) as folder:
             self._write(kind([Path(folder, name) for name in names], compression), target)
-            with _naming(target):
-                _publish([Path(folder, name) for name in every], target.parent, overwrite)
+            files = [Path(folder, name) for name in every]
+            if isinstance(target, RemotePath):
+                _upload(files, target.parent, overwrite)
+            else:
+                with _naming(target):
+                    _publish(files, target.parent, overwrite)
         return [str(target.parent / name) for name in names]
 
-    def _write(self, writer: FileWriter, target: Path) -> None:
+    def _write(self, writer: FileWriter, target: Path | RemotePath) -> None:
         check_annotations(self)
         context = self._context()
         plan = self._plan(context)
@@ -133,8 +142,19 @@ class Saving(Pipeline):
             writer.finish()
 
 
+def _target(name: str) -> Path | RemotePath:
+    if not is_url(name := name.removeprefix("file://")):
+        return Path(name).expanduser().absolute()
+    target = RemotePath.of(name)
+    if target.store.is_web:
+        raise ValueError(f"cannot save to {target}: a web server takes no uploads")
+    if name.endswith("/") or target.parent is target:
+        raise IsADirectoryError(f"file_name {target} is a folder; name a file in it")
+    return target
+
+
 @contextmanager
-def _naming(target: Path) -> Iterator[None]:
+def _naming(target: Path | RemotePath) -> Iterator[None]:
     """Adds the path to the error of a failed write, which would not name its file."""
     try:
         yield
@@ -146,9 +166,9 @@ def _naming(target: Path) -> Iterator[None]:
 
 
 def _format(
-    target: Path, file_type: str | None, compression: str | None
+    name: str, file_type: str | None, compression: str | None
 ) -> tuple[type[FileWriter], str | None]:
-    suffixes = [suffix.lower() for suffix in target.suffixes]
+    suffixes = [suffix.lower() for suffix in Path(name).suffixes]
     implied = _COMPRESSIONS.get(suffixes[-1]) if suffixes else None
     kinds = (_SUFFIXES.get(suffix[1:], suffix[1:]) for suffix in reversed(suffixes))
     kind = str(file_type or next((k for k in kinds if k in _WRITERS), "mindrecord")).lower()
@@ -171,12 +191,34 @@ def _gathered(blocks: Iterator[Block]) -> Iterator[Block]:
         yield Block.concat(waiting)
 
 
-def _check_free(paths: Sequence[Path], overwrite: bool) -> None:
+def _check_free(paths: Sequence[Path | RemotePath], overwrite: bool) -> None:
+    look_up(paths)
     for path in reversed(paths):
         if path.is_dir():
             raise IsADirectoryError(f"cannot save to {path}, which is a folder")
-        if not overwrite and os.path.lexists(path):
+        if not overwrite and (os.path.lexists(path) if isinstance(path, Path) else path.exists()):
             raise FileExistsError(f"{path} exists. Give overwrite=True to replace it.")
+
+
+def _upload(files: Sequence[Path], folder: RemotePath, overwrite: bool) -> None:
+    """Make objects of finished files. If an upload fails, all is as it was before."""
+    store, targets = folder.store, [folder / file.name for file in files]
+    _check_free(targets, overwrite)
+    # No object is touched until all that replace them have arrived.
+    old = [target.key for target in targets if target.exists()]
+    prefix = f".unfinished-{os.urandom(4).hex()}-" if old else ""
+    keys = {file: (folder / f"{prefix}{file.name}").key for file in files}
+    try:
+        with progress.waiting(f"uploading to {folder}"):
+            concurrently(lambda file: store.upload(str(file), keys[file]), files, _UPLOADS_AT_ONCE)
+    except BaseException:
+        with suppress(OSError):
+            concurrently(store.remove, keys.values(), _UPLOADS_AT_ONCE)
+        raise
+    if old:
+        concurrently(store.remove, old, _UPLOADS_AT_ONCE)  # so that old and new never make one set
+        moves = zip(keys.values(), (target.key for target in targets), strict=True)
+        concurrently(lambda move: store.move(*move), moves, _UPLOADS_AT_ONCE)
 
 
 def _publish(files: Sequence[Path], folder: Path, overwrite: bool) -> None:

@@ -25,7 +25,9 @@ def shared(items: Sequence[T]) -> Sequence[T]:
     """The items, packed into an array if they are many. Each is then a little slower to get."""
     if not isinstance(items, list) or len(items) <= MOST_OBJECTS:
         return items
-    return _Files(map(tuple, items)) if isinstance(items[0], File) else PackedList(items)
+    # An unpacked copy must be pickled as a File, to be made again on another machine.
+    are_plain = all(isinstance(item, File) and not item.original for item in items)
+    return _Files(map(tuple, items)) if are_plain else PackedList(items)
 
 
 class _Files(PackedList[Any]):

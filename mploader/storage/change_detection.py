@@ -35,7 +35,7 @@ class Stored(NamedTuple):
 
     def if_fresh(self) -> Any:
         """The result, or None if the task must be done again."""
-        fresh = all(_state_at(path) == state for path, state in self.files.items())
+        fresh = all(state_at(path) == state for path, state in self.files.items())
         return self.result if fresh else None
 
 
@@ -58,7 +58,7 @@ def note_read(path: str, state: State) -> None:
         _task.files.setdefault(path, state)
 
 
-def _state_at(path: str) -> State | None:
+def state_at(path: str) -> State | None:
     try:
         return state_of(os.stat(path))
     except (OSError, ValueError):
@@ -78,7 +78,7 @@ def _listen() -> None:
             path = arguments[0]
             writes = event == "open" and arguments[2] & os.O_WRONLY
             if not writes and isinstance(path, str | bytes | os.PathLike):
-                files.setdefault(path := os.fsdecode(path), _state_at(path))
+                files.setdefault(path := os.fsdecode(path), state_at(path))
 
     sys.addaudithook(hear)
 

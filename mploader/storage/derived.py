@@ -22,7 +22,7 @@ from mploader.storage import mappings
 from mploader.storage.cache_folders import VARIABLE, cache_folder, cache_folders
 from mploader.storage.change_detection import state_of
 from mploader.storage.disk_cache import NO_ROOM, DiskCache, Entry, Write, digest, remove
-from mploader.storage.file import File
+from mploader.storage.file import File, Recipe
 from mploader.storage.remote import is_url
 from mploader.workers.terminal import escaped
 
@@ -79,13 +79,15 @@ def cached_copy(file: File, kind: str, write: Write) -> File:
     """What ``write`` makes of this version of ``file``. ``kind`` names its format and options.
 
     Of several processes that ask at once, one writes it. Checking the copy checks ``file`` too.
+    The copy holds ``write`` and is pickled with it, so that another machine can make its own.
     """
 
     def write_verified(out: BinaryIO) -> None:
         file.verified(lambda: write(out))
 
     def as_file(entry: Entry) -> File:
-        return File.of(entry.path, os.fstat(entry.descriptor), file)
+        recipe = Recipe(functools.partial(cached_copy, file, kind, write))
+        return File.of(entry.path, os.fstat(entry.descriptor), file)._replace(recipe=recipe)
 
     file.check()
     for place in (_Place(folder, file, kind) for folder in cache_folders(make_spare=False)):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import platform
 import stat
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from isal import isal_zlib
@@ -35,6 +36,28 @@ def without_waiting(path: PathLike, flags: int = os.O_RDONLY) -> int:
     return os.open(path, flags | os.O_NONBLOCK)
 
 
+class Recipe:
+    """Makes an unpacked copy again, in a process whose cache lacks it. Files compare without it."""
+
+    def __init__(self, make: Callable[[], File] | bytes) -> None:
+        self._make = make
+
+    def __call__(self) -> File:
+        return (pickle.loads(self._make) if isinstance(self._make, bytes) else self._make)()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle  # the function is often a closure
+
+        make = self._make
+        return Recipe, (make if isinstance(make, bytes) else cloudpickle.dumps(make),)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe)
+
+    def __hash__(self) -> int:
+        return 0
+
+
 class File(NamedTuple):
     """A file as it was when a dataset was built. An unpacked copy has the ``original`` too.
 
@@ -48,6 +71,17 @@ class File(NamedTuple):
     original: File | None = None
     inode: int = 0
     checksum: int | None = None
+    recipe: Recipe | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It may be going to another machine, which has its own cache and perhaps its own copy."""
+        file = self
+        is_unsummed = self.checksum is None and not self.remote and not self.original
+        if is_unsummed and _may_have_replicas(self.path):  # Ray was chosen after this was made
+            with contextlib.suppress(OSError):  # its reader will tell
+                checksum = self.verified(lambda: _checksum(self.path, os.stat(self.path)))
+                file = self._replace(checksum=checksum)
+        return _unpickled, tuple(file)
 
     @classmethod
     def at(cls, path: PathLike) -> File:
@@ -116,17 +150,21 @@ class File(NamedTuple):
         if found.st_size != self.size:
             return f"{changed} (it had {self.size:,} bytes and has {found.st_size:,})"
         # chmod, chown and ln move the change time as a write does, and a replica has its own.
-        is_replica = self.machine != _MACHINE and found.st_ino != self.inode
-        is_excused = is_replica or self.attributes != _attributes(found)
-        if found.st_mtime_ns != self.state[1] or not is_excused:
+        is_elsewhere, has_its_time = self.machine != _MACHINE, found.st_mtime_ns == self.state[1]
+        if not is_elsewhere and not (has_its_time and self.attributes != _attributes(found)):
             return changed
         if self.checksum is not None:
             return None if _checksum(self.path, found) == self.checksum else changed
-        if is_replica:
+        if is_elsewhere and found.st_ino != self.inode:
+            # Each machine's mount of a bucket or a share may invent inodes and change times.
+            if has_its_time and not _is_on_local_disk(self.path):
+                return None
             return (
                 "is a copy on another machine, and nothing shows that it has the same bytes (call "
                 "config.set_executor('ray') first, or keep it where all the machines share it)"
             )
+        if not has_its_time or self.attributes == _attributes(found):
+            return changed
         return f"{changed} (its mode, owner or links have, and that would hide a write)"
 
     def verified(self, read: Callable[[], T]) -> T:
@@ -175,6 +213,13 @@ class File(NamedTuple):
 _accepted: dict[File, State] = {}  # the state in which it was last found to be the same
 
 
+def _unpickled(*fields: Any) -> File:
+    file = File(*fields)
+    if file.recipe and change_detection.state_at(file.path) != file.state:
+        return file.recipe()
+    return file
+
+
 def _wait_for_clock(found: os.stat_result) -> None:
     """Wait for the file system's clock to move on, so that another write changes the times."""
     tick = _TICK_NS + _SECOND_NS * (found.st_ctime_ns % _SECOND_NS == 0)
@@ -184,8 +229,10 @@ def _wait_for_clock(found: os.stat_result) -> None:
 
 def _may_have_replicas(path: str) -> bool:
     """Whether workers may run on other machines, which cannot see the disk that this is on."""
-    if config.get_executor() != "ray":
-        return False
+    return config.get_executor() == "ray" and _is_on_local_disk(path)
+
+
+def _is_on_local_disk(path: str) -> bool:
     import psutil
 
     disks = psutil.disk_partitions(all=True)

@@ -50,8 +50,10 @@ def is_temporary(status: int) -> bool:
     return status in (408, 425, 429) or (status >= 500 and status not in (501, 505))
 
 
-def is_untrusted(error: Exception) -> bool:
-    """Whether a request failed because the server's certificate could not be verified."""
+def is_refusal(error: Exception) -> bool:
+    """Whether the server said no for good, or has a certificate that this system does not trust."""
+    if isinstance(error, StatusError):
+        return not is_temporary(error.status)
     return any(isinstance(cause, ssl.SSLCertVerificationError) for cause in error.args)
 
 
@@ -107,6 +109,8 @@ def _version(headers: Mapping[str, str]) -> str | None:
 
 def _send(method: str, request: Request) -> tuple[BaseHTTPResponse, str | None]:
     """A successful response with its body unread, and the version if a redirect gave that."""
+    from urllib3 import Timeout
+
     # Sizes and ranges count the bytes as they are sent, so those must be the stored ones.
     url, headers, version = request.url, {**request.headers, "Accept-Encoding": "identity"}, ""
     for _ in range(_MOST_REDIRECTS):
@@ -114,6 +118,7 @@ def _send(method: str, request: Request) -> tuple[BaseHTTPResponse, str | None]:
             method,
             url,
             redirect=False,
+            timeout=Timeout(connect=CONNECT_TIMEOUT_S, read=READ_TIMEOUT_S),
             headers=headers,
             preload_content=False,
             decode_content=False,
@@ -141,7 +146,6 @@ def _pools(pid: int, is_secure: bool) -> PoolManager:
     return urllib3.PoolManager(
         maxsize=_KEPT_CONNECTIONS,
         retries=False,
-        timeout=urllib3.Timeout(connect=CONNECT_TIMEOUT_S, read=READ_TIMEOUT_S),
         # Each connection would otherwise load the certificates again.
         ssl_context=ssl.create_default_context() if is_secure else None,
     )

@@ -14,8 +14,9 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mploader.extras import require
-from mploader.storage import direct_requests, http_client
+from mploader.storage import http_client
 from mploader.storage.change_detection import FileChanged
+from mploader.storage.direct_requests import find_bucket, follow_region, leave_to_s3fs, request_for
 from mploader.storage.file_systems import OBJECTS_AT_ONCE as OBJECTS_AT_ONCE
 from mploader.storage.file_systems import S3, Options, connected, read_ftp
 from mploader.storage.http_client import Answer, Request, StatusError
@@ -34,6 +35,10 @@ _LONGEST_WAIT_S = 30  # that a server may ask for
 RANGE_BYTES = 8 << 20
 RANGES_AT_ONCE = 8
 _FINAL = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError)
+_STATUS_ERRORS: dict[int, type[OSError]] = {
+    **dict.fromkeys((401, 403), PermissionError),
+    **dict.fromkeys((404, 410), FileNotFoundError),
+}
 # What file systems call the thing that changes with an object, the most telling first.
 _VERSION_KEYS = (
     *("ETag", "etag", "generation", "blob_id", "sha", "Content-MD5", "Digest"),
@@ -91,6 +96,7 @@ class Store:
             kind = fsspec.get_filesystem_class(self.protocol)
         except (ValueError, ImportError) as error:
             raise type(error)(f"{without_credentials(url)} cannot be read: {error}") from None
+        self._is_object_store: bool = kind.async_impl
         # Settings travel with the dataset, since a spawned worker lacks those made in code.
         self.options: Options = fsspec.config.apply_config(kind, {}, settings)
         self.options |= kind._get_kwargs_from_urls(url)
@@ -102,9 +108,10 @@ class Store:
         if not self._prefix and "://" not in self.key:
             self._prefix = f"{self.protocol}://"
         self.listings: dict[str, dict[str, Info]] = {}
+        self.refusals: dict[str, str] = {}  # the error for each key that a web server refused
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"listings": {}}
+        return vars(self) | {"listings": {}, "refusals": {}}
 
     def url(self, key: str) -> str:
         """The whole URL. It may hold credentials, so it is for digests and not for messages."""
@@ -153,36 +160,26 @@ class Store:
     ) -> T:
         """Make a request ourselves if we can. A file system has the last word on a refusal."""
 
-        def attempt() -> T:
+        def attempt(may_move: bool = True) -> T:
             was_refused = False
-            for is_first in (True, False):
-                request = direct_requests.request_for(self.protocol, self.options, method, key)
-                try:
-                    if request:
-                        return direct(request)
-                    break
-                except StatusError as error:
-                    if self.is_web or http_client.is_temporary(error.status):
-                        raise
-                    is_s3 = self.protocol in S3
-                    was_refused = is_s3 and error.status != 404
-                    if (
-                        is_s3
-                        and is_first
-                        and direct_requests.follow_region(self.options, key, error)
-                    ):
-                        continue
-                    break
-                except Exception as error:
-                    # A library may have been given certificates that the system lacks.
-                    if self.is_web or not http_client.is_untrusted(error):
-                        raise
-                    was_refused = self.protocol in S3
-                    break
+            try:
+                if request := request_for(self.protocol, self.options, method, key):
+                    return direct(request)
+            except Exception as error:
+                if self.is_web or not http_client.is_refusal(error):
+                    raise
+                was_refused = self.protocol in S3 and getattr(error, "status", None) != 404
+                may_move &= was_refused
+                if (
+                    may_move
+                    and isinstance(error, StatusError)
+                    and follow_region(self.options, key, error)
+                ):
+                    return attempt(may_move=False)
             with connected(self.protocol, self.options) as system:
                 found = otherwise(system)
             if was_refused and method == "GET":
-                direct_requests.leave_to_s3fs(self.options, key)
+                leave_to_s3fs(self.options, key)
             return found
 
         return self._retried(key, attempt)
@@ -198,6 +195,12 @@ class Store:
         try:
             found = self._ask_directly("HEAD", key, direct, lambda system: self._look(system, key))
         except (FileNotFoundError, NotADirectoryError):
+            return None
+        except PermissionError as error:
+            if not self.is_web:
+                raise
+            # Many say 403 of what they lack, so this is an error only if the object is needed.
+            self.refusals[key] = str(error)
             return None
         if found.size is None:
             raise OSError(f"{self.shown(key)} cannot be read: its server does not give its size")
@@ -217,13 +220,17 @@ class Store:
         def send(system: AbstractFileSystem) -> list[dict[str, Any]]:
             self._forget(system, key)
             if self.protocol in S3 and key:  # now, so that forked workers inherit it
-                direct_requests.find_bucket(self.options, key)
+                find_bucket(self.options, key)
             return system.ls(key, detail=True)
 
         if key not in self.listings:
             try:
                 listed = self._ask(key, send)
             except (FileNotFoundError, NotADirectoryError):
+                listed = []
+            except PermissionError:
+                if not self.is_web:
+                    raise
                 listed = []
             found = {}
             for details in listed:
@@ -322,6 +329,8 @@ class Store:
         now = self.info(key)
         if self.protocol == "hf" and now and now != then:  # a mirror's headers may be its own
             now = self._ask(key, lambda system: self._look(system, key))
+        if now is None and key in self.refusals:
+            raise PermissionError(self.refusals[key]) from None
         if now is None:
             raise FileNotFoundError(f"{self.shown(key)} has gone since the dataset was built")
         versioned = not then.version.startswith(UNVERSIONED)
@@ -339,11 +348,18 @@ class Store:
         """Make an object of a local file."""
 
         def send(system: AbstractFileSystem) -> None:
-            if not system.async_impl:  # object stores have no folders, and would make a bucket
+            if not self._is_object_store:  # which has no folders, and would make a bucket
                 system.makedirs(key.rpartition("/")[0], exist_ok=True)
             system.put_file(path, key)
 
         self._ask(key, send, "written")
+
+    def move(self, key: str, new_key: str) -> None:
+        if self._is_object_store:  # whose mv would take a name for a pattern
+            self._ask(new_key, lambda system: system.cp_file(key, new_key), "written")
+            self.remove(key)
+        else:
+            self._ask(new_key, lambda system: system.mv(key, new_key), "written")
 
     def remove(self, key: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -359,10 +375,7 @@ def _final_kind(error: BaseException) -> type[OSError] | None:
         return None
     status = getattr(error, "status", None)
     if isinstance(status, int) and status >= 300 and not http_client.is_temporary(status):
-        # A bucket that may not be listed says 403 of a key that it lacks.
-        return {401: PermissionError, **dict.fromkeys((403, 404, 410), FileNotFoundError)}.get(
-            status, OSError
-        )
+        return _STATUS_ERRORS.get(status, OSError)
     if type(error).__name__ == "NoCredentialsError":
         return PermissionError
     return next((kind for kind in _FINAL if isinstance(error, kind)), None)

@@ -143,10 +143,15 @@ class RemotePath:
 
     def file_info(self) -> Info:
         if (info := self.info()) is None:
+            self._raise_if_refused()
             raise FileNotFoundError(f"{self} does not exist")
         if info == FOLDER:
             raise IsADirectoryError(f"{self} is a folder, and a file is needed")
         return info
+
+    def _raise_if_refused(self) -> None:
+        if refusal := self.store.refusals.get(self.key):
+            raise PermissionError(refusal)
 
     def exists(self) -> bool:
         return self.info() is not None
@@ -186,11 +191,14 @@ class RemotePath:
     def matches(self) -> list[RemotePath]:
         """This path if it exists, and otherwise what it names as a pattern."""
         magic = re.search(r"/[^/]*[*?[]", self.key)
-        if self.exists() or magic is None:
+        if self.exists():
             return [self]
-        return list(
-            RemotePath(self.store, self.key[: magic.start()]).glob(self.key[magic.start() + 1 :])
-        )
+        if magic:
+            folder = RemotePath(self.store, self.key[: magic.start()])
+            if found := list(folder.glob(self.key[magic.start() + 1 :])):
+                return found
+        self._raise_if_refused()
+        return [] if magic else [self]
 
     def open(self, mode: Literal["rb"] = "rb") -> BinaryIO:
         return open(self, mode)

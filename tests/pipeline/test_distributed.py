@@ -76,6 +76,11 @@ ON_RAY = """
             open("killed", "w").close()
             os.kill(os.getpid(), 9)
 
+    def total(n):
+        scratch[:] = n
+        return scratch.sum()
+
+    scratch = np.zeros(4)
     expected = output(build("processes"))
     with pytest.raises(RuntimeError, match="ray.init"):
         output(build("ray"))
@@ -85,6 +90,8 @@ ON_RAY = """
     assert output(build("ray", note_node_and_die_once)) == expected
     with pytest.raises(ZeroDivisionError, match="row 5 of"):
         output(build("ray", lambda n: 1 // int(n - 5) * 0))
+    totals = ml.NumpySlicesDataset({"n": range(3)}, shuffle=False).map(total, "n")
+    assert [int(n) for (n,) in totals] == [0, 4, 8]
     ray.shutdown()
     cluster.shutdown()
     print("same bytes")

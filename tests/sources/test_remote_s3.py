@@ -346,3 +346,41 @@ def test_errors_name_the_url(tmp_path, upload):
         ml.CSVDataset(url)
     with pytest.raises(ValueError, match="s4://a/b cannot be read"):
         ml.CSVDataset("s4://a/b")
+
+
+def numbered(start):
+    return ml.NumpySlicesDataset({"n": range(start, start + 6)}, shuffle=False)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "source"), [("parquet", ml.ParquetDataset), ("mindrecord", ml.MindDataset)]
+)
+def test_saving_to_a_url(tmp_path, server, suffix, source):
+    url = f"s3://data/{uuid.uuid4().hex}"
+    urls = numbered(0).save(f"{url}/a[1].{suffix}", 2)
+    assert [int(n) for (n,) in source(urls, shuffle=False)] == list(range(6))
+    with pytest.raises(FileExistsError, match=f"^{url}/a"):
+        numbered(10).save(f"{url}/a[1].{suffix}", 2)
+    assert numbered(20).save(f"{url}/a[1].{suffix}", 2, overwrite=True) == urls
+    assert [int(n) for (n,) in source(urls, shuffle=False)] == list(range(20, 26))
+    numbered(0).save(tmp_path / f"a[1].{suffix}", 2)
+    assert sorted(map(os.path.basename, server.s3.ls(url))) == sorted(os.listdir(tmp_path))
+
+
+def test_an_upload_that_fails_changes_nothing(server, monkeypatch):
+    url = f"s3://data/{uuid.uuid4().hex}"
+    numbered(0).save(f"{url}/a.parquet", 2)
+    before, upload = server.s3.cat(server.s3.ls(url)), object_store.Store.upload
+
+    def refuse_the_second(store, path, key):
+        if "00001-of" in key:
+            raise PermissionError("no room")
+        upload(store, path, key)
+
+    monkeypatch.setattr(object_store.Store, "upload", refuse_the_second)
+    for name in "ab":
+        with pytest.raises(PermissionError, match="no room"):
+            numbered(10).save(f"{url}/{name}.parquet", 2, overwrite=True)
+    assert server.s3.cat(server.s3.ls(url)) == before
+    with pytest.raises(ValueError, match="takes no uploads"):
+        numbered(0).save(f"{server.endpoint}/a.parquet")

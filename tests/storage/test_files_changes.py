@@ -1,6 +1,9 @@
 """Files that are cut short, replaced, rewritten or deleted under a dataset."""
 
+import gzip
 import os
+import pickle
+import shutil
 import signal
 import threading
 
@@ -277,7 +280,6 @@ def test_a_replica_on_another_machine_must_have_the_same_bytes(
         (copy := tmp_path / "copy").write_text(
             "aaa\nbbbbb\n" * (pairs // 2) + text * -(-pairs // 2)
         )
-        os.utime(copy, (0, 0))
         copy.replace(path)
 
     path = tmp_path / "lines.txt"
@@ -296,6 +298,41 @@ def test_a_replica_on_another_machine_must_have_the_same_bytes(
     replace("ccccc\nddd\n")
     with pytest.raises(OSError, match=r"lines\.txt (has changed|is a copy)"):
         list(rows)
+
+
+def on_another_machine(tmp_path, monkeypatch, value):
+    """``value`` as it arrives where the cache is empty and each file is a fresh copy."""
+    pickled = pickle.dumps(value)
+    ml.config.set_executor("inline")
+    shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+    shutil.copytree(
+        (tmp_path / "data").rename(tmp_path / "first"), tmp_path / "data", copy_function=shutil.copy
+    )
+    monkeypatch.setattr(files, "_MACHINE", "another")
+    return pickle.loads(pickled)
+
+
+@pytest.mark.parametrize("most_objects", [1, 100])
+def test_another_machine_unpacks_its_own_copies(tmp_path, monkeypatch, most_objects):
+    monkeypatch.setenv("MPLOADER_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("mploader.sources.perfile.MOST_OBJECTS", most_objects)
+    (data := tmp_path / "data").mkdir()
+    (data / "a.json").write_bytes(gzip.compress(b'[{"n": 1}, {"n": 2}]'))  # a copy of a copy
+    (data / "b.json").write_bytes(b'{"n": 3}')
+    rows = ml.JsonlDataset(f"{data}/*", shuffle=False)
+    assert [int(n) for (n,) in on_another_machine(tmp_path, monkeypatch, rows)] == [1, 2, 3]
+
+
+def test_a_large_file_may_have_replicas_though_ray_is_chosen_late(tmp_path, monkeypatch):
+    (tmp_path / "data").mkdir()
+    (path := tmp_path / "data/a").write_bytes(b"ab" * 600_000)
+    file = files.File.at(path)
+    ml.config.set_executor("ray")
+    file = on_another_machine(tmp_path, monkeypatch, file)
+    assert file.read_ranges([(1, 3)]) == [b"ba"]
+    path.write_bytes(b"ba" * 600_000)
+    with pytest.raises(OSError, match="has changed"):
+        file.read_ranges([(1, 3)])
 
 
 def test_ranges_of_a_local_file_are_of_one_version(tmp_path):

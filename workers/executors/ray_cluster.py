@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import pickle
 import uuid
@@ -43,7 +44,22 @@ def _unpack(packed: tuple[bytes, list[np.ndarray]]) -> Any:
 
 
 class _Pickler(ray.cloudpickle.CloudPickler):
+    """Notes the arrays that mploader's own objects hold, which workers only read."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        self.buffers: list[pickle.PickleBuffer] = []
+        self.only_read: set[int] = set()  # their addresses
+        self._seen: dict[int, object] = {}
+        super().__init__(file, 5, buffer_callback=self.buffers.append)
+
     def reducer_override(self, value: Any) -> Any:
+        held = gc.get_referents(value) if type(value).__module__.startswith("mploader.") else []
+        while held:
+            if isinstance(item := held.pop(), np.ndarray):
+                self.only_read.add(item.ctypes.data)
+            elif type(item) in (dict, list, tuple) and id(item) not in self._seen:
+                self._seen[id(item)] = item
+                held += gc.get_referents(item)
         return job_pickle.global_generator(value) or super().reducer_override(value)
 
 
@@ -54,13 +70,17 @@ class Portable:
         self._job = job
 
     def __reduce__(self) -> Any:
-        buffers: list[pickle.PickleBuffer] = []
-        _Pickler(file := io.BytesIO(), 5, buffer_callback=buffers.append).dump(self._job)
-        return _load, (file.getvalue(), [np.frombuffer(b.raw(), np.uint8) for b in buffers])
+        pickler = _Pickler(file := io.BytesIO())
+        pickler.dump(self._job)
+        buffers = [np.frombuffer(buffer.raw(), np.uint8) for buffer in pickler.buffers]
+        copied = [b.flags.writeable and b.ctypes.data not in pickler.only_read for b in buffers]
+        return _load, (file.getvalue(), buffers, copied)
 
 
-def _load(pickled: bytes, buffers: list[Any]) -> Any:
-    return pickle.loads(pickled, buffers=buffers)
+def _load(pickled: bytes, buffers: list[np.ndarray], copied: list[bool]) -> Any:
+    """A node's workers share Ray's read-only store. What the user's code may write to is copied."""
+    own = (b.copy() if is_copied else b for b, is_copied in zip(buffers, copied, strict=True))
+    return pickle.loads(pickled, buffers=[buffer.data for buffer in own])
 
 
 def _run(name: str, job: list[Any], task: Any) -> Any:

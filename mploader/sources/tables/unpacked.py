@@ -106,6 +106,7 @@ class _Unpacked:
         form = rowwise.RowFormat([field.tree(nothing) for field in fields])
         kind = f"rows-{rowwise.FORMAT_VERSION} {fields}"
         copy = cached_copy(source.files[number], kind, lambda out: self._write(number, form, out))
+        copy = copy._replace(recipe=None)  # or its mapping would keep this reader for ever
         data, count = copy.map(), int(source.counts[number])
         spans = data[copy.size - _SPAN_BYTES * count :].view(np.int64).reshape(-1, 2)
         self._copies[number], self._addresses[number] = (copy, spans), data.ctypes.data
