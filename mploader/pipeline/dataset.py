@@ -162,6 +162,7 @@ class Dataset(
             operations: A transform or a function, or a list of them. A function gets one row's
                 arrays, and returns a value or a tuple of them.
             input_columns: The columns that the first operation gets. By default it gets the first.
+                ``vision.Joint`` names its own.
             output_columns: The names of the results. By default they are named as the inputs were.
             num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
                 number in a pipeline wins, and by default ``config`` decides.
@@ -182,6 +183,7 @@ class Dataset(
             [(1, 3), (2, 1)]
         """
         steps = as_steps("operations", operations)
+        steps, input_columns = forms.with_named_columns(self, steps, input_columns)
         if offload is not None and checks.flag("offload", offload):
             check_closing_step(steps)
         known = projection.columns_with(self, "input_columns", input_columns or self._columns[0])

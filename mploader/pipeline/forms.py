@@ -6,20 +6,21 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mploader import declared
+from mploader import checks, declared
 from mploader.pipeline.graph import Graph
 from mploader.transforms.base import Transform
 from mploader.transforms.combinators import in_turn
 from mploader.transforms.forms import COORDINATES, Form, Role, after_function, form_at, one_of
 
 _ANNOTATED = {"CocoDataset", "VOCDataset"}
-_ROLES = {
-    "image": Role.IMAGE,
-    "target": Role.MASK,
-    "bbox": Role.BOXES,
-    **dict.fromkeys(("keypoints", "segmentation"), Role.POINTS),
-    **dict.fromkeys(("area", "category_id", "difficult", "iscrowd"), Role.ENTRIES),
-    **dict.fromkeys(("label", "truncate"), Role.ENTRIES),
+_ENTRIES = "area", "category_id", "difficult", "iscrowd", "label", "num_keypoints", "truncate"
+_ANNOTATIONS = {
+    "image": Form(role=Role.IMAGE),
+    "target": Form(role=Role.MASK),
+    "masks": Form(role=Role.MASK, outlined=True),
+    "bbox": Form(role=Role.BOXES, box_format="xywh"),
+    **dict.fromkeys(("keypoints", "segmentation"), Form(role=Role.POINTS)),
+    **dict.fromkeys(_ENTRIES, Form(role=Role.ENTRIES)),
 }
 
 
@@ -37,6 +38,19 @@ class Mapped(NamedTuple):
 def map_of(dataset: Graph) -> Mapped | None:
     """Its steps and forms, if the dataset is the result of a ``map``."""
     return getattr(dataset, "_mapped", None)
+
+
+def with_named_columns(
+    dataset: Graph, steps: list[Transform], given: checks.Names | None
+) -> tuple[list[Transform], checks.Names | None]:
+    """Return a map's steps and input columns, where a step such as ``Joint`` may name those."""
+    naming = (p for step in steps for p in step.parts() if type(p).among is not Transform.among)
+    part = next(naming, None)
+    if not (found := part and part.among(steps, forms_of(dataset))):
+        return steps, given
+    if given and not {*_listed(given)} <= {*found[1]}:
+        raise ValueError(f"these steps name their own columns, {found[1]}, so give map() none")
+    return found
 
 
 def mapped(
@@ -58,7 +72,7 @@ def forms_of(dataset: Graph) -> dict[str, Form]:
     if own := map_of(dataset):
         return {name: own.forms[name] for name in names}
     if any(kind.__name__ in _ANNOTATED for kind in type(dataset).__mro__):
-        return {name: Form(role=_ROLES.get(name, Role.NONE)) for name in names}
+        return {name: _ANNOTATIONS.get(name, Form()) for name in names}
     step = getattr(dataset, "_step", None)
     if not dataset._children or (step and step.name in ("FlatMap", "Flatten")):
         return dict.fromkeys(names, Form())
@@ -103,16 +117,15 @@ def check_annotations(dataset: Graph) -> None:
         follows = form.role in (*COORDINATES, Role.MASK)
         if follows and any(images.values()) and form.moves not in images.values():
             image = next(image for image, moves in images.items() if moves)
-            ways = {Role.MASK: "vision.WithMask", Role.BOXES: "transforms such as ResizeWithBBox"}
             raise ValueError(
                 f"column {image!r} is cropped, resized, flipped or warped, but its "
                 f"{form.role.value} in {name!r} are not moved with it. Map both columns together "
-                f"with {ways.get(form.role, 'a function of your own')}, or leave {name!r} out with "
+                f"with vision.Joint, or leave {name!r} out with "
                 f"project(). If it is meant to stay as it is, map(lambda x: x, {name!r})."
             )
         if form.role is Role.ENTRIES and any(boxes.values()) and form.drops not in boxes.values():
             raise ValueError(
                 f"a crop drops some of the boxes in {next(iter(boxes))!r}, but not their entries "
-                f"in {name!r}. Name it after the boxes in that map's input_columns, or leave it "
-                "out with project()."
+                f"in {name!r}. Name it in Joint's labels or after the boxes in that map's "
+                "input_columns, or leave it out with project()."
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
@@ -16,7 +16,7 @@ from mploader.columns.columns import Column, LazyColumn
 from mploader.columns.values import as_array
 from mploader.declared import Declared
 from mploader.randomness.draws import Draws
-from mploader.transforms.forms import Forms, after_function
+from mploader.transforms.forms import Form, Forms, after_function
 from mploader.workers import spans
 
 if TYPE_CHECKING:
@@ -77,6 +77,17 @@ class Transform(Declared, ABC, abstract=True):
             steps: The later transforms of the same list.
         """
         return steps
+
+    def among(
+        self, steps: list[Transform], forms: Mapping[str, Form]
+    ) -> tuple[list[Transform], list[str]] | None:
+        """If this transform names its own columns, return a map's steps for those, and the names.
+
+        Args:
+            steps: The steps of the map that this transform is in.
+            forms: What is known of each column of the dataset.
+        """
+        return None
 
     def given(self, forms: Forms) -> tuple[Transform, Forms]:
         """Return this transform fitted to its input columns, and the forms of its results.

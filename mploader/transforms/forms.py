@@ -48,6 +48,8 @@ class Form:
     reshaped: bool = False  # a function has had the batches, so their axes may be others
     moves: tuple[Hashable, ...] = ()  # the geometry that it has been through
     drops: tuple[Hashable, ...] = ()  # the crops that have dropped some of its boxes
+    box_format: str | None = None  # as ``vision.Joint`` names them
+    outlined: bool = False  # its masks are still polygons and run lengths
 
     @property
     def is_plain_image(self) -> bool:
@@ -102,4 +104,6 @@ def _one_of(forms: Sequence[Form], chooser: Hashable) -> Form:
         len(axes) > 1 or any(form.reshaped for form in forms),
         history([form.moves for form in forms]),
         history([form.drops for form in forms]),
+        next((form.box_format for form in forms if form.box_format), None),
+        any(form.outlined for form in forms),
     )

@@ -4,6 +4,14 @@
 from .autoaugment import AutoAugment as AutoAugment
 from .autoaugment import AutoAugmentPolicy as AutoAugmentPolicy
 from .base import Inter as Inter
+from .blurring import GaussianBlur as GaussianBlur
+from .blurring import RandomGaussianBlur as RandomGaussianBlur
+from .joint import Joint as Joint
+from .views import Views as Views
+from .detection import RandomIoUCrop as RandomIoUCrop
+from .detection import RandomShortestSize as RandomShortestSize
+from .detection import RandomZoomOut as RandomZoomOut
+from .detection import ScaleJitter as ScaleJitter
 from .boxes import BoundingBoxAugment as BoundingBoxAugment
 from .boxes import RandomCropWithBBox as RandomCropWithBBox
 from .boxes import RandomHorizontalFlipWithBBox as RandomHorizontalFlipWithBBox
@@ -74,7 +82,6 @@ from .scaling import Rescale as Rescale
 from .scaling import ToTensor as ToTensor
 from .scaling import ToType as ToType
 from .warping import Affine as Affine
-from .warping import GaussianBlur as GaussianBlur
 from .warping import Perspective as Perspective
 from .warping import RandomAffine as RandomAffine
 from .warping import RandomPerspective as RandomPerspective

@@ -14,6 +14,7 @@ from mploader import checks, declared
 from mploader.columns import columns
 from mploader.columns.columns import Column
 from mploader.declared import Option
+from mploader.imaging.motions import Motion
 from mploader.imaging.regions import Regions
 from mploader.imaging.resampling import opencv
 from mploader.randomness.draws import Draws, scramble, unit_floats
@@ -181,8 +182,8 @@ class ImageTransform(OnImages, UniformTransform, abstract=True):
             if form.role in COORDINATES and (self.moves_pixels or not has_image):
                 raise ValueError(
                     f"{self.label} takes images, but one of its columns holds {form.role.value}. "
-                    "Boxes move with their image in transforms such as ResizeWithBBox; for "
-                    "anything else, map a function of your own."
+                    "Boxes and keypoints move with their image in vision.Joint, and boxes also in "
+                    "transforms such as ResizeWithBBox."
                 )
         if not (has_image or self.moves_pixels):  # the user means these very columns
             forms = (
@@ -296,6 +297,18 @@ class ImageTransform(OnImages, UniformTransform, abstract=True):
             fill: The class to give the pixels that come from outside the mask.
         """
         return self.but(fill=(fill,)) if self.moves_pixels else None
+
+    def motions(self, draws: Draws, sizes: np.ndarray) -> list[Motion]:
+        """Return where this transform takes the points of images, if it moves pixels.
+
+        Args:
+            draws: The same random numbers that move the images.
+            sizes: The images' heights and widths, as an array (images, 2).
+
+        Raises:
+            TypeError: If it cannot say.
+        """
+        raise TypeError(f"{self.label} cannot move boxes, keypoints or outlines")
 
     def for_pillow(self) -> Self:
         """Return this transform as it acts after ``ToPIL``."""

@@ -2,44 +2,27 @@
 
 from __future__ import annotations
 
-import itertools
-from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, ClassVar, NoReturn
+from typing import ClassVar, NoReturn
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from mploader import checks
 from mploader.columns import columns
-from mploader.columns.columns import Column, Ragged
+from mploader.columns.columns import Column
+from mploader.imaging.motions import Cut
+from mploader.imaging.outlines import Outlines
 from mploader.imaging.resampling import resized
 from mploader.randomness.draws import Draws, scramble
 from mploader.transforms.base import Transform
 from mploader.transforms.combinators import Compose, Operation
 from mploader.transforms.forms import Form, Forms, Layout, Role, form_at
-from mploader.vision.axes import View
 from mploader.vision.base import ImageTransform, OnImages, sizes_of
+from mploader.vision.coordinates import box_tables
 from mploader.vision.framing import RandomCrop, RandomHorizontalFlip, RandomVerticalFlip
+from mploader.vision.joint import Joint
 from mploader.vision.resizing import RandomResize, RandomResizedCrop, Resize
-
-_Motion = tuple[ArrayLike, ArrayLike, tuple[int, int] | None]  # scale, offset, size of the crop
-
-
-def _tables(column: Column) -> list[np.ndarray]:
-    """Return each image's boxes as a checked array (boxes, 4 or more)."""
-    tables = [np.asarray(boxes) for boxes in columns.rows(column)]
-    for row, boxes in enumerate(tables):
-        if boxes.ndim == 2 and boxes.shape[1] >= 4 and boxes.dtype.kind in "iuf":
-            continue
-        if boxes.size:
-            raise ValueError(
-                "boxes must be numbers of shape (boxes, 4 or more), "
-                f"but they are {boxes.dtype} of shape {boxes.shape}"
-            )
-        tables[row] = np.empty((0, 4), np.float32)
-    return tables
 
 
 def _with_roles(label: str, forms: Forms) -> Forms:
@@ -52,8 +35,10 @@ def _with_roles(label: str, forms: Forms) -> Forms:
     if any(form.role is Role.POINTS for form in forms) or any(f.role is Role.BOXES for f in others):
         raise ValueError(
             f"{label} moves one column of boxes, and no keypoints or outlines. "
-            "Map a function of your own over those and their image."
+            "Use vision.Joint for keypoints."
         )
+    if boxes.box_format not in (None, "xywh"):
+        raise ValueError(f"{label} takes boxes as 'xywh', but these are {boxes.box_format!r}")
     if boxes.role is not Role.BOXES:
         boxes = replace(boxes, role=Role.BOXES, moves=image.moves)
     known = Role.MASK, Role.ENTRIES
@@ -67,6 +52,7 @@ def _with_roles(label: str, forms: Forms) -> Forms:
 class _WithBoxes(ImageTransform):
     """A transform of images, their boxes, and any masks or columns with an entry for each box."""
 
+    plain: ClassVar[type[ImageTransform]]  # the transform of images alone
     crops = False
 
     def given(self, forms: Forms) -> tuple[Transform, Forms]:
@@ -84,103 +70,40 @@ class _WithBoxes(ImageTransform):
         return count
 
     def for_mask(self, fill: int) -> NoReturn:
-        raise TypeError(f"WithMask takes images and masks, and {self.label} takes boxes")
-
-    @abstractmethod
-    def mapping(self, draws: Draws, sizes: np.ndarray) -> _Motion:
-        """Return how coordinates move: a scale, an offset to add after it, and the crop's size.
-
-        The first two are (y, x), for each image or for all. The size is None if nothing is cropped.
-
-        Args:
-            draws: The same random numbers that moved the images.
-            sizes: The images' heights and widths, as an array (images, 2).
-        """
+        raise TypeError(f"in Joint and WithMask, write {self.plain.__name__} for {self.label}")
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
-        seed, sizes, tables = draws.seed(), sizes_of(values[0]), _tables(values[1])
-        images = self.column(Draws(draws.tags, seed), values[0])
-        scale, offset, limit = self.mapping(Draws(draws.tags, seed), sizes)
-        counts = np.array([len(boxes) for boxes in tables])
-
-        def each_box(pairs: ArrayLike) -> np.ndarray:
-            return np.broadcast_to(pairs, sizes.shape)[:, ::-1].repeat(counts, axis=0)
-
-        boxes = np.concatenate([boxes[:, :4] for boxes in tables], dtype=np.float64)
-        if not (np.isfinite(boxes).all() and (boxes[:, 2:] >= 0).all()):
-            raise ValueError("a box must be a finite (x, y, width, height), with no side below 0")
-        corners = np.array([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
-        corners = np.sort(corners * each_box(scale) + each_box(offset), axis=0)
-        if limit is not None:
-            corners = corners.clip(0, each_box(limit))
-        moved = np.hstack([corners[0], corners[1] - corners[0]])
-        seen = np.asarray((moved[:, 2:] > 0).all(axis=1) | (limit is None))
-        moved[~seen] = 0
-
-        followed = [self._followed(draws.tags, seed, c, sizes, counts) for c in values[2:]]
-        bounds = columns.bounds_of(counts)
-        for row, (start, stop) in enumerate(itertools.pairwise(bounds.tolist())):
-            table = tables[row]
-            if table.dtype.kind != "f" and (table[:, 4:].astype("f4") != table[:, 4:]).any():
-                raise ValueError(
-                    "boxes become float32, which would round the integers after their first four "
-                    "numbers. Give those as a column of their own, named after the boxes."
-                )
-            tables[row] = table = table.astype(table.dtype if table.dtype.kind == "f" else "f4")
-            table[:, :4] = moved[start:stop]
-            others = [rows for rows, whole in followed if not whole[row]]
-            for other in others:
-                if np.shape(other[row])[:1] != (len(table),):
-                    raise ValueError(
-                        f"a column after the boxes needs an entry for each of the {len(table)}, "
-                        f"but it has the shape {np.shape(other[row])}"
-                    )
-            # A box is dropped only with its label. Otherwise it stays, empty, to keep the order.
-            if limit is not None and (others or table.shape[1] > 4):
-                for column in (tables, *others):
-                    column[row] = column[row][seen[start:stop]]
-        return [images, Ragged.of(tables) or tables, *(rows for rows, _ in followed)]
-
-    def _followed(
-        self, tags: np.ndarray, seed: int, column: Column, sizes: np.ndarray, counts: np.ndarray
-    ) -> tuple[list[Any], list[bool]]:
-        """Move the masks in a column after the boxes.
-
-        Returns its rows, and for each whether it is one mask for the whole image.
-        """
-        rows, whole, masks = columns.rows(column), [], []
-        if all(getattr(row, "ndim", 0) < 2 for row in rows):
-            return rows, [False] * len(rows)
-        for row, (size, count) in enumerate(zip(sizes.tolist(), counts.tolist(), strict=True)):
-            shape = list(np.shape(rows[row]))
-            each = shape in ([count, *size], [count, *size, 1])
-            whole.append(not each and shape in (size, [*size, 1], [*size, 3]))
-            if each or whole[-1]:
-                masks.append(row)
-            elif len(shape) > 2:
-                raise ValueError(
-                    f"a column after the boxes has the shape {tuple(shape)}, so it would not move "
-                    f"with the image. Masks are {(count, *size)} or {tuple(size)}. If it holds "
-                    "no masks or points, reshape it to two axes."
-                )
-        twin = super().for_mask(0)
-        assert twin is not None  # it moves pixels
-        # Read as a batch, a mask for each box is never mistaken for one with channels.
-        for each in (False, True):
-            if chosen := [row for row in masks if whole[row] != each]:
-                view = View([rows[row] for row in chosen], Form(Layout.LAST, batch_axes=each))
-                result = twin.column(Draws(tags[chosen], seed), view.images)
-                for row, mask in zip(chosen, columns.rows(view.restored(result)), strict=True):
-                    rows[row] = mask
-        return rows, whole
+        step = self.plain.__new__(self.plain)
+        vars(step).update(vars(self))
+        sizes = sizes_of(values[0]).tolist()
+        masks = [n for n in range(2, len(values)) if _holds_masks(values[n], sizes)]
+        labels = [n for n in range(2, len(values)) if n not in masks]
+        names = [str(n) for n in masks], None, [str(n) for n in labels]
+        joint = Joint([step], "0", "1", *names, min_size=0, fit_boxes=False)
+        joint.first_cut, order = Cut.NONE, [0, 1, *masks, *labels]
+        fitted = joint.given((Form(Layout.LAST), Form()))[0]
+        results = fitted.apply(draws, [values[number] for number in order])
+        return [results[order.index(number)] for number in range(len(values))]
 
 
-class _ResizedBoxes(_WithBoxes, Resize):
-    def mapping(self, draws: Draws, sizes: np.ndarray) -> _Motion:
-        return self.targets(sizes) / sizes, 0, None
+def _holds_masks(column: Column, sizes: list[list[int]]) -> bool:
+    """Whether a column after the boxes has masks. If not, it has an entry for each box."""
+    if isinstance(column, Outlines):
+        return True
+    for row, size in zip(columns.rows(column), sizes, strict=True):
+        shape = list(np.shape(row))
+        if shape in (size, [*size, 1], [*size, 3]) or shape[1:] in (size, [*size, 1]):
+            return True
+        if len(shape) > 2:
+            raise ValueError(
+                f"a column after the boxes has the shape {tuple(shape)}, so it would not move with "
+                f"the image. Masks are (boxes, {size[0]}, {size[1]}) or {tuple(size)}. Keypoints "
+                "need vision.Joint. If it holds neither, reshape it to two axes."
+            )
+    return False
 
 
-class ResizeWithBBox(_ResizedBoxes):
+class ResizeWithBBox(_WithBoxes, Resize):
     """Scales an image to a new size, and its boxes with it.
 
     It takes a column of images, then one of boxes as rows of (x, y, width, height, ...) in pixels,
@@ -199,8 +122,10 @@ class ResizeWithBBox(_ResizedBoxes):
         ((10, 20, 3), [[2.0, 1.0, 5.0, 4.0]])
     """
 
+    plain = Resize
 
-class RandomResizeWithBBox(_ResizedBoxes, RandomResize):
+
+class RandomResizeWithBBox(_WithBoxes, RandomResize):
     """Scales an image and its boxes with a random filter: linear, nearest, cubic or area.
 
     It takes a column of images, then one of boxes as rows of (x, y, width, height, ...) in pixels,
@@ -216,6 +141,8 @@ class RandomResizeWithBBox(_ResizedBoxes, RandomResize):
         >>> image.shape, boxes.tolist()
         ((10, 20, 3), [[2.0, 1.0, 5.0, 4.0]])
     """
+
+    plain = RandomResize
 
 
 class RandomResizedCropWithBBox(_WithBoxes, RandomResizedCrop):
@@ -244,12 +171,7 @@ class RandomResizedCropWithBBox(_WithBoxes, RandomResizedCrop):
         ((16, 16, 3), [[0.0, 0.0, 16.0, 16.0]])
     """
 
-    crops = True
-
-    def mapping(self, draws: Draws, sizes: np.ndarray) -> _Motion:
-        windows, size = np.array(self.windows(draws, sizes)).T, (self.height, self.width)
-        scale = size / windows[:, 2:]
-        return scale, -windows[:, :2] * scale, size
+    plain, crops = RandomResizedCrop, True
 
 
 class RandomCropWithBBox(_WithBoxes, RandomCrop):
@@ -280,24 +202,10 @@ class RandomCropWithBBox(_WithBoxes, RandomCrop):
         ((16, 16, 3), [[0.0, 0.0, 16.0, 16.0]], [7])
     """
 
-    crops = True
-
-    def mapping(self, draws: Draws, sizes: np.ndarray) -> _Motion:
-        (left, top, right, bottom), size = self.margins, (self.height, self.width)
-        padded = np.maximum(sizes + np.array([top + bottom, left + right]), size)
-        return 1, (top, left) - np.array(self.corner(draws, *padded.T)).T, size
+    plain, crops = RandomCrop, True
 
 
-class _FlippedBoxes(_WithBoxes):
-    axes: ClassVar[tuple[int, int]]
-    prob: float
-
-    def mapping(self, draws: Draws, sizes: np.ndarray) -> _Motion:
-        flipped = draws.chance(self.prob)[:, None] * self.axes
-        return 1 - 2 * flipped, flipped * sizes, None
-
-
-class RandomHorizontalFlipWithBBox(_FlippedBoxes, RandomHorizontalFlip):
+class RandomHorizontalFlipWithBBox(_WithBoxes, RandomHorizontalFlip):
     """Mirrors some images from left to right, and their boxes with them.
 
     It takes a column of images, then one of boxes as rows of (x, y, width, height, ...) in pixels,
@@ -312,10 +220,10 @@ class RandomHorizontalFlipWithBBox(_FlippedBoxes, RandomHorizontalFlip):
         [[30.0, 0.0, 10.0, 8.0]]
     """
 
-    axes = 0, 1
+    plain = RandomHorizontalFlip
 
 
-class RandomVerticalFlipWithBBox(_FlippedBoxes, RandomVerticalFlip):
+class RandomVerticalFlipWithBBox(_WithBoxes, RandomVerticalFlip):
     """Mirrors some images from top to bottom, and their boxes with them.
 
     It takes a column of images, then one of boxes as rows of (x, y, width, height, ...) in pixels,
@@ -330,7 +238,7 @@ class RandomVerticalFlipWithBBox(_FlippedBoxes, RandomVerticalFlip):
         [[0.0, 12.0, 10.0, 8.0]]
     """
 
-    axes = 1, 0
+    plain = RandomVerticalFlip
 
 
 class BoundingBoxAugment(OnImages):
@@ -368,7 +276,7 @@ class BoundingBoxAugment(OnImages):
         yield from self.transform.parts()
 
     def apply(self, draws: Draws, values: list[Column]) -> list[Column]:
-        sizes, tables = sizes_of(values[0]).tolist(), _tables(values[1])
+        sizes, tables = sizes_of(values[0]).tolist(), box_tables(values[1])
         images = [np.require(image, requirements="W") for image in columns.rows(values[0])]
         counts = np.array([len(boxes) for boxes in tables])
         tags = draws.tags.repeat(counts, axis=0)  # a key for each box, from its image's

@@ -12,6 +12,8 @@ from mploader import checks
 from mploader.columns import columns
 from mploader.columns.columns import Column
 from mploader.declared import Option
+from mploader.imaging.motions import Cut, Motion
+from mploader.imaging.padded import padded
 from mploader.imaging.pixel_steps import PerImage
 from mploader.imaging.pixels import Pixels
 from mploader.imaging.regions import Regions
@@ -46,7 +48,40 @@ class _Framing(PixelTransform):
     fill: tuple[int, ...] = (0,)
 
 
-class Pad(_Framing):
+class _Padding(_Framing):
+    mode = "constant"
+    margins: tuple[int, ...] = (0, 0, 0, 0)
+
+    def margins_of(self, sizes: np.ndarray) -> np.ndarray:
+        """Return the left, top, right and bottom that are added to each image, as (images, 4).
+
+        Args:
+            sizes: The images' heights and widths, as an array (images, 2).
+        """
+        return np.tile(self.margins, (len(sizes), 1))
+
+    def _padded(self, images: Pixels) -> Pixels:
+        (margins,) = self.margins_of(np.array([[images.height, images.width]])).tolist()
+        return images.pad(margins, self.mode, self.fill)
+
+    def _padded_at_source(self, images: Column) -> Regions | None:
+        """Pad images of several sizes, or those still to be decoded or resized, if that suits."""
+        varied = isinstance(images, Regions) or columns.row_shape(images) is None
+        if not varied or (regions := Regions.of(images)) is None:
+            return None
+        margins = self.margins_of(regions.sizes)
+        suits = self.mode == "constant" or not margins.any()
+        return padded(regions, margins, self.fill) if suits else None
+
+    def motions(self, draws: Draws, sizes: np.ndarray) -> list[Motion]:
+        return [padding_motion(sizes, self.margins_of(sizes))]
+
+
+def padding_motion(sizes: np.ndarray, margins: np.ndarray) -> Motion:
+    return Motion.scaling(1, margins[:, (1, 0)], sizes + margins[:, (1, 0)] + margins[:, (3, 2)])
+
+
+class Pad(_Padding):
     """Adds a margin round an image.
 
     Args:
@@ -68,8 +103,11 @@ class Pad(_Framing):
         self.fill = colour("fill_value", fill_value)
         self.mode = Border(padding_mode).name.lower()
 
+    def column(self, draws: Draws, images: Column) -> Column:
+        return self._padded_at_source(images) or super().column(draws, images)
+
     def edit(self, draws: Draws, images: Pixels) -> Pixels:
-        return images.pad(self.margins, self.mode, self.fill)
+        return self._padded(images)
 
 
 class PadToSize(Pad):
@@ -102,24 +140,23 @@ class PadToSize(Pad):
         self.size = integers("size", size, (1, 2), 1)
         self.offset = None if offset is None else integers("offset", offset, (1, 2))
 
-    def edit(self, draws: Draws, images: Pixels) -> Pixels:
-        down, across = self.size[0] - images.height, self.size[1] - images.width
-        top, left = self.offset or (down // 2, across // 2)
-        if top > down or left > across or min(down, across) < 0:
+    def margins_of(self, sizes: np.ndarray) -> np.ndarray:
+        spare = self.size - sizes
+        before = np.tile(self.offset, (len(sizes), 1)) if self.offset else spare // 2
+        for height, width in sizes[((before > spare) | (spare < 0)).any(axis=1)]:
             raise ValueError(
-                f"an image of {images.height} x {images.width} does not fit in the size {self.size}"
+                f"an image of {height} x {width} does not fit in the size {self.size}"
                 + (f" at the offset {self.offset}" if self.offset else "")
             )
-        return images.pad((left, top, across - left, down - top), self.mode, self.fill)
+        return np.hstack([before[:, ::-1], (spare - before)[:, ::-1]])
 
 
-class _Cropping(_Framing):
+class _Cropping(_Padding):
     """Keeps ``height`` by ``width`` pixels, from ``corner`` of the ``padded`` image."""
 
     height: int
     width: int
     top = left = 0  # the least that the corner can be
-    margins: tuple[int, ...] = ()
 
     @abstractmethod
     def corner(self, draws: Draws, height: PerImage, width: PerImage) -> tuple[PerImage, PerImage]:
@@ -138,10 +175,16 @@ class _Cropping(_Framing):
         """
         return images
 
+    def motions(self, draws: Draws, sizes: np.ndarray) -> list[Motion]:
+        (padding,) = super().motions(draws, sizes)
+        top, left = self.corner(draws, *padding.sizes.T)
+        padding.matrices[:, 0, 2] -= left
+        padding.matrices[:, 1, 2] -= top
+        kept = np.tile((self.height, self.width), (len(sizes), 1))
+        return [Motion(padding.matrices, kept, Cut.CLIP)]
+
     def column(self, draws: Draws, images: Column) -> Column:
-        # Images of several sizes, and those still to be decoded or resized, are cut at the source.
-        varied = isinstance(images, Regions) or columns.row_shape(images) is None
-        regions = Regions.of(images) if varied and not any(self.margins) else None
+        regions = self._padded_at_source(images)
         needed = self.top + self.height, self.left + self.width
         if regions is None or (regions.sizes < needed).any():
             return super().column(draws, images)
@@ -196,6 +239,13 @@ class RandomCrop(_Cropping):
         self.margins, self.mode, self.fill = pad.margins, pad.mode, pad.fill
         self.pad_if_needed = checks.flag("pad_if_needed", pad_if_needed)
 
+    def margins_of(self, sizes: np.ndarray) -> np.ndarray:
+        margins = super().margins_of(sizes)
+        if self.pad_if_needed:
+            missing = (self.width, self.height) - sizes[:, ::-1] - margins[:, :2]
+            margins[:, 2:] = np.maximum(margins[:, 2:], missing)
+        return margins
+
     def padded(self, images: Pixels) -> Pixels:
         images = images.pad(self.margins, self.mode, self.fill)
         if not self.pad_if_needed:
@@ -221,10 +271,13 @@ class CenterCrop(_Cropping):
     def __init__(self, size: Size) -> None:
         self.height, self.width = integers("size", size, (1, 2), 1)
 
+    def margins_of(self, sizes: np.ndarray) -> np.ndarray:
+        missing = np.maximum((self.width, self.height) - sizes[:, ::-1], 0)
+        return np.hstack([missing - missing // 2, missing // 2])
+
     def padded(self, images: Pixels) -> Pixels:
-        across, down = max(self.width - images.width, 0), max(self.height - images.height, 0)
-        margins = across - across // 2, down - down // 2, across // 2, down // 2
-        return images.pad(margins, "constant", self.fill)
+        fits = images.height >= self.height and images.width >= self.width
+        return images if fits else self._padded(images)
 
     def corner(self, draws: Draws, height: PerImage, width: PerImage) -> tuple[PerImage, PerImage]:
         return (height - self.height) // 2, (width - self.width) // 2
@@ -340,7 +393,16 @@ class TenCrop(FiveCrop):
         return {key: saved[key] for key in ("size", "use_vertical_flip")}
 
 
-class HorizontalFlip(_Framing):
+class _Flip(_Framing):
+    axes: ClassVar[tuple[int, int]]  # whether y and x are reversed
+    prob = 1.0
+
+    def motions(self, draws: Draws, sizes: np.ndarray) -> list[Motion]:
+        flipped = draws.chance(self.prob)[:, None] * self.axes
+        return [Motion.scaling(1 - 2 * flipped, flipped * sizes, sizes)]
+
+
+class HorizontalFlip(_Flip):
     """Mirrors an image from left to right.
 
     Example:
@@ -348,11 +410,13 @@ class HorizontalFlip(_Framing):
         [[2, 1], [4, 3]]
     """
 
+    axes = 0, 1
+
     def edit(self, draws: Draws, images: Pixels) -> Pixels:
         return images.flip_horizontally()
 
 
-class VerticalFlip(_Framing):
+class VerticalFlip(_Flip):
     """Mirrors an image from top to bottom.
 
     Example:
@@ -360,11 +424,13 @@ class VerticalFlip(_Framing):
         [[3, 4], [1, 2]]
     """
 
+    axes = 1, 0
+
     def edit(self, draws: Draws, images: Pixels) -> Pixels:
         return images.flip_vertically()
 
 
-class _RandomFlip(_Framing):
+class _RandomFlip(_Flip):
     random = True
 
     def __init__(self, prob: float = 0.5) -> None:
@@ -382,6 +448,8 @@ class RandomHorizontalFlip(_RandomFlip):
         [[2, 1], [4, 3]]
     """
 
+    axes = 0, 1
+
     def edit(self, draws: Draws, images: Pixels) -> Pixels:
         return images.flip_horizontally(draws.chance(self.prob))
 
@@ -396,6 +464,8 @@ class RandomVerticalFlip(_RandomFlip):
         >>> vision.RandomVerticalFlip(prob=1)(np.uint8([[1, 2], [3, 4]])).tolist()
         [[3, 4], [1, 2]]
     """
+
+    axes = 1, 0
 
     def edit(self, draws: Draws, images: Pixels) -> Pixels:
         return images.flip_vertically(draws.chance(self.prob))

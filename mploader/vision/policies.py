@@ -11,6 +11,8 @@ import numpy as np
 
 from mploader import checks
 from mploader.columns.columns import Column
+from mploader.imaging.motions import Motion
+from mploader.imaging.pixel_steps import PerImage
 from mploader.randomness.draws import Draws
 from mploader.transforms.base import Transform
 from mploader.transforms.combinators import (
@@ -88,7 +90,7 @@ class _Limits(NamedTuple):
     """The strongest form of each step."""
 
     shear: float
-    shift: tuple[float, float]  # pixels, across and down
+    shift: tuple[float | np.ndarray, float | np.ndarray]  # pixels, across and down
     degrees: float
     blend: float
     bits_lost: int
@@ -127,7 +129,7 @@ class AugmentPolicy(Warping, abstract=True):
         super().__init__(interpolation, fill_value)
         self.bins = checks.integer("num_magnitude_bins", num_magnitude_bins, 2)
 
-    def limits(self, height: int, width: int) -> _Limits:
+    def limits(self, height: PerImage, width: PerImage) -> _Limits:
         """Return the strongest form of each step.
 
         Args:
@@ -165,8 +167,18 @@ class AugmentPolicy(Warping, abstract=True):
                     self.tone_changes[step - _WARPS](image, amounts[row])
         return images
 
+    def motions(self, draws: Draws, sizes: np.ndarray) -> list[Motion]:
+        height, width = sizes.T
+        plans = [self._plan(draws, *choice, height, width) for choice in self.choices(draws)]
+        return [Motion.warping(inverses, sizes) for _, inverses, _ in plans]
+
     def _plan(
-        self, draws: Draws, steps: np.ndarray, magnitudes: np.ndarray, height: int, width: int
+        self,
+        draws: Draws,
+        steps: np.ndarray,
+        magnitudes: np.ndarray,
+        height: PerImage,
+        width: PerImage,
     ) -> tuple[list[int], np.ndarray, list[object]]:
         """Return each image's step, its matrix in case it is a warp, and its amount otherwise."""
         limits, strengths = self.limits(height, width), magnitudes / (self.bins - 1)
@@ -258,7 +270,7 @@ class TrivialAugmentWide(AugmentPolicy):
     ) -> None:
         super().__init__(num_magnitude_bins, interpolation, fill_value)
 
-    def limits(self, height: int, width: int) -> _Limits:
+    def limits(self, height: PerImage, width: PerImage) -> _Limits:
         return _Limits(0.99, (32, 32), 135, 0.99, 6)
 
     def choices(self, draws: Draws) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -13,6 +13,7 @@ from mploader import checks
 from mploader.columns import columns
 from mploader.columns.columns import Column
 from mploader.imaging.image_files import MAX_PIXELS
+from mploader.imaging.motions import Cut, Motion
 from mploader.imaging.regions import Regions
 from mploader.imaging.resampling import METHODS
 from mploader.randomness.draws import Draws
@@ -95,6 +96,10 @@ class Resize(Resizing):
         heights, widths = self.targets(images.sizes).T
         return images.resize(heights, widths, self.method)
 
+    def motions(self, draws: Draws, sizes: np.ndarray) -> list[Motion]:
+        targets = self.targets(sizes)
+        return [Motion.scaling(targets / sizes, 0, targets)]
+
 
 class RandomResize(Resize):
     """Scales an image to a fixed size with a random filter: linear, nearest, cubic or area.
@@ -169,6 +174,17 @@ class ResizedCrop(Resizing):
         window = images.crop(self.top, self.left, *self.extent)
         return window.resize(self.height, self.width, self.method)
 
+    def motions(self, draws: Draws, sizes: np.ndarray) -> list[Motion]:
+        windows = np.tile((self.top, self.left, *self.extent), (len(sizes), 1))
+        return [_zoom(windows, self.height, self.width)]
+
+
+def _zoom(windows: np.ndarray, height: int, width: int) -> Motion:
+    """The motion that fills a new size with each window of (top, left, height, width)."""
+    sizes = np.tile((height, width), (len(windows), 1))
+    scale = sizes / windows[:, 2:]
+    return Motion.scaling(scale, -windows[:, :2] * scale, sizes, Cut.CLIP)
+
 
 class RandomResizedCrop(Resizing):
     """Keeps a window of random size, shape and place, and scales it to a fixed size.
@@ -225,6 +241,9 @@ class RandomResizedCrop(Resizing):
         window = images.crop(*self.windows(draws, images.sizes))
         return window.resize(self.height, self.width, self.method)
 
+    def motions(self, draws: Draws, sizes: np.ndarray) -> list[Motion]:
+        return [_zoom(np.array(self.windows(draws, sizes)).T, self.height, self.width)]
+
 
 class RandomCropDecodeResize(RandomResizedCrop):
     """Decodes the bytes of an image file, and then applies ``RandomResizedCrop``.
@@ -264,7 +283,7 @@ class RandomCropDecodeResize(RandomResizedCrop):
         super().preload()
 
     def for_mask(self, fill: int) -> NoReturn:
-        raise TypeError("for a mask, write Decode and RandomResizedCrop as two steps")
+        raise TypeError("for boxes or a mask, write Decode and RandomResizedCrop as two steps")
 
     def column_of(self, value: object) -> Column:
         return self.decode.column_of(value)

@@ -1,4 +1,4 @@
-"""Rotations, affine and perspective maps, and blurring, of images of any dtype and depth."""
+"""Rotations, and affine and perspective maps, of images of any dtype and depth."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from mploader import checks
 from mploader.columns.columns import Column
+from mploader.imaging.motions import Motion
 from mploader.imaging.resampling import for_opencv, opencv, rounded
 from mploader.randomness.draws import Draws
 from mploader.vision.base import (
@@ -20,7 +21,6 @@ from mploader.vision.base import (
     Range,
     Size,
     colour,
-    integers,
     interval,
     uniforms,
 )
@@ -34,7 +34,7 @@ _FILTERS |= {Inter.PILLINEAR: _LINEAR, Inter.AREA: _LINEAR}
 _FILTERS |= {Inter.CUBIC: _CUBIC, Inter.PILCUBIC: _CUBIC}
 
 
-def _on_any_image(
+def on_any_image(
     function: Callable[[np.ndarray, np.ndarray | None], np.ndarray],
     image: np.ndarray,
     out: np.ndarray,
@@ -85,7 +85,7 @@ def inverse_maps(
     return np.stack(entries, axis=-1).reshape(-1, 2, 3)
 
 
-def middle(height: int, width: int) -> tuple[float, float]:
+def middle(height: _Amount, width: _Amount) -> tuple[_Amount, _Amount]:
     return (width - 1) / 2, (height - 1) / 2
 
 
@@ -122,7 +122,7 @@ class Warping(BlockTransform, abstract=True):
             return
         function, size = opencv().warpAffine, (out.shape[1], out.shape[0])
         options = self.filter | _INVERSE_MAP, 0, (*self.fill, self.fill[0])
-        _on_any_image(lambda source, to: function(source, inverse, size, to, *options), image, out)
+        on_any_image(lambda source, to: function(source, inverse, size, to, *options), image, out)
 
     def warp_all(self, images: np.ndarray, inverses: np.ndarray, sizes: np.ndarray) -> Column:
         """Warp a block of images.
@@ -143,7 +143,24 @@ class Warping(BlockTransform, abstract=True):
         return out
 
 
-class _Rotation(Warping):
+class _Affine(Warping):
+    @abstractmethod
+    def maps(self, draws: Draws, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the matrices and the new sizes that ``warp_all`` takes.
+
+        Args:
+            draws: The source of each image's random numbers.
+            sizes: The height and width of each image, or one pair for all.
+        """
+
+    def images(self, draws: Draws, images: np.ndarray) -> Column:
+        return self.warp_all(images, *self.maps(draws, np.array([images.shape[1:3]])))
+
+    def motions(self, draws: Draws, sizes: np.ndarray) -> list[Motion]:
+        return [Motion.warping(*self.maps(draws, sizes))]
+
+
+class _Rotation(_Affine):
     def __init__(
         self, resample: Inter | str, expand: bool, center: Sequence[float] | None, fill_value: Size
     ) -> None:
@@ -159,18 +176,15 @@ class _Rotation(Warping):
             draws: The source of each image's random numbers.
         """
 
-    def images(self, draws: Draws, images: np.ndarray) -> Column:
-        degrees, (height, width) = self.angles(draws), images.shape[1:3]
+    def maps(self, draws: Draws, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        degrees, (height, width) = self.angles(draws), sizes.T
         centre = middle(height, width)
         if not self.expand:
-            inverses = inverse_maps(self.centre or centre, -degrees)
-            return self.warp_all(images, inverses, np.array([[height, width]]))
+            return inverse_maps(self.centre or centre, -degrees), sizes
         cos, sin = np.abs([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))])
         extents = np.array([height * cos + width * sin, width * cos + height * sin])
         shift = (extents[1] - width) / 2, (extents[0] - height) / 2
-        return self.warp_all(
-            images, inverse_maps(centre, -degrees, shift), np.rint(extents.T).astype(int)
-        )
+        return inverse_maps(centre, -degrees, shift), np.rint(extents.T).astype(int)
 
 
 def _pair(name: str, value: object, most: float = 1e30) -> tuple[float, ...]:
@@ -256,7 +270,7 @@ class RandomRotation(_Rotation):
         return draws.uniform(*self.degrees)
 
 
-class RandomAffine(Warping):
+class RandomAffine(_Affine):
     """Shears, scales, turns and then shifts an image by random amounts. It keeps its size.
 
     Args:
@@ -301,8 +315,8 @@ class RandomAffine(Warping):
             *_along_both("shear", shear, 180),
         ]
 
-    def images(self, draws: Draws, images: np.ndarray) -> Column:
-        height, width = images.shape[1:3]
+    def maps(self, draws: Draws, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        height, width = sizes.T
         degrees, x, y, scale, *shear = (
             draws.uniform(low, high) if low < high else low for low, high in self.ranges
         )
@@ -310,7 +324,7 @@ class RandomAffine(Warping):
         inverses = inverse_maps(
             middle(height, width), degrees, shift, scale, np.broadcast_arrays(*shear)
         )
-        return self.warp_all(images, inverses, np.array([[height, width]]))
+        return inverses, sizes
 
 
 def _along_both(name: str, value: object, most: float) -> list[tuple[float, float]]:
@@ -356,22 +370,33 @@ class Affine(RandomAffine):
 
 class _Projecting(Warping):
     @abstractmethod
-    def corners(self, draws: Draws, height: int, width: int) -> np.ndarray:
+    def corners(self, draws: Draws, sizes: np.ndarray) -> np.ndarray:
         """Return an array (images, 2, 4, 2): four points (x, y) of the source, and where they go.
 
         Args:
             draws: The source of each image's random numbers.
-            height, width: The size of the images, in pixels.
+            sizes: The height and width of each image, or one pair for all.
         """
+
+    def _inverses(self, draws: Draws, sizes: np.ndarray) -> list[np.ndarray | None]:
+        """The matrix from each result's pixels to its source's, or None if nothing moves."""
+        # A pixel's middle lies half a step from its corner.
+        points = self.corners(draws, sizes).astype(np.float32) - 0.5
+        solve = opencv().getPerspectiveTransform
+        return [None if (starts == ends).all() else solve(ends, starts) for starts, ends in points]
+
+    def motions(self, draws: Draws, sizes: np.ndarray) -> list[Motion]:
+        inverses = [np.eye(3) if each is None else each for each in self._inverses(draws, sizes)]
+        return [Motion.warping(np.array(inverses), sizes)]
 
     def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:
         cv2, (height, width) = opencv(), images.shape[1:3]
         options = self.filter | _INVERSE_MAP, 0, (*self.fill, self.fill[0])
 
-        def project(source: np.ndarray, to: np.ndarray | None) -> np.ndarray:
+        def project(inverse: np.ndarray, source: np.ndarray, to: np.ndarray | None) -> np.ndarray:
             return cv2.warpPerspective(source, inverse, (width, height), to, *options)
 
-        def pick(image: np.ndarray) -> np.ndarray:
+        def pick(image: np.ndarray, inverse: np.ndarray) -> np.ndarray:
             """OpenCV would round 64-bit ids, so it moves their places instead."""
             places = np.arange(height * width, dtype=np.float64).reshape(height, width)
             found = cv2.warpPerspective(places, inverse, (width, height), None, *options[:2], -1)
@@ -380,17 +405,14 @@ class _Projecting(Warping):
 
         are_ids = self.filter == _NEAREST and images.dtype in (np.int64, np.uint64)
         out = slots.empty(images.shape, images.dtype)
-        # A pixel's middle lies half a step from its corner.
-        points = self.corners(draws, height, width).astype(np.float32) - 0.5
-        for image, (starts, ends), target in zip(images, points, out, strict=True):
-            if (starts == ends).all():
+        inverses = self._inverses(draws, np.array([[height, width]]))
+        for image, inverse, target in zip(images, inverses, out, strict=True):
+            if inverse is None:
                 target[...] = image
+            elif are_ids:
+                target[...] = pick(image, inverse)
             else:
-                inverse = cv2.getPerspectiveTransform(ends, starts)
-                if are_ids:
-                    target[...] = pick(image)
-                else:
-                    _on_any_image(project, image, target)
+                on_any_image(functools.partial(project, inverse), image, target)
         return out
 
 
@@ -421,7 +443,7 @@ class Perspective(_Projecting):
                 raise TypeError(f"{name} must be four points (x, y), but it is {points!r}")
         self.points = np.array([[_pair(name, point) for point in given[name]] for name in given])
 
-    def corners(self, draws: Draws, height: int, width: int) -> np.ndarray:
+    def corners(self, draws: Draws, sizes: np.ndarray) -> np.ndarray:
         return np.broadcast_to(self.points, (len(draws), 2, 4, 2))
 
 
@@ -451,41 +473,8 @@ class RandomPerspective(_Projecting):
         self.scale = checks.number("distortion_scale", distortion_scale, 0, 1)
         self.prob = checks.number("prob", prob, 0, 1)
 
-    def corners(self, draws: Draws, height: int, width: int) -> np.ndarray:
-        sides, size = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]), np.array([width, height])
+    def corners(self, draws: Draws, sizes: np.ndarray) -> np.ndarray:
+        sides, size = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]), sizes[:, None, ::-1]
         shares = uniforms(draws, 8).T.reshape(-1, 4, 2) * draws.chance(self.prob)[:, None, None]
         ends = (sides + (0.5 - sides) * shares * self.scale) * size
         return np.stack(np.broadcast_arrays(sides * size, ends), axis=1)
-
-
-class GaussianBlur(BlockTransform):
-    """Blurs an image with a Gaussian kernel.
-
-    Args:
-        kernel_size: The kernel's odd size in pixels: one number, or (width, height).
-        sigma: The standard deviation in pixels: one number, or (across, down). None or 0 means
-            ``0.15 * kernel_size + 0.35``.
-
-    Example:
-        >>> vision.GaussianBlur(3, sigma=0.85)(np.uint8([[0, 0, 100, 0, 0]])).tolist()
-        [[0, 25, 50, 25, 0]]
-    """
-
-    def __init__(self, kernel_size: Size, sigma: Range | None = None) -> None:
-        self.size = integers("kernel_size", kernel_size, (1, 2), 1)
-        if not all(side % 2 for side in self.size):
-            raise ValueError(f"kernel_size must be odd, but it is {kernel_size}")
-        given = np.ravel(0 if sigma is None else sigma).tolist()
-        if len(given) not in (1, 2):
-            raise ValueError(f"sigma must be 1 or 2 numbers, but it is {sigma!r}")
-        self.sigmas = [
-            checks.number("sigma", value, 0) or 0.15 * side + 0.35
-            for value, side in zip(given * 2, self.size, strict=False)
-        ]
-
-    def images(self, draws: Draws, images: np.ndarray) -> np.ndarray:
-        out, function = slots.empty(images.shape, images.dtype), opencv().GaussianBlur
-        across, down = self.sigmas
-        for image, target in zip(images, out, strict=True):
-            _on_any_image(lambda of, to: function(of, self.size, across, to, down), image, target)
-        return out

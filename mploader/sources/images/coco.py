@@ -11,6 +11,9 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
+from mploader.columns.columns import Column, Ragged
+from mploader.imaging.image_files import MAX_PIXELS
+from mploader.imaging.outlines import POLYGON, RUNS, Outlines
 from mploader.jsonfile import read_json
 from mploader.sources.files import PathLike, folder, is_remote, resolve
 from mploader.sources.images.base import FILE_NAME, Decrypt, Files, ImageDataset, ImageFiles
@@ -20,6 +23,10 @@ from mploader.storage.file import File
 Note = dict[str, Any]
 Floats = type[np.floating]
 _TASKS = ("Detection", "Stuff", "Panoptic", "Keypoint", "Captioning")
+_EXTRA_COLUMNS = (
+    *("masks", "image_id", "image_size"),
+    *("bbox", "category_id", "iscrowd", "area", "keypoints", "num_keypoints"),
+)
 _FREE_CELLS, _MOST_PADDING = 1 << 24, 100  # a padded table: so many cells, and so many a number
 _EXACT_FLOATS = 1 << 24  # up to here, float32 holds every integer
 _TASK_OF_KEY = {"segments_info": "Panoptic", "caption": "Captioning", "keypoints": "Keypoint"}
@@ -81,6 +88,30 @@ def _segmentations(segmentations: list[Any]) -> np.ndarray:
     table = _padded([line for each in segmentations for line in _outlines(each)], -1, np.float64)
     large, narrow = table > _EXACT_FLOATS, table.astype(np.float32)
     return narrow if (narrow[large] == table[large]).all() else table
+
+
+def _mask_code(segmentations: list[Any], height: int, width: int) -> np.ndarray:
+    """An image's objects as a row of ``Outlines``."""
+    code = [height, width, len(segmentations)]
+    for number, each in enumerate(segmentations):
+        is_runs = isinstance(each, dict)
+        for part in _outlines(each or []):
+            if is_runs:
+                counted = _whole(part).sum(dtype=np.int64)
+                if counted != height * width or list(each.get("size", code[:2])) != code[:2]:
+                    raise ValueError
+            elif len(part) % 2:
+                raise ValueError
+            if is_runs or len(part) >= 6:  # fewer than three points enclose nothing
+                code += (number, RUNS if is_runs else POLYGON, len(part), *part)
+    return _numbers(code, 1, np.float64).ravel()
+
+
+class _Masks(Arrays):
+    def __getitem__(self, rows: np.ndarray) -> Column:
+        codes = super().__getitem__(rows)
+        assert isinstance(codes, Ragged)
+        return Outlines(codes)
 
 
 def _whole(values: Any, truncate: bool = False) -> np.ndarray:
@@ -147,7 +178,7 @@ class Annotations:
                     "is not among the 'images'"
                 )
             group += self._section(note, "segments_info", True) if task == "Panoptic" else [note]
-        self.groups = list(groups.values())
+        self.images, self.groups = images, list(groups.values())
         self.counts = [len(group) for group in self.groups]
         self.notes = [note for group in self.groups for note in group]
 
@@ -216,6 +247,42 @@ class Annotations:
         self._check_categories()
         return found
 
+    def extra(self, name: str) -> Field:
+        if name == "image_id":
+            ids = [image["id"] for image in self.images]
+            are_numbers = all(type(each) is int and abs(each) < 2**63 for each in ids)
+            return np.array(ids, np.int64) if are_numbers else Texts(map(str, ids))
+        if name == "image_size":
+            return np.array(self._sizes(), np.int64)
+        if name == "masks":
+            return _Masks.of(list(map(self._masks, self.groups, self._sizes())))
+        if "keypoints" in name:
+            return self._keypoints()[name]
+        return self.vectors(name, 4) if name == "bbox" else self.integers(name)
+
+    def _sizes(self) -> list[tuple[int, int]]:
+        sizes = []
+        for image in self.images:
+            given = [self._get(image, key, "an image") for key in ("height", "width")]
+            try:
+                height, width = _whole(given).tolist()
+            except (ValueError, TypeError):
+                height = width = 0
+            if not 0 < height * width <= MAX_PIXELS:
+                raise ValueError(
+                    f"{self.path}: image {image['id']} has the height and width {given!r:.80}, "
+                    f"which must be whole numbers that make 1 to {MAX_PIXELS:,} pixels"
+                )
+            sizes.append((height, width))
+        return sizes
+
+    def _masks(self, notes: list[Note], size: tuple[int, int]) -> np.ndarray:
+        wanted = f"polygons, or run lengths for an image of {size[0]} x {size[1]}"
+        code: np.ndarray = self._converted(
+            notes, "segmentation", lambda values: _mask_code(values, *size), wanted
+        )
+        return code
+
     def _check_categories(self) -> None:
         listed = self._converted(self.categories, "id", _whole, "a whole number")
         used = self._converted(self.notes, "category_id", _whole, "a whole number")
@@ -264,6 +331,9 @@ class CocoDataset(ImageDataset):
     * "Keypoint": ``keypoints`` (float32) and ``num_keypoints``.
     * "Captioning": ``captions`` (n x 1).
 
+    ``extra_columns`` adds to those. ``masks`` is uint8 (n x height x width), with pycocotools'
+    pixels. ``vision.Joint`` moves the polygons and draws them only afterwards.
+
     Args:
         dataset_dir: The folder of the images.
         annotation_file: The JSON file of the annotations.
@@ -276,12 +346,15 @@ class CocoDataset(ImageDataset):
         sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
         num_shards: The number of ranks that divide the rows into equal shares.
         shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+        extra_columns: Columns to add after the task's: any of "masks", "image_id", "image_size"
+            (the height and width that the file states), "bbox", "category_id", "iscrowd", "area",
+            "keypoints" and "num_keypoints".
         extra_metadata: Whether to add ``_meta-filename``, the image's name without its ending.
         decrypt: A function that takes an image's path and returns its bytes.
         encoding: The encoding of the annotation file, if it is not UTF-8, UTF-16 or UTF-32.
 
     Raises:
-        ValueError: If the annotations cannot be read, lack what ``task`` needs, or use a
+        ValueError: If the annotations cannot be read, lack what the columns need, or use a
             category that they do not list.
 
     Example:
@@ -312,15 +385,20 @@ class CocoDataset(ImageDataset):
         num_shards: int | None = None,
         shard_id: int | None = None,
         *,
+        extra_columns: checks.Names | None = None,
         extra_metadata: bool = False,
         decrypt: Decrypt | None = None,
         encoding: str | None = None,
     ) -> None:
         task = checks.choice("task", str(task).capitalize(), _TASKS)
+        extra = checks.names("extra_columns", extra_columns) if extra_columns else ()
+        for name in extra:
+            checks.choice("each of extra_columns", name, _EXTRA_COLUMNS)
         root = folder("dataset_dir", dataset_dir)
         file = File.at(path := resolve(annotation_file))
         found = file.verified(lambda: Annotations(root, path, task, encoding))
         fields, self._classes = found.columns(), found.classes()
+        fields |= {name: found.extra(name) for name in extra if name not in fields}
         if checks.flag("extra_metadata", extra_metadata):
             fields[FILE_NAME] = Texts(os.path.splitext(name)[0] for name in found.names)
         self._reads(decode, decrypt, "image")
