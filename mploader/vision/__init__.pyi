@@ -6,17 +6,11 @@ from .autoaugment import AutoAugmentPolicy as AutoAugmentPolicy
 from .base import Inter as Inter
 from .blurring import GaussianBlur as GaussianBlur
 from .blurring import RandomGaussianBlur as RandomGaussianBlur
-from .joint import Joint as Joint
-from .views import Views as Views
-from .detection import RandomIoUCrop as RandomIoUCrop
-from .detection import RandomShortestSize as RandomShortestSize
-from .detection import RandomZoomOut as RandomZoomOut
-from .detection import ScaleJitter as ScaleJitter
 from .boxes import BoundingBoxAugment as BoundingBoxAugment
 from .boxes import RandomCropWithBBox as RandomCropWithBBox
 from .boxes import RandomHorizontalFlipWithBBox as RandomHorizontalFlipWithBBox
-from .boxes import RandomResizeWithBBox as RandomResizeWithBBox
 from .boxes import RandomResizedCropWithBBox as RandomResizedCropWithBBox
+from .boxes import RandomResizeWithBBox as RandomResizeWithBBox
 from .boxes import RandomVerticalFlipWithBBox as RandomVerticalFlipWithBBox
 from .boxes import ResizeWithBBox as ResizeWithBBox
 from .channels import ConvertColor as ConvertColor
@@ -47,6 +41,10 @@ from .colours import Solarize as Solarize
 from .decoding import Decode as Decode
 from .decoding import ToNumpy as ToNumpy
 from .decoding import ToPIL as ToPIL
+from .detection import RandomIoUCrop as RandomIoUCrop
+from .detection import RandomShortestSize as RandomShortestSize
+from .detection import RandomZoomOut as RandomZoomOut
+from .detection import ScaleJitter as ScaleJitter
 from .erasing import CutOut as CutOut
 from .erasing import Erase as Erase
 from .erasing import RandomErasing as RandomErasing
@@ -62,6 +60,7 @@ from .framing import RandomHorizontalFlip as RandomHorizontalFlip
 from .framing import RandomVerticalFlip as RandomVerticalFlip
 from .framing import TenCrop as TenCrop
 from .framing import VerticalFlip as VerticalFlip
+from .joint import Joint as Joint
 from .masks import WithMask as WithMask
 from .mixing import CutMixBatch as CutMixBatch
 from .mixing import ImageBatchFormat as ImageBatchFormat
@@ -81,6 +80,7 @@ from .scaling import NormalizePad as NormalizePad
 from .scaling import Rescale as Rescale
 from .scaling import ToTensor as ToTensor
 from .scaling import ToType as ToType
+from .views import Views as Views
 from .warping import Affine as Affine
 from .warping import Perspective as Perspective
 from .warping import RandomAffine as RandomAffine
