@@ -6,27 +6,28 @@ import difflib
 import numbers
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 Names = str | Sequence[str]
 
+T = TypeVar("T")
 MOST_WORKERS = 1024
 
 
-def integer(name: str, value: Any, least: int | None = 0, most: int | None = None) -> int:
+def integer(name: str, value: object, least: int | None = 0, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, but it is {value!r}")
     _within(name, value, least, most)
     return int(value)
 
 
-def optional_integer(name: str, value: Any, least: int = 0) -> int | None:
+def optional_integer(name: str, value: object, least: int = 0) -> int | None:
     return None if value is None else integer(name, value, least)
 
 
-def workers(name: str, value: Any) -> int | None:
+def workers(name: str, value: object) -> int | None:
     """A number of workers, or None to leave it to the machine."""
     count = optional_integer(name, value)
     if count is not None and count > MOST_WORKERS:
@@ -37,7 +38,9 @@ def workers(name: str, value: Any) -> int | None:
     return count
 
 
-def number(name: str, value: Any, least: float | None = None, most: float | None = None) -> float:
+def number(
+    name: str, value: object, least: float | None = None, most: float | None = None
+) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, but it is {value!r}")
     _within(name, value, least, most)
@@ -50,31 +53,31 @@ def _within(name: str, value: Any, least: float | None, most: float | None) -> N
         raise ValueError(f"{name} must be {allowed}, but it is {value}")
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, but it is {value!r}")
     return bool(value)
 
 
-def choice(name: str, value: Any, allowed: Collection[Any]) -> Any:
+def choice(name: str, value: T, allowed: Collection[object]) -> T:
     if value not in list(allowed):
         raise ValueError(f"{name} must be one of {list(allowed)}, but it is {value!r}")
     return value
 
 
-def function(name: str, value: Any) -> Any:
+def function(name: str, value: T) -> T:
     if not callable(value):
         raise TypeError(f"{name} must be callable, but it is {value!r:.100}")
     return value
 
 
-def is_mindspore_dtype(value: Any) -> bool:
+def is_mindspore_dtype(value: object) -> bool:
     return any(
         kind.__name__ == "Type" and "mindspore" in kind.__module__ for kind in type(value).__mro__
     )
 
 
-def dtype(name: str, value: Any) -> np.dtype[Any]:
+def dtype(name: str, value: Any) -> np.dtype:
     """Anything that ``numpy.dtype`` takes, MindSpore's dtypes, and its name for text."""
     if is_mindspore_dtype(value):
         value = str(value).lower()  # such as Int32

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-_Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional and keyword arguments
+_Call = tuple[tuple[object, ...], dict[str, object]]  # positional and keyword arguments
 _PACKAGES = ("audio", "sources", "text", "transforms", "video", "vision")
 _classes: dict[str, type[Declared]] = {}  # those that have been imported so far
 
@@ -51,7 +51,7 @@ def is_builtin(kind: type) -> bool:
 
 
 def bind(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    function: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]
 ) -> dict[str, Any]:
     """Return a method call's arguments by name, with the defaults and without ``self``."""
     bound = inspect.signature(function).bind(None, *args, **kwargs)
@@ -80,7 +80,7 @@ class Declared:
             if "." not in cls.saved_as:
                 _classes[cls.__name__] = cls
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         self = super().__new__(cls)
         self._given = args, kwargs
         return self
@@ -106,7 +106,7 @@ class Declared:
         return describe(type(self).__name__, type(self).__init__, self._given)
 
 
-def describe(name: str, function: Callable[..., Any], given: _Call) -> str:
+def describe(name: str, function: Callable[..., object], given: _Call) -> str:
     """Format a call as the user wrote it, with long values cut short."""
     parameters = inspect.signature(function).parameters
     shown = [

@@ -105,7 +105,9 @@ class Transfer:
 class Uploader:
     """Starts each batch's copy to ``device``. ``then`` runs there, on the copied batch."""
 
-    def __init__(self, device: Any, then: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self, device: Device | str | int, then: Callable[[Any], Any] | None = None
+    ) -> None:
         self._torch = torch = extras.require("torch", "torch")
         self.device, self._then = torch.device(device), then or _unchanged
         self._stream, self._locks_pages = None, True
@@ -188,7 +190,7 @@ class DeviceIterator:
         self,
         batches: Any,
         uploader: Uploader,
-        mark: Callable[[], Any] | None = None,
+        mark: Callable[[], object] | None = None,
         reads_ahead: bool = True,
     ) -> None:
         self._batches, self._uploader = batches, uploader

@@ -20,7 +20,7 @@ def read_json(path: str | os.PathLike[str], encoding: str | None = None) -> Any:
         raise ValueError(f"{path} is not valid JSON{within}: {error}") from None
 
 
-def write_json(path: str | os.PathLike[str], content: Any) -> None:
+def write_json(path: str | os.PathLike[str], content: object) -> None:
     """A file that is there already is replaced only once the new one is whole."""
     text, target = json.dumps(content, indent=2) + "\n", Path(os.path.realpath(path))
     if os.path.exists(path) and not target.is_file():  # a pipe or a terminal

@@ -12,7 +12,7 @@ KEEPING_UP = 0.1  # a loop that waits for less of its time than this is its own 
 _KEPT_WAITS, _KEPT_EPOCHS = 4096, 1000
 
 # Set while a recording runs: from an iterator, its waits and its figures to more figures.
-explain: Callable[[Any, Waits, dict[str, Any]], dict[str, Any]] | None = None
+explain: Callable[[object, Waits, dict[str, Any]], dict[str, Any]] | None = None
 
 
 class Waits:
@@ -60,7 +60,7 @@ class Waits:
             "bottleneck": ("consumer" if share < KEEPING_UP else "loader") if self.began else None,
         }
 
-    def stats(self, iterator: Any, unread: int = 0) -> dict[str, Any]:
+    def stats(self, iterator: object, unread: int = 0) -> dict[str, Any]:
         figures = self.figures(unread)
         return figures | explain(iterator, self, figures) if explain and self.began else figures
 

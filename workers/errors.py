@@ -7,7 +7,6 @@ import pickle
 import signal
 import traceback
 from collections.abc import Iterator
-from typing import Any
 
 from mploader.workers.status import Report
 from mploader.workers.terminal import escape_error, escaped
@@ -38,7 +37,7 @@ class WorkerDied(RuntimeError):
         0 3
     """
 
-    task: Any = None  # the one that it had in hand
+    task: object = None  # the one that it had in hand
     forked = True  # otherwise it had to import the main script
     repeated = False  # another worker had died on that task before
 
@@ -69,7 +68,7 @@ class WorkerDied(RuntimeError):
                 text += ' A script must keep its loop under `if __name__ == "__main__":`.'
         self.args = (escaped(f"{text}\n{self.report.stack}".rstrip()),)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return RuntimeError, self.args
 
 

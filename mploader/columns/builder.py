@@ -32,7 +32,7 @@ def as_value(value: object) -> Any:
     return array if array.dtype.kind == "O" else array.copy()
 
 
-def _as_field(value: object) -> Any:
+def _as_field(value: object) -> object:
     return as_array(value) if isinstance(value, str) else as_value(value)
 
 
@@ -57,7 +57,7 @@ class ColumnWriter:
         self._dtype: np.dtype | None = None
         self._scalar: type | None = None  # a type whose every value has that shape and dtype
         # While they are dicts:
-        self._keys: list[Any] | None = None
+        self._keys: list[object] | None = None
         self._fields: list[ColumnWriter] = []
         # Otherwise:
         self._values: list[np.ndarray | str | dict[str, object]] | None = None
@@ -95,7 +95,7 @@ class ColumnWriter:
         copy[...] = array
         return copy
 
-    def _add_other(self, value: Any) -> None:
+    def _add_other(self, value: object) -> None:
         if type(value) is dict and value and not self._count:
             self._keys, self._fields = list(value), [ColumnWriter(self._capacity) for _ in value]
             return self.add(value)
@@ -120,9 +120,9 @@ class ColumnWriter:
         if type(value) in _NUMBERS and array.dtype == np.dtype(type(value)):
             self._scalar = type(value)
 
-    def _add_to_list(self, value: Any) -> None:
-        value = as_value(value)
-        self._values = [*rows(self.finish(self._count)), value]
+    def _add_to_list(self, value: object) -> None:
+        copied = as_value(value)
+        self._values = [*rows(self.finish(self._count)), copied]
         self._shape = self._scalar = self._keys = None
 
     def finish(self, count: int) -> Column:

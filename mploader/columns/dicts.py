@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -38,13 +38,15 @@ class Fields(LazyColumn):
     def materialize(self) -> Fields:
         return Fields({key: _packed(part) for key, part in self.parts.items()})
 
-    def rows(self) -> list[dict[Any, object]]:
+    def rows(self) -> list[dict[Hashable, object]]:
         return self._dicts(columns.rows)
 
-    def arguments(self) -> Iterator[dict[Any, object]]:
+    def arguments(self) -> Iterator[dict[Hashable, object]]:
         return iter(self._dicts(columns.arguments))
 
-    def _dicts(self, values_of: Callable[[Column], Iterable[object]]) -> list[dict[Any, object]]:
+    def _dicts(
+        self, values_of: Callable[[Column], Iterable[object]]
+    ) -> list[dict[Hashable, object]]:
         values = zip(*map(values_of, self.parts.values()), strict=True)
         return [dict(zip(self.parts, row, strict=True)) for row in values]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -34,8 +34,8 @@ class Feature:
     name: str
     number: int  # among the parser's names
     storage: Literal["bytes", "floats", "integers", "strings"]
-    item: np.dtype[Any] | None
-    dtype: np.dtype[Any]
+    item: np.dtype | None
+    dtype: np.dtype
     shape: tuple[int, ...]
     steps: bool = False
     optional: bool = False
@@ -49,7 +49,7 @@ class Decoder:
         self._row_bytes: dict[tuple[int, int], float] = {}  # seen lately in each channel
 
     def __call__(
-        self, records: np.ndarray, wanted: Sequence[tuple[Feature, np.dtype[Any]]]
+        self, records: np.ndarray, wanted: Sequence[tuple[Feature, np.dtype]]
     ) -> dict[str, Column]:
         """The features, each as the dtype beside it. What is wrong is a ``BadRow``."""
         from mploader.kernels.records import channels as k
@@ -92,7 +92,7 @@ class Decoder:
         return columns
 
     def _fill(
-        self, records: np.ndarray, channels: list[tuple[Feature, int, np.dtype[Any]]]
+        self, records: np.ndarray, channels: list[tuple[Feature, int, np.dtype]]
     ) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each channel's values, and their number in each record."""
         from mploader.kernels.records import channels as k

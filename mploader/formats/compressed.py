@@ -17,7 +17,7 @@ import functools
 import mmap
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 from isal import isal_zlib
@@ -152,7 +152,7 @@ class _Spool:
                 self._stored += written
                 del self._rest[:written]
 
-    def whole(self) -> Any:
+    def whole(self) -> bytes | bytearray | mmap.mmap:
         if not (self._file and self._stored):
             return self._rest
         stored = system.map_file(self._file.fileno(), self._stored, access=mmap.PROT_READ)

@@ -10,6 +10,7 @@ import operator
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -116,7 +117,7 @@ class Catalog:
 
 
 @functools.cache
-def _h5py() -> Any:
+def _h5py() -> ModuleType:
     with contextlib.suppress(ImportError):
         import hdf5plugin  # noqa: F401  (it registers Blosc, Zstandard and other filters)
     import h5py
@@ -249,7 +250,7 @@ def _missing_filter(dataset: h5py.Dataset) -> str | None:
     return None
 
 
-def _members(dataset: h5py.Dataset, file_size: int) -> dict[Any, Layout]:
+def _members(dataset: h5py.Dataset, file_size: int) -> dict[str | None, Layout]:
     """The dataset as one column under None, or a column for each member of its compound type."""
     import h5py
 
@@ -295,7 +296,7 @@ def _text(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-def _unpickled(attribute: Any) -> Any:
+def _unpickled(attribute: bytes) -> Any:
     return load_plain(io.BytesIO(bytes(attribute)), "utf-8")
 
 

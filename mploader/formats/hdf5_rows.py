@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -135,11 +135,11 @@ def cut_at_nulls(strings: np.ndarray) -> None:
     characters *= np.logical_and.accumulate(characters, axis=1)
 
 
-def objects(name: str, values: np.ndarray, dtype: np.dtype) -> list[Any]:
+def objects(name: str, values: np.ndarray, dtype: np.dtype) -> list[np.ndarray | str]:
     """A list column of text, or of vectors of any length."""
     if dtype.kind != "U":
         return [np.array(row, dtype) for row in values]
-    rows: list[Any] = []
+    rows: list[np.ndarray | str] = []
     try:
         for row in values:
             if isinstance(row, bytes):

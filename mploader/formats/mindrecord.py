@@ -112,7 +112,7 @@ def _parse(header: dict[str, Any]) -> Header:
     return Header(shards, tuple(blobs), tuple(scalars), tuple(groups))
 
 
-def _number(name: str, kind: Any) -> np.dtype:
+def _number(name: str, kind: str) -> np.dtype:
     if kind not in _NUMBERS:
         raise ValueError(f"the field {name!r} has the type {kind!r:.40}")
     return np.dtype(kind)
@@ -130,7 +130,7 @@ def _blob(name: str, number: int, field: dict[str, Any], packs: bool) -> Feature
     return Feature(name, number, "bytes", dtype, dtype, shape)
 
 
-def _scalar(name: str, number: int, kind: Any) -> Feature:
+def _scalar(name: str, number: int, kind: str) -> Feature:
     if kind == "string":
         return Feature(name, number, "bytes", _BYTE, np.dtype(str), ())
     if (dtype := _number(name, kind)).kind == "i":

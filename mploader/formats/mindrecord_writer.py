@@ -193,7 +193,7 @@ def _field(column: Values) -> dict[str, Any]:
     return {"type": kind, "shape": [-1, *inner]} if column.rank else {"type": kind}
 
 
-def _blobs(column: Values, field: dict[str, Any]) -> list[Any]:
+def _blobs(column: Values, field: dict[str, Any]) -> Sequence[bytes | memoryview]:
     from mploader.kernels.records.mindrecord import pack_integers
 
     shape = field.get("shape", [-1])
@@ -211,7 +211,7 @@ def _blobs(column: Values, field: dict[str, Any]) -> list[Any]:
     return column.row_bytes("u1" if field["type"] == "bytes" else field["type"])
 
 
-def _scalars(column: Values, field: dict[str, Any]) -> list[Any]:
+def _scalars(column: Values, field: dict[str, Any]) -> list[str] | list[float]:
     if column.is_text:
         return [item.decode() for item in column.strings()]
     return column.exactly(field["type"]).tolist()

@@ -6,7 +6,6 @@ import functools
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,7 @@ _BYTES, _FLOATS, _INTEGERS = 1, 2, 3
 class TFRecordWriter(Writer):
     def __init__(self, paths: Sequence[Path], compression: str | None) -> None:
         super().__init__(paths, compression)
-        self._deflaters: dict[int, Any] = {}
+        self._deflaters: dict[int, zlib._Compress] = {}
 
     def write(self, file: int, columns: Mapping[str, Values]) -> None:
         from mploader.kernels.records.tfrecord import seal
@@ -44,7 +43,7 @@ class TFRecordWriter(Writer):
         for file in range(len(self.paths)):
             self._append(file, self._deflater(file).flush() if self.compression else b"")
 
-    def _deflater(self, file: int) -> Any:
+    def _deflater(self, file: int) -> zlib._Compress:
         if file not in self._deflaters:
             self._deflaters[file] = zlib.compressobj(wbits=31 if self.compression == "GZIP" else 15)
         return self._deflaters[file]
@@ -74,11 +73,12 @@ def _entry_head(name: str, kind: int, size: int, one_item: bool) -> bytes:
     return _head(1, len(head) + size) + head
 
 
-def _entries(column: Values) -> list[tuple[bytes, Any]]:
+def _entries(column: Values) -> list[tuple[bytes, bytes | memoryview]]:
     """Each row's map entry, in two parts."""
     from mploader.kernels.records.tfrecord import pack_varints
 
     dtype = column.values.dtype
+    bodies: Sequence[bytes | memoryview]
     if column.is_text:
         items = [_head(1, len(item)) + item for item in column.strings()]
         kind, bodies = _BYTES, [b"".join(row) for row in cut(items, bounds_of(column.counts))]

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mploader.columns import casts
 from mploader.columns.casts import BadRow, cut
@@ -42,7 +42,7 @@ class Values:
         shape = self.shapes[0].tolist()
         return BadRow(0, f"{self.name!r} is {self.values.dtype} {shape}, and {why}")
 
-    def exactly(self, dtype: Any) -> np.ndarray:
+    def exactly(self, dtype: DTypeLike) -> np.ndarray:
         return casts.cast(self.name, self.values, self.counts, np.dtype(dtype), rounding=False)
 
     def strings(self) -> list[bytes]:
@@ -56,11 +56,11 @@ class Values:
             raise BadRow(row, f"{self.name!r} cannot be UTF-8 ({error.reason})") from None
         return items
 
-    def row_bytes(self, dtype: Any) -> list[Any]:
+    def row_bytes(self, dtype: DTypeLike) -> list[memoryview]:
         values = np.ascontiguousarray(self.exactly(dtype))
         return cut(values.view(np.uint8).data, bounds_of(self.counts) * values.itemsize)
 
-    def packed_integers(self, kernel: Callable[..., None]) -> list[Any]:
+    def packed_integers(self, kernel: Callable[..., None]) -> list[memoryview]:
         """Each row as ``kernel`` packs it, in at most ten bytes a value and five more."""
         values, bounds = np.array(self.exactly(np.int64)), bounds_of(self.counts)
         out, ends = np.zeros(10 * len(values) + 5 * len(bounds), np.uint8), np.zeros_like(bounds)

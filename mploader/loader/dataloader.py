@@ -98,10 +98,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         dataset: Any,
         batch_size: int | None = 1,
         shuffle: bool | None = None,
-        sampler: Iterable[Any] | None = None,
+        sampler: Iterable[object] | None = None,
         batch_sampler: Iterable[list[Any]] | None = None,
         num_workers: int | Literal["auto"] = 0,
-        collate_fn: Callable[[Any], Any] | None = None,
+        collate_fn: Callable[[Any], object] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
         timeout: float = 0,
@@ -337,7 +337,7 @@ class _WorkersWithOptions(BadSampleIterator, SeededWorkerIterator):
 
 
 def _start(
-    loader: torch.utils.data.DataLoader[Any],
+    loader: torch.utils.data.DataLoader[object],
 ) -> LoaderIterator | foreign_workers.ForeignIterator:
     _check_workers(loader.num_workers)  # it may have been assigned, or be torch's own loader
     if LoaderState.of(loader).progress is None:
@@ -363,7 +363,7 @@ def _start(
 
 @functools.wraps(_torch_init)
 def _init_taking_pipelines(
-    self: torch.utils.data.DataLoader[Any], *args: Any, **kwargs: Any
+    self: torch.utils.data.DataLoader[object], *args: Any, **kwargs: Any
 ) -> None:
     if not isinstance(args[0] if args else kwargs.get("dataset"), Dataset):
         _torch_init(self, *args, **kwargs)

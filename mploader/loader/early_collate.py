@@ -38,11 +38,11 @@ class _Column:
         self.form = type(first), first.dtype, first.shape
         allocate: Any = slots.empty if type(first) is np.ndarray else tensors.empty
         self.whole = allocate((count, *first.shape), first.dtype, pool)
-        self.rows: list[Any] = []
+        self.rows: list[np.ndarray | torch.Tensor] = []
         self._row_bytes: int = first.nbytes
         self._start = _start(self.whole) if self.whole.nbytes >= bulk_copy.COLUMN_BYTES else 0
 
-    def add(self, value: Any) -> Any:
+    def add(self, value: Any) -> np.ndarray | torch.Tensor:
         """Copy ``value`` to the next row, and return that row."""
         number, size = len(self.rows), self._row_bytes
         row = self.whole[number]

@@ -18,26 +18,26 @@ _MOST_SAMPLERS = 8
 installed = {"repair": True, "fuse": False}  # as ``install`` was told
 
 
-def option(loader: DataLoader[Any], name: str) -> Any:
+def option(loader: DataLoader[object], name: str) -> Any:
     """One of our own arguments. After ``install``, another class may mean something else by it."""
     return vars(loader).get(name) if "_device" in vars(loader) else None
 
 
-def repairs(loader: DataLoader[Any]) -> bool:
+def repairs(loader: DataLoader[object]) -> bool:
     return installed["repair"] and option(loader, "repair") is not False
 
 
-def fuses(loader: DataLoader[Any]) -> bool:
+def fuses(loader: DataLoader[object]) -> bool:
     return installed["fuse"] or option(loader, "fuse") is True
 
 
-def is_seeded(loader: DataLoader[Any]) -> bool:
+def is_seeded(loader: DataLoader[object]) -> bool:
     """Whether each batch gets a seed of its own. A pipeline's rows have theirs already."""
     asked = option(loader, "seed_batches") or option(loader, "prefetch_epochs")
     return bool(asked) and not isinstance(loader.dataset, IterableDataset)
 
 
-def samplers_of(loader: DataLoader[Any]) -> list[Any]:
+def samplers_of(loader: DataLoader[object]) -> list[Any]:
     return samplers_within(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
 
 
@@ -56,7 +56,7 @@ def samplers_within(outer: object) -> list[Any]:
 class EpochProgress:
     """``taken`` batches from the epoch's start are delivered, and out of order, ``extra`` too."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[object]) -> None:
         self.size, self.persistent = loader.num_workers, loader.persistent_workers
         self.is_stream = isinstance(loader.dataset, IterableDataset)
         self.samplers = samplers_of(loader)
@@ -85,7 +85,7 @@ class EpochProgress:
         self.extra: set[int] = set()
         self.last_keys: object = None  # of the last batch taken, if they come in order
         self._last_checksum: int | None = None  # of those, in a loaded state
-        self.left_over: Any = None  # samples of a taken batch that are to begin the next
+        self.left_over: object = None  # samples of a taken batch that are to begin the next
         self.counts = [0] * self.size
         self.opening: RngSnapshot = {}  # just before the sampler or the stream was opened
         self.first: RngSnapshot = {}  # just before it was first asked
@@ -231,7 +231,7 @@ class EpochProgress:
         return [ranks.place().rank, *(rank for rank in named if type(rank) is int)]
 
     def adopt(self, where: dict[str, Any]) -> None:
-        """Carry on from a bookmark."""
+        """Carry on from a saved ``position``."""
         self.latest, self.reseeds = list(where["latest"]), where.get("reseeds", False)
         self.under_way = where["under_way"]
         if self.under_way:

@@ -50,7 +50,7 @@ class LoaderFeed(Feed[BatchTask]):
     executor: ProcessExecutor
 
     def __init__(
-        self, loader: DataLoader[Any], progress: EpochProgress, idle_slots: IdleSlots
+        self, loader: DataLoader[object], progress: EpochProgress, idle_slots: IdleSlots
     ) -> None:
         if not loader.prefetch_factor or loader.prefetch_factor < 0:
             raise AssertionError("prefetch_factor must be greater than 0 when there are workers")

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from mploader.loader import gather, tensors
 from mploader.loader.collate import collate
 from mploader.loader.early_collate import EarlyCollator
 from mploader.loader.fuse.status import ImageKernels
-from mploader.loader.rng_state import DatasetState
+from mploader.loader.rng_state import DatasetState, Fetch
 from mploader.loader.sample_names import locate
 from mploader.loader.sampling import Request, unpacked
 from mploader.randomness.generators import reseeding
@@ -31,7 +31,7 @@ class FetchSpec:
     """How a loader makes its batches."""
 
     dataset: Any
-    collate_fn: Callable[[Any], Any]
+    collate_fn: Callable[[Any], object]
     batched: bool
     drop_last: bool
     image_kernels: ImageKernels | None = None
@@ -53,9 +53,9 @@ class FetchSpec:
 
     def open(
         self, pool: slots.Pool, dataset_state: DatasetState, words: Words | None = None
-    ) -> Callable[[Any], Any]:
-        """The function from keys to batch. A worker passes its status ``words``."""
-        fetch = self.fetcher(pool, dataset_state, words).fetch
+    ) -> Fetch:
+        """Return the function from keys to batch. A worker passes its status ``words``."""
+        fetch: Fetch = self.fetcher(pool, dataset_state, words).fetch
         if kernels := self.image_kernels:
             fetch = kernels.around(fetch)
         fetch = spans.listener.fetcher(fetch, self.dataset)
@@ -63,14 +63,16 @@ class FetchSpec:
             return fetch
         generators = [rng for named in dataset_state.found for rng in named.values()]
 
-        def fetch_seeded(request: Request) -> Any:
+        def fetch_seeded(request: Request) -> object:
             with PrivateRandomness(request.seed), reseeding(generators) as reseed:
                 reseed(request.seed)
                 return fetch(request if request.spares else request.keys)
 
         return fetch_seeded
 
-    def fetcher(self, pool: slots.Pool, dataset_state: DatasetState, words: Words | None) -> Any:
+    def fetcher(
+        self, pool: slots.Pool, dataset_state: DatasetState, words: Words | None
+    ) -> KeyFetcher | StreamFetcher:
         if self.is_stream:
             return StreamFetcher(self, pool, dataset_state, words)
         return KeyFetcher(self, pool, words)
@@ -86,7 +88,7 @@ class _Fetcher:
         self._default_collate = spans.listener.collator(collate)
         self._collate_fn = spans.listener.collator(spec.collate_fn)
 
-    def _collate(self, samples: Any, collator: EarlyCollator | None = None) -> Any:
+    def _collate(self, samples: object, collator: EarlyCollator | None = None) -> object:
         self._words[ITEM] = NO_ITEM
         if self._is_default:
             return self._default_collate(samples, self._pool, collator, self._finish)
@@ -99,7 +101,7 @@ class KeyFetcher(_Fetcher):
         self._gathers = self._is_default and gather.can_gather(spec.dataset)
         self._collates_early = self._is_default  # until a batch has nothing to place
 
-    def fetch(self, keys: Any) -> Any:
+    def fetch(self, keys: Any) -> object:
         self._words[ITEM] = NO_ITEM
         try:
             return self._fetch(keys)
@@ -110,7 +112,7 @@ class KeyFetcher(_Fetcher):
                     error.add_note(escaped(f"mploader: in {locate(self._spec.dataset, key)[1]}"))
             raise
 
-    def _fetch(self, keys: Any) -> Any:
+    def _fetch(self, keys: Any) -> object:
         dataset, words = self._spec.dataset, self._words
         if not self._spec.batched:
             words[ITEM] = 0
@@ -127,8 +129,8 @@ class KeyFetcher(_Fetcher):
             return self._collate(dataset.__getitems__(keys))
         return self._one_by_one(dataset, keys)
 
-    def _one_by_one(self, dataset: Any, keys: Any) -> Any:
-        samples: list[Any] = []
+    def _one_by_one(self, dataset: Dataset[object], keys: Iterable[object]) -> object:
+        samples: list[object] = []
         collator, words = None, self._words
         unread = iter(keys)
         if self._collates_early and type(keys) is list:
@@ -138,7 +140,11 @@ class KeyFetcher(_Fetcher):
         return self._collate(samples, collator)
 
     def _read_collating(
-        self, dataset: Any, keys: Any, samples: list[Any], collator: EarlyCollator
+        self,
+        dataset: Dataset[object],
+        keys: Iterator[object],
+        samples: list[object],
+        collator: EarlyCollator,
     ) -> None:
         """Read all of ``keys``, or only the first if it has nothing large to place."""
         place = spans.listener.timed(collator.place, spans.COLLATION)
@@ -157,11 +163,11 @@ class StreamFetcher(_Fetcher):
         self, spec: FetchSpec, pool: slots.Pool, dataset_state: DatasetState, words: Words | None
     ) -> None:
         super().__init__(spec, pool, words)
-        self._stream: Iterator[Any] = iter(spec.dataset)
+        self._stream: Iterator[object] = iter(spec.dataset)
         self._dataset_state, self._is_first = dataset_state, True
         dataset_state.opened(self._stream)
 
-    def fetch(self, keys: Any) -> Any:
+    def fetch(self, keys: Sequence[None]) -> object:
         if self._dataset_state.spent:
             raise StopIteration
         if self._is_first:
@@ -171,11 +177,11 @@ class StreamFetcher(_Fetcher):
             return batch
         return self._read(keys)
 
-    def _read(self, keys: Any) -> Any:
+    def _read(self, keys: Sequence[None]) -> object:
         stream = self._stream
         if not self._spec.batched:
             return self._collate(next(stream))
-        samples: list[Any] = []
+        samples: list[object] = []
         collator = EarlyCollator(len(keys), self._pool) if self._is_default else None
         try:
             for _ in keys:

@@ -26,17 +26,17 @@ def is_foreign(context: multiprocessing.context.BaseContext | None) -> bool:
 class ForeignIterator(torch_private.TorchIterator):
     """Torch's iterator, which also moves a sampler to its next epoch."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[object]) -> None:
         self._begin(loader)
         super().__init__(loader)
 
-    def _begin(self, loader: DataLoader[Any]) -> None:
+    def _begin(self, loader: DataLoader[object]) -> None:
         self._loader_state = LoaderState.of(loader)
         self._loader_state.switch_to(progress := EpochProgress(loader))
         self._pass, self._given = self._loader_state.passes.begin(loader, progress), 0
         self._loader_state.lost_count = True
 
-    def _before_next_epoch(self, loader: DataLoader[Any]) -> None:
+    def _before_next_epoch(self, loader: DataLoader[object]) -> None:
         self._begin(loader)
 
     def __next__(self) -> Any:

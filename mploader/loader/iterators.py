@@ -53,7 +53,7 @@ class LoaderState:
         self.lost_count = False  # torch's workers are in the middle of a pass
         self.progress: EpochProgress | None = None
         self.loaded: LoadedState | None = None  # until a pass has been asked for a batch
-        self.behind: dict[str, Any] | None = None  # the bookmark, while a batch is read ahead
+        self.behind: dict[str, Any] | None = None  # the position, while a batch is read ahead
         self.uploader: Uploader | None = None  # kept, since it learns whether pages may be locked
 
     def __reduce__(self) -> tuple[type[LoaderState], tuple[()]]:
@@ -68,7 +68,7 @@ class LoaderState:
         return self.drawn
 
     @classmethod
-    def of(cls, loader: DataLoader[Any]) -> LoaderState:
+    def of(cls, loader: DataLoader[object]) -> LoaderState:
         """It is added on first use, because after ``install`` the loader may be torch's own."""
         return vars(loader).get("_mploader") or vars(loader).setdefault("_mploader", cls())
 
@@ -79,7 +79,7 @@ class LoaderIterator(torch_private.BaseIterator):
     Threads may share it, and then each batch goes to one of them.
     """
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[object]) -> None:
         # A persistent iterator is made anew in place, maybe while another thread waits its turn.
         self._turn: threading.RLock = vars(self).get("_turn") or threading.RLock()
         self._failure: str | None = None
@@ -150,7 +150,7 @@ class LoaderIterator(torch_private.BaseIterator):
                 break  # another rank's stream was longer
         self._delivered += loaded.to_discard
 
-    def _first_after_loading(self, loaded: LoadedState, loader: Any) -> Any:
+    def _first_after_loading(self, loaded: LoadedState, loader: Any) -> object:
         if self._is_latest:
             if not loaded.under_way and self._progress.epochs() != self._epochs_at_start:
                 self._rewind(loader)  # on resuming, Lightning calls set_epoch after iter
@@ -186,7 +186,7 @@ class LoaderIterator(torch_private.BaseIterator):
         self._progress.under_way = False
         self._pass.count()
 
-    def _next_batch(self) -> Any:
+    def _next_batch(self) -> object:
         raise NotImplementedError
 
     def _stop_for(self, error: BaseException) -> None:
@@ -248,7 +248,7 @@ class InlineIterator(LoaderIterator):
         (tensor([0, 1]), 1)
     """
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[object]) -> None:
         super().__init__(loader)
         if loader.timeout:
             raise AssertionError("a timeout needs num_workers > 0")
@@ -288,10 +288,10 @@ class InlineIterator(LoaderIterator):
             self._postponed, self._saved_globals = self._saved_globals, loaded.now
         self._restore_process(loaded)
 
-    def _rewind(self, loader: DataLoader[Any]) -> None:
+    def _rewind(self, loader: DataLoader[object]) -> None:
         InlineIterator.__init__(self, loader)
 
-    def _next_batch(self) -> Any:
+    def _next_batch(self) -> object:
         progress = self._progress
         if not progress.first:
             progress.note_first()

@@ -35,7 +35,7 @@ from mploader.workers.status import Report
 class WorkerIterator(LoaderIterator):
     """As in torch, the sampler is asked once for each batch that is handed out."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[object]) -> None:
         super().__init__(loader)
         self._size, self._persistent = loader.num_workers, loader.persistent_workers
         self._feed = feed = LoaderFeed(
@@ -66,7 +66,7 @@ class WorkerIterator(LoaderIterator):
             raise
         self._ready()
 
-    def _job(self, loader: DataLoader[Any]) -> Job:
+    def _job(self, loader: DataLoader[object]) -> Job:
         context = loader.multiprocessing_context
         method = system.start_method(context and context.get_start_method())
         if method == "forkserver":
@@ -91,7 +91,7 @@ class WorkerIterator(LoaderIterator):
             FoundGenerators.search(self._source, loader.collate_fn) if method == "fork" else None,
         )
 
-    def _dataset_changes(self, loader: DataLoader[Any]) -> list[Setting] | None:
+    def _dataset_changes(self, loader: DataLoader[object]) -> list[Setting] | None:
         """What persistent workers' copies lack, or None if only new workers can have it."""
         if not self._persistent or option(loader, "prefetch_epochs"):  # which sees every change
             return []
@@ -101,7 +101,7 @@ class WorkerIterator(LoaderIterator):
         self._loader_state.dataset_was = now
         return now.changes_since(was) if was else []
 
-    def _rewind(self, loader: DataLoader[Any]) -> None:
+    def _rewind(self, loader: DataLoader[object]) -> None:
         if self._feed.inherited:  # another thread may have been at it when we were forked
             self._turn = threading.RLock()
         with self._turn:
@@ -118,14 +118,14 @@ class WorkerIterator(LoaderIterator):
                 self._stop_for(error)
                 raise
 
-    def _open_sampler(self, loader: DataLoader[Any]) -> None:
+    def _open_sampler(self, loader: DataLoader[object]) -> None:
         self._progress.open()
         self._restart_sampler(loader)
         self._feed.job = dataclasses.replace(  # for workers that replace dead ones
             self._feed.job, shared_seed=self._datapipe_seed, pass_number=self._pass.number
         )
 
-    def _begin_again(self, loader: DataLoader[Any], settings: list[Setting]) -> None:
+    def _begin_again(self, loader: DataLoader[object], settings: list[Setting]) -> None:
         self._drain()
         self._open_sampler(loader)
         self._progress.seeds = [self._epoch_seed, self._datapipe_seed]
@@ -236,7 +236,7 @@ class WorkerIterator(LoaderIterator):
                 note()
         self._progress.absorb(worker, moved)
 
-    def _split_result(self, task: BatchTask) -> object:
+    def _split_result(self, task: BatchTask) -> Any:
         task.moved = None  # it may have come from workers that have since been replaced
         answer = self._scheduler.result(task)
         if type(answer) is ResultWithChanges:

@@ -19,7 +19,7 @@ from mploader import ranks
 from mploader.loader import components, torch_private
 from mploader.loader.epoch_progress import EpochProgress, option, repairs
 
-Sampler = DistributedSampler[Any]
+Sampler = DistributedSampler[object]
 
 
 class _SamplerEpoch:
@@ -139,7 +139,7 @@ class PassCounter:
         self._told_since_loading: int | None = None
 
     def begin(
-        self, loader: DataLoader[Any], progress: EpochProgress, resuming: bool = False
+        self, loader: DataLoader[object], progress: EpochProgress, resuming: bool = False
     ) -> Pass:
         """Before the sampler is opened. If ``resuming``, it is the saved pass that goes on."""
         distributed, dataset = _distributed_samplers(progress), loader.dataset
@@ -180,7 +180,7 @@ class PassCounter:
             _uses.pop(id(sampler), None)
 
     @staticmethod
-    def _watched(loader: DataLoader[Any], distributed: list[Sampler]) -> list[Sampler]:
+    def _watched(loader: DataLoader[object], distributed: list[Sampler]) -> list[Sampler]:
         samplers = _shuffling(distributed) if repairs(loader) else []
         if samplers and "epoch" not in vars(DistributedSampler):
             DistributedSampler.epoch = _EpochDescriptor()  # type: ignore[assignment]
@@ -199,9 +199,9 @@ class PassCounter:
         }
 
     def load(
-        self, loader: DataLoader[Any], progress: EpochProgress, saved: dict[str, Any] | None
+        self, loader: DataLoader[object], progress: EpochProgress, saved: dict[str, Any] | None
     ) -> None:
-        """After the ledger has set the epochs. Early states have nothing ``saved``."""
+        """Restore the counts, once the epochs are set. An early state has nothing ``saved``."""
         PassCounter.__init__(self)
         self._samplers = self._watched(loader, _distributed_samplers(progress))
         if saved is None:
@@ -218,7 +218,7 @@ class PassCounter:
 
 
 def _batches_for_epoch(
-    loader: DataLoader[Any], progress: EpochProgress, distributed: list[Sampler], shuffles: bool
+    loader: DataLoader[object], progress: EpochProgress, distributed: list[Sampler], shuffles: bool
 ) -> int:
     """A look at the first batch leaves a sampler's order for the loop that follows it."""
     look = 2 if option(loader, "_device") is not None and loader.num_workers else 1

@@ -27,7 +27,7 @@ from mploader.randomness.draws import mix
 _SHUFFLE_BUFFER = 10_000  # matters only for rows that must be read in order
 
 
-class PipelineBatches(IterableDataset[Any]):
+class PipelineBatches(IterableDataset[object]):
     """The finished batches of a pipeline, as tensors.
 
     A loader holds it with no workers and no batching of its own, so that a framework which builds
@@ -41,7 +41,7 @@ class PipelineBatches(IterableDataset[Any]):
         shuffle: bool | None = None,
         drop_last: bool = False,
         workers: int | None = None,
-        collate_fn: Callable[[Any], Any] | None = None,
+        collate_fn: Callable[[Any], object] | None = None,
         device: torch.device | str | int | None = None,
         error_mode: ErrorSamplesMode | None = None,
         as_dict: bool = False,

@@ -25,15 +25,18 @@ _SAMPLER_OPTIONS = (
 )
 
 
-def _identity(loader: DataLoader[Any], progress: EpochProgress) -> dict[str, Any]:
+def _identity(loader: DataLoader[object], progress: EpochProgress) -> dict[str, Any]:
     """What must agree always, and what must agree in the middle of an epoch."""
     if progress.identity is None:
         dataset: Any = loader.dataset
-        data = {"the dataset": type(dataset).__name__, "the dataset's length": None}
+        data: dict[str, object] = {
+            "the dataset": type(dataset).__name__,
+            "the dataset's length": None,
+        }
         if not progress.is_stream:
             with contextlib.suppress(TypeError, NotImplementedError):
-                data["the dataset's length"] = len(dataset)  # type: ignore[assignment]
-        order: dict[str, Any] = {
+                data["the dataset's length"] = len(dataset)
+        order: dict[str, object] = {
             "the samplers": [type(each).__name__ for each in progress.samplers]
         }
         for sampler in progress.samplers:
@@ -55,7 +58,7 @@ def rank() -> int:
 
 
 def save(
-    loader: DataLoader[Any], progress: EpochProgress, where: dict[str, Any], passes: PassCounter
+    loader: DataLoader[object], progress: EpochProgress, where: dict[str, Any], passes: PassCounter
 ) -> State:
     held, done = lightning.fetched()
     finished = done and not held and not progress.is_stream
@@ -91,7 +94,7 @@ class LoadedState:
 
     _waiting: ClassVar[weakref.WeakSet[LoadedState]] = weakref.WeakSet()
 
-    def __init__(self, loader: DataLoader[Any], state: State) -> None:
+    def __init__(self, loader: DataLoader[object], state: State) -> None:
         progress = EpochProgress(loader)
         with LOADER.reading(state):
             _check(state, _identity(loader, progress))
@@ -119,7 +122,7 @@ class LoadedState:
         self.epochs = progress.epochs()
 
     def _keep_only_the_count(self, progress: EpochProgress) -> None:
-        """The workers' marks are those of another rank, other workers or another batch."""
+        """Drop the workers' states, which are of another rank, other workers or another batch."""
         where, count, size = self.where, self.state[_COUNT_KEY], progress.size
         blank: list[RngSnapshot] = [{} for _ in range(size)]
         if progress.is_stream:

@@ -39,14 +39,14 @@ def without_rewind(iterator: Iterator[T]) -> Iterator[T]:
 
 
 def with_spares(
-    batches: Iterator[Any], batched: bool, known: Sequence[Sequence[Any]] = ()
-) -> Iterator[tuple[Request, list[Any]]]:
+    batches: Iterator[Any], batched: bool, known: Sequence[Sequence[object]] = ()
+) -> Iterator[tuple[Request, list[tuple[object, ...]]]]:
     """Each batch with a key of each of the last few, and the epoch's first keys.
 
     Beside it is what must be ``known`` to go on from the next without going through the earlier.
     """
 
-    def heads(keys: Any, count: int) -> list[Any]:
+    def heads(keys: Any, count: int) -> list[object]:
         if batched and type(keys) is PackedKeys:
             return unpacked(keys[: 8 * count])
         found = itertools.islice(keys, count) if batched else [keys]
@@ -56,7 +56,7 @@ def with_spares(
     if batched:
         batches = (keys if hasattr(keys, "__len__") else list(keys) for keys in batches)
     recent, first = map(tuple, known or ((), ()))
-    ahead: list[Any] = []
+    ahead: list[object] = []
     for keys in () if first else batches:
         ahead.append(keys)
         if len(first := (*first, *heads(keys, _SPARE_FIRST - len(first)))) == _SPARE_FIRST:
@@ -108,9 +108,10 @@ def is_self_contained(sampler: object) -> bool:
     """Whether asking this batch sampler for keys changes nothing that a worker inherits."""
     if type(sampler) is not BatchSampler:
         return False
-    inner: Any = sampler.sampler
-    kind = type(inner)
-    return kind is DistributedSampler or (kind is RandomSampler and inner.generator is None)
+    inner: object = sampler.sampler
+    return type(inner) is DistributedSampler or (
+        type(inner) is RandomSampler and inner.generator is None
+    )
 
 
 def _listed_if_bytearray(keys: object) -> object:
@@ -130,7 +131,7 @@ def _shuffled_batches(batches: Any) -> Iterator[PackedKeys]:
         yield PackedKeys(rest.data)
 
 
-def _permutations(sampler: Any) -> Iterator[np.ndarray]:
+def _permutations(sampler: RandomSampler) -> Iterator[np.ndarray]:
     """Makes the draws of ``RandomSampler``, each at the moment that it would."""
     length, generator = len(sampler.data_source), sampler.generator
     ours = generator is None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -16,7 +15,7 @@ from mploader.loader.iterators import LoaderState
 from mploader.loader.pipelines import PipelineBatches
 
 
-def snapshot(loader: DataLoader[Any]) -> Callable[[], State]:
+def snapshot(loader: DataLoader[object]) -> Callable[[], State]:
     """Notes the present place cheaply, and returns the function that makes a state of it."""
     if isinstance(loader.dataset, PipelineBatches):
         return loader.dataset.snapshot()
@@ -32,7 +31,7 @@ def snapshot(loader: DataLoader[Any]) -> Callable[[], State]:
     return functools.partial(state_text.packed, state)
 
 
-def load(loader: DataLoader[Any], state: State) -> int | None:
+def load(loader: DataLoader[object], state: State) -> int | None:
     """Returns the number of the epoch that the next loop is in, if the state tells."""
     if isinstance(loader.dataset, PipelineBatches):
         return loader.dataset.load(state)

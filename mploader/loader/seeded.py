@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -25,7 +24,7 @@ from mploader.randomness.draws import mix
 class SeededIterator(LoaderIterator):
     """Gives each batch a seed that follows from the epoch's, the rank and the batch's number."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[object]) -> None:
         self._works_ahead = option(loader, "prefetch_epochs")
         self._seeds = is_seeded(loader)
         super().__init__(loader)
@@ -53,12 +52,12 @@ def _seeded(
 class SeededWorkerIterator(SeededIterator, WorkerIterator):
     """When an epoch's keys run out, it guesses the next one's. A wrong guess is thrown away."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[object]) -> None:
         self._numbers_of_passes: list[int] = []  # the last two
         self._epochs_before: list[int | None] | None = None
         super().__init__(loader)
 
-    def _begin_again(self, loader: DataLoader[Any], settings: list[Setting]) -> None:
+    def _begin_again(self, loader: DataLoader[object], settings: list[Setting]) -> None:
         if self._works_ahead:
             self._epoch_seed = mix(self._epoch_seed)
         elif self._seeds:  # as a new iterator would, so that persistent workers change nothing

@@ -52,7 +52,7 @@ def from_array(array: np.ndarray) -> torch.Tensor:
     return tensor.clone() if array.dtype != _INT64 and tensor.data_ptr() % _ALIGNMENT else tensor
 
 
-def empty_array(shape: Sequence[int], dtype: np.dtype[Any], pool: slots.Pool) -> np.ndarray:
+def empty_array(shape: Sequence[int], dtype: np.dtype, pool: slots.Pool) -> np.ndarray:
     """``slots.empty``, placed so that ``from_array`` will not copy it."""
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes >= slots.SMALL_BYTES:
@@ -106,7 +106,10 @@ def _reduce_tensor(tensor: torch.Tensor) -> Reduced:
 
 
 def _rebuild_tensor(
-    buffer: Any, number: int, shape: tuple[int, ...], strides: tuple[int, ...] | None
+    buffer: bytearray | np.ndarray,
+    number: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None,
 ) -> torch.Tensor:
     dtype = _DTYPES[number]
     carrier = _CARRIERS[dtype]
@@ -131,7 +134,7 @@ def _reduce_untyped(storage: torch.UntypedStorage) -> Reduced:
     return _storage_over, (pickle.PickleBuffer(torch_private.storage_bytes(storage)),)
 
 
-def _storage_over(buffer: Any) -> torch.UntypedStorage:
+def _storage_over(buffer: bytearray | np.ndarray) -> torch.UntypedStorage:
     return from_array(np.frombuffer(buffer, np.uint8)).untyped_storage()
 
 

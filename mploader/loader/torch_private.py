@@ -22,7 +22,7 @@ from torch.utils.data.dataloader import (
 
 from mploader.workers import spans
 
-Rules = dict[Any, Callable[..., Any]]
+Rules = dict[Any, Callable[..., object]]
 
 DATAPIPES = (IterDataPipe, MapDataPipe)
 NUMPY_SCALARS = (np.bool_, np.number, np.object_)
@@ -52,29 +52,29 @@ def rules_are_stock() -> bool:
     return not modes and collate.default_collate_fn_map == STOCK_RULES
 
 
-def set_engine(kind: type, start: Callable[[Any], Any] | None) -> None:
+def set_engine(kind: type, start: Callable[[DataLoader[object]], object] | None) -> None:
     """Make loaders of this class get their iterators from ``start``, or with None from torch."""
     kind._get_iterator = start or _torch_get_iterator  # type: ignore[attr-defined]
 
 
-def drop_iterator(loader: DataLoader[Any]) -> None:
+def drop_iterator(loader: DataLoader[object]) -> None:
     """Stop the persistent workers, if there are any."""
     if (iterator := loader._iterator) is not None:
         loader._iterator = None
         iterator._shutdown_workers()  # type: ignore[attr-defined]
 
 
-def use_engine_of(loader: DataLoader[Any], kind: type | None) -> None:
+def use_engine_of(loader: DataLoader[object], kind: type | None) -> None:
     """Make this one loader get its iterators as ``kind`` does, or for None as torch does."""
     start = _torch_get_iterator if kind is None else kind._get_iterator  # type: ignore[attr-defined]
     vars(loader)["_get_iterator"] = types.MethodType(start, loader)
 
 
-def runs_on_torch(loader: DataLoader[Any]) -> bool:
+def runs_on_torch(loader: DataLoader[object]) -> bool:
     return getattr(loader._get_iterator, "__func__", None) is _torch_get_iterator
 
 
-def twin_of(loader: DataLoader[Any], kind: type) -> Any:
+def twin_of(loader: DataLoader[object], kind: type) -> Any:
     """A loader of class ``kind`` with the same arguments and engine, and no workers yet."""
     twin: Any = object.__new__(kind)
     vars(twin).update(vars(loader), _iterator=None)
@@ -83,7 +83,7 @@ def twin_of(loader: DataLoader[Any], kind: type) -> Any:
     return twin
 
 
-def stop_persistent_workers(loader: DataLoader[Any]) -> None:
+def stop_persistent_workers(loader: DataLoader[object]) -> None:
     loader._iterator = None
 
 
@@ -94,7 +94,7 @@ def steps_of(sequential: torch.nn.Sequential) -> dict[str, Any]:
 class BaseIterator(_BaseDataLoaderIter):
     """Torch's own start of an epoch, with its draws and warnings, under names of our own."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[object]) -> None:
         super().__init__(loader)
         self._batched: bool = self._auto_collation
         self._key_sampler: Any = self._index_sampler
@@ -135,7 +135,7 @@ class BaseIterator(_BaseDataLoaderIter):
         """The keys that have not been drawn yet."""
         return self._sampler_iter
 
-    def _restart_sampler(self, loader: DataLoader[Any]) -> None:
+    def _restart_sampler(self, loader: DataLoader[object]) -> None:
         """Begin the sampler's next pass, as torch does at the start of an epoch.
 
         Args:
@@ -143,7 +143,7 @@ class BaseIterator(_BaseDataLoaderIter):
         """
         super()._reset(loader)
 
-    def _rewind(self, loader: DataLoader[Any]) -> None:
+    def _rewind(self, loader: DataLoader[object]) -> None:
         """Begin another epoch with persistent workers.
 
         Args:
@@ -154,7 +154,7 @@ class BaseIterator(_BaseDataLoaderIter):
     def close(self) -> None:
         """Stop the workers, if there are any. Batches already given stay valid."""
 
-    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+    def _reset(self, loader: DataLoader[object], first_iter: bool = False) -> None:
         self._rewind(loader)
 
     def _shutdown_workers(self) -> None:  # scripts and libraries call it on torch's iterator
@@ -164,10 +164,10 @@ class BaseIterator(_BaseDataLoaderIter):
 class TorchIterator(_MultiProcessingDataLoaderIter):
     """Torch's own workers."""
 
-    def _before_next_epoch(self, loader: DataLoader[Any]) -> None:
+    def _before_next_epoch(self, loader: DataLoader[object]) -> None:
         """Persistent workers are about to begin another epoch."""
 
-    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+    def _reset(self, loader: DataLoader[object], first_iter: bool = False) -> None:
         if not first_iter:
             self._before_next_epoch(loader)
         super()._reset(loader, first_iter)
@@ -212,7 +212,7 @@ def seed_datapipe(dataset: Any, seed: int) -> None:
 class _NotedInfo(worker.WorkerInfo):
     on_number: Callable[[str], None]
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         if name in ("id", "num_workers"):
             _NotedInfo.on_number(name)
         return super().__getattribute__(name)
@@ -229,7 +229,9 @@ def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> 
     """In a worker, collate functions ask for a file in /dev/shm for each tensor. Give them ours."""
     original = torch.TypedStorage._new_shared
 
-    def new_shared(self: Any, size: int, *, device: torch.device | str | None = None) -> Any:
+    def new_shared(
+        self: torch.TypedStorage, size: int, *, device: torch.device | str | None = None
+    ) -> torch.TypedStorage:
         if torch.device(device or "cpu").type != "cpu":
             return original(self, size, device=device)
         return typed_storage(allocate(size * self._element_size()), self.dtype)

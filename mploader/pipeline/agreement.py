@@ -114,5 +114,5 @@ class SharedLoop:
         return int(self._c10d.group.WORLD._get_sequence_number_for_group())
 
     def _collectives_of_all_groups(self) -> int:
-        groups: list[Any] = list(self._c10d._world.pg_map)
+        groups = list(self._c10d._world.pg_map)
         return sum(group._get_sequence_number_for_group() for group in groups)

@@ -53,7 +53,7 @@ class Pipeline(Runnable):
     ) -> None:
         super().__init__(columns, children, num_parallel_workers)
         self._builder = build
-        self._listings: dict[Any, Any] = {}  # of its rows, for each way that it was split
+        self._listings: dict[object, Any] = {}  # of its rows, for each way that it was split
         self._counted: tuple[object, int] | None = None
 
     def bad_samples(self) -> BadSamples:

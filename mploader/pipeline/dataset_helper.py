@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from mploader.device import map_tensors
 from mploader.pipeline.dataset import Dataset
 from mploader.pipeline.iterators import tensor_maker
 from mploader.pipeline.on_device import DeviceDataset
+
+if TYPE_CHECKING:
+    import torch
 
 _ROLES_WITHOUT_DATA = ("MS_PSERVER", "MS_SCHED")
 
@@ -48,7 +51,7 @@ class DatasetHelper:
         sink_size: int = -1,
         epoch_num: int = 1,
         *,
-        device: Any = None,
+        device: torch.device | str | int | None = None,
         full_batch_shapes: bool = False,
     ) -> None:
         if not isinstance(dataset, Dataset):
@@ -213,7 +216,7 @@ def connect_network_with_dataset(network: Any, dataset_helper: DatasetHelper) ->
             super().__init__()
             self.network = network
 
-        def forward(self) -> Any:
+        def forward(self) -> object:
             return self.network(*dataset_helper.next_batch())
 
     dataset_helper._network = network

@@ -95,7 +95,9 @@ class DeviceSteps:
         self._origins: dict[str, np.ndarray] = {}  # of the batch in hand, for each held column
         self._draws: dict[int, np.ndarray] = {}  # likewise, for each random step
         if (cache := self._closing.cache) is not None:
-            wanted = Uploader(offload.device_cache(cache)).device
+            named = offload.device_cache(cache)
+            assert named is not None
+            wanted = Uploader(named).device
             if wanted != self.device:
                 raise ValueError(f"the cache is on {wanted}, but the batches go to {self.device}")
 
@@ -127,7 +129,7 @@ class DeviceSteps:
             self._origins[name], batch[key] = batch[key := self._key(batch, name)].numpy(), None
         return batch
 
-    def _key(self, batch: Any, name: str) -> str | int:
+    def _key(self, batch: object, name: str) -> str | int:
         return name if isinstance(batch, dict) else self._names.index(name)
 
     def finish(self, batch: Any) -> Any:

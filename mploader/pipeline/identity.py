@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from mploader.declared import Declared
 from mploader.pipeline.bad_samples import policy_of
@@ -83,7 +82,7 @@ def _cuts_other_rows(part: Pipeline) -> bool:
     return of_source and (part.is_shuffled() or part._has_step("FlatMap"))
 
 
-def _arguments(dataset: Pipeline, is_last_mix: bool) -> dict[str, Any]:
+def _arguments(dataset: Pipeline, is_last_mix: bool) -> dict[str, object]:
     given = declaration(dataset)[0]
     if isinstance(dataset, Declared):  # data may be large, and may have been moved
         given = {k: v for k, v in given.items() if _is_option(k, v)} | {"columns": dataset._columns}
@@ -104,7 +103,7 @@ def _arguments(dataset: Pipeline, is_last_mix: bool) -> dict[str, Any]:
     return encoded(_fixed(given))
 
 
-def _fixed(arguments: dict[str, Any]) -> dict[str, Any]:
+def _fixed(arguments: dict[str, object]) -> dict[str, object]:
     return {k: v for k, v in arguments.items() if k not in _FREE and v is not None}
 
 

@@ -14,12 +14,13 @@ import numpy as np
 from mploader import extras, tracing
 from mploader.columns import columns
 from mploader.columns.block import Block
+from mploader.engine.checkpoint import State
 from mploader.pipeline.loops import Delivery, Loops
 from mploader.pipeline.mix_state import MixShare
 from mploader.pipeline.state import Position
 from mploader.workers.platform import interrupts
 
-_NO_ROWS: Iterator[Any] = iter(())
+_NO_ROWS: Iterator[object] = iter(())
 _TURN_S = 1e-5
 
 
@@ -50,7 +51,7 @@ class _Iterator:
         self._ahead: deque[Delivery] = deque()  # what ``_read_ahead`` has read
         self._failure: Exception | None = None  # which comes after those
 
-    def _assemble(self, rows: Iterator[tuple[Any, ...]]) -> Iterator[Any]:
+    def _assemble(self, rows: Iterator[tuple[object, ...]]) -> Iterator[object]:
         raise NotImplementedError
 
     def get_col_names(self) -> list[str]:
@@ -95,7 +96,7 @@ class _Iterator:
                 raise RuntimeError("an iterator cannot be asked for a row while it makes one")
         time.sleep(_TURN_S)
 
-    def _first_of_next_block(self) -> Any:
+    def _first_of_next_block(self) -> object:
         self._rows = _NO_ROWS  # frees the last block before the next is asked for
         if self._interruption:
             raise RuntimeError(
@@ -213,7 +214,7 @@ class _Iterator:
         """Return the present position, for ``state_dict`` to describe later."""
         return copy.copy(self._loops.position or self._loops.current())
 
-    def state_dict(self, at: Position | None = None) -> dict[str, Any]:
+    def state_dict(self, at: Position | None = None) -> State:
         """Return the place after the rows delivered so far, as a small JSON-ready dict.
 
         Asking changes nothing. A state saved after an epoch's last row starts the next epoch.
@@ -230,7 +231,7 @@ class _Iterator:
         """
         return self._loops.state_dict(at)
 
-    def load_state_dict(self, state: dict[str, Any] | list[dict[str, Any]]) -> None:
+    def load_state_dict(self, state: State | list[State]) -> None:
         """Make the next loop the rest of the epoch in which a state was saved.
 
         Args:
@@ -260,7 +261,7 @@ class _Iterator:
             self._interruption = None
             self._leave_epoch()
 
-    def _rows_of(self, block: Block, crowded: bool) -> Iterator[Any]:
+    def _rows_of(self, block: Block, crowded: bool) -> Iterator[object]:
         values = [columns.each_row(block.columns[name]) for name in self._names]
         if crowded and len(block) > 1:  # rows are being kept, and each would keep its whole block
             values = [map(copy.deepcopy, column) for column in values]
@@ -304,7 +305,7 @@ class TupleIterator(_Iterator):
         [[0, 1, 2], [0, 1, 2]]
     """
 
-    def _assemble(self, rows: Iterator[tuple[Any, ...]]) -> Iterator[Any]:
+    def _assemble(self, rows: Iterator[tuple[object, ...]]) -> Iterator[object]:
         return map(list, rows)
 
 
@@ -328,15 +329,15 @@ class DictIterator(_Iterator):
         [0, 1, 2]
     """
 
-    def _assemble(self, rows: Iterator[tuple[Any, ...]]) -> Iterator[Any]:
+    def _assemble(self, rows: Iterator[tuple[object, ...]]) -> Iterator[object]:
         names = self._names
         return (dict(zip(names, row, strict=False)) for row in rows)
 
 
-def tensor_maker() -> Callable[[Any], Any]:
+def tensor_maker() -> Callable[[object], Any]:
     from_numpy = extras.require("torch", "torch").from_numpy
 
-    def to_tensor(value: Any) -> Any:
+    def to_tensor(value: Any) -> object:
         if type(value) is dict:
             return {key: to_tensor(item) for key, item in value.items()}
         dtype = value.dtype

@@ -6,10 +6,10 @@ import itertools
 import json
 from collections.abc import Callable, Generator
 from contextlib import closing
-from typing import Any
 
 from mploader import config
 from mploader.columns.block import Block
+from mploader.engine.checkpoint import State
 from mploader.engine.session import Session
 from mploader.pipeline import holdout, mix_state, offload, resizing, state
 from mploader.pipeline.agreement import SharedLoop
@@ -189,7 +189,7 @@ class Loops:
             )
         return mix_state.report(found.rows_given(), found.mix.lengths)
 
-    def state_dict(self, at: Position | None) -> dict[str, Any]:
+    def state_dict(self, at: Position | None) -> State:
         position = self.current(at)
         progress = self._progress(position) if position.delivered or position.base else None
         saved = state.save(position, self._pipeline._identity(), progress)
@@ -199,7 +199,7 @@ class Loops:
             saved["mix"] = mix_state.saved(mix, self._phases_in(position), reached)
         return saved
 
-    def load_state_dict(self, given: Any) -> None:
+    def load_state_dict(self, given: State | list[State]) -> None:
         pipeline, states = self._pipeline, resizing.by_rank(given)
         here, fresh = pipeline._identity(), Position(-1, 0)
         saved, phases = states[here.rank % len(states)], None

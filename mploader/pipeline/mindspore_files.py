@@ -5,6 +5,7 @@ What concerns one class alone is in that class's ``from_mindspore``.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mploader import declared
@@ -44,7 +45,7 @@ _NOT_ABOUT_DATA = {
 _FOLDED_INTO_SAMPLER = ("num_samples", "shuffle", "num_shards", "shard_id")
 
 
-def detect(root: dict[str, Any]) -> str:
+def detect(root: Mapping[str, object]) -> str:
     return "1.0" if "op_module" in root else "1.2"
 
 
@@ -53,7 +54,7 @@ def node_name(name: str) -> str:
     return short if short in _OPERATORS else _NODES.get(name, name)
 
 
-def transform_name(name: Any) -> Any:
+def transform_name(name: object) -> object:
     return _TRANSFORMS.get(name, name) if isinstance(name, str) else name
 
 
@@ -68,7 +69,7 @@ def function_name(saved: dict[str, Any]) -> str | None:
     return None if name is None or str(module).startswith("mindspore") else str(name)
 
 
-def arguments(maker: Any, saved: dict[str, Any], dialect: str) -> dict[str, Any]:
+def arguments(maker: Callable[..., object], saved: dict[str, Any], dialect: str) -> dict[str, Any]:
     """Translates saved arguments for ``maker``, which is a class or an operator's method."""
     saved = {
         key: value

@@ -40,7 +40,7 @@ def check_closing_step(steps: Sequence[Transform]) -> None:
         )
 
 
-def device_cache(dataset: Graph) -> object:
+def device_cache(dataset: Graph) -> str | None:
     """The device that this step is a cache on, or None."""
     return dataset._step.arguments()["device"] if dataset._step.name == "Cache" else None
 

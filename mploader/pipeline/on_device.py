@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from mploader import checks
 from mploader.device import DeviceIterator, Uploader
+from mploader.engine.checkpoint import State
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.device_steps import DeviceSteps, FinishingUploader
+from mploader.pipeline.iterators import DictIterator, TupleIterator
 from mploader.pipeline.offload import closing_steps
 
 if TYPE_CHECKING:
@@ -113,7 +115,7 @@ class DeviceDataset:
         """
         return self._iterator(self.dataset.create_dict_iterator(num_epochs, False))
 
-    def _iterator(self, rows: Any) -> DeviceRows:
+    def _iterator(self, rows: TupleIterator | DictIterator) -> DeviceRows:
         rows._loops.device_token = self.dataset._token, self.device
         steps = DeviceSteps(self.dataset, rows.get_col_names(), self.device, *self._options)
         rows._loops.device_share = steps.share
@@ -136,7 +138,7 @@ class DeviceRows(DeviceIterator):
         ({'n': tensor([0, 1])}, 1)
     """
 
-    def __init__(self, rows: Any, uploader: Uploader) -> None:
+    def __init__(self, rows: TupleIterator | DictIterator, uploader: Uploader) -> None:
         super().__init__(rows, uploader, rows.bookmark)
 
     def __iter__(self) -> Self:
@@ -151,11 +153,11 @@ class DeviceRows(DeviceIterator):
         """The number of the epoch that the next batch belongs to."""
         return int(self.state_dict()["epoch"])
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return the place that your next batch comes from, as a small JSON-ready dict."""
         return self._batches.state_dict(self.marked)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Go on from a saved place. The batch that is on its way is dropped.
 
         Args:

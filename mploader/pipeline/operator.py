@@ -20,7 +20,7 @@ def operator(name: str, traits: Trait = Trait.NONE) -> Callable[[Method], Method
 
     def mark(method: Method) -> Method:
         @functools.wraps(method)
-        def record(self: object, *args: object, **kwargs: object) -> Any:
+        def record(self: object, *args: object, **kwargs: object) -> object:
             dataset = method(self, *args, **kwargs)
             dataset._step = Step(name, method, (args, kwargs), traits)
             if name in ("Skip", "Take"):

@@ -98,7 +98,7 @@ class _Writer:
     def __init__(self) -> None:
         self.objects: dict[str, object] = {}  # the user's own, by the name that they are written as
 
-    def dataset(self, dataset: Pipeline) -> dict[str, Any]:
+    def dataset(self, dataset: Pipeline) -> dict[str, object]:
         if isinstance(dataset, Declared) and not declared.is_builtin(type(dataset)):
             return self.own(dataset)
         arguments, later = declaration(dataset)
@@ -109,10 +109,10 @@ class _Writer:
             "children": children,
         }
 
-    def fields(self, values: Mapping[str, object]) -> dict[str, Any]:
+    def fields(self, values: Mapping[str, object]) -> dict[str, object]:
         return {name: self.value(value) for name, value in values.items()}
 
-    def value(self, value: Any) -> Any:
+    def value(self, value: object) -> object:
         if isinstance(value, enum.Enum | np.generic):
             return self.value(value.value if isinstance(value, enum.Enum) else value.item())
         if value is None or isinstance(value, bool | int | float | str):
@@ -141,7 +141,7 @@ class _Writer:
             return {"$type": "slice", "value": self.value([value.start, value.stop, value.step])}
         return None if value is Ellipsis else self.own(value)
 
-    def declared(self, value: Declared) -> dict[str, Any]:
+    def declared(self, value: Declared) -> dict[str, object]:
         fields = self.fields(value.arguments())
         if isinstance(value, Transform):
             return {"tensor_op_name": value.saved_as, "tensor_op_params": fields}
@@ -151,7 +151,7 @@ class _Writer:
             return {"sampler_name": value.saved_as, **fields, **children}
         return {"object_name": value.saved_as, **fields}
 
-    def own(self, value: Any) -> dict[str, Any]:
+    def own(self, value: object) -> dict[str, object]:
         name = base = declared.name_of(value)
         while self.objects.setdefault(name, value) is not value:
             name = f"{base}#{len(self.objects) + 1}"
@@ -180,7 +180,7 @@ class _Reader:
         yield
         self.path.pop()
 
-    def dataset(self, node: Any) -> Any:
+    def dataset(self, node: object) -> Any:
         if isinstance(node, dict) and "python_object" in node:
             return self.value(node)
         if not isinstance(node, dict) or not isinstance(node.get("op_type"), str):
@@ -204,21 +204,21 @@ class _Reader:
             )
             return rebuild(maker, children, self.arguments(maker, fields), later)
 
-    def arguments(self, maker: Any, saved: Any) -> dict[str, Any]:
+    def arguments(self, maker: Any, saved: object) -> dict[str, object]:
         if not isinstance(saved, dict):
             raise ValueError(f"the parameters must be an object, not {saved!r:.60}")
         if self.dialect:
             saved = mindspore_files.arguments(OPERATORS.get(maker, maker), saved, self.dialect)
         return self.fields(saved)
 
-    def fields(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+    def fields(self, saved: Mapping[str, object]) -> dict[str, object]:
         values = {}
         for name, value in saved.items():
             with self.inside(name):
                 values[name] = self.value(value)
         return values
 
-    def value(self, saved: Any) -> Any:
+    def value(self, saved: object) -> Any:
         if isinstance(saved, list):
             if not any(isinstance(item, list | dict) for item in saved):
                 return saved
@@ -254,12 +254,12 @@ class _Reader:
             return revive(self.value(fields.get("value")))
         return self.fields(fields)
 
-    def declared(self, kind: type[Declared], saved: Any) -> Any:
+    def declared(self, kind: type[Declared], saved: object) -> Any:
         with self.inside(kind.__name__):
             return _call(kind, self.arguments(kind, saved))
 
 
-def _array(dtype: str, shape: list[int], values: list[Any]) -> np.ndarray:
+def _array(dtype: str, shape: list[int], values: list[object]) -> np.ndarray:
     """Text takes its width from the values, so that a file cannot claim gigabytes for each."""
     kind = checks.choice("an array's kind of dtype", np.dtype(dtype).kind, "biufSU")
     if kind in "SU":
@@ -273,7 +273,7 @@ def _array(dtype: str, shape: list[int], values: list[Any]) -> np.ndarray:
     return np.array(values, kind if kind in "SU" else dtype).reshape(shape)
 
 
-_REVIVERS: dict[str, Callable[[Any], Any]] = {
+_REVIVERS: dict[str, Callable[[Any], object]] = {
     "dict": dict,
     "array": lambda parts: _array(*parts),
     "bytes": base64.b64decode,
@@ -281,7 +281,7 @@ _REVIVERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _registered(name: Any, base: type, also: Mapping[str, Any] = {}) -> Any:
+def _registered(name: object, base: type, also: Mapping[str, object] = {}) -> type[Declared]:
     known = {key: kind for key, kind in REGISTRY.items() if issubclass(kind, base)}
     if not isinstance(name, str) or name not in known:
         raise ValueError(

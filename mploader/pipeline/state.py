@@ -8,13 +8,12 @@ import hashlib
 import itertools
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from mploader import checks
-from mploader.engine.checkpoint import PIPELINE
+from mploader.engine.checkpoint import PIPELINE, State
 from mploader.plan.bad_samples.full_batches import SkipLog, SkipOffset, SkippingStream
 from mploader.plan.base import Progress, Stream
-from mploader.plan.resuming import State, Traced
+from mploader.plan.resuming import StreamState, Traced
 
 _LONGEST_STEP = 200
 _POSITION = ("epoch", "seed", "delivered", "base")
@@ -31,11 +30,14 @@ class Position:
     base: Progress | str | None = None  # for streams, the JSON of a ``resharding.Remainder``
     skip_log: SkipLog = dataclasses.field(default_factory=SkipLog, compare=False)
     first_rules: bool = False  # the epoch was begun by version 0.1: see ``Context``
-    loaded: tuple[int, State] = 0, None  # the streams' state that was loaded, and its ``delivered``
+    loaded: tuple[int, StreamState] = (
+        0,
+        None,
+    )  # the streams' state that was loaded, and its ``delivered``
     traced: Traced | None = dataclasses.field(default=None, compare=False)
 
     @property
-    def stream(self) -> State:
+    def stream(self) -> StreamState:
         """What the streams need to go on from here, or None if they must be replayed."""
         if self.loaded[0] == self.delivered:
             return self.loaded[1]
@@ -79,7 +81,7 @@ def step_text(name: str, arguments: Mapping[str, object]) -> str:
     return f"{name} {text}"
 
 
-def save(position: Position, identity: Identity, progress: Progress | None) -> dict[str, Any]:
+def save(position: Position, identity: Identity, progress: Progress | None) -> State:
     offset = position.offset
     parts = {name: copy.copy(getattr(position, name)) for name in _POSITION}
     parts |= {name: copy.copy(getattr(identity, name)) for name in _IDENTITY}
@@ -94,7 +96,7 @@ def save(position: Position, identity: Identity, progress: Progress | None) -> d
     return PIPELINE.wrap(identity.rank, parts)
 
 
-def load(state: dict[str, Any], here: Identity, own_seed: int | None, elastic: bool) -> Position:
+def load(state: State, here: Identity, own_seed: int | None, elastic: bool) -> Position:
     """Returns a state's position.
 
     ``own_seed`` is any seed set here, and ``elastic`` lets ranks change.

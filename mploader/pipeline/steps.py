@@ -26,8 +26,8 @@ class Step:
     """How a dataset was made: its name in a pipeline file, and the call."""
 
     name: str
-    function: Callable[..., Any]
-    given: tuple[tuple[Any, ...], dict[str, Any]]
+    function: Callable[..., object]
+    given: tuple[tuple[object, ...], dict[str, object]]
     traits: Trait = Trait.NONE
 
     def arguments(self) -> dict[str, Any]:

@@ -233,7 +233,7 @@ class _BatchWriter:
         self.collate = collate
         self.batches: dict[str, list[Any]] = {name: [] for name in names}
 
-    def add(self, result: Any) -> None:
+    def add(self, result: object) -> None:
         results = result if isinstance(result, tuple) else (result,)
         if len(results) != len(self.batches):
             raise ValueError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -117,13 +117,13 @@ class Groups(LazyColumn):
         """The same runs of other members."""
         return Groups(members, self.sizes, self.origins, self.widths)
 
-    def rows(self) -> list[list[Any]]:
+    def rows(self) -> list[list[object]]:
         return self._cut(columns.rows(self.members))
 
-    def arguments(self) -> Iterator[list[Any]]:
+    def arguments(self) -> Iterator[list[object]]:
         return iter(self._cut([*map(unboxed, columns.rows(self.members))]))
 
-    def _cut(self, values: list[Any]) -> list[list[Any]]:
+    def _cut(self, values: list[object]) -> list[list[object]]:
         bounds = columns.bounds_of(self.sizes).tolist()
         return [values[start:stop] for start, stop in itertools.pairwise(bounds)]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -117,7 +116,9 @@ class MixStream(Stream):
         trace = self.traces.get(epoch)
         return Needs(list(trace.lengths if isinstance(trace, _MixTrace) else self.lengths), inputs)
 
-    def resumed(self, wanted: Rest, own_state: Any, rests: list[Rest], resume: Resume) -> Stream:
+    def resumed(
+        self, wanted: Rest, own_state: list[int | None], rests: list[Rest], resume: Resume
+    ) -> Stream:
         clone = super().resumed(wanted, own_state, rests, resume)
         assert isinstance(clone, MixStream)
         clone.children = [as_stream(child) for child in clone.children]

@@ -24,7 +24,7 @@ from mploader.plan.orders import Share, share_length
 from mploader.plan.regrouping import Regrouping
 from mploader.plan.repeating import RepeatStream
 from mploader.plan.rest import NEVER, NO_ROWS, Rest
-from mploader.plan.resuming import RestOrder, State, resumed
+from mploader.plan.resuming import RestOrder, StreamState, resumed
 from mploader.plan.sequential import SequentialStream, copied
 from mploader.plan.sharding import ShardStream
 from mploader.plan.stages import Fetch
@@ -49,7 +49,7 @@ class Rank(NamedTuple):
     """The rows of some step that a rank has yet to deliver, and that step's state."""
 
     wanted: Rest
-    state: State
+    state: StreamState
 
     def input(self) -> Rank:
         if self.state is None:
@@ -233,7 +233,7 @@ class RestOfStream(UnaryStream):
         every = self.rest.within(wanted).held
         return Needs(None, [(self.child, Rest(every[every < start], start), epoch)])
 
-    def resumed(self, wanted: Rest, own_state: Any, rests: list[Rest], resume: Resume) -> Stream:
+    def resumed(self, wanted: Rest, own_state: object, rests: list[Rest], resume: Resume) -> Stream:
         clone = self.with_children([as_stream(resume(0, self._whole[0]))])
         clone.wanted, clone.given = wanted, rests[0]
         return clone
@@ -268,6 +268,6 @@ class _RestOfRepeat(RepeatStream):
         return self.first if part == self.first_part else self.child
 
 
-def after(delivered: int, state: State) -> Rank:
+def after(delivered: int, state: StreamState) -> Rank:
     """A rank that has delivered so many rows of a plan."""
     return Rank(Rest(NO_ROWS, delivered), state)

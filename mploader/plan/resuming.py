@@ -20,14 +20,14 @@ from mploader.plan.orders import Order
 from mploader.plan.rest import NO_ROWS, Forgotten, Rest
 from mploader.plan.slicing import window_length
 
-State = dict[str, Any] | None  # None: the stream is replayed, or has positions
+StreamState = dict[str, Any] | None  # None: the stream is replayed, or has positions
 _BLOCKS_REMEMBERED = 32  # a state may be asked for a place that was passed a few batches ago
 
 
 class Traced(streams.UnaryStream):
     """The last step of a plan of streams. It gives the rest after ``delivered`` rows."""
 
-    def __init__(self, plan: Stream, delivered: int, state: State) -> None:
+    def __init__(self, plan: Stream, delivered: int, state: StreamState) -> None:
         self.wanted = Rest(NO_ROWS, delivered)
         try:
             rest = resumed(plan, self.wanted, state)
@@ -52,7 +52,7 @@ class Traced(streams.UnaryStream):
             yield block
             del block  # which would keep its memory while the next is waited for
 
-    def state(self, delivered: int, epoch: int) -> State:
+    def state(self, delivered: int, epoch: int) -> StreamState:
         """Returns the state that resumes ``epoch`` after that many rows."""
         try:
             return _state(self.child, Rest(NO_ROWS, delivered), epoch)
@@ -68,7 +68,7 @@ def _keeps_state(plan: Rows) -> TypeGuard[Stream]:
     return isinstance(plan, Stream) and plan.keeps_state
 
 
-def _state(plan: Rows, wanted: Rest, epoch: int) -> State:
+def _state(plan: Rows, wanted: Rest, epoch: int) -> StreamState:
     if wanted.is_whole or not _keeps_state(plan):
         return None
     if wanted.start == plan.wanted.start and np.array_equal(wanted.held, plan.wanted.held):
@@ -96,7 +96,7 @@ def _forget(plan: Rows, wanted: Rest, epoch: int) -> None:
         _forget(child, rest, its)
 
 
-def resumed(plan: Rows, wanted: Rest, state: State) -> Rows:
+def resumed(plan: Rows, wanted: Rest, state: StreamState) -> Rows:
     """A plan of the rows ``wanted``."""
     if wanted.is_whole:
         return plan

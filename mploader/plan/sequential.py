@@ -6,12 +6,11 @@ import copy
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from mploader.columns.block import Block
-from mploader.plan.base import ENDLESS, Needs, Node, Resume, Run, Stream
+from mploader.plan.base import ENDLESS, Needs, Node, Resume, Rows, Run, Stream
 from mploader.plan.rest import NEVER, Forgotten, Rest, Trace
 
 
@@ -107,5 +106,5 @@ class SequentialStream(Stream):
             yield part, map(counted, self._part(part).blocks(run, self._epoch_of(part, epoch)))
 
 
-def copied(plan: Any) -> Any:
+def copied(plan: Rows) -> Rows:
     return plan if isinstance(plan, Node) else plan.with_children(map(copied, plan.children))

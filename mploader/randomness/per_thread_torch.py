@@ -47,7 +47,7 @@ class _Mode(_python_dispatch.TorchDispatchMode):
         types: object,
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    ) -> object:
         kwargs = kwargs or {}
         seeded, place = _with_generator(func)
         if seeded is None or not _is_on_cpu(args, kwargs):

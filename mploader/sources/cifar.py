@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,6 +16,7 @@ from mploader.formats.pickles import load_plain
 from mploader.imaging.pixels import Pixels
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
+from mploader.samplers import Sampler
 from mploader.sources.base import FileSource
 from mploader.sources.files import PathLike, folder
 from mploader.storage.file import File
@@ -95,7 +97,7 @@ class CifarSource(FileSource):
         return np.ascontiguousarray(images), np.column_stack(labels)
 
 
-def _pickled_dict(file: File) -> dict[Any, Any]:
+def _pickled_dict(file: File) -> dict[object, Any]:
     with open(file.path, "rb") as opened:
         try:
             content = load_plain(opened, "bytes")
@@ -107,7 +109,7 @@ def _pickled_dict(file: File) -> dict[Any, Any]:
     return {k.decode("latin-1") if isinstance(k, bytes) else k: v for k, v in content.items()}
 
 
-def _numbers(value: Any) -> np.ndarray:
+def _numbers(value: object) -> np.ndarray:
     """An array of the numbers, or else of objects: as text, all would be as wide as the longest."""
     items = value if isinstance(value, list | tuple) else ()
     alike = all(isinstance(item, int | float | np.ndarray) for item in items)
@@ -136,7 +138,7 @@ class _CifarDataset(SourceDataset):
         num_samples: int | None = None,
         num_parallel_workers: int | None = None,
         shuffle: bool | None = None,
-        sampler: Any = None,
+        sampler: Sampler | Iterable[int] | None = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
     ) -> None:

@@ -47,7 +47,7 @@ class Schema(Declared):
         [[], [28, 28]]
     """
 
-    def __init__(self, schema_file: PathLike | Mapping[str, Any] | None = None) -> None:
+    def __init__(self, schema_file: PathLike | Mapping[str, object] | None = None) -> None:
         self.fields: list[Field] = []
         self.num_rows: int | None = None
         if isinstance(schema_file, Mapping):
@@ -60,7 +60,7 @@ class Schema(Declared):
                 raise ValueError(f"{schema_file} is not a usable schema: {error}") from error
 
     @classmethod
-    def of(cls, given: Any) -> Schema:
+    def of(cls, given: Schema | PathLike | Mapping[str, object]) -> Schema:
         """Return ``given`` if it is a schema, or else the schema that it describes.
 
         Args:
@@ -97,7 +97,7 @@ class Schema(Declared):
             raise ValueError(f"the shape of column {name!r} may hold one -1, but it is {sizes}")
         self.fields.append(Field(name, dtype, tuple(sizes)))
 
-    def parse_columns(self, columns: Any) -> None:
+    def parse_columns(self, columns: object) -> None:
         """Replace the columns with those that a schema file describes.
 
         Args:
@@ -117,10 +117,10 @@ class Schema(Declared):
         for name, entry in named:
             if not name or not isinstance(entry, Mapping) or "type" not in entry:
                 raise ValueError(f"each column needs a name and a 'type', but one is {entry!r:.60}")
-            scalar: Any = [] if entry.get("rank") == 0 else None
+            scalar: list[int] | None = [] if entry.get("rank") == 0 else None
             self.add_column(name, str(entry["type"]).lower(), entry.get("shape", scalar))
 
-    def from_json(self, json_obj: Mapping[str, Any]) -> None:
+    def from_json(self, json_obj: Mapping[str, object]) -> None:
         """Take the columns and the number of rows from a parsed schema file.
 
         Args:

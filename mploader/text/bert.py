@@ -56,7 +56,7 @@ class _Basic:
         self._controls = compiled("pattern", r"[\p{Cc}\p{Cf}]")
         self._accents = compiled("pattern", r"\p{Mn}")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _Basic, (self.lower_case, self.keep_whitespace, self.form, self.special)
 
     def _lowered(self, text: str) -> str:
@@ -82,7 +82,7 @@ class _Wordpiece:
         self.most_bytes = checks.integer("max_bytes_per_token", most_bytes)
         self.unknown = check_text("unknown_token", unknown)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_known"}
 
     @functools.cached_property

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -108,7 +107,7 @@ class Expansions(threading.local):
 
     _memory: _Memory | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Expansions, ()
 
     def expand(self, words: Strings, pieces_of: Callable[[str], Sequence[str]]) -> Strings:

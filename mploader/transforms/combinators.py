@@ -19,7 +19,7 @@ from mploader.transforms.forms import Form, Forms, Layout, one_of
 from mploader.transforms.python import PythonFunctions
 from mploader.transforms.torchvision import OnArrays, adapted
 
-Operation = Callable[..., Any]  # a transform, or a function of one row
+Operation = Callable[..., object]  # a transform, or a function of one row
 
 
 def as_transforms(name: str, operations: Operation | Sequence[Operation]) -> list[Transform]:

@@ -35,7 +35,7 @@ def _is_sequential(step: object) -> bool:
     return type(step) is getattr(sys.modules.get("torch.nn"), "Sequential", None)
 
 
-def _inside(step: Any) -> Sequence[Any]:
+def _inside(step: Any) -> Sequence[Callable[..., object]]:
     if _is_sequential(step):
         return list(step)
     return list(step.transforms) if _kind(step) in _CONTAINERS else []
@@ -46,7 +46,7 @@ def _kinds(step: object) -> list[str]:
     return own + [kind for part in _inside(step) for kind in _kinds(part)]
 
 
-def adapted(function: Callable[..., Any]) -> Callable[..., Any]:
+def adapted(function: Callable[..., object]) -> Callable[..., object]:
     """Wrap ``function`` to take arrays if it is made of torchvision's transforms."""
     return OnArrays(function) if _kinds(function) else function
 
@@ -57,18 +57,18 @@ class OnArrays:
     Tensors, Pillow's images, and arrays for steps that take them are passed on as they are.
     """
 
-    def __init__(self, transform: Callable[..., Any]) -> None:
+    def __init__(self, transform: Callable[..., object]) -> None:
         self.transform, self.__name__ = transform, name_of(transform)
 
     @property
     def moves_pixels(self) -> bool:
         return any(map(_MOVES.search, _kinds(self.transform)))
 
-    def __call__(self, *values: Any) -> Any:
+    def __call__(self, *values: object) -> object:
         return _call(self.transform, *values)
 
 
-def _call(step: Any, *values: Any) -> Any:
+def _call(step: Any, *values: object) -> object:
     kind = _kind(step)
     if _is_sequential(step):
         return functools.reduce(lambda value, part: _call(part, value), step, *values)
@@ -94,7 +94,7 @@ def _call(step: Any, *values: Any) -> Any:
     return _through_tensors(step, kind, values)
 
 
-def _through_tensors(step: Any, kind: str, values: tuple[Any, ...]) -> Any:
+def _through_tensors(step: Any, kind: str, values: tuple[object, ...]) -> object:
     torch, trees = extras.require("torch", "torch"), extras.require("torch.utils._pytree", "torch")
     leaves, structure = trees.tree_flatten(values)
     images = [n for n, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray) and leaf.ndim > 1]
@@ -117,7 +117,7 @@ def _through_tensors(step: Any, kind: str, values: tuple[Any, ...]) -> Any:
     if kind in _GIVE_TENSORS:
         return result
 
-    def as_it_came(tensor: Any) -> Any:
+    def as_it_came(tensor: Any) -> object:
         if tensor.ndim != planes.ndim:
             return tensor
         if array.ndim == 2 and len(tensor) == 1:

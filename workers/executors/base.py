@@ -20,7 +20,7 @@ from mploader.workers.status import Report
 from mploader.workers.transport import slots
 
 # Called once in each worker with its number. It returns the function that does a task.
-Job = Callable[[int], Callable[[Any], Any]]
+Job = Callable[[int], Callable[[Any], object]]
 
 WORKER_BYTES = 64 << 20  # what one may hold of tasks and their results
 _THREAD_GRACE_S = 1.0
@@ -40,7 +40,7 @@ class StallPolicy:
     warning_s: float = 60
     timeout_s: float | None = None
 
-    def activity(self, task: Any, report: Report) -> str:
+    def activity(self, task: object, report: Report) -> str:
         """The words after "it was"."""
         return report.activity(lambda busy: self.describe(task, busy))
 
@@ -55,7 +55,7 @@ class Ticket:
 
     __slots__ = ("deaths", "discarded", "outcome", "task", "worker")
 
-    def __init__(self, task: Any) -> None:
+    def __init__(self, task: object) -> None:
         self.task = task
         self.worker: int | None = None
         self.outcome: Any = None  # the executor's own business
@@ -70,7 +70,7 @@ class Executor(ABC):
     in_process = True
 
     @abstractmethod
-    def submit(self, task: Any, worker: int | None = None) -> Ticket:
+    def submit(self, task: object, worker: int | None = None) -> Ticket:
         """Queue a task. Never blocks. Only processes keep a state, so only they heed ``worker``."""
 
     def take_on(self, ticket: Ticket) -> None:
@@ -112,10 +112,10 @@ class InlineExecutor(Executor):
     def __init__(self, job: Job) -> None:
         self._run = job(0)
 
-    def submit(self, task: Any, worker: int | None = None) -> Ticket:
+    def submit(self, task: object, worker: int | None = None) -> Ticket:
         return Ticket(task)
 
-    def result(self, ticket: Ticket) -> Any:
+    def result(self, ticket: Ticket) -> object:
         words = status.set_aside()  # a worker's page is about its own task, not one within it
         try:
             return self._run(ticket.task)
@@ -131,7 +131,7 @@ class ThreadExecutor(Executor):
         local, numbers = threading.local(), itertools.count()
         busy: dict[int, Ticket] = {}  # by thread
 
-        def run(ticket: Ticket) -> Any:
+        def run(ticket: Ticket) -> object:
             busy[thread := threading.get_ident()] = ticket
             try:
                 if not hasattr(local, "run"):
@@ -143,12 +143,12 @@ class ThreadExecutor(Executor):
         self._run, self._busy = run, busy
         self._threads = futures.ThreadPoolExecutor(size, "mploader")
 
-    def submit(self, task: Any, worker: int | None = None) -> Ticket:
+    def submit(self, task: object, worker: int | None = None) -> Ticket:
         ticket = Ticket(task)
         ticket.outcome = self._threads.submit(self._run, ticket)
         return ticket
 
-    def result(self, ticket: Ticket) -> Any:
+    def result(self, ticket: Ticket) -> object:
         if not ticket.outcome.done():
             self._wait(ticket)
         future, ticket.outcome = ticket.outcome, None

@@ -14,6 +14,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection
 from multiprocessing.connection import Connection
+from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -57,7 +58,7 @@ class Worker:
             self._their_ends: tuple[socket.socket | Connection, ...] = theirs, their_lifeline
             _workers.add(self)
 
-    def start(self, context: Any, open_job: Callable[[], Job], own_positions: bool) -> None:
+    def start(self, context: BaseContext, open_job: Callable[[], Job], own_positions: bool) -> None:
         with _one_at_a_time:
             ends, self._their_ends = self._their_ends, ()
             try:

@@ -11,10 +11,10 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
 
 from mploader.workers import spans, status, system
 from mploader.workers.errors import Failure
+from mploader.workers.executors.base import Job
 from mploader.workers.platform import fork_safety, inheritance
 from mploader.workers.transport import slots
 from mploader.workers.transport.link import Link, Parcel
@@ -26,7 +26,7 @@ PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 def main(
     number: int,
-    open_job: Callable[[], Any],
+    open_job: Callable[[], Job],
     connection: socket.socket,
     lifeline: Connection,
     coordinator: int,
@@ -60,7 +60,7 @@ def main(
         raise error if isinstance(error, SystemExit) else SystemExit(1) from None
 
 
-def _serve(link: Link, page: status.Page, run: Callable[[Any], Any], number: int) -> None:
+def _serve(link: Link, page: status.Page, run: Callable[[object], object], number: int) -> None:
     tasks: deque[Parcel] = deque()
     words = status.words
     while True:
@@ -86,12 +86,12 @@ def _answer(link: Link, result: object) -> None:
         return link.send(result)
 
 
-def _start(open_job: Callable[[], Any], number: int) -> Callable[[Any], Any]:
+def _start(open_job: Callable[[], Job], number: int) -> Callable[[object], object]:
     """A job that fails to start fails each of its tasks, so that the error has a place to go."""
     try:
         job = open_job()
         inheritance.limit_native_threads()
-        run: Callable[[Any], Any] = job(number)
+        run = job(number)
     except Exception as error:
         failure = Failure(error, number)
         return lambda _: failure

@@ -16,8 +16,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection
+from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
-from typing import Any
 
 from mploader.workers import spans, status, system
 from mploader.workers.errors import Failure, WorkerDied
@@ -53,7 +53,7 @@ class IdleSlots:
         except IndexError:
             return ReaderSlots()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return IdleSlots, ()
 
 
@@ -75,7 +75,7 @@ class ProcessExecutor(Executor):
         self,
         job: Job,
         size: int,
-        context: Any = None,
+        context: BaseContext | str | None = None,
         *,
         restart: bool = True,
         policy: StallPolicy | None = None,
@@ -144,7 +144,7 @@ class ProcessExecutor(Executor):
     def leased(self) -> int:
         return sum(len(worker.link.reader.leases) for worker in list(self._workers.values()))
 
-    def submit(self, task: Any, worker: int | None = None) -> Ticket:
+    def submit(self, task: object, worker: int | None = None) -> Ticket:
         """Queue a task for the first worker with room, or for the one given."""
         ticket = Ticket(task)
         ticket.worker = worker
@@ -193,7 +193,7 @@ class ProcessExecutor(Executor):
     def ready(self, ticket: Ticket) -> bool:
         return self.wait((ticket,), 0) is not None
 
-    def result(self, ticket: Ticket) -> Any:
+    def result(self, ticket: Ticket) -> object:
         if ticket.outcome is None or self._backlog or self.closed:  # its slots may be another's
             self.wait((ticket,))
         outcome, ticket.outcome = ticket.outcome, None

@@ -12,7 +12,7 @@ import os
 import weakref
 from collections.abc import Callable
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,8 @@ from mploader.workers.transport import job_pickle, rendezvous
 
 ALIGNMENT = 8
 _CHECK_BYTES = 16 << 20  # claimed between two looks at the memory that is left
+
+T = TypeVar("T")
 
 
 class Arena:
@@ -48,7 +50,7 @@ class Arena:
         self.claim(ALIGNMENT)  # so that no part has the offset 0
         return (self.size, self._floor), [self._descriptor]
 
-    def agreed(self, key: object, make: Callable[[], Any]) -> Any:
+    def agreed(self, key: object, make: Callable[[], T]) -> T:
         """What ``make`` returns in the first process of this arena that asks for ``key``."""
         if self.name is None:
             return make()
@@ -70,10 +72,10 @@ class Arena:
         self.words = self.bytes.view(np.int64)
         self.writable_words = np.frombuffer(system.map_file(descriptor, self.size), np.int64)
 
-    def __getstate__(self) -> Any:
+    def __getstate__(self) -> tuple[int, int, object]:
         return self.size, self._floor, reduction.DupFd(self._descriptor)
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: tuple[int, int, Any]) -> None:
         self.name, (self.size, self._floor, descriptor) = None, state
         self._attach(descriptor.detach())
 

@@ -25,12 +25,12 @@ from mploader.workers.transport.mapped_arrays import MappedArrays
 
 # Objects that only multiprocessing can carry, because the worker must share them and not copy
 # them. It pickles them for each worker as that starts.
-SHARED_TESTS: list[Callable[[Any], bool]] = [
+SHARED_TESTS: list[Callable[[object], bool]] = [
     lambda value: type(value).__module__.startswith("multiprocessing."),
     lambda value: type(getattr(value, "__dict__", {}).get("_wrapper")).__name__ == "BufferWrapper",
 ]
 # Exact types with a better way to travel. A reducer hands over its bytes as a PickleBuffer.
-REDUCERS: dict[type, Callable[[Any], Any]] = {
+REDUCERS: dict[type, Callable[[Any], object]] = {
     # cloudpickle drops the file name, which tracebacks and stack dumps need.
     CodeType: lambda code: (marshal.loads, (marshal.dumps(code),)),
 }
@@ -42,22 +42,22 @@ _GLOBAL_GENERATORS = {
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None), tuple, list, dict, set, type})
 
 
-def global_generator(value: object) -> Any:
+def global_generator(value: object) -> tuple[object, ...] | None:
     """How to pickle ``value`` by name if it is the generator of ``random`` or of NumPy."""
     name = _GLOBAL_GENERATORS.get(id(value))
-    return name and (pkgutil.resolve_name, (name,))
+    return (pkgutil.resolve_name, (name,)) if name else None
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, main_by_name: bool) -> None:
         self.buffers: list[pickle.PickleBuffer] = []
-        self.shared: list[Any] = []
+        self.shared: list[object] = []
         self.main_classes: list[type] = []
-        self.last: Any = None
+        self.last: object = None
         self._main_by_name, self._mapped = main_by_name, MappedArrays()
         super().__init__(file, 5, buffer_callback=self.buffers.append)
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: Any) -> object:
         self.last = value
         if type(value) not in _PLAIN and any(test(value) for test in SHARED_TESTS):
             self.shared.append(value)
@@ -77,17 +77,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-_shared: list[Any] = []
+_shared: list[object] = []
 
 
-def _shared_object(index: int) -> Any:
+def _shared_object(index: int) -> object:
     return _shared[index]
 
 
 class PickledJob:
     """A pickled job. Pass it as an argument of the process, and ``open`` it there."""
 
-    def __init__(self, job: Any) -> None:
+    def __init__(self, job: object) -> None:
         # The main module's code goes by value: a notebook or an ``if __name__`` block cannot be
         # imported. If it refers to something unpicklable, importing it may still work.
         for main_by_name in (False, True):
@@ -120,7 +120,7 @@ class PickledJob:
             error.add_note(f"mploader: while copying {self._size:,} bytes for the workers")
             raise
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_descriptor": reduction.DupFd(self._descriptor)}
 
     def open(self) -> Any:

@@ -36,7 +36,7 @@ def buffer_of(array: Any) -> pickle.PickleBuffer:
     return pickle.PickleBuffer(array)
 
 
-def _reduce_array(array: np.ndarray) -> Any:
+def _reduce_array(array: np.ndarray) -> str | tuple[object, ...]:
     """Quicker to load than NumPy's own form, and always writable."""
     if array.dtype.kind not in "biufcSU" or not array.size or not array.itemsize:
         return array.__reduce__()

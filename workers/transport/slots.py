@@ -15,7 +15,6 @@ import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -294,7 +293,7 @@ def empty(shape: Sequence[int], dtype: DTypeLike, pool: Pool | None = None) -> n
 
     Use it for results and temporaries, and not for arrays that outlive the task.
     """
-    kind: np.dtype[Any] = np.dtype(dtype)
+    kind: np.dtype = np.dtype(dtype)
     nbytes = math.prod(shape) * kind.itemsize
     if nbytes < SMALL_BYTES or kind.hasobject or kind.kind == "T":
         return np.empty(shape, kind)

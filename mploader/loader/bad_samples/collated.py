@@ -24,7 +24,7 @@ class Collated:
     def take(self, selection: slice) -> Collated:
         return Collated(_each_field(operator.itemgetter(selection), self.batch))
 
-    def detached(self) -> Any:
+    def detached(self) -> object:
         """A copy of the batch. A view would bring all that it was cut from into a saved state."""
         return _each_field(lambda f: f.clone() if isinstance(f, torch.Tensor) else f, self.batch)
 
@@ -59,13 +59,13 @@ def _layout(batch: Any) -> object:
     return [_layout(value) for value in batch]
 
 
-def _joined(first: Any, *others: Any) -> Any:
+def _joined(first: Any, *others: Any) -> object:
     if isinstance(first, torch.Tensor):
         return torch.cat([first, *others]) if others else first
     return type(first)(itertools.chain(first, *others))
 
 
-def _each_field(function: Callable[..., object], first: Any, *others: Any) -> Any:
+def _each_field(function: Callable[..., object], first: Any, *others: Any) -> object:
     if _is_field(first):
         return function(first, *others)
     keys = first if isinstance(first, Mapping) else range(len(first))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import Dataset, get_worker_info
 
 from mploader.loader import fetch
 from mploader.loader.early_collate import EarlyCollator
@@ -24,7 +24,7 @@ from mploader.plan.bad_samples.skip_errors import SkipErrors
 from mploader.workers.status import ITEM
 from mploader.workers.transport import slots
 
-Keyed = list[tuple[Any, Any]]  # keys, each with its sample
+Keyed = list[tuple[object, object]]  # keys, each with its sample
 _READ_WHOLE = object()  # for a sample of a ``__getitems__`` that does not give one for each key
 
 
@@ -32,7 +32,9 @@ _READ_WHOLE = object()  # for a sample of a ``__getitems__`` that does not give 
 class BadSampleFetchSpec(fetch.FetchSpec):
     policy: Any = None
 
-    def fetcher(self, pool: slots.Pool, dataset_state: DatasetState, words: Any) -> Any:
+    def fetcher(
+        self, pool: slots.Pool, dataset_state: DatasetState, words: fetch.Words | None
+    ) -> fetch.KeyFetcher | fetch.StreamFetcher:
         if self.is_stream:
             return _BadSampleStreamFetcher(self, pool, dataset_state, words)
         return _BadSampleKeyFetcher(self, pool, words)
@@ -43,13 +45,15 @@ class _BadSampleKeyFetcher(fetch.KeyFetcher):
 
     spreads = True
 
-    def __init__(self, spec: BadSampleFetchSpec, pool: slots.Pool, words: Any) -> None:
+    def __init__(
+        self, spec: BadSampleFetchSpec, pool: slots.Pool, words: fetch.Words | None
+    ) -> None:
         super().__init__(spec, pool, words)
         self._policy: BadSamplePolicy = spec.policy
-        self._results: list[Any] | None = None  # each key's sample or ``Fault``, if one was bad
+        self._results: list[object] | None = None  # each key's sample or ``Fault``, if one was bad
         self._collating = False
 
-    def fetch(self, task: Any) -> Any:
+    def fetch(self, task: Any) -> object:
         keys, spares = task[:2] if type(task) is Request else (task, ())
         if self._spec.batched and not hasattr(keys, "__len__"):
             keys = list(keys)
@@ -67,13 +71,13 @@ class _BadSampleKeyFetcher(fetch.KeyFetcher):
         gap = without_bad_samples(self, listed, pieces, self._policy, spares)
         return Gap(gap.faults, gap.made and [self._batch_of(gap.made)], gap.unbroken, size=gap.size)
 
-    def _collate(self, samples: Any, collator: EarlyCollator | None = None) -> Any:
+    def _collate(self, samples: object, collator: EarlyCollator | None = None) -> object:
         self._collating = True
         return super()._collate(samples, collator)
 
-    def _one_by_one(self, dataset: Any, keys: Any) -> Any:
+    def _one_by_one(self, dataset: Dataset[object], keys: Iterable[object]) -> object:
         """The usual case, in which no good sample need be read again."""
-        samples: list[Any] = []
+        samples: list[object] = []
         collator = (
             EarlyCollator(len(keys), self._pool)
             if self._collates_early and type(keys) is list
@@ -97,25 +101,25 @@ class _BadSampleKeyFetcher(fetch.KeyFetcher):
         self._results = samples
         return None
 
-    def _read(self, keys: Sequence[Any]) -> Any:
+    def _read(self, keys: Sequence[object]) -> Any:
         """Their samples, uncollated."""
         dataset, keys = self._spec.dataset, list(keys)
         if self._spec.batched and getattr(dataset, "__getitems__", None):
             return dataset.__getitems__(keys)
         return [dataset[key] for key in keys]
 
-    def read(self, keys: Sequence[Any]) -> Keyed:
+    def read(self, keys: Sequence[object]) -> Keyed:
         samples = self._read(keys)
         one_each = type(samples) is list and len(samples) == len(keys)
         return list(zip(keys, samples if one_each else [_READ_WHOLE] * len(keys), strict=True))
 
-    def stand_in(self, key: Any) -> Keyed:
+    def stand_in(self, key: object) -> Keyed:
         return self.read([key])  # anew, so that it has its own augmentation
 
     def join(self, parts: Sequence[Keyed]) -> Keyed:
         return list(itertools.chain.from_iterable(parts))
 
-    def faults_of(self, error: Exception, key: Any) -> list[Fault]:
+    def faults_of(self, error: Exception, key: object) -> list[Fault]:
         return [_fault(error, self._spec.dataset, key)]
 
     def _batch_of(self, keyed: Keyed) -> Any:
@@ -125,14 +129,14 @@ class _BadSampleKeyFetcher(fetch.KeyFetcher):
         return self._collate(samples if self._spec.batched else samples[0])
 
 
-def _piece(key: Any, result: Any) -> Keyed | Gap[Keyed]:
+def _piece(key: object, result: object) -> Keyed | Gap[Keyed]:
     if type(result) is not Fault:
         return [(key, result)]
     result.at = key  # the sampler's, and not that of the dataset beneath a ``Subset``
     return Gap([result])
 
 
-def _fault(error: Exception, dataset: Any, key: Any) -> Fault:
+def _fault(error: Exception, dataset: Any, key: object) -> Fault:
     """An index past the end is the sampler's mistake."""
     past_the_end = False
     with contextlib.suppress(TypeError, NotImplementedError):
@@ -144,14 +148,18 @@ def _fault(error: Exception, dataset: Any, key: Any) -> Fault:
 
 class _BadSampleStreamFetcher(fetch.StreamFetcher):
     def __init__(
-        self, spec: BadSampleFetchSpec, pool: slots.Pool, dataset_state: DatasetState, words: Any
+        self,
+        spec: BadSampleFetchSpec,
+        pool: slots.Pool,
+        dataset_state: DatasetState,
+        words: fetch.Words | None,
     ) -> None:
         super().__init__(spec, pool, dataset_state, words)
         self._faults: list[Fault] = []
         self._skip_errors = SkipErrors(self._stream, spec.policy, self._faults)
         self._stream = iter(self._skip_errors)
 
-    def fetch(self, keys: Any) -> Any:
+    def fetch(self, keys: Sequence[None]) -> object:
         try:
             made = [super().fetch(keys)]
         except StopIteration:

@@ -40,7 +40,7 @@ def mode_of(on_error: str | None) -> ErrorSamplesMode | None:
     return _MODES[checks.choice("on_error", on_error, _MODES)]
 
 
-def policy_of(loader: DataLoader[Any]) -> BadSamplePolicy | None:
+def policy_of(loader: DataLoader[object]) -> BadSamplePolicy | None:
     """Ranks must take equal steps, and ``drop_last`` asks for batches of one size."""
 
     def keeps_count() -> bool:
@@ -55,14 +55,14 @@ def policy_of(loader: DataLoader[Any]) -> BadSamplePolicy | None:
     return BadSamplePolicy.of(mode_of(option(loader, "on_error")), keeps_count)
 
 
-def log_of(loader: DataLoader[Any]) -> Log:
+def log_of(loader: DataLoader[object]) -> Log:
     return vars(loader).setdefault("_bad_samples", Log())
 
 
 class BadSampleIterator(LoaderIterator):
     """Counts the gaps that the workers give, and closes them. Without a policy it does nothing."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[object]) -> None:
         self._policy: Any = policy_of(loader)
         self._log = log_of(loader)
         self._samples = loader.sampler if loader.batch_size or not loader.batch_sampler else None
@@ -81,7 +81,7 @@ class BadSampleIterator(LoaderIterator):
         given = {f.name: getattr(spec, f.name) for f in dataclasses.fields(spec) if f.init}
         return BadSampleFetchSpec(**given, policy=self._policy)
 
-    def _begin_epoch(self) -> Iterator[Any]:
+    def _begin_epoch(self) -> Iterator[object]:
         self._budget = None
         return super()._begin_epoch()
 
@@ -91,7 +91,7 @@ class BadSampleIterator(LoaderIterator):
         if budget:
             budget.finish(self._progress.taken * self._batch_size)
 
-    def _next_batch(self) -> Any:
+    def _next_batch(self) -> object:
         progress, size = self._progress, self._spec.batch_size or 0
         if progress.left_over is None:
             batch = self._next_unwrapped()
@@ -108,7 +108,7 @@ class BadSampleIterator(LoaderIterator):
         assert full is not None
         return torch_private.pinned(full.batch, self._pin_device) if self._pins else full.batch
 
-    def _next_unwrapped(self) -> Any:
+    def _next_unwrapped(self) -> object:
         while type(batch := super()._next_batch()) is Gap:
             budget = self._budget or self._start_budget(batch.size)
             if made := budget.note(batch, self._progress.taken * self._batch_size):

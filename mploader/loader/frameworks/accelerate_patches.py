@@ -107,7 +107,7 @@ def _leave_shards(module: ModuleType) -> None:
         module.SkipDataLoader.set_epoch = property(get_set_epoch)
 
 
-def _has_our_state(loader: DataLoader[Any]) -> bool:
+def _has_our_state(loader: DataLoader[object]) -> bool:
     method = getattr(type(loader), "state_dict", None)
     return getattr(method, "__module__", "").startswith("mploader.")
 

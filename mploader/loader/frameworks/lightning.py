@@ -26,7 +26,7 @@ def fetched() -> FetchProgress:
     )
 
 
-def load_withheld_state(loader: DataLoader[Any]) -> None:
+def load_withheld_state(loader: DataLoader[object]) -> None:
     """It withholds the state if the checkpoint is from an epoch's end, so orders would repeat."""
     loop = _fit_loop("setup_data")
     states = getattr(loop, "_combined_loader_states_to_load", None)
@@ -39,7 +39,7 @@ def load_withheld_state(loader: DataLoader[Any]) -> None:
                     each.load_state_dict(state)  # type: ignore[attr-defined]
 
 
-def forget_arguments(loader: DataLoader[Any]) -> None:
+def forget_arguments(loader: DataLoader[object]) -> None:
     """Inside its hooks it records a loader's arguments, to build it again with another sampler.
 
     It misses a class that is first imported there, and records what that gives to torch's. Without

@@ -109,7 +109,7 @@ class ImageKernels:
         )
 
 
-def kernels_for(loader: DataLoader[Any], fuse: bool) -> ImageKernels | None:
+def kernels_for(loader: DataLoader[object], fuse: bool) -> ImageKernels | None:
     """The loader's, ready for the workers of an epoch that is starting. None if they are off."""
     dataset = loader.dataset
     if _obstacle(loader, fuse) or gather.can_gather(dataset) or type(dataset) is PipelineBatches:
@@ -127,7 +127,7 @@ def kernels_for(loader: DataLoader[Any], fuse: bool) -> ImageKernels | None:
     return kernels
 
 
-def _obstacle(loader: DataLoader[Any], fuse: bool) -> str | None:
+def _obstacle(loader: DataLoader[object], fuse: bool) -> str | None:
     if not (fuse or config.current().image_kernels):
         return "config.set_image_kernels(False) turned them off"
     if not fuse and 0 < loader.timeout < _LEAST_TIMEOUT_S:
@@ -140,7 +140,7 @@ def _has_hash() -> bool:
     return importlib.util.find_spec("xxhash") is not None
 
 
-def why_off(loader: DataLoader[Any]) -> str | None:
+def why_off(loader: DataLoader[object]) -> str | None:
     """Why a loader that has run left its images to Pillow, or None if our kernels took them."""
     if (kernels := _kept.get(id(loader))) is None:
         return _obstacle(loader, False) or "it has called no dataset's own code on mploader"

@@ -6,13 +6,13 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from mploader import checks
+from mploader.samplers import Sampler
 from mploader.sources.files import PathLike, folder
 from mploader.sources.images.base import (
     IMAGE_EXTENSIONS,
@@ -170,7 +170,7 @@ class CelebADataset(ImageDataset):
         num_parallel_workers: int | None = None,
         shuffle: bool | None = None,
         usage: str = "all",
-        sampler: Any = None,
+        sampler: Sampler | Iterable[int] | None = None,
         decode: bool = False,
         extensions: Sequence[str] | None = None,
         num_samples: int | None = None,

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from mploader import checks
+from mploader.columns.columns import Column
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
+from mploader.samplers import Sampler
 from mploader.sources.python.synthetic import RandomSource
 from mploader.sources.schema import Field
 
@@ -23,7 +25,7 @@ class _FakeImages(RandomSource):
     def open(self) -> Reader:
         read_noise = super().open()
 
-        def read(rows: np.ndarray) -> dict[str, Any]:
+        def read(rows: np.ndarray) -> dict[str, Column]:
             noise: Any = read_noise(rows)
             return noise | {"label": noise["label"] % np.uint32(self.classes)}
 
@@ -60,7 +62,7 @@ class FakeImageDataset(SourceDataset):
         num_samples: int | None = None,
         num_parallel_workers: int | None = None,
         shuffle: bool | None = None,
-        sampler: Any = None,
+        sampler: Sampler | Iterable[int] | None = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
     ) -> None:

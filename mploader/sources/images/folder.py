@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from mploader import progress
+from mploader.samplers import Sampler
 from mploader.sources.files import PathLike, entries, folder, real, refuse_broken_link
 from mploader.sources.images.base import (
     IMAGE_EXTENSIONS,
@@ -137,7 +137,7 @@ class ImageFolderDataset(ImageDataset):
         num_samples: int | None = None,
         num_parallel_workers: int | None = None,
         shuffle: bool | None = None,
-        sampler: Any = None,
+        sampler: Sampler | Iterable[int] | None = None,
         extensions: Sequence[str] | None = None,
         class_indexing: Mapping[str, int] | None = None,
         decode: bool = False,

@@ -6,12 +6,13 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mploader.samplers import Sampler
 from mploader.sources.files import PathLike, is_remote, resolve
 from mploader.sources.images.base import (
     Files,
@@ -178,7 +179,7 @@ class ManifestDataset(ImageDataset):
         num_samples: int | None = None,
         num_parallel_workers: int | None = None,
         shuffle: bool | None = None,
-        sampler: Any = None,
+        sampler: Sampler | Iterable[int] | None = None,
         class_indexing: Mapping[str, int] | None = None,
         decode: bool = False,
         num_shards: int | None = None,

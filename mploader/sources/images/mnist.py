@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import re
 import struct
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from mploader.columns.columns import Column, LazyGather, Table
 from mploader.formats import containers
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
+from mploader.samplers import Sampler
 from mploader.sources.base import FileSource
 from mploader.sources.files import PathLike, folder
 from mploader.storage.file import File
@@ -139,7 +141,7 @@ class MnistDataset(SourceDataset):
         num_samples: int | None = None,
         num_parallel_workers: int | None = None,
         shuffle: bool | None = None,
-        sampler: Any = None,
+        sampler: Sampler | Iterable[int] | None = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
     ) -> None:
@@ -187,7 +189,7 @@ class MnistDataset(SourceDataset):
     def num_classes(self) -> int:
         return max(10, int(self.source.labels("label").max(initial=0)) + 1)  # type: ignore[union-attr]
 
-    def get_class_indexing(self) -> dict[str, Any]:
+    def get_class_indexing(self) -> dict[str, int]:
         return {str(digit): digit for digit in range(self.num_classes())}
 
 
@@ -235,5 +237,5 @@ class FashionMnistDataset(MnistDataset):
         named = "fashion" in "".join(path.absolute().parts[-2:]).lower()
         return super().from_path(path) if named or (path / cls.download).is_dir() else None
 
-    def get_class_indexing(self) -> dict[str, Any]:
+    def get_class_indexing(self) -> dict[str, int]:
         return {name: label for label, name in enumerate(self.class_names)}

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
 
 from mploader import checks
+from mploader.samplers import Sampler
 from mploader.sources import damage
 from mploader.sources.files import PathLike, entries, folder
 from mploader.sources.images.base import (
@@ -200,7 +201,7 @@ class VOCDataset(ImageDataset):
         num_parallel_workers: int | None = None,
         shuffle: bool | None = None,
         decode: bool = False,
-        sampler: Any = None,
+        sampler: Sampler | Iterable[int] | None = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
         *,

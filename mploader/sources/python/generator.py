@@ -26,7 +26,7 @@ from mploader.plan.collation import Collate, PerBatchMap
 from mploader.plan.iterable import SEVERAL, Iterated
 from mploader.plan.replay import Replay, copy_for_probing, is_one_shot
 from mploader.plan.source import Read, Reader, Source
-from mploader.samplers import row_numbers
+from mploader.samplers import Sampler, row_numbers
 from mploader.sources.files import PathLike
 from mploader.sources.python.stored_arrays import StoredArray
 from mploader.sources.schema import Schema
@@ -190,13 +190,13 @@ class GeneratorDataset(RootDataset):
         num_samples: int | None = None,
         num_parallel_workers: int | None = None,
         shuffle: bool | None = None,
-        sampler: Any = None,
+        sampler: Sampler | Iterable[int] | None = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
         python_multiprocessing: bool = True,
-        max_rowsize: Any = None,
+        max_rowsize: int | Sequence[int] | None = None,
         batch_sampler: Iterable[Sequence[int]] | None = None,
-        collate_fn: Callable[..., Any] | None = None,
+        collate_fn: Callable[..., object] | None = None,
     ) -> None:
         if schema is not None:
             fields = Schema.of(schema).select(column_names)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,14 @@ from mploader.columns.columns import Column, LazyColumn, LazyGather, Ragged, Tab
 from mploader.columns.strings import Strings, are_all_str
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader, Source
+from mploader.samplers import Sampler
 from mploader.sources.python.stored_arrays import StoredArray
 
 
 class MemorySource(Source):
     """A source of columns in memory. Each is an array, or rows that differ in shape."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, object]) -> None:
         self.values = {name: _column(name, value) for name, value in values.items()}
         self.columns = tuple(values)
         # Every process of a plan has these, so row numbers can stand for their rows.
@@ -116,7 +117,7 @@ def _column(name: str, value: Any) -> Any:
     return (nbytes(column) < bulk_copy.ROW_BYTES * len(column) and Ragged.of(column)) or column
 
 
-def _unpacked(column: Column) -> Any:
+def _unpacked(column: Column) -> object:
     if isinstance(column, Strings):
         return column.tolist()
     return column.rows() if isinstance(column, LazyColumn) else column
@@ -151,12 +152,12 @@ class NumpySlicesDataset(SourceDataset):
 
     def __init__(
         self,
-        data: Any,
+        data: object,
         column_names: checks.Names | None = None,
         num_samples: int | None = None,
         num_parallel_workers: int | None = None,
         shuffle: bool | None = None,
-        sampler: Any = None,
+        sampler: Sampler | Iterable[int] | None = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
     ) -> None:
@@ -196,7 +197,7 @@ class PaddedDataset(SourceDataset):
         [1, 2, 3, -1]
     """
 
-    def __init__(self, padded_samples: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, padded_samples: Sequence[Mapping[str, object]]) -> None:
         if not padded_samples or not all(isinstance(row, Mapping) for row in padded_samples):
             raise ValueError(f"padded_samples must be a list of dicts, not {padded_samples!r:.100}")
         names = checks.names("each sample's keys", list(padded_samples[0]))

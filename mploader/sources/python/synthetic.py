@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -96,7 +95,7 @@ class RandomDataset(SourceDataset):
         num_shards: int | None = None,
         shard_id: int | None = None,
     ) -> None:
-        given: Any = {"columns": {"c0": {"type": "float32"}}} if schema is None else schema
+        given = {"columns": {"c0": {"type": "float32"}}} if schema is None else schema
         known = Schema.of(given)
         length = (
             checks.optional_integer("total_rows", total_rows) or known.num_rows or _DEFAULT_ROWS

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from mploader.formats import mindrecord
 from mploader.formats.channels import Feature
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
-from mploader.samplers import Shuffle, shuffle_mode
+from mploader.samplers import Sampler, Shuffle, shuffle_mode
 from mploader.sources import damage
 from mploader.sources.files import resolve
 from mploader.sources.filesets import FileSampler, Patterns, expand
@@ -39,7 +39,7 @@ class MindSource(RecordSource):
         self,
         files: Sequence[File],
         columns_list: checks.Names | None = None,
-        sample: Mapping[str, Any] | None = None,
+        sample: Mapping[str, object] | None = None,
         padding: int = 0,
     ) -> None:
         headers = [
@@ -116,7 +116,7 @@ class MindSource(RecordSource):
         return np.concatenate(parts) if parts else None
 
 
-def _padding(field: Feature, sample: Mapping[str, Any]) -> Column:
+def _padding(field: Feature, sample: Mapping[str, object]) -> Column:
     """A column of one row."""
     if field.name not in sample:
         raise ValueError(f"padded_sample has no {field.name!r}. Add it, or give columns_list.")
@@ -200,8 +200,8 @@ class MindDataset(SourceDataset):
         shuffle: Any = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
-        sampler: Any = None,
-        padded_sample: Mapping[str, Any] | None = None,
+        sampler: Sampler | Iterable[int] | None = None,
+        padded_sample: Mapping[str, object] | None = None,
         num_padded: int | None = None,
         num_samples: int | None = None,
     ) -> None:

@@ -6,7 +6,7 @@ import dataclasses
 import glob
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,6 +20,7 @@ from mploader.columns.slices import LazySlices
 from mploader.formats import megatron
 from mploader.pipeline.source import SourceDataset
 from mploader.plan.source import Reader
+from mploader.samplers import Sampler
 from mploader.sources.base import FileSource
 from mploader.sources.files import PathLike, resolve
 from mploader.sources.filesets import Patterns, by_part, expand
@@ -158,7 +159,7 @@ class TokenSource(FileSource):
         self._opened: dict[int, tuple[np.ndarray, _Rows]] = {}
         super().__init__(files, [len(self._part(part)[1]) for part in range(len(files))])
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_opened": {}}
 
     def _part(self, part: int) -> tuple[np.ndarray, _Rows]:
@@ -251,7 +252,7 @@ class TokenDataset(SourceDataset):
         num_samples: int | None = None,
         num_parallel_workers: int | None = None,
         shuffle: bool | None = None,
-        sampler: Any = None,
+        sampler: Sampler | Iterable[int] | None = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
     ) -> None:

@@ -20,7 +20,7 @@ from mploader.sources.tables.dialects import NUMBER, Dialect, Opening
 from mploader.sources.tables.fields import by_column, require
 from mploader.sources.tables.textfiles import FaultyRecord, Scan, TextFile, check_encoding
 
-Defaults = Sequence[Any] | Mapping[str, Any]
+Defaults = Sequence[object] | Mapping[str, object]
 _EMPTY_CELLS = tuple(" " * count for count in range(9))
 
 
@@ -189,7 +189,7 @@ class CSVDataset(FileDataset):
     def arguments(self) -> dict[str, Any]:
         """Return the arguments, with NumPy scalars as arrays, which are saved with their dtype."""
 
-        def kept(default: Any) -> Any:
+        def kept(default: object) -> object:
             return np.asarray(default) if isinstance(default, np.generic) else default
 
         arguments = super().arguments()
@@ -251,10 +251,10 @@ def _fields(
     return tuple(_field(name, values.get(name, ""), fill) for name in chosen)
 
 
-def _field(name: str, default: Any, fill: bool) -> Field:
+def _field(name: str, default: object, fill: bool) -> Field:
     if isinstance(default, str):
         return Field(name, (name,), TEXT)
-    plain: dict[type, Any] = {int: np.int32, float: np.float32}
+    plain: dict[type, type[np.number]] = {int: np.int32, float: np.float32}
     value = np.asarray(default, plain.get(type(default)))
     if value.ndim or value.dtype.kind not in "biuf" or value.dtype == np.float16:
         raise TypeError(

@@ -6,9 +6,10 @@ import functools
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mploader import checks
 from mploader.formats.arrow import (
@@ -29,6 +30,7 @@ from mploader.formats.arrow import (
 if TYPE_CHECKING:
     from pyarrow import DataType, Schema
 
+T = TypeVar("T")
 _PANDAS_INDEX = "__index_level_"
 
 
@@ -57,9 +59,7 @@ def require(name: str, known: Collection[str], where: str) -> str:
     return found
 
 
-def by_column(
-    argument: str, given: Mapping[str, Any] | None, names: Sequence[str]
-) -> dict[str, Any]:
+def by_column(argument: str, given: Mapping[str, T] | None, names: Sequence[str]) -> dict[str, T]:
     """A user's dict, keyed by the dataset's own spelling of each column."""
     if given is not None and not isinstance(given, Mapping):
         raise TypeError(f"{argument} must be a dict by column name, but it is {given!r:.100}")
@@ -93,8 +93,8 @@ class Choice:
     """A user's arguments about the columns of files that carry their own types."""
 
     columns_list: checks.Names | None
-    column_types: Mapping[str, Any] | None
-    fill_values: Mapping[str, Any] | None
+    column_types: Mapping[str, DTypeLike] | None
+    fill_values: Mapping[str, object] | None
     optional: bool = True  # a null is a value, and not an error
     holds_json: bool = False  # see ``Field``
 
@@ -126,7 +126,9 @@ class Choice:
                 )
         return names, files
 
-    def _model(self, name: str, kinds: Mapping[str, DataType], asked: Any, fill: Any) -> Field:
+    def _model(
+        self, name: str, kinds: Mapping[str, DataType], asked: DTypeLike | None, fill: object
+    ) -> Field:
         """The field for a file that lacks the column."""
         pa = arrow()
         typed = {where: kind for where, kind in kinds.items() if innermost(kind) != pa.null()}
@@ -186,7 +188,9 @@ def _structs(offered: Mapping[str, Mapping[str, Offer]], unchanged: set[str]) ->
     return [name for name, is_whole in are_whole.items() if is_whole and name not in unchanged]
 
 
-def _dtype(name: str, kinds: Mapping[str, DataType], asked: Any, fill: Any) -> np.dtype:
+def _dtype(
+    name: str, kinds: Mapping[str, DataType], asked: DTypeLike | None, fill: object
+) -> np.dtype:
     seen: dict[np.dtype, str] = {}
     for where, kind in kinds.items():
         if (dtype := natural_dtype(kind)) is None:
