@@ -207,25 +207,30 @@ class Store:
         return found
 
     def _look(self, system: AbstractFileSystem, key: str) -> Info:
-        self._forget(system, key.rpartition("/")[0])
-        return _info(system.info(key))
+        if (
+            self.protocol != "hf"
+            or key.startswith("buckets/")
+            or not system.resolve_path(key).path_in_repo
+        ):
+            return _info(system.info(key))
+        for details in self._list(system, key.rpartition("/")[0]):
+            if details["name"] == key:
+                return _info(details)
+        raise FileNotFoundError(key)
 
-    def _forget(self, system: AbstractFileSystem, folder: str) -> None:
+    def _list(self, system: AbstractFileSystem, key: str) -> list[dict[str, Any]]:
         if self.protocol == "hf":  # which keeps listings although it is told not to
-            system.invalidate_cache(folder if folder.count("/") > 2 else None)
+            system.invalidate_cache(key)
+            return list(system.ls(key, detail=True, refresh=True))
+        if self.protocol in S3 and key:  # now, so that forked workers inherit it
+            find_bucket(self.options, key)
+        return list(system.ls(key, detail=True))
 
     def listing(self, key: str) -> dict[str, Info]:
         """What a folder holds, by name. Nothing, if it is not a folder."""
-
-        def send(system: AbstractFileSystem) -> list[dict[str, Any]]:
-            self._forget(system, key)
-            if self.protocol in S3 and key:  # now, so that forked workers inherit it
-                find_bucket(self.options, key)
-            return system.ls(key, detail=True)
-
         if key not in self.listings:
             try:
-                listed = self._ask(key, send)
+                listed = self._ask(key, lambda system: self._list(system, key))
             except (FileNotFoundError, NotADirectoryError):
                 listed = []
             except PermissionError:
