@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from mploader.extras import require
 from mploader.storage import http_client
@@ -39,6 +39,7 @@ _STATUS_ERRORS: dict[int, type[OSError]] = {
     **dict.fromkeys((401, 403), PermissionError),
     **dict.fromkeys((404, 410), FileNotFoundError),
 }
+_REFUSALS = "NoCredentialsError", "OfflineModeIsEnabled", "error_perm"  # of S3, the Hub and FTP
 # What file systems call the thing that changes with an object, the most telling first.
 _VERSION_KEYS = (
     *("ETag", "etag", "generation", "blob_id", "sha", "Content-MD5", "Digest"),
@@ -371,17 +372,17 @@ class Store:
             self._ask(key, lambda system: system.rm_file(key), "removed")
 
 
-def _final_kind(error: BaseException) -> type[OSError] | None:
+def _final_kind(error: Exception) -> type[OSError] | None:
     """What to raise for an error that another attempt would only repeat."""
     cause = error.__cause__
     if isinstance(error, FileNotFoundError) and type(cause).__module__.startswith("aiohttp"):
-        return _final_kind(cause) if cause else None  # fsspec calls any failure a missing file
+        return _final_kind(cast(Exception, cause))  # fsspec calls any failure a missing file
     if isinstance(error, FileNotFoundError) and isinstance(cause, TimeoutError | ConnectionError):
         return None
     status = getattr(error, "status", None)
     if isinstance(status, int) and status >= 300 and not http_client.is_temporary(status):
         return _STATUS_ERRORS.get(status, OSError)
-    if type(error).__name__ == "NoCredentialsError":
+    if type(error).__name__ in _REFUSALS or http_client.is_refusal(error):
         return PermissionError
     return next((kind for kind in _FINAL if isinstance(error, kind)), None)
 
