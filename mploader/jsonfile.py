@@ -8,7 +8,10 @@ from typing import Any
 
 
 def read_json(path: str | os.PathLike[str], encoding: str | None = None) -> Any:
-    """Without ``encoding`` it is UTF-8, -16 or -32. Either way it may have a byte-order mark."""
+    """Read a JSON file.
+
+    Without ``encoding`` it is UTF-8, -16 or -32. Either way it may have a byte-order mark.
+    """
     try:
         with open(path, "rb") as file:
             content = file.read()

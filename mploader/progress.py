@@ -114,7 +114,7 @@ _display = _Display()
 
 @contextlib.contextmanager
 def task(text: str, total: float | None = None) -> Iterator[Task]:
-    """Around work that tells the task of its steps. It appears once it has taken a moment."""
+    """Show the progress of work that reports its steps. It appears once it has taken a moment."""
     display, this = _display, Task(text, total)
     if not is_shown():
         yield this
@@ -128,7 +128,7 @@ def task(text: str, total: float | None = None) -> Iterator[Task]:
 
 @contextlib.contextmanager
 def waiting(text: str) -> Iterator[None]:
-    """Around one long call that cannot tell of its steps. It appears at once."""
+    """Show that one long call is running, which cannot report steps. It appears at once."""
     with task(text) as this:
         if this in _display.tasks:
             _display.draw()

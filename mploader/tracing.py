@@ -65,7 +65,10 @@ class Waits:
         return figures | explain(iterator, self, figures) if explain and self.began else figures
 
     def _percentiles(self, *fractions: float) -> list[float]:
-        """Of the recent batches. Those that came with another were not waited for."""
+        """Return percentiles of the recent waits.
+
+        A batch that came with another was not waited for.
+        """
         waits = sorted((got - asked, 1) for asked, got, count in self.recent if count)
         waits.insert(0, (0.0, sum(count - 1 for _, _, count in self.recent if count)))
         if len(waits) == 1:

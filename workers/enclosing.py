@@ -14,6 +14,6 @@ def loader_pass() -> int | None:
 
 
 def enter_loader_pass(number: int) -> None:
-    """For the loader's worker, before it runs any of the user's code in that pass."""
+    """Note a loader's pass in its worker, before any of the user's code runs in that pass."""
     global _loader_pass
     _loader_pass = number

@@ -43,18 +43,18 @@ class Listener:
         return _NOTHING
 
     def on_device(self, stage: Stage, stream: object) -> AbstractContextManager[object]:
-        """For the work that the block queues on a CUDA stream, which ends after the block does."""
+        """Time the work that the block queues on a CUDA stream, which ends after the block does."""
         return _NOTHING
 
     def warm_up(self) -> AbstractContextManager[object]:
-        """For work whose time says nothing about later batches."""
+        """Mark work whose time says nothing about later batches."""
         return _NOTHING
 
     def plan_begins(self, describe_row: Callable[[int], str]) -> None:
         """A pipeline has been compiled, and this is how it names the row of an origin."""
 
     def expansion(self, blocks: Iterator[T], origin: int) -> Iterator[T]:
-        """For the blocks that ``flat_map`` makes of one row, by running a plan of their own."""
+        """Time the blocks that ``flat_map`` makes of one row, by running a plan of their own."""
         return blocks
 
     def for_workers(self, job: Job) -> Job:
@@ -62,31 +62,31 @@ class Listener:
         return job
 
     def timed(self, function: F, stage: Stage) -> F:
-        """As ``span``, for a function that is called for each sample."""
+        """Time a function that is called for each sample, as ``span`` times a block."""
         return function
 
     def reader(self, read: F, stage: Stage) -> F:
-        """For a source's function from row numbers to columns."""
+        """Time a source's function from row numbers to columns."""
         return read
 
     def transform(self, act: F, step: object) -> F:
-        """For the method with which a ``Transform`` turns columns into columns."""
+        """Time the method with which a ``Transform`` turns columns into columns."""
         return act
 
     def row_functions(self, functions: Sequence[F], origins: list[int]) -> Sequence[F]:
-        """For the user's functions, each of which is about to be called on these rows in turn."""
+        """Time the user's functions, each of which is about to be called on these rows in turn."""
         return functions
 
     def materializing(self, column: object) -> AbstractContextManager[object]:
-        """For the work that a lazy column put off, whose time goes to the steps that made it."""
+        """Time the work that a lazy column put off, and charge it to the steps that made it."""
         return _NOTHING
 
     def fetcher(self, fetch: F, dataset: object) -> F:
-        """For a loader's function from keys to a batch."""
+        """Time a loader's function from keys to a batch."""
         return fetch
 
     def collator(self, collate: F) -> F:
-        """For a loader's function from samples to a batch."""
+        """Time a loader's function from samples to a batch."""
         return collate
 
 

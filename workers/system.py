@@ -147,7 +147,10 @@ def expect_to_free(nbytes: int) -> None:
 
 
 def start_method(chosen: str | None = None) -> str:
-    """``chosen``, or Python's method. Asking for the default context would fix it for good."""
+    """Return ``chosen``, or Python's method.
+
+    Asking for the default context would fix it for good.
+    """
     method = chosen or multiprocessing.get_start_method(allow_none=True)
     return method or multiprocessing.get_all_start_methods()[0]
 

@@ -11,7 +11,7 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def escaped(text: str) -> str:
-    """With its control characters spelled as in a Python string."""
+    """Spell the text's control characters as in a Python string."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

@@ -72,7 +72,7 @@ class Spectra:
         return (samples - len(self.window)) // self.hop + 1
 
     def __call__(self, signals: np.ndarray) -> np.ndarray:
-        """From float32 (..., samples) to (..., bands, frames)."""
+        """Turn float32 signals (..., samples) into spectra (..., bands, frames)."""
         from mploader.kernels.audio import spectra
 
         n_fft, frames = len(self.window), self.frames_in(signals.shape[-1])

@@ -45,7 +45,7 @@ class _Commands(click.Group):
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a file's name cannot steer the terminal."""
+    """Spell out control characters, so that a file's name cannot steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 

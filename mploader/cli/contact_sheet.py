@@ -133,7 +133,7 @@ def _caption(row: Row, names: Mapping[int, str], has_boxes: bool) -> str:
 
 
 def boxes_of(row: Row) -> np.ndarray | None:
-    """Each is x, y, width, height and anything else."""
+    """Return the row's boxes, each as x, y, width, height and anything else."""
     named = (value for name, value in row.items() if "box" in name.lower())
     tables = (v for v in named if v.ndim > 1 and v.shape[-1] >= 4 and v.dtype.kind in "iuf")
     return next(tables, None)

@@ -22,7 +22,7 @@ _MOST_CLASSES = 100_000
 
 
 def rows(data: Any) -> Iterator[Row]:
-    """Those of a loader have numbered columns, unless they are dicts."""
+    """Yield the rows by column name. A loader's columns are numbered, unless it gives dicts."""
     items: Any = data.create_dict_iterator(num_epochs=1) if isinstance(data, Dataset) else data
     for item in items:
         if not isinstance(item, Mapping):

@@ -64,7 +64,10 @@ def _places(length: int, pixels: int) -> np.ndarray:
 
 
 def _waveform(samples: np.ndarray) -> np.ndarray:
-    """Each column of pixels spans its samples' range. The picture spans -1 to 1, or the peak."""
+    """Draw the samples.
+
+    Each column of pixels spans its samples' range. The picture spans -1 to 1, or the peak.
+    """
     starts, peak = _places(len(samples), SOUND_WIDTH), max(np.abs(samples).max(), 1)
     top, bottom = (
         np.rint((1 - extreme.reduceat(samples, starts) / peak) * (SOUND_HEIGHT - 1) / 2)

@@ -26,7 +26,7 @@ def echo(lines: Sequence[str], err: bool = False) -> None:
 
 
 def lines_of(sections: Iterable[Section]) -> list[str]:
-    """Each section, after an empty line."""
+    """Return the lines of each section, after an empty line."""
     return [line for section in sections for line in ("", section.title, *_body(section))]
 
 
@@ -46,7 +46,7 @@ def _body(section: Section) -> Iterator[str]:
 
 
 def waited_lines(figures: Figures) -> list[str]:
-    """For a script's loader. Its first batch counts too, since the script waited for it."""
+    """Say how long a script waited for its loader, counting the first batch too."""
     waited = figures["wait_s"] + figures["first_batch_s"]
     share = waited / (figures["seconds"] + figures["first_batch_s"])
     lines = [

@@ -299,7 +299,7 @@ def stacked(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
 
 
 def gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """``array[indices]`` in reused memory."""
+    """Return ``array[indices]`` in reused memory."""
     if is_heavy(array) and len(indices):
         return stacked([array[index] for index in indices.tolist()], array.dtype)
     return taken(array, indices)
@@ -332,7 +332,7 @@ def materialize(column: Column) -> Column:
 
 
 def rows(column: Column) -> list[Any]:
-    """Each row's value as users see it: an array, with 0 dimensions for a scalar, or a dict."""
+    """Return each row as users see it: an array, with 0 dimensions for a scalar, or a dict."""
     if isinstance(column, LazyColumn):
         return column.rows()
     if isinstance(column, list):

@@ -45,7 +45,7 @@ def _has_arrays(tree: Node) -> bool:
 
 
 def _shapes(tree: Node) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's shape, (rows, rank), and whether it is an array of that shape."""
+    """Return each row's shape, (rows, rank), and whether it is an array of that shape."""
     levels, leaf = levels_of(tree)
     shapes = np.empty((len(tree), len(levels)), np.int64)
     if not _has_arrays(tree):

@@ -48,7 +48,7 @@ def copy_runs(
 
 
 def joined_runs(source: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """``source[start : start + length]`` for each pair, end to end."""
+    """Join ``source[start : start + length]`` for each pair, end to end."""
     ends = lengths.cumsum(dtype=np.int64)
     out = slots.empty((int(ends[-1]) if len(ends) else 0,), source.dtype)
     return copy_runs(source, starts, out, ends - lengths, lengths)

@@ -51,7 +51,7 @@ def are_all_str(values: Sequence[object]) -> bool:
 
 
 def spans_of(bounds: np.ndarray) -> np.ndarray:
-    """Each bound beside the next."""
+    """Pair each bound with the next."""
     spans = slots.empty((len(bounds) - 1, 2), np.int64)
     spans[:, 0], spans[:, 1] = bounds[:-1], bounds[1:]
     return spans

@@ -94,7 +94,7 @@ class Decoder:
     def _fill(
         self, records: np.ndarray, channels: list[tuple[Feature, int, np.dtype]]
     ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each channel's values, and their number in each record."""
+        """Return each channel's values, and their number in each record."""
         from mploader.kernels.records import channels as k
 
         count, stored = len(records), int(records[:, 1].sum())

@@ -278,7 +278,10 @@ def _members(dataset: h5py.Dataset, file_size: int) -> dict[str | None, Layout]:
 
 
 def chunk_spans(path: str, stored: Stored) -> np.ndarray:
-    """Each chunk's offset and size, on their grid. One that is absent or unfiltered has -1s."""
+    """Return each chunk's offset and size, on their grid.
+
+    One that is absent or unfiltered has -1s.
+    """
     sizes = zip((stored.rows, *stored.inner), stored.chunk, strict=True)
     spans = np.full([*(-(-size // step) for size, step in sizes), 2], -1)
 

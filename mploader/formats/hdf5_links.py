@@ -25,7 +25,7 @@ class MissingRows(Exception):
 def walk(
     file: h5py.File, is_leaf: Callable[[h5py.Group], bool]
 ) -> Iterator[tuple[str, h5py.Dataset | h5py.Group | str]]:
-    """Each path, in order, with its dataset, its group if that ``is_leaf``, or what is wrong."""
+    """Yield each path in order with its dataset, its group if that ``is_leaf``, or its fault."""
     import h5py
 
     seen: set[int] = set()

@@ -31,7 +31,7 @@ class Slabs:
     def rows(
         self, path: str, stored: Stored, numbers: np.ndarray, load: Callable[[slice], np.ndarray]
     ) -> np.ndarray:
-        """These rows in one array. No chunk is inflated twice for them."""
+        """Read these rows into one array. No chunk is inflated twice for them."""
         slabs, inside = np.divmod(numbers, step := stored.slab_rows)
         order = np.argsort(slabs, kind="stable")
         out = slots.empty((len(numbers), *stored.inner), stored.dtype)

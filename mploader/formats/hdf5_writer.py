@@ -156,7 +156,7 @@ class HDF5Writer(Writer):
                 del file[_SPARE]
 
     def finish(self) -> None:
-        """Each file is complete after each write."""
+        """Do nothing, since each file is complete after each write."""
 
 
 def _objects(items: Sequence[object]) -> np.ndarray:

@@ -169,7 +169,7 @@ class MindRecordWriter(Writer):
 
 
 def _with_stored_names(columns: Mapping[str, Values]) -> dict[str, Values]:
-    """As in MindSpore, TFRecord's ``image/label`` is stored as ``image_label``."""
+    """Rename as MindSpore does, so that TFRecord's ``image/label`` is ``image_label``."""
     stored: dict[str, Values] = {}
     for name, column in columns.items():
         if stored.setdefault(plain := name.replace("/", "_"), column) is not column:
@@ -218,7 +218,7 @@ def _scalars(column: Values, field: dict[str, Any]) -> list[str] | list[float]:
 
 
 def _packed(value: str | float) -> bytes:
-    """As MessagePack."""
+    """Encode the value as MessagePack."""
     if isinstance(value, str):
         text = value.encode()
         return (

@@ -82,7 +82,7 @@ def _tree(
 
 
 class RowFormat:
-    """For trees of the same types as those of ``model``, which are empty."""
+    """The row format of trees that have the types of ``model``'s, which are empty."""
 
     def __init__(self, model: Sequence[Node]) -> None:
         self._model = model

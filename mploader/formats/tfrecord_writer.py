@@ -74,7 +74,7 @@ def _entry_head(name: str, kind: int, size: int, one_item: bool) -> bytes:
 
 
 def _entries(column: Values) -> list[tuple[bytes, bytes | memoryview]]:
-    """Each row's map entry, in two parts."""
+    """Return each row's map entry, in two parts."""
     from mploader.kernels.records.tfrecord import pack_varints
 
     dtype = column.values.dtype

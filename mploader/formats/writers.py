@@ -61,7 +61,7 @@ class Values:
         return cut(values.view(np.uint8).data, bounds_of(self.counts) * values.itemsize)
 
     def packed_integers(self, kernel: Callable[..., None]) -> list[memoryview]:
-        """Each row as ``kernel`` packs it, in at most ten bytes a value and five more."""
+        """Return each row as ``kernel`` packs it, in at most ten bytes a value and five more."""
         values, bounds = np.array(self.exactly(np.int64)), bounds_of(self.counts)
         out, ends = np.zeros(10 * len(values) + 5 * len(bounds), np.uint8), np.zeros_like(bounds)
         kernel(values, bounds, out, ends[1:])
@@ -95,7 +95,7 @@ class FileWriter(ABC):
 
 
 class Writer(FileWriter):
-    """For a format in which all rows of a column are arrays of one dtype and rank."""
+    """Writes a format in which all rows of a column are arrays of one dtype and rank."""
 
     def __init__(self, paths: Sequence[Path], compression: str | None) -> None:
         super().__init__(paths, compression)
@@ -115,4 +115,4 @@ class Writer(FileWriter):
 
     @abstractmethod
     def write(self, file: int, columns: Mapping[str, Values]) -> None:
-        """As ``add``, for columns that agree with their first rows."""
+        """Do what ``add`` does, for columns that agree with their first rows."""

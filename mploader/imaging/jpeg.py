@@ -78,7 +78,7 @@ def simplejpeg() -> ModuleType:
 
 
 def _segments(data: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """Each marker and its body. One is looked for after each segment, as the decoder does."""
+    """Yield each marker and its body. One is looked for after each segment, as the decoder does."""
     at = 2
     while found := _SEGMENT.search(data, at):
         at = found.end() + int.from_bytes(data[found.end() : found.end() + 2])

@@ -87,7 +87,10 @@ class ClonedGenerators:
 
 
 def _may_order(name: str, streams: list[IterableDataset[object]]) -> bool:
-    """False only if it is named as a transform's, or the streams have no order to divide."""
+    """Whether this generator may decide a stream's order.
+
+    It does not if it is named as a transform's, or if the streams have no order to divide.
+    """
     return not (_OF_SAMPLES.search(name) or all(map(user_code.only_draws, streams)))
 
 

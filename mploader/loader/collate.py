@@ -32,7 +32,7 @@ def collate(
     collator: EarlyCollator | None,
     finish: Callable[[np.ndarray], object],
 ) -> object:
-    """``default_collate(samples)``. ``finish`` makes a tensor, or what will become one."""
+    """Return what ``default_collate`` would. ``finish`` makes a tensor, or what will become one."""
     if type(samples) is not list or not samples or not torch_private.rules_are_stock():
         return default_collate(samples)
     rules = _Rules(_RULES)

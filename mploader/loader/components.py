@@ -15,7 +15,7 @@ _PROTOCOLS = ("__getitem__", "__iter__", "__call__", "set_epoch")
 
 
 def attributes(value: object) -> dict[str, Any]:
-    """Those of the instance, in slots too. None of its code is run."""
+    """Return the instance's attributes, those in slots too. None of its code is run."""
     with contextlib.suppress(Exception):
         state: Any = object.__getstate__(value)
         return (state[0] or {}) | state[1] if type(state) is tuple else state or {}

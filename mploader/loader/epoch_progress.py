@@ -268,7 +268,7 @@ class EpochProgress:
         return keys
 
     def _keys_at(self, place: RngSnapshot, batched: bool) -> Iterator[object] | None:
-        """By the sampler's own state. None if that turns out to begin the epoch again."""
+        """Resume the sampler by its own state. Return None if that begins the epoch again."""
         self._restore(self.opening)
         self.load_place(place)
         if place.get("spent"):

@@ -36,7 +36,7 @@ KeysGuess = Callable[[], Iterator[object]]  # gives the likely keys of the next 
 
 @dataclass(slots=True, eq=False)
 class BatchTask(Task):
-    """Its work is a batch's keys, or a ``NextPass``."""
+    """A loader's task, whose work is a batch's keys or a ``NextPass``."""
 
     worker: int = 0
     number: int | None = None  # in the sampler's order, if the batch may leave that

@@ -48,7 +48,7 @@ class FetchSpec:
 
     @property
     def stream_keys(self) -> list[None]:
-        """They only say how many samples make a batch."""
+        """The keys of a stream's batch, which only say how many samples it has."""
         return [None] * (self.batch_size or 0)
 
     def open(

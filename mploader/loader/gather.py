@@ -16,7 +16,7 @@ from mploader.workers.transport import slots
 
 
 def is_subset(dataset: object) -> bool:
-    """Only the exact class will do here and below, since a subclass may read another way."""
+    """Whether it is exactly a ``Subset``. A subclass may read its samples another way."""
     return type(dataset) is Subset and "__getitems__" not in vars(dataset)
 
 

@@ -69,7 +69,10 @@ class LoaderState:
 
     @classmethod
     def of(cls, loader: DataLoader[object]) -> LoaderState:
-        """It is added on first use, because after ``install`` the loader may be torch's own."""
+        """Return the loader's state.
+
+        It is added on first use, because after ``install`` the loader may be torch's own.
+        """
         return vars(loader).get("_mploader") or vars(loader).setdefault("_mploader", cls())
 
 

@@ -33,7 +33,10 @@ from mploader.workers.status import Report
 
 
 class WorkerIterator(LoaderIterator):
-    """As in torch, the sampler is asked once for each batch that is handed out."""
+    """A pass over a loader with workers.
+
+    As in torch, the sampler is asked once for each batch that is handed out.
+    """
 
     def __init__(self, loader: DataLoader[object]) -> None:
         super().__init__(loader)
@@ -147,7 +150,7 @@ class WorkerIterator(LoaderIterator):
 
     @property
     def _workers(self) -> list[BaseProcess]:
-        """As on torch's iterator, where Ultralytics looks for it before it stops the workers."""
+        """The worker processes, where Ultralytics looks for them on torch's iterator."""
         return self._feed.executor.processes
 
     def close(self) -> None:

@@ -141,7 +141,7 @@ class PassCounter:
     def begin(
         self, loader: DataLoader[object], progress: EpochProgress, resuming: bool = False
     ) -> Pass:
-        """Before the sampler is opened. If ``resuming``, it is the saved pass that goes on."""
+        """Begin a pass, before the sampler is opened. If ``resuming``, the saved pass goes on."""
         distributed, dataset = _distributed_samplers(progress), loader.dataset
         self._samplers = samplers = self._watched(loader, distributed)
         told, self.told, number = self.told, None, self.latest.number
@@ -166,7 +166,10 @@ class PassCounter:
         return self.latest
 
     def resumed(self, dataset: object) -> Pass:
-        """Once the samplers are back in the saved pass, whose epochs that may have set."""
+        """Return the pass to go on with.
+
+        Call it once the samplers are back in the saved pass, which may have set their epochs.
+        """
         was, self.latest = self.latest, Pass(self.latest.number, dataset, self._samplers)
         self.latest.enough = was.enough
         if not was.is_open:
@@ -174,7 +177,7 @@ class PassCounter:
         return self.latest
 
     def nothing_was_left(self) -> None:
-        """Of the saved pass. So an epoch that was set after loading is meant for the next."""
+        """Note that the saved pass was over, so an epoch set after loading is for the next."""
         self.told = self._told_since_loading
         for sampler in self._set_since_loading:
             _uses.pop(id(sampler), None)

@@ -156,7 +156,7 @@ class RepeatCheck:
         return (traits.draws or self._only_draws) and (few or not self._varies())
 
     def _is_hidden(self, traits: StreamTraits) -> bool:
-        """Nothing but random draws can have made the workers' samples differ."""
+        """Whether nothing but random draws can have made the workers' samples differ."""
         return not (traits.knows_worker or traits.communicates or self._only_draws)
 
     def _varies(self) -> bool:

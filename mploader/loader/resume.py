@@ -139,13 +139,13 @@ class LoadedState:
             where |= {"place": {}, "keys": None}
 
     def restore_between_epochs(self, progress: EpochProgress) -> None:
-        """For an iterator that is not ours."""
+        """Restore the samplers and generators, for an iterator that is not ours."""
         progress.load_place(self.where["place"] if self.same_rank else {})
         rng_state.set_generators(self.globals_to_restore | self.where["own"], progress.generators())
 
     @property
     def dataset_snapshot(self) -> RngSnapshot:
-        """Of the dataset in this process, less the global generators."""
+        """The saved state of the dataset in this process, less the global generators."""
         usable = self.same_rank and self.same_workers and not self.was_read_ahead
         return {key: self.now[key] for key in self.now if usable and key not in rng_state.GLOBALS}
 

@@ -43,7 +43,7 @@ def _plain(value: Any) -> Any:
 
 
 def state_of(rng: Rng) -> Any:
-    """In types that ``torch.load(weights_only=True)`` accepts."""
+    """Return a generator's state, in types that ``torch.load(weights_only=True)`` accepts."""
     if isinstance(rng, torch.Generator):
         return rng.get_state().numpy().tobytes()
     if isinstance(rng, random.Random):
@@ -195,7 +195,7 @@ class FoundGenerators(NamedTuple):
         return cls(generators_in(dataset, "dataset"), generators_in(collate_fn, "collate_fn"))
 
     def with_new(self, dataset: object) -> FoundGenerators:
-        """And those that ``worker_init_fn`` has given the dataset, outside its long lists."""
+        """Add those that ``worker_init_fn`` has given the dataset, outside its long lists."""
         near: dict[str, Rng] = {}
         with contextlib.suppress(Exception):
             search = user_generators.Search(

@@ -84,7 +84,10 @@ def unpacked(keys: Any) -> Any:
 
 
 def checksum(keys: object) -> int | None:
-    """Of a batch's keys, if they are integers or strings, which are the same in any process."""
+    """Return a checksum of a batch's keys that is the same in any process.
+
+    It is None unless they are integers or strings.
+    """
     given = unpacked(keys)
     listed = given if type(given) in (list, tuple) else [given]
     if not all(isinstance(key, int | str | np.integer) for key in listed):

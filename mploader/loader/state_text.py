@@ -73,7 +73,10 @@ def _encoded(value: Any, objects: list[object]) -> object:
 
 
 def _decoded(tagged: dict[str, Any], objects: list[object]) -> object:
-    """Nothing here unpickles, or a state would get code past ``weights_only=True``."""
+    """Rebuild a tagged value.
+
+    Nothing here unpickles, or a state would get code past ``weights_only=True``.
+    """
     ((kind, content),) = tagged.items()
     match kind:
         case "dict":

@@ -226,7 +226,7 @@ def set_worker_info(on_number: Callable[[str], None] | None, **fields: Any) -> N
 
 
 def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> None:
-    """In a worker, collate functions ask for a file in /dev/shm for each tensor. Give them ours."""
+    """Give collate functions our memory where they ask for a file in /dev/shm."""
     original = torch.TypedStorage._new_shared
 
     def new_shared(

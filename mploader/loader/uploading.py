@@ -9,7 +9,7 @@ from mploader.loader.iterators import LoaderState
 
 
 class DeviceBatches(DeviceIterator):
-    """It has the loader's length, and keeps the loader's state behind the batch on its way."""
+    """Uploads a loader's batches, and keeps its state behind the batch that is on its way."""
 
     def __init__(
         self, batches: Any, uploader: Uploader, loader_state: LoaderState, ahead: bool

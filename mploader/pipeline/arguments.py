@@ -32,7 +32,10 @@ def paddings(
     side: str | None = None,
     multiple: int | None = None,
 ) -> dict[str, Padding]:
-    """``{column: (shape, value)}``. An empty dict pads every column to the batch's largest."""
+    """Check ``{column: (shape, value)}``.
+
+    An empty dict pads every column to the batch's largest.
+    """
     on_left = checks.choice("pad_side", side, (None, "left", "right")) == "left"
     multiple = checks.optional_integer("pad_to_multiple_of", multiple, 1) or 1
     if pad_info is None:

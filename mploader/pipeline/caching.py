@@ -80,7 +80,7 @@ class _Cache:
         return cast(T, self._on_device[1])
 
     def _renewed(self, changeable: list[Source]) -> CacheContents:
-        """It starts empty again after a change of the data, of a sampler or of the rank."""
+        """Return the contents, emptied if the data, a sampler or the rank has changed."""
         samplers = [dataset._sampler for dataset in self.before._lineage()]
         versions = [_version(source) for source in changeable]
         basis = (
@@ -100,7 +100,7 @@ def _shows_user_data(source: object) -> bool:
 
 
 def _version(source: Source) -> object:
-    """It equals an earlier one only if none of the source's data has changed."""
+    """Return a value that equals an earlier one only if the source's data is unchanged."""
     if files := own_files(source):
         return digest(stamps(files, np.arange(len(source))))
     return digest(source) or object()

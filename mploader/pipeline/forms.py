@@ -36,7 +36,7 @@ class Mapped(NamedTuple):
 
 
 def map_of(dataset: Graph) -> Mapped | None:
-    """Its steps and forms, if the dataset is the result of a ``map``."""
+    """Return the dataset's steps and forms, if it is the result of a ``map``."""
     return getattr(dataset, "_mapped", None)
 
 

@@ -75,7 +75,7 @@ def _hold_out(ours: frozenset[Window], theirs: frozenset[Window]) -> bool:
 
 
 def _uses(dataset: Graph, use: _Use) -> Iterator[tuple[Graph, _Use]]:
-    """Each dataset beneath that reshuffles, with the window that is cut from its order."""
+    """Yield each dataset beneath that reshuffles, with the window that is cut from its order."""
     name = dataset._step.name
     if dataset._is_shuffled() or name == "Split":
         if use.window and dataset.is_shuffled():

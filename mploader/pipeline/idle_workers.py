@@ -66,7 +66,7 @@ class IdleWorkers:
 
 
 def _users_state(session: Session) -> list[object]:
-    """It differs once the user has changed what the plan or its workers have taken note of."""
+    """Return a value that differs once the user has changed what the plan or its workers hold."""
     if not session.settings.prefetch_epochs or not session.self_contained:
         return []
     plans = list(session.root.walk())

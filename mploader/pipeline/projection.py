@@ -33,7 +33,7 @@ class Use(NamedTuple):
 
 
 def _use_of(dataset: Graph) -> Use | None:
-    """None if the step may need every column."""
+    """Return the step's use of its columns, or None if it may need them all."""
     if (use := getattr(dataset, "_use", None)) is not None:
         return cast(Use, use)
     name = dataset._step.name

@@ -97,7 +97,10 @@ class Sharding(Operators[Result]):
             return sharding.shard(child, here, remainder, padded_column)
 
         def seed_if_common() -> int | None:
-            """With no seed set, each process would have a random one."""
+            """Return the seed if the ranks share it.
+
+            With no seed set, each process would have a random one.
+            """
             is_shared = 1 < (num_shards or 0) < ranks.place().world
             return seed if is_shared and config.current().seed is None else None
 

@@ -20,7 +20,7 @@ Expand = Callable[[Block, int, int], Iterator[Block]]
 
 
 class FlatMapStream(UnaryStream):
-    """Each row replaced by the blocks that ``expand(row, epoch, rows to skip)`` gives."""
+    """Replaces each row by the blocks that ``expand(row, epoch, rows to skip)`` gives."""
 
     runs_user_code = True
     keeps_state = True

@@ -43,7 +43,7 @@ def _without_end(child: Rows) -> Rows:
 
 
 class Mixed(Node):
-    """Its children never end. ``lengths`` are those of one pass of each."""
+    """A mix of nodes that never end. ``lengths`` are those of one pass of each."""
 
     moves_rows_only = True
     rearranges = True

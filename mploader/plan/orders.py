@@ -200,7 +200,7 @@ class _Feistel(Order):
 
 
 def permutation(length: int, seed: OrderSeed) -> Order:
-    """Each of ``length`` rows once, in a new order every epoch."""
+    """Return an order that gives each of ``length`` rows once, and is new in every epoch."""
     if length > _LARGEST_ARRAY:
         return _Feistel(length, seed)
     return Listed(length, PerEpoch(seed, lambda rng: rng.permutation(length)))
@@ -228,5 +228,5 @@ def sorted_rows(order: Order) -> Listed:
 
 
 def first(order: Order, count: int | None) -> Order:
-    """At most ``count`` positions of ``order``."""
+    """Return at most ``count`` positions of ``order``."""
     return order if count is None or count >= order.length else Composed(Span(0, count), order)

@@ -75,7 +75,7 @@ class Planner(ABC):
         """The new rows' columns."""
 
     def tags(self, rows: Block, layout: Layout) -> np.ndarray:
-        """Each new row is named for its first piece."""
+        """Name each new row for its first piece."""
         firsts = layout.firsts()
         tags = rows.tags_of(firsts[:, ROW])
         tags[:, 0] = (scramble(tags[:, 0], 0) >> 2).view(np.int64) + firsts[:, OFFSET]

@@ -90,7 +90,7 @@ class SequentialStream(Stream):
     def _parts(
         self, run: Run, epoch: int, count: int | None
     ) -> Iterator[tuple[int, Iterator[Block]]]:
-        """Each part's number and its blocks, which must be read before the next is asked for."""
+        """Yield each part's number and its blocks, which must be read before the next part's."""
         trace = self.new_trace(epoch) or Trace()
         trace.firsts = dict(self.own_state or ())
 

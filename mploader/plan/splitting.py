@@ -186,7 +186,7 @@ class _Checked(UnaryStream):
 
 
 def _checksum(value: object) -> int:
-    """It ignores the dtype of a scalar and the width of text, which may differ between blocks."""
+    """Hash a value without a scalar's dtype or text's width, which may differ between blocks."""
     if isinstance(value, dict):
         return zlib.crc32(repr([(key, _checksum(item)) for key, item in value.items()]).encode())
     array = np.asarray(value)

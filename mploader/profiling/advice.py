@@ -57,7 +57,7 @@ class Evidence:
 
     @property
     def asleep(self) -> float:
-        """Of the time in which the loader was not waiting for a CPU."""
+        """The share spent asleep, of the time in which the loader was not waiting for a CPU."""
         return self.figures["asleep_share"] / max(1 - self.figures["cpu_wait_share"], 1e-3)
 
     @property
@@ -161,7 +161,7 @@ def _keep_workers(evidence: Evidence) -> Iterator[_Piece]:
 
 
 def _image_share(evidence: Evidence) -> float:
-    """Of the work that our image kernels can take over."""
+    """Return the share of the work that our image kernels can take over."""
     steps = evidence.traits.library_steps | {"decoding (Pillow)", DECODING[1]}
     shares = ((stage["name"], stage["share"]) for stage in evidence.figures["stages"])
     return sum(share for name, share in shares if name in steps or name.endswith(", fused"))

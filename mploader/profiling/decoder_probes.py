@@ -12,7 +12,7 @@ _TORCHVISION_DECODERS = ("decode_image", "decode_jpeg", "decode_png")
 
 
 def install() -> None:
-    """For the libraries that have been imported by now. Calling it again changes nothing."""
+    """Time the decoders that have been imported by now. Calling it again changes nothing."""
     if pillow := sys.modules.get("PIL.ImageFile"):
         probe_patches.wrap(pillow.ImageFile, "__init__", lambda parse: _timed(parse, "Pillow"))
         probe_patches.wrap(pillow.ImageFile, "load", _pillow)

@@ -26,7 +26,10 @@ class _Queued(NamedTuple):
 
 
 class DeviceTimer:
-    """It asks only about work that has ended, so the loop never waits for it."""
+    """Times work on a GPU.
+
+    It asks only about work that has ended, so the loop never waits for it.
+    """
 
     def __init__(self) -> None:
         self._queued: deque[_Queued] = deque()

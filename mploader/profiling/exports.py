@@ -32,7 +32,7 @@ def _parts(record: Record) -> Iterator[tuple[str, str, float, float]]:
 
 
 def write_trace(result: Measurement, path: Path) -> None:
-    """In Chrome's trace event format."""
+    """Write the measurement in Chrome's trace event format."""
     origin = result.waits.began
 
     def span(thread: int, kind: str, name: str, start: float, seconds: float) -> dict[str, object]:

@@ -207,7 +207,7 @@ class Span:
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    """For a warm-up, whose time says nothing about later batches."""
+    """Record nothing during a warm-up, whose time says nothing about later batches."""
     watch, local.watch = local.watch, Stopwatch()
     local.watch.muted = True
     try:

@@ -19,7 +19,10 @@ _MEMORY_READINGS, _SLOWEST = 8, 5
 
 @dataclass
 class Section:
-    """Its parts are shown in this order. All of it is plain text, since names are the user's."""
+    """A section of a report.
+
+    Its parts are shown in this order. All of it is plain text, since names are the user's.
+    """
 
     key: str
     title: str

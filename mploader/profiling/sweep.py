@@ -78,7 +78,7 @@ class _Sweep:
             count = more
 
     def _contest(self, rivals: list[Setting]) -> None:
-        """They take turns, so that a change in the machine's speed falls on all."""
+        """Try the settings in turn, so that a change in the machine's speed falls on all."""
         rivals = list(dict.fromkeys(rivals))
         for share in _STILL_IN:
             least = share * max(map(self.rate, rivals))
@@ -99,7 +99,10 @@ def check(loader: Loader) -> None:
 
 
 def sweep(loader: Loader, loop: Loop, progress: Progress | None = None) -> SweepFigures:
-    """Each trial is one ``loop``. After Ctrl-C, the best of those that were finished."""
+    """Find the best setting, with one ``loop`` for each trial.
+
+    After Ctrl-C it is the best of those that were finished.
+    """
     check(loader)
     state, interrupted = _Sweep(loader, loop, progress), False
     as_it_is = functools.partial(trial, loader, loop, getattr(loader, "num_workers", 1))

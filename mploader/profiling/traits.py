@@ -48,7 +48,7 @@ def pipeline_of(loader: object) -> Dataset | None:
 
 
 def batch_size_of(loader: object) -> int | None:
-    """None if batches have no one size, or there are none."""
+    """Return the size of the batches, or None if they have no one size or there are none."""
     if (pipeline := pipeline_of(loader)) is not None:
         return size if (size := pipeline.get_batch_size()) > 1 else None
     return getattr(getattr(loader, "batch_sampler", None), "batch_size", None)

@@ -78,7 +78,10 @@ def with_workers(loader: DataLoader[object], workers: int) -> DataLoader[object]
 
 @contextlib.contextmanager
 def configured(loader: Loader, setting: Setting) -> Iterator[Loader]:
-    """Its workers are stopped at the end, so that they take nothing from the next trial."""
+    """Give the loader with this setting.
+
+    Its workers are stopped at the end, so that they take nothing from the next trial.
+    """
     if (pipeline := pipeline_of(loader)) is not None:
         before, asked = config.current(), [(step, step._workers) for step in pipeline._lineage()]
         config.change(**dataclasses.asdict(setting))

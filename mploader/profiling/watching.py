@@ -35,7 +35,7 @@ class Watched:
     _traits: Traits = field(default_factory=Traits)
 
     def traits(self) -> Traits:
-        """As they were at the last call, if the loader has gone since."""
+        """Return the loader's traits, or if it has gone, those of the last call."""
         if (loader := self.loader()) is not None:
             self._traits = traits_of(loader)
         return self._traits

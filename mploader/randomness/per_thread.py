@@ -314,7 +314,10 @@ def _torch_routed(own: GeneratorSet) -> Iterator[None]:
 
 
 def _after_fork() -> None:
-    """Only this thread is left. Another may have been drawing, or apart."""
+    """Reset the routing in a child, where only this thread is left.
+
+    Another may have been drawing, or using generators of its own.
+    """
     global _users
     _changing._at_fork_reinit()  # type: ignore[attr-defined]
     if _users and type(lock := _lock_in_use()) is _SwappingLock:

@@ -86,7 +86,7 @@ def private_folder(path: Path) -> Path:
 
 
 def make_folders(path: Path) -> None:
-    """As ``mkdir -p``, but every folder that is made is private, whatever the umask."""
+    """Do as ``mkdir -p`` does, but make every new folder private, whatever the umask."""
     if not path.is_dir():
         make_folders(path.parent)
         path.mkdir(0o700, exist_ok=True)

@@ -68,7 +68,7 @@ class UnreadFiles(LazyColumn):
                 raise error from None
 
     def files(self) -> list[File]:
-        """Each file as it is now, for a decoder that reads only some ranges of it."""
+        """Return each file as it is now, for a decoder that reads only some ranges of it."""
         with _waiting_for(sum(isinstance(place, RemotePath) for place in self.places)):
             look_up(self.places)
         return [_file_at(place) for place in self.places]

@@ -105,7 +105,10 @@ class VideoFile:
             return self._in_order(choose)
 
     def _in_order(self, choose: Choose) -> list[VideoFrame]:
-        """Only decoding all frames counts them. Packets give a guess, which saves a second pass."""
+        """Decode the file in order, for the chosen frames.
+
+        Only decoding all frames counts them. Packets give a guess, which saves a second pass.
+        """
         container, stream = self._open(probe=True)
         stamps = [packet.pts for packet in packets_of(container, stream)]
         numbers: Sequence[int] = ()

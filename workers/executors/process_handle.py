@@ -179,7 +179,10 @@ def start_helpers(method: str) -> None:
 
 
 def _unlist(process: BaseProcess | None) -> None:
-    """At exit, multiprocessing terminates and awaits every daemon that it finds listed."""
+    """Take a process off multiprocessing's list.
+
+    At exit, multiprocessing terminates and awaits every daemon that it finds listed.
+    """
     multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
 
 

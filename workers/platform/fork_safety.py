@@ -31,7 +31,7 @@ _fork = _Fork()
 
 
 def wait_for_other_threads() -> bool:
-    """False if they took too long."""
+    """Wait until no other thread is importing or compiling. Return False if that takes too long."""
     deadline = time.monotonic() + _LONGEST_WAIT_S
     while (busy := _is_any_loading()) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
@@ -40,7 +40,7 @@ def wait_for_other_threads() -> bool:
 
 @contextlib.contextmanager
 def watching(wanted: bool) -> Iterator[None]:
-    """Around a fork, for ``is_spoiled``."""
+    """Check each fork in this block, for ``is_spoiled``."""
     try:
         _fork.watched, _fork.spoiled = wanted, False
         yield

@@ -21,7 +21,7 @@ def cpus_for(workers: int) -> set[int] | None:
 
 
 def near(device: Path, allowed: set[int], workers_in_all: int) -> set[int] | None:
-    """Those of the ``allowed`` CPUs that are near a PCI device, if its workers fit on them."""
+    """Return the ``allowed`` CPUs that are near a PCI device, if its workers fit on them."""
     cpus: set[int] = set()
     with contextlib.suppress(OSError, ValueError):  # a container may hide it
         for span in (device / "local_cpulist").read_text().split(","):
@@ -34,7 +34,7 @@ def near(device: Path, allowed: set[int], workers_in_all: int) -> set[int] | Non
 
 
 def _gpu_address() -> str | None:
-    """Of the GPU that this process has begun to use. Asking never starts CUDA."""
+    """Return the PCI address of the GPU that this process uses. Asking never starts CUDA."""
     cuda = sys.modules.get("torch.cuda")
     if cuda is None or not cuda.is_initialized():
         return None

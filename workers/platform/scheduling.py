@@ -28,7 +28,7 @@ class Split(NamedTuple):
 
 
 class ThreadClock:
-    """For the thread that makes it."""
+    """The scheduler's times for the thread that makes it."""
 
     def __init__(self) -> None:
         try:

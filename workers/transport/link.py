@@ -32,7 +32,10 @@ _LARGE_PICKLE_BYTES = 64 << 10  # two of these fit a socket's buffer
 
 
 def buffer_of(array: Any) -> pickle.PickleBuffer:
-    """Not of a memoryview: Python before 3.13 crashes when it collects the two in a cycle."""
+    """Return a buffer of the array itself.
+
+    Python before 3.13 crashes when it collects a buffer of a memoryview in a cycle.
+    """
     return pickle.PickleBuffer(array)
 
 

@@ -45,7 +45,7 @@ def _is_field(value: object) -> bool:
 
 
 def _length(batch: Any) -> int:
-    """Its samples, or 0 if it has no field."""
+    """Count the batch's samples. It has 0 if it has no field."""
     if _is_field(batch):
         return len(batch)
     return max(map(_length, batch.values() if isinstance(batch, Mapping) else batch), default=0)

@@ -102,7 +102,7 @@ class _BadSampleKeyFetcher(fetch.KeyFetcher):
         return None
 
     def _read(self, keys: Sequence[object]) -> Any:
-        """Their samples, uncollated."""
+        """Read the samples of these keys, without collating them."""
         dataset, keys = self._spec.dataset, list(keys)
         if self._spec.batched and getattr(dataset, "__getitems__", None):
             return dataset.__getitems__(keys)

@@ -54,7 +54,10 @@ def _replaced_loader() -> object:
 
 
 def _keep_epoch(wrapper_class: Any) -> None:
-    """In 1.12, ``skip_first_batches`` forgets the epoch, so ``Trainer`` resumes in epoch 0."""
+    """Carry the epoch over to a rebuilt wrapper.
+
+    In 1.12, ``skip_first_batches`` forgets the epoch, so ``Trainer`` resumes in epoch 0.
+    """
     init = wrapper_class.__init__
 
     @functools.wraps(init)
@@ -113,7 +116,10 @@ def _has_our_state(loader: DataLoader[object]) -> bool:
 
 
 def _keep_place(module: ModuleType) -> None:
-    """Its wrappers read ahead, and correct a state for that only by torchdata's private keys."""
+    """Make Accelerate save the place of the last batch that was delivered.
+
+    Its wrappers read ahead, and correct a state for that only by torchdata's private keys.
+    """
     adapter, dispatcher = module.DataLoaderAdapter, module.DataLoaderDispatcher
     update, save, load = adapter._update_state_dict, adapter.state_dict, adapter.load_state_dict
     fetch = dispatcher._fetch_batches

@@ -8,7 +8,7 @@ from types import FrameType
 
 
 def frames(module: str = "") -> Iterator[FrameType]:
-    """From the innermost outwards, those whose module's name ends in ``module``."""
+    """Yield the frames whose module's name ends in ``module``, from the innermost outwards."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if str(frame.f_globals.get("__name__")).endswith(module):

@@ -19,7 +19,10 @@ class FetchProgress(NamedTuple):
 
 
 def fetched() -> FetchProgress:
-    """Nothing is held or done unless Lightning is the one that saves."""
+    """Say how far Lightning has read ahead.
+
+    Nothing is held or done unless Lightning is the one that saves.
+    """
     fetcher = getattr(_fit_loop("on_save_checkpoint"), "_data_fetcher", None)
     return FetchProgress(
         len(getattr(fetcher, "batches", ())), bool(getattr(fetcher, "done", False))
@@ -27,7 +30,7 @@ def fetched() -> FetchProgress:
 
 
 def load_withheld_state(loader: DataLoader[object]) -> None:
-    """It withholds the state if the checkpoint is from an epoch's end, so orders would repeat."""
+    """Load the state that Lightning withholds at an epoch's end, or orders would repeat."""
     loop = _fit_loop("setup_data")
     states = getattr(loop, "_combined_loader_states_to_load", None)
     if states and getattr(loop, "is_resuming", True):  # which early releases of 2.5 lack

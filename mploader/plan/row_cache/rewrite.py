@@ -223,7 +223,7 @@ class Rewriter:
 
 
 def is_kept_by_source_row(rows: Plan) -> bool:
-    """True only if each row of the cache will be made from one row of a source."""
+    """Whether each row of the cache is sure to be made from one row of a source."""
     staged = (Read, nodes.Mapped, streams.Parallel, streams.Local)
     return all(isinstance(p, staged) or (isinstance(p, Node) and p.rearranges) for p in rows.walk())
 

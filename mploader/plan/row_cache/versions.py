@@ -50,7 +50,10 @@ class _Hasher(pickle.Pickler):
 
 
 def own_files(source: object) -> list[PathOf]:
-    """For each column whose rows are local files, which are read as they are at the time."""
+    """Return how to find a row's path, for each column whose rows are local files.
+
+    Those are read as they are at the time.
+    """
     fields = getattr(source, "fields", None)
     columns = fields.values() if isinstance(fields, dict) else ()
     return [each.path for each in columns if getattr(each, "remote", True) is None]

@@ -78,7 +78,7 @@ def _first_split(root: Path, names: Sequence[str]) -> str | None:
 
 
 def _training_numbers(root: Path, names: Sequence[str]) -> dict[str, int] | None:
-    """For a folder such as ``val``, the labels of the ``train`` beside it, and then its own."""
+    """Number the classes of a folder such as ``val``: those of ``train`` first, then its own."""
     if not _HELD_OUT.search(root.name):
         return None
     for word in ("train", "training", "Train", "Training", "TRAIN"):

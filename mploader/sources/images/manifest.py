@@ -32,7 +32,7 @@ _decode_json = json.JSONDecoder().raw_decode
 
 
 def _objects(path: Path, encoding: str) -> Iterator[tuple[int, object]]:
-    """Each JSON value with its line. They may be indented, or be the items of an array."""
+    """Yield each JSON value with its line. They may be indented, or be the items of an array."""
     lines = text_lines(path, encoding)
     for number, line in lines:
         try:
@@ -108,7 +108,7 @@ def _root(manifest: Path, sources: list[str]) -> Path:
 
 
 def _present(place: Path, sources: list[str]) -> set[str]:
-    """Those of the relative paths that lead to something from ``place``."""
+    """Return those of the relative paths that lead to something from ``place``."""
     by_folder: dict[str, list[str]] = {}
     for source in sources:
         by_folder.setdefault(source.rpartition("/")[0], []).append(source)

@@ -122,7 +122,7 @@ class _Folder:
 
 
 def _listed(path: Path, images: _Folder, encoding: str) -> list[tuple[str, str]]:
-    """Each image's stem, and the line that gave it."""
+    """Return each image's stem, and the line that gave it."""
     stems = []
     for number, line in text_lines(path, encoding):
         if not (stem := line.strip('",; \t')):

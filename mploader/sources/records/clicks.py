@@ -190,7 +190,10 @@ class Parts(Source):
     def batches(
         self, size: int, shuffle_rows: bool, shuffle_parts: bool, ranks: int = 1, rank: int = 0
     ) -> Dataset:
-        """Each row once. Ranks' shares differ by at most a row, and their steps not at all."""
+        """Batch each row once.
+
+        Ranks' shares differ by at most a row, and their steps not at all.
+        """
         size, total = checks.integer("batch_size", size, 1), len(self)
         # Only where a rank cannot make the others' steps from its own rows is a row repeated.
         remainder: Literal["pad", "spread"] = "pad" if size == 1 or total < ranks else "spread"

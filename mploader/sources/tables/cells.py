@@ -143,7 +143,7 @@ def _kinds(reading: Reading, layout: Layout) -> np.ndarray | None:
 
 @functools.lru_cache(16)
 def _fills(reading: Reading, layout: Layout) -> np.ndarray:
-    """For each field, whether an empty cell has a value, and that as the kernel writes it."""
+    """Say for each field whether an empty cell has a value, and how the kernel writes it."""
     fills = np.zeros((layout.width, 2), np.int64)
     for field, place in zip(reading.fields, layout.places, strict=True):
         if field.dtype.kind in "iuf" and field.fill is not None:

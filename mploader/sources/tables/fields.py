@@ -77,7 +77,7 @@ class Offer(NamedTuple):
 
 
 def offers_of(schema: Schema, where: str) -> dict[str, Offer]:
-    """Each value in a schema by its dotted name. A struct is given whole only on request."""
+    """List each value in a schema by its dotted name. A struct is given whole only on request."""
     offers: dict[str, Offer] = {}
     for field in schema:
         for path, kind in members(field.type, (field.name,)):
@@ -160,7 +160,7 @@ def integer_names(fields: Mapping[str, Field]) -> tuple[str, ...]:
 
 
 def _default_names(offered: Mapping[str, Mapping[str, Offer]]) -> list[str]:
-    """Those of every file, in the first spelling of each, with the folders' names last."""
+    """List the names of every file, in the first spelling of each, with the folders' last."""
     names: dict[str, bool] = {}
     for where, known in offered.items():
         earlier = [name for name in names if name not in known]

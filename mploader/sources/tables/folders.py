@@ -127,7 +127,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 
 
 def _partitions(paths: Sequence[list[str]], depth: int) -> list[dict[str, Offer]]:
-    """Each ``key=value`` among each file's folders. A key is int64 if all its values are."""
+    """Find each ``key=value`` among each file's folders. A key is int64 if all its values are."""
     pa = arrow()
     files = [
         {
