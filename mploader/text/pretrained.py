@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from mploader import checks, extras
+from mploader.columns import overheads
 from mploader.columns.columns import Column, Ragged
 from mploader.columns.strings import Strings
 from mploader.text.base import PackedTransform
 
 # The library's threads would compete with the workers, and its pool does not survive a fork.
 _PARALLELISM = "TOKENIZERS_PARALLELISM"
+_BLOCK_S = 1.5e-3  # roughly, to read and hand over a block of text, however few its rows
 
 
 class Tokenizer(PackedTransform):
@@ -81,6 +83,7 @@ class Tokenizer(PackedTransform):
 
     def packed(self, texts: Strings) -> list[Column]:
         self.need_rank(texts, 0)
+        overheads.note(_BLOCK_S)
         os.environ.setdefault(_PARALLELISM, "false")
         encode = self._tokenizer.encode_batch_fast  # which tracks no offsets
         encoded = encode(texts.tolist(), add_special_tokens=self.add_special_tokens)
