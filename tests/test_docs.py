@@ -1,12 +1,15 @@
 """Each page's examples run in one folder: its Python as one program, and then its commands.
 
+An example whose first line is a comment such as "# loaders.py" is saved under that name instead.
 $MPLOADER_DOCS_ENV names an environment without the dev extra to run them in. An example that cannot
 run there says so in a comment, such as "# needs the torchvision package", and is left out.
 """
 
+import csv
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -17,7 +20,9 @@ from cifar_files import write_cifar
 from conftest import ROOT
 from record_files import write_frame, write_tfrecord
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = sorted((ROOT / "docs").rglob("*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *DOCS]
+FILE_NAME = re.compile(r"# (\w+\.py)\n")
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 CANNOT_RUN = re.compile(r"#.*[Nn]eeds a (\w+ )?(GPU|cluster)")
 NEEDS_DEV = re.compile(r"#.*[Nn]eeds the [\w-]+ package")
@@ -107,7 +112,12 @@ fsspec.filesystem("s3").put_file("clicks.tfrecord", "bucket/clicks/train-0.tfrec
 def test_the_examples_run(page, tmp_path, monkeypatch, run_script, bucket):
     monkeypatch.chdir(tmp_path)
     write_data(tmp_path)
-    program = "\n".join(examples(page, "python"))
+    program = ""
+    for code in examples(page, "python"):
+        if name := FILE_NAME.match(code):
+            (tmp_path / name[1]).write_text(code)
+        else:
+            program += code
     variables = bucket() if (remote := "s3://" in program) else None
     if PLAIN_ENV:
         monkeypatch.setattr(sys, "executable", f"{PLAIN_ENV}/bin/python")
@@ -127,15 +137,26 @@ def test_no_example_escapes(page):
         assert kind not in NOT_CODE or not re.search(r"^(mploader \w+ |import )", code, re.M), code
 
 
-def test_links_lead_somewhere_and_the_readme_lists_every_page():
+def test_links_lead_somewhere_and_every_page_is_listed():
     linked = set()
     for page in PAGES:
         for path, section in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = (page.parent / (path or page.name)).resolve()
             assert target.exists(), (page.name, path)
-            if section:
+            if section and not section.startswith("mploader."):  # the site's build checks those
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
                 anchors = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
                 assert section in anchors, (page.name, path, section)
-            linked.add((page.name, target))
-    assert {("README.md", page) for page in PAGES[1:]} <= linked
+            linked.add((page, target))
+    contents = {"docs": ROOT / "README.md", "reference": ROOT / "docs/reference/index.md"}
+    for page in set(DOCS) - set(contents.values()):
+        assert (contents[page.parent.name], page) in linked
+        assert f": {page.relative_to(ROOT / 'docs')}\n" in (ROOT / "docs/site.yml").read_text()
+
+
+def test_the_chart_is_drawn_from_figures_that_the_page_on_performance_has():
+    chart = runpy.run_path(ROOT / "scripts/chart.py")
+    assert chart["from_figures"]() == (ROOT / "docs/gains.svg").read_text(), "run scripts/chart.py"
+    measured = re.findall(r"([\d.]+)x\b", (ROOT / "docs/performance.md").read_text())
+    with open(ROOT / "docs/gains.csv") as file:
+        assert {row["gain"] for row in csv.DictReader(file)} <= set(measured)

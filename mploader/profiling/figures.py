@@ -1,4 +1,4 @@
-"""The shape of what the profiler finds. ``docs/profiling.md`` says what each key means."""
+"""The shape of what the profiler finds. ``docs/reference/command-line.md`` explains each key."""
 
 from __future__ import annotations
 
