@@ -144,7 +144,9 @@ def _aws_variables() -> tuple[str | None, ...]:
 def _locate(options: Options, key: str) -> _Bucket | None:
     with connected("s3", options) as system:
         url = system.url(f"{key.partition('/')[0]}/key").partition("?")[0].removesuffix("key")
-        region = system.s3.meta.region_name
+        region, endpoint = system.s3.meta.region_name, system.s3.meta.endpoint_url
+    # Signed URLs name AWS's global host, which does not serve every region.
+    url = url.replace(".s3.amazonaws.com/", f".{urlsplit(endpoint).netloc}/", 1)
     if _has_proxy(url):
         return None
     return _Bucket(url, "us-east-1" if region in (None, "aws-global") else region)

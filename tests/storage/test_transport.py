@@ -27,6 +27,7 @@ from conftest import eventually, workers_alive
 import mploader as ml
 from mploader import transforms
 from mploader.storage import http_client, object_store
+from mploader.storage.direct_requests import request_for
 from mploader.storage.remote import RemotePath
 
 
@@ -266,6 +267,15 @@ def test_s3_is_read_in_one_signed_request_in_the_buckets_region(server):
     assert path.read_ranges([(2, 5)]) == [b"234"]
     assert [request.command for request in server.requests] == ["HEAD", "HEAD", "GET"]
     assert str(path) == f"s3://bucket/{name}"
+
+
+def test_a_bucket_on_aws_is_addressed_in_its_region(monkeypatch):
+    """Nothing is sent."""
+    monkeypatch.setenv("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "true")
+    monkeypatch.setenv("no_proxy", "*")
+    options = {"key": "me", "secret": "hunter2", "client_kwargs": {"region_name": "af-south-1"}}
+    request = request_for("s3", options, "GET", "photos/a b")
+    assert request.url == "https://photos.s3.af-south-1.amazonaws.com/a%20b"
 
 
 def test_a_bucket_that_answers_only_s3fs_is_left_to_it(server):
