@@ -79,46 +79,50 @@ def _polygon(code, matrix, height, width, pixels):  # type: ignore[no-untyped-de
 
 
 @kernel
-def _runs(code, rows, columns, matrix, inverse, height, width, source, pixels):  # type: ignore[no-untyped-def]
-    """As ``_polygon``, for runs of zeros and ones down the columns of the source."""
-    at, x0, y0, x1, y1 = 0, columns, rows, 0, 0
+def _runs(code, rows, columns, pixels):  # type: ignore[no-untyped-def]
+    """Fill ``pixels`` with runs of zeros and ones, column by column. Returns the ones' window."""
+    at, left, top, right, bottom = 0, columns, rows, 0, 0
     for number in range(len(code)):
-        stop = at + int(code[number])
-        source[at:stop] = number & 1
-        if number & 1 and stop > at:
-            x0, x1, wraps = (
-                min(x0, at // rows),
-                (stop - 1) // rows + 1,
-                at % rows + stop - at > rows,
-            )
-            y0, y1 = (0, rows) if wraps else (min(y0, at % rows), max(y1, at % rows + stop - at))
-        at = stop
+        length = int(code[number])
+        pixels[at : at + length] = number & 1
+        if number & 1 and length:
+            left, right, y = min(left, at // rows), (at + length - 1) // rows + 1, at % rows
+            top, bottom = (0, rows) if y + length > rows else (min(top, y), max(bottom, y + length))
+        at += length
+    return left, top, right, bottom
+
+
+@kernel
+def _moved(source, window, layout, matrix, inverse, height, width, pixels):  # type: ignore[no-untyped-def]
+    """As ``_polygon``, for a ``window`` of pixels at ``layout @ (x, y, 1)`` in ``source``."""
+    (x0, y0, x1, y1), (across, down, origin) = window, layout
     left, top, right, bottom = width, height, 0, 0
     for corner in range(4 if x0 < x1 else 0):
         u, v = _project(matrix, x1 if corner & 1 else x0, y1 if corner & 2 else y0)
         left, right = min(left, max(int(u), 0)), max(right, min(int(u) + 1, width))
         top, bottom = min(top, max(int(v), 0)), max(bottom, min(int(v) + 1, height))
-    if left >= right or top >= bottom:
-        return 0, 0, 0, 0
     at = 0
     for y in range(top, bottom):
         for x in range(left, right):
             u, v = _project(inverse, x + 0.5, y + 0.5)
-            inside = 0 <= u < columns and 0 <= v < rows
-            pixels[at] = source[int(u) * rows + int(v)] if inside else 0
+            inside = x0 <= u < x1 and y0 <= v < y1
+            pixels[at] = source[int(u) * across + int(v) * down + origin] if inside else 0
             at += 1
     return left, top, right, bottom
 
 
 @kernel
-def draw(code, matrix, inverse, edges, places, spans, source, pixels, extents, out):  # type: ignore[no-untyped-def]
+def draw(code, matrix, inverse, edges, is_moved, still, places, spans, source, pixels, extents, out):  # type: ignore[no-untyped-def]
     """Draw object ``n`` in ``out[places[n]]``, and leave out those whose place is -1.
 
     ``code`` is a checked row of ``Outlines``. ``matrix`` takes its (x, y, 1) to the result's, and
-    ``inverse`` back. Only pixels whose middles have ``edges @ (x, y, 1) >= 0`` are drawn. ``out``
-    is (masks, height, width). If it has no masks, ``extents`` (places, 4) is widened to each
-    object's left, top, right and bottom instead. The rest is scratch: ``spans`` (height, 2) of
-    int64, and bytes for each pixel of the ``source`` and of the result.
+    ``inverse`` back. With ``is_moved``, polygons are drawn by the identity matrix ``still`` and
+    their pixels are then moved, as those of runs always are.
+
+    Only pixels whose middles have ``edges @ (x, y, 1) >= 0`` are drawn. ``out`` is (masks, height,
+    width). If it has no masks, ``extents`` (places, 4) is widened to each object's left, top, right
+    and bottom instead. The rest is scratch: ``spans`` (height, 2) of int64, and a byte for each
+    pixel of the ``source`` and of the result.
     """
     height, width = out.shape[1:]
     for y in range(height):
@@ -138,12 +142,16 @@ def draw(code, matrix, inverse, edges, places, spans, source, pixels, extents, o
         at = start + int(code[at + 2])
         if place < 0:
             continue
-        if kind == POLYGON:
+        if kind == POLYGON and not is_moved:
             window = _polygon(code[start:at], matrix, height, width, pixels)
         else:
-            window = _runs(
-                code[start:at], rows, columns, matrix, inverse, height, width, source, pixels
-            )
+            if kind == POLYGON:
+                window = _polygon(code[start:at], still, rows, columns, source)
+                pitch = window[2] - window[0]
+                layout = 1, pitch, -window[0] - window[1] * pitch
+            else:
+                window, layout = _runs(code[start:at], rows, columns, source), (rows, 1, 0)
+            window = _moved(source, window, layout, matrix, inverse, height, width, pixels)
         while cleared <= place < len(out):  # only now, so that it is drawn on in the cache
             out[cleared] = 0
             cleared += 1

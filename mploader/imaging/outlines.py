@@ -14,6 +14,7 @@ from mploader.imaging.motions import Track
 from mploader.workers.transport import slots
 
 POLYGON, RUNS = 0, 1
+_STILL = np.eye(3)
 
 
 class Outlines(LazyColumn):
@@ -98,11 +99,15 @@ class Outlines(LazyColumn):
             np.empty(shapes[:, 1:].prod(axis=1).max(), np.uint8),
             np.empty(track.sizes.prod(axis=1).max(), np.uint8),
         )
+        # Where whole pixels move, so do those of the polygons, since COCO's rule is not symmetric.
+        is_whole = (np.abs(forward - np.rint(forward)) < 1e-9).all(axis=(1, 2))
+        is_whole &= np.abs(forward[:, :, :2]).sum(axis=(1, 2)) < 2.5
+        moves = (is_whole & (forward != _STILL).any(axis=(1, 2))).tolist()
         each = np.split(places, shapes[:-1, 0].cumsum())
         codes = Ragged(np.require(self.codes.values, requirements="W"), self.codes.shapes).rows()
-        for *row, own, out in zip(codes, forward, back, edges, each, outs, strict=True):
+        for *row, own, out in zip(codes, forward, back, edges, moves, each, outs, strict=True):
             if (own >= 0).any():
-                draw(*row, own, *scratch, extents, out)
+                draw(*row, _STILL, own, *scratch, extents, out)
 
 
 @functools.cache

@@ -49,7 +49,8 @@ class JaggedBatching(Operators[Result]):
         Args:
             batch_size: The rows in a batch.
             columns: The list columns. A single value in one counts as a list of one. By default
-                they are all whose rows are vectors. Name them to have a dense vector stacked.
+                they are all whose rows are vectors. Name them to have a dense vector stacked, or
+                if their items are arrays of one shape, such as an image's boxes or masks.
             drop_remainder: Whether a last, short batch is left out.
             output_column: A column to take the place of ``columns``, with the ``values`` and the
                 ``lengths`` of one after another, as torchrec's ``KeyedJaggedTensor`` takes them.
@@ -111,9 +112,11 @@ class _Jagged(Stage):
         assert isinstance(groups, Groups)
         batches = self.collate(Block(others, block.tags)).columns
         if self.output is not None:
+            for name in (name for name, rows in lists.items() if rows.shapes.shape[1] > 1):
+                raise ValueError(f"output_column joins lists of numbers, but {name!r} has arrays")
             batches[self.output] = _keyed([*lists.values()], groups.sizes)
         else:
-            batches |= {name: _keyed([rows], groups.sizes) for name, rows in lists.items()}
+            batches |= {name: _joined(name, rows, groups) for name, rows in lists.items()}
         return Block(batches, block.tags)
 
 
@@ -141,12 +144,19 @@ def _vectors(name: str, members: Column) -> Ragged:
             for row in columns.rows(members)
         ]
         for position, row in enumerate(rows):
-            _check(name, position, row.dtype, row.ndim)
+            _check(name, position, row.dtype)
         typed = [row for row in rows if not is_untyped(row)]
+        rank = typed[0].ndim if typed else 1
+        rows = [
+            row.reshape((0,) * rank) if is_untyped(row) and not row.size else row for row in rows
+        ]
+        for position in (n for n, row in enumerate(rows) if row.ndim != rank):
+            raise BadRow(position, f"{name!r} has {rows[position].ndim} axes, and before it {rank}")
         dtype = common_dtype(typed) if typed else np.dtype(np.int64)
-        values = np.concatenate(rows, dtype=dtype, casting="unsafe")
+        values = slots.empty((sum(row.size for row in rows),), dtype)
+        np.concatenate(rows, axis=None, out=values, casting="unsafe")
         return Ragged(values, np.array([row.shape for row in rows]))
-    _check(name, 0, members.dtype, members.shapes.shape[1])
+    _check(name, 0, members.dtype)
     return members
 
 
@@ -158,9 +168,29 @@ def _stored_lists(members: Nested) -> Ragged | None:
     return None
 
 
-def _check(name: str, position: int, dtype: np.dtype, rank: int) -> None:
-    if dtype.kind not in "biufc" or rank != 1:
+def _check(name: str, position: int, dtype: np.dtype) -> None:
+    if dtype.kind not in "biufc":
         raise BadRow(position, f"{name!r} is not a list of numbers. Hash or look up text first.")
+
+
+def _joined(name: str, rows: Ragged, groups: Groups) -> Fields:
+    """Each batch's lists end to end. Their items may be arrays, of one shape in a batch."""
+    batches = _keyed([rows], groups.sizes)
+    if rows.shapes.shape[1] == 1:
+        return batches
+    shapes = []
+    for start, stop in itertools.pairwise(columns.bounds_of(groups.sizes).tolist()):
+        own = rows.shapes[start:stop]
+        item = own[np.argmax(own[:, 0] > 0) if own[:, 0].any() else own.sum(axis=1).argmax(), 1:]
+        for other in np.flatnonzero((own[:, 0] > 0) & (own[:, 1:] != item).any(axis=1)):
+            error = ValueError(
+                f"{_NAME} cannot join items of the shapes {tuple(item.tolist())} and "
+                f"{tuple(own[other, 1:].tolist())} in {name!r}. Use padded_batch()."
+            )
+            blame(error, _NAME, groups.origins[start + other])
+            raise error
+        shapes.append([own[:, 0].sum(), *item])
+    return Fields({**batches.parts, "values": Ragged(rows.values, np.array(shapes))})
 
 
 def _keyed(lists: Sequence[Ragged], sizes: np.ndarray) -> Fields:

@@ -22,7 +22,7 @@ from mploader.transforms.combinators import Operation
 from mploader.transforms.forms import ANNOTATIONS, Form, Forms, Layout, Role, form_at
 from mploader.vision import coordinates
 from mploader.vision.axes import View
-from mploader.vision.base import integers
+from mploader.vision.base import integers, sizes_of
 from mploader.vision.coordinates import BOX_FORMATS
 from mploader.vision.detection import RandomIoUCrop
 from mploader.vision.following import Following
@@ -254,7 +254,7 @@ class Joint(Following):
             _require_sizes(masks.shapes()[:, 1:], sizes)
             repeats = any(getattr(part, "mode", "") in _REPEATING for part in self.parts())
             return Stacks.of(masks.rows()) if repeats else masks
-        if isinstance(masks, Regions) or len(columns.row_shape(masks) or ()) == 2:
+        if _are_flat_regions(masks) or len(columns.row_shape(masks) or ()) == 2:
             return None
         rows = list(map(np.asarray, columns.rows(masks)))
         for number, size in enumerate(map(tuple, sizes.tolist())):
@@ -268,8 +268,8 @@ class Joint(Following):
 
     def _classes(self, masks: Column, sizes: np.ndarray) -> View:
         """Return a view of masks that have a class for each pixel."""
-        if isinstance(masks, Regions):
-            _require_sizes(masks.sizes, sizes)
+        if _are_flat_regions(masks):
+            _require_sizes(sizes_of(masks), sizes)
         else:
             shape = columns.row_shape(masks)
             shapes = [shape] * len(masks) if shape else list(map(np.shape, columns.rows(masks)))
@@ -280,6 +280,10 @@ class Joint(Following):
                         f"{size[1]}) in every row, but these have the shape {shape}"
                     )
         return self._mask_view(masks, Form(Layout.LAST), sizes)
+
+
+def _are_flat_regions(masks: Column) -> bool:
+    return isinstance(masks, Regions) and not (masks.depth or masks.frames)
 
 
 def _dtype_of_none(masks: np.ndarray) -> np.dtype:

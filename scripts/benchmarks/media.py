@@ -11,7 +11,6 @@ import functools
 import importlib
 import random
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -22,7 +21,7 @@ import numpy as np
 import soundfile
 import torch
 from jpeg import texture
-from timing import Rate, ratio, table
+from timing import compared, is_installed, table, with_workers
 from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
@@ -36,15 +35,6 @@ MEAN, STD = (0.45,) * 3, (0.225,) * 3
 SAMPLE_RATE, UTTERANCES, BATCH_SECONDS = 16_000, 320, 200
 MEL = {"n_fft": 400, "hop_length": 160, "n_mels": 80}
 Loaders = dict[str, Iterable[Any]]
-
-
-def is_installed(module: str) -> bool:
-    try:
-        importlib.import_module(module)
-    except (ImportError, OSError, RuntimeError) as error:
-        print(f"{module} is left out: {str(error).splitlines()[0]}")
-        return False
-    return True
 
 
 def write_video(path: Path, height: int, width: int, key_interval: int) -> Path:
@@ -123,10 +113,6 @@ def clip_loaders(paths: list[str], workers: int, peers: dict[str, Any]) -> Loade
     return loaders
 
 
-def with_workers(count: int) -> dict[str, Any]:
-    return {"num_workers": count, "persistent_workers": count > 0}
-
-
 def write_speech(folder: Path) -> tuple[list[str], np.ndarray]:
     """FLAC files of 2 to 16 seconds that compress to about 60%, as read speech does."""
     rng, paths = np.random.default_rng(0), []
@@ -193,25 +179,6 @@ def speech_loaders(folder: Path, workers: int) -> Loaders:
     if is_installed("lhotse"):
         loaders["lhotse"] = by_lhotse(paths, workers)
     return loaders
-
-
-def whole_epochs(loader: Iterable[Any], clock: Callable[[], float]) -> Rate:
-    """After one untimed. A batch takes so long that an epoch cut short would favour the quicker."""
-    runs = []
-    for _ in range(4):
-        began = clock()
-        runs.append(sum(len(batch[0]) for batch in loader) / (clock() - began))
-    return Rate.of(runs[1:])
-
-
-def compared(work: str, loaders: Loaders, workers: int) -> Iterator[list[object]]:
-    def measure(name: str) -> Rate:
-        loader = loaders.pop(name)  # so that its workers end before the next start
-        return whole_epochs(loader, time.perf_counter if workers else time.process_time)
-
-    ours = measure("mploader")
-    for name in list(loaders):
-        yield [work, ours, name, peer := measure(name), ratio(ours, peer)]
 
 
 def rows(folder: Path, options: argparse.Namespace) -> Iterator[list[object]]:

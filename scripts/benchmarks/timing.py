@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import platform
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,38 @@ def rate(
 
 def ratio(ours: Rate, peer: Rate) -> str:
     return f"{ours.median / peer.median:.1f}x"
+
+
+def is_installed(module: str) -> bool:
+    try:
+        importlib.import_module(module)
+    except (ImportError, OSError, RuntimeError) as error:
+        print(f"{module} is left out: {str(error).splitlines()[0]}")
+        return False
+    return True
+
+
+def with_workers(count: int) -> dict[str, Any]:
+    return {"num_workers": count, "persistent_workers": count > 0}
+
+
+def whole_epochs(loader: Iterable[Any], clock: Callable[[], float]) -> Rate:
+    """After one untimed. A batch takes so long that an epoch cut short would favour the quicker."""
+    runs = []
+    for _ in range(4):
+        began = clock()
+        runs.append(sum(len(batch[0]) for batch in loader) / (clock() - began))
+    return Rate.of(runs[1:])
+
+
+def compared(work: str, loaders: dict[str, Iterable[Any]], workers: int) -> Iterator[list[object]]:
+    def measure(name: str) -> Rate:
+        loader = loaders.pop(name)  # so that its workers end before the next start
+        return whole_epochs(loader, time.perf_counter if workers else time.process_time)
+
+    ours = measure("mploader")
+    for name in list(loaders):
+        yield [work, ours, name, peer := measure(name), ratio(ours, peer)]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -13,6 +13,7 @@ from mploader.columns import columns
 from mploader.columns.block import Block
 from mploader.columns.columns import Ragged
 from mploader.columns.strings import Strings
+from mploader.imaging.outlines import Outlines
 from mploader.plan.bad_samples.policy import BadSamplePolicy
 from mploader.plan.base import STAND_IN, Node, Plan, Rows, Run, Stage, parts_of
 from mploader.plan.nodes import Repeated
@@ -238,7 +239,7 @@ def _chosen(computed: Block, rows: np.ndarray) -> Columns:
     chosen = computed.take(rows).columns
     if len(np.unique(rows)) < len(rows):
         for name, column in chosen.items():
-            if not isinstance(column, np.ndarray | Ragged | Strings):  # which take() has copied
+            if not isinstance(column, np.ndarray | Ragged | Strings | Outlines):  # take() copied
                 values = column if isinstance(column, list) else columns.rows(column)
                 chosen[name] = [copy.deepcopy(value) for value in values]
     return chosen

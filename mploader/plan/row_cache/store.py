@@ -17,6 +17,7 @@ import numpy as np
 from mploader.columns import columns
 from mploader.columns.columns import Column, LazyGather, Ragged, Table
 from mploader.columns.gathering import taken
+from mploader.imaging.outlines import Outlines
 from mploader.imaging.regions import Regions
 from mploader.workers.transport import slots
 from mploader.workers.transport.arena import ALIGNMENT, Arena
@@ -34,7 +35,7 @@ class _Entry(NamedTuple):
     """Describes how one column is stored. A row's layout is a tuple of these."""
 
     name: str
-    form: str  # "array", or else "text" or "pickle" in a vector of bytes
+    form: str  # "array", "outlines" as their codes, or else "text" or "pickle" in a vector of bytes
     dtype: np.dtype
     rank: int
 
@@ -199,6 +200,9 @@ class RowStore:
         self, entry: _Entry, starts: np.ndarray, shapes: np.ndarray, sizes: np.ndarray
     ) -> Column:
         memory, dtype = self.arena.bytes, entry.dtype
+        if entry.form == "outlines":
+            values = memory[columns.spans(starts, sizes * dtype.itemsize)]
+            return Outlines(Ragged(values.view(dtype), np.ascontiguousarray(shapes)))
         if entry.form != "array":
             view = memory.data
             data = [
@@ -219,6 +223,8 @@ def _padded(sizes: Sizes) -> Sizes:
 
 
 def _encoded(name: str, column: Column) -> tuple[_Entry, Ragged]:
+    if isinstance(column, Outlines):
+        return _Entry(name, "outlines", column.codes.dtype, 1), column.codes
     packed: Any = column
     if not isinstance(column, np.ndarray | Ragged):
         column = column if isinstance(column, list) else columns.rows(column)
