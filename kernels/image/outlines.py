@@ -112,7 +112,9 @@ def _moved(source, window, layout, matrix, inverse, height, width, pixels):  # t
 
 
 @kernel
-def draw(code, matrix, inverse, edges, is_moved, still, places, spans, source, pixels, extents, out):  # type: ignore[no-untyped-def]
+def draw(  # type: ignore[no-untyped-def]
+    code, matrix, inverse, edges, is_moved, still, places, spans, source, pixels, extents, out
+):
     """Draw object ``n`` in ``out[places[n]]``, and leave out those whose place is -1.
 
     ``code`` is a checked row of ``Outlines``. ``matrix`` takes its (x, y, 1) to the result's, and

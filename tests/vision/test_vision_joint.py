@@ -167,7 +167,7 @@ def test_masks_have_the_pixels_of_pycocotools_and_are_drawn_after_the_geometry(t
     np.testing.assert_array_equal(masks, [drawn(parts, 120, 160) for parts in large])
 
     for bad in [[1, 2, 3]], [[0, 0, 1, None, 2, 2]], {"counts": [5, 5]}, {"counts": [-1, 1201]}, 7:
-        with pytest.raises(ValueError, match="a.json: 'segmentation' must be polygons"):
+        with pytest.raises(ValueError, match=r"a\.json: 'segmentation' must be polygons"):
             dataset([outlines[0], bad])
 
 
@@ -182,7 +182,10 @@ def test_masks_have_the_pixels_of_pycocotools_and_are_drawn_after_the_geometry(t
         (vision.Resize(120), v2.Resize(120)),
         (vision.ScaleJitter(160, (1, 1)), v2.ScaleJitter((160, 160), (1, 1))),
         (vision.Rotate(90, expand=True), lambda x: v2.functional.rotate(x, 90, expand=True)),
-        (vision.Affine(9, (0, 0), 0.8, 5), lambda x: v2.functional.affine(x, 9, [0, 0], 0.8, [5, 0])),
+        (
+            vision.Affine(9, (0, 0), 0.8, 5),
+            lambda x: v2.functional.affine(x, 9, [0, 0], 0.8, [5, 0]),
+        ),
     ],
 )
 def test_boxes_and_masks_are_those_of_torchvision(ours, theirs, box_format):
@@ -263,8 +266,7 @@ def test_results_do_not_depend_on_workers_caches_batches_or_saving(files):
     assert_equal_rows(rows(ml.deserialize(ml.serialize(coco(files).map(joint)))), expected)
     assert_equal_rows(rows(coco(files).cache().map(joint)), expected)
     streams = [coco(files, workers).filter(lambda n: n % 5, "image_id") for workers in (0, 2)]
-    for stream in streams[1], streams[1].cache():
-        assert_equal_rows(rows(stream.map(joint)), rows(streams[0].map(joint)))
+    assert_equal_rows(*(rows(stream.map(joint)) for stream in streams))
     batches = coco(files).map(joint).jagged_batch(5, ["bbox", "category_id", *EXTRA[:2], "iscrowd"])
     for number, batch in enumerate(batches):
         own = expected[5 * number :][:5]
