@@ -2,6 +2,7 @@
 site_name: mploader
 docs_dir: pages
 use_directory_urls: false # so that it can be read from a folder, with no server
+extra_css: [site.css]
 
 nav:
   - Start:
@@ -75,7 +76,10 @@ plugins:
             extensions: [../../scripts/build_docs.py:Docstrings]
             docstring_options: { warn_missing_types: false, warn_unknown_params: false }
             docstring_section_style: list
-            filters: ["!^_"]
+            filters: # all but the methods that only mploader's own code calls
+              - "!^_"
+              - "!^(arguments|chain|choose|elaborate|explain|find|from_path|of|select|targets|windows)$"
+              - "!^(bookmark|is_users|next_batch|only_reorders|picks_at_random)$"
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -10,7 +10,7 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-WIDTH, BARS_LEFT, BARS_WIDTH, TOP, ROW = 860, 370, 300, 62, 30
+BARS_WIDTH, TOP, ROW, LETTER = 300, 62, 30, 7.5  # in pixels
 STYLE = """
 text { font: 14px system-ui, sans-serif; fill: #1f2328 }
 .title { font-size: 16px; font-weight: 600 } .gain { font-weight: 600 } .note { fill: #59636e }
@@ -23,9 +23,11 @@ def chart(rows: list[dict[str, str]]) -> str:
     # One very large gain would flatten the others, so its bar is drawn broken.
     longest = max(1, *(gain for gain in gains if gain <= 2.5 * statistics.median(gains)))
     longest *= 1.15 if longest < max(gains) else 1
-    bottom, even = TOP + ROW * len(rows), BARS_LEFT + BARS_WIDTH / longest
+    left = round(26 + LETTER * max(len(row["job"]) for row in rows))
+    width = left + BARS_WIDTH + round(64 + LETTER * max(len(row["beside"]) for row in rows))
+    bottom, even = TOP + ROW * len(rows), left + BARS_WIDTH / longest
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {bottom + 12}">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 12}">',
         f"<style>{STYLE}</style>",
         '<rect width="100%" height="100%" rx="6" fill="#fff"/>',
         '<text class="title" x="16" y="28">mploader\'s speed, as a multiple of another '
@@ -33,11 +35,11 @@ def chart(rows: list[dict[str, str]]) -> str:
     ]
     for number, (row, gain) in enumerate(zip(rows, gains, strict=True)):
         y, length = TOP + ROW * number, BARS_WIDTH * min(gain / longest, 1)
-        end = BARS_LEFT + length
+        end = left + length
         parts += [
-            f'<text x="{BARS_LEFT - 10}" y="{y + 19}" text-anchor="end">',
+            f'<text x="{left - 10}" y="{y + 19}" text-anchor="end">',
             f"{escape(row['job'])}</text>",
-            f'<rect class="bar" x="{BARS_LEFT}" y="{y + 4}" width="{length:.0f}" height="20"/>',
+            f'<rect class="bar" x="{left}" y="{y + 4}" width="{length:.0f}" height="20"/>',
             f'<text x="{max(end, even) + 8:.0f}" y="{y + 19}">',
             f'<tspan class="gain">{row["gain"]}x</tspan>',
             f'<tspan class="note">{escape(row["beside"])}</tspan></text>',
