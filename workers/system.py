@@ -164,21 +164,21 @@ def pipeline_start_method(chosen: str | None) -> str:
     return "fork" if _LINUX and chosen is None and method == default else method
 
 
-def kill_on_close(lifeline: int, pid: int) -> None:
-    """Have the kernel kill ``pid`` once nobody can write to the pipe that ``lifeline`` reads.
+def kill_on_close(parent_pipe: int, pid: int) -> None:
+    """Have the kernel kill ``pid`` once nobody can write to the pipe that ``parent_pipe`` reads.
 
     That works while it is starting or stopped, and while native code holds its GIL.
     """
     if sys.platform == "linux":
         with contextlib.suppress(ProcessLookupError):
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, pid)
-            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+            fcntl.fcntl(parent_pipe, fcntl.F_SETOWN, pid)
+            fcntl.fcntl(parent_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(parent_pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def die_with(coordinator: int, lifeline: int) -> None:
-    """End this process when ``coordinator`` does. It alone can write to the ``lifeline`` pipe."""
-    kill_on_close(lifeline, os.getpid())
+def die_with(coordinator: int, parent_pipe: int) -> None:
+    """End this process when ``coordinator`` does, which alone can write to ``parent_pipe``."""
+    kill_on_close(parent_pipe, os.getpid())
 
     def watch() -> None:
         # A fork made by native code keeps the pipe open.

@@ -148,7 +148,7 @@ class _Supervision:
         return _supervise_child, (self.observe, self.on_error, self.repair, self.fuse)
 
     def _install(self) -> None:
-        """Not before the script's first loader, so that torch is imported on its terms."""
+        """Install at the script's first loader, so that the script decides when to import torch."""
         if not self._installed:
             self._installed = True
             importlib.import_module("mploader.loader").install(self.repair, self.fuse)

@@ -10,7 +10,7 @@ import sqlite3
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
@@ -28,28 +28,60 @@ _PLACES = (
 )
 
 
+class _Page(TypedDict):
+    """A page, as the file's header describes it."""
+
+    shard_id: int
+    page_type: str
+    page_id: int
+    page_type_id: int
+    start_row_id: int
+    end_row_id: int
+    page_size: int
+    row_group_ids: list[dict[str, int]]
+
+
+class _Field(TypedDict):
+    """A column, as the file's schema describes it."""
+
+    type: str
+    shape: NotRequired[list[int]]
+
+
 class _Shard:
     """The pages of one file."""
 
     def __init__(self, number: int) -> None:
         self.number, self.rows = number, 0
-        self.pages: list[dict[str, Any]] = []
-        self._blob: dict[str, Any] = {}
-        self._raw: dict[str, Any] = {}
+        self.pages: list[_Page] = []
+        self._blob: _Page  # the page of each kind that is being filled
+        self._raw: _Page
 
-    def _page(self, kind: str, earlier: dict[str, Any], row: int) -> dict[str, Any]:
-        ids = {"page_id": len(self.pages), "page_type_id": earlier.get("page_type_id", -1) + 1}
-        rows = {"start_row_id": row, "end_row_id": row, "page_size": 0, "row_group_ids": []}
-        self.pages.append({"shard_id": self.number, "page_type": kind, **ids, **rows})
-        return self.pages[-1]
+    def _page(self, kind: str, number: int, row: int) -> _Page:
+        """Begin the page that has this ``number`` among those of its kind."""
+        page = _Page(
+            shard_id=self.number,
+            page_type=kind,
+            page_id=len(self.pages),
+            page_type_id=number,
+            start_row_id=row,
+            end_row_id=row,
+            page_size=0,
+            row_group_ids=[],
+        )
+        self.pages.append(page)
+        return page
 
     def place(self, raw_bytes: int, blob_bytes: int) -> tuple[int, ...]:
         """Make room for a row, and return its ``_PLACES``."""
-        raw_full = not self.pages or self._raw["page_size"] + raw_bytes > PAGE_BYTES
+        is_first = not self.pages
+        raw_full = is_first or self._raw["page_size"] + raw_bytes > PAGE_BYTES
         if raw_full or self._blob["page_size"] + blob_bytes > PAGE_BYTES:
             if raw_full:
-                self._raw = self._page("RAW_DATA", self._raw, 0)
-            self._blob = self._page("BLOB_DATA", self._blob, self.rows)
+                number = 0 if is_first else self._raw["page_type_id"] + 1
+                self._raw = self._page("RAW_DATA", number, 0)
+            number = 0 if is_first else self._blob["page_type_id"] + 1
+            self._blob = self._page("BLOB_DATA", number, self.rows)
             self._blob["row_group_ids"].append({"id": 0, "offset": 0})
             group = {"id": self._blob["page_type_id"], "offset": self._raw["page_size"]}
             self._raw["row_group_ids"].append(group)
@@ -67,7 +99,7 @@ class MindRecordWriter(Writer):
             raise ValueError("MindRecord files cannot be compressed; leave out compression_type")
         super().__init__(paths, compression)
         self._shards = [_Shard(number) for number in range(len(paths))]
-        self._schema: dict[str, dict[str, Any]] = {}
+        self._schema: dict[str, _Field] = {}
 
     @classmethod
     def names(cls, name: str, count: int) -> list[str]:
@@ -177,7 +209,7 @@ def _with_stored_names(columns: Mapping[str, Values]) -> dict[str, Values]:
     return stored
 
 
-def _field(column: Values) -> dict[str, Any]:
+def _field(column: Values) -> _Field:
     dtype = column.values.dtype
     if not re.fullmatch(r"[\w/]+", column.name, re.ASCII):
         raise column.refusal("MindRecord's names have only letters, digits and _. Rename it.")
@@ -193,7 +225,7 @@ def _field(column: Values) -> dict[str, Any]:
     return {"type": kind, "shape": [-1, *inner]} if column.rank else {"type": kind}
 
 
-def _blobs(column: Values, field: dict[str, Any]) -> Sequence[bytes | memoryview]:
+def _blobs(column: Values, field: _Field) -> Sequence[bytes | memoryview]:
     from mploader.kernels.records.mindrecord import pack_integers
 
     shape = field.get("shape", [-1])
@@ -211,7 +243,7 @@ def _blobs(column: Values, field: dict[str, Any]) -> Sequence[bytes | memoryview
     return column.row_bytes("u1" if field["type"] == "bytes" else field["type"])
 
 
-def _scalars(column: Values, field: dict[str, Any]) -> list[str] | list[float]:
+def _scalars(column: Values, field: _Field) -> list[str] | list[float]:
     if column.is_text:
         return [item.decode() for item in column.strings()]
     return column.exactly(field["type"]).tolist()

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
@@ -16,6 +16,33 @@ from mploader.loader.rng_state import DatasetState, Rng, RngSnapshot
 
 _MOST_SAMPLERS = 8
 installed = {"repair": True, "fuse": False}  # as ``install`` was told
+
+# A pass's place, as a state holds it. Between epochs it has only the first four keys, and with
+# persistent workers the next three. Early states lack some of the others.
+Position = TypedDict(
+    "Position",
+    {
+        "under_way": bool,
+        "own": RngSnapshot,
+        "epochs": list[int | None],
+        "place": RngSnapshot,
+        "seeds": list[Any],
+        "latest": list[RngSnapshot],
+        "reseeds": bool,
+        "taken": int,
+        "extra": list[int],
+        "turn": int,
+        "opening": RngSnapshot,
+        "first": RngSnapshot,
+        "counts": list[int],
+        "openings": list[RngSnapshot],
+        "left over": object,
+        "first place": RngSnapshot,
+        "keys": int | None,
+        "shard": list[int],
+    },
+    total=False,
+)
 
 
 def option(loader: DataLoader[object], name: str) -> Any:
@@ -61,7 +88,9 @@ class EpochProgress:
         self.is_stream = isinstance(loader.dataset, IterableDataset)
         self.samplers = samplers_of(loader)
         self.dataset_state = None if self.size else DatasetState(loader.dataset, loader.collate_fn)
-        self.identity: dict[str, Any] | None = None  # found when a state is first asked for
+        self.identity: dict[str, dict[str, object]] | None = (
+            None  # found when a state is first asked for
+        )
         self._loader_generator = loader.generator
         self._epoch_holders = list(self.samplers)
         if hasattr(type(loader.dataset), "set_epoch"):
@@ -206,10 +235,10 @@ class EpochProgress:
             ]
         self.latest[worker] = self.latest[worker] | moved
 
-    def position(self, finished: bool = False) -> dict[str, Any]:
+    def position(self, finished: bool = False) -> Position:
         """All of the state but the global generators, which belong to the moment of saving."""
         under_way = self.under_way and not finished
-        where: dict[str, Any] = {"under_way": under_way, "own": self.own_snapshot()}
+        where: Position = {"under_way": under_way, "own": self.own_snapshot()}
         where["epochs"] = self.epochs()
         where["place"] = self._places.get(self.taken, {}) if under_way else self._place()
         if under_way or (self.persistent and self.seeds):
@@ -230,7 +259,7 @@ class EpochProgress:
         named = (each.get("rank", each.get("process_index")) for each in held)
         return [ranks.place().rank, *(rank for rank in named if type(rank) is int)]
 
-    def adopt(self, where: dict[str, Any]) -> None:
+    def adopt(self, where: Position) -> None:
         """Carry on from a saved ``position``."""
         self.latest, self.reseeds = list(where["latest"]), where.get("reseeds", False)
         self.under_way = where["under_way"]

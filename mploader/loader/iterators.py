@@ -17,7 +17,7 @@ from mploader import tracing
 from mploader.device import Uploader
 from mploader.loader import cloned_generators, rng_state, torch_private
 from mploader.loader.dataset_epochs import EpochAttributes
-from mploader.loader.epoch_progress import EpochProgress, fuses
+from mploader.loader.epoch_progress import EpochProgress, Position, fuses
 from mploader.loader.fetch import FetchSpec
 from mploader.loader.fuse import status
 from mploader.loader.passes import PassCounter
@@ -53,7 +53,7 @@ class LoaderState:
         self.lost_count = False  # torch's workers are in the middle of a pass
         self.progress: EpochProgress | None = None
         self.loaded: LoadedState | None = None  # until a pass has been asked for a batch
-        self.behind: dict[str, Any] | None = None  # the position, while a batch is read ahead
+        self.behind: Position | None = None  # the position, while a batch is read ahead
         self.uploader: Uploader | None = None  # kept, since it learns whether pages may be locked
 
     def __reduce__(self) -> tuple[type[LoaderState], tuple[()]]:
@@ -178,7 +178,7 @@ class LoaderIterator(torch_private.BaseIterator):
         """Whether the loader's state is about this pass."""
         return self._loader_state.progress is self._progress
 
-    def _position(self) -> dict[str, Any]:
+    def _position(self) -> Position:
         """Return its place in the epoch, for the loader's ``state_dict``."""
         return self._progress.position()
 

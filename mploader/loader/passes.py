@@ -11,7 +11,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import TypedDict
 
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler
 
@@ -127,6 +127,16 @@ class Pass:
                 )
 
 
+class SavedPasses(TypedDict):
+    """A ``PassCounter``, as a state holds it."""
+
+    number: int
+    counts: bool  # the pass is over, so the next has another number
+    told: int | None
+    epochs: list[int | None]
+    samplers: list[list[int]]  # each one's epoch, and whether a pass has used that up
+
+
 class PassCounter:
     """All of one loader's passes."""
 
@@ -189,7 +199,7 @@ class PassCounter:
             DistributedSampler.epoch = _EpochDescriptor()  # type: ignore[assignment]
         return samplers
 
-    def save(self, dataset: object, finished: bool) -> dict[str, Any]:
+    def save(self, dataset: object, finished: bool) -> SavedPasses:
         uses = ((each.epoch, _SamplerEpoch.of(each)) for each in self._samplers)
         return {
             "number": self.latest.number,
@@ -202,7 +212,7 @@ class PassCounter:
         }
 
     def load(
-        self, loader: DataLoader[object], progress: EpochProgress, saved: dict[str, Any] | None
+        self, loader: DataLoader[object], progress: EpochProgress, saved: SavedPasses | None
     ) -> None:
         """Restore the counts, once the epochs are set. An early state has nothing ``saved``."""
         PassCounter.__init__(self)
@@ -210,11 +220,12 @@ class PassCounter:
         if saved is None:
             self._epochs = progress.epochs()
             self.latest = Pass(next(filter(None, self._epochs), 0))
-            saved = {"samplers": [[each.epoch, False] for each in self._samplers]}
+            uses = [[each.epoch, False] for each in self._samplers]
         else:
             self.latest, self.told = Pass(saved["number"]), saved["told"]
             self.latest.is_open, self._epochs = not saved["counts"], saved["epochs"]
-        for sampler, (epoch, spent) in zip(self._samplers, saved["samplers"], strict=False):
+            uses = saved["samplers"]
+        for sampler, (epoch, spent) in zip(self._samplers, uses, strict=False):
             if sampler.epoch != epoch:
                 sampler.set_epoch(epoch)
             _SamplerEpoch(sampler).spent_on += [loader.dataset] * spent

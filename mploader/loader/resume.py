@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from mploader.engine.checkpoint import LOADER, State
 from mploader.loader import rng_state
-from mploader.loader.epoch_progress import EpochProgress, is_seeded
+from mploader.loader.epoch_progress import EpochProgress, Position, is_seeded
 from mploader.loader.frameworks import accelerate, lightning
 from mploader.loader.passes import PassCounter
 from mploader.loader.rng_state import RngSnapshot
@@ -25,7 +25,7 @@ _SAMPLER_OPTIONS = (
 )
 
 
-def _identity(loader: DataLoader[object], progress: EpochProgress) -> dict[str, Any]:
+def _identity(loader: DataLoader[object], progress: EpochProgress) -> dict[str, dict[str, object]]:
     """What must agree always, and what must agree in the middle of an epoch."""
     if progress.identity is None:
         dataset: Any = loader.dataset
@@ -58,7 +58,7 @@ def rank() -> int:
 
 
 def save(
-    loader: DataLoader[object], progress: EpochProgress, where: dict[str, Any], passes: PassCounter
+    loader: DataLoader[object], progress: EpochProgress, where: Position, passes: PassCounter
 ) -> State:
     held, done = lightning.fetched()
     finished = done and not held and not progress.is_stream
@@ -77,7 +77,7 @@ def save(
     return rng_state.deep_copy(LOADER.wrap(rank(), contents))
 
 
-def _check(state: State, identity: dict[str, Any]) -> None:
+def _check(state: State, identity: dict[str, dict[str, object]]) -> None:
     if state.get("lost count"):
         raise ValueError(
             "the state is from the middle of an epoch whose workers were not Python's own "
@@ -99,7 +99,8 @@ class LoadedState:
         with LOADER.reading(state):
             _check(state, _identity(loader, progress))
             self.state = state = rng_state.deep_copy(dict(state))
-            self.where, self.now = dict(state["where"]), state["now"]
+            self.where: Position = state["where"].copy()
+            self.now: RngSnapshot = state["now"]
             self.same_rank = state["rank"] == rank()
             self.same_workers = state["workers"][0] == loader.num_workers
             self.was_read_ahead = state[_COUNT_KEY] != self.where.get("taken", 0)

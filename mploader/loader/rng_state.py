@@ -300,7 +300,7 @@ class DatasetState:
     def reopen(
         self, at: ResumePoint, open_stream: Callable[[], Fetch], first: RngSnapshot
     ) -> Fetch:
-        """The stream's fetch function, at the bookmark. ``first`` is how its first batch began."""
+        """Return the stream's fetch function at ``at``. ``first`` is how its first batch began."""
         knows = any(at.latest.get(name) is not None for name in ("own state", "iterator"))
         if at.latest.get("spent"):
             self.restore(at.latest)

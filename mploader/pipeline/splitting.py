@@ -32,7 +32,7 @@ class _Cut(NamedTuple):
         return OrderSeed(self.seed, frozen=True)
 
     def fixed(self, context: Context) -> Context:
-        """For a plan that gives the same rows in the same order in every epoch."""
+        """Return the context of a plan that gives the same rows, in one order, in every epoch."""
         if self.of_source:
             return context.but(in_order=True, choice=self.order, shuffles={})
         return context.but(order=self.order)

@@ -197,7 +197,7 @@ class Regrouping(UnaryStream):
     def _windows(
         self, run: Run, epoch: int
     ) -> Iterator[tuple[Block, np.ndarray, Layout, np.ndarray, int]]:
-        """Each window's rows, their numbers, its layout, the pieces left, and the next input."""
+        """Yield each window's rows, numbers, layout and pieces left, and the next input."""
         cursor = Cursor(self.child.blocks(run, epoch))
         numbers, start = self.given
         kept: list[Block] = []

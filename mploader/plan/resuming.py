@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, TypeGuard
+from typing import Any, TypedDict, TypeGuard
 
 import numpy as np
 
@@ -19,6 +19,15 @@ from mploader.plan.base import ENDLESS, Node, Rows, Run, Stream
 from mploader.plan.orders import Order
 from mploader.plan.rest import NO_ROWS, Forgotten, Rest
 from mploader.plan.slicing import window_length
+
+
+class InputState(TypedDict):
+    """The rows that a stream still needs of one input, and that input's state, as JSON."""
+
+    held: list[int]
+    start: int
+    state: StreamState
+
 
 StreamState = dict[str, Any] | None  # None: the stream is replayed, or has positions
 _BLOCKS_REMEMBERED = 32  # a state may be asked for a place that was passed a few batches ago

@@ -75,12 +75,12 @@ def _overlap(record: Record, start: float, end: float) -> float:
 
 
 def _slowest(records: list[Record], locate: Callable[[int], str]) -> list[SlowSample]:
-    sightings = [sighting for record in records for sighting in record.slow]
-    firsts = {sample: seconds for seconds, sample, _, first in sightings if first}
+    calls = [call for record in records for call in record.slow]
+    firsts = {sample: seconds for seconds, sample, _, first in calls if first}
     start_up = _STANDS_OUT * statistics.median_low(firsts.values()) if firsts else 0.0
     totals: defaultdict[tuple[Sample, str], float] = defaultdict(float)
     counts: Counter[tuple[Sample, str]] = Counter()
-    for seconds, sample, stage, first in sightings:
+    for seconds, sample, stage, first in calls:
         if not first or seconds > start_up:
             totals[sample, stage] += seconds
             counts[sample, stage] += 1

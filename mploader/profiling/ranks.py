@@ -27,16 +27,16 @@ def profile_ranks(open_loader: Opener, loop: Loop, world: int) -> Measurement:
     Call it before the target is loaded: the ranks are forked, and each loads its own.
     """
     context = multiprocessing.get_context("fork")
-    processes, pipes, lifelines = [], [], []
+    processes, pipes, parent_pipes = [], [], []
     try:
         for rank in range(world):
-            (ours, theirs), (lifeline, held) = context.Pipe(), context.Pipe(duplex=False)
-            lifelines.append(held)
-            arguments = open_loader, loop, rank, world, theirs, os.getpid(), lifeline, held
+            (ours, theirs), (parent_pipe, held) = context.Pipe(), context.Pipe(duplex=False)
+            parent_pipes.append(held)
+            arguments = open_loader, loop, rank, world, theirs, os.getpid(), parent_pipe, held
             processes.append(context.Process(target=_rank, args=arguments))
             processes[-1].start()
             theirs.close()
-            lifeline.close()
+            parent_pipe.close()
             pipes.append(ours)
         _gather(pipes, None)
         for pipe in pipes:
@@ -106,13 +106,13 @@ def _rank(
     world: int,
     pipe: Connection,
     parent: int,
-    lifeline: Connection,
+    parent_pipe: Connection,
     held: Connection,
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's would arrive beside the parent's
     signal.signal(signal.SIGUSR1, signal.default_int_handler)
     held.close()
-    system.die_with(parent, lifeline.fileno())
+    system.die_with(parent, parent_pipe.fileno())
     for scope in ("", "LOCAL_"):
         os.environ.update({f"{scope}RANK": str(rank), f"{scope}WORLD_SIZE": str(world)})
     os.environ["TORCHELASTIC_RESTART_COUNT"] = "0"  # so they share a cache, as under torchrun

@@ -25,7 +25,7 @@ from mploader.workers.spans import HAND_OVER, F, Stage
 IN_CONSUMER, ON_DEVICE = -1, -2  # in place of a worker's number
 
 Sample = int | str  # a pipeline's origin, or the name of a loader's sample
-Sighting = tuple[float, Sample, str, bool]  # seconds, sample, stage, and if its thread's first
+SlowCall = tuple[float, Sample, str, bool]  # seconds, sample, stage, and if its thread's first
 
 _SLOWEST_IN_TASK = 3
 _LENGTH = struct.Struct("I")
@@ -41,7 +41,7 @@ class Record(NamedTuple):
     asleep_s: float  # off the CPU by its own doing, and not because the machine is busy
     queued_s: float  # waiting for a CPU
     stages: dict[Stage, float]
-    slow: list[Sighting]
+    slow: list[SlowCall]
 
 
 class Log:
@@ -88,7 +88,7 @@ class Stopwatch:
         self._since = self._start = 0.0
         self._reading: Reading | None = None  # taken for tasks, and not for their hand-over
         self._totals: defaultdict[Stage, float] = defaultdict(float)
-        self._slow: list[Sighting] = []
+        self._slow: list[SlowCall] = []
         self._fresh = True
 
     @functools.cached_property

@@ -21,7 +21,7 @@ _REAL_GAIN = 1.1  # past one worker a CPU, more are tried for as long as they br
 _AS_GOOD = 0.97  # within this of the best, the setting that takes less memory wins
 # A setting runs for a second and a third time if it has ever reached this share of the best.
 _STILL_IN = 0.5, 0.85
-_RIVALS = 4
+_CANDIDATES = 4
 _USUAL_TRIALS = 20
 
 
@@ -61,9 +61,9 @@ class _Sweep:
         if best := next((setting for setting in self.ranked() if setting.workers), None):
             for setting in (best, usual):
                 self.rate(dataclasses.replace(setting, executor=other))
-        self._contest([usual, *self.ranked()[:_RIVALS]])
+        self._compare([usual, *self.ranked()[:_CANDIDATES]])
         if (best := self.choice()).workers:
-            self._contest([best, *(dataclasses.replace(best, prefetch=n) for n in depths)])
+            self._compare([best, *(dataclasses.replace(best, prefetch=n) for n in depths)])
 
     def _climb(self, usual: Setting) -> None:
         def rate(workers: int) -> float:
@@ -77,13 +77,13 @@ class _Sweep:
                 break
             count = more
 
-    def _contest(self, rivals: list[Setting]) -> None:
+    def _compare(self, candidates: list[Setting]) -> None:
         """Try the settings in turn, so that a change in the machine's speed falls on all."""
-        rivals = list(dict.fromkeys(rivals))
+        candidates = list(dict.fromkeys(candidates))
         for share in _STILL_IN:
-            least = share * max(map(self.rate, rivals))
-            rivals = [setting for setting in rivals if max(self.rates[setting]) >= least]
-            for setting in rivals:
+            least = share * max(map(self.rate, candidates))
+            candidates = [setting for setting in candidates if max(self.rates[setting]) >= least]
+            for setting in candidates:
                 self.trial(setting)
 
     def choice(self) -> Setting:

@@ -1,7 +1,7 @@
 """Numbers and names the generators near the top of an object, as saved states know them.
 
 A generator's seed follows from its number, and a loader's state holds it under its name. So this
-walk must never change. It decides nothing about which generators are seeded: ``owned`` finds all.
+walk must never change. It decides nothing about which are seeded: ``user_generators`` finds all.
 """
 
 from __future__ import annotations

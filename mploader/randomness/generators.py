@@ -53,7 +53,7 @@ def is_private(rng: object) -> bool:
     return rng is not random.random.__self__ and rng is not numpy and rng is not core_of(numpy)  # type: ignore[attr-defined]
 
 
-def census() -> int:
+def reference_count() -> int:
     """Returns a number that rises when a generator of Python's or NumPy's is made and kept.
 
     An instance holds a reference to its class, and each of NumPy's has a lock.
@@ -64,20 +64,23 @@ def census() -> int:
     return sum(map(sys.getrefcount, [*kinds, _LOCK])) + _collected[0]
 
 
-_collected = [0, 0]  # what the collector has freed of those, and the census as it last began
+_collected = [
+    0,
+    0,
+]  # what the collector has freed of those, and the count as it last began
 
 
 def count_collected() -> None:
-    """Keep garbage that is collected from hiding a new generator from ``census``."""
+    """Keep garbage that is collected from hiding a new generator from ``reference_count``."""
     if _note_collection not in gc.callbacks:
         gc.callbacks.append(_note_collection)
 
 
 def _note_collection(phase: str, _: object) -> None:
     if phase == "start":
-        _collected[1] = census()
+        _collected[1] = reference_count()
     else:
-        _collected[0] += _collected[1] - census()
+        _collected[0] += _collected[1] - reference_count()
 
 
 def seeder(rng: Any) -> Callable[[int], object]:

@@ -73,9 +73,9 @@ class Tracked:
         with generators.turn_at(id(self)) if shares else contextlib.nullcontext():
             fresh: dict[str, Rng] = {}
             for _ in range(_MOST_TRIES):
-                before = generators.census()
+                before = generators.reference_count()
                 result = rows()
-                earlier, fresh = fresh, self._newly_made(generators.census() > before)
+                earlier, fresh = fresh, self._newly_made(generators.reference_count() > before)
                 for path in earlier.keys() & fresh.keys():  # the function seeds it for each row
                     self._remade.add(path)
                     del self._salted[id(earlier[path])], fresh[path]

@@ -1,4 +1,4 @@
-"""Transforms that blot out rectangles."""
+"""Transforms that erase rectangles."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import torch
 
 
-class _Blotting(ImageTransform):
+class _Erasing(ImageTransform):
     random, reads_axes = True, False
     planar: bool | None = None  # if that is known
 
@@ -36,7 +36,7 @@ class _Blotting(ImageTransform):
         """
 
     @abstractmethod
-    def blot(self, draws: Draws, images: np.ndarray) -> None:
+    def erase(self, draws: Draws, images: np.ndarray) -> None:
         """Overwrite the rectangles in place.
 
         Args:
@@ -47,7 +47,7 @@ class _Blotting(ImageTransform):
     def uniform(self, draws: Draws, *values: Column) -> Column:
         array = np.require(columns.materialize(values[0]), requirements="W")
         axis = self._channel_axis(array.shape)
-        self.blot(draws, array[..., None] if axis is None else np.moveaxis(array, axis, -1))
+        self.erase(draws, array[..., None] if axis is None else np.moveaxis(array, axis, -1))
         return array
 
     def _channel_axis(self, shape: tuple[int, ...]) -> int | None:
@@ -64,7 +64,7 @@ def _looks_planar(shape: tuple[int, ...]) -> bool:
     return shape[0] <= USUAL_CHANNELS < shape[2]
 
 
-class CutOut(_Blotting):
+class CutOut(_Erasing):
     """Sets random squares of an image to zero.
 
     Each is centred on a random pixel, so it may lie partly outside the image.
@@ -96,7 +96,7 @@ class CutOut(_Blotting):
             raise ValueError(f"an image of shape {shape} needs is_hwc={not self.is_hwc}")
         return not self.is_hwc
 
-    def blot(self, draws: Draws, images: np.ndarray) -> None:
+    def erase(self, draws: Draws, images: np.ndarray) -> None:
         for _ in range(self.num_patches):
             starts = (
                 np.array([draws.below(size) for size in images.shape[-3:-1]]) - self.length // 2
@@ -106,7 +106,7 @@ class CutOut(_Blotting):
                 images[row, ..., top:bottom, left:right, :] = 0
 
 
-class RandomErasing(_Blotting):
+class RandomErasing(_Erasing):
     """Overwrites a random rectangle in some images.
 
     Where no earlier step shows where the channels are, they are taken to be first, unless only the
@@ -187,7 +187,7 @@ class RandomErasing(_Blotting):
         starts = (units[:2] * (sizes.T - extents + 1)).astype(np.int64)
         return rows, np.vstack([starts, starts + extents * found]), draws
 
-    def blot(self, draws: Draws, images: np.ndarray) -> None:
+    def erase(self, draws: Draws, images: np.ndarray) -> None:
         value = self._value_for(images.shape[-1], images.dtype)
         rows, edges, draws = self._rectangles(draws, images.shape[-3:-1])
         each = zip(draws.bits().tolist(), rows.tolist(), *edges.tolist(), strict=True)
@@ -246,7 +246,7 @@ class Erase(RandomErasing):
     def channels_first(self, shape: tuple[int, ...]) -> bool:
         return False
 
-    def blot(self, draws: Draws, images: np.ndarray) -> None:
+    def erase(self, draws: Draws, images: np.ndarray) -> None:
         images[..., self.rows, self.across, :] = self._value_for(images.shape[-1], images.dtype)
 
 

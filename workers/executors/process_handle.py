@@ -48,14 +48,14 @@ class Worker:
         with _one_at_a_time:
             ours, theirs = socket.socketpair()
             try:
-                their_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+                their_parent_pipe, self._parent_pipe = multiprocessing.Pipe(duplex=False)
             except OSError:
                 ours.close()
                 theirs.close()
                 raise
             ours.setblocking(False)
             self.link = Link(ours, reader)
-            self._their_ends: tuple[socket.socket | Connection, ...] = theirs, their_lifeline
+            self._their_ends: tuple[socket.socket | Connection, ...] = theirs, their_parent_pipe
             _workers.add(self)
 
     def start(self, context: BaseContext, open_job: Callable[[], Job], own_positions: bool) -> None:
@@ -155,7 +155,7 @@ class Worker:
 
     def disconnect(self) -> None:
         self.link.channel.close()
-        for end in (self._lifeline, *self._their_ends):
+        for end in (self._parent_pipe, *self._their_ends):
             end.close()
 
 

@@ -28,13 +28,13 @@ def main(
     number: int,
     open_job: Callable[[], Job],
     connection: socket.socket,
-    lifeline: Connection,
+    parent_pipe: Connection,
     coordinator: int,
     inherited: list[slots.Slot],
     positions: list[inheritance.Position],
 ) -> None:
     """Answer each task, in order, until the coordinator hangs up."""
-    if fork_safety.is_spoiled():
+    if fork_safety.was_unsafe():
         os._exit(0)  # another will be forked
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the coordinator's to handle
     for notice in PREEMPTION_SIGNALS:
@@ -51,7 +51,7 @@ def main(
     inherited.clear()
     page = status.Page(link.announce)
     try:
-        system.die_with(coordinator, lifeline.fileno())
+        system.die_with(coordinator, parent_pipe.fileno())
         link.pool.owner = threading.get_ident()
         slots.use_pool(link.pool)
         _serve(link, page, _start(open_job, number), number)

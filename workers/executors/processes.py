@@ -224,7 +224,7 @@ class ProcessExecutor(Executor):
             raise
 
     def wind_down(self) -> None:
-        """No more tasks will come, so each worker may exit as soon as it has answered its last."""
+        """Let each worker exit once it has answered its last task, since no more will come."""
         self._winding_down = True
 
     def inspect(self, number: int) -> status.Report:
@@ -295,7 +295,7 @@ class ProcessExecutor(Executor):
             reader = self._idle_slots.take() if self._forks else ReaderSlots()
             worker = self._workers[number] = Worker(number, reader)
             worker.start(self._context, self._open_job, self._own_positions)
-            if fork_safety.is_spoiled():
+            if fork_safety.was_unsafe():
                 self._workers.pop(number).stop(0)
                 return False
             if self._cpus:

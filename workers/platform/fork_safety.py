@@ -24,7 +24,7 @@ _LONGEST_WAIT_S, _POLL_S = 60.0, 0.002  # the other thread may be waiting for th
 
 
 class _Fork(threading.local):
-    watched = spoiled = False
+    watched = unsafe = False
 
 
 _fork = _Fork()
@@ -40,22 +40,22 @@ def wait_for_other_threads() -> bool:
 
 @contextlib.contextmanager
 def watching(wanted: bool) -> Iterator[None]:
-    """Check each fork in this block, for ``is_spoiled``."""
+    """Check each fork in this block, for ``was_unsafe``."""
     try:
-        _fork.watched, _fork.spoiled = wanted, False
+        _fork.watched, _fork.unsafe = wanted, False
         yield
     finally:
         _fork.watched = False
 
 
-def is_spoiled() -> bool:
+def was_unsafe() -> bool:
     """Whether the child of the last watched fork is unfit for use. It gets the same answer."""
-    return _fork.spoiled
+    return _fork.unsafe
 
 
 def _before_fork() -> None:
     if _fork.watched:
-        _fork.spoiled = _is_any_loading()
+        _fork.unsafe = _is_any_loading()
 
 
 def _is_any_loading() -> bool:

@@ -139,7 +139,7 @@ class Pool:
         return dropped
 
     def rest(self) -> None:
-        """For an epoch's end: drop idle slots, and let a hoard be freed with its views."""
+        """Drop idle slots as an epoch ends. If many are leased, free them with their views."""
         if len(self._leases) > MANY_LEASES:
             self._leases.abandon()
         self.trim()
