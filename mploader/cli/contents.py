@@ -32,7 +32,7 @@ def rows(data: Any) -> Iterator[Row]:
         yield dict(_flattened(item))
 
 
-def _flattened(item: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+def _flattened(item: Mapping[object, object], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
     for key, value in item.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
@@ -42,7 +42,7 @@ def _flattened(item: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{key}", np.asarray(value.cpu() if hasattr(value, "cpu") else value)
 
 
-def samples(data: Any, row: Row) -> list[Row]:
+def samples(data: object, row: Row) -> list[Row]:
     """The members of a batch, or the row itself."""
     if isinstance(data, Dataset):
         batched = data.is_batched()
@@ -54,7 +54,7 @@ def samples(data: Any, row: Row) -> list[Row]:
     return [{name: value[n, ...] for name, value in row.items()} for n in range(size)]
 
 
-def class_names(data: Any) -> dict[int, str]:
+def class_names(data: object) -> dict[int, str]:
     if isinstance(data, CelebADataset):
         return dict(enumerate(data.attribute_names))
     if isinstance(data, Dataset):

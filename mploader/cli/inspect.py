@@ -126,7 +126,7 @@ def _extent(shapes: list[tuple[int, ...]]) -> str:
     return " or ".join(parts)
 
 
-def _columns(data: Any, rows: list[Row]) -> list[dict[str, str]]:
+def _columns(data: object, rows: list[Row]) -> list[dict[str, str]]:
     if not rows:
         names = data.get_col_names() if isinstance(data, Dataset) else []
         return [{"name": name, "dtype": "", "shape": "", "values": ""} for name in names]

@@ -25,5 +25,5 @@ def note(seconds: float) -> None:
 
 
 def noted() -> float:
-    """By this thread, so far."""
+    """Return the overheads that this thread has noted so far."""
     return _count.seconds

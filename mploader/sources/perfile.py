@@ -61,7 +61,7 @@ class Indexes:
             held += bytes(-len(held) % 8)
         self._forms, self._held = list(forms), np.frombuffer(held, np.uint8)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_mapped": {}}
 
     def __getitem__(self, number: int) -> np.ndarray:

@@ -161,7 +161,10 @@ def _credentials(
     token: str | None,
     profile: str | None,
 ) -> Credentials | None:
-    """Those that s3fs would find. They renew themselves, under a lock that no fork may share."""
+    """Return the credentials that s3fs would find.
+
+    They renew themselves, under a lock that no fork may share.
+    """
     import botocore.session
 
     session = botocore.session.Session(profile=profile)

@@ -45,7 +45,7 @@ class Recipe:
     def __call__(self) -> File:
         return (pickle.loads(self._make) if isinstance(self._make, bytes) else self._make)()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         import cloudpickle  # the function is often a closure
 
         make = self._make
@@ -73,7 +73,7 @@ class File(NamedTuple):
     checksum: int | None = None
     recipe: Recipe | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """It may be going to another machine, which has its own cache and perhaps its own copy."""
         file = self
         is_unsummed = self.checksum is None and not self.remote and not self.original

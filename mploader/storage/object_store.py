@@ -111,7 +111,7 @@ class Store:
         self.listings: dict[str, dict[str, Info]] = {}
         self.refusals: dict[str, str] = {}  # the error for each key that a web server refused
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"listings": {}, "refusals": {}}
 
     def url(self, key: str) -> str:
@@ -404,7 +404,7 @@ def _info(details: Mapping[str, Any]) -> Info:
     return Info(details["size"], str(version or UNVERSIONED + uuid.uuid4().hex).strip('"'))
 
 
-def _secrets(options: Mapping[str, Any]) -> Iterable[str]:
+def _secrets(options: Mapping[str, object]) -> Iterable[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secrets(value)

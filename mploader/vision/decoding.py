@@ -47,11 +47,11 @@ class PillowImages(LazyColumn):
     def materialize(self) -> Column:
         return columns.materialize(self.images)
 
-    def rows(self) -> list[Any]:
+    def rows(self) -> list[object]:
         convert = require("PIL.Image", "vision").fromarray
         return [convert(a[..., 0] if a.shape[2:] == (1,) else a) for a in columns.rows(self.images)]
 
-    def arguments(self) -> Iterator[Any]:
+    def arguments(self) -> Iterator[object]:
         return iter(self.rows())
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -60,7 +60,7 @@ def _nearest(size: int) -> Callable[..., None]:
 
 
 @functools.lru_cache(64)
-def _pixel(fill: tuple[int, ...], channels: int, dtype: np.dtype[Any]) -> np.ndarray:
+def _pixel(fill: tuple[int, ...], channels: int, dtype: np.dtype) -> np.ndarray:
     return np.resize(fill, channels).astype(dtype).view(np.uint8)
 
 

@@ -26,16 +26,16 @@ from mploader.workers.transport import job_pickle, slots
 
 _RETRIES = 3  # a lost node takes all its tasks with it, through no fault of theirs
 _JOBS_KEPT = 4
-_started: dict[str, Callable[[Any], Any]] = {}  # in a Ray worker, by job
+_started: dict[str, Callable[[object], object]] = {}  # in a Ray worker, by job
 
 
-def _pack(value: Any) -> tuple[bytes, list[np.ndarray]]:
+def _pack(value: object) -> tuple[bytes, list[np.ndarray]]:
     buffers: list[pickle.PickleBuffer] = []
     pickled = pickle.dumps(value, 5, buffer_callback=buffers.append)
     return pickled, [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
 
 
-def _unpack(packed: tuple[bytes, list[np.ndarray]]) -> Any:
+def _unpack(packed: tuple[bytes, list[np.ndarray]]) -> object:
     """Ray's arrays are read-only views of its store, so they are copied out."""
     copies = [slots.empty(buffer.shape, np.uint8) for buffer in packed[1]]
     for copy, buffer in zip(copies, packed[1], strict=True):
@@ -52,7 +52,7 @@ class _Pickler(ray.cloudpickle.CloudPickler):
         self._seen: dict[int, object] = {}
         super().__init__(file, 5, buffer_callback=self.buffers.append)
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         held = gc.get_referents(value) if type(value).__module__.startswith("mploader.") else []
         while held:
             if isinstance(item := held.pop(), np.ndarray):
@@ -69,7 +69,7 @@ class Portable:
     def __init__(self, job: Job) -> None:
         self._job = job
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         pickler = _Pickler(file := io.BytesIO())
         pickler.dump(self._job)
         buffers = [np.frombuffer(buffer.raw(), np.uint8) for buffer in pickler.buffers]
@@ -83,7 +83,9 @@ def _load(pickled: bytes, buffers: list[np.ndarray], copied: list[bool]) -> Any:
     return pickle.loads(pickled, buffers=[buffer.data for buffer in own])
 
 
-def _run(name: str, job: list[Any], task: Any) -> Any:
+def _run(
+    name: str, job: list[ray.ObjectRef[Portable]], task: tuple[bytes, list[np.ndarray]]
+) -> tuple[bytes, list[np.ndarray]]:
     """``job`` is in a list so that Ray fetches it only when we ask."""
     try:
         if name not in _started:
@@ -115,7 +117,7 @@ class RayExecutor(Executor):
         self._name, self._job = uuid.uuid4().hex, [ray.put(Portable(job))]
         self._remote = ray.remote(max_retries=_RETRIES, scheduling_strategy="SPREAD")(_run)
 
-    def submit(self, task: Any, worker: int | None = None) -> Ticket:
+    def submit(self, task: object, worker: int | None = None) -> Ticket:
         ticket = Ticket(task)
         ticket.outcome = self._remote.remote(self._name, self._job, _pack(task))
         return ticket
@@ -123,7 +125,7 @@ class RayExecutor(Executor):
     def ready(self, ticket: Ticket) -> bool:
         return bool(ray.wait([ticket.outcome], timeout=0)[0])
 
-    def result(self, ticket: Ticket) -> Any:
+    def result(self, ticket: Ticket) -> object:
         reference, ticket.outcome = ticket.outcome, None
         waited_s, due_s = 0.0, self._policy.warning_s
         while not ray.wait([reference], timeout=due_s - waited_s)[0]:

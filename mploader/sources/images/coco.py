@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from mploader.columns.columns import Column, Ragged
 from mploader.imaging.image_files import MAX_PIXELS
 from mploader.imaging.outlines import POLYGON, RUNS, Outlines
 from mploader.jsonfile import read_json
+from mploader.samplers import Sampler
 from mploader.sources.files import PathLike, folder, is_remote, resolve
 from mploader.sources.images.base import FILE_NAME, Decrypt, Files, ImageDataset, ImageFiles
 from mploader.sources.images.fields import Arrays, Field, Texts, TextTables
@@ -66,7 +67,9 @@ def _outlines(segmentation: Any) -> list[Any]:
     return [segmentation] if is_one_polygon else list(segmentation)
 
 
-def _numbers(values: Any, width: int, dtype: Floats = np.float32) -> np.ndarray:
+def _numbers(
+    values: Sequence[object] | np.ndarray, width: int, dtype: Floats = np.float32
+) -> np.ndarray:
     table = np.array(values, dtype).reshape(len(values), width)
     if not np.isfinite(table).all():  # null becomes NaN
         raise ValueError
@@ -114,7 +117,7 @@ class _Masks(Arrays):
         return Outlines(codes)
 
 
-def _whole(values: Any, truncate: bool = False) -> np.ndarray:
+def _whole(values: Sequence[object], truncate: bool = False) -> np.ndarray:
     numbers = np.array(values, np.float64).reshape(len(values))
     if not ((numbers >= 0) & (numbers < 2**32) & (truncate | (numbers % 1 == 0))).all():
         raise ValueError
@@ -182,7 +185,7 @@ class Annotations:
         self.counts = [len(group) for group in self.groups]
         self.notes = [note for group in self.groups for note in group]
 
-    def _section(self, content: Any, key: str, needed: bool = False) -> list[Note]:
+    def _section(self, content: object, key: str, needed: bool = False) -> list[Note]:
         if not isinstance(content, dict):
             raise ValueError(f"{self.path} must be an object with 'images' and 'annotations'")
         for other in () if key in content else content:
@@ -381,7 +384,7 @@ class CocoDataset(ImageDataset):
         num_parallel_workers: int | None = None,
         shuffle: bool | None = None,
         decode: bool = False,
-        sampler: Any = None,
+        sampler: Sampler | Iterable[int] | None = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
         *,
