@@ -29,7 +29,6 @@ class Offload:
     steps: list[DeviceStep] = field(default_factory=list)
     cache: Graph | None = None
     cached: tuple[str, ...] = ()  # the columns that no worker reads after it
-    cache_batch_axes: int = 0
 
 
 def check_closing_step(steps: Sequence[Transform]) -> None:
@@ -64,7 +63,7 @@ def closing_steps(pipeline: Graph, names: Sequence[str]) -> Offload:
         batch_axes += bool(dataset._batch_size)
         dataset = dataset._children[0]
     if device_cache(dataset) is not None:
-        found.cache, found.cache_batch_axes = dataset, batch_axes
+        found.cache = dataset
         found.cached = tuple(name for name in dataset._columns if name in free)
     for earlier in list(dataset._lineage())[1:]:
         forced = (mapped := map_of(earlier)) and mapped.offload

@@ -83,18 +83,19 @@ def moved_keypoints(
 
     In a mirrored image, the points in each of ``pairs`` change places.
     """
-    tables, lost = [], []
+    tables = []
+    lost: list[np.ndarray] = []
     rows = zip(columns.rows(column), track.mirrored().tolist(), strict=True)
     for row, (given, is_mirrored) in enumerate(rows):
-        table = np.asarray(given)
+        table: np.ndarray = np.asarray(given)
         if not table.size:
             tables.append(_floats(table.reshape(table.shape or (0,))))
             lost.append(np.zeros(len(table), bool))
             continue
-        points = _grouped(table)
+        grouped = _grouped(table).shape
         tables.append(table := _floats(table))
-        points = table.reshape(points.shape)
-        each = points.reshape(-1, points.shape[2])
+        points: np.ndarray = table.reshape(grouped)
+        each: np.ndarray = points.reshape(-1, points.shape[2])
         labelled = (each[:, 2:] > 0).all(axis=1) & np.isfinite(each[:, :2]).all(axis=1)
         seen = np.zeros(len(each), bool)
         each[labelled, :2], seen[labelled] = track.moved_points(row, each[labelled, :2])

@@ -84,7 +84,7 @@ def _load(pickled: bytes, buffers: list[np.ndarray], copied: list[bool]) -> Any:
 
 
 def _run(
-    name: str, job: list[ray.ObjectRef[Portable]], task: tuple[bytes, list[np.ndarray]]
+    name: str, job: list[Any], task: tuple[bytes, list[np.ndarray]]
 ) -> tuple[bytes, list[np.ndarray]]:
     """``job`` is in a list so that Ray fetches it only when we ask."""
     try:
