@@ -14,6 +14,7 @@ nav:
       - An existing torch script: torch.md
       - Lightning, Accelerate and Trainer: frameworks.md
       - Image classification: images.md
+      - Detection and many views: detection.md
       - Language models: language-models.md
       - Recommenders: recommenders.md
       - Video and speech: video-and-speech.md
