@@ -63,7 +63,7 @@ def _moved_by_itself(device: Device, item: object) -> object:
     return item if moved is None else moved
 
 
-def rebuilt(container: Any, items: Iterable[Any]) -> Any:
+def rebuilt(container: Any, items: Iterable[object]) -> Any:
     """A mapping or sequence like ``container``, with these in place of its values."""
     if not isinstance(container, Mapping):
         return type(container)(*items) if _is_named_tuple(container) else type(container)(items)

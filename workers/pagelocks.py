@@ -51,7 +51,7 @@ _refused_bytes = math.inf  # CUDA would not lock so many in all, and is not aske
 _changing = threading.RLock()
 
 
-def cover(cudart: Any, address: int, nbytes: int, stream: Any) -> bool:
+def cover(cudart: Any, address: int, nbytes: int, stream: object) -> bool:
     """Leave all or none of these bytes locked, which ``stream`` is about to read.
 
     It is False if CUDA refused a lock, and then CUDA keeps that error for this thread's next check.

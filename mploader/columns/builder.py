@@ -152,7 +152,7 @@ class RowWriter:
         self._columns = [ColumnWriter(capacity, apart) for _ in range(width)]
         self.count = 0
 
-    def add(self, row: Any) -> None:
+    def add(self, row: object) -> None:
         writers = self._columns
         # One column and two are the usual cases, and a loop would add a third to their time.
         if type(row) is tuple:

@@ -26,7 +26,7 @@ class _Dtype:
         if self.dtype.kind not in "biuf":
             raise ValueError(f"it holds an array of {self.dtype}")
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: tuple[object, ...]) -> None:
         self.dtype = self.dtype.newbyteorder(_name(state[1]))
 
 

@@ -363,7 +363,7 @@ def _start(
 
 @functools.wraps(_torch_init)
 def _init_taking_pipelines(
-    self: torch.utils.data.DataLoader[object], *args: Any, **kwargs: Any
+    self: torch.utils.data.DataLoader[object], *args: object, **kwargs: object
 ) -> None:
     if not isinstance(args[0] if args else kwargs.get("dataset"), Dataset):
         _torch_init(self, *args, **kwargs)

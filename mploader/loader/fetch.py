@@ -101,7 +101,7 @@ class KeyFetcher(_Fetcher):
         self._gathers = self._is_default and gather.can_gather(spec.dataset)
         self._collates_early = self._is_default  # until a batch has nothing to place
 
-    def fetch(self, keys: Any) -> object:
+    def fetch(self, keys: object) -> object:
         self._words[ITEM] = NO_ITEM
         try:
             return self._fetch(keys)
@@ -112,7 +112,7 @@ class KeyFetcher(_Fetcher):
                     error.add_note(escaped(f"mploader: in {locate(self._spec.dataset, key)[1]}"))
             raise
 
-    def _fetch(self, keys: Any) -> object:
+    def _fetch(self, keys: object) -> object:
         dataset, words = self._spec.dataset, self._words
         if not self._spec.batched:
             words[ITEM] = 0

@@ -26,7 +26,7 @@ def _beneath_subsets(dataset: Any) -> Any:
     return dataset
 
 
-def can_gather(dataset: Any) -> bool:
+def can_gather(dataset: object) -> bool:
     dataset = _beneath_subsets(dataset)
     if type(dataset) is TensorDataset and "__getitems__" not in vars(dataset):
         return all(map(tensors.is_plain, dataset.tensors))
@@ -36,7 +36,7 @@ def can_gather(dataset: Any) -> bool:
 
 
 def gather(
-    dataset: Any, keys: object, pool: slots.Pool
+    dataset: object, keys: object, pool: slots.Pool
 ) -> torch.Tensor | list[torch.Tensor] | None:
     """The default collation of these samples, or None if they must be read one by one."""
     if not torch_private.rules_are_stock() or (rows := rows_of(dataset, keys)) is None:

@@ -76,7 +76,7 @@ def begun_with(seed: int, batches: Iterator[object]) -> Iterator[object]:
     yield from batches
 
 
-def unpacked(keys: Any) -> Any:
+def unpacked(keys: object) -> Any:
     """The keys as the sampler would have given them."""
     if type(keys) is Request:
         keys = keys.keys

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -115,7 +115,7 @@ class Caching(Operators[Result]):
         """Returns the pipeline's caches, the last first."""
         return [cache for d in self._lineage() if (cache := getattr(d, "_cache", None))]
 
-    def _context(self, **options: Any) -> Context:
+    def _context(self, **options: object) -> Context:
         for cache in self._caches():
             cache.tolerant = policy_of(self, probing=True) is not None
         return super()._context(**options)

@@ -140,7 +140,7 @@ class DatasetHelper:
             raise RuntimeError("the dataset is empty, or this helper was released")
         return self._noted(row)
 
-    def _noted(self, row: Sequence[Any]) -> tuple[Any, ...]:
+    def _noted(self, row: Sequence[object]) -> tuple[Any, ...]:
         self._last = tuple(row)
         return self._last
 

@@ -175,7 +175,7 @@ class DeviceSteps:
         for name, result in zip(names, results, strict=True):
             values[name] = result.reshape(*batches, *result.shape[1:])
 
-    def _in_format(self, value: Any) -> Any:
+    def _in_format(self, value: object) -> object:
         torch = extras.require("torch", "torch")
         if not (isinstance(value, torch.Tensor) and value.ndim == _IMAGE_AXES):
             return value
@@ -189,7 +189,7 @@ class FinishingUploader(Uploader):
         super().__init__(steps.device, steps.finish)
         self._steps = steps
 
-    def start(self, batch: Any) -> Transfer:
+    def start(self, batch: object) -> Transfer:
         return super().start(self._steps.keep_on_host(batch))
 
 

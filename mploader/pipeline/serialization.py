@@ -391,7 +391,7 @@ def compare(pipeline1: Pipeline, pipeline2: Pipeline) -> bool:
     )
 
 
-def _same(one: Any, other: Any) -> bool:
+def _same(one: object, other: object) -> bool:
     """Whether these are one object, or functions made from the same code and variables."""
     if inspect.isfunction(one) and inspect.isfunction(other):
         parts = ("co_code", "co_consts", "co_names", "co_argcount")

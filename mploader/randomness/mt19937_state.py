@@ -40,7 +40,7 @@ def global_views() -> tuple[memoryview, memoryview] | None:
     """Returns views of Python's ``STATE`` and NumPy's ``SPARE``, or None for unknown layouts."""
     probe, place = random.Random(0), _spare_offset()
     *words, position = probe.getstate()[1]
-    known: Any = (bits := np.random.MT19937(0)).state["state"]
+    known = (bits := np.random.MT19937(0)).state["state"]
     if (
         place < 0
         or words_of(bits) != STATE.pack(*known["key"].tolist(), known["pos"])

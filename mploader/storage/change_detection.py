@@ -100,7 +100,7 @@ def confirm() -> None:
 def watched(run: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Wrap a function that runs a task, so that the task's files are checked when it ends."""
 
-    def run_watched(task: Any) -> Any:
+    def run_watched(task: object) -> Any:
         outer = _task.checks, _task.files
         files = dict[str, State | None]() if type(task) is Early else None
         _task.checks, _task.files = [], files

@@ -102,7 +102,7 @@ def moved_keypoints(
         if each.shape[1] > 2:
             each[labelled & ~seen] = 0  # as COCO marks a point that is not in the image
         had, has = (flags.reshape(len(table), -1).any(axis=1) for flags in (labelled, seen))
-        lost.append(had & ~has)
+        lost.append(np.asarray(had & ~has))
         if len(pairs) and pairs.max() >= points.shape[1]:
             raise ValueError(
                 f"flip_pairs names point {pairs.max()}, but there are {points.shape[1]} keypoints"

@@ -93,12 +93,12 @@ class DrawingFunction:
 
 
 class Watched(Stage):
-    """Runs ``stage``, and notes any draw of its functions in ``culprit``."""
+    """Runs ``stage``, and notes any draw of its functions in ``drawing``."""
 
     runs_user_code = True
 
-    def __init__(self, stage: Stage, culprit: DrawingFunction) -> None:
-        self.stage, self.culprit, self.exact = stage, culprit, stage.exact
+    def __init__(self, stage: Stage, drawing: DrawingFunction) -> None:
+        self.stage, self.drawing, self.exact = stage, drawing, stage.exact
 
     def preload(self) -> None:
         self.stage.preload()
@@ -110,5 +110,5 @@ class Watched(Stage):
         with draw_detection.watch_draws() as watch:
             block = self.stage(block)
         if watch.drew:
-            self.culprit.note(watch.label)
+            self.drawing.note(watch.label)
         return block

@@ -252,7 +252,7 @@ class RecordedStream:
     store: RowStore | None = None
     blocks: list[Block] = field(default_factory=list)  # of each row's place
     too_long: bool = False
-    culprit: draw_check.DrawingFunction | None = None  # if the stream has the user's code in it
+    drawing: draw_check.DrawingFunction | None = None  # if the stream has the user's code in it
     policy: BadSamplePolicy | None = None  # for bad samples, while it was recorded
     has_gaps: bool = False  # stand-ins for bad samples, which only a tolerant plan knows about
 
@@ -293,7 +293,7 @@ class Recording(UnaryStream):
     ) -> None:
         super().__init__(child)
         self.recorded, self.arena, self.base, self.as_places = recorded, arena, base, as_places
-        self.passes = draw_check.PassCount(arena is None) if recorded.culprit is not None else None
+        self.passes = draw_check.PassCount(arena is None) if recorded.drawing is not None else None
 
     @property
     def _plays(self) -> bool:
@@ -315,9 +315,9 @@ class Recording(UnaryStream):
         key = _epochs_key(self.child)(epoch)
         if self.recorded.store is None or not self._plays:
             blocks: Iterator[Block] = (block.packed() for block in self.child.blocks(run, 0))
-            if self.passes and self.recorded.culprit is not None:
+            if self.passes and self.recorded.drawing is not None:
                 blocks = self._watched(
-                    blocks, self.recorded.culprit, self.passes.refuse_draws(epoch)
+                    blocks, self.recorded.drawing, self.passes.refuse_draws(epoch)
                 )
             if self.arena and self.recorded.store is None and not self.recorded.too_long:
                 blocks = self._recorded(blocks, self.arena)
@@ -327,20 +327,20 @@ class Recording(UnaryStream):
         return places if self.as_places else (playback(block).packed() for block in places)
 
     def _watched(
-        self, blocks: Iterator[Block], culprit: draw_check.DrawingFunction, refuses: bool
+        self, blocks: Iterator[Block], drawing: draw_check.DrawingFunction, refuses: bool
     ) -> Iterator[Block]:
         """This sees the draws of the coordinator, and ``Watched`` stages those of the workers."""
-        while not (refuses and culprit):
+        while not (refuses and drawing):
             with watch_draws() as watch:
                 block = next(blocks, None)
             if watch.drew:
-                culprit.note(watch.label)
-            if refuses and culprit:
+                drawing.note(watch.label)
+            if refuses and drawing:
                 break
             if block is None:
                 return
             yield block
-        raise draw_check.refusal(str(culprit))
+        raise draw_check.refusal(str(drawing))
 
     def _recorded(self, blocks: Iterator[Block], arena: Arena) -> Generator[Block, None, None]:
         # An arena of its own, so that a loop which is left early takes its memory with it.
@@ -348,7 +348,7 @@ class Recording(UnaryStream):
         taken: list[Block] = []
         has_gaps = False
         for block in blocks:
-            if self.recorded.culprit:
+            if self.recorded.drawing:
                 del store
                 yield block
                 yield from blocks
@@ -369,7 +369,7 @@ class Recording(UnaryStream):
                 return
             taken.append(_in_epoch(Block({_NUMBER: places}, block.tags), mix(0), -self.base))
             yield block
-        if self.recorded.store is None and not self.recorded.culprit:
+        if self.recorded.store is None and not self.recorded.drawing:
             arena.claim(store.arena.used)
             self.recorded.policy = self.policy
             self.recorded.blocks, self.recorded.store, self.recorded.has_gaps = (

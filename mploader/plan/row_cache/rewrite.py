@@ -189,10 +189,10 @@ class Rewriter:
     def _recorded(self, rows: Rows) -> Rows:
         recorded: Any = self.kept.recorded_streams.setdefault(self._key([rows]), RecordedStream())
         if rows.has_user_code():
-            recorded.culprit = (
-                draw_check.DrawingFunction() if recorded.culprit is None else recorded.culprit
+            recorded.drawing = (
+                draw_check.DrawingFunction() if recorded.drawing is None else recorded.drawing
             )
-            _watch(rows, recorded.culprit)
+            _watch(rows, recorded.drawing)
         # Images are worth fetching in the workers, where the next transform reads them in place.
         heavy = (
             bool(recorded.length) and recorded.store.arena.used > _HEAVY_ROW_BYTES * recorded.length
@@ -253,11 +253,11 @@ def _outline(plan: Plan) -> object:
     return type(plan), length, order and versions.digest(order)
 
 
-def _watch(rows: Plan, culprit: draw_check.DrawingFunction) -> None:
+def _watch(rows: Plan, drawing: draw_check.DrawingFunction) -> None:
     """Changes the plan so that its stages note their draws."""
 
     def watched(stage: Stage) -> Stage:
-        return draw_check.Watched(stage, culprit) if stage.runs_user_code else stage
+        return draw_check.Watched(stage, drawing) if stage.runs_user_code else stage
 
     for plan in rows.walk():
         if isinstance(plan, nodes.Mapped | streams.Local):

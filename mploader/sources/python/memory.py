@@ -73,7 +73,7 @@ def _is_writable(array: Any) -> bool:
     return type(array.base) is not bytes or array.flags.writeable
 
 
-def _has_gaps(value: Any) -> bool:
+def _has_gaps(value: object) -> bool:
     """Whether a column has missing values that an array would turn into numbers.
 
     A masked array would lose its mask, and integers of Arrow or pandas would become floats.

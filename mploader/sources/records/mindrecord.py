@@ -138,7 +138,7 @@ def find_shards(given: Patterns) -> list[File]:
     if isinstance(given, list | tuple):
         listed = expand("dataset_files", given, keep_order=True)
         return [file for file in listed if not _is_index(file.path)]
-    name: Any = given
+    name = given
     if isinstance(name, str | os.PathLike) and not (stem := resolve(name)).exists():
         firsts = (stem.parent / (stem.name + "0" * n) for n in range(1, 5))
         name = next((first for first in firsts if first.is_file()), name)  # as given to ``save``
