@@ -10,7 +10,7 @@ import sys
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+    from torch.distributed import ProcessGroup, Store
     from torch.distributed.device_mesh import DeviceMesh
 
 
@@ -135,11 +135,18 @@ def proven_job() -> tuple[object, ...] | None:
     launcher = _launcher()
     if launcher and launcher.mark in os.environ and _read(launcher.rank, launcher.world) == place():
         return os.getppid(), os.environ.get(_TORCH.mark), *named
-    if (torch := _torch_distributed()) and not _group_is_inherited:
+    if store := group_store():
         # The first rank to come leaves its token, so that none waits for another.
-        store = torch.distributed_c10d._get_default_store()
         return (store.compare_set("mploader/job", "", secrets.token_hex(16)),)
     return None
+
+
+def group_store() -> Store | None:
+    """The store of the process group, if this process has one of its own."""
+    torch = _torch_distributed()
+    return (
+        torch.distributed_c10d._get_default_store() if torch and not _group_is_inherited else None
+    )
 
 
 def _torch_distributed() -> Any:

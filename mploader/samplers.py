@@ -35,6 +35,8 @@ class Shuffle(Option):
         INFILE: The rows in each file, and not the order of the files.
         PARTIAL: The rows in each stretch of a million, and not the order of the stretches.
         ADAPTIVE: The same as ``GLOBAL``, which needs no memory at any size.
+        BLOCKS: Blocks of neighbouring rows, and then the rows in a window of many blocks, so that a
+            rank reads only its own. Files at a URL are shuffled so in place of ``GLOBAL``.
 
     Example:
         >>> for name in "ab":
@@ -45,7 +47,7 @@ class Shuffle(Option):
         True
     """
 
-    FALSE, FILES, GLOBAL, INFILE, PARTIAL, ADAPTIVE = range(6)
+    FALSE, FILES, GLOBAL, INFILE, PARTIAL, ADAPTIVE, BLOCKS = range(7)
 
 
 PARTIAL_ROWS = 1_000_000
@@ -56,6 +58,16 @@ def shuffle_mode(shuffle: Shuffle | bool | str) -> Shuffle:
     if isinstance(shuffle, bool | np.bool_):
         return Shuffle.GLOBAL if shuffle else Shuffle.FALSE
     return Shuffle.GLOBAL if (mode := Shuffle(shuffle)) is Shuffle.ADAPTIVE else mode
+
+
+def row_shuffle_mode(shuffle: Shuffle | bool) -> Shuffle:
+    """The mode for rows that are not read in blocks."""
+    if (mode := shuffle_mode(shuffle)) is Shuffle.BLOCKS:
+        raise ValueError(
+            "Shuffle.BLOCKS is for the shuffle argument of Parquet, Arrow, WebDataset, TFRecord, "
+            "JSON lines and text datasets"
+        )
+    return mode
 
 
 def shuffled(size: int, seed: OrderSeed, partial: bool) -> Order:
@@ -73,6 +85,8 @@ class Population:
     seed: OrderSeed
     labels: Callable[[str], np.ndarray]
     first_rules: bool = False  # see ``Context``
+    source: object = None  # if these are its rows
+    is_repeated: bool = False
 
 
 class Sampler(Declared, abstract=True):
@@ -163,6 +177,10 @@ class Sampler(Declared, abstract=True):
                     return True
         return False
 
+    def can_go_on_uncounted(self) -> bool:
+        """Whether it can give passes without end over a source that has not counted its rows."""
+        return False
+
     def only_reorders(self) -> bool:
         """Whether the chain gives each row once."""
         return all(
@@ -215,7 +233,7 @@ class BuiltinSampler(Sampler, abstract=True):
         """
 
     def _shuffle_as(self, shuffle: Shuffle | bool) -> None:
-        mode = shuffle_mode(shuffle)
+        mode = row_shuffle_mode(shuffle)
         self.shuffles, self.partial = mode is not Shuffle.FALSE, mode is Shuffle.PARTIAL
 
     def keeps_every_row(self) -> bool:

@@ -11,6 +11,7 @@ from mploader.version import __version__
 
 # Each is the function of that name in the module of that name, which --help need not load.
 _COMMANDS = {
+    "index": "Count the rows of files that will be streamed, once for all machines.",
     "inspect": "Show the format, rows, columns and classes of a dataset.",
     "profile": "Say why a loader keeps its loop waiting, and what to change.",
     "run": "Run a script on our engine, and say how long its loaders kept it waiting.",

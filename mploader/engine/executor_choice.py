@@ -14,6 +14,7 @@ import time
 import numpy as np
 
 from mploader.plan.base import Node, Plan
+from mploader.plan.block_orders import reads_ahead
 from mploader.plan.grouping import Batched
 from mploader.plan.source import Read
 from mploader.plan.streams import Parallel
@@ -55,6 +56,14 @@ def _only_moves_rows(plan: Plan) -> bool:
 
 def warm(root: Plan) -> float:
     """Returns the seconds that the workers' part of an epoch would take in one process."""
+    token = reads_ahead.set(False)  # no thread may be left running, since a fork comes next
+    try:
+        return _warm(root)
+    finally:
+        reads_ahead.reset(token)
+
+
+def _warm(root: Plan) -> float:
     seconds = 0.0
     for plan in root.walk():
         if isinstance(plan, Parallel):

@@ -18,6 +18,7 @@ from mploader.engine.feeds import Dispatcher
 from mploader.engine.tasks import TASK_BYTES, Work, least_size
 from mploader.plan.bad_samples.masking import MaskingParallel
 from mploader.plan.base import Node, Origins, Rows, Stream
+from mploader.plan.dealing import has_blocks
 from mploader.plan.streams import Parallel, as_stream
 from mploader.workers import spans, system, terminal
 from mploader.workers.errors import WorkerDied
@@ -161,7 +162,9 @@ class Session:
     def dispatch(self, parallel: Parallel, epoch: int) -> Iterator[Block]:
         dispatcher, feed = self._dispatchers[parallel], parallel.feed
         if isinstance(feed, Node):
-            return dispatcher.positions(feed.length, epoch, self.reusable and self.self_contained)
+            # A guess at the next epoch would fetch a whole window that may never be used.
+            works_ahead = self.reusable and self.self_contained and not has_blocks(feed)
+            return dispatcher.positions(feed.length, epoch, works_ahead)
         stages = (
             None if isinstance(parallel, MaskingParallel) else parallel.stages
         )  # its results have gaps

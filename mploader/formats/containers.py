@@ -42,21 +42,24 @@ def unpacked(file: File) -> File:
     return cached_copy(file, "unpacked-1", lambda out: out.writelines(content(file)))
 
 
-def content(file: File) -> Generator[bytes, None, None]:
+def content(
+    file: File, stored: bytes | None = None, piece_bytes: int = _PIECE
+) -> Generator[bytes, None, None]:
     """All that a file holds, in pieces that are not empty, whether it is compressed or not.
 
-    A file that is cut short, is damaged or unpacks to too much is a ``ValueError`` naming it.
+    ``stored`` is the file's bytes, if they have been read. A file that is cut short, is damaged or
+    unpacks to too much is a ``ValueError`` naming it.
     """
-    packed, size = _Packed(_Ranges(file), _PIECE), 0
+    packed, size = _Packed(_Ranges(file, stored), piece_bytes), 0
     if (kind := compression(packed.peek(16))) is None:
-        yield from iter(lambda: packed.read(_PIECE), b"")
+        yield from iter(lambda: packed.read(piece_bytes), b"")
         return
     from xopen import xopen
 
     with xopen(packed, "rb", threads=0, format=kind) as stream:
         while True:
             try:
-                piece = stream.read(_PIECE)
+                piece = stream.read(piece_bytes)
             except EOFError:
                 raise ValueError(
                     f"{file.path} is cut short: it ends too soon, at byte {file.size:,}"
@@ -81,8 +84,8 @@ def content(file: File) -> Generator[bytes, None, None]:
 class _Ranges(io.RawIOBase):
     """A ``File`` as a stream. ``failure`` says that the file, and not its content, was at fault."""
 
-    def __init__(self, file: File) -> None:
-        self._file, self._offset, self.failure = file, 0, False
+    def __init__(self, file: File, stored: bytes | None) -> None:
+        self._file, self._stored, self._offset, self.failure = file, stored, 0, False
 
     def readable(self) -> bool:
         return True
@@ -93,7 +96,10 @@ class _Ranges(io.RawIOBase):
     def readinto(self, buffer: WriteableBuffer) -> int:
         out, self.failure = memoryview(buffer), True
         stop = min(self._offset + len(out), self._file.size)
-        data = self._file.read_ranges([(self._offset, stop)])[0] if stop > self._offset else b""
+        if self._stored is not None or stop == self._offset:
+            data = (self._stored or b"")[self._offset : stop]
+        else:
+            (data,) = self._file.read_ranges([(self._offset, stop)])
         out[: len(data)], self._offset, self.failure = data, stop, False
         return len(data)
 

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from mploader.formats import compressed
 from mploader.formats.channels import Decoder, Feature
 
 INDEX_KIND = "tfrecord-1"
@@ -66,6 +67,11 @@ class Scanner:
             cause = "that is more records than the file has bytes, which is the limit"
             raise self._error(self.count, self._next, cause)
 
+    def whole_until(self, size: int) -> int:
+        """The end of the last record that lies wholly within so many bytes."""
+        bounds = np.concatenate(self._bounds)
+        return int(bounds[bounds.searchsorted(size, "right") - 1])
+
     def bounds(self) -> np.ndarray:
         """Each record's start, and then the end of the last."""
         bounds = np.concatenate(self._bounds)
@@ -88,6 +94,17 @@ def starts_with_record(head: bytes) -> bool:
 
     data = np.frombuffer(head, np.uint8)
     return bool(tfrecord.scan(data.ctypes.data, len(data), 0, np.empty(1, np.int64))[1])
+
+
+def wrapping(path: str, head: bytes, stated: str | None) -> str | None:
+    """How a file that starts with these twelve bytes is compressed. It must be as ``stated``."""
+    found = compressed.wrapping(head)
+    if found and starts_with_record(head):  # a length can look like either
+        found = None
+    if stated and head and found != stated:
+        actual = f"it is {found}" if found else "it is not compressed"
+        raise ValueError(f"compression_type is {stated!r}, but of {path} {actual}")
+    return found
 
 
 class Sighting(NamedTuple):

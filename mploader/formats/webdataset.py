@@ -11,17 +11,16 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from mploader.formats import tar
-from mploader.storage.file import File
 
 INDEX_KIND = "webdataset 2"
 _METADATA = re.compile(rb"__[^/]*__($|/)|__MACOSX")
 _DIGIT = re.compile(rb"\d")
 
 
-def index(file: File, is_stray: Callable[[bytes], bool]) -> np.ndarray:
+def index(members: Iterable[tar.Member], is_stray: Callable[[bytes], bool]) -> np.ndarray:
     """A record for each member, with the number of its sample. They are in the samples' order."""
     names, extents = [], []
-    for name, offset, size in tar.members(file):
+    for name, offset, size in members:
         folder, slash, base = (name := name.removeprefix(b"./")).rpartition(b"/")
         stem, dot, ending = base.partition(b".")
         if stem and dot and not is_stray(base) and not _METADATA.match(name):

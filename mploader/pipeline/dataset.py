@@ -344,7 +344,9 @@ class Dataset(
         def plan(context: Context) -> Rows:
             if passes is None and context.one_pass:
                 return self._plan(context)
-            child = self._plan(context.but(later_repeats=(passes, *context.later_repeats)))
+            endless = passes is None and self._goes_on_uncounted()
+            later = (passes, *context.later_repeats)
+            child = self._plan(context.but(later_repeats=later, endless=endless))
             return build.repeat(child, passes, any(place.world > 1 for place in self._places()))
 
         dataset = self._derive(self._columns, plan)

@@ -15,6 +15,8 @@ from mploader.plan.source import Source
 from mploader.ranks import Place
 from mploader.samplers import BuiltinSampler, Sampler, as_sampler
 
+_SAME_IN_EACH_PASS = ("Map", "Project", "Rename", "Shuffle")
+
 
 class Graph:
     """A step, with the datasets that it reads."""
@@ -61,7 +63,9 @@ class Graph:
 
     def _source_lengths(self) -> list[int]:
         sources = (getattr(dataset, "source", None) for dataset in self._lineage())
-        return [len(s) for s in sources if isinstance(s, Sized) and not isinstance(s, Graph)]
+        sized = (s for s in sources if isinstance(s, Sized) and not isinstance(s, Graph))
+        # A streamed source never changes, and counting it may take reading it.
+        return [-id(s) if hasattr(s, "without_counts") else len(s) for s in sized]
 
     def _is_sharded(self) -> bool:
         return bool(self._shard) or (self._sampler is not None and self._sampler.is_sharded())
@@ -144,9 +148,15 @@ class Graph:
         links = (link for chain in chains for link in chain if isinstance(link, BuiltinSampler))
         return [(link.num_samples, link.settings()) for link in links]
 
+    def _goes_on_uncounted(self) -> bool:
+        """Whether its source can stand in for an endless ``repeat`` here, and so need no count."""
+        if self._sampler is not None:
+            return not self._children and self._sampler.can_go_on_uncounted()
+        return self._step.name in _SAME_IN_EACH_PASS and self._children[0]._goes_on_uncounted()
+
     def _reads_in_runs(self) -> bool:
         """Whether it is a source that is quick only in an order of its own."""
-        return False
+        return hasattr(getattr(self, "source", None), "without_counts")
 
     def _ordered(self, context: Context, rows: Node) -> Rows:
         """As many ``rows`` as this source has, in the order that it gives its own."""

@@ -36,7 +36,9 @@ def identity(pipeline: Pipeline) -> Identity:
     mix = last_mix(pipeline)
     steps = [step_text(d._step.name, _arguments(d, d is mix)) for d in datasets]
     plans = pipeline._plan(pipeline._context(probing=True)).walk()
-    steps += [f"a source of {plan.length:,} rows" for plan in plans if isinstance(plan, Read)]
+    reads = [plan for plan in plans if isinstance(plan, Read)]
+    streamed = [read.source for read in reads if hasattr(read.source, "without_counts")]
+    steps += [getattr(read.source, "extent", f"a source of {read.length:,} rows") for read in reads]
     rank, world = max(pipeline._places(), key=lambda place: place.world, default=(0, 1))
     sizes, policy = [d._batch_size for d in datasets if d._batch_size], policy_of(pipeline)
     skips = policy is not None and not policy.replaces
@@ -44,7 +46,9 @@ def identity(pipeline: Pipeline) -> Identity:
     corrected = next(filter(None, map(_correction, datasets)), None)
     alike = not any(Trait.COUNT_VARIES in d._step.traits and d.is_sharded() for d in datasets)
     common = pipeline._common_seed() is not None
-    return Identity(steps, sizes, rank, world, skips, files, corrected, alike, common)
+    return Identity(
+        steps, sizes, rank, world, skips, files, corrected, alike, common, bool(streamed)
+    )
 
 
 def _files_of(source: Source) -> str | None:

@@ -59,7 +59,11 @@ def sampled(
     labels = labels or (lambda column: labels_of(node, column))
     salt = sum(isinstance(plan, nodes.Reordered) for plan in node.walk())
     seed = context.order.salted(salt)
-    population = Population(node.length, seed, labels, context.first_rules)
+    source, is_repeated = (
+        node.source if isinstance(node, Read) else None,
+        bool(context.later_repeats),
+    )
+    population = Population(node.length, seed, labels, context.first_rules, source, is_repeated)
     if context.choice and not sampler.is_users() and not sampler.only_reorders():
         order = _once_each(sampler, replace(population, seed=context.choice.salted(salt)))
         if context.in_order or sampler.picks_at_random():
@@ -132,8 +136,8 @@ def _compose(chain: list[Sampler], whole: Population, epoch: int) -> Order:
             def chosen_labels(column: str, order: Order = order) -> np.ndarray:
                 return whole.labels(column)[order.rows(np.arange(order.length), epoch)]
 
-            population = Population(
-                order.length, whole.seed.salted(depth), chosen_labels, whole.first_rules
+            population = replace(
+                whole, size=order.length, seed=whole.seed.salted(depth), labels=chosen_labels
             )
             outer = orders.first(sampler.order(population), sampler.num_samples)
         else:

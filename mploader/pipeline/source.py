@@ -26,7 +26,7 @@ from mploader.samplers import (
     SequentialSampler,
     Shuffle,
     as_sampler,
-    shuffle_mode,
+    row_shuffle_mode,
 )
 from mploader.workers.terminal import escape_error
 
@@ -132,7 +132,7 @@ class SourceDataset(RootDataset):
         column_names: checks.Names | None = None,
         num_samples: int | None = None,
         num_parallel_workers: int | None = None,
-        shuffle: bool | None = None,
+        shuffle: Shuffle | bool | None = None,
         sampler: Sampler | Iterable[int] | None = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
@@ -160,7 +160,7 @@ class SourceDataset(RootDataset):
 
 def choose_sampler(
     num_samples: int | None,
-    shuffle: bool | None,
+    shuffle: Shuffle | bool | None,
     sampler: Sampler | Iterable[int] | None,
     num_shards: int | None,
     shard_id: int | None,
@@ -178,7 +178,7 @@ def choose_sampler(
     shuffles = True if shuffle is None else shuffle
     if num_shards is not None and shard_id is not None:
         return DistributedSampler(num_shards, shard_id, shuffles, num_samples)
-    if (mode := shuffle_mode(shuffles)) is Shuffle.PARTIAL:
+    if (mode := row_shuffle_mode(shuffles)) is Shuffle.PARTIAL:
         return RandomSampler(False, num_samples, mode)
     if mode:
         return RandomSampler(False, num_samples)

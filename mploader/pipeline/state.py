@@ -72,6 +72,7 @@ class Identity:
     corrected: str | None = None  # why version 0.1 gave this pipeline wrong rows, if it did
     ranks_alike: bool = True  # each rank's streams keep and hold rows of the same numbers
     common_seed: bool = False  # ranks share a shard, and so may not use seeds of their own
+    is_streamed: bool = False  # some source is read in blocks
 
 
 def step_text(name: str, arguments: Mapping[str, object]) -> str:
@@ -113,6 +114,12 @@ def load(state: State, here: Identity, own_seed: int | None, elastic: bool) -> P
         raise ValueError(
             f"the state was saved by mploader 0.1, whose rows were wrong for this pipeline: "
             f"{here.corrected}. It cannot be resumed exactly. Call set_epoch({epoch}) in its place."
+        )
+    if from_first_version and here.is_streamed:
+        raise ValueError(
+            "the state was saved by mploader 0.1, which downloaded these files and gave their rows "
+            f"in another order than they are streamed in. Call set_epoch({epoch}) in its place, or "
+            "finish that epoch on a local copy of the files."
         )
     lists = (saved.steps, here.steps), (state.get("files", here.files), here.files)
     pairs = (pair for both in lists for pair in itertools.zip_longest(*both, fillvalue="nothing"))

@@ -269,6 +269,7 @@ class Context:
     batch_rows: int = 1  # the size of the next batch downstream
     probing: bool = False  # a getter is asking, which must change nothing that the user can see
     before_shard: bool = False  # every rank builds the same rows here
+    endless: bool = False  # the source itself is to repeat without end, so that it needs no count
     one_pass: bool = False  # an endless repeat counts once
     in_order: bool = False  # nothing shuffles, so rows come as their sources hold them
     choice: OrderSeed | None = None  # before a split: the seed of any random choice of rows

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from mploader.plan import grouping, nodes, orders, streams
+from mploader.plan import dealing, grouping, nodes, orders, streams
 from mploader.plan.base import ENDLESS, Context, Node, OrderSeed, Rows, Stage
 from mploader.plan.concatenating import ConcatStream
 from mploader.plan.gate import Gated
@@ -64,6 +64,8 @@ def shuffle(context: Context, child: Rows, buffer_size: int, number: int = 0) ->
     reorderings = sum(isinstance(plan, nodes.Reordered | ShuffleBuffer) for plan in child.walk())
     seed = context.order.salted(-1 - reorderings)
     seed = seed.salted(number) if number else seed
+    if isinstance(child, Node) and (in_blocks := dealing.shuffled(child, seed)):
+        return in_blocks
     if isinstance(child, Node) and child.length != ENDLESS:
         return nodes.Reordered(child, orders.permutation(child.length, seed))
     return ShuffleBuffer(child, buffer_size, seed)

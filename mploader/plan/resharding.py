@@ -10,13 +10,14 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
 from mploader.columns.block import Block
-from mploader.plan import nodes
+from mploader.plan import dealing, nodes
 from mploader.plan.base import ENDLESS, Needs, Node, Resume, Rows, Run, Stream
+from mploader.plan.block_orders import Worlds
 from mploader.plan.flat_map import FlatMapStream
 from mploader.plan.metadata import Positioned
 from mploader.plan.nodes import repeated_length
@@ -39,6 +40,7 @@ class Remainder(TypedDict):
     cuts: list[list[list[int]]]  # of each ``Regrouping`` after the shard, the last first
     wanted: list[Any]  # the held rows of the shard's input, and the start of the others
     stream: dict[str, Any] | None  # if that input is a stream: a rest with those, and its state
+    worlds: NotRequired[Worlds]  # if its order depends on those that have divided it
 
 
 class CannotReshard(ValueError):
@@ -94,7 +96,11 @@ def remainder(plan: Rows, ranks: Sequence[Rank], is_copied: bool) -> Remainder:
     else:
         wanted, stream = _left_of_node(plan, ranks), None
     listed = [wanted.held.tolist(), wanted.start]
-    return {"passes": passes, "cuts": cuts, "wanted": listed, "stream": stream}
+    left: Remainder = {"passes": passes, "cuts": cuts, "wanted": listed, "stream": stream}
+    if isinstance(plan, Node) and isinstance(share := _share_in(plan)[0], dealing.Dealt):
+        # The plan has been made for the new ranks, in the place of these.
+        left["worlds"] = dealing.changed(share.worlds, share.worlds[-1][0], len(ranks))
+    return left
 
 
 def _treats_any_rows_alike(plan: Stream) -> bool:
@@ -161,7 +167,7 @@ def _share_in(node: Node) -> tuple[nodes.Reordered, bool]:
                 raise _unsupported()
             is_repeated = True
         node = node.child
-    if type(node) is not nodes.Reordered or not isinstance(node.order, Share):
+    if type(node) not in (nodes.Reordered, dealing.Dealt) or not isinstance(node.order, Share):
         raise _unsupported()
     return node, is_repeated
 
@@ -169,8 +175,9 @@ def _share_in(node: Node) -> tuple[nodes.Reordered, bool]:
 def rest_of(plan: Rows, left: Remainder) -> Rows:
     """``plan`` with its shard dividing only what is ``left``."""
     wanted = Rest(np.array(left["wanted"][0], np.int64), left["wanted"][1])
+    worlds = tuple((first, world) for first, world in left.get("worlds", ()))
     if isinstance(plan, Node):
-        return _rest_of_node(plan, wanted, _share_in(plan)[1])
+        return _rest_of_node(plan, wanted, worlds, _share_in(plan)[1])
     if isinstance(plan, ShardStream):
         assert left["stream"]
         return plan.with_children([RestOfStream(plan.child, wanted, _rank_of(left["stream"]))])
@@ -188,23 +195,27 @@ def rest_of(plan: Rows, left: Remainder) -> Rows:
         stages = [copy.copy(stage) for stage in plan.stages]
         for stage in stages:
             if isinstance(stage, Fetch):  # it reads by the positions that have now changed
-                stage.node = _rest_of_node(stage.node, wanted, _share_in(stage.node)[1])
+                stage.node = _rest_of_node(stage.node, wanted, worlds, _share_in(stage.node)[1])
                 stage.reads = (stage.node,)
         return Parallel(first, stages)
     return plan.with_children([first, *plan.children[1:]])
 
 
-def _rest_of_node(node: Node, wanted: Rest, is_repeated: bool) -> Node:
+def _rest_of_node(node: Node, wanted: Rest, worlds: Worlds, is_repeated: bool) -> Node:
     if isinstance(node, nodes.Mapped):
-        return nodes.Mapped(_rest_of_node(node.child, wanted, is_repeated), node.stage)
+        return nodes.Mapped(_rest_of_node(node.child, wanted, worlds, is_repeated), node.stage)
     if isinstance(node, Positioned):
-        return Positioned(_rest_of_node(node.child, wanted, is_repeated))
+        return Positioned(_rest_of_node(node.child, wanted, worlds, is_repeated))
     if isinstance(node, nodes.Repeated):
-        return _rest_of_node(node.child, wanted, is_repeated)
+        return _rest_of_node(node.child, wanted, worlds, is_repeated)
     assert isinstance(node, nodes.Reordered) and isinstance(node.order, Share)
     rows = nodes.Repeated(node.child, None) if is_repeated else node.child
+    if worlds:
+        worlds = dealing.changed(worlds, wanted.start, node.order.place.world)
+        rows = dealing.dealt(rows, worlds)
     rest = nodes.Reordered(rows, RestOrder(wanted, rows.length))
-    return nodes.Reordered(rest, Share(rest.length, node.order.place, node.order.remainder))
+    share = Share(rest.length, node.order.place, node.order.remainder)
+    return dealing.Dealt(rest, share, worlds) if worlds else nodes.Reordered(rest, share)
 
 
 class RestOfStream(UnaryStream):

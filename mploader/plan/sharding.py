@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mploader.columns.block import Block
-from mploader.plan import nodes, streams
+from mploader.plan import dealing, nodes, streams
 from mploader.plan.base import ENDLESS, Needs, Node, Rows, Run
 from mploader.plan.cursor import Cursor
 from mploader.plan.orders import Share, share_length
@@ -19,10 +19,11 @@ from mploader.ranks import Place
 def shard(child: Rows, place: Place, remainder: str, marker: str | None) -> Rows:
     """Returns one rank's share. ``marker`` names a new column that is true for padding."""
     if isinstance(child, Node):
-        ours = nodes.Reordered(child, Share(child.length, place, remainder))
+        kind = dealing.Dealt if dealing.reaches_blocks(child) else nodes.Reordered
+        ours = kind(child, Share(child.length, place, remainder))
         if marker is None:
             return ours
-        marks = nodes.Reordered(
+        marks = kind(
             PaddingMarks(marker, child.length), Share(child.length, place, remainder, wraps=False)
         )
         return nodes.Zipped([ours, marks])

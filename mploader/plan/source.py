@@ -99,6 +99,8 @@ class Read(Node):
     """The rows of a source, in its own order."""
 
     def __init__(self, context: Context, source: Source, names: tuple[str, ...]) -> None:
+        if context.endless:
+            source = source.without_counts()  # type: ignore[attr-defined]
         self.source, self.names = source, names
         self.length = len(source)
         if self.length > ROW_MASK:

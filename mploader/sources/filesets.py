@@ -17,7 +17,7 @@ from mploader.columns.columns import Selection, bounds_of
 from mploader.plan import orders
 from mploader.plan.base import OrderSeed
 from mploader.plan.orders import Order
-from mploader.samplers import BuiltinSampler, Population, Shuffle, shuffle_mode, shuffled
+from mploader.samplers import BuiltinSampler, Population, Shuffle, row_shuffle_mode, shuffled
 from mploader.sources.files import PathLike, refuse_broken_link, refuse_closed_folder, resolve
 from mploader.storage.file import File
 from mploader.storage.remote import RemotePath, fetch_ahead, is_url, look_up
@@ -199,7 +199,7 @@ class FileSampler(BuiltinSampler, abstract=True):
         super().__init__(num_samples)
         checks.shards(num_shards, shard_id)
         self.counts = np.asarray(counts, np.int64)
-        self.mode = shuffle_mode(shuffle)
+        self.mode = row_shuffle_mode(shuffle)
         if self.mode is Shuffle.INFILE:
             self.mode, within_files = Shuffle.FALSE, True
         self.partial = self.mode is Shuffle.PARTIAL

@@ -137,15 +137,26 @@ class DiskCache:
         self._evict(int(used * _KEPT_SHARE) - _on_disk(size))
         return self._put(name, write, size)
 
-    def _put(self, name: str, write: Write, size: int) -> Entry:
+    def offer(self, name: str, write: Write, size: int) -> Entry | None:
+        """As ``put``, unless there is no room for it beside the entries that are in use."""
+        if self.limit and _on_disk(size) > self.limit:
+            return None
+        try:
+            return self._put(name, write, size, False)
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+        return None
+
+    def _put(self, name: str, write: Write, size: int, may_exceed: bool = True) -> Entry:
         path = f"{self.folder}/{name}"
         make_folders(Path(path).parent)
         entry = Entry(f"{path}.{os.urandom(4).hex()}.part", os.O_RDWR | os.O_CREAT | os.O_EXCL)
         if self.limit and not entry.lock(fcntl.LOCK_SH):  # it was evicted at once
-            return self._put(name, write, size)
+            return self._put(name, write, size, may_exceed)
         try:
             if self.limit:
-                self._reserve(entry, size, self.limit)
+                self._reserve(entry, size, self.limit, may_exceed)
             with entry.open("wb") as out:
                 write(out)
             if self._owner is not None:
@@ -158,7 +169,7 @@ class DiskCache:
         entry.path = path
         return entry
 
-    def _reserve(self, entry: Entry, size: int, limit: int) -> None:
+    def _reserve(self, entry: Entry, size: int, limit: int, may_exceed: bool) -> None:
         """Add to the count of bytes in use. It may be too high, so eviction counts afresh."""
         ledger = Entry(f"{self.folder}/ledger", os.O_RDWR | os.O_CREAT)
         ledger.lock(fcntl.LOCK_EX)
@@ -167,6 +178,9 @@ class DiskCache:
             used = int.from_bytes(noted) if noted else limit
             if used + _on_disk(size) > limit:
                 used = self._evict(int(limit * _KEPT_SHARE) - _on_disk(size))
+            if used + _on_disk(size) > limit and not may_exceed:
+                os.pwrite(ledger.descriptor, used.to_bytes(8), 0)
+                raise OSError(errno.ENOSPC, "the cache is full of entries that are in use")
             os.pwrite(ledger.descriptor, (used + _on_disk(size)).to_bytes(8), 0)
             os.ftruncate(entry.descriptor, size)
         finally:

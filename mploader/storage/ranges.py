@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import io
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mploader.storage.change_detection import FileChanged
 from mploader.storage.file import File
 from mploader.storage.object_store import RANGES_AT_ONCE, Range
+from mploader.storage.remote import downloads
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -41,18 +43,41 @@ def blocks_of(ranges: Iterable[Range], size: int) -> np.ndarray:
     return np.array(blocks, np.int64).reshape(-1, 2)
 
 
+def read_once(file: File, ranges: Sequence[Range]) -> list[bytes]:
+    """As ``File.read_ranges``, but what is fetched is not kept, and a long range comes in parts."""
+    remote = file.remote
+    if not remote or not remote.is_versioned() or remote.cached(downloads()):
+        return file.read_ranges(ranges)
+    parts = [
+        [(a, min(a + BLOCK_BYTES, b)) for a in range(start, b, BLOCK_BYTES)] for start, b in ranges
+    ]
+    wanted = [part for each in parts for part in each]
+    try:
+        pieces = remote.store.read_ranges(remote.key, remote.file_info(), wanted) if wanted else []
+    except OSError as error:
+        raise FileChanged(str(error)) from None
+    # A server that knows nothing of ranges gives the whole object.
+    found = {
+        part: piece[slice(*part)] if len(piece) == file.size else piece
+        for part, piece in zip(wanted, pieces, strict=True)
+    }
+    return [b"".join(map(found.__getitem__, each)) for each in parts]
+
+
 class RangeReader(io.RawIOBase):
     """Reads ``file`` in whole ``blocks``, and what lies outside them exactly as it is asked for.
 
     All readers of the same blocks share them through the cache. One that must be fetched brings
-    the next few with it.
+    the next few with it. With ``at_once``, all are fetched now, and none is kept on the disk.
     """
 
-    def __init__(self, file: File, blocks: np.ndarray) -> None:
+    def __init__(self, file: File, blocks: np.ndarray, at_once: bool = False) -> None:
         self._file, self._position = file, 0
         self._starts, self._stops = np.ascontiguousarray(blocks.T)
-        self._block = functools.lru_cache(_BLOCKS_HELD)(
-            functools.partial(_read_block, file, blocks)
+        self._block: Callable[[int], bytes] = (
+            read_once(file, [*map(tuple, blocks.tolist())]).__getitem__
+            if at_once
+            else functools.lru_cache(_BLOCKS_HELD)(functools.partial(_read_block, file, blocks))
         )
 
     def readable(self) -> bool:
@@ -83,6 +108,18 @@ class RangeReader(io.RawIOBase):
         data = self.read(len(target))
         target[: len(data)] = data
         return len(data)
+
+
+class Sequential(RangeReader):
+    """For one pass over a file, behind a large buffer. It keeps nothing."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file, blocks_of([], 0))
+
+    def read(self, size: int = -1) -> bytes:
+        start = min(self._position, end := self._file.size)
+        self._position = end if size < 0 else min(start + size, end)
+        return read_once(self._file, [(start, self._position)])[0]
 
 
 def reader_of(content: File | np.ndarray) -> RangeReader | io.BytesIO:

@@ -289,9 +289,8 @@ class RemotePath:
 
 def _keep(cache: DiskCache, name: str, data: bytes) -> None:
     """Put bytes in the cache, if there is room. They need not be kept to be read."""
-    if len(data) <= limit_bytes():
-        with contextlib.suppress(OSError):
-            cache.put(name, lambda out: out.write(data), len(data))
+    with contextlib.suppress(OSError):
+        cache.offer(name, lambda out: out.write(data), len(data))
 
 
 def list_ahead(folders: Iterable[object]) -> None:

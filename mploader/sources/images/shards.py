@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
-import io
 import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,22 +18,22 @@ from mploader.columns.columns import Column
 from mploader.columns.layout import Numbers
 from mploader.columns.nested import column_of
 from mploader.columns.plain import boxed
-from mploader.formats import containers, webdataset
+from mploader.formats import containers, tar, webdataset
 from mploader.plan.source import Reader
+from mploader.samplers import Shuffle, shuffle_mode
 from mploader.sources import damage
 from mploader.sources.base import FileSource
 from mploader.sources.files import PathLike
-from mploader.sources.filesets import Patterns, expand
-from mploader.sources.images.base import IMAGE_EXTENSIONS, ImageDataset, is_stray
+from mploader.sources.filesets import FileSampler, Patterns, expand
+from mploader.sources.images import members
+from mploader.sources.images.base import ImageDataset, is_stray
+from mploader.sources.images.members import ABSENT, IMAGES, INTEGERS, KEY, kind_of
+from mploader.sources.images.streamed import TarBlocks
+from mploader.sources.streaming.source import BlockSampler, StreamedSource, is_streamed
 from mploader.storage.derived import cached_index
 from mploader.storage.file import File, without_waiting
 
-KEY = "__key__"
-_MOST_SHARDS, _MOST_ENDINGS = 1_000_000, 1000
-_ABSENT = -1
-_IMAGES = tuple(suffix[1:] for suffix in IMAGE_EXTENSIONS)
-_INTEGERS = ("cls", "cls2", "class", "label", "index", "id")
-_TEXTS = ("txt", "text", "caption", "transcript", "json")
+_MOST_SHARDS = 1_000_000
 
 
 def unbraced(pattern: PathLike) -> Sequence[PathLike]:
@@ -51,48 +50,10 @@ def unbraced(pattern: PathLike) -> Sequence[PathLike]:
 
 
 def _index(file: File) -> np.ndarray:
-    scan = functools.partial(webdataset.index, file, lambda name: is_stray(os.fsdecode(name)))
+    def scan() -> np.ndarray:
+        return webdataset.index(tar.members(file), members.is_stray_name)
+
     return cached_index(file, webdataset.INDEX_KIND, scan)
-
-
-def _default_columns(indexes: list[np.ndarray], endings: set[str]) -> dict[str, list[str]]:
-    """A column for each ending. Kinds of picture share ``image``, unless a sample has both."""
-    if len(endings) > _MOST_ENDINGS:
-        raise ValueError(
-            f"the members have over {_MOST_ENDINGS:,} different endings, which is the limit. "
-            "Name those to read in columns_list."
-        )
-
-    def are_alternatives(endings: list[str]) -> bool:
-        for index in indexes:
-            ours = index[np.isin(index["ending"], list(map(os.fsencode, endings)))]
-            samples, kinds = ours["sample"], ours["ending"]
-            if ((samples[1:] == samples[:-1]) & (kinds[1:] != kinds[:-1])).any():
-                return False
-        return True
-
-    pictures: list[str] = []
-    for ending in filter(endings.__contains__, _IMAGES):
-        pictures += [ending] * (not pictures or are_alternatives([*pictures, ending]))
-    columns = {"image": pictures} if pictures else {}
-    for ending in sorted(endings.difference(pictures), key=lambda e: (e != "cls", e)):
-        columns.setdefault("label" if ending == "cls" else ending, []).append(ending)
-    return columns
-
-
-def _kind(endings: Sequence[str]) -> str:
-    """The part after the last dot decides how a member is read, as in "left.depth.npy"."""
-    return endings[0].rpartition(".")[2]
-
-
-def _parser(kind: str) -> Callable[[np.ndarray], Any]:
-    if kind in _INTEGERS:
-        return lambda data: np.array(int(data.tobytes()), np.int32)
-    if kind in _TEXTS:
-        return lambda data: data.tobytes().decode("utf-8-sig")
-    if kind == "npy":
-        return lambda data: np.lib.format.read_array(io.BytesIO(data.data), allow_pickle=False)
-    return lambda data: data
 
 
 class TarShards(FileSource):
@@ -107,7 +68,7 @@ class TarShards(FileSource):
         if not len(self.keys):
             raise ValueError(f"{self._path(0)} holds no samples, such as 01.jpg with 01.cls")
         present = {os.fsdecode(e) for index in indexes for e in np.unique(index["ending"])}
-        self.endings = wanted or _default_columns(indexes, present)
+        self.endings = wanted or members.default_columns(indexes, present)
         self.columns = tuple(self.endings)
         causes: dict[int, str] = {}
         self.extents: dict[str, np.ndarray] = {}  # each sample's offset and size
@@ -115,7 +76,9 @@ class TarShards(FileSource):
             if endings != [KEY]:
                 if present.isdisjoint(endings):
                     raise ValueError(f"no member ends in {endings}; they end in {sorted(present)}")
-                self.extents[name] = self._extents(indexes, endings, bool(wanted), causes)
+                found = [members.extents(index, endings) for index in indexes]
+                self.extents[name], counts = map(np.concatenate, zip(*found, strict=True))
+                causes |= members.miscounted(counts, endings, bool(wanted))
         self.damage = damage.Damage(causes)
 
     @functools.cached_property
@@ -123,28 +86,12 @@ class TarShards(FileSource):
         """The same samples, where one that lacks a member which most have cannot be read."""
         twin, causes = copy.copy(self), dict(self.damage.causes)
         for name, extents in self.extents.items():
-            lacking = np.flatnonzero(extents[:, 1] == _ABSENT).tolist()
+            lacking = np.flatnonzero(extents[:, 1] == ABSENT).tolist()
             if 2 * len(lacking) < len(self):
                 cause = f"it lacks {name!r}, which most samples have"
                 causes = dict.fromkeys(lacking, cause) | causes
         twin.damage = damage.Damage(causes)
         return twin
-
-    def _extents(
-        self, indexes: list[np.ndarray], endings: list[str], required: bool, causes: dict[int, str]
-    ) -> np.ndarray:
-        extents = np.full((len(self), 2), _ABSENT)
-        counts = np.zeros(len(self), np.int64)
-        for index, first in zip(indexes, self.bounds, strict=False):
-            ours = index[np.isin(index["ending"], list(map(os.fsencode, endings)))]
-            extents[first + ours["sample"]] = np.column_stack([ours["offset"], ours["size"]])
-            np.add.at(counts, first + ours["sample"], 1)
-        for count in set(np.unique(counts).tolist()) - {1, int(required)}:
-            causes |= dict.fromkeys(
-                np.flatnonzero(counts == count).tolist(),
-                f"it has {count} members that end in {' or '.join(endings)}, and must have one",
-            )
-        return extents
 
     def _path(self, shard: int) -> str:
         return (self.files[shard].original or self.files[shard]).path
@@ -162,13 +109,13 @@ class TarShards(FileSource):
     def _read(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Column]:
         self.damage.refuse(rows, self.locate)
         values: dict[str, list[Any]] = {name: [boxed(None)] * len(rows) for name in names}
-        stored = [(n, _parser(_kind(self.endings[n]))) for n in names if n in self.extents]
+        stored = [(n, members.parser(kind_of(self.endings[n]))) for n in names if n in self.extents]
         in_file_order = sorted(zip(self.file_of(rows).tolist(), rows.tolist(), itertools.count()))
         for shard, group in itertools.groupby(in_file_order, lambda item: item[0]):
             with open(self.files[shard].path, "rb", 0, opener=without_waiting) as file:
                 for (_, row, place), (name, parse) in itertools.product(group, stored):
                     offset, size = self.extents[name][row].tolist()
-                    if size == _ABSENT:
+                    if size == ABSENT:
                         continue
                     data = np.empty(size, np.uint8)
                     try:
@@ -181,8 +128,8 @@ class TarShards(FileSource):
         for name in names:
             if name not in self.extents:
                 columns[name] = [os.fsdecode(key) for key in self.keys[rows]]
-            elif _kind(self.endings[name]) in _INTEGERS:
-                present = self.extents[name][rows, 1] != _ABSENT
+            elif kind_of(self.endings[name]) in INTEGERS:
+                present = self.extents[name][rows, 1] != ABSENT
                 numbers = np.zeros(len(rows), np.int32)
                 numbers[present] = list(itertools.compress(values[name], present))
                 columns[name] = column_of(Numbers(numbers).with_nulls(present))
@@ -195,9 +142,9 @@ class TarShards(FileSource):
 
     def known_labels(self, column: str) -> np.ndarray | None:
         """The labels of the samples that have one, or None if the column holds no integers."""
-        if _kind(self.endings[column]) not in _INTEGERS:
+        if kind_of(self.endings[column]) not in INTEGERS:
             return None
-        labelled = np.flatnonzero(self.extents[column][:, 1] != _ABSENT)
+        labelled = np.flatnonzero(self.extents[column][:, 1] != ABSENT)
         parts = np.array_split(labelled, len(labelled) // 10_000 + 1)
         return np.concatenate([self.verified(self._read, rows, [column])[column] for rows in parts])
 
@@ -219,11 +166,13 @@ class WebDataset(ImageDataset):
         num_samples: The most rows in an epoch, counted after sharding. None or 0 keeps all.
         num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
             number in a pipeline wins, and by default ``config`` decides.
-        shuffle: Whether each epoch has a new random order. By default it has.
+        shuffle: True, the default, shuffles all rows in each epoch, ``Shuffle.BLOCKS`` shuffles as
+            at a URL, ``Shuffle.FILES`` only the order of the files, and False nothing.
         sampler: A ``Sampler``, or row numbers, to use in place of ``shuffle`` and the shards.
         decode: Whether images are decoded to RGB. If not, each is its file's bytes.
         num_shards: The number of ranks that divide the rows into equal shares.
         shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
+        index_file: What ``mploader index`` wrote, if that is not beside the files.
 
     Raises:
         ValueError: If a file is not a tar file. When it is read, if a sample lacks a chosen member.
@@ -239,7 +188,7 @@ class WebDataset(ImageDataset):
         [('a cat', 3)]
     """
 
-    source: TarShards
+    source: TarShards | StreamedSource
 
     def __init__(
         self,
@@ -247,30 +196,50 @@ class WebDataset(ImageDataset):
         columns_list: Sequence[str] | Mapping[str, str] | None = None,
         num_samples: int | None = None,
         num_parallel_workers: int | None = None,
-        shuffle: bool | None = None,
+        shuffle: Shuffle | bool | None = None,
         sampler: Any = None,
         decode: bool = False,
         num_shards: int | None = None,
         shard_id: int | None = None,
+        *,
+        index_file: PathLike | None = None,
     ) -> None:
         listed: Sequence[Any]  # expand checks them
         listed = dataset_files if isinstance(dataset_files, list | tuple) else [dataset_files]
-        files = expand("dataset_files", [path for each in listed for path in unbraced(each)])
+        paths = [path for each in listed for path in unbraced(each)]
+        files = expand("dataset_files", paths, fetch=False)
         if columns_list and not isinstance(columns_list, Mapping):
-            usual = {"image": ";".join(_IMAGES), "label": "cls;label"}
+            usual = {"image": ";".join(IMAGES), "label": "cls;label"}
             columns_list = {n: usual.get(n, n) for n in checks.names("columns_list", columns_list)}
         wanted = {
             name: [ending.strip(". ").lower() for ending in str(endings).split(";")]
             for name, endings in dict(columns_list or {}).items()  # type: ignore[arg-type]
         }
-        source = TarShards(files, wanted)
-        self._reads(decode, None, *(n for n, e in source.endings.items() if _kind(e) in _IMAGES))
-        order = shuffle, sampler, num_shards, shard_id
-        super().__init__(source, None, num_samples, num_parallel_workers, *order)
+        source: TarShards | StreamedSource
+        mode, own = shuffle_mode(True if shuffle is None else shuffle), None
+        if is_streamed(files, shuffle, index_file):
+            source = StreamedSource(form := TarBlocks(files, wanted), index_file)
+            endings, own = (
+                form.endings,
+                BlockSampler(source, mode, num_samples, num_shards, shard_id),
+            )
+        else:
+            source = TarShards(files, wanted)
+            endings = source.endings
+            if mode in (Shuffle.FILES, Shuffle.INFILE):
+                own = FileSampler(source.counts, mode, num_samples, num_shards, shard_id)
+        self._reads(decode, None, *(name for name in endings if kind_of(endings[name]) in IMAGES))
+        if own is not None and sampler is None:
+            super().__init__(source, None, None, num_parallel_workers, sampler=own)
+        else:
+            order = shuffle, sampler, num_shards, shard_id
+            super().__init__(source, None, num_samples, num_parallel_workers, *order)
 
     def num_classes(self) -> int | None:
-        """One more than the highest label, which takes reading them all."""
-        labels = self.source.known_labels("label") if "label" in self._columns else None
+        """One more than the highest label, which takes reading them all. None if it is streamed."""
+        if isinstance(self.source, StreamedSource) or "label" not in self._columns:
+            return None
+        labels = self.source.known_labels("label")
         return None if labels is None else int(labels.max()) + 1
 
     @classmethod

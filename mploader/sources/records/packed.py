@@ -73,7 +73,8 @@ class PackedDataset(SourceDataset, abstract=True):
         self._packing = packing
 
     def _reads_in_runs(self) -> bool:
-        return bool(self._packing) and isinstance(self._sampler, FileSampler)
+        is_packed = bool(self._packing) and isinstance(self._sampler, FileSampler)
+        return is_packed or super()._reads_in_runs()
 
     def _plan(self, context: Context) -> Rows:
         # In order, a zip or a split needs the positions.

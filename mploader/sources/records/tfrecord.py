@@ -25,7 +25,9 @@ from mploader.sources.filesets import FileSampler, Patterns, by_part, expand
 from mploader.sources.perfile import Indexes, shared
 from mploader.sources.records.indexed import Locator, RecordSource
 from mploader.sources.records.packed import HELD_BYTES, PackedDataset, Packing
+from mploader.sources.records.streamed import TFRecordBlocks, first_records
 from mploader.sources.schema import Field, Schema
+from mploader.sources.streaming.source import BlockSampler, StreamedSource, is_streamed, read_whole
 from mploader.storage import mappings
 from mploader.storage.derived import cached_index
 from mploader.storage.file import File
@@ -53,7 +55,7 @@ class TFRecordSource(RecordSource):
         super().__init__(self.files, np.array(self.indexes.lengths()) - 1, {})
         self.content_bytes = sum(int(self.indexes[part][-1]) for part in range(len(files)))
         self.streamed = bool(self.compressed.any()) and self.content_bytes > HELD_BYTES
-        self._keys, self.features = self._features(fields, columns_list)
+        self.keys, self.features = self._features(fields, columns_list)
         self.dtypes = {name: feature.dtype for name, feature in self.features.items()}
         self.columns = tuple(self.features)
 
@@ -161,7 +163,7 @@ class TFRecordSource(RecordSource):
         return list(map(Sighting._make, json.loads(kept.tobytes())))
 
     def decoder(self) -> Decode:
-        decode = tfrecord.decoder(self._keys, self.checksums, self.features.values())
+        decode = tfrecord.decoder(self.keys, self.checksums, self.features.values())
         locate: Callable[[np.ndarray], np.ndarray]
         locate = _Inflater(self) if self.streamed else Locator(self, self._load, 1)
 
@@ -216,14 +218,7 @@ def _feature(field: Field, seen: Sighting, number: int, optional: bool) -> Featu
 
 def _is_compressed(file: File, stated: str | None) -> bool:
     with open(file.path, "rb") as opened:
-        head = opened.read(12)
-    found = compressed.wrapping(head)
-    if found and tfrecord.starts_with_record(head):  # a length can look like either
-        found = None
-    if stated and head and found != stated:
-        actual = f"it is {found}" if found else "it is not compressed"
-        raise ValueError(f"compression_type is {stated!r}, but of {file.path} {actual}")
-    return found is not None
+        return tfrecord.wrapping(file.path, opened.read(12), stated) is not None
 
 
 class _Inflater:
@@ -284,7 +279,7 @@ class TFRecordDataset(PackedDataset):
         num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
             number in a pipeline wins, and by default ``config`` decides.
         shuffle: ``Shuffle.GLOBAL`` or True shuffles all rows in each epoch, ``Shuffle.FILES`` only
-            the order of the files, and False nothing.
+            the order of the files, and False nothing. ``Shuffle.BLOCKS`` shuffles as at a URL.
         num_shards: The number of ranks that divide the data.
         shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
         shard_equal_rows: With True each shard gets as many rows, and with False whole files. By
@@ -292,6 +287,7 @@ class TFRecordDataset(PackedDataset):
             step.
         compression_type: "GZIP" or "ZLIB". It is detected if it is left out.
         verify_checksums: False checks only each record's length.
+        index_file: What ``mploader index`` wrote, if that is not beside the files.
 
     Raises:
         ValueError: If a record is damaged, or does not fit the schema.
@@ -304,7 +300,7 @@ class TFRecordDataset(PackedDataset):
         [[[1, 2], [3, 4]]]
     """
 
-    source: TFRecordSource
+    source: TFRecordSource | StreamedSource
 
     def __init__(
         self,
@@ -320,6 +316,7 @@ class TFRecordDataset(PackedDataset):
         *,
         compression_type: str | None = None,
         verify_checksums: bool = True,
+        index_file: PathLike | None = None,
     ) -> None:
         checks.shards(num_shards, shard_id)
         stated = str(compression_type).upper() if compression_type else None
@@ -328,10 +325,22 @@ class TFRecordDataset(PackedDataset):
         if schema is not None:
             schema = Schema.of(schema)
             fields, num_samples = schema.select(columns_list), num_samples or schema.num_rows
-        files = expand("dataset_files", dataset_files)
+        files = expand("dataset_files", dataset_files, fetch=False)
         checksums = checks.flag("verify_checksums", verify_checksums)
-        source = TFRecordSource(files, fields, columns_list, stated, checksums)
         shuffle = Shuffle.GLOBAL if shuffle is True or shuffle is None else Shuffle(shuffle)
+        by_files = shard_equal_rows is False and (num_shards or 1) > 1
+        if is_streamed(files, shuffle, index_file) and not by_files:
+            first = TFRecordSource(
+                [first_records(files, stated)], fields, columns_list, None, checksums
+            )
+            known = set(first.keys) if fields is None and not columns_list else None
+            form = TFRecordBlocks(files, first.keys, first.features, known, stated, checksums)
+            streamed = StreamedSource(form, index_file)
+            blocks = BlockSampler(streamed, shuffle, num_samples, num_shards, shard_id)
+            super().__init__(streamed, None, blocks, num_parallel_workers)
+            return
+        read_whole(files, shuffle, index_file, "a dataset with shard_equal_rows=False")
+        source = TFRecordSource(files, fields, columns_list, stated, checksums)
         if shard_equal_rows is None:
             shard_equal_rows = _needs_equal_rows(source.counts, num_shards or 1, shuffle)
         packing = source.packing()

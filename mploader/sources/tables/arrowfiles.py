@@ -12,31 +12,36 @@ from numpy.typing import DTypeLike
 
 from mploader import checks, jsonfile
 from mploader.formats.arrow import arrow
+from mploader.formats.arrow_messages import DICTIONARY, FILE_MAGIC, SCHEMA, messages
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle, shuffle_mode
 from mploader.sources.files import PathLike, resolve
 from mploader.sources.filesets import Patterns
+from mploader.sources.streaming import blocks
+from mploader.sources.streaming.blocks import Block
+from mploader.sources.streaming.source import StreamedTable, is_streamed
 from mploader.sources.tables import folders, unpacked
 from mploader.sources.tables.base import FileDataset
 from mploader.sources.tables.columnar import PIECE_BYTES, Decoder, GroupedSource, blaming
-from mploader.sources.tables.fields import Choice
+from mploader.sources.tables.fields import Choice, Offer
+from mploader.sources.tables.streamed import BatchBlocks
 from mploader.storage.derived import cached_index
 from mploader.storage.file import File
-from mploader.storage.remote import fetch_ahead
+from mploader.storage.object_store import OBJECTS_AT_ONCE, concurrently
+from mploader.storage.ranges import read_once
 
 if TYPE_CHECKING:
     from pyarrow import RecordBatch, Schema
 
-_FILE_MAGIC = b"ARROW1"
 _STATE, _SPLITS = "state.json", "dataset_dict.json"
 
 
 class _Batches:
-    """A mapped file's record batches by number. A stream is read again to go back."""
+    """A file's record batches by number. A stream is read again to go back."""
 
-    def __init__(self, file: File) -> None:
-        self._data = arrow().py_buffer(file.map())
-        self._is_stream = self._data[: len(_FILE_MAGIC)].to_pybytes() != _FILE_MAGIC
+    def __init__(self, data: np.ndarray | bytes) -> None:
+        self._data = arrow().py_buffer(data)
+        self._is_stream = self._data[: len(FILE_MAGIC)].to_pybytes() != FILE_MAGIC
         self._begin()
         self.schema: Schema = self._reader.schema
 
@@ -46,12 +51,14 @@ class _Batches:
         self._reader = opener(self._data, options=ipc.IpcReadOptions(use_threads=False))
         self._next = 0
 
-    def counts(self) -> np.ndarray:
-        """The rows in each batch. Ask before any batch is read."""
+    def __iter__(self) -> Iterator[RecordBatch]:
+        """All the batches. Ask before any is read."""
         if self._is_stream:
-            return np.array([batch.num_rows for batch in self._reader], np.int64)
-        numbers = range(self._reader.num_record_batches)
-        return np.array([self[number].num_rows for number in numbers], np.int64)
+            return iter(self._reader)
+        return map(self._reader.get_batch, range(self._reader.num_record_batches))
+
+    def counts(self) -> np.ndarray:
+        return np.array([batch.num_rows for batch in self], np.int64)
 
     def __getitem__(self, number: int) -> RecordBatch:
         if not self._is_stream:
@@ -67,7 +74,7 @@ class _Batches:
 def _describe(file: File) -> tuple[Schema, list[int]]:
     def read() -> tuple[Schema, list[int]]:
         with blaming(file.path, "Arrow"):
-            batches = _Batches(file)
+            batches = _Batches(file.map())
             return batches.schema, cached_index(file, "arrow-batches-1", batches.counts).tolist()
 
     return file.verified(read)
@@ -100,11 +107,10 @@ class ArrowSource(GroupedSource):
 
     form, group_word = "Arrow", "record batch"
 
-    def __init__(self, patterns: Patterns, choice: Choice, scattered: bool) -> None:
+    def __init__(
+        self, files: list[File], constants: list[dict[str, Offer]], choice: Choice, scattered: bool
+    ) -> None:
         self.scattered = scattered
-        listed = [path for item in folders.listed_paths(patterns) for path in _saved_files(item)]
-        files, constants = folders.table_files(listed, ArrowDataset.suffixes)
-        fetch_ahead([file.path for file in files])
         schemas, sizes = zip(*map(_describe, files), strict=True)
         super().__init__(files, schemas, sizes, constants, choice)
 
@@ -112,11 +118,79 @@ class ArrowSource(GroupedSource):
         return unpacked.reader(self, self.scattered)
 
     def schema(self, number: int) -> Schema:
-        return _Batches(self.files[number]).schema
+        return _Batches(self.files[number].map()).schema
 
     def decoder(self, number: int) -> Decoder:
-        batches, names = _Batches(self.files[number]), self.stored_names(number)
+        batches, names = _Batches(self.files[number].map()), self.stored_names(number)
         return lambda group: _pieces(batches[group].select(names))
+
+
+def _schema_message(file: File) -> bytes:
+    with blaming(file.path, "Arrow"):
+        first = next(messages(file), None)
+        if first is None or first.kind != SCHEMA:
+            raise ValueError("it does not begin with a schema")
+        return file.read_ranges([(first.start, first.stop)])[0]
+
+
+class _Schemas(GroupedSource):
+    """The columns of Arrow files whose rows have not been counted."""
+
+    form, group_word = ArrowSource.form, ArrowSource.group_word
+
+    def __init__(
+        self, files: list[File], constants: list[dict[str, Offer]], choice: Choice
+    ) -> None:
+        found = concurrently(_schema_message, files, OBJECTS_AT_ONCE)
+        self.messages = list(map({message: message for message in found}.__getitem__, found))
+        self.files = files
+        schemas = list(map(self.schema, range(len(files))))
+        super().__init__(files, schemas, [[]] * len(files), constants, choice)
+
+    def schema(self, number: int) -> Schema:
+        with blaming(self.files[number].path, self.form):
+            return _Batches(self.messages[number]).schema
+
+    def open(self) -> Reader:
+        raise TypeError("its rows are read in blocks")
+
+    def decoder(self, number: int) -> Decoder:
+        raise TypeError("its rows are read in blocks")
+
+
+class ArrowBlocks(BatchBlocks):
+    """Runs of record batches. A file with dictionaries, which any batch may need, is one block."""
+
+    name, reads_to_count = "arrow-1", False
+    table: _Schemas
+
+    def count(self, number: int) -> list[Block]:
+        file, cut, rows = self.files[number], [Block(0, 0, 0, 0)], 0
+        with blaming(file.path, "Arrow"):
+            found = list(messages(file))
+        is_one = any(message.kind == DICTIONARY for message in found)
+        for message in found:
+            start, rows = cut[-1].stop, rows + message.rows
+            if message is found[-1]:
+                cut.append(Block(start, file.size, file.size - start, rows))
+            elif rows and not is_one and message.stop - start >= blocks.BLOCK_BYTES:
+                cut.append(Block(start, message.stop, message.stop - start, rows))
+                rows = 0
+        return cut[1:]
+
+    def batches(self, number: int, block: Block) -> Iterator[RecordBatch]:
+        file, names = self.files[number], self.table.stored_names(number)
+        blocks.check_size(file, block.size)
+        (data,) = read_once(file, [block[:2]])
+        if block.start:  # which makes a stream of it
+            has_footer = block.stop == file.size and data.endswith(FILE_MAGIC)
+            footer = has_footer and int.from_bytes(data[-10:-6], "little") + 10
+            data = self.table.messages[number] + data[: len(data) - footer]
+        elif block.stop < file.size and data.startswith(FILE_MAGIC):
+            data = data[8:]
+        with blaming(file.path, "Arrow"):
+            for batch in _Batches(data):
+                yield from _pieces(batch.select(names))
 
 
 class ArrowDataset(FileDataset):
@@ -134,11 +208,12 @@ class ArrowDataset(FileDataset):
         num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
             number in a pipeline wins, and by default ``config`` decides.
         shuffle: ``Shuffle.GLOBAL`` or True shuffles all rows in each epoch, ``Shuffle.FILES`` only
-            the order of the files, and False nothing.
+            the order of the files, and False nothing. ``Shuffle.BLOCKS`` shuffles as at a URL.
         num_shards: The number of ranks that divide the rows into equal shares.
         shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
         column_types: The dtype to cast to, by column name. Cutting a fraction is an error.
         fill_values: The value for one that is null or absent, by column name.
+        index_file: What ``mploader index`` wrote, if that is not beside the files.
 
     Raises:
         ValueError: If a file is damaged, a value does not fit its column, or the folder holds
@@ -166,11 +241,20 @@ class ArrowDataset(FileDataset):
         *,
         column_types: Mapping[str, DTypeLike] | None = None,
         fill_values: Mapping[str, object] | None = None,
+        index_file: PathLike | None = None,
     ) -> None:
-        scattered = shuffle_mode(shuffle) not in (Shuffle.FALSE, Shuffle.FILES)
-        source = ArrowSource(
-            dataset_files, Choice(columns_list, column_types, fill_values), scattered
-        )
+        named = [
+            path for item in folders.listed_paths(dataset_files) for path in _saved_files(item)
+        ]
+        files, constants = folders.table_files(named, self.suffixes)
+        choice = Choice(columns_list, column_types, fill_values)
+        source: ArrowSource | StreamedTable
+        if is_streamed(files, shuffle, index_file):
+            table = _Schemas(files, constants, choice)
+            source = StreamedTable(ArrowBlocks(table), table, index_file)
+        else:
+            scattered = shuffle_mode(shuffle) not in (Shuffle.FALSE, Shuffle.FILES)
+            source = ArrowSource(files, constants, choice, scattered)
         super().__init__(source, num_samples, num_parallel_workers, shuffle, num_shards, shard_id)
 
     @classmethod

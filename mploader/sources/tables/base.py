@@ -21,6 +21,7 @@ from mploader.sources import damage
 from mploader.sources.base import FileSource
 from mploader.sources.filesets import FileSampler
 from mploader.sources.perfile import Indexes, shared
+from mploader.sources.streaming.source import BlockSampler, StreamedSource
 from mploader.sources.tables.textfiles import Scan, TextFile
 from mploader.storage.file import File, without_waiting
 from mploader.transforms.base import in_groups
@@ -179,20 +180,25 @@ def naming_the_row(
 
 
 class FileDataset(SourceDataset, abstract=True):
-    """Orders and shards a ``FileSource`` as MindSpore does its text files."""
+    """Orders and shards files as MindSpore does its text files, or else in blocks."""
 
     suffixes: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
-        source: FileSource,
+        source: FileSource | StreamedSource,
         num_samples: int | None,
         num_parallel_workers: int | None,
         shuffle: Shuffle | bool,
         num_shards: int | None,
         shard_id: int | None,
     ) -> None:
-        sampler = FileSampler(source.counts, shuffle, num_samples, num_shards, shard_id)
+        order = shuffle, num_samples, num_shards, shard_id
+        sampler = (
+            BlockSampler(source, *order)
+            if isinstance(source, StreamedSource)
+            else FileSampler(source.counts, *order)
+        )
         super().__init__(source, None, None, num_parallel_workers, sampler=sampler)
 
     @classmethod

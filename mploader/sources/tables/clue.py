@@ -9,7 +9,7 @@ from typing import Any
 
 from mploader import checks
 from mploader.samplers import Shuffle
-from mploader.sources.filesets import Patterns
+from mploader.sources.filesets import Patterns, expand
 from mploader.sources.tables.base import FileDataset
 from mploader.sources.tables.fields import Choice
 from mploader.sources.tables.jsonlines import JsonSource
@@ -85,7 +85,7 @@ class CLUEDataset(FileDataset):
         types = {key: "uint32" if name in _NUMBERS else str for name, key in keys.items()}
         try:
             source = JsonSource(
-                dataset_files,
+                expand("dataset_files", dataset_files),
                 encoding,
                 Choice(list(types), types, None, optional=False),
                 list(keys),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import itertools
 import json
 import re
@@ -18,10 +19,15 @@ _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 _HEAD_BYTES = 4096
 
 
+def has_lines(head: bytes) -> bool:
+    """Whether text that starts so has a value on each line."""
+    return not _NOT_LINES.match(head.removeprefix(codecs.BOM_UTF8)[:_HEAD_BYTES])
+
+
 def json_lines(file: File, encoding: str) -> TextFile:
     """The file as UTF-8 text with a JSON value on each line."""
     text = TextFile.of(file, encoding)
-    if not _NOT_LINES.match(text.read(text.first_byte(), _HEAD_BYTES)):
+    if has_lines(text.read(0, _HEAD_BYTES)):
         return text
 
     def write(out: BinaryIO) -> None:

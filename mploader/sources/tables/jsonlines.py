@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,10 +16,15 @@ from mploader import checks
 from mploader.columns.columns import Column
 from mploader.columns.layout import Lists, Numbers
 from mploader.columns.strings import Strings
+from mploader.formats import containers
 from mploader.formats.arrow import Field, arrow, is_list, leaves
 from mploader.samplers import Shuffle
 from mploader.sources import damage
+from mploader.sources.files import PathLike
 from mploader.sources.filesets import Patterns, expand
+from mploader.sources.streaming import blocks
+from mploader.sources.streaming.blocks import Records
+from mploader.sources.streaming.source import StreamedTable, is_streamed, read_whole
 from mploader.sources.tables.base import FileDataset, ParsedSource
 from mploader.sources.tables.fields import (
     Choice,
@@ -28,14 +34,17 @@ from mploader.sources.tables.fields import (
     offers_of,
     uneven_names,
 )
-from mploader.sources.tables.jsonarrays import json_lines
+from mploader.sources.tables.jsonarrays import has_lines, json_lines
 from mploader.sources.tables.jsontypes import Survey, as_text, is_mixed, parsed, unified
+from mploader.sources.tables.streamed import LineBlocks, lines_of
 from mploader.sources.tables.textfiles import check_encoding, line_scan
+from mploader.storage.file import File
 
 if TYPE_CHECKING:
-    from pyarrow import DataType, Table
+    from pyarrow import DataType, Schema, Table
 
 _EXACT_FLOATS = 2**53  # up to here, float64 holds every integer
+_HEAD_BYTES = 256 << 10
 _FLOAT = np.dtype(np.float64)
 
 
@@ -117,10 +126,14 @@ class JsonSource(ParsedSource):
     """The rows of JSON Lines files. ``names`` renames the columns that ``choice`` gives."""
 
     def __init__(
-        self, patterns: Patterns, encoding: str, choice: Choice, names: Sequence[str] | None = None
+        self,
+        originals: Sequence[File],
+        encoding: str,
+        choice: Choice,
+        names: Sequence[str] | None = None,
     ) -> None:
         pa, encoding = arrow(), check_encoding(encoding)
-        files = [json_lines(file, encoding) for file in expand("dataset_files", patterns)]
+        files = [json_lines(file, encoding) for file in originals]
         scans = [line_scan(file, True) for file in files]
         asked = choice.columns_list and checks.names("columns_list", choice.columns_list)
         self._faults: list[list[tuple[int, str]]] = []
@@ -137,7 +150,7 @@ class JsonSource(ParsedSource):
         # The keys that were not asked for, to name them if one that was is not there.
         if asked and not all(any(folded(k) in folded(n) for k in whole.names) for n in asked):
             whole = Survey(files[0], scans[0], None).schema()
-        where = str(files[0].path)
+        whole, where = self._widened(whole, choice), str(files[0].path)
         chosen, (fields,) = replace(choice, holds_json=True).fields(
             {where: offers_of(whole, where)}
         )
@@ -150,6 +163,9 @@ class JsonSource(ParsedSource):
         self._spellings = self.layouts
         self._lay_out()
         del self._faults
+
+    def _widened(self, schema: Schema, choice: Choice) -> Schema:
+        return schema
 
     def _lay_out(self) -> None:
         self.layouts = []
@@ -192,12 +208,96 @@ class JsonSource(ParsedSource):
         if layout.is_mixed:
             return _parsed_by_python(records, layout)
         try:
-            return parsed(records.data, len(records), pa.schema(layout.keys))
+            return self._parsed_by_arrow(records, pa.schema(layout.keys))
         except ValueError:
             # Python writes NaN and Infinity, which are not JSON and which pyarrow may refuse.
             if not re.search(rb"NaN|Infinity", records.data.tobytes()):
                 raise
             return _parsed_by_python(records, layout)
+
+    def _parsed_by_arrow(self, records: Strings, schema: Schema) -> Table:
+        return parsed(records.data, len(records), schema)
+
+
+class _FirstLines(JsonSource):
+    """The first lines of a streamed dataset. They give the keys and types of all the others."""
+
+    def __init__(self, head: File, choice: Choice) -> None:
+        super().__init__([head], "utf-8", choice)
+        self._takes_all = choice.columns_list is None
+
+    def narrowed(self, names: Sequence[str]) -> Self:
+        twin = super().narrowed(names)
+        twin._takes_all = False
+        return twin
+
+    def _widened(self, schema: Schema, choice: Choice) -> Schema:
+        """``column_types`` may tell of keys, and of fractions, that come only later."""
+        pa, kinds = arrow(), dict(zip(schema.names, schema.types, strict=True))
+        later = {"f": pa.float64(), "i": pa.int64(), "u": pa.int64(), "b": pa.bool_()}
+        for name, dtype in (choice.column_types or {}).items():
+            key = find(name, kinds, "the first lines") or name
+            kind, known = later.get(np.dtype(dtype).kind, pa.string()), kinds.get(key, pa.null())
+            is_wider = known == pa.null() or (known, kind) == (pa.int64(), pa.float64())
+            if is_wider and "." not in name:
+                kinds[key] = kind
+        return pa.schema(kinds)
+
+    def _table(self, records: Strings, layout: Layout) -> Table:
+        if self._takes_all and layout.is_mixed:
+            self._refuse_new({key for line in records.tolist() for key in json.loads(line)})
+        return super()._table(records, layout)
+
+    def _parsed_by_arrow(self, records: Strings, schema: Schema) -> Table:
+        has_objects = any("struct" in str(kind) for kind in schema.types)
+        table = parsed(records.data, len(records), schema, self._takes_all or has_objects)
+        self._refuse_new(table.column_names if self._takes_all else ())
+        if changed := [f.name for f in schema if table.schema.field(f.name).type != f.type]:
+            raise ValueError(f"{changed[0]!r} holds an object with other keys than it had")
+        return table
+
+    def _refuse_new(self, keys: Iterable[str]) -> None:
+        if new := sorted(set(keys) - self._kinds.keys()):
+            raise ValueError(f"it has the new key {new[0]!r}")
+
+
+def _first_lines(files: Sequence[File]) -> bytes:
+    def whole_part(data: bytes) -> bytes:
+        return data[: max(map(data.rfind, b"\n\r")) + 1] if has_lines(data) else data
+
+    for file in files:
+        content = containers.content(file, piece_bytes=blocks.HEAD_PIECE_BYTES)
+        if (head := blocks.head_of(file, content, _HEAD_BYTES, whole_part)).strip():
+            return head
+    return b""
+
+
+class JsonBlocks(LineBlocks):
+    """JSON lines, read in blocks. ``head`` is the first of them."""
+
+    name, spaces_are_blank = "json-lines-1", True
+
+    def __init__(self, files: Sequence[File], head: bytes, choice: Choice) -> None:
+        super().__init__(files)
+        kind = f"json {zlib.crc32(head)}"
+        self.first_lines = _FirstLines(blocks.head_copy(files[0], kind, lambda: head), choice)
+        self.columns = self.first_lines.columns
+
+    def narrowed(self, names: Sequence[str]) -> Self:
+        twin = super().narrowed(names)
+        twin.first_lines = self.first_lines.narrowed(names)
+        return twin
+
+    def _parse(self, records: Records) -> Mapping[str, Column]:
+        lines, first_lines = lines_of(records), self.first_lines
+        try:
+            values = first_lines.parse(lines, first_lines.layouts[0])
+        except ValueError as error:
+            raise ValueError(
+                f"{str(error).rstrip('.')}. A streamed dataset has the keys and types of its first "
+                "lines: name others in column_types, or leave them out of columns_list."
+            ) from None
+        return dict(zip(self.columns, values, strict=True))
 
 
 class JsonlDataset(FileDataset):
@@ -219,12 +319,13 @@ class JsonlDataset(FileDataset):
         num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
             number in a pipeline wins, and by default ``config`` decides.
         shuffle: ``Shuffle.GLOBAL`` or True shuffles all rows in each epoch, ``Shuffle.FILES`` only
-            the order of the files, and False nothing.
+            the order of the files, and False nothing. ``Shuffle.BLOCKS`` shuffles as at a URL.
         num_shards: The number of ranks that divide the rows into equal shares.
         shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
         column_types: The dtype to cast to, by column name. Cutting a fraction is an error.
         fill_values: The value for one that is null or absent, by column name.
         encoding: The encoding of the files. It is never guessed.
+        index_file: What ``mploader index`` wrote, if that is not beside the files.
 
     Raises:
         ValueError: If a line is not a JSON object, or a value does not fit its column.
@@ -253,8 +354,19 @@ class JsonlDataset(FileDataset):
         column_types: Mapping[str, Any] | None = None,
         fill_values: Mapping[str, Any] | None = None,
         encoding: str = "utf-8",
+        index_file: PathLike | None = None,
     ) -> None:
-        source = JsonSource(
-            dataset_files, encoding, Choice(columns_list, column_types, fill_values)
+        files, encoding = (
+            expand("dataset_files", dataset_files, fetch=False),
+            check_encoding(encoding),
         )
+        choice = Choice(columns_list, column_types, fill_values)
+        may_stream = encoding == "utf-8" and is_streamed(files, shuffle, index_file)
+        source: JsonSource | StreamedTable
+        if may_stream and has_lines(head := _first_lines(files)):
+            form = JsonBlocks(files, head, choice)
+            source = StreamedTable(form, form.first_lines, index_file)
+        else:
+            read_whole(files, shuffle, index_file, "JSON that is not lines of UTF-8")
+            source = JsonSource(files, encoding, choice)
         super().__init__(source, num_samples, num_parallel_workers, shuffle, num_shards, shard_id)

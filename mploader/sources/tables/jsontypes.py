@@ -47,12 +47,14 @@ def _cells(data: bytes) -> int:
     return int(objects * keys)
 
 
-def parsed(data: Any, count: int, schema: Schema | None = None) -> Table:
-    """Parse ``count`` lines, with only the keys in ``schema`` if there is one."""
+def parsed(
+    data: Any, count: int, schema: Schema | None = None, finds_others: bool = False
+) -> Table:
+    """Parse ``count`` lines, for the keys in ``schema``, or for all that it ``finds_others``."""
     pa, library = arrow(), arrow("json")
     if _LEADING_NULL.match(data):  # it crashes pyarrow 25 and earlier
         raise ValueError("it is not a JSON object")
-    others = "infer" if schema is None else "ignore"
+    others = "infer" if schema is None or finds_others else "ignore"
     table = library.read_json(
         pa.BufferReader(pa.py_buffer(data)),
         library.ReadOptions(use_threads=False, block_size=len(data)),

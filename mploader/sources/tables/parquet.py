@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,10 +15,13 @@ from mploader.formats.arrow import arrow
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle, shuffle_mode
 from mploader.sources.filesets import Patterns
+from mploader.sources.streaming.blocks import Block
+from mploader.sources.streaming.source import StreamedTable, is_streamed
 from mploader.sources.tables import folders, unpacked
 from mploader.sources.tables.base import FileDataset
 from mploader.sources.tables.columnar import PIECE_BYTES, Decoder, GroupedSource, blaming
 from mploader.sources.tables.fields import Choice
+from mploader.sources.tables.streamed import BatchBlocks
 from mploader.storage.file import File
 from mploader.storage.object_store import OBJECTS_AT_ONCE, Range, concurrently
 from mploader.storage.ranges import RangeReader, blocks_of
@@ -27,32 +31,41 @@ if TYPE_CHECKING:
     from pyarrow.parquet import FileMetaData, ParquetFile
 
 _NO_BLOCKS = blocks_of([], 0)
+_TAIL_BYTES, _FOOTERS_HELD = 4096, 256
 _PIECE_ROWS = 1 << 16
 _FIRST_PIECE_ROWS = 64
 _INT64_DIGITS = 18
 
 
-def _open(
-    file: File, blocks: np.ndarray = _NO_BLOCKS, metadata: FileMetaData | None = None
-) -> ParquetFile:
-    """A remote file is not downloaded: its footer is fetched, and then ``blocks`` as needed."""
+def _open(file: File, blocks: np.ndarray = _NO_BLOCKS) -> ParquetFile:
+    """A remote file is not downloaded: only its footer is fetched, and ``blocks``."""
     file.check()
     with blaming(file.path, "Parquet"):
         return arrow("parquet").ParquetFile(
-            RangeReader(file, blocks) if file.remote else file.path,
-            metadata=metadata,
+            RangeReader(file, blocks, at_once=True) if file.remote else file.path,
+            metadata=_footer(file, file.version) if file.remote else None,
             buffer_size=1 << 20,
             pre_buffer=False,
             page_checksum_verification=True,
         )
 
 
-def _describe(file: File) -> tuple[Schema, list[int]]:
-    """The file's schema, and the number of rows in each of its row groups."""
+@functools.lru_cache(_FOOTERS_HELD)
+def _footer(file: File, version: object) -> FileMetaData:
+    """pyarrow would fetch the last 64 KiB of each file to find it."""
+    (tail,) = file.read_ranges([(max(file.size - _TAIL_BYTES, 0), file.size)])
+    size = int.from_bytes(tail[-8:-4], "little") + 8
+    if len(tail) < size <= file.size and tail.endswith(b"PAR1"):
+        tail = file.read_ranges([(file.size - size, file.size - len(tail))])[0] + tail
+    return arrow("parquet").read_metadata(arrow().BufferReader(tail))
+
+
+def _describe(file: File) -> tuple[Schema, list[int], list[int]]:
+    """The file's schema, and the rows and the uncompressed bytes of each of its row groups."""
     with _open(file) as opened:
-        about = opened.metadata
-        counts = [about.row_group(n).num_rows for n in range(about.num_row_groups)]
-        return _with_long_integers(opened), counts
+        groups = [*map(opened.metadata.row_group, range(opened.num_row_groups))]
+        sizes = [max(group.total_byte_size, 0) for group in groups]
+        return _with_long_integers(opened), [group.num_rows for group in groups], sizes
 
 
 def _with_long_integers(opened: ParquetFile) -> Schema:
@@ -69,13 +82,12 @@ def _with_long_integers(opened: ParquetFile) -> Schema:
     return schema
 
 
-def _column_chunks(opened: ParquetFile, names: list[str]) -> Iterator[Range]:
-    """Where the values of these top-level columns lie, in every row group."""
+def _column_chunks(opened: ParquetFile, group: int, names: list[str]) -> Iterator[Range]:
+    """Where the values of these top-level columns lie in a row group."""
     leaves = [n for n, path in enumerate(opened.reader.column_paths) if path[0] in names]
-    for group in map(opened.metadata.row_group, range(opened.num_row_groups)):
-        for chunk in map(group.column, leaves):
-            start = min(chunk.data_page_offset, chunk.dictionary_page_offset or sys.maxsize)
-            yield start, start + chunk.total_compressed_size
+    for chunk in map(opened.metadata.row_group(group).column, leaves):
+        start = min(chunk.data_page_offset, chunk.dictionary_page_offset or sys.maxsize)
+        yield start, start + chunk.total_compressed_size
 
 
 def _pieces(opened: ParquetFile, group: int, names: list[str]) -> Iterator[RecordBatch]:
@@ -99,20 +111,15 @@ class ParquetSource(GroupedSource):
 
     def __init__(self, patterns: Patterns, choice: Choice, scattered: bool) -> None:
         self.scattered = scattered
-        self._blocks: dict[int, np.ndarray] = {}  # of each remote file that has been read
         arrow("parquet")  # before any thread asks for it
         files, constants = folders.table_files(patterns, ParquetDataset.suffixes)
         is_far = any(file.remote for file in files)
         footers = (
             concurrently(_describe, files, OBJECTS_AT_ONCE) if is_far else map(_describe, files)
         )
-        schemas, sizes = zip(*footers, strict=True)
+        schemas, sizes, group_bytes = zip(*footers, strict=True)
+        self.group_bytes = np.array([n for file in group_bytes for n in file], np.int64)
         super().__init__(files, schemas, sizes, constants, choice)
-
-    def narrowed(self, names: Sequence[str]) -> Self:
-        twin = super().narrowed(names)
-        twin._blocks = {}
-        return twin
 
     def open(self) -> Reader:
         return unpacked.reader(self, self.scattered)
@@ -123,13 +130,34 @@ class ParquetSource(GroupedSource):
 
     def decoder(self, number: int) -> Decoder:
         """No columns but the chosen ones are fetched from a remote file."""
-        file, names, metadata = self.files[number], self.stored_names(number), None
-        if file.remote and number not in self._blocks:
-            with _open(file) as footer, blaming(file.path, self.form):
-                chunks = _column_chunks(footer, names)
-                self._blocks[number], metadata = blocks_of(chunks, file.size), footer.metadata
-        opened = _open(file, self._blocks.get(number, _NO_BLOCKS), metadata)
-        return lambda group: _pieces(opened, group, names)
+        file, names = self.files[number], self.stored_names(number)
+        opened = _open(file)
+
+        def decode(group: int) -> Iterator[RecordBatch]:
+            chunks = _column_chunks(opened, group, names)
+            fetched = _open(file, blocks_of(chunks, file.size)) if file.remote else opened
+            return _pieces(fetched, group, names)
+
+        return decode
+
+
+class ParquetBlocks(BatchBlocks):
+    """Each row group is a block, which starts at its number in the file."""
+
+    name = "parquet-1"
+    table: ParquetSource
+
+    def pieces(self, number: int) -> list[Block]:
+        table = self.table
+        first, stop = table.first_groups[number : number + 2].tolist()
+        counts, sizes = np.diff(table.group_bounds[first : stop + 1]), table.group_bytes[first:stop]
+        pairs = enumerate(zip(sizes.tolist(), counts.tolist(), strict=True))
+        return [Block(group, group + 1, size, count) for group, (size, count) in pairs]
+
+    def batches(self, number: int, block: Block) -> Iterator[RecordBatch]:
+        group = int(self.table.first_groups[number]) + block.start
+        for _, piece in self.table.pieces(self.table.decoder(number), number, group):
+            yield piece
 
 
 class ParquetDataset(FileDataset):
@@ -137,8 +165,8 @@ class ParquetDataset(FileDataset):
 
     A list adds an axis, bytes are a uint8 vector, and a struct gives columns named ``outer.inner``.
     Name ``outer`` to get it whole, as dicts. A folder such as ``year=2024`` gives a column too. A
-    null, or a column that a file lacks, is None, NaN or NaT. A shuffled file is unpacked once into
-    the cache folder, so that every row is as near as any other.
+    null, or a column that a file lacks, is None, NaN or NaT. A shuffled local file is unpacked once
+    into the cache folder, so that every row is as near as any other. One at a URL is streamed.
 
     Args:
         dataset_files: A file, a folder for all the Parquet files under it, a glob pattern, or a
@@ -149,7 +177,7 @@ class ParquetDataset(FileDataset):
         num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
             number in a pipeline wins, and by default ``config`` decides.
         shuffle: ``Shuffle.GLOBAL`` or True shuffles all rows in each epoch, ``Shuffle.FILES`` only
-            the order of the files, and False nothing.
+            the order of the files, and False nothing. ``Shuffle.BLOCKS`` shuffles as at a URL.
         num_shards: The number of ranks that divide the rows into equal shares.
         shard_id: The share that this rank reads, from 0. Give it with ``num_shards``.
         column_types: The dtype to cast to, by column name. Cutting a fraction is an error.
@@ -185,7 +213,9 @@ class ParquetDataset(FileDataset):
     ) -> None:
         scattered = shuffle_mode(shuffle) not in (Shuffle.FALSE, Shuffle.FILES)
         choice = Choice(columns_list, column_types, fill_values)
-        source = ParquetSource(dataset_files, choice, scattered)
+        table = ParquetSource(dataset_files, choice, scattered)
+        streams = is_streamed(table.files, shuffle)
+        source = StreamedTable(ParquetBlocks(table), table) if streams else table
         super().__init__(source, num_samples, num_parallel_workers, shuffle, num_shards, shard_id)
 
     @classmethod

@@ -34,6 +34,12 @@ def check_encoding(encoding: str) -> str:
     return codecs.lookup(encoding).name.removesuffix("-sig")
 
 
+def refuse_other_containers(file: File, head: bytes) -> None:
+    for start, kind in _OTHER_CONTAINERS.items():
+        if head.startswith(start):
+            raise ValueError(f"{file.path} is {kind}, and must be text or compressed text")
+
+
 class Decoding:
     """Decodes a file piece by piece, with errors that name the line."""
 
@@ -75,9 +81,7 @@ class TextFile:
     @classmethod
     def of(cls, file: File, encoding: str) -> TextFile:
         (magic,) = file.read_ranges([(0, min(file.size, 16))])
-        for start, kind in _OTHER_CONTAINERS.items():
-            if magic.startswith(start):
-                raise ValueError(f"{file.path} is {kind}, and must be text or compressed text")
+        refuse_other_containers(file, magic)
         if encoding == "utf-8" and not containers.compression(magic):
             return cls(file)
 
@@ -169,6 +173,11 @@ class Scan:
                     )
                 if not piece:
                     return
+
+    def spans(self, data: bytes, ending: int) -> np.ndarray:
+        """The (start, stop) of every record in these bytes, each of which has this ``ending``."""
+        out = np.empty((data.count(ending) + 1, 2), np.int64)
+        return out[: self._scanned(data, True, out)[0]]
 
     def _scanned(self, data: bytes, last: bool, out: np.ndarray) -> tuple[int, int, int]:
         """Run the kernel, and go on after each fault if that is tolerated."""

@@ -1,0 +1,451 @@
+"""Orders of rows that are fetched a block at a time, so that a rank needs few blocks at once.
+
+A pass puts the blocks in a new order and deals them to ``world`` **lanes**. Position ``p`` is turn
+``p // world`` of lane ``p % world``, so a shard, which is every ``world``-th position, is one lane.
+A lane is cut into **windows** of neighbouring blocks, and the rows of a window are mixed.
+
+When the number of ranks changes, what the old lanes have left is put end to end, in the order that
+it had, and divided among the new ones. ``Worlds`` records those changes.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextvars
+import copy
+import functools
+import itertools
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+
+from mploader.columns.columns import bounds_of
+from mploader.plan import orders
+from mploader.plan.base import ENDLESS, OrderSeed
+from mploader.plan.orders import Order
+
+# These decide the order, so a change to one makes saved states wrong.
+WINDOW_BYTES = 512 << 20
+FEWEST_BLOCKS, FIRST_BLOCKS, MOST_BLOCKS = 4, 64, 1024  # of a window; each has twice the last's
+
+_NO_BLOCKS = np.zeros(0, np.int64)
+_SCATTERED = 3  # windows in one request, beyond which there is no telling what comes next
+_AHEAD_FROM = 16  # the next window is fetched once one part in so many of this one is used
+_EMPTY_PASSES = 100
+Worlds = tuple[tuple[int, int], ...]  # each first position, and the number of ranks from there
+# False while rows are read only as a trial, after which the process may fork.
+reads_ahead = contextvars.ContextVar("reads_ahead", default=True)
+
+
+class Blocks(Protocol):
+    """The blocks of a source, as an order sees them."""
+
+    @property
+    def block_files(self) -> np.ndarray: ...
+    @property
+    def block_sizes(self) -> np.ndarray: ...
+    @property
+    def bounds(self) -> np.ndarray:
+        """The number of each block's first row."""
+
+    def counts_of(self, blocks: np.ndarray) -> np.ndarray: ...
+    def count_all(self) -> None: ...
+    def expect(self, blocks: np.ndarray | None) -> None:
+        """Hear which blocks will be read next, the soonest first, or None if any may be."""
+
+
+class Mixing(NamedTuple):
+    """What gets a new order in each pass."""
+
+    files: bool = False  # whole files change places
+    blocks: bool = False  # blocks do, among all files if those move and else within each
+    rows: bool = False  # the rows of each window
+
+
+class _Window:
+    """``counts`` rows of each of ``blocks``, from the rows ``firsts``."""
+
+    def __init__(
+        self, blocks: np.ndarray, firsts: np.ndarray, counts: np.ndarray, seed: OrderSeed | None
+    ) -> None:
+        self.blocks, self._bounds = blocks, bounds_of(counts)
+        self._shifts, self.length = firsts - self._bounds[:-1], int(self._bounds[-1])
+        self._order = seed and orders.permutation(self.length, seed.salted(int(firsts[0])))
+
+    def rows(self, turns: np.ndarray, epoch: int) -> np.ndarray:
+        turns = self._order.rows(turns, epoch) if self._order else turns
+        return turns + self._shifts[self._bounds[1:].searchsorted(turns, "right")]
+
+    def needed_from(self, turn: int) -> np.ndarray:
+        return self.blocks[0 if self._order else self._bounds[1:].searchsorted(turn, "right") :]
+
+
+class _Lane(Protocol):
+    def numbers(self, turns: np.ndarray) -> np.ndarray:
+        """The window of each turn."""
+
+    def window(self, number: int) -> tuple[int, _Window]:
+        """A window's first turn, and the window."""
+
+    def blocks_after(self, number: int) -> np.ndarray:
+        """The blocks of the next window."""
+
+
+class BlockOrder(Order):
+    """The base of the two orders. As it is made, it has one lane."""
+
+    def __init__(self, blocks: Blocks, seed: OrderSeed, mixing: Mixing) -> None:
+        self.blocks, self.seed, self.mixing = blocks, seed, mixing
+        self.worlds: Worlds = ((0, 1),)
+
+    def __getstate__(self) -> dict[str, object]:
+        """What has been worked out is left behind, by a copy too."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def dealt(self, worlds: Worlds, passes: Passes | None = None) -> Self:
+        twin = copy.copy(self)
+        twin.worlds = worlds
+        return twin
+
+    def shuffled(self, seed: OrderSeed) -> Self:
+        twin = copy.copy(self)
+        twin.seed, twin.mixing = seed, Mixing(True, True, True)
+        return twin
+
+    def sequence(self, number: int) -> np.ndarray:
+        """The blocks, in the order of the pass whose seed has this number."""
+        files, rng = self.blocks.block_files, np.random.default_rng(self.seed.at(number))
+        chosen = rng.permutation(len(files)) if self.mixing.blocks else np.arange(len(files))
+        if self.mixing.files == self.mixing.blocks or not len(files):
+            return chosen
+        places = rng.permutation(files[-1] + 1)[files] if self.mixing.files else files
+        return chosen[places[chosen].argsort(kind="stable")]
+
+    def edges(self, blocks: np.ndarray) -> list[int]:
+        """Where a lane of these blocks is cut into windows."""
+        ends, most = bounds_of(self.blocks.block_sizes[blocks]), FIRST_BLOCKS
+        stops = [len(blocks)]
+        if self.mixing.blocks and not self.mixing.files:  # no window mixes two files
+            stops[:0] = (np.flatnonzero(np.diff(self.blocks.block_files[blocks])) + 1).tolist()
+        edges = [0]
+        for stop in stops:
+            while (start := edges[-1]) < stop:
+                fitting = int(ends.searchsorted(ends[start] + WINDOW_BYTES, "right")) - 1 - start
+                size, left = min(max(fitting, FEWEST_BLOCKS), most), stop - start
+                # The last two are evened out, since a short one would mix little.
+                edges.append(start + min(size, left if left <= size else -(-left // 2)))
+                most = min(2 * most, MOST_BLOCKS)
+        return edges
+
+    def window(self, blocks: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> _Window:
+        return _Window(blocks, firsts, counts, self.seed if self.mixing.rows else None)
+
+
+class _Lanes:
+    """The lanes of one dealing, each made when it is first needed."""
+
+    def __init__(self, order: BlockOrder, world: int) -> None:
+        self.order, self.world = order, world
+        self.lane = functools.cache(self._lane)
+
+    def _lane(self, number: int) -> _Lane:
+        raise NotImplementedError
+
+    def seed_number(self, lane: _Lane, window: int) -> int:
+        raise NotImplementedError
+
+    def rows(self, positions: np.ndarray) -> np.ndarray:
+        turns, numbers = np.divmod(positions, self.world)
+        rows, windows, soon = np.empty_like(positions), 0, _NO_BLOCKS
+        latest = int(positions.max())
+        for lane_number, ours in _groups(numbers):
+            lane, own_turns = self.lane(lane_number), turns[ours]
+            found = np.empty_like(own_turns)
+            for number, chosen in _groups(lane.numbers(own_turns)):
+                (first, window), windows = lane.window(number), windows + 1
+                found[chosen] = window.rows(
+                    own_turns[chosen] - first, self.seed_number(lane, number)
+                )
+                if lane_number == latest % self.world:  # its last window comes last
+                    turn = latest // self.world - first
+                    # The first row of a lane may be only another rank's padding.
+                    soon = window.needed_from(turn) if first + turn else _NO_BLOCKS
+                    if turn * _AHEAD_FROM >= window.length:
+                        soon = np.append(soon, lane.blocks_after(number))
+            rows[ours] = found
+        if reads_ahead.get():
+            self.order.blocks.expect(soon if windows <= _SCATTERED else None)
+        return rows
+
+
+def _groups(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]:
+    """Each distinct number from the lowest, and where it is."""
+    if (numbers == numbers[0]).all():
+        yield int(numbers[0]), slice(None)
+        return
+    order = numbers.argsort(kind="stable")
+    for group in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+        yield int(numbers[group[0]]), group
+
+
+def _shares(total: int, world: int) -> np.ndarray:
+    """How many of ``total`` positions each lane has."""
+    return (total + world - 1 - np.arange(world)) // world
+
+
+def _as_before(positions: np.ndarray, world: int, left: np.ndarray) -> np.ndarray:
+    """The old positions of new ones, where ``world`` lanes divide what the old ones had ``left``.
+
+    Both are counted from the change.
+    """
+    ends = bounds_of(left)
+    turns, lanes = np.divmod(positions, world)
+    places = bounds_of(_shares(int(ends[-1]), world))[lanes] + turns
+    old = ends[1:].searchsorted(places, "right")
+    return old + (places - ends[old]) * len(left)
+
+
+class Passes(NamedTuple):
+    """Where an order lies among a shard's positions: from ``offset`` in each pass of ``repeats``.
+
+    Each of those has the positions in a pass and the passes in an epoch. The innermost is first.
+    """
+
+    offset: int = 0
+    repeats: tuple[tuple[int, int], ...] = ()
+
+
+class CountedOrder(BlockOrder):
+    """One pass over blocks whose rows are counted. A lane is a stretch of the blocks' sequence.
+
+    If it ``is_repeated``, the next pass is fetched as this one ends.
+    """
+
+    def __init__(self, blocks: Blocks, seed: OrderSeed, mixing: Mixing, is_repeated: bool) -> None:
+        super().__init__(blocks, seed, mixing)
+        self.length, self.is_repeated, self.passes = int(blocks.bounds[-1]), is_repeated, Passes()
+
+    def dealt(self, worlds: Worlds, passes: Passes | None = None) -> Self:
+        twin = super().dealt(worlds)
+        twin.passes = passes or Passes()
+        return twin
+
+    def start_of(self, epoch: int) -> int:
+        """The shard's position of this pass's first row."""
+        start = self.passes.offset
+        for period, count in self.passes.repeats:
+            epoch, number = divmod(epoch, count)
+            start += period * number
+        return start
+
+    def worlds_of(self, epoch: int) -> list[tuple[int, int]]:
+        start = self.start_of(epoch)
+        inside = {max(first - start, 0): world for first, world in self.worlds}
+        return [pair for pair in inside.items() if pair[0] < self.length or not pair[0]]
+
+    @functools.cached_property
+    def _pass(self) -> functools._lru_cache_wrapper[_CountedLanes]:
+        return functools.lru_cache(3)(functools.partial(_CountedLanes, self))
+
+    def lanes(self, epoch: int) -> _CountedLanes:
+        return self._pass(self.worlds_of(epoch)[0][1], epoch)
+
+    def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray:
+        if not len(positions):
+            return positions
+        for (_, old), (first, world) in reversed([*itertools.pairwise(self.worlds_of(epoch))]):
+            positions, later = positions.copy(), positions >= first
+            left = _shares(self.length - first, old)
+            positions[later] = first + _as_before(positions[later] - first, world, left)
+        return self.lanes(epoch).rows(positions)
+
+
+class _CountedLanes(_Lanes):
+    order: CountedOrder
+
+    def __init__(self, order: CountedOrder, world: int, epoch: int) -> None:
+        super().__init__(order, world)
+        counts, blocks = np.diff(order.blocks.bounds), order.sequence(epoch)
+        self.epoch, self.blocks = epoch, blocks[counts[blocks] > 0]
+        self.ends = bounds_of(counts[self.blocks])
+        self.stretches = bounds_of(_shares(order.length, world))
+
+    def _lane(self, number: int) -> _Stretch:
+        return _Stretch(self, number)
+
+    def seed_number(self, lane: _Lane, window: int) -> int:
+        return self.epoch
+
+
+class _Stretch:
+    """A lane of a counted pass. It may share its first block and its last with other lanes."""
+
+    def __init__(self, lanes: _CountedLanes, number: int) -> None:
+        self._lanes, self._number, order, ends = lanes, number, lanes.order, lanes.ends
+        start, stop = lanes.stretches[number : number + 2].tolist()
+        first, last = int(ends[1:].searchsorted(start, "right")), int(ends.searchsorted(stop))
+        self._blocks, clipped = lanes.blocks[first:last], ends[first : last + 1].clip(start, stop)
+        self._firsts = order.blocks.bounds[self._blocks] + clipped[:-1] - ends[first:last]
+        self._counts, self._edges = np.diff(clipped), order.edges(self._blocks)
+        self._starts = clipped[self._edges] - start
+        self._window = functools.lru_cache(_SCATTERED + 1)(self._made)
+
+    def numbers(self, turns: np.ndarray) -> np.ndarray:
+        return self._starts[1:].searchsorted(turns, "right")
+
+    def window(self, number: int) -> tuple[int, _Window]:
+        return int(self._starts[number]), self._window(number)
+
+    def _made(self, number: int) -> _Window:
+        part = slice(*self._edges[number : number + 2])
+        return self._lanes.order.window(self._blocks[part], self._firsts[part], self._counts[part])
+
+    def blocks_after(self, number: int) -> np.ndarray:
+        order, epoch = self._lanes.order, self._lanes.epoch
+        if number + 2 < len(self._edges):
+            return self._blocks[self._edges[number + 1] : self._edges[number + 2]]
+        if not order.is_repeated or len(order.worlds_of(epoch)) > 1:
+            return _NO_BLOCKS
+        lanes = order.lanes(epoch + 1)
+        own = (self._number + order.start_of(epoch) - order.start_of(epoch + 1)) % lanes.world
+        return lanes.lane(own).blocks_after(-1) if own < order.length else _NO_BLOCKS
+
+
+class EndlessOrder(BlockOrder):
+    """Passes without end over blocks that need not be counted. Lanes take whole blocks in turn.
+
+    A block's rows are counted when its lane reaches it, so the order is the same whichever counts
+    are known already.
+    """
+
+    length = ENDLESS
+
+    def dealt(self, worlds: Worlds, passes: Passes | None = None) -> Self:
+        start = passes.offset if passes else 0
+        worlds = tuple({max(first - start, 0): world for first, world in worlds}.items())
+        if len(worlds) > 1:  # what the other lanes have left must be known
+            self.blocks.count_all()
+        return super().dealt(worlds)
+
+    @functools.cached_property
+    def _epoch(self) -> functools._lru_cache_wrapper[_EndlessLanes | _Continued]:
+        return functools.lru_cache(1)(self._dealing)
+
+    def _dealing(self, epoch: int) -> _EndlessLanes | _Continued:
+        dealing: _EndlessLanes | _Continued = _EndlessLanes(self, self.worlds[0][1], epoch, 0)
+        for first, world in self.worlds[1:]:
+            dealing = _Continued(dealing, first, world)
+        return dealing
+
+    def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray:
+        return self._epoch(epoch).rows(positions) if len(positions) else positions
+
+
+class _EndlessLanes(_Lanes):
+    def __init__(self, order: BlockOrder, world: int, epoch: int, first_pass: int) -> None:
+        super().__init__(order, world)
+        self.epoch, self.first_pass = epoch, first_pass
+
+    def _lane(self, number: int) -> _Turns:
+        return _Turns(self, number)
+
+    def number_of(self, own_pass: int) -> int:
+        return (self.epoch << 32) + own_pass
+
+    def seed_number(self, lane: _Lane, window: int) -> int:
+        assert isinstance(lane, _Turns)
+        return self.number_of(lane.places[window][0])
+
+    def left(self, first: int) -> tuple[np.ndarray, int]:
+        """The rows of each lane from position ``first`` to the end of a pass, and the next pass."""
+        places = [divmod(first + number, self.world) for number in range(self.world)]
+        turns = [(_Turns(self, lane), turn) for turn, lane in places]
+        last = max(lane.places[lane.numbers(np.array([turn]))[0]][0] for lane, turn in turns)
+        return np.array([lane.end_of(last) - turn for lane, turn in turns]), last + 1
+
+
+class _Turns:
+    """A lane without end. ``places`` has the pass of each window so far, and its number there."""
+
+    def __init__(self, lanes: _EndlessLanes, number: int) -> None:
+        self._lanes, self._number = lanes, number
+        self.places: list[tuple[int, int]] = []
+        self._starts, self._lock = [0], threading.Lock()
+        self._share = functools.lru_cache(3)(self._windows_of)
+        self._window = functools.lru_cache(_SCATTERED + 1)(self._made)
+
+    def _windows_of(self, own_pass: int) -> list[np.ndarray]:
+        lanes = self._lanes
+        blocks = lanes.order.sequence(lanes.number_of(own_pass))
+        ours = blocks[(self._number - own_pass * len(blocks)) % lanes.world :: lanes.world]
+        return [ours[start:stop] for start, stop in itertools.pairwise(lanes.order.edges(ours))]
+
+    def _after(self, number: int) -> tuple[int, int]:
+        own_pass, place = self.places[number] if number >= 0 else (self._lanes.first_pass, -1)
+        while (place := place + 1) >= len(self._share(own_pass)):
+            own_pass, place = own_pass + 1, -1
+        return own_pass, place
+
+    def _extend(self) -> None:
+        known = len(self.places)
+        own_pass, place = self._after(known - 1)
+        count = int(self._lanes.order.blocks.counts_of(self._share(own_pass)[place]).sum())
+        with self._lock:  # threads may share a lane
+            if len(self.places) == known:
+                self.places.append((own_pass, place))
+                self._starts.append(self._starts[-1] + count)
+        since = self.places[min(bisect.bisect_left(self._starts, self._starts[-1]), known)][0]
+        if not count and own_pass - since > _EMPTY_PASSES * self._lanes.world:
+            raise ValueError("this rank's share of the files has no rows to repeat")
+
+    def numbers(self, turns: np.ndarray) -> np.ndarray:
+        while self._starts[-1] <= turns.max():
+            self._extend()
+        first = bisect.bisect_right(self._starts, turns.min()) - 1
+        stop = bisect.bisect_right(self._starts, turns.max())
+        return first + np.searchsorted(self._starts[first + 1 : stop], turns, "right")
+
+    def end_of(self, own_pass: int) -> int:
+        while self._after(len(self.places) - 1)[0] <= own_pass:
+            self._extend()
+        return self._starts[bisect.bisect_left(self.places, (own_pass + 1, 0))]
+
+    def window(self, number: int) -> tuple[int, _Window]:
+        return self._starts[number], self._window(number)
+
+    def _made(self, number: int) -> _Window:
+        order, (own_pass, place) = self._lanes.order, self.places[number]
+        blocks = self._share(own_pass)[place]
+        return order.window(blocks, order.blocks.bounds[blocks], order.blocks.counts_of(blocks))
+
+    def blocks_after(self, number: int) -> np.ndarray:
+        own_pass, place = self._after(number)
+        return self._share(own_pass)[place]
+
+
+class _Continued:
+    """From position ``first``, ``world`` lanes finish the passes of ``old``, and then go on."""
+
+    def __init__(self, old: _EndlessLanes | _Continued, first: int, world: int) -> None:
+        self._old, self._first, self._world = old, first, world
+        self._left, next_pass = old.left(first)
+        self._end = first + int(self._left.sum())
+        like = old._later if isinstance(old, _Continued) else old
+        self._later: _EndlessLanes = _EndlessLanes(like.order, world, like.epoch, next_pass)
+
+    def left(self, first: int) -> tuple[np.ndarray, int]:
+        if first > self._end:
+            return self._later.left(first - self._end)
+        return _shares(self._end - first, self._world), self._later.first_pass
+
+    def rows(self, positions: np.ndarray) -> np.ndarray:
+        rows, is_later = positions.copy(), positions >= self._end
+        moved = (positions >= self._first) & ~is_later
+        rows[moved] = self._first + _as_before(rows[moved] - self._first, self._world, self._left)
+        if not is_later.all():
+            rows[~is_later] = self._old.rows(rows[~is_later])
+        if is_later.any():
+            rows[is_later] = self._later.rows(positions[is_later] - self._end)
+        return rows

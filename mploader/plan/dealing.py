@@ -1,0 +1,88 @@
+"""Lets ``shard`` and ``shuffle`` reach a source that is read in blocks.
+
+The source's order is changed so that each rank's positions lie in blocks of its own. That is done
+only through steps which keep neighbouring positions in step. Any other leaves the order as it is.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+
+from mploader.plan import nodes
+from mploader.plan.base import Node, OrderSeed, Progress
+from mploader.plan.block_orders import BlockOrder, Passes, Worlds
+from mploader.plan.orders import Share
+
+_PASSES_OF_AN_EPOCH = 1 << 32  # of a repeat without end: see ``nodes.epoch_of_pass``
+
+
+class Dealt(nodes.Reordered):
+    """One rank's share of rows whose order depends on the ``worlds`` that have divided them."""
+
+    order: Share
+
+    def __init__(self, child: Node, order: Share, worlds: Worlds | None = None) -> None:
+        self.worlds = worlds or ((0, order.place.world),)
+        super().__init__(dealt(child, self.worlds), order)
+
+    def progress(self, delivered: int) -> Progress | None:
+        prefix = super().progress(delivered)
+        return prefix and [*prefix, *(number for pair in self.worlds for number in pair)]
+
+    def rest(self, progress: Progress) -> Node:
+        prefix, *flat = progress
+        earlier = tuple(zip(flat[::2], flat[1::2], strict=True))
+        worlds = changed(earlier, prefix, self.order.place.world)
+        return Dealt(self.child, self.order.after(prefix), worlds)
+
+
+def changed(worlds: Worlds, first: int, world: int) -> Worlds:
+    """The record after ``world`` ranks have taken over at position ``first``."""
+    return (*(pair for pair in worlds if pair[0] < first), (first, world))
+
+
+def has_blocks(node: Node) -> bool:
+    """Whether some source beneath it is read in blocks."""
+    return any(hasattr(getattr(plan, "source", None), "expect") for plan in node.walk())
+
+
+def reaches_blocks(node: Node) -> bool:
+    return dealt(node, ((0, 1),)) is not node
+
+
+def dealt(node: Node, worlds: Worlds) -> Node:
+    """The node with its blocks dealt to lanes, or the node itself if it reaches none."""
+    return _with_orders(node, lambda order, passes: order.dealt(worlds, passes), Passes())
+
+
+def shuffled(node: Node, seed: OrderSeed) -> Node | None:
+    """The rows of one source in its block shuffle, or None if they are not such rows."""
+    source = node
+    while isinstance(source, nodes.Mapped):
+        source = source.child
+    if not isinstance(getattr(source, "order", None), BlockOrder):
+        return None
+    return _with_orders(node, lambda order, _: order.shuffled(seed), Passes())
+
+
+def _with_orders(
+    node: Node, change: Callable[[BlockOrder, Passes], BlockOrder], passes: Passes
+) -> Node:
+    if isinstance(node, nodes.Sampled) and isinstance(node.order, BlockOrder):
+        node = copy.copy(node)
+        node.order = change(node.order, passes)
+        return node
+    if isinstance(node, nodes.Mapped):
+        places = [passes]
+    elif isinstance(node, nodes.Concatenated):
+        places = [passes._replace(offset=passes.offset + n) for n in node.bounds[:-1].tolist()]
+    elif isinstance(node, nodes.Repeated):
+        own = node.child.length, node.count or _PASSES_OF_AN_EPOCH
+        places = [passes._replace(repeats=(own, *passes.repeats))]
+    else:
+        return node
+    pairs = zip(node.children, places, strict=True)
+    children = [_with_orders(child, change, place) for child, place in pairs]
+    is_same = all(new is old for new, old in zip(children, node.children, strict=True))
+    return node if is_same else node.with_children(children)
