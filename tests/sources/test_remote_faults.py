@@ -84,8 +84,13 @@ def web():
         server.shutdown()
 
 
+def downloaded(url):
+    """Text that is not UTF-8 is fetched whole, when the dataset is built."""
+    return ml.TextFileDataset(url, shuffle=False, encoding="latin-1")
+
+
 def read(url):
-    return [str(line) for (line,) in ml.TextFileDataset(url, shuffle=False)]
+    return [str(line) for (line,) in downloaded(url)]
 
 
 def kept():
@@ -159,12 +164,12 @@ def test_urls_that_differ_in_their_query_are_different_objects(web):
     datasets = []
     for name in "ab":
         web.body = gzip.compress(name.encode())
-        datasets.append(ml.TextFileDataset(f"{web.url}/get?name={name}"))
+        datasets.append(downloaded(f"{web.url}/get?name={name}"))
     assert [str(line) for dataset in datasets for (line,) in dataset] == ["a", "b"]
 
 
 def test_an_evicted_file_is_fetched_again(web):
-    dataset = ml.TextFileDataset(f"{web.url}/a.txt", shuffle=False)
+    dataset = ml.CSVDataset(f"{web.url}/a.txt", column_names=["line"], shuffle=False)
     (download,) = kept()
     assert not download.stat().st_mode & 0o077
     download.unlink()

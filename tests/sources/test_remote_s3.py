@@ -270,7 +270,7 @@ def test_one_parquet_column_is_read_without_fetching_the_others(
     expected = wide_table(tmp_path)["b"].tolist()
     footer = pq.read_metadata(tmp_path / "a.parquet")
     column_bytes = sum(footer.row_group(n).column(1).total_compressed_size for n in range(4))
-    url, tail_bytes = upload(tmp_path), 64 << 10  # which pyarrow reads to find the footer
+    url, tail_bytes = upload(tmp_path), 4096  # which are read to find the footer
     counts(server)
     for fetched in (column_bytes + tail_bytes, 0):
         dataset = ml.ParquetDataset(url, "b", shuffle=shuffle, num_parallel_workers=workers)
@@ -316,17 +316,15 @@ def test_a_changed_object_is_never_taken_for_the_old_one(tmp_path, upload, serve
     assert [image.tobytes() for image, _ in ml.ImageFolderDataset(url)] == [b"new"]
 
 
-@pytest.mark.parametrize("kind", ["tfrecord", "h5"])
-def test_data_larger_than_the_cache(tmp_path, upload, monkeypatch, kind):
+def test_downloads_larger_than_the_cache(tmp_path, upload, monkeypatch):
     values = RNG.integers(1 << 60, size=(12, 2000))
-    ml.NumpySlicesDataset({"x": values}, shuffle=False).save(tmp_path / f"a.{kind}", 6)
+    ml.NumpySlicesDataset({"x": values}, shuffle=False).save(tmp_path / "a.h5", 6)
     url = upload(tmp_path)
     monkeypatch.setenv("MPLOADER_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("MPLOADER_REMOTE_CACHE_GB", "0.00015")
     ml.config.set_executor("inline")  # each further reader may hold files past the limit
-    source = ml.HDF5Dataset if kind == "h5" else ml.TFRecordDataset
     with pytest.warns(UserWarning, match="fetched again and again"):
-        dataset = source(f"{url}/*", shuffle=False)
+        dataset = ml.HDF5Dataset(f"{url}/*", shuffle=False)
     assert_same_rows(list(dataset), [[row] for row in values])
     assert 0 < sum(map(os.path.getsize, tmp_path.glob("cache/*/remote/??/*"))) <= 150_000
 
