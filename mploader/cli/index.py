@@ -9,9 +9,9 @@ from pathlib import Path
 
 import click
 
-import mploader as ml
 from mploader import progress
 from mploader.cli import printable
+from mploader.declared import REGISTRY
 from mploader.formats.containers import plain_name
 from mploader.sources.files import files_below, resolve
 from mploader.sources.filesets import expand
@@ -50,7 +50,7 @@ def index(target: tuple[str, ...], name: str | None, output: str | None) -> None
     if name == "parquet":
         click.echo("Parquet files need no index: their footers hold the counts.")
         return
-    form = getattr(ml, _FORMATS[name][0])(paths, shuffle="blocks").source.form
+    form = REGISTRY[_FORMATS[name][0]](paths, shuffle="blocks").source.form
     files, lock = form.files, threading.Lock()
     if output is None and (folder := indexes.common_folder(files)) is None:
         raise click.UsageError("the files have no folder in common, so give --output")

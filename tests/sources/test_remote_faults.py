@@ -179,7 +179,7 @@ def test_an_evicted_file_is_fetched_again(web):
 def test_an_object_larger_than_the_cache_is_refused(web, monkeypatch):
     monkeypatch.setenv("MPLOADER_REMOTE_CACHE_GB", "1e-6")
     with pytest.warns(UserWarning, match="may hold"), pytest.raises(OSError, match="Raise MPL"):
-        read(f"{web.url}/a.txt")
+        list(ml.CSVDataset(f"{web.url}/a.txt"))
     assert len(web.gets) <= 1  # for its first bytes
 
 
