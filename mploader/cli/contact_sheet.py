@@ -1,4 +1,4 @@
-"""Draws rows as a grid of pictures, with their boxes, keypoints and labels."""
+"""Draws rows as a grid of pictures, with their boxes, masks, keypoints and labels."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mploader.cli.annotations import KnownForms, Row, boxes_of, instance_masks, keypoints_of
 from mploader.cli.media_pictures import (
     SOUND_HEIGHT,
     SOUND_WIDTH,
@@ -19,15 +20,15 @@ from mploader.cli.media_pictures import (
 )
 from mploader.extras import require
 from mploader.imaging.image_files import EncodedImage
-from mploader.transforms.forms import Role
+from mploader.transforms.forms import Form
 
-Row = Mapping[str, np.ndarray]
 LABEL_COLUMNS = ("label", "fine_label", "labels", "category_id", "class", "target", "cls")
 _TEXT_COLUMNS = ("captions", "caption", "txt", "text", "transcript", "sentence")
 _FLAT_IMAGE_WORDS = ("image", "img", "mask", "target", "seg.", "depth")
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"GIF8", b"II*", b"MM\0*", b"RIFF", b"P5", b"P6")
 _CHANNELS = (1, 3, 4)
 _CELL, _SMALL_CELL, _CAPTION, _GAP = 224, 128, 16, 6
+_TINT = 140  # the opacity of a mask, out of 255
 _BACKGROUND, _INK = (32, 32, 36), (235, 235, 235)
 
 
@@ -108,9 +109,18 @@ class _Cell:
 
     def draw_points(self, keypoints: np.ndarray) -> None:
         for number, points in enumerate(keypoints):
-            for x, y, seen in self._placed(points.reshape(-1, 3)):
-                if seen > 0:
-                    self._pen.ellipse((x - 2, y - 2, x + 2, y + 2), _colour(number))
+            for x, y, *seen in self._placed(points):
+                if seen[0] > 0 if seen else x or y:  # zeros are padding
+                    self._pen.ellipse((x - 3, y - 3, x + 3, y + 3), _colour(number), (0, 0, 0))
+
+    def draw_masks(self, masks: np.ndarray, labels: Sequence[int]) -> None:
+        """Tint each object in the colour of its box."""
+        pillow = require("PIL.Image", "vision")
+        size = [max(round(side * self.scale), 1) for side in masks.shape[:0:-1]]
+        for number, mask in enumerate(masks if masks.size else ()):
+            opacity = pillow.fromarray((mask != 0) * np.uint8(_TINT))
+            opacity = opacity.resize(size, pillow.Resampling.BOX).crop((0, 0, *self.image.size))
+            self.image.paste(_colour(labels[number] if labels else number), mask=opacity)
 
 
 def _labels(row: Row) -> np.ndarray:
@@ -132,24 +142,23 @@ def _caption(row: Row, names: Mapping[int, str], has_boxes: bool) -> str:
     return ", ".join(str(names.get(label, label)) for label in labels[:8].tolist())
 
 
-def boxes_of(row: Row) -> np.ndarray | None:
-    """Return the row's boxes, each as x, y, width, height and anything else."""
-    named = (value for name, value in row.items() if "box" in name.lower())
-    tables = (v for v in named if v.ndim > 1 and v.shape[-1] >= 4 and v.dtype.kind in "iuf")
-    return next(tables, None)
+def _annotate(
+    cell: _Cell, row: Row, names: Mapping[int, str], forms: KnownForms, masks: set[str]
+) -> bool:
+    """Returns whether the row has a column of boxes or of instance ``masks``."""
+    labels, boxes = _labels(row), boxes_of(row, forms)
 
+    def labels_of(objects: np.ndarray) -> list[int]:
+        fit = len(labels) == len(objects) and labels.dtype.kind in "iu"
+        return labels.tolist() if fit else []
 
-def _annotate(cell: _Cell, row: Row, names: Mapping[int, str]) -> bool:
-    """Returns whether the row has a column of boxes."""
-    points = row.get("keypoints")
-    if points is not None and points.ndim == 2 and points.shape[1] % 3 == 0:
+    for name in sorted(masks):
+        cell.draw_masks(row[name], labels_of(row[name]))
+    if has_boxes := boxes is not None and boxes.ndim == 2:
+        cell.draw_boxes(boxes, labels_of(boxes), names)
+    for points in keypoints_of(row, forms).values():
         cell.draw_points(points)
-    if (boxes := boxes_of(row)) is None or boxes.ndim > 2:
-        return False
-    labels = _labels(row)
-    fit = len(labels) == len(boxes) and labels.dtype.kind in "iu"
-    cell.draw_boxes(boxes, labels.tolist() if fit else [], names)
-    return True
+    return has_boxes or bool(masks)
 
 
 def _thinned(pixels: np.ndarray) -> tuple[np.ndarray, int]:
@@ -165,13 +174,16 @@ def _pictures(name: str, value: np.ndarray) -> list[tuple[np.ndarray, int]]:
 
 
 def contact_sheet(
-    rows: Sequence[Row], names: Mapping[int, str], roles: Mapping[str, Role] | None = None
+    rows: Sequence[Row], names: Mapping[int, str], forms: KnownForms | None = None
 ) -> Any:
     """A Pillow image. A row's pictures stand side by side, and ``names`` are those of labels."""
     pictures: list[list[tuple[np.ndarray, int]]] = []
-    sounds = 0
+    sounds, forms = 0, forms or {}
+    masks = set.intersection(*(instance_masks(row, forms) for row in rows))
     for name in rows[0]:
-        role = (roles or {}).get(name, Role.NONE)
+        if (name in masks and len(rows[0]) > 1) or name in keypoints_of(rows[0], forms):
+            continue  # they are drawn on the first picture
+        role = forms.get(name, Form()).role
         drawn = [p for row in rows if (p := sound_picture(name, row[name], role)) is not None]
         if len(drawn) == len(rows):
             pictures.append([(picture, SOUND_WIDTH) for picture in drawn])
@@ -200,7 +212,8 @@ def contact_sheet(
     for number, row in enumerate(rows):
         left, top = number % across * width + _GAP, number // across * height + _GAP
         cells = [_Cell(*column[number], side) for column in pictures]
-        caption = " ".join(_caption(row, names, _annotate(cells[0], row, names)).split())[:100]
+        has_objects = _annotate(cells[0], row, names, forms, masks)
+        caption = " ".join(_caption(row, names, has_objects).split())[:100]
         for place, cell in enumerate(cells):
             corner = left + place * (side + _GAP), top + tallest - cell.image.height
             sheet.paste(cell.image, corner)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from mploader import checks
-from mploader.cli.contact_sheet import LABEL_COLUMNS, Row, boxes_of, is_encoded
+from mploader.cli.annotations import Row, boxes_of
+from mploader.cli.contact_sheet import LABEL_COLUMNS, is_encoded
 from mploader.columns.values import as_row
 from mploader.pipeline.dataset import Dataset
 from mploader.sources.images.base import ImageFiles
@@ -48,10 +49,22 @@ def samples(data: object, row: Row) -> list[Row]:
         batched = data.is_batched()
     else:
         batched = getattr(data, "batch_sampler", True) is not None
-    sizes = {len(value) if value.ndim else None for value in row.values()}
-    if not batched or len(sizes) > 1 or not (size := sizes.pop()):
+    members: dict[str, np.ndarray | list[np.ndarray]] = {}
+    for name, value in row.items():
+        column, _, part = name.rpartition(".")
+        values, lengths = row.get(f"{column}.values"), row.get(f"{column}.lengths")
+        if not batched or not value.ndim:
+            return [row]
+        if values is None or lengths is None:
+            members[name] = value
+        elif part == "values":  # of a jagged batch
+            members[column] = np.split(values, lengths.cumsum()[:-1])
+    if len(sizes := set(map(len, members.values()))) != 1 or not (size := sizes.pop()):
         return [row]
-    return [{name: value[n, ...] for name, value in row.items()} for n in range(size)]
+    return [
+        {name: v[n] if isinstance(v, list) else v[n, ...] for name, v in members.items()}
+        for n in range(size)
+    ]
 
 
 def class_names(data: object) -> dict[int, str]:
@@ -132,7 +145,8 @@ def _by_reading(
     counts: Counter[Any] = Counter()
     deadline = time.monotonic() + _COUNTING_S
     for read, row in enumerate(rows(data), 1):
-        labels = row[column].argmax(axis=-1) if one_hot else row[column]
+        values = row[column if column in row else f"{column}.values"]
+        labels = values.argmax(axis=-1) if one_hot else values
         if (boxes := boxes_of(row)) is not None and boxes[..., 0].size == labels.size:
             labels = labels.ravel()[boxes[..., :4].any(axis=-1).ravel()]  # less the padding
         found = labels.ravel().tolist()

@@ -14,7 +14,8 @@ import numpy as np
 
 from mploader import config
 from mploader.cli import contents, on_error_option, printable, set_on_error, source_options, targets
-from mploader.cli.contact_sheet import Row, contact_sheet, is_encoded
+from mploader.cli.annotations import Row
+from mploader.cli.contact_sheet import contact_sheet, is_encoded
 from mploader.cli.media_pictures import is_sound_file, is_video_file
 from mploader.imaging.image_files import EncodedImage
 from mploader.pipeline.dataset import Dataset
@@ -88,8 +89,7 @@ def inspect(
         if not samples:
             raise ValueError(f"{target} has no rows to draw")
         forms = forms_of(data) if isinstance(data, Dataset) else {}
-        roles = {name: form.role for name, form in forms.items()}
-        contact_sheet(samples, names, roles).save(sheet, "PNG")
+        contact_sheet(samples, names, forms).save(sheet, "PNG")
         click.echo(printable(f"Drew {len(samples)} rows in {sheet}"), err=True)
 
 

@@ -88,6 +88,23 @@ def test_boxes_lie_where_they_do_in_a_large_picture():
     assert (outline.max(axis=0) - origin).tolist() == [60, 120]
 
 
+@pytest.mark.parametrize("box_format", ["xyxy", "cxcywh"])
+def test_what_joint_names_is_drawn_on_the_image(tmp_path, monkeypatch, box_format):
+    masks = np.zeros((1, 128, 128), bool)
+    masks[0, 40:80, 8:48] = True
+    row = np.zeros((128, 128, 3), np.uint8), [[8, 40, 40, 40]], masks, [[[100, 100]]]
+    joint = vision.Joint([vision.HorizontalFlip()], *"abcd", output_format=box_format)
+    data = ml.GeneratorDataset([row], [*"abcd"], num_parallel_workers=0).map(joint)
+    report_of(monkeypatch, data.jagged_batch(1, [*"bcd"]), "--sheet", tmp_path / "sheet.png")
+    sheet = Image.open(tmp_path / "sheet.png")
+    origin = where(sheet, (0, 0, 0)).min(axis=0)
+    tint, marks = where(sheet, (140, 35, 35), 1) - origin, where(sheet, (255, 64, 64)) - origin
+    box, point = marks[marks[:, 1] > 50], marks[marks[:, 1] < 50]
+    assert [*tint.min(axis=0), *tint.max(axis=0)] == [42, 82, 78, 118]  # inside the box's line
+    assert [*box.min(axis=0), *box.max(axis=0)] == [40, 80, 80, 120]
+    assert point.mean(axis=0).tolist() == [100, 28]
+
+
 def test_a_mask_stands_beside_its_image_in_colours():
     mask = np.array([[0, 1], [2, 255]], np.uint8)
     sheet = contact_sheet([{"image": np.full((2, 2, 3), RED, np.uint8), "mask": mask}], {})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -420,12 +421,15 @@ class CocoDataset(ImageDataset):
         files.sort(key=lambda f: ("instances" not in f.name, "train" not in f.name, f.name))
         for file in files[:8]:
             if file.suffix.lower() == ".json" and (guess := _guess(file)):
-                return cls(*guess)
+                root, _, task, extra = guess
+                with contextlib.suppress(ValueError):  # the task's own columns may still be sound
+                    return cls(root, file, task, extra_columns=extra)
+                return cls(root, file, task)
         return None
 
 
-def _guess(file: Path) -> tuple[Path, Path, str] | None:
-    """The images' folder, the file and the task."""
+def _guess(file: Path) -> tuple[Path, Path, str, list[str]] | None:
+    """The images' folder, the file, the task, and the other columns that it seems to have."""
     with file.open("rb") as stream:
         start = stream.read(1 << 16)
     if not any(
@@ -439,9 +443,11 @@ def _guess(file: Path) -> tuple[Path, Path, str] | None:
     except (ValueError, TypeError, LookupError, AttributeError):
         return None
     task = next((task for key, task in _TASK_OF_KEY.items() if key in note), "Detection")
+    keys = {"bbox": "bbox", "category_id": "category_id", "masks": "segmentation"}
+    extra = [name for name, key in keys.items() if note.get(key) not in (None, [])]
     homes = file.absolute().parents[:2]
     for pattern in ("*", "images/*"):
         for place in (place for home in homes for place in (home, *sorted(home.glob(pattern)))):
             if os.path.isfile(place / first):
-                return place, file, task
+                return place, file, task, extra
     raise FileNotFoundError(f"{file} is COCO annotations, but its image {first} is not nearby")
