@@ -167,7 +167,10 @@ def reporter(describe: Callable[[], str]) -> Callable[[], None]:
 
 
 def _after_fork() -> None:
-    """The parent's tasks are its own to draw, and another of its threads may hold the lock."""
+    """Start afresh in a child.
+
+    The parent's tasks are its own to draw, and another of its threads may hold the lock.
+    """
     global _display
     _display = _Display()
 

@@ -304,7 +304,7 @@ def as_sampler(given: Any) -> Sampler:
 
 
 def row_numbers(name: str, values: Any, size: int | None = None) -> np.ndarray:
-    """``values`` as a new int64 vector, each of them below ``size``."""
+    """Return ``values`` as a new int64 vector, each of them below ``size``."""
     array = np.array(values)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(f"{name} must give integer row numbers, but gave {values!r:.100}")

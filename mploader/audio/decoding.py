@@ -113,7 +113,10 @@ class Decode(Transform):
         place: float,
         slack: float = 0,
     ) -> np.ndarray:
-        """``place`` is from 0 to 1. The window may end ``slack`` seconds after the sound does."""
+        """Decode a window of the sound.
+
+        ``place`` is from 0 to 1. The window may end ``slack`` seconds after the sound does.
+        """
         rate = self.sample_rate or sound.rate
         if not (length := sound.length_at(rate)):
             raise ValueError("the sound has no samples")

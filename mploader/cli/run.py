@@ -99,7 +99,10 @@ def _script_code(script: str, main: types.ModuleType) -> types.CodeType:
 
 
 def _module_code(name: str, main: types.ModuleType) -> types.CodeType:
-    """``runpy.run_module`` would take ``__main__`` away before threads and atexit are done."""
+    """Find the code that ``python -m`` would run.
+
+    ``runpy.run_module`` would take ``__main__`` away before threads and atexit are done.
+    """
     spec = _spec_of(name)
     if spec.submodule_search_locations is not None:
         spec = _spec_of(f"{name}.__main__")

@@ -17,7 +17,7 @@ _LONG_ROW_BYTES = 2 << 10  # ``take`` is as quick as the kernel for these
 
 
 def taken(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """``array[indices]`` in C order, and in reused memory. The indices are in range."""
+    """Return ``array[indices]`` in C order, and in reused memory. The indices are in range."""
     if array.nbytes < slots.SMALL_BYTES and len(indices) <= len(array):
         return array.take(indices, 0, None, "wrap")  # the quickest mode
     out = slots.empty((len(indices), *array.shape[1:]), array.dtype)

@@ -222,7 +222,7 @@ class Maps(Lists):
 
 
 class Structs(Node):
-    """``length`` dicts that have the keys of ``fields``."""
+    """A run of ``length`` dicts that have the keys of ``fields``."""
 
     def __init__(self, fields: dict[str, Node], length: int) -> None:
         self.fields, self.length = fields, length

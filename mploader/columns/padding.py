@@ -111,7 +111,7 @@ def padded_ends(
 
 
 def target_shape(wanted: Sequence[int | None], shape: Sequence[int]) -> tuple[int, ...]:
-    """``wanted``, with each None or -1 taken from ``shape``."""
+    """Return ``wanted``, with each None or -1 taken from ``shape``."""
     if len(wanted) != len(shape):
         raise ValueError(
             f"cannot pad an array of shape {tuple(shape)} to {list(wanted)}: "

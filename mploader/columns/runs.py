@@ -16,7 +16,7 @@ def are_equal(numbers: np.ndarray) -> bool:
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """``arange(start, start + length)`` for each pair, end to end."""
+    """Join ``arange(start, start + length)`` for each pair, end to end."""
     ends = lengths.cumsum()
     shifts, total = starts - ends + lengths, ends[-1] if len(ends) else 0
     if total and are_equal(shifts):  # each starts where the last one ended

@@ -40,7 +40,7 @@ class Text(str):
 
 
 def arguments_with_text(column: Column) -> Iterator[object]:
-    """``columns.arguments``, with ``Text`` for each lone string."""
+    """Return what ``columns.arguments`` does, with ``Text`` for each lone string."""
     if isinstance(column, Strings) and not column.rank:
         return map(Text, column.tolist())
     values = columns.arguments(column)

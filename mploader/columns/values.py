@@ -21,7 +21,7 @@ _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, Decimal
 
 
 def as_array(value: object) -> np.ndarray:
-    """``numpy.asarray``, except where that would round an integer or cut or add a null."""
+    """Convert as ``numpy.asarray`` does, but never round an integer, or cut or add a null."""
     array = np.asarray(value)
     kind = array.dtype.kind
     if kind in "biu" or (array is value and kind != "O"):
@@ -43,7 +43,10 @@ def as_array(value: object) -> np.ndarray:
 
 
 def as_row(value: object) -> np.ndarray:
-    """``as_array``, or a boxed copy of a value that has nulls or nesting and so makes no array."""
+    """Convert as ``as_array`` does.
+
+    A value whose nulls or nesting make no array is copied and boxed.
+    """
     if value is not None and not (type(value) is list and value and type(value[0]) is dict):
         try:
             return as_array(value)

@@ -72,7 +72,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class Piece:
-    """``count`` values of dtype ``item`` at byte ``offset`` of each row."""
+    """A run of ``count`` values of dtype ``item`` at byte ``offset`` of each row."""
 
     stored: Stored
     offset: int

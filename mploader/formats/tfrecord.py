@@ -134,7 +134,10 @@ def survey(path: str, batches: Iterable[np.ndarray], checksums: bool) -> list[Si
 
 
 def decoder(keys: Sequence[str], checksums: bool, features: Iterable[Feature] = ()) -> Decoder:
-    """A feature's number is its place in ``keys``, and a feature list's is ``len(keys)`` more."""
+    """Make a decoder of these features.
+
+    A feature's number is its place in ``keys``, and a feature list's is ``len(keys)`` more.
+    """
     from mploader.kernels.records import channels, tfrecord
 
     table = channels.name_table([key.encode() for key in keys])

@@ -25,7 +25,10 @@ _LEVELS = 256
 
 
 def beside(tensor: torch.Tensor, values: np.ndarray) -> torch.Tensor:
-    """``values`` on the device of ``tensor``. As in the iterators, uint16 and uint32 are int64."""
+    """Put ``values`` on the device of ``tensor``.
+
+    As in the iterators, uint16 and uint32 are int64.
+    """
     wide = values.dtype in (np.uint16, np.uint32)
     host = extras.require("torch", "torch").from_numpy(np.array(values, "i8" if wide else None))
     return host.to(tensor.device, non_blocking=True)

@@ -70,7 +70,7 @@ def from_luma(luma: np.ndarray) -> np.ndarray:
 
 
 def to_hsv(rgb: np.ndarray, turn: int = 0) -> np.ndarray:
-    """``turn`` is added to each hue, of which there are 256."""
+    """Convert to HSV, and add ``turn`` to each hue, of which there are 256."""
     out = np.empty_like(rgb)
     _kernels().to_hsv(rgb.ravel(), turn, out.ravel())
     return out
@@ -108,7 +108,7 @@ def smooth(image: np.ndarray) -> np.ndarray:
 def affine(
     rgb: np.ndarray, size: Sequence[int], matrix: tuple[float, ...], is_cubic: bool, fill: bytes
 ) -> np.ndarray:
-    """``matrix`` takes the result, of this width and height, to the image."""
+    """Apply an affine map. ``matrix`` takes the result, of this width and height, to the image."""
     out, words = np.empty((size[1], size[0], 3), np.uint8), np.empty(rgb.size // 3, np.uint32)
     colour = int.from_bytes(fill, "little")
     _kernels("pillow_filters").affine(rgb, matrix, is_cubic, colour, words, out)

@@ -121,7 +121,10 @@ class Pixels(LazyColumn):
         return self._but(ys=self.ys.flip(self._each_frame(chosen)))
 
     def pad(self, margins: Sequence[int], mode: str, fill: Sequence[float]) -> Pixels:
-        """``margins`` are left, top, right and bottom. ``mode`` is one of ``numpy.pad``'s."""
+        """Note a padding.
+
+        ``margins`` are left, top, right and bottom. ``mode`` is one of ``numpy.pad``'s.
+        """
         if not any(margins):
             return self
         pixels, fill_with = self, {}

@@ -63,7 +63,11 @@ class ClonedGenerators:
         self.alike: set[str] = set()  # in all workers
 
     def reseed(self, dataset: object, start: WorkerStart, drawn: Drawn) -> None:
-        """A stream may shuffle and then take its share, so its own must stay alike in all."""
+        """Give each generator a seed of this worker and epoch.
+
+        A stream may shuffle and then take its share, so its generators must stay alike in all
+        workers.
+        """
         streams = repeated_streams.streams_in(dataset) if self._generators else []
         for name, rng in self._generators.items():
             digest = self._digests[name]

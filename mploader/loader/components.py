@@ -38,7 +38,7 @@ def parts_of(
     path: Path = (),
     seen: set[int] | None = None,
 ) -> Iterator[tuple[Path, Any]]:
-    """``root`` and the ``wanted`` objects inside it, also in containers that begin with one."""
+    """Yield ``root`` and the ``wanted`` objects in it, also in containers that begin with one."""
     seen = set() if seen is None else seen
     if id(root) in seen:
         return

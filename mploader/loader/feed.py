@@ -85,7 +85,10 @@ class LoaderFeed(Feed[BatchTask]):
             self._finalizer.detach()
 
     def begin_epoch(self, keys: Iterator[object], guess: KeysGuess | None) -> None:
-        """``keys`` gives those of each batch, from the place that the epoch has reached."""
+        """Begin to send tasks.
+
+        ``keys`` gives those of each batch, from the place that the epoch has reached.
+        """
         progress, self._keys = self._progress, keys
         self._guess, self._guessed = guess, None
         self._asked, self._given = progress.taken, frozenset(progress.extra)

@@ -21,6 +21,6 @@ def preload() -> None:
 
 
 def _is_ambiguous(package: str) -> bool:
-    """The server may ignore changes to ``sys.path``, and so find another copy than we have."""
+    """Whether the server may find another copy, since it may ignore changes to ``sys.path``."""
     specs = (PathFinder.find_spec(package, [folder]) for folder in sys.path)
     return len({os.path.realpath(spec.origin) for spec in specs if spec and spec.origin}) > 1

@@ -50,7 +50,7 @@ _compared: Counter[str] = Counter()
 
 
 def _counters(sampler: Sampler) -> dict[str, int]:
-    """If one of these has changed, the sampler has a new order by some means of its own."""
+    """Return the sampler's counters. If one changes, it has a new order by means of its own."""
     return {name: value for name, value in vars(sampler).items() if type(value) is int}
 
 

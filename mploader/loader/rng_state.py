@@ -129,7 +129,7 @@ def set_generators(snapshot: RngSnapshot, own: dict[str, Rng] | None = None) -> 
 
 
 def is_stateful(value: object) -> bool:
-    """A module's ``state_dict`` is its weights, and not a position."""
+    """Whether it can save and load its position. A module's ``state_dict`` is only weights."""
     kind = type(value)
     both = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
     return both and not issubclass(kind, torch.nn.Module)
@@ -142,7 +142,7 @@ class PickledState(NamedTuple):
 
 
 def pickle_state(holder: Any) -> PickledState | None:
-    """If the holder cannot say where it is, the run goes on, and resuming will replay."""
+    """Return the holder's state, or None if it cannot give one. Resuming will then replay."""
     try:
         return PickledState(pickle.dumps(holder.state_dict()))
     except Exception:
@@ -319,7 +319,10 @@ class DatasetState:
         return self._replay(at, open_stream, first, None)
 
     def _checked(self, fetch: Fetch, at: ResumePoint, replay: Callable[[], Fetch]) -> Fetch:
-        """A stream may ignore its state and begin again, which its next state then shows."""
+        """Wrap ``fetch`` to notice a stream that ignores its state.
+
+        Such a stream begins again, which its next state shows.
+        """
         first_state = self._first_state = at.latest.get("first state")
         unchecked = bool(first_state)
 

@@ -96,7 +96,7 @@ def checksum(keys: object) -> int | None:
 
 
 def fast_batches(sampler: object, iterator: Iterator[object]) -> Iterator[object]:
-    """``iterator``, which is fresh from the batch sampler, or a quicker one that equals it."""
+    """Return the batch sampler's fresh ``iterator``, or a quicker one that equals it."""
     if (
         type(sampler) is BatchSampler
         and type(sampler.sampler) is RandomSampler

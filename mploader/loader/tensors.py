@@ -53,7 +53,7 @@ def from_array(array: np.ndarray) -> torch.Tensor:
 
 
 def empty_array(shape: Sequence[int], dtype: np.dtype, pool: slots.Pool) -> np.ndarray:
-    """``slots.empty``, placed so that ``from_array`` will not copy it."""
+    """Allocate as ``slots.empty`` does, aligned so that ``from_array`` will not copy it."""
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes >= slots.SMALL_BYTES:
         return np.ndarray(shape, dtype, pool.take(nbytes))
@@ -62,7 +62,7 @@ def empty_array(shape: Sequence[int], dtype: np.dtype, pool: slots.Pool) -> np.n
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, pool: slots.Pool) -> torch.Tensor:
-    """``torch.empty`` in a slot, for the dtype of a plain tensor."""
+    """Allocate an empty tensor in a slot. The dtype must be that of a plain tensor."""
     carrier = _CARRIERS[dtype]
     tensor = from_array(empty_array(shape, NUMPY_DTYPES[carrier], pool))
     return tensor if carrier is dtype else tensor.view(dtype)

@@ -47,7 +47,10 @@ def last_mix(pipeline: Runnable) -> Runnable | None:
 
 
 def saved(mix: Runnable, used: Phases | None, reached: int | None) -> str:
-    """``used`` are the epoch's phases, if an earlier resume changed them."""
+    """Encode the mix's state.
+
+    ``used`` are the epoch's phases, if an earlier resume changed them.
+    """
     return json.dumps({"given": mix._mix_phases, "used": used, "reached": reached})
 
 

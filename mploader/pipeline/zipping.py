@@ -44,7 +44,10 @@ class Zipping(Operators[Result]):
     def _zip(
         self, datasets: Result | Sequence[Result], shuffles: Sequence[int] | None = None
     ) -> Result:
-        """``shuffles`` numbers each ``shuffle()`` beneath it. Those of one number go alike."""
+        """Zip the datasets.
+
+        ``shuffles`` numbers each ``shuffle()`` beneath it. Those of one number go alike.
+        """
         parts = [self, *self._datasets(datasets)]
         names = checks.names("the zip", [name for part in parts for name in part._columns])
         numbers = dict(zip(map(id, _shuffles_in(parts)), shuffles, strict=True)) if shuffles else {}

@@ -107,7 +107,7 @@ def before(phases: Phases, position: int) -> Phases:
 
 
 def spliced(earlier: Phases, position: int, later: Phases) -> Phases:
-    """``earlier`` up to ``position``, and ``later`` from there on."""
+    """Join ``earlier`` up to ``position``, and ``later`` from there on."""
     now = before(later, position + 1)[-1][1]
     rest = [phase for phase in later if phase[0] > position]
     return without_repeats([*before(earlier, position), (position, now), *rest])

@@ -61,7 +61,7 @@ class Planner(ABC):
         return np.asarray(rows.columns[SIZE])
 
     def fitted(self, rows: Block, pieces: np.ndarray) -> np.ndarray:
-        """``pieces`` in a form that ``arrange`` takes."""
+        """Return ``pieces`` in a form that ``arrange`` takes."""
         return pieces
 
     @abstractmethod

@@ -173,7 +173,7 @@ def _share_in(node: Node) -> tuple[nodes.Reordered, bool]:
 
 
 def rest_of(plan: Rows, left: Remainder) -> Rows:
-    """``plan`` with its shard dividing only what is ``left``."""
+    """Return ``plan`` with its shard dividing only what is ``left``."""
     wanted = Rest(np.array(left["wanted"][0], np.int64), left["wanted"][1])
     worlds = tuple((first, world) for first, world in left.get("worlds", ()))
     if isinstance(plan, Node):
@@ -260,7 +260,7 @@ class RestOfStream(UnaryStream):
 
 
 class _RestOfRepeat(RepeatStream):
-    """``first``, the rest of pass ``number``, and then the later passes of ``whole``."""
+    """Gives ``first``, the rest of pass ``number``, and then the later passes of ``whole``."""
 
     def __init__(self, whole: RepeatStream, number: int, first: Rows) -> None:
         super().__init__(whole.child, whole.count, whole.is_shard)

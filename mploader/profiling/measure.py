@@ -158,7 +158,7 @@ def rows_in(values: list[object], batch_size: int | None) -> int:
 
 
 def profile(loader: Loader, loop: Loop, progress: Progress | None = None) -> Measurement:
-    """``measure``, with the stages, the bottleneck and advice."""
+    """Run ``measure``, and add the stages, the bottleneck and advice."""
     with Recording() as recording:
         result = measure(loader, loop, progress)
     result.figures |= recording.explain(result.waits, result.figures, loader)

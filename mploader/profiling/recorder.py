@@ -193,7 +193,7 @@ def timed(function: F, stage: Stage) -> F:
 
 
 class Span:
-    """``timed``, for a ``with`` block."""
+    """Times a ``with`` block, as ``timed`` does a function."""
 
     def __init__(self, stage: Stage) -> None:
         self._stage, self._watch = stage, local.watch

@@ -36,7 +36,7 @@ class Section:
 
 
 def of_profile(figures: Figures, most: int) -> list[Section]:
-    """A list is cut at ``most`` entries, and then says so."""
+    """Return a profile's sections. A list is cut at ``most`` entries, and then says so."""
     sections = [Section("data", f"Data: {figures['target']}", code=figures["pipeline"])]
     sections += [_summary(figures, most), *stages(figures)]
     if "ranks" in figures:

@@ -46,7 +46,10 @@ class Watched:
 
 
 class Watcher:
-    """``before_loader`` is called as each torch loader begins an epoch."""
+    """Times every loader's batches.
+
+    ``before_loader`` is called as each torch loader begins an epoch.
+    """
 
     def __init__(self, before_loader: Callable[[], None] = lambda: None) -> None:
         self.loaders: list[Watched] = []

@@ -48,7 +48,10 @@ _task = _Task()
 
 
 def state_of(stat: os.stat_result) -> State:
-    """The change time cannot be set back, as a copy that keeps the modification time does."""
+    """Return what shows that a file has changed.
+
+    It holds the change time, which a copy cannot set back as it can the modification time.
+    """
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 

@@ -174,7 +174,7 @@ class ThreadExecutor(Executor):
             ticket.outcome.cancel()
 
     def close(self) -> None:
-        """A thread cannot be killed, so one that is stuck is left to itself."""
+        """Stop the threads. One that is stuck cannot be killed, and is left to itself."""
         if os.getpid() != self._owner:
             return
         self._threads.shutdown(wait=False, cancel_futures=True)

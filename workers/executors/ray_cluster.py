@@ -86,7 +86,7 @@ def _load(pickled: bytes, buffers: list[np.ndarray], copied: list[bool]) -> Any:
 def _run(
     name: str, job: list[Any], task: tuple[bytes, list[np.ndarray]]
 ) -> tuple[bytes, list[np.ndarray]]:
-    """``job`` is in a list so that Ray fetches it only when we ask."""
+    """Run a task in a Ray worker. ``job`` is in a list so that Ray fetches it only when we ask."""
     try:
         if name not in _started:
             for old in list(_started)[: 1 - _JOBS_KEPT]:

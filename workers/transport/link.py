@@ -72,7 +72,7 @@ class Link:
         self._next_trim = 0.0
 
     def send(self, value: Any) -> None:
-        """If ``value`` cannot be pickled, nothing is sent."""
+        """Send a value. If it cannot be pickled, nothing is sent."""
         kind = type(value)
         if (kind is bytearray and len(value) < SMALL_BYTES) or (
             kind is list

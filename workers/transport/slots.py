@@ -301,7 +301,7 @@ def empty(shape: Sequence[int], dtype: DTypeLike, pool: Pool | None = None) -> n
 
 
 def aligned(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
-    """``empty`` for numbers, starting on a cache line."""
+    """Allocate an array of numbers as ``empty`` does, starting on a cache line."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     return np.ndarray(
         shape, dtype, (_aligned_bytes if nbytes < SMALL_BYTES else _pool.take)(nbytes)

@@ -114,7 +114,10 @@ def _usages(path: Path, images: list[str], encoding: str) -> list[str]:
 
 
 def _stem(name: str) -> str:
-    """The download has lists of .jpg and of .png files, and one list of partitions."""
+    """Drop a name's extension.
+
+    The download has lists of .jpg and of .png files, and one list of partitions.
+    """
     return os.path.splitext(name)[0]
 
 

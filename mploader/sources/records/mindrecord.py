@@ -134,7 +134,10 @@ def _padding(field: Feature, sample: Mapping[str, object]) -> Column:
 
 
 def find_shards(given: Patterns) -> list[File]:
-    """A list is those files in that order. One name is every shard of its set."""
+    """Find the files to read.
+
+    A list is those files in that order. One name is every shard of its set.
+    """
     if isinstance(given, list | tuple):
         listed = expand("dataset_files", given, keep_order=True)
         return [file for file in listed if not _is_index(file.path)]

@@ -48,7 +48,7 @@ class Decoding:
         self._decoder = codecs.getincrementaldecoder(encoding)()
 
     def __call__(self, piece: bytes) -> str:
-        """An empty piece is the end of the file."""
+        """Decode the next piece. An empty piece is the end of the file."""
         try:
             text = self._decoder.decode(piece, not piece)
         except UnicodeError as error:
