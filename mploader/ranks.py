@@ -200,7 +200,10 @@ def _is_by_lightning() -> bool:
 
 
 def _lightning_ranks_here() -> int:
-    """Its launcher names no count, but gives every machine equally many ranks, in a run."""
+    """Count Lightning's ranks on this machine.
+
+    Its launcher names no count, but gives every machine equally many ranks, in a run.
+    """
     local, world = _read("LOCAL_RANK", "WORLD_SIZE")
     if node := int(os.environ["NODE_RANK"]):
         return max((place().rank - local) // node, local + 1)

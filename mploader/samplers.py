@@ -123,7 +123,7 @@ class Sampler(Declared, abstract=True):
     def reset(self) -> None:
         """Do nothing. It is called after each complete epoch, for a subclass to override."""
 
-    def add_child(self, sampler: Any) -> None:
+    def add_child(self, sampler: Sampler | Iterable[int]) -> None:
         """Let another sampler choose first, so that this one chooses among its rows.
 
         Args:
@@ -218,7 +218,7 @@ class IterSampler(Sampler):
 
 
 class BuiltinSampler(Sampler, abstract=True):
-    """Its order is a function of position, so any worker can compute any part of it."""
+    """A sampler whose order is a function of position, so any worker can compute any part."""
 
     shuffles = False
     partial = False  # it shuffles only within stretches
@@ -277,7 +277,7 @@ def _summary(value: object) -> object:
 class _Followed:
     """An array made of the user's list, array or tensor, and made again when that has changed."""
 
-    def __init__(self, given: Any, convert: Callable[[Any], np.ndarray]) -> None:
+    def __init__(self, given: object, convert: Callable[[object], np.ndarray]) -> None:
         self._given, self._convert = given, convert
         self._array = convert(given)
         self._checksum = _summary(np.asarray(given))
@@ -303,7 +303,7 @@ def as_sampler(given: Any) -> Sampler:
     return IterSampler(given)
 
 
-def row_numbers(name: str, values: Any, size: int | None = None) -> np.ndarray:
+def row_numbers(name: str, values: object, size: int | None = None) -> np.ndarray:
     """Return ``values`` as a new int64 vector, each of them below ``size``."""
     array = np.array(values)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
@@ -447,7 +447,7 @@ class SubsetRandomSampler(SubsetSampler):
     shuffles = True
 
 
-def _weights(given: Any) -> np.ndarray:
+def _weights(given: object) -> np.ndarray:
     weights = np.array(given, np.float64, ndmin=1)
     if weights.ndim != 1 or not (np.isfinite(weights) & (weights >= 0)).all() or not weights.any():
         raise ValueError(
@@ -608,7 +608,7 @@ class DistributedSampler(BuiltinSampler):
         return self.num_shards == 1
 
     def _share(self) -> tuple[Place, str]:
-        """Its turn in each round, and what becomes of the last round if that is short."""
+        """Return its turn in each round, and what becomes of the last round if that is short."""
         rank = (self.shard_id - max(self.offset, 0)) % self.num_shards
         return Place(rank, self.num_shards), "pad" if self.offset < 0 else "exact"
 

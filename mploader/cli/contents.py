@@ -22,7 +22,7 @@ _COUNTING_S = 3.0  # for classes that can only be counted by reading the rows
 _MOST_CLASSES = 100_000
 
 
-def rows(data: Any) -> Iterator[Row]:
+def rows(data: object) -> Iterator[Row]:
     """Yield the rows by column name. A loader's columns are numbered, unless it gives dicts."""
     items: Any = data.create_dict_iterator(num_epochs=1) if isinstance(data, Dataset) else data
     for item in items:
@@ -89,7 +89,7 @@ def _holds_classes(value: np.ndarray) -> bool:
 
 
 def classes(
-    data: Any, first_rows: list[Row], column: str | None, names: dict[int, str]
+    data: object, first_rows: list[Row], column: str | None, names: dict[int, str]
 ) -> dict[str, Any] | None:
     """How often each class occurs in ``column``, or by default in one named like a label."""
     if not (seen := [sample for row in first_rows for sample in samples(data, row)]):
@@ -137,7 +137,7 @@ def _label(value: object) -> object:
 
 
 def _by_reading(
-    data: Any, column: str, one_hot: bool, has_boxes: bool
+    data: object, column: str, one_hot: bool, has_boxes: bool
 ) -> tuple[Counter[Any], int | None]:
     """The counts, and the number of rows that were read if those are not all."""
     if isinstance(data, Dataset) and column in data.get_col_names() and not has_boxes:

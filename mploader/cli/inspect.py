@@ -104,7 +104,7 @@ def _advising_options(is_data: bool) -> Iterator[None]:
         raise ValueError(reworded) from error
 
 
-def _sample(data: Any, least: int) -> list[Row]:
+def _sample(data: object, least: int) -> list[Row]:
     rows: list[Row] = []
     count = size = 0
     for row in contents.rows(data):

@@ -73,7 +73,7 @@ class Scanner:
         return int(bounds[bounds.searchsorted(size, "right") - 1])
 
     def bounds(self) -> np.ndarray:
-        """Each record's start, and then the end of the last."""
+        """Return each record's start, and then the end of the last."""
         bounds = np.concatenate(self._bounds)
         if self._next != self._size or self._lost:
             record = self.count - (self._next > self._size)
@@ -107,7 +107,7 @@ def wrapping(path: str, head: bytes, stated: str | None) -> str | None:
     return found
 
 
-class Sighting(NamedTuple):
+class FeatureForm(NamedTuple):
     """A feature as some record has it. ``several`` says that it holds more than one string."""
 
     name: str
@@ -116,18 +116,18 @@ class Sighting(NamedTuple):
     several: bool
 
 
-def survey(path: str, batches: Iterable[np.ndarray], checksums: bool) -> list[Sighting]:
-    """Each different form of a feature in these batches of records' addresses and lengths."""
+def survey(path: str, batches: Iterable[np.ndarray], checksums: bool) -> list[FeatureForm]:
+    """List each form of a feature in these batches of records' addresses and lengths."""
     from mploader.kernels.records import tfrecord
 
     seen = np.zeros(2 << MOST_FEATURES.bit_length(), np.uint64)
     room = np.empty((MOST_FEATURES + 1, 5), np.int64)
-    found: list[Sighting] = []
+    found: list[FeatureForm] = []
     for records in batches:
         count = tfrecord.survey(records, checksums, seen, room[len(found) :])
         for address, length, is_list, kind, several in room[len(found) :][:count].tolist():
             name = ctypes.string_at(address, length).decode(errors="replace")
-            found.append(Sighting(name, bool(is_list), _KINDS[kind], bool(several)))
+            found.append(FeatureForm(name, bool(is_list), _KINDS[kind], bool(several)))
         if len(found) > MOST_FEATURES:
             raise ValueError(f"{path} has over {MOST_FEATURES:,} features, which is the limit")
     return found

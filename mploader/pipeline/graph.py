@@ -143,7 +143,7 @@ class Graph:
         return found and [*found, self._source_lengths()]
 
     def _samplers_now(self) -> list[object]:
-        """It differs once the user has changed a built-in sampler, as by its weights."""
+        """Return a value that differs once the user has changed a built-in sampler."""
         chains = (d._sampler.chain() for d in self._lineage() if d._sampler is not None)
         links = (link for chain in chains for link in chain if isinstance(link, BuiltinSampler))
         return [(link.num_samples, link.settings()) for link in links]
@@ -159,7 +159,7 @@ class Graph:
         return hasattr(getattr(self, "source", None), "without_counts")
 
     def _ordered(self, context: Context, rows: Node) -> Rows:
-        """As many ``rows`` as this source has, in the order that it gives its own."""
+        """Put ``rows``, which are as many as this source has, in the order of its own."""
         return sampled(context, self._sampler, lambda _: rows)
 
     def _places(self) -> list[Place]:

@@ -293,9 +293,9 @@ class Context:
         return replace(self, **changes)
 
     def same_order_everywhere(self, seed: int) -> Context:
-        """For what ranks divide among them: no order may depend on a seed of their own."""
+        """Return a context in which no order depends on a rank's own seed."""
         return self.but(order=OrderSeed(seed))
 
     def deciding_rows(self) -> Context:
-        """For a step that decides by their values which rows there are, and those before it."""
+        """Return the context of a step that picks rows by their values, and of those before it."""
         return self if self.shared_seed is None else self.but(seed=self.shared_seed)

@@ -35,7 +35,7 @@ def window(child: Rows, start: int, count: int | None) -> Rows:
 
 
 def random_window(child: Rows, start: int, count: int | None, seed: OrderSeed) -> Rows:
-    """As many rows as ``window`` gives, chosen once at random and left in their order."""
+    """Choose at random, once, as many rows as ``window`` gives, and keep their order."""
     if not isinstance(child, Node) or child.length == ENDLESS:
         return window(child, start, count)
     span = orders.Span(start, window_length(child.length, start, count))

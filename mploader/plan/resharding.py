@@ -25,7 +25,7 @@ from mploader.plan.orders import Share, share_length
 from mploader.plan.regrouping import Regrouping
 from mploader.plan.repeating import RepeatStream
 from mploader.plan.rest import NEVER, NO_ROWS, Rest
-from mploader.plan.resuming import RestOrder, StreamState, resumed
+from mploader.plan.resuming import InputState, RestOrder, StreamState, resumed
 from mploader.plan.sequential import SequentialStream, copied
 from mploader.plan.sharding import ShardStream
 from mploader.plan.stages import Fetch
@@ -39,7 +39,7 @@ class Remainder(TypedDict):
     passes: list[int]  # of each repeat after the shard, the last first
     cuts: list[list[list[int]]]  # of each ``Regrouping`` after the shard, the last first
     wanted: list[Any]  # the held rows of the shard's input, and the start of the others
-    stream: dict[str, Any] | None  # if that input is a stream: a rest with those, and its state
+    stream: InputState | None  # if that input is a stream: a rest with those, and its state
     worlds: NotRequired[Worlds]  # if its order depends on those that have divided it
 
 
@@ -65,7 +65,7 @@ class Rank(NamedTuple):
         return _rank_of(self.state["inputs"][0])
 
 
-def _rank_of(entry: dict[str, Any]) -> Rank:
+def _rank_of(entry: InputState) -> Rank:
     return Rank(Rest(np.array(entry["held"], np.int64), entry["start"]), entry["state"])
 
 
@@ -125,7 +125,7 @@ def _together(rests: Sequence[Rest]) -> Rest:
     return Rest(np.sort(np.concatenate(held)), start * world)
 
 
-def _left_of_stream(plan: ShardStream, ranks: Sequence[Rank]) -> tuple[Rest, dict[str, Any]]:
+def _left_of_stream(plan: ShardStream, ranks: Sequence[Rank]) -> tuple[Rest, InputState]:
     wanted, inputs = _together([rank.wanted for rank in ranks]), [rank.input() for rank in ranks]
     if isinstance(earlier := plan.child, RestOfStream):
         wanted = earlier.rest.within(wanted)

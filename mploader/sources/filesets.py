@@ -82,7 +82,7 @@ def _matches(name: str, pattern: str | RemotePath) -> Sequence[PathLike]:
 
 
 def _glob(pattern: str) -> list[str]:
-    """As ``glob.glob``, but a folder that cannot be searched is an error and is not passed over."""
+    """Match as ``glob.glob`` does, but raise for a folder that cannot be searched."""
     parts = pattern.split("/")
     for depth, part in enumerate(parts):
         above = "/".join(parts[: depth + (part == "**")])
@@ -158,7 +158,7 @@ def parts_of(bounds: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, list[int
 
 
 def by_part(bounds: np.ndarray, rows: np.ndarray) -> Iterator[tuple[int, Selection, np.ndarray]]:
-    """Each part that has some of ``rows``, where they are in ``rows``, and their numbers in it."""
+    """Yield each part that has some of ``rows``, their places in ``rows``, and their numbers."""
     parts, touched = parts_of(bounds, rows)
     if len(touched) == 1:
         yield touched[0], slice(0, len(rows)), rows - bounds[touched[0]]

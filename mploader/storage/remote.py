@@ -365,7 +365,7 @@ def _put(data: np.ndarray, piece: memoryview, start: int) -> int:
 
 
 def read_all(paths: Sequence[RemotePath]) -> list[np.ndarray]:
-    """Each object's bytes. Those that are not in the cache are fetched at once."""
+    """Return each object's bytes. Those that are not in the cache are fetched at once."""
 
     def read(entry: Entry) -> np.ndarray:
         return np.fromfile(entry.path, np.uint8)

@@ -85,7 +85,7 @@ def number_classes(
 
 
 def text_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, with its number and without the spaces round it."""
+    """Yield each line that is not blank, with its number and without the spaces round it."""
     try:
         with open(path, encoding=encoding) as file:
             for number, line in enumerate(file, 1):

@@ -6,7 +6,7 @@ import copy
 import functools
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from mploader.columns.nested import column_of
 from mploader.columns.plain import boxed
 from mploader.formats import containers, tar, webdataset
 from mploader.plan.source import Reader
-from mploader.samplers import Shuffle, shuffle_mode
+from mploader.samplers import Sampler, Shuffle, shuffle_mode
 from mploader.sources import damage
 from mploader.sources.base import FileSource
 from mploader.sources.files import PathLike
@@ -197,7 +197,7 @@ class WebDataset(ImageDataset):
         num_samples: int | None = None,
         num_parallel_workers: int | None = None,
         shuffle: Shuffle | bool | None = None,
-        sampler: Any = None,
+        sampler: Sampler | Iterable[int] | None = None,
         decode: bool = False,
         num_shards: int | None = None,
         shard_id: int | None = None,

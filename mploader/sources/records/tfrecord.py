@@ -16,7 +16,7 @@ from mploader.columns.columns import Column, bounds_of
 from mploader.columns.undecoded import Decode, Dtypes
 from mploader.formats import compressed, tfrecord
 from mploader.formats.channels import Feature
-from mploader.formats.tfrecord import Sighting
+from mploader.formats.tfrecord import FeatureForm
 from mploader.pipeline.graph import refuse_unequal_steps
 from mploader.samplers import Shuffle
 from mploader.sources import damage
@@ -103,7 +103,7 @@ class TFRecordSource(RecordSource):
         self, fields: Sequence[Field] | None, columns_list: checks.Names | None
     ) -> tuple[list[str], dict[str, Feature]]:
         """The names to look for in records, and how each column is read."""
-        found = self._sightings(fields)
+        found = self._forms(fields)
         if fields is None:
             if not found:
                 raise ValueError(
@@ -113,10 +113,10 @@ class TFRecordSource(RecordSource):
                 )
             names = checks.columns("columns_list", columns_list or sorted(found), sorted(found))
             fields = [_default_field(name, found[name]) for name in names]
-        sightings = [found.get(f.name) or Sighting(f.name, False, None, False) for f in fields]
-        keys = {key: n for n, key in enumerate(dict.fromkeys(each.name for each in sightings))}
+        forms = [found.get(f.name) or FeatureForm(f.name, False, None, False) for f in fields]
+        keys = {key: n for n, key in enumerate(dict.fromkeys(each.name for each in forms))}
         features = {}
-        for field, seen in zip(fields, sightings, strict=True):
+        for field, seen in zip(fields, forms, strict=True):
             number = keys[seen.name] + len(keys) * seen.is_list
             # A name that no record has is misspelt, and must not pass for an empty feature.
             optional = -1 in field.shape and field.name in found
@@ -126,9 +126,9 @@ class TFRecordSource(RecordSource):
                 raise ValueError(f"{self.locate(0)}: {error}") from None
         return list(keys), features
 
-    def _sightings(self, fields: Sequence[Field] | None) -> dict[str, Sighting]:
+    def _forms(self, fields: Sequence[Field] | None) -> dict[str, FeatureForm]:
         """The features of all the records by column, or enough of them to describe ``fields``."""
-        merged: dict[tuple[bool, str], Sighting] = {}
+        merged: dict[tuple[bool, str], FeatureForm] = {}
         for part in range(len(self.files)):
             for seen in self._survey(part):
                 old = merged.get(key := (seen.is_list, seen.name), seen)
@@ -142,7 +142,7 @@ class TFRecordSource(RecordSource):
             for (is_list, name), seen in merged.items()
         }
 
-    def _survey(self, part: int) -> list[Sighting]:
+    def _survey(self, part: int) -> list[FeatureForm]:
         file, bounds, locate = self.files[part], self.indexes[part], _Inflater(self)
 
         def batches() -> Iterator[np.ndarray]:
@@ -160,7 +160,7 @@ class TFRecordSource(RecordSource):
 
         kind = f"{tfrecord.SURVEY_KIND} {self.tolerant} {self.checksums}"
         kept = cached_index(file, kind, scan, bool(self.compressed[part]))
-        return list(map(Sighting._make, json.loads(kept.tobytes())))
+        return list(map(FeatureForm._make, json.loads(kept.tobytes())))
 
     def decoder(self) -> Decode:
         decode = tfrecord.decoder(self.keys, self.checksums, self.features.values())
@@ -194,12 +194,12 @@ class TFRecordSource(RecordSource):
         return Packing(runs, self.content_bytes // len(self))
 
 
-def _default_field(name: str, seen: Sighting) -> Field:
+def _default_field(name: str, seen: FeatureForm) -> Field:
     is_items = seen.kind == "bytes" and (seen.several or seen.is_list)
     return Field(name, np.dtype(object) if is_items else _ITEMS[seen.kind or "floats"], (-1,))
 
 
-def _feature(field: Field, seen: Sighting, number: int, optional: bool) -> Feature:
+def _feature(field: Field, seen: FeatureForm, number: int, optional: bool) -> Feature:
     name, dtype, shape = field.name, field.dtype, field.shape
     text = dtype.kind in "SUO"
     usual: tfrecord.Kind = "floats" if dtype.kind == "f" else "integers"
@@ -250,7 +250,7 @@ class _Inflater:
     def _inflate(
         self, file: File, bounds: np.ndarray, points: np.ndarray, numbers: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """These records end to end, and where each starts."""
+        """Return these records end to end, and where each starts."""
         if self._reader is None or self._reader.path != file.path:
             self._reader = compressed.Inflated(file.path, points)
         unique, inverse = np.unique(numbers, return_inverse=True)

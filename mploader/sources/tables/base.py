@@ -29,7 +29,7 @@ from mploader.workers.transport import slots
 
 
 def groups_of(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each distinct number, and the positions that hold it, in order."""
+    """Yield each distinct number, and the positions that hold it, in order."""
     if (numbers == numbers[0]).all():
         yield int(numbers[0]), np.arange(len(numbers))
         return
@@ -99,7 +99,7 @@ class RecordSource(SpanSource):
         return self._scans[self._scan_of[number]].index(self._text_file(number))
 
     def faults(self, number: int, index: np.ndarray) -> Iterator[tuple[int, str]]:
-        """Each record of a file that a tolerant scan found to be damaged, and how."""
+        """Yield each record of a file that a tolerant scan found to be damaged, and how."""
         rows = np.flatnonzero(index[:, 0] == index[:, 1]).tolist()
         return zip(rows, itertools.repeat(self.faulty), strict=False)
 

@@ -8,9 +8,10 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mploader import checks
 from mploader.columns.columns import Column
@@ -351,8 +352,8 @@ class JsonlDataset(FileDataset):
         num_shards: int | None = None,
         shard_id: int | None = None,
         *,
-        column_types: Mapping[str, Any] | None = None,
-        fill_values: Mapping[str, Any] | None = None,
+        column_types: Mapping[str, DTypeLike] | None = None,
+        fill_values: Mapping[str, object] | None = None,
         encoding: str = "utf-8",
         index_file: PathLike | None = None,
     ) -> None:

@@ -6,9 +6,10 @@ import functools
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mploader import checks
 from mploader.formats.arrow import arrow
@@ -208,8 +209,8 @@ class ParquetDataset(FileDataset):
         num_shards: int | None = None,
         shard_id: int | None = None,
         *,
-        column_types: Mapping[str, Any] | None = None,
-        fill_values: Mapping[str, Any] | None = None,
+        column_types: Mapping[str, DTypeLike] | None = None,
+        fill_values: Mapping[str, object] | None = None,
     ) -> None:
         scattered = shuffle_mode(shuffle) not in (Shuffle.FALSE, Shuffle.FILES)
         choice = Choice(columns_list, column_types, fill_values)
