@@ -37,8 +37,9 @@ def make_up_corpora(folder: Path) -> None:
     for name, texts in zip(CORPORA, (web, code), strict=True):
         with pa.output_stream(folder / name) as out:  # compressed as its name says
             out.write("".join(json.dumps({"text": each}) + "\n" for each in texts).encode())
-    tokenizer = tokenizers.ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(web + code, 300, show_progress=False, special_tokens=[EOS])
+    letters = {letter: n for n, letter in enumerate(sorted(set("".join(web + code))))}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
+    tokenizer.add_special_tokens([EOS])
     tokenizer.save(str(folder / "tokenizer.json"))
 
 

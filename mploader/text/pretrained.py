@@ -53,15 +53,20 @@ class Tokenizer(PackedTransform):
     ) -> None:
         library, path = extras.require("tokenizers", "text"), Path(tokenizer_file).expanduser()
         path = path / "tokenizer.json" if path.is_dir() else path
-        content = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+        content, self._is_compiled = path.read_bytes(), hasattr(library, "CompiledTokenizer")
         try:
-            self._tokenizer = library.Tokenizer.from_buffer(content)
+            loaded = library.Tokenizer.from_str(content.decode("utf-8-sig"))
+            if self._is_compiled:  # from tokenizers 1.0, another class encodes
+                loaded.padding = loaded.truncation = None
+                self._tokenizer = loaded.compile()
+            else:
+                loaded.no_padding()
+                loaded.no_truncation()
+                self._tokenizer = loaded
         except Exception as error:  # the library raises no narrower type
             raise ValueError(f"{path} is not a tokenizer.json: {error}") from None
-        if getattr(self._tokenizer.model, "dropout", None):
+        if getattr(loaded.model, "dropout", None):
             raise ValueError(f"{path} has BPE dropout, which no seed repeats. Make it null.")
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
         self._before, self._after = (
             self._ids("bos_token", bos_token),
             self._ids("eos_token", eos_token),
@@ -84,8 +89,12 @@ class Tokenizer(PackedTransform):
     def packed(self, texts: Strings) -> list[Column]:
         self.need_rank(texts, 0)
         overheads.note(_BLOCK_S)
-        os.environ.setdefault(_PARALLELISM, "false")
-        encode = self._tokenizer.encode_batch_fast  # which tracks no offsets
+        is_serial = os.environ.setdefault(_PARALLELISM, "false") == "false"
+        if self._is_compiled and is_serial:
+            extras.require("tokenizers", "text").set_max_threads(1)
+        # Before 1.0, encode_batch tracks offsets, which is slower.
+        tokenizer = self._tokenizer
+        encode = tokenizer.encode_batch if self._is_compiled else tokenizer.encode_batch_fast
         encoded = encode(texts.tolist(), add_special_tokens=self.add_special_tokens)
         rows = [self._before + each.ids + self._after for each in encoded]
         shapes = np.array([*map(len, rows)], np.int64)[:, None]
