@@ -19,7 +19,8 @@ _ANNOTATIONS = {
     "target": Form(role=Role.MASK),
     "masks": Form(role=Role.MASK, outlined=True),
     "bbox": Form(role=Role.BOXES, box_format="xywh"),
-    **dict.fromkeys(("keypoints", "segmentation"), Form(role=Role.POINTS)),
+    "keypoints": Form(role=Role.POINTS),
+    "segmentation": Form(role=Role.POINTS, outlined=True),
     **dict.fromkeys(_ENTRIES, Form(role=Role.ENTRIES)),
 }
 
@@ -123,9 +124,10 @@ def check_annotations(dataset: Graph) -> None:
                 f"with vision.Joint, or leave {name!r} out with "
                 f"project(). If it is meant to stay as it is, map(lambda x: x, {name!r})."
             )
-        if form.role is Role.ENTRIES and any(boxes.values()) and form.drops not in boxes.values():
+        has_entries = form.role in (Role.ENTRIES, Role.POINTS) or form.outlined
+        if has_entries and any(boxes.values()) and form.drops not in boxes.values():
             raise ValueError(
-                f"a crop drops some of the boxes in {next(iter(boxes))!r}, but not their entries "
-                f"in {name!r}. Name it in Joint's labels or after the boxes in that map's "
+                f"a step drops some of the boxes in {next(iter(boxes))!r}, but not their entries "
+                f"in {name!r}. Name it in that Joint, or after the boxes in that map's "
                 "input_columns, or leave it out with project()."
             )

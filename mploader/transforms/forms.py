@@ -49,7 +49,7 @@ class Form:
     moves: tuple[Hashable, ...] = ()  # the geometry that it has been through
     drops: tuple[Hashable, ...] = ()  # the crops that have dropped some of its boxes
     box_format: str | None = None  # as ``vision.Joint`` names them
-    outlined: bool = False  # its masks are still polygons and run lengths
+    outlined: bool = False  # it holds polygons and run lengths
 
     @property
     def is_plain_image(self) -> bool:
@@ -97,6 +97,9 @@ def _one_of(forms: Sequence[Form], chooser: Hashable) -> Form:
     layouts, axes = {form.layout for form in forms}, {form.batch_axes for form in forms}
     if len(layouts) > 1:
         layouts = {Layout.EITHER if layouts & {Layout.FIRST, Layout.EITHER} else Layout.UNKNOWN}
+    formats = sorted({form.box_format for form in forms if form.box_format})
+    if len(formats) > 1:
+        raise ValueError(f"a column would mix boxes of the formats {formats}. Give them one.")
     return Form(
         layouts.pop(),
         next((form.role for form in forms if form.role is not Role.NONE), Role.NONE),
@@ -104,6 +107,6 @@ def _one_of(forms: Sequence[Form], chooser: Hashable) -> Form:
         len(axes) > 1 or any(form.reshaped for form in forms),
         history([form.moves for form in forms]),
         history([form.drops for form in forms]),
-        next((form.box_format for form in forms if form.box_format), None),
+        formats[0] if formats else None,
         any(form.outlined for form in forms),
     )

@@ -65,12 +65,13 @@ class _Padding(_Framing):
         return images.pad(margins, self.mode, self.fill)
 
     def _padded_at_source(self, images: Column) -> Regions | None:
-        """Pad images of several sizes, or those still to be decoded or resized, if that suits."""
+        """Return the padded images, if a crop of them can still be cut at their source."""
         varied = isinstance(images, Regions) or columns.row_shape(images) is None
         if not varied or (regions := Regions.of(images)) is None:
             return None
         margins = self.margins_of(regions.sizes)
-        suits = self.mode == "constant" or not margins.any()
+        # Images of one size are padded quicker by the fused pass.
+        suits = not margins.any() or (self.mode == "constant" and regions.row_shape is None)
         return padded(regions, margins, self.fill) if suits else None
 
     def motions(self, draws: Draws, sizes: np.ndarray) -> list[Motion]:

@@ -187,6 +187,8 @@ class Joint(Following):
         for number, form in enumerate(forms[1:], 1):
             role = self._role(number)
             twin._has_outlines |= form.outlined
+            if form.outlined and form.role is Role.POINTS:
+                raise ValueError("Joint cannot move 'segmentation'. Use extra_columns=['masks'].")
             if form.role not in ANNOTATIONS:  # it is taken to fit the image as it is now
                 form = Form(role=role, moves=before, drops=known[0] if known else ())
             elif form.role is not role:
@@ -287,7 +289,8 @@ def _are_flat_regions(masks: Column) -> bool:
 
 
 def _dtype_of_none(masks: np.ndarray) -> np.dtype:
-    return masks.dtype if masks.ndim > 1 else np.dtype(np.uint8)
+    """An empty list has no dtype. In a batch, bool gives way to that of any other row."""
+    return masks.dtype if masks.ndim > 1 else np.dtype(bool)
 
 
 def _require_sizes(found: np.ndarray, sizes: np.ndarray) -> None:

@@ -305,8 +305,12 @@ def test_what_joint_cannot_keep_in_line_is_refused(files):
         with pytest.raises(ValueError, match=words):
             joint(image, *values)
     rows = coco(files).map(vision.Decode())
+    to_corners = vision.Joint([FLIP], **COLUMNS, output_format="xyxy")
     for make, words in (
         (lambda: list(rows.map(vision.Joint([FLIP], boxes="bbox"))), "'masks' are not moved"),
+        (lambda: list(rows.map(vision.Joint([vision.Invert()], boxes="bbox"))), "in 'masks'"),
+        (lambda: list(rows + rows.map(to_corners)), "would mix boxes"),
+        (lambda: list(rows.project("masks").jagged_batch(4, "masks")), "cannot join items"),
         (lambda: list(rows.map(vision.RandomIoUCrop()).project("image")), "inside a Joint"),
         (lambda: rows.map([joint, FLIP]), "must be inside Joint"),
         (lambda: rows.padded_batch(2).map(joint), "before batch"),
