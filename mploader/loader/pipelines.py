@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,11 +21,14 @@ from mploader.engine.checkpoint import State
 from mploader.loader.frameworks import accelerate, lightning
 from mploader.pipeline.base import Pipeline
 from mploader.pipeline.dataset import Dataset
+from mploader.pipeline.iterators import DictIterator, TupleIterator
 from mploader.pipeline.loops import Loops
+from mploader.pipeline.on_device import DeviceRows
 from mploader.pipeline.state import Position
 from mploader.randomness.draws import mix
 
 _SHUFFLE_BUFFER = 10_000  # matters only for rows that must be read in order
+Rows = TupleIterator | DictIterator | DeviceRows
 
 
 class PipelineBatches(IterableDataset[object]):
@@ -70,6 +74,7 @@ class PipelineBatches(IterableDataset[object]):
         self._as_dict = as_dict
         self._loaded: State | None = None
         self._position: Position | None = None  # of the latest pass, until that ends
+        self._unread: weakref.ref[TupleIterator | DictIterator] | None = None  # the latest pass
         self._torch_seeds: tuple[int, int] | None = None  # see ``_follow_torch``
         if in_order:
             pipeline._known_length()  # to refuse now a sampler that has no order
@@ -78,8 +83,20 @@ class PipelineBatches(IterableDataset[object]):
         self.pipeline.set_epoch(epoch)
 
     def __len__(self) -> int:
-        whole, rest = divmod(self.pipeline.get_dataset_size(), self._group or 1)
+        # ``list(loader)`` asks just after ``iter``, and must not read a stream twice.
+        unread = None if self._loaded or self._unread is None else self._unread()
+        whole, rest = divmod(self._count(unread), self._group or 1)
         return whole + bool(rest and not self._drop_last)
+
+    def _count(self, unread: TupleIterator | DictIterator | None) -> int:
+        try:
+            return self.pipeline._size(unread)
+        finally:
+            if unread:  # counting may have begun its epoch
+                self._position = unread._loops.position
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_unread": None}
 
     def __iter__(self) -> Iterator[object]:
         self._position = None
@@ -88,7 +105,9 @@ class PipelineBatches(IterableDataset[object]):
         elif error := lightning.unsharded_error(self):
             return _raising(error)  # its teardown would hide an error from ``iter``
         self._follow_torch()
-        return self._batches()
+        rows = self._rows()
+        self._unread = weakref.ref(rows._batches if isinstance(rows, DeviceRows) else rows)
+        return self._batches(rows)
 
     def _follow_torch(self) -> None:
         """Unless ``config.set_seed`` was called, start afresh after each ``torch.manual_seed``."""
@@ -107,12 +126,17 @@ class PipelineBatches(IterableDataset[object]):
                 epoch = epochs.upcoming(pipeline) if goes_on else 0
                 epochs.go_on_from(pipeline, epoch, mix(initial) if told else drawn)
 
-    def _batches(self) -> Iterator[object]:
-        loaded, self._loaded = self._loaded, None
+    def _rows(self) -> Rows:
         source: Any = self.pipeline if self.on_device is None else self.on_device
         create = source.create_dict_iterator if self._as_dict else source.create_tuple_iterator
         as_tensors = {"output_numpy": False} if self.on_device is None else {}
-        rows = create(num_epochs=1, **as_tensors)
+        rows: Rows = create(num_epochs=1, **as_tensors)
+        return rows
+
+    def _batches(self, rows: Rows) -> Iterator[object]:
+        loaded, self._loaded, self._unread = self._loaded, None, None
+        if self.pipeline._epochs.was_set(self.pipeline):  # perhaps since counting began another
+            rows = self._rows()
         if loaded:
             rows.load_state_dict(loaded)
         batches: Iterator[Any] = iter(rows.__next__, None)
@@ -121,12 +145,12 @@ class PipelineBatches(IterableDataset[object]):
             batches = self._grouped(batches, self._group)
         for batch in batches if self._collate_fn is None else map(self._collate_fn, batches):
             loaded = None
-            self._position = rows._loops.position if self.on_device is None else rows.marked
+            self._position = rows.marked if isinstance(rows, DeviceRows) else rows._loops.position
             yield batch
             del batch  # which would keep its block while the next is waited for
         self._position = None
         if loaded:  # all that was left is what drop_last drops
-            yield from self._batches()
+            yield from self._batches(self._rows())
 
     def snapshot(self) -> Callable[[], State]:
         """Notes the present place, and returns the function that gives the pipeline's state."""

@@ -10,7 +10,7 @@ from mploader.pipeline.arguments import PadInfo
 from mploader.pipeline.base import Operators, Result
 from mploader.pipeline.operator import operator
 from mploader.pipeline.steps import Trait
-from mploader.plan import buckets, build, by_reference, grouping, stages
+from mploader.plan import buckets, build, by_reference, grouping, null_integers, stages
 from mploader.plan.base import Context, Rows, Stage
 from mploader.plan.collation import Collate, PerBatchMap
 from mploader.plan.grouping import BatchInfo
@@ -76,14 +76,15 @@ class Batching(Operators[Result]):
             raise ValueError(
                 "input_columns and output_columns are for per_batch_map, which is None"
             )
-        collate = Collate(
-            "batch", arguments.paddings(pad_info, names), projection.declared_types(self)
-        )
         kept = checks.columns("column_order", column_order or names, names)
+        unstacked = {*self._columns} - {*kept} | {*(inputs if per_batch_map else ())}
+        declared = projection.declared_types(self, unstacked)
+        collate = Collate("batch", arguments.paddings(pad_info, names), declared)
         rows = 1 if callable(size) else size
 
         def plan(context: Context) -> Rows:
             child = self._plan(context.but(batch_rows=rows))
+            child = null_integers.refused(context, child, collate)
             repeats = () if context.first_rules else context.later_repeats
             sizes = grouping.told_loops_epoch(size, repeats) if callable(size) else size
             numbered = per_batch_map is not None
@@ -188,12 +189,15 @@ class Batching(Operators[Result]):
             raise ValueError(f"give element_length_function to make one length of {list(inputs)}")
         to_boundary = checks.flag("pad_to_bucket_boundary", pad_to_bucket_boundary)
         drop_remainder = checks.flag("drop_remainder", drop_remainder)
-        label = "bucket_batch_by_length"
-        collate = Collate(label, arguments.paddings(pad_info or {}, self._columns))
+        label, paddings = (
+            "bucket_batch_by_length",
+            arguments.paddings(pad_info or {}, self._columns),
+        )
+        collate = Collate(label, paddings, projection.declared_types(self))
 
         def plan(context: Context) -> Rows:
             context = context.deciding_rows()
-            child = self._plan(context.but(batch_rows=1))
+            child = null_integers.refused(context, self._plan(context.but(batch_rows=1)), collate)
             measure: Stage = buckets.Lengths(inputs[0])
             if length_of is not None:
                 measure = stages.Measure(context, label, length_of, int, inputs, buckets.LENGTH)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import numpy as np
 
@@ -15,14 +16,14 @@ from mploader.columns.columns import Column, Ragged
 from mploader.columns.dicts import Fields
 from mploader.columns.layout import Lists, Numbers
 from mploader.columns.nested import Nested
-from mploader.columns.plain import is_boxed, unboxed
+from mploader.columns.plain import is_null
 from mploader.columns.runs import copy_runs
 from mploader.columns.strings import Strings
 from mploader.columns.values import common_dtype, is_untyped
 from mploader.pipeline import projection
 from mploader.pipeline.base import Operators, Result
 from mploader.pipeline.operator import operator
-from mploader.plan import build
+from mploader.plan import build, null_integers
 from mploader.plan.base import Context, Rows, Stage
 from mploader.plan.collation import Collate
 from mploader.plan.grouping import Groups
@@ -49,8 +50,9 @@ class JaggedBatching(Operators[Result]):
         Args:
             batch_size: The rows in a batch.
             columns: The list columns. A single value in one counts as a list of one. By default
-                they are all whose rows are vectors. Name them to have a dense vector stacked, or
-                if their items are arrays of one shape, such as an image's boxes or masks.
+                they are a file's lists of numbers, and any other column in a batch where it has a
+                vector. Name them if a batch of your own rows may have only nulls, to have a dense
+                vector stacked, or if their items are arrays of one shape, such as boxes or masks.
             drop_remainder: Whether a last, short batch is left out.
             output_column: A column to take the place of ``columns``, with the ``values`` and the
                 ``lengths`` of one after another, as torchrec's ``KeyedJaggedTensor`` takes them.
@@ -79,6 +81,7 @@ class JaggedBatching(Operators[Result]):
 
         def plan(context: Context) -> Rows:
             rows = self._plan(context.but(batch_rows=size))
+            rows = null_integers.refused(context, rows, collate, lists or self._columns)
             groups = build.groups(context, rows, size, drop_remainder, False)
             return build.stage(context, groups, _Jagged(lists, output_column, collate))
 
@@ -94,15 +97,19 @@ class _Jagged(Stage):
         self.names, self.output, self.collate = names, output, collate
 
     def __call__(self, block: Block) -> Block:
-        others, lists = dict(block.columns), {}
+        others, lists, declared = dict(block.columns), {}, self.collate.declared
         for name in self.names or block.columns:
             groups = others[name]
             assert isinstance(groups, Groups)
             members = columns.materialize(groups.members)
-            if self.names or _are_lists(members):
+            is_known = name in declared.lists or (name in declared.uneven and not self.names)
+            if len(block) > 1 and not is_known and _rows_differ(members):
+                # A batch's form and dtype must follow from its own rows, whatever its block.
+                return Block.concat([self(block.take(slice(n, n + 1))) for n in range(len(block))])
+            if self.names or (name in declared.lists if is_known else _are_lists(members)):
                 del others[name]
                 try:
-                    lists[name] = _vectors(name, members)
+                    lists[name] = _vectors(name, members, declared.lists.get(name))
                 except BadRow as bad:
                     error = ValueError(f"{_NAME} cannot use a row: {bad}")
                     blame(error, _NAME, groups.origins[bad.position])
@@ -120,28 +127,40 @@ class _Jagged(Stage):
         return Block(batches, block.tags)
 
 
+def _rows_differ(members: Column) -> bool:
+    """Whether only some rows hold numbers, or they differ in dtype or rank. ``[]`` has no dtype."""
+    if isinstance(members, Ragged):
+        return members.dtype == np.float64 and not members.shapes.all()
+    if not isinstance(members, list | Nested):
+        return False
+    rows = columns.rows(members)
+    return len({_holds_numbers(r) and (r.dtype, r.ndim, is_untyped(r)) for r in rows}) > 1
+
+
+def _holds_numbers(row: object) -> TypeGuard[np.ndarray]:
+    return isinstance(row, np.ndarray) and row.dtype.kind in "biufc"
+
+
 def _are_lists(members: Column) -> bool:
     if isinstance(members, Ragged):
-        return members.shapes.shape[1] == 1
+        return members.shapes.shape[1] == 1 and members.dtype.kind in "biufc"
     if isinstance(members, np.ndarray):
         return members.ndim == 2 and members.dtype.kind in "biufc"
-    if isinstance(members, Nested):
-        return isinstance(members.tree, Lists) and isinstance(members.tree.items, Numbers)
     if isinstance(members, Strings | Fields):
         return False
-    arrays = (row for row in columns.rows(members) if isinstance(row, np.ndarray))
-    return any(row.ndim == 1 and row.dtype.kind in "biufc" for row in arrays)
+    return any(_holds_numbers(row) and row.ndim == 1 for row in columns.rows(members))
 
 
-def _vectors(name: str, members: Column) -> Ragged:
+def _vectors(name: str, members: Column, declared: np.dtype | None) -> Ragged:
+    """The rows as lists. If all are empty, they have the ``declared`` dtype, or else int64."""
+    default = np.dtype(np.int64) if declared is None else declared
     if isinstance(members, np.ndarray) and members.dtype.kind != "O":
         members = Ragged.of_array(members[:, None] if members.ndim == 1 else members)
-    if isinstance(members, Nested) and (stored := _stored_lists(members)):
+    if isinstance(members, Nested) and declared is not None and (stored := _stored_lists(members)):
         return stored
     if not isinstance(members, Ragged):
         rows = [
-            np.zeros(0) if is_boxed(row) and unboxed(row) is None else np.atleast_1d(row)
-            for row in columns.rows(members)
+            np.zeros(0) if is_null(row) else np.atleast_1d(row) for row in columns.rows(members)
         ]
         for position, row in enumerate(rows):
             _check(name, position, row.dtype)
@@ -152,12 +171,12 @@ def _vectors(name: str, members: Column) -> Ragged:
         ]
         for position in (n for n, row in enumerate(rows) if row.ndim != rank):
             raise BadRow(position, f"{name!r} has {rows[position].ndim} axes, and before it {rank}")
-        dtype = common_dtype(typed) if typed else np.dtype(np.int64)
+        dtype = common_dtype(typed) if typed else default
         values = slots.empty((sum(row.size for row in rows),), dtype)
         np.concatenate(rows, axis=None, out=values, casting="unsafe")
         return Ragged(values, np.array([row.shape for row in rows]))
     _check(name, 0, members.dtype)
-    return members
+    return Ragged(np.zeros(0, default), members.shapes) if is_untyped(members.values) else members
 
 
 def _stored_lists(members: Nested) -> Ragged | None:
@@ -170,7 +189,8 @@ def _stored_lists(members: Nested) -> Ragged | None:
 
 def _check(name: str, position: int, dtype: np.dtype) -> None:
     if dtype.kind not in "biufc":
-        raise BadRow(position, f"{name!r} is not a list of numbers. Hash or look up text first.")
+        advice = " Hash or look up text first." if dtype.kind in "UTS" else ""
+        raise BadRow(position, f"{name!r} is not a list of numbers.{advice}")
 
 
 def _joined(name: str, rows: Ragged, groups: Groups) -> Fields:

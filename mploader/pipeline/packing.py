@@ -12,6 +12,8 @@ from mploader.columns import casts, columns, padding
 from mploader.columns.block import Block, blame
 from mploader.columns.casts import BadRow
 from mploader.columns.columns import Column
+from mploader.columns.nested import Nested
+from mploader.columns.plain import is_boxed
 from mploader.columns.runs import copy_runs, joined_runs
 from mploader.columns.slices import LazySlices
 from mploader.pipeline.base import Operators, Result
@@ -171,10 +173,8 @@ def _items(name: str, column: Column, pieces: np.ndarray) -> tuple[np.ndarray, t
             return column.cut(rows, offsets, lengths).values(), ()
         except BadRow as bad:
             raise BadRow(rows[bad.position], str(bad)) from None
-    if isinstance(column, list):  # an empty list has no dtype of its own
-        model = column[rows[0]]
-        is_list = isinstance(model, np.ndarray) and model.ndim
-        column = [model[:0] if is_list and not len(row) else row for row in column]
+    if isinstance(column, list | Nested):  # a null or an empty list has no dtype of its own
+        column = _without_empty_rows(name, columns.rows(column), rows)
     values, shapes = casts.flat(name, column)
     if values.dtype.kind not in "biufc":
         raise BadRow(0, f"{name!r} does not hold numbers. Name the columns to pack in columns.")
@@ -186,6 +186,20 @@ def _items(name: str, column: Column, pieces: np.ndarray) -> tuple[np.ndarray, t
         raise BadRow(row, casts.changed(name, values.dtype, shapes[row], values.dtype, shape))
     item, starts = int(shape.prod()), columns.bounds_of(shapes.prod(axis=1))
     return joined_runs(values, starts[rows] + offsets * item, lengths * item), tuple(shape.tolist())
+
+
+def _without_empty_rows(name: str, values: list[object], used: np.ndarray) -> list[object]:
+    """``values``, with a stand-in of the right dtype for each that is not ``used``."""
+    for row in (wanted := dict.fromkeys(used.tolist())):
+        if is_boxed(value := values[row]):
+            raise BadRow(
+                row,
+                f"{name!r} is {value.tolist()!r:.100}, which is no array of numbers. Name the "
+                "columns to pack in columns, or give the source fill_values.",
+            )
+    model = values[used[0]]
+    stand_in = model[:0] if isinstance(model, np.ndarray) and model.ndim else model
+    return [value if row in wanted else stand_in for row, value in enumerate(values)]
 
 
 class JoinAndCut(_Packer):

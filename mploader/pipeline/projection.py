@@ -6,8 +6,11 @@ A step may also name a struct, such as ``messages`` for the columns ``messages.r
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, cast
+
+import numpy as np
 
 from mploader import checks
 from mploader.pipeline.graph import Graph
@@ -71,10 +74,29 @@ def _is_in(column: str, struct: str) -> bool:
     return f"{column}.".startswith(f"{struct}.")
 
 
-def declared_types(dataset: Graph) -> DeclaredTypes:
-    if not _has_table(dataset):
-        return DeclaredTypes()
-    return DeclaredTypes(_offered(dataset, "uneven"), _offered(dataset, "integers"))
+def declared_types(dataset: Graph, changed: Collection[str] = ()) -> DeclaredTypes:
+    """What the sources say of the dataset's columns, but for those about to be ``changed``."""
+    uneven, integers, lists = (
+        {name: said for name, said in _declared(dataset, trait).items() if name not in changed}
+        for trait in DeclaredTypes._fields
+    )
+    return DeclaredTypes(set(uneven), set(integers), {k: np.dtype(v) for k, v in lists.items()})
+
+
+def _declared(dataset: Graph, trait: str) -> dict[str, np.dtype | None]:
+    """An attribute of its sources, by the present name of each column that is unchanged since."""
+    if not dataset._children:
+        said = getattr(getattr(dataset, "source", None), trait, ())
+        return dict(said) if isinstance(said, dict) else dict.fromkeys(said)
+    first, *others = (_declared(child, trait) for child in dataset._children)
+    if dataset._step.name == "Zip":
+        return dict(ChainMap(first, *others))
+    use = Use() if dataset._step.name in ("Cache", "Mix") else _use_of(dataset)
+    if use is None or dataset._batch_size:
+        return {}
+    agreed = dict(item for item in first.items() if all(item in other.items() for other in others))
+    kept = ((name, (use.renamed or {}).get(name, name)) for name in dataset._columns)
+    return {new: agreed[old] for new, old in kept if old in agreed and new not in use.outputs}
 
 
 def columns_with(dataset: Graph, argument: str, asked: checks.Names) -> tuple[str, ...]:

@@ -11,12 +11,13 @@ from mploader import checks
 from mploader.columns import columns
 from mploader.columns.block import ROW_BITS, ROW_MASK, Block, blame
 from mploader.columns.columns import Column
+from mploader.columns.plain import is_null
 from mploader.pipeline import arguments, projection
 from mploader.pipeline.arguments import PadInfo
 from mploader.pipeline.base import Operators, Result
 from mploader.pipeline.operator import operator
 from mploader.pipeline.steps import Trait
-from mploader.plan import build, stages
+from mploader.plan import build, null_integers, stages
 from mploader.plan.base import STAND_IN, Context, Node, Rows, Stage
 from mploader.plan.collation import Collate
 from mploader.plan.grouping import FetchGroups, grouped
@@ -105,6 +106,7 @@ class SizeBatching(Operators[Result]):
             if not (has_function and len(inputs) == len(self._columns)):
                 few = only_columns(rows, needed, as_lengths=not has_function)
                 few = few or only_columns(rows, needed)
+            rows = null_integers.refused(context, rows, collate)
             measured = few or rows
             for name, given in measures.items():
                 stage = _measuring(context, name, given, inputs, rows)
@@ -167,7 +169,10 @@ class _FromColumn(Stage):
         column = block.columns[self.column]
         if ((numbers := lengths_of(column)) < 0).any():
             column = columns.materialize(column)
-            numbers = column if isinstance(column, np.ndarray) else np.array(columns.rows(column))
+            if isinstance(column, np.ndarray):
+                numbers = column
+            else:
+                numbers = np.array([0 if is_null(row) else row for row in columns.rows(column)])
             if numbers.dtype.kind not in "biuf":
                 raise TypeError(
                     f"{_NAME} needs numbers or lists, but {self.column!r} holds {numbers.dtype}. "

@@ -6,8 +6,10 @@ import numpy as np
 
 from mploader.columns import columns
 from mploader.columns.block import Block
+from mploader.columns.builder import as_value
 from mploader.columns.columns import Column, Ragged
 from mploader.columns.dicts import Fields
+from mploader.columns.plain import is_boxed
 from mploader.columns.strings import Strings
 from mploader.pipeline.base import Operators, Result
 from mploader.pipeline.operator import operator
@@ -26,6 +28,7 @@ class Unbatching(Operators[Result]):
         """Make a row of each item along the first axis of the columns, which undoes ``batch``.
 
         After a ``map`` that returns lists, it gives several rows for one, in the workers' time.
+        A null in the place of a list gives no rows.
 
         Raises:
             ValueError: In the loop, if the columns of a row differ in length.
@@ -63,7 +66,7 @@ class EachItem(Planner):
 def _items(column: Column, rows: np.ndarray, offsets: np.ndarray) -> Column:
     if isinstance(column, Fields):
         return Fields({key: _items(part, rows, offsets) for key, part in column.parts.items()})
-    if isinstance(column, np.ndarray):
+    if isinstance(column, np.ndarray) and column.dtype.kind != "O":
         return column[rows, offsets]
     if isinstance(column, Ragged | Strings) and column.shapes.shape[1] == 1:
         places = column.bounds()[rows] + offsets
@@ -76,4 +79,4 @@ def _items(column: Column, rows: np.ndarray, offsets: np.ndarray) -> Column:
 def _item(value: object, offset: int) -> object:
     if isinstance(value, dict):
         return {key: _item(part, offset) for key, part in value.items()}
-    return np.asarray(value)[offset, ...].copy()
+    return as_value(value[offset]) if is_boxed(value) else np.asarray(value)[offset, ...].copy()

@@ -17,6 +17,7 @@ from mploader.columns.by_reference import Referent, resolved
 from mploader.columns.columns import LazyGather, Table
 from mploader.plan.base import Node, Plan, Rows, Stage
 from mploader.plan.grouping import Groups
+from mploader.plan.null_integers import RefuseNulls
 from mploader.plan.source import Read
 from mploader.plan.stages import Map, Measure, Select
 from mploader.plan.streams import Parallel
@@ -111,6 +112,8 @@ def _names_after(stages: Sequence[Stage], name: str) -> list[str] | None:
     for stage in stages:
         if isinstance(stage, Select):
             names = [new for new, old in stage.sources.items() if old in names]
+            continue
+        if isinstance(stage, RefuseNulls) and not set(names) & set(stage.inputs):
             continue
         mapping = stage.map if isinstance(stage, Measure) else stage
         if type(mapping) is not Map or set(names) & set(mapping.inputs):

@@ -46,6 +46,7 @@ class DeclaredTypes(NamedTuple):
 
     uneven: Collection[str] = ()  # rows that differ in shape make a batch of objects
     integers: Collection[str] = ()  # a null is an error, even in a batch of nothing else
+    lists: Mapping[str, np.dtype] = {}  # each row is a list of numbers, or null
 
 
 class Collate(Stage):
@@ -58,7 +59,7 @@ class Collate(Stage):
         self, operator: str, paddings: Mapping[str, Padding], declared: DeclaredTypes | None = None
     ) -> None:
         self.operator, self.paddings = operator, paddings
-        self.uneven, self.integers = declared or DeclaredTypes()
+        self.declared = declared or DeclaredTypes()
 
     def __call__(self, block: Block) -> Block:
         collated, layout = dict(block.columns), None
@@ -128,9 +129,13 @@ class Collate(Stage):
                     raise self._unequal(name, "the keys", keys, index, origins)
             return {k: self.batch(name, [v[k] for v in values], width, origins) for k in values[0]}
         arrays, pad = [v if is_boxed(v) else as_row(v) for v in values], self.paddings.get(name)
+        if pad and name in self.declared.lists:
+            empty = np.zeros(0, self.declared.lists[name])
+            arrays = [empty if is_null(array) else array for array in arrays]
         forms = {(array.shape, array.dtype) for array in arrays}
         has_plain = any(dtype.kind == "O" for _, dtype in forms)
-        if name in self.uneven and pad is None and (has_plain or len({s for s, _ in forms}) > 1):
+        may_differ = name in self.declared.uneven and pad is None
+        if may_differ and (has_plain or len({shape for shape, _ in forms}) > 1):
             return nested_batches.as_objects(arrays)
         if has_plain and not _are_bytes(arrays):
             if (filled := self._without_nulls(name, arrays, origins)) is None:
@@ -165,12 +170,13 @@ class Collate(Stage):
     ) -> list[np.ndarray] | None:
         pad = self.paddings.get(name)
         try:
-            if name in self.integers and is_null(rows[0]):
-                raise BadRow(0, "it is null, which an integer or a bool cannot be")
             return nested_batches.as_arrays(rows, pad is not None, pad and pad.value)
         except BadRow as bad:
-            advice = f"Give the source fill_values={{{name!r}: 0}}, or filter or map such rows."
-            raise self._refusal(name, bad, origins, advice) from None
+            raise self.null_refusal(name, bad, origins) from None
+
+    def null_refusal(self, name: str, bad: BadRow, origins: np.ndarray | None) -> Exception:
+        advice = f"Give the source fill_values={{{name!r}: 0}}, or filter or map such rows."
+        return self._refusal(name, bad, origins, advice)
 
     def _check_alike(
         self, name: str, arrays: Sequence[np.ndarray], origins: np.ndarray | None

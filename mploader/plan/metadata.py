@@ -10,6 +10,7 @@ import numpy as np
 from mploader.columns import columns
 from mploader.columns.block import Block, blame
 from mploader.columns.columns import Column, Ragged
+from mploader.columns.plain import is_null
 from mploader.columns.slices import LazySlices
 from mploader.columns.strings import Strings
 from mploader.plan.base import Node, Rows, Stage
@@ -79,7 +80,7 @@ class Positioned(Node):
 
 
 def lengths_of(column: Column) -> np.ndarray:
-    """The size of each row's first axis, or -1 for a row that has none."""
+    """The size of each row's first axis, or -1 for a row that has none. A null is empty."""
     if isinstance(column, LazySlices):
         return column.lengths
     if isinstance(column, Ragged | Strings) and column.shapes.shape[1]:
@@ -92,6 +93,8 @@ def lengths_of(column: Column) -> np.ndarray:
 def _length(value: object) -> int:
     if isinstance(value, dict):
         return _length(next(iter(value.values()), None))
+    if is_null(value):
+        return 0
     return len(value) if isinstance(value, np.ndarray) and value.ndim else -1
 
 
@@ -118,11 +121,14 @@ def common_length(
     sizes = lengths_of(block.columns[names[0]])
     for name in names:
         lengths = sizes if name == names[0] else lengths_of(block.columns[name])
-        if (lengths < 0).all() and allows_scalars and name != names[0]:
-            continue
-        if (wrong := (lengths != sizes) | (lengths < 0)).any():
+        wrong = (lengths != sizes) | (lengths < 0)
+        if allows_scalars and name != names[0]:
+            wrong &= lengths >= 0
+        if wrong.any():
             row = int(wrong.argmax())
             found = "is a single value" if lengths[row] < 0 else f"has {lengths[row]:,} item(s)"
+            if is_null(columns.rows(block.columns[name])[row]):
+                found = "is null"
             other = f", where {names[0]!r} has {sizes[row]:,}" if name != names[0] else ""
             error = ValueError(
                 f"{operator} needs lists of one length in the columns {list(names)}, but "

@@ -14,6 +14,7 @@ import numpy as np
 from mploader.columns import columns, overheads
 from mploader.columns.block import blame
 from mploader.columns.columns import Column, LazyColumn, Selection
+from mploader.columns.plain import unboxed
 from mploader.columns.strings import Strings
 from mploader.randomness.draws import Draws
 from mploader.storage import change_detection
@@ -155,6 +156,14 @@ def _name(value: object) -> str:
 
 def file_bytes(value: object) -> np.ndarray:
     """Return a row that holds a file's bytes, in any of the forms that sources give, as uint8."""
+    value = unboxed(value)
+    if isinstance(value, dict) and "bytes" in value:  # as Hugging Face stores images and sounds
+        value = unboxed(value["bytes"])
+    if value is None:
+        raise ValueError(
+            "there is no file to decode, since the value is null or absent. Filter such rows out, "
+            "or skip them as bad samples."
+        )
     if isinstance(value, bytes | bytearray | memoryview):
         return np.frombuffer(value, np.uint8)
     array = np.asarray(value)

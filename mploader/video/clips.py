@@ -11,7 +11,7 @@ from mploader.columns.columns import Selection
 from mploader.extras import require
 from mploader.imaging.regions import Reader
 from mploader.storage.whole_files import FileNames
-from mploader.video.files import Choose, VideoFile
+from mploader.video.files import Choose, Turn, VideoFile
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -43,7 +43,7 @@ class EncodedClips:
         return len(self.clips)
 
     def sizes(self) -> np.ndarray:
-        return np.array([c.file.size[:: -1 if c.file.turns % 2 else 1] for c in self.clips])
+        return np.array([c.file.size[:: -1 if c.file.turn.transposes else 1] for c in self.clips])
 
     def take(self, selection: Selection) -> EncodedClips:
         chosen = np.arange(len(self))[selection].tolist()
@@ -91,7 +91,7 @@ class _Decoded:
         (height, width), (top, left, bottom, right) = self._file.size, self._needed
         y = x = 0
         is_usual = (frame.height, frame.width) == (height, width) and not (height | width) % 2
-        if is_usual and frame.format.name in _CROPPED_FORMATS and not self._file.turns:
+        if is_usual and frame.format.name in _CROPPED_FORMATS and self._file.turn == Turn():
             frame.crop_top = y = top // _ROW_STEP * _ROW_STEP
             frame.crop_left = x = left // _COLUMN_STEP * _COLUMN_STEP
             frame.crop_bottom = (height - bottom) // _ROW_STEP * _ROW_STEP
@@ -100,5 +100,5 @@ class _Decoded:
             height, width = frame.height, frame.width
         # A frame of another size than the header's, as in a recorded call, is scaled to that.
         rgb = self._reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
-        rgb = np.rot90(rgb, self._file.turns) if self._file.turns else rgb
+        rgb = self._file.turn.applied(rgb)
         return rgb[top - y : bottom - y, left - x : right - x]

@@ -38,7 +38,8 @@ class DecodeClip(Transform):
             "spread" for frames at even steps from its first to its last.
         pad: Whether a video that is too short repeats frames, rather than being an error. It
             repeats its last, or with "spread" all of them evenly.
-        apply_rotation: Whether to turn the frames upright as the file says, as a player does.
+        apply_rotation: Whether to turn or mirror the frames as the file's header says, as a player
+            does. A phone stores its upright videos on their side.
 
     Raises:
         TypeError: When it runs, if a row is not ``bytes`` or a uint8 vector.
@@ -60,7 +61,7 @@ class DecodeClip(Transform):
         rate: float | None = None,
         position: str = "random",
         pad: bool = False,
-        apply_rotation: bool = False,
+        apply_rotation: bool = True,
     ) -> None:
         self.num_frames = checks.integer("num_frames", num_frames, 1)
         self.position = checks.choice("position", position, _POSITIONS)

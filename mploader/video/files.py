@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from mploader.extras import require
 from mploader.formats.media import refuse_if_cut, require_size
@@ -32,15 +34,35 @@ _BUFFER_BYTES = 1 << 16
 _USUAL_REORDERING = 2  # frames, for H.264 that does not state it
 
 
+class Turn(NamedTuple):
+    """Sets a frame upright: whether it is transposed, and then the steps along its two axes."""
+
+    transposes: bool = False
+    row_step: int = 1
+    column_step: int = 1
+
+    @classmethod
+    def of(cls, display_matrix: bytes) -> Turn:
+        """The nearest to a matrix that shows the pixel (x, y) at (ax + cy, bx + dy)."""
+        a, b, _, c, d = np.frombuffer(display_matrix, np.int32, 5).tolist()
+        transposes = abs(b) > abs(a)
+        down, across = (b, c) if transposes else (d, a)
+        return cls(transposes, -1 if down < 0 else 1, -1 if across < 0 else 1)
+
+    def applied(self, pixels: np.ndarray) -> np.ndarray:
+        pixels = pixels.swapaxes(0, 1) if self.transposes else pixels
+        return pixels[:: self.row_step, :: self.column_step]
+
+
 class VideoFile:
     """A video whose header has been read. Any fault in its content is a ``ValueError``.
 
-    ``turns`` counts the quarter turns anticlockwise that the frames need, if they are to be
-    ``upright``. ``size`` is their height and width before that.
+    ``turn`` is what the frames need, if they are to be ``upright``. ``size`` is their height and
+    width before that.
     """
 
     def __init__(self, content: Content, upright: bool) -> None:
-        self._content, self.turns = content, 0
+        self._content, self.turn = content, Turn()
         self._opened: tuple[InputContainer, VideoStream] | None
         # A container and its streams refer to each other, so their frames would wait for the
         # garbage collector unless it is closed.
@@ -50,8 +72,8 @@ class VideoFile:
             refuse_if_cut(reader_of(content), content.size)
             _, stream = self._opened = self._open()
             self.size = stream.cctx.height, stream.cctx.width
-            if upright and (first := next(self._all_frames(), None)):
-                self.turns = round(first.rotation / 90) % 4
+            if upright and (matrix := stream.cctx.coded_side_data.get("display_matrix")):
+                self.turn = Turn.of(matrix)
 
     def _open(self, probe: bool = False) -> tuple[InputContainer, VideoStream]:
         """FFmpeg's probe decodes frames, so it is used only where the header is not enough."""

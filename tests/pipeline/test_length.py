@@ -91,3 +91,34 @@ def test_a_filter_too_large_to_keep_is_counted_apart_and_says_so(monkeypatch, ca
     iterator, length = (ask(rows) for ask in (iter, len))
     assert (length, numbers(iterator)) == (40, [n for n in range(60) if n % 3])
     assert "see each row twice" in caplog.text
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_list_of_a_loader_reads_a_stream_once(device):
+    passes = []
+
+    def numbers():
+        passes.append(None)
+        yield from range(6)
+
+    rows = ml.GeneratorDataset(numbers, "n", num_parallel_workers=0)
+    loader = ml.DataLoader(rows, batch_size=4, device=device)
+    assert [n.tolist() for (n,) in list(loader)] == [[0, 1, 2, 3], [4, 5]] and len(passes) == 1
+
+
+def test_counting_a_loaders_open_loop_moves_neither_its_state_nor_its_epoch():
+    def loader():
+        rows = ml.NumpySlicesDataset({"n": range(20)}, num_parallel_workers=0)
+        return ml.DataLoader(rows.filter(lambda n: n > 0), batch_size=19)
+
+    ml.config.set_seed(0)
+    plain, counted, resumed = loader(), loader(), loader()
+    epochs = [[n.tolist() for (n,) in plain] for _ in range(4)]
+    batches = iter(counted)
+    assert len(counted) == 1
+    resumed.load_state_dict(counted.state_dict())
+    assert [n.tolist() for (n,) in resumed] == [n.tolist() for (n,) in batches] == epochs[0]
+    batches = iter(counted)
+    assert len(counted) == 1
+    counted.dataset.set_epoch(3)
+    assert [n.tolist() for (n,) in batches] == epochs[3]

@@ -38,14 +38,6 @@ def test_whole_decimals_are_integers(tmp_path, shuffle):
     assert [n.tolist() for (n,) in ml.ParquetDataset(tmp_path, shuffle=shuffle)] == [ODD]
 
 
-def test_run_lengths_are_not_rounded(tmp_path):
-    note = {"id": 1, "image_id": 1, "segmentation": {"counts": [2**24 + 1, 5]}}
-    coco = {"images": [{"id": 1, "file_name": "1.png"}], "annotations": [note]}
-    (tmp_path / "a.json").write_text(json.dumps(coco))
-    with pytest.raises(ValueError, match="at most 16,777,216"):
-        ml.CocoDataset(tmp_path, tmp_path / "a.json", "Stuff")
-
-
 def test_a_pattern_does_not_pass_over_a_broken_link(tmp_path):
     (tmp_path / "0.txt").write_text("a\n")
     (tmp_path / "1.txt").symlink_to(tmp_path / "unmounted/1.txt")

@@ -20,7 +20,7 @@ def write_video(path, codec="libx264", options=B_FRAMES, stamps=range(0, 1600, 4
         encoder.pix_fmt = settings.get("pixels", "yuv420p")
         encoder.time_base = tick = Fraction(1, settings.get("ticks", 1000))
         if "rotation" in settings:
-            stream.set_display_rotation(settings["rotation"])
+            stream.set_display_rotation(settings["rotation"], hflip=settings.get("mirror", False))
         for number, stamp in enumerate(stamps):
             pixels = np.ascontiguousarray(np.roll(texture, 3 * number, 1)[:, :width])
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24")

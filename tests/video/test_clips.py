@@ -159,7 +159,7 @@ def test_decoders_are_freed_without_the_garbage_collector(tmp_path):
     assert sizes[-1] - sizes[9] < 30 << 20  # each decoder has about 5 MiB of frames
 
 
-def test_short_videos_are_refused_or_padded_and_rotation_is_applied(movie, tmp_path):
+def test_short_videos_are_refused_or_padded(movie):
     frames = all_frames(movie)[0]
     with pytest.raises(ValueError, match=r"(?s)movie.mp4: .*40 frames.* needs 41.*row 0"):
         list(clips([movie], video.DecodeClip(5, stride=10)))
@@ -170,10 +170,17 @@ def test_short_videos_are_refused_or_padded_and_rotation_is_applied(movie, tmp_p
             [movie], video.DecodeClip(4, pad=True, **options), vision.Crop((4, 40), 9)
         )
         assert np.array_equal(clip, frames[expected, 4:13, 40:49])
-    phone = write_video(tmp_path / "phone.mp4", rotation=90)
-    upright = video.DecodeClip(2, position="spread", apply_rotation=True)
-    ((clip,),) = clips([phone], upright, vision.Crop((60, 5), 30))
-    assert np.array_equal(clip, np.rot90(frames[[0, 39]], 1, (1, 2))[:, 60:90, 5:35])
+
+
+@pytest.mark.parametrize(("turns", "mirror"), [(1, False), (2, False), (3, True), (0, True)])
+def test_a_phones_video_is_upright_by_default(tmp_path, turns, mirror):
+    phone = write_video(tmp_path / "phone.mp4", rotation=90 * turns, mirror=mirror)
+    stored = all_frames(phone)[0][[0, 39]]
+    shown = np.rot90(stored, turns, (1, 2))[:, :, :: -1 if mirror else 1]
+    ((clip,),) = clips([phone], video.DecodeClip(2, position="spread"), vision.Crop((10, 5), 30))
+    assert np.array_equal(clip, shown[:, 10:40, 5:35])
+    ((clip,),) = clips([phone], video.DecodeClip(2, position="spread", apply_rotation=False))
+    assert np.array_equal(clip, stored)
 
 
 def damaged(fault, folder):

@@ -17,7 +17,14 @@ from mploader.columns.layout import Node
 from mploader.columns.nested import column_of
 from mploader.formats.arrow import Field, arrow, from_numpy
 from mploader.sources.tables.base import SpanSource, naming_the_row
-from mploader.sources.tables.fields import Choice, Offer, integer_names, offers_of, uneven_names
+from mploader.sources.tables.fields import (
+    Choice,
+    Offer,
+    integer_names,
+    list_dtypes,
+    offers_of,
+    uneven_names,
+)
 from mploader.storage.cache_folders import cache_folder
 from mploader.storage.change_detection import FileChanged
 from mploader.storage.file import File
@@ -86,7 +93,7 @@ class GroupedSource(SpanSource):
         self._fields = [by_first[firsts[file.path]] for file in files]
         self.wholes = tuple(fields[0])[len(self.columns) :]
         self.uneven = {name for each in fields for name in uneven_names(each)}
-        self.integers = integer_names(fields[0])
+        self.integers, self.lists = integer_names(fields[0]), list_dtypes(fields[0])
         # Groups are numbered through all files.
         self.first_groups = bounds_of(np.array(list(map(len, sizes))))
         self.group_bounds = bounds_of(np.array([n for file in sizes for n in file], np.int64))

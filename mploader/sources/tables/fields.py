@@ -159,6 +159,18 @@ def integer_names(fields: Mapping[str, Field]) -> tuple[str, ...]:
     return tuple(name for name, field in scalars if field.dtype.kind in "biu")
 
 
+def list_dtypes(fields: Mapping[str, Field]) -> dict[str, np.dtype]:
+    """The columns with one list of numbers in each row, and the dtype of each."""
+
+    def is_vector(kind: DataType | None) -> bool:
+        if kind is None or not is_list(kind):
+            return False
+        return not (is_list(inner := kind.value_type) or is_bytes(inner) or inner.num_fields)
+
+    numbers = {name: field for name, field in fields.items() if field.dtype.kind in "biufc"}
+    return {name: field.dtype for name, field in numbers.items() if is_vector(field.kind)}
+
+
 def _default_names(offered: Mapping[str, Mapping[str, Offer]]) -> list[str]:
     """List the names of every file, in the first spelling of each, with the folders' last."""
     names: dict[str, bool] = {}

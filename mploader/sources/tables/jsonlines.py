@@ -32,6 +32,7 @@ from mploader.sources.tables.fields import (
     find,
     folded,
     integer_names,
+    list_dtypes,
     offers_of,
     uneven_names,
 )
@@ -158,6 +159,7 @@ class JsonSource(ParsedSource):
         self.columns, self.wholes = tuple(names or chosen), tuple(fields)[len(chosen) :]
         self._fields = dict(zip(self.columns + self.wholes, fields.values(), strict=True))
         self.uneven, self.integers = uneven_names(self._fields), integer_names(self._fields)
+        self.lists = list_dtypes(self._fields)
         self._kinds: dict[str, DataType] = dict(zip(whole.names, whole.types, strict=True))
         respelt = [tuple(pair for pair in s.items() if pair[0] != pair[1]) for s in spellings]
         super().__init__(files, scans, respelt)
