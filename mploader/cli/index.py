@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -50,7 +52,8 @@ def index(target: tuple[str, ...], name: str | None, output: str | None) -> None
     if name == "parquet":
         click.echo("Parquet files need no index: their footers hold the counts.")
         return
-    form = REGISTRY[_FORMATS[name][0]](paths, shuffle="blocks").source.form
+    make: Callable[..., Any] = REGISTRY[_FORMATS[name][0]]
+    form = make(paths, shuffle="blocks").source.form
     files, lock = form.files, threading.Lock()
     if output is None and (folder := indexes.common_folder(files)) is None:
         raise click.UsageError("the files have no folder in common, so give --output")

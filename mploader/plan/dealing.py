@@ -70,9 +70,9 @@ def _with_orders(
     node: Node, change: Callable[[BlockOrder, Passes], BlockOrder], passes: Passes
 ) -> Node:
     if isinstance(node, nodes.Sampled) and isinstance(node.order, BlockOrder):
-        node = copy.copy(node)
-        node.order = change(node.order, passes)
-        return node
+        clone = copy.copy(node)
+        clone.order = change(node.order, passes)
+        return clone
     if isinstance(node, nodes.Mapped):
         places = [passes]
     elif isinstance(node, nodes.Concatenated):

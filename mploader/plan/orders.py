@@ -119,7 +119,7 @@ class Share(Strided):
     def prefix(self, delivered: int) -> int | None:
         return min(self.first + delivered * self.stride, self.rows_in_all)
 
-    def after(self, prefix: int) -> Order:
+    def after(self, prefix: int) -> Share:
         return Share(self.rows_in_all, self.place, self.remainder, prefix, self.wraps)
 
 

@@ -167,7 +167,8 @@ def _share_in(node: Node) -> tuple[nodes.Reordered, bool]:
                 raise _unsupported()
             is_repeated = True
         node = node.child
-    if type(node) not in (nodes.Reordered, dealing.Dealt) or not isinstance(node.order, Share):
+    is_shard = type(node) in (nodes.Reordered, dealing.Dealt)
+    if not (is_shard and isinstance(node, nodes.Reordered) and isinstance(node.order, Share)):
         raise _unsupported()
     return node, is_repeated
 

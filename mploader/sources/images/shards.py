@@ -216,13 +216,13 @@ class WebDataset(ImageDataset):
             for name, endings in dict(columns_list or {}).items()  # type: ignore[arg-type]
         }
         source: TarShards | StreamedSource
-        mode, own = shuffle_mode(True if shuffle is None else shuffle), None
+        endings: Mapping[str, list[str]]
+        own: Sampler | None = None
+        mode = shuffle_mode(True if shuffle is None else shuffle)
         if is_streamed(files, shuffle, index_file):
             source = StreamedSource(form := TarBlocks(files, wanted), index_file)
-            endings, own = (
-                form.endings,
-                BlockSampler(source, mode, num_samples, num_shards, shard_id),
-            )
+            endings = form.endings
+            own = BlockSampler(source, mode, num_samples, num_shards, shard_id)
         else:
             source = TarShards(files, wanted)
             endings = source.endings

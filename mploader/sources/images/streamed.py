@@ -68,7 +68,7 @@ class TarBlocks(BlockFormat):
         self.files, self._is_chosen = files, bool(wanted)
         self.endings, self._usual, self._is_strict = dict(wanted or {}), set[str](), False
         if not wanted:
-            if not len(head := next(filter(len, map(_head, files)), np.zeros(0))):
+            if (head := next(filter(len, map(_head, files)), None)) is None:
                 raise ValueError(f"{files[0].path} holds no samples, such as 01.jpg with 01.cls")
             present = set(map(os.fsdecode, np.unique(head["ending"])))
             self.endings = members.default_columns([head], present)
