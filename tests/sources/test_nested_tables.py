@@ -276,3 +276,18 @@ def test_a_null_goes_with_any_type_until_it_is_stacked(tmp_path):
     assert column(buckets, "ids") == [[[0], [1]], [[2, 3]]]
     with pytest.raises(ValueError, match=r"'n' at row 0: it is null"):
         list(first.batch(1))
+
+
+@pytest.mark.parametrize("writer", [pa.ipc.new_file, pa.ipc.new_stream])
+@pytest.mark.parametrize("is_dictionary", [False, True])
+def test_a_compressed_arrow_batch_may_not_state_any_size(tmp_path, writer, is_dictionary):
+    numbers = pa.array(range(12_345))
+    table = pa.table({"n": numbers.dictionary_encode() if is_dictionary else numbers})
+    options = pa.ipc.IpcWriteOptions(compression="zstd")
+    with writer(path := tmp_path / "a.arrow", table.schema, options=options) as file:
+        file.write(table)
+    assert len(ml.ArrowDataset(path)) == 12_345
+    stated, absurd = ((size).to_bytes(8, "little") for size in (8 * 12_345, 1 << 40))
+    path.write_bytes(path.read_bytes().replace(stated, absurd))
+    with pytest.raises(ValueError, match=r"a\.arrow has a compressed record batch of 1,099,"):
+        ml.ArrowDataset(path)

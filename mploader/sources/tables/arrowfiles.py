@@ -12,7 +12,8 @@ from numpy.typing import DTypeLike
 
 from mploader import checks, jsonfile
 from mploader.formats.arrow import arrow
-from mploader.formats.arrow_messages import DICTIONARY, FILE_MAGIC, SCHEMA, messages
+from mploader.formats.arrow_messages import DICTIONARY, FILE_MAGIC, SCHEMA, messages, unpacked_bytes
+from mploader.formats.compressed import FREE_BYTES, MOST_GAIN
 from mploader.plan.source import Reader
 from mploader.samplers import Shuffle, shuffle_mode
 from mploader.sources.files import PathLike, resolve
@@ -57,8 +58,15 @@ class _Batches:
             return iter(self._reader)
         return map(self._reader.get_batch, range(self._reader.num_record_batches))
 
-    def counts(self) -> np.ndarray:
-        return np.array([batch.num_rows for batch in self], np.int64)
+    def require_within_limit(self, file: File) -> None:
+        """Raise if a compressed batch, which is unpacked whole, states too large a size."""
+        with blaming(file.path, "Arrow"):
+            stated = unpacked_bytes(self._data)
+        if stated > (most := FREE_BYTES + MOST_GAIN * file.size):
+            raise ValueError(
+                f"{file.path} has a compressed record batch of {stated:,} bytes, and the limit for "
+                f"a file of its size is {most:,}. Write it uncompressed, or in smaller batches."
+            )
 
     def __getitem__(self, number: int) -> RecordBatch:
         if not self._is_stream:
@@ -72,10 +80,16 @@ class _Batches:
 
 
 def _describe(file: File) -> tuple[Schema, list[int]]:
+    def count(batches: _Batches) -> np.ndarray:
+        batches.require_within_limit(file)
+        with blaming(file.path, "Arrow"):
+            return np.array([batch.num_rows for batch in batches], np.int64)
+
     def read() -> tuple[Schema, list[int]]:
         with blaming(file.path, "Arrow"):
             batches = _Batches(file.map())
-            return batches.schema, cached_index(file, "arrow-batches-1", batches.counts).tolist()
+        counts = cached_index(file, "arrow-batches-2", lambda: count(batches))
+        return batches.schema, counts.tolist()
 
     return file.verified(read)
 
@@ -189,7 +203,10 @@ class ArrowBlocks(BatchBlocks):
         elif block.stop < file.size and data.startswith(FILE_MAGIC):
             data = data[8:]
         with blaming(file.path, "Arrow"):
-            for batch in _Batches(data):
+            batches = _Batches(data)
+        batches.require_within_limit(file)
+        with blaming(file.path, "Arrow"):
+            for batch in batches:
                 yield from _pieces(batch.select(names))
 
 
