@@ -64,8 +64,8 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
             entry = self._entry(signature, context.codegen())
             if not (content := entry.read()):
                 text = f"compiling {self._function.__name__}, which is kept for later runs"
-                self._turn.enter_context(progress.waiting(text))
-                self._turn.enter_context(entry.turn())
+                for held in (progress.waiting(text), entry.turn()):
+                    self._turn.enter_context(held)
                 content = entry.read()
             if content:
                 return compiler.CompileResult._rebuild(context, *pickle.loads(content))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import fcntl
 import functools
 import hashlib
 import os
@@ -16,6 +18,41 @@ from mploader.storage.disk_cache import DiskCache
 _HERE = Path(__file__).parent.parent
 _CHECKSUM_BYTES = 32
 _LONGEST_WAIT_S = 30.0
+_may_compile = contextvars.ContextVar("may_compile", default=True)
+
+
+class NotCompiled(BaseException):
+    """It is no ``Exception``, since code between the kernel and its caller forgives those."""
+
+
+@contextlib.contextmanager
+def without_compiling() -> Iterator[None]:
+    """In this thread, a kernel that is not in the cache raises ``NotCompiled``."""
+    token = _may_compile.set(False)
+    try:
+        yield
+    finally:
+        _may_compile.reset(token)
+
+
+def background_turn() -> int | None:
+    """A descriptor that the one process which compiles in the background keeps open.
+
+    None if another has it, or if there is nowhere to keep what it would compile.
+    """
+    if not (cache := _writable_cache()):
+        return None
+    try:
+        lock = os.open(cache.folder / "background.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):  # a disk without locks
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(lock)
+            return None
+    return lock
 
 
 @dataclass(frozen=True)
@@ -47,6 +84,8 @@ class Entry:
 
     def turn(self) -> contextlib.AbstractContextManager[object]:
         """Held to compile, so that ranks which start together wait for one and then ``read``."""
+        if not _may_compile.get():
+            raise NotCompiled(self.name)
         cache = _writable_cache()
         return cache.lock(self.name, _LONGEST_WAIT_S) if cache else contextlib.nullcontext()
 

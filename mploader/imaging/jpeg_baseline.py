@@ -124,6 +124,10 @@ class SoundFile:
             index.add(key, marks)
         return file
 
+    @property
+    def nbytes(self) -> int:
+        return len(self._data) + (0 if self._whole is None else self._whole.nbytes)
+
     def read(self, top: int, left: int, height: int, width: int) -> tuple[np.ndarray, int, int]:
         """Pixels that hold this window, and its corner among them. Nobody may change them.
 

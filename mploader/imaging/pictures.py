@@ -1,12 +1,14 @@
 """One image whose crop, resize and flips are noted, and done together when its pixels are needed.
 
 The arrays here are (height, width, 1 or 3) of uint8 in C order, and nobody ever changes one.
+Only a source may be in another order.
 """
 
 from __future__ import annotations
 
 import functools
 import threading
+from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
 
@@ -14,8 +16,12 @@ import numpy as np
 
 from mploader.imaging import pillow_pixels
 from mploader.imaging.jpeg_baseline import SoundFile
+from mploader.imaging.pixel_steps import Axis
+from mploader.imaging.pixels import Pixels
+from mploader.imaging.regions import Renderer
 
 MOST_SIDE = 8192  # of what is resized here, which bounds the scratch space
+_SMALL_BYTES = 16 << 10  # of a source that is copied sooner than a kernel is called for it
 _NO_ROOM = np.empty(0, np.uint8)
 
 
@@ -42,8 +48,10 @@ class Picture:
         source, y, x, mirrored, upended = self._place
         below, right = self.height - top - height, self.width - left - width
         if top < 0 or left < 0 or below < 0 or right < 0:
-            place = self.pixels(), top, left, False, False
-            return Picture(place, height, width, self.channels)
+            is_whole = type(source) is np.ndarray and source.shape[:2] == (self.height, self.width)
+            if not is_whole or y or x or mirrored or upended:
+                source = self.pixels()
+            return Picture((source, top, left, False, False), height, width, self.channels)
         y, x = y + (below if upended else top), x + (right if mirrored else left)
         return Picture((source, y, x, mirrored, upended), height, width, self.channels)
 
@@ -63,17 +71,69 @@ class Picture:
     def _is_inside(self, source: np.ndarray | SoundFile, y: int, x: int) -> bool:
         return 0 <= y <= source.shape[0] - self.height and 0 <= x <= source.shape[1] - self.width
 
+    def source_bytes(self) -> int:
+        """The memory that it holds until its pixels are made."""
+        source = self._place[0]
+        return (source.source if isinstance(source, _Resized) else source).nbytes
+
     def pixels(self) -> np.ndarray:
         source, y, x, mirrored, upended = self._place
         shape = self.height, self.width, self.channels
         if isinstance(source, _Resized):
-            out = source.part(y, x, shape, mirrored, upended)
+            source.write(y, x, mirrored, upended, out := np.empty(shape, np.uint8))
         else:
             out, y, x = _read(source, y, x, self.height, self.width)
             if out.shape != shape or y or x or mirrored or upended:
                 out = pillow_pixels.reframe(out, y, x, shape, mirrored, upended)
         self._place = out, 0, 0, False, False
         return out
+
+    def write(self, out: np.ndarray) -> None:
+        """Puts the pixels there, and need not keep them."""
+        if isinstance(source := self._place[0], _Resized):
+            source.write(*self._place[1:], out)
+        else:
+            out[...] = self.pixels()
+
+
+def column_of(pictures: Sequence[Picture]) -> Pixels | None:
+    """The pictures as a pipeline's lazy column, or None if they differ in shape."""
+    shape, *others = {(picture.height, picture.width, picture.channels) for picture in pictures}
+    if others:
+        return None
+    sources, *places = zip(*[picture._place for picture in pictures], strict=True)
+    arrays = [source for source in sources if type(source) is np.ndarray]
+    is_alike = len(arrays) == len(sources) and len({array.shape for array in arrays}) == 1
+    if not is_alike or arrays[0].nbytes > _SMALL_BYTES:
+        rows = _Rows(pictures, shape)
+        return Pixels(rows, Axis.whole(shape[0]), Axis.whole(shape[1]), rows.dtype)
+    (ys, xs, mirrored, upended), (height, width, _) = np.array(places, np.int64), shape
+    images = Pixels.of(np.concatenate(arrays).reshape(len(arrays), *arrays[0].shape))
+    ends = xs.max() + width - images.width, ys.max() + height - images.height
+    margins = [max(int(margin), 0) for margin in (-xs.min(), -ys.min(), *ends)]
+    images = images.pad(margins, "constant", [0])
+    images = images.crop(ys + margins[1], xs + margins[0], height, width)
+    return images.flip_horizontally(mirrored).flip_vertically(upended)
+
+
+class _Rows:
+    """A source for ``Pixels``, which makes each picture when its turn comes."""
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, pictures: Sequence[Picture], row_shape: tuple[int, int, int]) -> None:
+        self._pictures, self.row_shape = pictures, row_shape
+
+    def __len__(self) -> int:
+        return len(self._pictures)
+
+    def renderer(self) -> Renderer:
+        def render(first: int, stop: int, out: np.ndarray) -> None:
+            rows = out.reshape(-1, *self.row_shape)
+            for number, picture in enumerate(self._pictures[first:stop]):
+                picture.write(rows[number])
+
+        return render
 
 
 class _Resized(NamedTuple):
@@ -83,9 +143,8 @@ class _Resized(NamedTuple):
     shapes: tuple[int, int, int, int]  # the height and width before, and after
     method: Filter
 
-    def part(
-        self, y: int, x: int, shape: tuple[int, int, int], mirrored: bool, upended: bool
-    ) -> np.ndarray:
+    def write(self, y: int, x: int, mirrored: bool, upended: bool, out: np.ndarray) -> None:
+        shape = out.shape
         source, top, left, shapes, method = self
         height, width, scaled_height, scaled_width = shapes
         above, rows = _needed(y, shape[0], height, scaled_height, method.radius)
@@ -93,10 +152,12 @@ class _Resized(NamedTuple):
         pixels, top, left = _read(source, top + above, left + before, rows, columns)
         top, left = top - above, left - before
         if not method.rows_first and height != scaled_height and width != scaled_width:
-            upright, part = (height, width, scaled_height, width), (shape[0], columns, 3)
-            pixels = _resize(pixels, top, left, upright, y, before, part, method, False, False)
-            top, left, shapes = -y, -before, (scaled_height, width, scaled_height, scaled_width)
-        return _resize(pixels, top, left, shapes, y, x, shape, method, mirrored, upended)
+            upright = height, width, scaled_height, width
+            part = np.empty((shape[0], columns, 3), np.uint8)
+            _resize(pixels, top, left, upright, y, before, part, method, False, False)
+            pixels, top, left = part, -y, -before
+            shapes = scaled_height, width, scaled_height, scaled_width
+        _resize(pixels, top, left, shapes, y, x, out, method, mirrored, upended)
 
 
 _Place = tuple[np.ndarray | SoundFile | _Resized, int, int, bool, bool]
@@ -107,7 +168,7 @@ def _read(
 ) -> tuple[np.ndarray, int, int]:
     if isinstance(source, SoundFile):
         return source.read(top, left, height, width)
-    return source, top, left
+    return np.ascontiguousarray(source), top, left
 
 
 def _needed(first: int, count: int, size: int, scaled: int, radius: int) -> tuple[int, int]:
@@ -127,18 +188,17 @@ def _resize(
     shapes: tuple[int, int, int, int],
     y: int,
     x: int,
-    shape: tuple[int, int, int],
+    out: np.ndarray,
     method: Filter,
     mirrored: bool,
     upended: bool,
-) -> np.ndarray:
-    kernels, out, (radius, is_fine, _) = _kernels(), np.empty(shape, np.uint8), method
-    needed = kernels.ring_bytes(radius, shapes[0], shapes[2], shape[1])
+) -> None:
+    kernels, (radius, is_fine, _) = _kernels(), method
+    needed = kernels.ring_bytes(radius, shapes[0], shapes[2], out.shape[1])
     if len(_scratch.ring) < needed:
         _scratch.ring = np.empty(needed, np.uint8)
     space = _scratch.ring, _scratch.space
     kernels.resize(pixels, top, left, shapes, y, x, radius, is_fine, mirrored, upended, out, *space)
-    return out
 
 
 class _Scratch(threading.local):

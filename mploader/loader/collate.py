@@ -20,6 +20,7 @@ from mploader.columns import bulk_copy
 from mploader.columns.columns import are_alike
 from mploader.loader import tensors, torch_private
 from mploader.loader.early_collate import EarlyCollator
+from mploader.loader.fuse import pending
 from mploader.workers.transport import slots
 
 _ARRAY_TYPES = frozenset({np.ndarray, np.memmap})
@@ -95,10 +96,11 @@ class _Rules(torch_private.Rules):
     pool: slots.Pool
 
 
-def _tensors(values: Sequence[torch.Tensor], rules: _Rules) -> torch.Tensor | None:
+def _tensors(values: Sequence[torch.Tensor], rules: _Rules) -> torch.Tensor | np.ndarray | None:
     if rules.collator and (stacked := rules.collator.stacked(values)) is not None:
         return stacked
-    first = values[0]
+    if isinstance(first := values[0], pending.PendingTensor):
+        return pending.stacked(values)
     if not (tensors.is_plain(first) and are_alike(type, values) and are_alike(_dtype, values)):
         return None
     if first.nbytes * len(values) < slots.SMALL_BYTES:

@@ -68,8 +68,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         persistent_workers: Whether the workers are kept from one epoch to the next.
         pin_memory_device: Deprecated by torch, which pins for the current accelerator.
         in_order: False gives each batch as soon as it is ready, whatever its turn.
-        fuse: Whether the Pillow and torchvision calls that run on our kernels may differ from
-            those libraries' by rounding, which is faster.
+        fuse: Whether a dataset's torchvision transforms are computed a batch at a time, which is
+            faster and may differ from them by rounding. It includes ``seed_batches``.
         device: The device that each batch's tensors arrive on.
         on_error: Whether to "raise" a bad sample's error, or to "replace" or "skip" the sample. By
             default ``config.set_error_samples_mode`` says, and raises.
@@ -349,7 +349,8 @@ def _start(
         return InlineIterator(loader) if plain else _InlineWithOptions(loader)
     loader.check_worker_number_rationality()
     if foreign_workers.is_foreign(loader.multiprocessing_context):
-        if not plain or option(loader, "fuse") or (loaded and loaded.under_way):
+        asks = any(option(loader, name) for name in ("seed_batches", "prefetch_epochs", "fuse"))
+        if asks or policy_of(loader) or owes_samples or (loaded and loaded.under_way):
             raise ValueError(
                 "on_error, seed_batches, prefetch_epochs, fuse and resuming within an epoch need "
                 f"Python's own processes as workers, but {type(loader.multiprocessing_context)} "

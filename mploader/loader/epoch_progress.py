@@ -61,7 +61,7 @@ def fuses(loader: DataLoader[object]) -> bool:
 def is_seeded(loader: DataLoader[object]) -> bool:
     """Whether each batch gets a seed of its own. A pipeline's rows have theirs already."""
     asked = option(loader, "seed_batches") or option(loader, "prefetch_epochs")
-    return bool(asked) and not isinstance(loader.dataset, IterableDataset)
+    return bool(asked or fuses(loader)) and not isinstance(loader.dataset, IterableDataset)
 
 
 def samplers_of(loader: DataLoader[object]) -> list[Any]:

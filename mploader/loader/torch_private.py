@@ -7,11 +7,12 @@ import ctypes
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
 from torch._utils import ExceptionWrapper
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, graph_settings
 from torch.utils.data._utils import collate, pin_memory, worker
 from torch.utils.data.dataloader import (
@@ -22,6 +23,7 @@ from torch.utils.data.dataloader import (
 
 from mploader.workers import spans
 
+TensorT = TypeVar("TensorT", bound=torch.Tensor)
 Rules = dict[Any, Callable[..., object]]
 
 DATAPIPES = (IterDataPipe, MapDataPipe)
@@ -35,6 +37,7 @@ STOCK_RULES: Rules = {
     str: collate.collate_str_fn,
     bytes: collate.collate_str_fn,
 }
+map_leaves: Callable[[type, Callable[[Any], object], Any], Any] = tree_map_only
 collate_by_rules = collate.collate
 FETCHER_MAKER = torch.utils.data._DatasetKind, "create_fetcher"
 profiling = torch._C._autograd._profiler_enabled
@@ -261,6 +264,13 @@ def _holders(tensor: Any) -> tuple[int, int, int]:
 
 
 _FRESH_HOLDERS = _holders(torch.empty(1, device="cpu"))
+
+
+def tensor_without_memory(
+    kind: type[TensorT], shape: tuple[int, ...], dtype: torch.dtype
+) -> TensorT:
+    """``kind`` has a ``__torch_dispatch__``, which answers for it."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype)
 
 
 def owns_memory(tensor: torch.Tensor) -> bool:

@@ -67,7 +67,7 @@ def _is_compose(step: object) -> bool:
 
 def _for_kernels(chain: object, swaps: list[Swap]) -> list[Swap]:
     """Swaps that put back those steps of a chain that our kernels know."""
-    from mploader.loader.fuse.compose import known
+    from mploader.loader.fuse.known import known
 
     found, steps = [], _inner_steps(chain)
     for holder, key in _keys(steps or []):

@@ -9,8 +9,10 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
+from conftest import eventually
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageEnhance, ImageFile, ImageFilter, ImageOps
@@ -20,7 +22,7 @@ from torchvision.transforms import v2
 
 import mploader as ml
 from mploader.imaging import pillow_pixels
-from mploader.loader.fuse import deferred, self_check, status
+from mploader.loader.fuse import deferred, pending, self_check, status
 
 MEAN, STD = (0.5, 0.4, 0.3), (0.2, 0.25, 0.3)
 KINDS = ["4:2:0", "4:2:2", "4:4:4", "restarts", "progressive", "L", "CMYK", "RGB", "P", "RGBA"]
@@ -29,7 +31,7 @@ KINDS = ["4:2:0", "4:2:2", "4:4:4", "restarts", "progressive", "L", "CMYK", "RGB
 @pytest.fixture(autouse=True)
 def kernels_are_loaded():
     """A process that has them uses them from its first image on."""
-    assert self_check.passes("pixels")
+    assert [check for check in self_check.CHECKS if not self_check.passes(check)] == []
 
 
 def encoded(rng, kind="4:2:0", size=None):
@@ -193,10 +195,6 @@ def test_workers_give_them_too(start, count):
     dataset = torch.utils.data.ConcatDataset([large, *(random_dataset(rng) for _ in range(30))])
     loader = assert_as_torch(dataset, count, num_workers=count, multiprocessing_context=start)
     assert status.why_off(loader) is None
-
-
-def test_every_part_agrees_with_the_installed_libraries():
-    assert [check for check in self_check.CHECKS if not self_check.passes(check)] == []
 
 
 @pytest.mark.parametrize("t", [v1, v2])
@@ -401,7 +399,7 @@ def test_fuse_differs_only_by_rounding(transform, tmp_path, recwarn):
         Path(tmp_path, "a", f"{number}.jpg").write_bytes(encoded(rng, kind, (70, 50)))
     dataset, options = datasets.ImageFolder(tmp_path, transform), {"collate_fn": None}
     loader, ours = epochs(ml.DataLoader, dataset, fuse=True, **options)
-    theirs = epochs(torch.utils.data.DataLoader, dataset, **options)[1]
+    theirs = epochs(ml.DataLoader, dataset, seed_batches=True, **options)[1]
     level = 1 if ours[0][0].dtype is torch.uint8 else 1 / 255 / 0.22
     torch.testing.assert_close(ours, theirs, rtol=0, atol=3 * level)
     assert status.why_off(loader) is None
@@ -425,3 +423,165 @@ def test_fuse_keeps_a_mask_with_its_image():
     finally:
         ml.uninstall()
     assert {sample[0] for batch in batches for sample in batch} == {True}
+
+
+class Results(Files):
+    def __getitem__(self, index):
+        return functools.reduce(lambda value, step: step(value), self.steps, self.files[index])
+
+
+def fused(dataset, **options):
+    return epochs(ml.DataLoader, dataset, fuse=True, **{"collate_fn": None} | options)[1]
+
+
+def alone(tensor):
+    return tensor.clone()
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(st.integers(0, 1 << 32))
+def test_a_fused_batch_has_the_bits_of_its_samples(seed):
+    rng = random.Random(seed)
+    t, shape = rng.choice([v1, v2]), (rng.choice([20, 90]), 30, 3)
+    files = [encoded(rng, rng.choice(KINDS[:4]), (150, 120)) for _ in range(4)]
+    planes = np.frombuffer(rng.randbytes(4 * np.prod(shape)), np.uint8).reshape(4, 3, *shape[:2])
+    files, opens = rng.choice([(files, opened), (planes.transpose(0, 2, 3, 1), Image.fromarray)])
+    steps = [rng.choice([t.RandomCrop(16, 5), t.RandomCrop(16), t.RandomResizedCrop(16)])]
+    steps += [t.RandomHorizontalFlip(), t.RandomVerticalFlip()]
+    rng.shuffle(steps)
+    floats = [v1.ToTensor()] if t is v1 else [v2.ToImage(), v2.ToDtype(torch.float32, True)]
+    steps = t.Compose(steps + rng.choice([[t.PILToTensor()], [*floats, t.Normalize(MEAN, STD)]]))
+    kinds = set()
+
+    def noted(tensor):
+        kinds.add(isinstance(tensor, pending.PendingTensor))
+        return tensor
+
+    ours = described(fused(Results(files, [opens, steps, noted])))
+    assert kinds == {True}
+    assert ours == described(fused(Results(files, [opens, steps, alone])))
+    assert ours == described(fused(Results(files, [opens, steps]), collate_fn=torch.stack))
+
+
+def changed_through_numpy(tensor):
+    tensor.numpy()[0] = 3
+    return tensor
+
+
+def changed_through_an_alias(tensor):
+    torch.Tensor(tensor)[0] = 3
+    return tensor
+
+
+def labelled(tensor):
+    tensor.label = 3
+    return tensor.add_(1) * tensor.label
+
+
+TENSOR_USES = [
+    *(alone, changed_through_numpy, changed_through_an_alias, labelled, copy.deepcopy, copy.copy),
+    *(torch.as_tensor, torch.Tensor, torch.from_dlpack, tv_tensors.Mask),
+    *(method("unsqueeze_", 0), method("as_subclass", torch.Tensor), method("tolist"), repr),
+    v2.Pad(2, fill={tv_tensors.Image: 1, torch.Tensor: 0.5}),
+    lambda tensor: tensor,
+    lambda tensor: torch.from_numpy(np.asarray(tensor)),
+    lambda tensor: pickle.loads(pickle.dumps(tensor)),
+    lambda tensor: torch.cat([tensor, torch.ones_like(tensor), tensor]),
+    lambda tensor: torch.stack([tensor, tensor], 1),
+    lambda tensor: torch.stack([tensor, tensor.mul_(2)]),
+    lambda tensor: torch.zeros(3, 9, 9).copy_(tensor),
+    lambda tensor: torch.utils.data.default_collate([tensor]),
+    lambda tensor: tv_tensors.Image(torch.ones(9, 9)) * tensor,
+]
+
+
+@pytest.mark.parametrize("t", [v1, v2])
+def test_any_other_use_of_a_fused_tensor_gets_the_real_one(t):
+    floats = [v1.ToTensor()] if t is v1 else [v2.ToImage(), v2.ToDtype(torch.float32, True)]
+    files = [encoded(random.Random(2), size=(50, 40))]
+    for use in TENSOR_USES:
+        dataset = Results(files, [opened, t.Compose([t.CenterCrop(9), *floats]), use])
+        ((ours,), _) = fused(dataset, collate_fn=list)
+        assert type(ours) is type(theirs := dataset[0]), use
+        if isinstance(ours, torch.Tensor):
+            assert torch.equal(ours, theirs), use
+        else:
+            assert ours == theirs
+
+
+def test_fused_batches_do_not_depend_on_the_workers():
+    steps = v1.Compose([v1.RandomResizedCrop(9), v1.RandomHorizontalFlip(), v1.ToTensor()])
+    dataset = Results([encoded(random.Random(3), size=(50, 40))] * 7, [opened, steps])
+    forked = fused(dataset, num_workers=2, multiprocessing_context="fork")
+    assert described(forked) == described(fused(dataset))
+    assert len({image.numpy().tobytes() for batch in forked for image in batch}) == 14
+
+
+def test_a_fused_dataset_can_catch_the_error_of_a_damaged_file():
+    sound, steps = encoded(random.Random(3), size=(150, 120)), v1.Compose([v1.ToTensor()])
+
+    def guarded(file):
+        try:
+            return steps(opened(file))
+        except OSError:
+            return torch.zeros(3, 120, 150)
+
+    for batch in fused(Results([sound, sound[:-900], sound], [guarded])):
+        assert [bool(image.any()) for image in batch] == [True, False, True]
+
+
+def test_a_step_may_change_the_next_one():
+    crop = v1.CenterCrop(9)
+
+    def resetting(image):
+        crop.size = (random.randint(2, 20),) * 2
+        return image
+
+    files = [encoded(random.Random(6), size=(40, 30))] * 6
+    assert_as_torch(Files(files, [v1.Compose([resetting, crop, v1.ToTensor()])]))
+
+
+def test_a_new_machine_reads_with_pillow_while_one_process_compiles(script, tmp_path):
+    source = """
+        import contextlib, io, os, psutil, torch, mploader as ml
+        from PIL import Image
+        from mploader.kernels.compiler import store
+        from mploader.loader.fuse import status
+
+        store._caches = lambda caches=store._caches: iter([next(caches())])  # the empty one alone
+        Image.new("RGB", (2000, 1500), "red").save(file := io.BytesIO(), "JPEG")
+
+        class Photos:
+            def __len__(self):
+                return 12
+
+            def __getitem__(self, index):
+                image = Image.open(io.BytesIO(file.getvalue())).resize((2, 2))
+                children = psutil.Process(os.getppid()).children(recursive=True)
+                return image.tobytes(), sum(map(is_compiler, children))
+
+        def is_compiler(process):
+            with contextlib.suppress(psutil.Error):
+                return "self_check" in str(process.cmdline())
+            return False
+
+        loader = ml.DataLoader(Photos(), None, num_workers=2, timeout=30,
+                               multiprocessing_context="fork")
+        pixels, compilers = zip(*loader)
+        assert set(pixels) == {Image.open(file).resize((2, 2)).tobytes()} and max(compilers) == 1
+        assert "compiled" in status.why_off(loader)
+        batches = iter(loader)  # whose compiler is this process's own
+        print(*(child.pid for child in psutil.Process().children()), flush=True)
+        os.kill(os.getpid(), 9)
+    """
+    process = script(source, env={"NUMBA_CACHE_DIR": str(tmp_path)})
+    children = [int(pid) for pid in process.stdout.readline().split()]
+    assert children, process.stderr.read()
+    assert eventually(lambda: not any(map(is_alive, children)), 5)
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -82,7 +82,7 @@ def _from_array(session: Session, obj: object, mode: str | None = None) -> Image
     if type(obj) is not np.ndarray or obj.shape[2:] != (3,) or obj.dtype != np.uint8 or mode:
         return None
     is_ours = fits(obj.shape[1], obj.shape[0]) and session.allows("pixels")
-    return from_array(obj.copy(), "RGB") if is_ours else None
+    return from_array(obj.copy("K"), "RGB") if is_ours else None
 
 
 def _to_bytes(session: Session, image: Image.Image) -> bytes | None:
@@ -134,19 +134,32 @@ def _resize(
     box: object = None,
     reducing_gap: float | None = None,
 ) -> Image.Image | None:
-    radius = RADII.get(resample) if isinstance(resample, int) else None
-    if not (radius and image.mode == "RGB" and box is reducing_gap is None and are_whole(size, 2)):
+    if not (isinstance(resample, int) and box is reducing_gap is None and are_whole(size, 2)):
         return None
-    (width, height), (old_width, old_height) = map(int, size), image.size
-    if not fits(width, height) or old_height > _TALLEST * old_width:
+    width, height = map(int, size)
+    if not (method := filter_for(session, image.mode, image.size, (width, height), resample)):
         return None
     if (width, height) == image.size:
         return _copy(session, image)
-    if not (session.allows("resize") and (picture := any_picture(session, image))):
+    picture = any_picture(session, image)
+    return image_of(picture.resize(height, width, method), "RGB", image.info) if picture else None
+
+
+def filter_for(
+    session: Session,
+    mode: str,
+    old: tuple[int, int],
+    new: tuple[int, int],
+    resample: Image.Resampling,
+) -> Filter | None:
+    """How we resize from one width and height to another, or None if Pillow has to."""
+    (old_width, old_height), (width, height), radius = old, new, RADII.get(resample)
+    if not (radius and mode == "RGB" and fits(width, height)) or old_height > _TALLEST * old_width:
+        return None
+    if not session.allows("resize"):
         return None
     goes_down_first = old_height - height > max(0, 2 * (old_width - width)) and _may_go_down_first()
-    method = Filter(radius, not session.fuse, session.fuse or not goes_down_first)
-    return image_of(picture.resize(height, width, method), "RGB", image.info)
+    return Filter(radius, not session.fuse, session.fuse or not goes_down_first)
 
 
 def _point(session: Session, image: Image.Image, lut: object) -> Image.Image | None:

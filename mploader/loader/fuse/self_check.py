@@ -10,7 +10,7 @@ import functools
 import importlib
 import io
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -19,7 +19,10 @@ import torch
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from mploader.imaging.jpeg_index import ScanIndex
+from mploader.kernels.compiler import store
 from mploader.loader.fuse import compose, hooks, jpeg_headers, pillow_calls
+from mploader.loader.fuse.known import V1, V2
+from mploader.loader.fuse.pending import PendingTensors
 from mploader.loader.fuse.session import using
 from mploader.randomness.seeding import PrivateRandomness
 
@@ -91,7 +94,7 @@ def _affine_maps() -> Iterator[Call]:
 
 
 def _torchvision(version: str) -> ModuleType:
-    return importlib.import_module(compose.V2 if version == "v2" else compose.V1)
+    return importlib.import_module(V2 if version == "v2" else V1)
 
 
 def _tensors() -> Iterator[Call]:
@@ -102,7 +105,7 @@ def _tensors() -> Iterator[Call]:
 
 
 def _presets() -> Iterator[Call]:
-    preset = importlib.import_module(f"{compose.V1}._presets").ImageClassification
+    preset = importlib.import_module(f"{V1}._presets").ImageClassification
     yield from (preset(crop_size=size, resize_size=32) for size in (21, 40))
 
 
@@ -169,7 +172,8 @@ class _Trial:
     index: ScanIndex | None = None
 
     def __init__(self, check: str) -> None:
-        self._check = check
+        self._check, self.pending = check, PendingTensors()
+        self.runs: dict[Hashable, Any] = {}
 
     def wakes(self, pixels: int) -> bool:
         return True
@@ -190,6 +194,15 @@ def passes(check: str) -> bool:
         finally:
             hooks.release(held)
     return verdicts[check]
+
+
+def passes_now(check: str) -> bool | None:
+    """None if its kernels have yet to be compiled."""
+    try:
+        with store.without_compiling():
+            return passes(check)
+    except store.NotCompiled:
+        return None
 
 
 def _results(calls: list[Call], session: _Trial | None) -> list[object]:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Hashable, Iterator
+from typing import Any, Protocol
 
 from mploader.imaging.jpeg_index import ScanIndex
+from mploader.loader.fuse.pending import PendingTensors
 
 
 class Session(Protocol):
     fuse: bool  # whether results may differ from the libraries' by rounding
     index: ScanIndex | None
+    pending: PendingTensors
+    runs: dict[Hashable, Any]  # the steps that ``compose`` has prepared
 
     def wakes(self, pixels: int) -> bool:
         """Counts an image. Whether there have been enough to pay for loading the kernels."""

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 from mploader import config
 from mploader.imaging.jpeg_index import ScanIndex
 from mploader.loader import gather
+from mploader.loader.fuse.compiling import compiler
 from mploader.loader.pipelines import PipelineBatches
 from mploader.workers import system
 
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from mploader.loader.fuse.reading import Reader
 
 T = TypeVar("T")
-_LEAST_TIMEOUT_S = 60  # the first batch on a new machine waits for the kernels to be compiled
+_OUTCOMES = ("used", "failed", "awaited")
 _LEAST_SAMPLES = 256  # for which the kernels are loaded on a guess
 _NO_MARKS = np.empty(0, np.int64)
 _indexes: weakref.WeakSet[ScanIndex] = weakref.WeakSet()  # the one that all loaders share
@@ -65,7 +66,7 @@ class ImageKernels:
         return note in self._notes or bool(index and index.lookup(self._key(note), _NO_MARKS))
 
     def checks(self, outcome: str) -> list[str]:
-        """The names of the parts that were "used", or that "failed" their check."""
+        """The names of the parts that were "used", "failed" their check, or were "awaited"."""
         if "PIL.Image" not in sys.modules:
             return []
         from mploader.loader.fuse.self_check import CHECKS
@@ -80,19 +81,27 @@ class ImageKernels:
         from mploader.loader.fuse import reading, self_check
 
         if not forks:
+            if awaited := self.awaited():
+                compiler.start(awaited)
             return
-        checks = set(self.checks("used") + self.checks("failed"))
+        checks = {check for outcome in _OUTCOMES for check in self.checks(outcome)}
         if not checks and isinstance(dataset, Sized) and (likely := reading.checks_for(dataset)):
             with contextlib.suppress(Exception):  # a stream may refuse
                 checks = likely if len(dataset) >= _LEAST_SAMPLES else checks
-        for check in sorted(checks):
-            self_check.passes(check)
+        passes = self_check.passes if self.fuse else self_check.passes_now
+        if awaited := [c for c in self_check.CHECKS if c in checks and passes(c) is None]:
+            compiler.start(awaited)  # from here, it outlasts the workers of a short epoch
+
+    def awaited(self) -> list[str]:
+        """The parts that were left to Pillow, since their kernels were not compiled yet."""
+        judged = self.checks("used") + self.checks("failed")
+        return [check for check in self.checks("awaited") if check not in judged]
 
     def workers_stopped(self) -> None:
         """Takes in their notes, and lets go of an index that they had no use for."""
         if self._index:
             self._has_run = True
-            for outcome in ("used", "failed"):
+            for outcome in _OUTCOMES:
                 self._notes.update(f"{outcome} {check}" for check in self.checks(outcome))
         if not self._has("used JPEG"):
             self._index = None
@@ -112,12 +121,12 @@ class ImageKernels:
 def kernels_for(loader: DataLoader[object], fuse: bool) -> ImageKernels | None:
     """The loader's, ready for the workers of an epoch that is starting. None if they are off."""
     dataset = loader.dataset
-    if _obstacle(loader, fuse) or gather.can_gather(dataset) or type(dataset) is PipelineBatches:
+    if _obstacle(fuse) or gather.can_gather(dataset) or type(dataset) is PipelineBatches:
         _kept.pop(id(loader), None)
         return None
     if (kernels := _kept.get(id(loader))) is None:
         kernels = _kept[id(loader)] = ImageKernels(fuse)
-        weakref.finalize(loader, _kept.pop, id(loader), None)
+        weakref.finalize(loader, _forget, id(loader))
     kernels.fuse = fuse
     if loader.num_workers:
         context = loader.multiprocessing_context
@@ -127,11 +136,15 @@ def kernels_for(loader: DataLoader[object], fuse: bool) -> ImageKernels | None:
     return kernels
 
 
-def _obstacle(loader: DataLoader[object], fuse: bool) -> str | None:
+def _forget(loader: int) -> None:
+    _kept.pop(loader, None)
+    if not _kept:
+        compiler.stop()
+
+
+def _obstacle(fuse: bool) -> str | None:
     if not (fuse or config.current().image_kernels):
         return "config.set_image_kernels(False) turned them off"
-    if not fuse and 0 < loader.timeout < _LEAST_TIMEOUT_S:
-        return f"a timeout under {_LEAST_TIMEOUT_S} seconds leaves no time to compile them"
     return None if _has_hash() else 'they need xxhash: pip install "mploader[vision]"'
 
 
@@ -143,9 +156,11 @@ def _has_hash() -> bool:
 def why_off(loader: DataLoader[object]) -> str | None:
     """Why a loader that has run left its images to Pillow, or None if our kernels took them."""
     if (kernels := _kept.get(id(loader))) is None:
-        return _obstacle(loader, False) or "it has called no dataset's own code on mploader"
+        return _obstacle(False) or "it has called no dataset's own code on mploader"
     if failed := kernels.checks("failed"):
         return f"the installed Pillow or torchvision gives other results for {', '.join(failed)}"
+    if kernels.awaited():
+        return "they were still to be compiled, which happens once and in the background"
     if not kernels.checks("used"):
         return "it did too little with Pillow's JPEG files or torchvision's Compose"
     return None

@@ -1,7 +1,8 @@
 """torchvision's commonest transforms, v1 and v2, without the cost of their dispatch.
 
-Each makes the same draws from torch's generator, and the same calls of the image's methods. It
-returns None, before any draw, for options that it does not have.
+Each function here checks a step's options, and returns its ``Move``, or None for options that we do
+not have. A move makes the same draws from torch's generator, and the same calls of the image's
+methods. It returns None, before any draw, for an image that it cannot take.
 """
 
 from __future__ import annotations
@@ -10,23 +11,26 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 
 from mploader.imaging import pillow_pixels
-from mploader.imaging.pictures import Filter, Picture
+from mploader.imaging.pictures import MOST_SIDE, Filter, Picture
 from mploader.imaging.resampling import opencv
-from mploader.loader.fuse import deferred
+from mploader.loader.fuse import deferred, pillow_calls
 from mploader.loader.fuse.pillow_calls import RADII, SEQUENCES, are_whole, blends_round, is_factor
 from mploader.loader.fuse.session import Session
 
 Step = Any  # one of torchvision's transforms, which has no types
+Move = Callable[[Any], Any]
+Prepare = Callable[[Session, Step], Move | None]
 _FILTERS = {name.lower(): Image.Resampling[name] for name in Image.Resampling.__members__}
 _FILTERS["nearest-exact"] = Image.Resampling.NEAREST
 _OF_TENSORS = Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
+_MIRROR = Image.Transpose.FLIP_LEFT_RIGHT
 _CROP_ATTEMPTS = 10
 
 
@@ -55,11 +59,42 @@ class ByteTensor(NamedTuple):
         return ByteTensor(picture, self.is_planar or self.has_gaps)
 
     def transpose(self, method: Image.Transpose) -> ByteTensor:
-        mirror = method is Image.Transpose.FLIP_LEFT_RIGHT
+        mirror = method is _MIRROR
         return ByteTensor(self.picture.flip(mirror, not mirror), self.is_planar)
 
 
-Held = TypeVar("Held", Image.Image, ByteTensor)
+class Frame:
+    """Stands for an image that nothing but the next step will see, and so is changed in place."""
+
+    __slots__ = ("_mode", "_session", "picture", "size")
+
+    def __init__(self, session: Session, picture: Picture, mode: str) -> None:
+        self._session, self.picture, self._mode = session, picture, mode
+        self.size = picture.width, picture.height
+
+    def image(self) -> Image.Image:
+        return deferred.image_of(self.picture, self._mode)
+
+    def crop(self, box: tuple[int, int, int, int]) -> Frame:
+        left, top, right, bottom = box
+        self.size = width, height = right - left, bottom - top
+        self.picture = self.picture.crop(top, left, height, width)
+        return self
+
+    def resize(self, size: tuple[int, int], resample: Image.Resampling) -> Frame | Image.Image:
+        method = pillow_calls.filter_for(self._session, self._mode, self.size, size, resample)
+        if method is None:
+            return self.image().resize(size, resample)
+        self.size, self.picture = size, self.picture.resize(size[1], size[0], method)
+        return self
+
+    def transpose(self, method: Image.Transpose) -> Frame:
+        mirror = method is _MIRROR
+        self.picture = self.picture.flip(mirror, not mirror)
+        return self
+
+
+Held = Image.Image | Frame | ByteTensor
 
 
 class _Draws(threading.local):
@@ -102,10 +137,14 @@ def is_v2(step: Step) -> bool:
     return ".v2." in type(step).__module__
 
 
-def _filter(step: Step, image: Held) -> Image.Resampling | None:
+def _filter(step: Step) -> Image.Resampling | None:
     name = getattr(step.interpolation, "value", step.interpolation if is_v2(step) else None)
-    found = _FILTERS.get(name) if type(name) is str and step.antialias is True else None
-    return found if type(image) is not ByteTensor or found in _OF_TENSORS else None
+    return _FILTERS.get(name) if type(name) is str and step.antialias is True else None
+
+
+def suits_tensors(step: Step) -> bool:
+    """Whether this step's move may be given a ``ByteTensor``."""
+    return is_v2(step) and (not hasattr(step, "interpolation") or _filter(step) in _OF_TENSORS)
 
 
 def _is_size(size: object) -> bool:
@@ -120,48 +159,67 @@ def _resized(image: Held, height: int, width: int, method: Image.Resampling) -> 
     return image if image.size == (width, height) else image.resize((width, height), method)
 
 
-def resize(_: Session, step: Step, image: Held) -> Held | None:
-    size = [step.size] if type(step.size) is int else step.size
-    if (method := _filter(step, image)) is None or step.max_size is not None:
+def resize(_: Session, step: Step) -> Move | None:
+    given = [step.size] if type(step.size) is int else step.size
+    if (method := _filter(step)) is None or step.max_size is not None:
         return None
-    if are_whole(size, 1):
-        width, height = image.size
-        long = int(size[0] * max(width, height) / min(width, height))
-        size = (long, size[0]) if width <= height else (size[0], long)
-    return _resized(image, size[0], size[1], method) if _is_size(size) else None
+    if not (are_whole(given, 1) or _is_size(given)):
+        return None
+    size = list(map(int, given))
+
+    def move(image: Held) -> Held | None:
+        down, across, (width, height) = size[0], size[-1], image.size
+        if len(size) == 1:
+            long = int(down * max(width, height) / min(width, height))
+            down, across = (long, across) if width <= height else (down, long)
+        return _resized(image, down, across, method) if deferred.fits(across, down) else None
+
+    return move
 
 
-def random_resized_crop(_: Session, step: Step, image: Held) -> Held | None:
-    method, scale, ratio = _filter(step, image), step.scale, step.ratio
+def random_resized_crop(_: Session, step: Step) -> Move | None:
+    method, scale, ratio = _filter(step), step.scale, step.ratio
     if method is None or not (_is_size(step.size) and _is_range(scale) and _is_range(ratio)):
         return None
-    if min(image.size) * min(*ratio, 1 / max(*ratio, 1)) < 1:  # the crop might be empty
+    if (narrowest := min(*ratio, 1 / max(*ratio, 1))) <= 0:
         return None
     logs = step._log_ratio.tolist() if is_v2(step) else _logs(*ratio)
-    width, height = image.size
-    for _attempt in range(_CROP_ATTEMPTS):
-        area = height * width * _uniform(*scale)
-        aspect = _draws.real.uniform_(*logs).exp_().item()
-        across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-        if 0 < across <= width and 0 < down <= height:
-            top, left = _below(height - down + 1), _below(width - across + 1)
-            break
-    else:
-        across = round(height * max(ratio)) if width / height > max(ratio) else width
-        down = round(width / min(ratio)) if width / height < min(ratio) else height
-        top, left = (height - down) // 2, (width - across) // 2
-    cut = image.crop((left, top, left + across, top + down))
-    return _resized(cut, step.size[0], step.size[1], method)
+    new_height, new_width = map(int, step.size)
+
+    def move(image: Held) -> Held | None:
+        width, height = image.size
+        if min(width, height) * narrowest < 1:  # the crop might be empty
+            return None
+        for _attempt in range(_CROP_ATTEMPTS):
+            area = height * width * _uniform(*scale)
+            aspect = _draws.real.uniform_(*logs).exp_().item()
+            across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+            if 0 < across <= width and 0 < down <= height:
+                top, left = _below(height - down + 1), _below(width - across + 1)
+                break
+        else:
+            across = round(height * max(ratio)) if width / height > max(ratio) else width
+            down = round(width / min(ratio)) if width / height < min(ratio) else height
+            top, left = (height - down) // 2, (width - across) // 2
+        cut = image.crop((left, top, left + across, top + down))
+        return _resized(cut, new_height, new_width, method)
+
+    return move
 
 
-def center_crop(_: Session, step: Step, image: Held) -> Held | None:
+def center_crop(_: Session, step: Step) -> Move | None:
     if not _is_size(step.size):
         return None
-    (width, height), (down, across) = image.size, step.size
-    if down > height or across > width:
-        return None
-    top, left = round((height - down) / 2), round((width - across) / 2)
-    return image.crop((left, top, left + across, top + down))
+    down, across = map(int, step.size)
+
+    def move(image: Held) -> Held | None:
+        width, height = image.size
+        if down > height or across > width:
+            return None
+        top, left = round((height - down) / 2), round((width - across) / 2)
+        return image.crop((left, top, left + across, top + down))
+
+    return move
 
 
 def _margins(step: Step) -> Sequence[int] | None:
@@ -180,24 +238,30 @@ def _margins(step: Step) -> Sequence[int] | None:
     return (padding[0], padding[2], padding[1], padding[3]) if is_v2(step) else padding
 
 
-def random_crop(_: Session, step: Step, image: Held) -> Held | None:
+def random_crop(_: Session, step: Step) -> Move | None:
     """A crop that reaches outside the image is the padding."""
     if (margins := _margins(step)) is None or step.pad_if_needed or not _is_size(step.size):
         return None
-    (width, height), (down, across) = image.size, step.size
-    spare_x, spare_y = width + sum(margins[::2]) - across, height + sum(margins[1::2]) - down
-    pads = step.padding is not None
-    if spare_x < 0 or spare_y < 0 or not (spare_x or spare_y) or pads != any(margins):
+    if (pads := step.padding is not None) != any(margins) or max(margins) > MOST_SIDE:
         return None
-    if pads and not (deferred.pending(image) or _is_in_memory(image)):
-        return None
+    (down, across), (before, above, after, below) = map(int, step.size), map(int, margins)
     always = not is_v2(step)  # v1 draws even where there is no choice
-    top = (_below(spare_y + 1) if spare_y or always else 0) - margins[1]
-    left = (_below(spare_x + 1) if spare_x or always else 0) - margins[0]
-    result = image.crop((left, top, left + across, top + down))
-    if pads and isinstance(result, Image.Image) and not _padding_keeps_info():
-        result.info = {}
-    return result
+
+    def move(image: Held) -> Held | None:
+        width, height = image.size
+        spare_x, spare_y = before + width + after - across, above + height + below - down
+        if spare_x < 0 or spare_y < 0 or not (spare_x or spare_y):
+            return None
+        if pads and not (type(image) is Frame or deferred.pending(image) or _is_in_memory(image)):
+            return None
+        top = (_below(spare_y + 1) if spare_y or always else 0) - above
+        left = (_below(spare_x + 1) if spare_x or always else 0) - before
+        result = image.crop((left, top, left + across, top + down))
+        if pads and isinstance(result, Image.Image) and not _padding_keeps_info():
+            result.info = {}
+        return result
+
+    return move
 
 
 @functools.cache
@@ -212,23 +276,32 @@ def _is_in_memory(image: object) -> bool:
     return type(image) is Image.Image and image.mode in ("RGB", "L")
 
 
-def _flip(method: Image.Transpose, _: Session, step: Step, image: Held) -> Held | None:
-    if not is_factor(step.p):
+def _flip(method: Image.Transpose, _: Session, step: Step) -> Move | None:
+    if not is_factor(chance := step.p):
         return None
-    return image.transpose(method) if happens(step.p) else image
+    return lambda image: image.transpose(method) if happens(chance) else image
 
 
-def _rgb(session: Session, image: Image.Image) -> Picture | None:
-    is_plain = image.mode == "RGB" and "transparency" not in image.info
-    return deferred.any_picture(session, image) if is_plain else None
+def _of_rgb(session: Session, change: Callable[[Image.Image, Picture], Image.Image]) -> Move:
+    def move(image: Image.Image) -> Image.Image | None:
+        is_plain = image.mode == "RGB" and "transparency" not in image.info
+        picture = deferred.any_picture(session, image) if is_plain else None
+        return change(image, picture) if picture else None
+
+    return move
 
 
-def colour_jitter(session: Session, step: Step, image: Image.Image) -> Image.Image | None:
+def colour_jitter(session: Session, step: Step) -> Move | None:
     ranges = step.brightness, step.contrast, step.saturation, step.hue
     if not all(pair is None or _is_range(pair) for pair in ranges) or not any(ranges):
         return None
-    if (step.hue and max(map(abs, step.hue)) > 0.5) or not (picture := _rgb(session, image)):
+    if step.hue and max(map(abs, step.hue)) > 0.5:
         return None
+    return _of_rgb(session, functools.partial(_jittered, step))
+
+
+def _jittered(step: Step, image: Image.Image, picture: Picture) -> Image.Image:
+    ranges = step.brightness, step.contrast, step.saturation, step.hue
     order, factors = torch.randperm(4).tolist(), [pair and _uniform(*pair) for pair in ranges]
     pixels, blend, rounds = picture.pixels(), pillow_pixels.blend, blends_round()
     for number in order:
@@ -246,33 +319,37 @@ def colour_jitter(session: Session, step: Step, image: Image.Image) -> Image.Ima
     return deferred.from_array(pixels, "RGB", image.info if keeps_info else None)
 
 
-def random_grey(session: Session, step: Step, image: Image.Image) -> Image.Image | None:
-    if not is_factor(step.p) or not (picture := _rgb(session, image)):
-        return None
-    if not happens(step.p):
-        return image
-    grey = pillow_pixels.from_luma(pillow_pixels.to_luma(picture.pixels())[0])
-    return deferred.from_array(grey, "RGB")
+def random_grey(session: Session, step: Step) -> Move | None:
+    def change(image: Image.Image, picture: Picture) -> Image.Image:
+        if not happens(step.p):
+            return image
+        grey = pillow_pixels.from_luma(pillow_pixels.to_luma(picture.pixels())[0])
+        return deferred.from_array(grey, "RGB")
+
+    return _of_rgb(session, change) if is_factor(step.p) else None
 
 
-def gaussian_blur(session: Session, step: Step, image: Image.Image) -> Image.Image | None:
+def gaussian_blur(session: Session, step: Step) -> Move | None:
     """Only for ``fuse=True``, since OpenCV rounds in its own way."""
-    is_usual = are_whole(step.kernel_size, 2) and max(step.kernel_size) < min(image.size)
-    if not (is_usual and _is_range(step.sigma) and (picture := _rgb(session, image))):
+    if not (are_whole(step.kernel_size, 2) and _is_range(step.sigma)):
         return None
-    sigma = _uniform(*step.sigma)
-    blurred = opencv().GaussianBlur(picture.pixels(), step.kernel_size, sigma, None, sigma)
-    return deferred.from_array(blurred, "RGB")
+
+    def change(_: Image.Image, picture: Picture) -> Image.Image:
+        sigma = _uniform(*step.sigma)
+        blurred = opencv().GaussianBlur(picture.pixels(), step.kernel_size, sigma, None, sigma)
+        return deferred.from_array(blurred, "RGB")
+
+    move = _of_rgb(session, change)
+    return lambda image: move(image) if max(step.kernel_size) < min(image.size) else None
 
 
-Run = Callable[[Session, Step, Any], Any]
-GEOMETRY: dict[str, Run] = {
+GEOMETRY: dict[str, Prepare] = {
     "CenterCrop": center_crop,
     "RandomCrop": random_crop,
-    "RandomHorizontalFlip": functools.partial(_flip, Image.Transpose.FLIP_LEFT_RIGHT),
+    "RandomHorizontalFlip": functools.partial(_flip, _MIRROR),
     "RandomResizedCrop": random_resized_crop,
     "RandomVerticalFlip": functools.partial(_flip, Image.Transpose.FLIP_TOP_BOTTOM),
     "Resize": resize,
 }
-COLOUR: dict[str, Run] = {"ColorJitter": colour_jitter, "RandomGrayscale": random_grey}
-ROUNDED: dict[str, Run] = {"GaussianBlur": gaussian_blur}
+COLOUR: dict[str, Prepare] = {"ColorJitter": colour_jitter, "RandomGrayscale": random_grey}
+ROUNDED: dict[str, Prepare] = {"GaussianBlur": gaussian_blur}
