@@ -149,10 +149,12 @@ class _Run:
             moved = move(held)
             held = step(held.image() if type(held) is Frame else held) if moved is None else moved
         if type(held) is Frame:
-            return self._tensor(held.picture, mode, is_last)
-        if converts and (picture := deferred.any_picture(session, held)):
-            return self._tensor(picture, mode, is_last)
-        return _through(self._taken[len(self._moves) :], held)
+            picture = held.picture
+        elif not (converts and (picture := deferred.any_picture(session, held))):
+            return _through(self._taken[len(self._moves) :], held)
+        if session.fuse and not self._tensor_moves and (table := self._conversions[1].table(mode)):
+            return _fused(session, table, picture, is_last)
+        return self._tensor(picture, mode, is_last)
 
     def _tensor(self, picture: Picture, mode: str, is_last: bool) -> object:
         held, conversion, rest = ByteTensor(picture), self._conversions[1], []
@@ -258,7 +260,7 @@ def _preset(session: Session, preset: Step, img: Any) -> object:
 
 def _before_v2(session: Session, _: Step, *inputs: object) -> None:
     """These choose options such as ``fill`` by the exact class of each input."""
-    if session.fuse:
+    if session.pending.alive:
         pending.all_settled(inputs)
 
 
