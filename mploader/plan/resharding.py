@@ -73,6 +73,8 @@ def remainder(plan: Rows, ranks: Sequence[Rank], is_copied: bool) -> Remainder:
     """What ``ranks``, in their order, have left of ``plan``. ``is_copied``: one stands for all."""
     passes, cuts = list[int](), list[list[list[int]]]()
     while isinstance(plan, Stream) and not isinstance(plan, ShardStream):
+        if not plan.children:
+            raise _unsupported()
         inner, inputs = plan.children[0], [rank.input() for rank in ranks]
         if plan.makes_batches and any(cuts):
             raise CannotReshard("a batch that was made after the shard has been delivered in part")
