@@ -11,7 +11,7 @@ from mploader import config, ranks
 from mploader.pipeline.sampling import sampled
 from mploader.pipeline.steps import Step, Trait
 from mploader.plan.base import Context, Node, Rows
-from mploader.plan.source import Source
+from mploader.plan.source import Source, Streamed
 from mploader.ranks import Place
 from mploader.samplers import BuiltinSampler, Sampler, as_sampler
 
@@ -65,7 +65,7 @@ class Graph:
         sources = (getattr(dataset, "source", None) for dataset in self._lineage())
         sized = (s for s in sources if isinstance(s, Sized) and not isinstance(s, Graph))
         # A streamed source never changes, and counting it may take reading it.
-        return [-id(s) if hasattr(s, "without_counts") else len(s) for s in sized]
+        return [-id(s) if isinstance(s, Streamed) else len(s) for s in sized]
 
     def _is_sharded(self) -> bool:
         return bool(self._shard) or (self._sampler is not None and self._sampler.is_sharded())
@@ -156,7 +156,7 @@ class Graph:
 
     def _reads_in_runs(self) -> bool:
         """Whether it is a source that is quick only in an order of its own."""
-        return hasattr(getattr(self, "source", None), "without_counts")
+        return isinstance(getattr(self, "source", None), Streamed)
 
     def _ordered(self, context: Context, rows: Node) -> Rows:
         """Put ``rows``, which are as many as this source has, in the order of its own."""

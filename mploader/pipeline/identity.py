@@ -12,7 +12,7 @@ from mploader.pipeline.serialization import declaration, encoded
 from mploader.pipeline.state import Identity, step_text
 from mploader.pipeline.steps import Trait
 from mploader.pipeline.zipping import needs_realigning
-from mploader.plan.source import Read, Source
+from mploader.plan.source import Read, Source, Streamed
 from mploader.samplers import BuiltinSampler
 
 # A run may go on with other values of these.
@@ -37,8 +37,8 @@ def identity(pipeline: Pipeline) -> Identity:
     steps = [step_text(d._step.name, _arguments(d, d is mix)) for d in datasets]
     plans = pipeline._plan(pipeline._context(probing=True)).walk()
     reads = [plan for plan in plans if isinstance(plan, Read)]
-    streamed = [read.source for read in reads if hasattr(read.source, "without_counts")]
-    steps += [getattr(read.source, "extent", f"a source of {read.length:,} rows") for read in reads]
+    streamed = any(isinstance(read.source, Streamed) for read in reads)
+    steps += map(_extent, reads)
     rank, world = max(pipeline._places(), key=lambda place: place.world, default=(0, 1))
     sizes, policy = [d._batch_size for d in datasets if d._batch_size], policy_of(pipeline)
     skips = policy is not None and not policy.replaces
@@ -46,9 +46,12 @@ def identity(pipeline: Pipeline) -> Identity:
     corrected = next(filter(None, map(_correction, datasets)), None)
     alike = not any(Trait.COUNT_VARIES in d._step.traits and d.is_sharded() for d in datasets)
     common = pipeline._common_seed() is not None
-    return Identity(
-        steps, sizes, rank, world, skips, files, corrected, alike, common, bool(streamed)
-    )
+    return Identity(steps, sizes, rank, world, skips, files, corrected, alike, common, streamed)
+
+
+def _extent(read: Read) -> str:
+    source = read.source
+    return source.extent if isinstance(source, Streamed) else f"a source of {read.length:,} rows"
 
 
 def _files_of(source: Source) -> str | None:

@@ -19,6 +19,7 @@ from mploader.pipeline.runnable import Runnable
 from mploader.pipeline.state import Position
 from mploader.plan import mix_progress, resharding
 from mploader.plan.base import Context, DeviceShare, Node, Phases, Progress, Rows, Stream
+from mploader.plan.source import Read, Streamed, Uncounted
 from mploader.randomness import seeding
 
 Delivery = tuple[Block, bool]  # with whether the user is holding on to many
@@ -197,7 +198,16 @@ class Loops:
             found = self._place_in_mix(position)
             reached = found.wanted.start if found and found.is_exact else None
             saved["mix"] = mix_state.saved(mix, self._phases_in(position), reached)
+        if sources := self._uncounted(position):
+            saved["counts"] = json.dumps([source.counts_so_far() for source in sources])
         return saved
+
+    def _uncounted(self, position: Position) -> list[Uncounted]:
+        """The sources that count their rows as they go."""
+        if not any(isinstance(source, Streamed) for source in self._pipeline._sources()):
+            return []
+        reads = (plan for plan in self._plan_to_measure(position).walk() if isinstance(plan, Read))
+        return [read.source for read in reads if isinstance(read.source, Uncounted)]
 
     def load_state_dict(self, given: State | list[State]) -> None:
         pipeline, states = self._pipeline, resizing.by_rank(given)
@@ -205,6 +215,10 @@ class Loops:
         saved, phases = states[here.rank % len(states)], None
         if mix_state.last_mix(pipeline) and "mix" in saved:
             phases = mix_state.loaded(pipeline, saved["mix"], here.ranks_alike)
+        for each in states:
+            told = json.loads(each.get("counts", "[]"))
+            for source, counts in zip(self._uncounted(fresh), told, strict=False):
+                source.take_counts(counts)
         if saved["world"] != here.world and isinstance(self._plan_to_measure(fresh), Stream):
             context = pipeline._context(probing=True, mix_phases=phases)
             position = resizing.resized(states, here, lambda base: self._plan_from(context, base))

@@ -33,6 +33,7 @@ FEWEST_BLOCKS, FIRST_BLOCKS, MOST_BLOCKS = 4, 64, 1024  # of a window; each has 
 _NO_BLOCKS = np.zeros(0, np.int64)
 _SCATTERED = 3  # windows in one request, beyond which there is no telling what comes next
 _AHEAD_FROM = 16  # the next window is fetched once one part in so many of this one is used
+_LAST_ROWS = 8  # for each block of a window. Before those, hardly any block is used up.
 _EMPTY_PASSES = 100
 Worlds = tuple[tuple[int, int], ...]  # each first position, and the number of ranks from there
 # False while rows are read only as a trial, after which the process may fork.
@@ -78,8 +79,14 @@ class _Window:
         turns = self._order.rows(turns, epoch) if self._order else turns
         return turns + self._shifts[self._bounds[1:].searchsorted(turns, "right")]
 
-    def needed_from(self, turn: int) -> np.ndarray:
-        return self.blocks[0 if self._order else self._bounds[1:].searchsorted(turn, "right") :]
+    def needed_from(self, turn: int, epoch: int) -> np.ndarray:
+        """The blocks that have rows from this turn on."""
+        if not self._order:
+            return self.blocks[self._bounds[1:].searchsorted(turn, "right") :]
+        if self.length - turn > _LAST_ROWS * len(self.blocks):
+            return self.blocks
+        left = self._order.rows(np.arange(turn, self.length), epoch)
+        return self.blocks[np.unique(self._bounds[1:].searchsorted(left, "right"))]
 
 
 class _Lane(Protocol):
@@ -117,8 +124,10 @@ class BlockOrder(Order):
     def sequence(self, number: int) -> np.ndarray:
         """The blocks, in the order of the pass whose seed has this number."""
         files, rng = self.blocks.block_files, np.random.default_rng(self.seed.at(number))
+        if self.mixing.files and self.mixing.blocks:
+            return _spread(len(files), rng)
         chosen = rng.permutation(len(files)) if self.mixing.blocks else np.arange(len(files))
-        if self.mixing.files == self.mixing.blocks or not len(files):
+        if not (len(files) and (self.mixing.files or self.mixing.blocks)):
             return chosen
         places = rng.permutation(files[-1] + 1)[files] if self.mixing.files else files
         return chosen[places[chosen].argsort(kind="stable")]
@@ -141,6 +150,17 @@ class BlockOrder(Order):
 
     def window(self, blocks: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> _Window:
         return _Window(blocks, firsts, counts, self.seed if self.mixing.rows else None)
+
+
+def _spread(count: int, rng: np.random.Generator) -> np.ndarray:
+    """A random order in which every part of the data has a block in each round.
+
+    So a window of sorted data has rows from all over it, which a plain shuffle leaves to chance.
+    """
+    parts = np.arange(count) * FIRST_BLOCKS // max(count, 1)
+    rounds = np.empty(count)
+    rounds[(parts + rng.random(count)).argsort()] = np.arange(count) - parts.searchsorted(parts)
+    return ((rounds + rng.random(count)) / np.bincount(parts)[parts]).argsort()
 
 
 class _Lanes:
@@ -171,7 +191,11 @@ class _Lanes:
                 if lane_number == latest % self.world:  # its last window comes last
                     turn = latest // self.world - first
                     # The first row of a lane may be only another rank's padding.
-                    soon = window.needed_from(turn) if first + turn else _NO_BLOCKS
+                    soon = (
+                        window.needed_from(turn, self.seed_number(lane, number))
+                        if first + turn
+                        else _NO_BLOCKS
+                    )
                     if turn * _AHEAD_FROM >= window.length:
                         soon = np.append(soon, lane.blocks_after(number))
             rows[ours] = found

@@ -13,6 +13,7 @@ from mploader.plan import nodes
 from mploader.plan.base import Node, OrderSeed, Progress
 from mploader.plan.block_orders import BlockOrder, Passes, Worlds
 from mploader.plan.orders import Share
+from mploader.plan.source import Read, Streamed
 
 _PASSES_OF_AN_EPOCH = 1 << 32  # of a repeat without end: see ``nodes.epoch_of_pass``
 
@@ -44,7 +45,7 @@ def changed(worlds: Worlds, first: int, world: int) -> Worlds:
 
 def has_blocks(node: Node) -> bool:
     """Whether some source beneath it is read in blocks."""
-    return any(hasattr(getattr(plan, "source", None), "expect") for plan in node.walk())
+    return any(isinstance(plan, Read) and isinstance(plan.source, Streamed) for plan in node.walk())
 
 
 def reaches_blocks(node: Node) -> bool:

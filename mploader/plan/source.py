@@ -95,12 +95,37 @@ class Source(ABC):
         return None
 
 
+class Streamed(Source):
+    """A source that is read in blocks, and that may have to be read to be counted."""
+
+    @property
+    @abstractmethod
+    def extent(self) -> str:
+        """Its rows and blocks, for a saved state to be checked against."""
+
+    @abstractmethod
+    def without_counts(self) -> Uncounted:
+        """The source for a pipeline that never ends."""
+
+
+class Uncounted(Streamed):
+    """A streamed source that counts each block when it is reached."""
+
+    @abstractmethod
+    def counts_so_far(self) -> str:
+        """For a saved state, so that resuming need not read those blocks again."""
+
+    @abstractmethod
+    def take_counts(self, counts: str) -> None:
+        """Learn what ``counts_so_far`` gave, if that was of the same files."""
+
+
 class Read(Node):
     """The rows of a source, in its own order."""
 
     def __init__(self, context: Context, source: Source, names: tuple[str, ...]) -> None:
-        if context.endless:
-            source = source.without_counts()  # type: ignore[attr-defined]
+        if context.endless and isinstance(source, Streamed):
+            source = source.without_counts()
         self.source, self.names = source, names
         self.length = len(source)
         if self.length > ROW_MASK:

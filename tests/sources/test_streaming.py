@@ -6,6 +6,7 @@ import gzip
 import io
 import itertools
 import json
+import runpy
 import tarfile
 import threading
 import uuid
@@ -15,8 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from conftest import eventually, workers_alive
-from object_server import ObjectServer
+from conftest import ROOT, eventually, workers_alive
 
 import mploader as ml
 from mploader.plan import block_orders
@@ -28,6 +28,7 @@ from mploader.sources.tables import streamed as table_blocks
 from mploader.storage import object_store
 
 BLOCKS = ml.Shuffle.BLOCKS
+ObjectServer = runpy.run_path(ROOT / "scripts/benchmarks/object_server.py")["ObjectServer"]
 
 
 @pytest.fixture(autouse=True)
@@ -342,6 +343,19 @@ def test_resuming_fetches_no_block_that_was_delivered(web, new_cache, world):
     assert sorted(seen) == data.all
     assert len(delivered) > 20
     assert len(delivered & data.fetched().keys()) <= 1  # padding repeats the first rows
+
+
+def test_an_endless_pipeline_with_no_index_resumes_on_a_new_machine_at_once(web, new_cache):
+    data = Data(web, "tar", 64, 5)
+    loop = data().repeat().shard(2, 1).create_tuple_iterator()
+    numbers(loop, 130)  # the windows have 4, 8, 8, 6 and 6 files
+    state, expected = json.loads(json.dumps(loop.state_dict())), numbers(loop, 10)
+    new_cache()
+    resumed = data().repeat().shard(2, 1).create_tuple_iterator()
+    data.fetched()
+    resumed.load_state_dict(state)
+    assert numbers(resumed, 10) == expected
+    assert len(data.fetched()) <= 6 + 6 + 4
 
 
 def test_a_state_of_the_released_version_is_refused_with_its_reason(web):

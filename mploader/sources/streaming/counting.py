@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import json
 import os
 import time
+import zlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -137,6 +139,18 @@ class Tally:
             flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
             with contextlib.suppress(OSError), open(self._open(flags), "wb", 0) as file:
                 file.write(notes.tobytes())
+
+    def as_text(self) -> str:
+        self.refresh()
+        packed = zlib.compress(self.counts.astype("<i8").tobytes(), 1)
+        return f"{self._name} {base64.b64encode(packed).decode()}"
+
+    def add_text(self, text: str) -> None:
+        name, _, packed = text.partition(" ")
+        if name == self._name:
+            counts = np.frombuffer(zlib.decompress(base64.b64decode(packed)), "<i8")
+            self.refresh()
+            self.add(known := np.flatnonzero(counts != UNCOUNTED), counts[known])
 
     def refresh(self) -> None:
         with contextlib.suppress(OSError), open(self._open(os.O_RDONLY), "rb") as file:

@@ -18,7 +18,7 @@ from mploader.plan import orders
 from mploader.plan.bad_samples.policy import final
 from mploader.plan.block_orders import CountedOrder, EndlessOrder, Mixing
 from mploader.plan.orders import Order
-from mploader.plan.source import Reader, Source
+from mploader.plan.source import Reader, Streamed, Uncounted
 from mploader.samplers import BuiltinSampler, Population, Shuffle, shuffle_mode
 from mploader.sources.files import PathLike
 from mploader.sources.streaming import counting, indexes
@@ -108,7 +108,7 @@ class _Description:
         return _Layout([next(counted) if blocks is None else blocks for blocks in self.stated])
 
 
-class StreamedSource(Source):
+class StreamedSource(Streamed):
     """The rows of files that ``form`` reads. They are counted when that is first needed."""
 
     def __init__(self, form: BlockFormat, index_file: PathLike | None = None) -> None:
@@ -138,7 +138,6 @@ class StreamedSource(Source):
 
     @property
     def extent(self) -> str:
-        """For a saved state to be checked against, since the blocks decide the order."""
         return f"a source of {len(self):,} rows in {len(self.block_files):,} blocks"
 
     def counts_of(self, blocks: np.ndarray) -> np.ndarray:
@@ -150,8 +149,7 @@ class StreamedSource(Source):
     def expect(self, blocks: np.ndarray | None) -> None:
         self._held.expect(blocks)
 
-    def without_counts(self) -> StreamedSource:
-        """The source for a pipeline that never ends."""
+    def without_counts(self) -> Uncounted:
         return _Uncounted(self)
 
     def _with(self, form: BlockFormat) -> Self:
@@ -249,7 +247,7 @@ class StreamedTable(StreamedSource):
         return twin
 
 
-class _Uncounted(StreamedSource):
+class _Uncounted(StreamedSource, Uncounted):
     """A source's pieces, whose rows are numbered with wide gaps, since no count is needed then."""
 
     def __init__(self, source: StreamedSource) -> None:
@@ -275,6 +273,12 @@ class _Uncounted(StreamedSource):
             self.expect(unknown[:0])  # so that the blocks before them are let go
             tally.add(unknown, np.array([each.rows for each in self._unpacked(unknown)]))
         return tally.counts[blocks]
+
+    def counts_so_far(self) -> str:
+        return self.tally.as_text()
+
+    def take_counts(self, counts: str) -> None:
+        self.tally.add_text(counts)
 
     def count_all(self) -> None:
         counted, own = self.description.layout, self._layout
