@@ -120,7 +120,7 @@ def test_a_module_runs_as_with_python_and_its_loaders_fuse(tmp_path):
     done = run("--fuse", "-m", "project", "-m", "--fuse")
     argv = [str(package / "__main__.py"), "-m", "--fuse"]
     assert done.stdout == f"__main__ {argv} 2 True\nproject.__main__\n", done.stderr
-    assert "for 2 batches" in done.stderr and "Image kernels: " in done.stderr
+    assert "for 2 batches" in done.stderr and "off, because it did too little" in done.stderr
     for arguments, message in [
         (["-m", "project.absent.train"], "no module named 'project.absent.train'"),
         (["project"], "give -m"),

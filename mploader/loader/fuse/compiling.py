@@ -6,6 +6,7 @@ doing so too. It ends with that process. Each kernel is kept as it is done, so t
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import subprocess
@@ -76,4 +77,5 @@ class _Compiler:
 
 
 compiler = _Compiler()
+atexit.register(compiler.stop)
 os.register_at_fork(after_in_child=compiler.leave_to_parent)

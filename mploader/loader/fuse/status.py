@@ -126,7 +126,8 @@ def kernels_for(loader: DataLoader[object], fuse: bool) -> ImageKernels | None:
         return None
     if (kernels := _kept.get(id(loader))) is None:
         kernels = _kept[id(loader)] = ImageKernels(fuse)
-        weakref.finalize(loader, _forget, id(loader))
+        # Not at exit, when `mploader run` has yet to report on the loaders that are left.
+        weakref.finalize(loader, _forget, id(loader)).atexit = False
     kernels.fuse = fuse
     if loader.num_workers:
         context = loader.multiprocessing_context
