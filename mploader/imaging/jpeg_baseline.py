@@ -106,7 +106,7 @@ class SoundFile:
 
     @classmethod
     def of(cls, content: bytes, shape: tuple[int, ...], index: ScanIndex | None) -> Self | None:
-        """None unless it is sound, for our kernels, and of this height, width and channels."""
+        """Return the file if it is sound, suits our kernels and has this shape, or else None."""
         data, survey = np.frombuffer(content, np.uint8), _scratch.survey
         survey[0] = 0, 0, 0, 0, bulk_copy.address(data), len(data)
         _kernels().jpeg_header.read_headers(survey, shape[2], *_scratch.space(0, 0)[:2])

@@ -61,7 +61,7 @@ class Picture:
         return Picture(place, self.height, self.width, self.channels)
 
     def resize(self, height: int, width: int, method: Filter) -> Picture:
-        """For three channels, and no side above ``MOST_SIDE``."""
+        """Note a resize. The picture must have three channels, and no side above ``MOST_SIDE``."""
         source, y, x, mirrored, upended = self._place
         if mirrored or upended or isinstance(source, _Resized) or not self._is_inside(source, y, x):
             source, y, x = self.pixels(), 0, 0  # weights are rounded, so flips must stay in order

@@ -64,8 +64,8 @@ def _walk(values: Sequence[Any], rules: _Rules, finish: Callable[[np.ndarray], o
 
 
 def _leaf(
-    kind: Any,
-    values: Sequence[Any],
+    kind: object,
+    values: Sequence[object],
     *,
     collate_fn_map: _Rules,
     finish: Callable[[np.ndarray], object] = tensors.from_array,
@@ -149,7 +149,7 @@ def _integers(values: Sequence[int], _: _Rules) -> np.ndarray | None:
     return np.frombuffer(array.array("q", values), np.int64)
 
 
-_QUICK: dict[Any, Callable[[Sequence[Any], _Rules], Any]] = {
+_QUICK: dict[object, Callable[[Sequence[Any], _Rules], Any]] = {
     torch.Tensor: _tensors,
     np.ndarray: _arrays,
     torch_private.NUMPY_SCALARS: _numpy_scalars,
@@ -157,7 +157,7 @@ _QUICK: dict[Any, Callable[[Sequence[Any], _Rules], Any]] = {
     int: _integers,
 }
 # For exact types, the rule that torch's search of its table would end at.
-_RULE_OF_TYPE: dict[type, Any] = {
+_RULE_OF_TYPE: dict[type, object] = {
     **{kind: kind for kind in (torch.Tensor, np.ndarray, float, int)},
     **{dtype.type: torch_private.NUMPY_SCALARS for dtype in tensors.TORCH_DTYPES},
     bool: int,

@@ -81,7 +81,10 @@ def samplers_within(outer: object) -> list[Any]:
 
 
 class EpochProgress:
-    """``taken`` batches from the epoch's start are delivered, and out of order, ``extra`` too."""
+    """The place of a pass.
+
+    The first ``taken`` batches have been delivered, and so have those in ``extra``, out of order.
+    """
 
     def __init__(self, loader: DataLoader[object]) -> None:
         self.size, self.persistent = loader.num_workers, loader.persistent_workers
@@ -156,7 +159,7 @@ class EpochProgress:
         return {name: rng_state.state_of(rng) for name, rng in self.generators().items()}
 
     def open(self) -> None:
-        """A pass is about to open its sampler."""
+        """Note the state just before a pass opens its sampler."""
         self._clear()
         self.under_way = True
         whole = (
@@ -216,7 +219,10 @@ class EpochProgress:
             yield batch
 
     def deliver(self, worker: int, number: int | None) -> None:
-        """``number`` is the batch's place in the sampler's order, unless they come in order."""
+        """Count a batch.
+
+        ``number`` is the batch's place in the sampler's order, unless they come in order.
+        """
         self.counts[worker] += 1
         self.turn = worker + 1
         if number is None:

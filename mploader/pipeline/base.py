@@ -178,7 +178,7 @@ class Pipeline(Runnable):
         loop = _latest.loop
         return self._size(loop[1]() if loop and loop[0] is self._token else None)
 
-    def _size(self, iterator: TupleIterator | None) -> int:
+    def _size(self, iterator: TupleIterator | DictIterator | None) -> int:
         """Counts the rows. An ``iterator`` that has yet to give any is left with those it reads.
 
         ``list(dataset)`` asks for the length just after ``iter``, and must not read a stream twice.

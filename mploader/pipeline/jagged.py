@@ -214,7 +214,7 @@ def _joined(name: str, rows: Ragged, groups: Groups) -> Fields:
 
 
 def _keyed(lists: Sequence[Ragged], sizes: np.ndarray) -> Fields:
-    """For each batch of ``sizes`` rows, its part of each of ``lists`` in turn."""
+    """Return, for each batch of ``sizes`` rows, its part of each of ``lists`` in turn."""
     rows = columns.bounds_of(sizes)
     lengths = np.stack([each.shapes[:, 0] for each in lists]).astype(np.int32)
     starts = np.stack([each.bounds()[rows] for each in lists], axis=1)

@@ -127,7 +127,10 @@ def _pad_values(given: float | Mapping[str, float], names: tuple[str, ...]) -> d
 
 
 class _Packer(Planner):
-    """``pads`` has the padding of each column. The first column decides a document's length."""
+    """Packs documents into rows.
+
+    ``pads`` has the padding of each column. The first column decides a document's length.
+    """
 
     def __init__(self, length: int, pads: Mapping[str, float]) -> None:
         self.length, self.pads = length, pads

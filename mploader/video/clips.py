@@ -54,7 +54,7 @@ class EncodedClips:
         return EncodedClips([clip for part in parts for clip in part.clips], parts[0].frames)
 
     def reader(self, windows: np.ndarray, needed: np.ndarray, offsets: np.ndarray) -> Reader:
-        """One clip's frames are held at a time."""
+        """Return the clips' reader, which holds one clip's frames at a time."""
         held: dict[int, _Decoded] = {}
 
         def read(first: int, stop: int, out: np.ndarray, origin: int) -> None:

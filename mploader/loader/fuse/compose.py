@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -108,7 +108,7 @@ class _Run:
 
     def _take_tensor_steps(self, chain: Sequence[Step], has_bytes: bool) -> None:
         session, converting, normalizations = self._session, [chain[0]], []
-        key: list[Hashable] = [type(chain[0])]
+        key: list[object] = [type(chain[0])]
         self._taken.append(chain[0])
         for step in chain[1:]:
             if not (found := known(step)):

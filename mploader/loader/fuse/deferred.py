@@ -101,7 +101,7 @@ def picture_of(session: Session, image: Image.Image) -> Picture | None:
 
 
 def any_picture(session: Session, image: Image.Image) -> Picture | None:
-    """As ``picture_of``, or else a copy of the pixels that Pillow holds."""
+    """Return what ``picture_of`` does, or else a copy of the pixels that Pillow holds."""
     if picture := picture_of(session, image):
         return picture
     (width, height), channels = image.size, CHANNELS.get(image.mode)

@@ -17,7 +17,7 @@ _lock = threading.RLock()
 
 
 def is_stock(function: object) -> TypeGuard[Callable[..., object]]:
-    """False for what the user has put in a library's place, whose effect we cannot know."""
+    """Whether it is the library's own function. We cannot know what a replacement does."""
     if type(function) is not types.FunctionType:
         return False
     module = function.__globals__.get("__name__", "")

@@ -24,7 +24,7 @@ _RETRY_S = 1.0  # between looks for kernels that are being compiled
 
 
 class Reader:
-    """A ``Session``. ``note`` tells the main process what happened."""
+    """The ``Session`` of a loader's fetches. ``note`` tells the main process what happened."""
 
     def __init__(
         self, fuse: bool, open_index: Callable[[], ScanIndex], note: Callable[[str], None]
@@ -41,7 +41,7 @@ class Reader:
         known.review()
 
     def read(self, fetch: Callable[[object], T], keys: object) -> T:
-        """``fetch(keys)``. Between two of these, the libraries have their own functions."""
+        """Return ``fetch(keys)``. Between two calls, the libraries have their own functions."""
         if 0 < self._retry_at < time.monotonic():
             self._retry_at, self._allowed = 0.0, {}
             self.runs.clear()

@@ -74,7 +74,10 @@ def _windows() -> Iterator[Call]:
 
 
 def _resizes() -> Iterator[Call]:
-    """Those of 36 pixels across lie on both sides of where the order of the passes changes."""
+    """Yield resizes to compare with Pillow's.
+
+    Those of 36 pixels across lie on both sides of where the order of the passes changes.
+    """
     sizes = (36, 39), (36, 38), (13, 70), (70, 13), (46, 20), (20, 59), (92, 118), (50, 58)
     return (_call("resize", size, method) for size in sizes for method in pillow_calls.RADII)
 

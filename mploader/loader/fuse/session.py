@@ -33,7 +33,7 @@ current = _Current()
 
 @contextlib.contextmanager
 def using(session: Session | None) -> Iterator[None]:
-    """With None, this thread gets the libraries' own functions."""
+    """Make this thread's calls go to ``session``, or with None to the libraries' own functions."""
     outer, current.session = current.session, session
     try:
         yield

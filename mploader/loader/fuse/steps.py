@@ -266,7 +266,7 @@ def random_crop(_: Session, step: Step) -> Move | None:
 
 @functools.cache
 def _padding_keeps_info() -> bool:
-    """It does not in older versions of Pillow."""
+    """Whether a padded image keeps its ``info``, which it does not in older Pillow."""
     image = Image.new("L", (1, 1))
     image.info["comment"] = b""
     return bool(ImageOps.expand(image, 1).info)
@@ -330,7 +330,7 @@ def random_grey(session: Session, step: Step) -> Move | None:
 
 
 def gaussian_blur(session: Session, step: Step) -> Move | None:
-    """Only for ``fuse=True``, since OpenCV rounds in its own way."""
+    """Blur with OpenCV. This is only for ``fuse=True``, since OpenCV rounds in its own way."""
     if not (are_whole(step.kernel_size, 2) and _is_range(step.sigma)):
         return None
 

@@ -49,7 +49,10 @@ class Table:
         return out
 
     def view(self, picture: Picture, is_planar: bool) -> torch.Tensor:
-        """With gaps between the rows, as a crop has. Later steps choose their layout by that."""
+        """Return a tensor with gaps between the rows, as a crop has.
+
+        Later steps choose their layout by that.
+        """
         wider = self.tensor(picture.crop(0, 0, picture.height, picture.width + 1), is_planar)
         return wider[..., :-1].as_subclass(self.kind)
 

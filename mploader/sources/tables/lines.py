@@ -16,7 +16,7 @@ from mploader.sources.tables.textfiles import TextFile, check_encoding, line_sca
 
 
 class LineSource(RecordSource):
-    columns: tuple[str, ...] = ("text",)
+    columns = ("text",)
 
     def open(self) -> Reader:
         def read(rows: np.ndarray) -> dict[str, Column]:

@@ -131,7 +131,8 @@ class BatchBlocks(BlockFormat):
 class LineBlocks(BlockFormat):
     """Lines of UTF-8. A plain file is cut anywhere, and a line is in the block where it starts."""
 
-    name, columns, spaces_are_blank = "lines-1", ("text",), False
+    name, spaces_are_blank = "lines-1", False
+    columns: tuple[str, ...] = ("text",)
 
     def __init__(self, files: Sequence[File]) -> None:
         self.files = files
