@@ -24,7 +24,7 @@ from mploader.storage.remote import downloads, limit_bytes
 from mploader.workers.executors.base import log
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
+    from torch._C._distributed_c10d import Store
 
 _PATIENCE_S, _POLL_S = 30.0, 0.02  # for another rank to count one more file
 _WORTH_TELLING_BYTES = 1 << 30
@@ -96,7 +96,7 @@ class _Shared:
 
     def publish(self, found: dict[int, bytes]) -> None:
         if found:
-            self._store.multi_set(
+            self._store.multi_set(  # type: ignore[attr-defined]
                 [self._keys[n] for n in found], [*map(bytes.decode, found.values())]
             )
 
