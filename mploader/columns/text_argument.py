@@ -16,12 +16,20 @@ class Text(str):
     """A ``str``, as ``json.loads`` and tokenizers need, that also acts as an array with no axes.
 
     MindSpore gives such an array, so functions call ``item()`` on it, or read its ``shape``.
+    After ``text[...] = other``, ``str`` and the array's methods give the new value.
     """
 
-    __slots__ = ()
+    _changed: np.ndarray | None = None
 
     def _array(self) -> np.ndarray:
-        return text_array([str(self)]).reshape(())
+        return text_array([str(self)]).reshape(()) if self._changed is None else self._changed
+
+    def __setitem__(self, key: Any, value: object) -> None:
+        self._changed = self._array()
+        self._changed[key] = value
+
+    def __str__(self) -> str:
+        return super().__str__() if self._changed is None else self._changed.item()
 
     def item(self) -> str:
         return str(self)
