@@ -6,7 +6,6 @@ run there says so in a comment, such as "# needs the torchvision package", and i
 """
 
 import csv
-import json
 import os
 import re
 import runpy
@@ -65,16 +64,12 @@ def examples(page, *languages):
 def write_data(folder):
     """What the examples name without making it."""
     (folder / "train.py").write_text(TRAIN)
-    for name in ("cifar-10-batches-bin", "data", "annotations", "val2017"):
+    for name in ("cifar-10-batches-bin", "data"):
         (folder / name).mkdir()
     write_cifar(folder / "cifar-10-batches-bin", {"data_batch_1.bin": 20})
     write_frame(folder / "data/train_input_part_0.h5", [(range(78), np.zeros((8, 78)))])
     write_frame(folder / "data/train_output_part_0.h5", [([0], np.zeros((8, 1)))])
-    shutil.copy(ROOT / "docs/profile.png", folder / "val2017/1.png")
-    box = {"id": 1, "image_id": 1, "category_id": 1, "bbox": [0, 0, 9, 9], "iscrowd": 0}
-    coco = {"images": [{"id": 1, "file_name": "1.png"}], "annotations": [box]}
-    coco["categories"] = [{"id": 1, "name": "page"}]
-    (folder / "annotations/instances_val2017.json").write_text(json.dumps(coco))
+    shutil.copy(ROOT / "docs/profile.png", folder / "page.png")
 
 
 @pytest.fixture
@@ -101,7 +96,7 @@ def bucket(tmp_path):
 FILL_BUCKET = """
 import fsspec
 fsspec.filesystem("s3").mkdir("bucket")
-fsspec.filesystem("s3").put_file("val2017/1.png", "bucket/imagenet/train/page/1.png")
+fsspec.filesystem("s3").put_file("page.png", "bucket/imagenet/train/page/1.png")
 fsspec.filesystem("s3").put_file("clicks.tfrecord", "bucket/clicks/train-0.tfrecord")
 """
 
