@@ -184,12 +184,15 @@ def contact_sheet(
         if (name in masks and len(rows[0]) > 1) or name in keypoints_of(rows[0], forms):
             continue  # they are drawn on the first picture
         role = forms.get(name, Form()).role
-        drawn = [p for row in rows if (p := sound_picture(name, row[name], role)) is not None]
+        try:
+            drawn = [p for row in rows if (p := sound_picture(name, row[name], role)) is not None]
+            each = [_pictures(name, row[name]) for row in rows] if len(drawn) < len(rows) else []
+        except ValueError as error:
+            raise ValueError(f"cannot draw the column {name!r}: {error}") from None
         if len(drawn) == len(rows):
             pictures.append([(picture, SOUND_WIDTH) for picture in drawn])
             sounds += 1
             continue
-        each = [_pictures(name, row[name]) for row in rows]
         if count := min(map(len, each)):  # a clip has several
             found = [picture for some in each for picture in some[:count]]
             images = _as_bytes([pixels for pixels, _ in found], is_mask=bool(pictures))

@@ -84,13 +84,17 @@ def inspect(
     click.echo(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
     if sheet:
         samples = [sample for row in rows for sample in contents.samples(data, row)]
-        pictured = [sample for sample in samples if any(map(is_encoded, sample.values()))]
-        samples = (pictured or samples)[:images]  # an image may be null
+        most = max(map(_count_files, samples), default=0)  # in some rows, a file may be null
+        samples = [sample for sample in samples if _count_files(sample) == most][:images]
         if not samples:
             raise ValueError(f"{target} has no rows to draw")
         forms = forms_of(data) if isinstance(data, Dataset) else {}
         contact_sheet(samples, names, forms).save(sheet, "PNG")
         click.echo(printable(f"Drew {len(samples)} rows in {sheet}"), err=True)
+
+
+def _count_files(row: Row) -> int:
+    return sum(is_encoded(v) or is_sound_file(v) or is_video_file(v) for v in row.values())
 
 
 @contextlib.contextmanager

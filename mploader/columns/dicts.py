@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -56,3 +56,25 @@ class Fields(LazyColumn):
             return None
         keys = parts[0].parts
         return Fields({key: columns.concat([part.parts[key] for part in parts]) for key in keys})
+
+
+def parts_of(column: Column, keys: Sequence[str]) -> list[Column] | None:
+    """A column for each of ``keys``, or None unless every row is a dict.
+
+    Raises:
+        ValueError: If a row lacks one of them.
+    """
+    if isinstance(column, Fields):
+        _require(keys, column.parts)
+        return [column.parts[key] for key in keys]
+    rows = [row for row in column if isinstance(row, dict)] if isinstance(column, list) else []
+    if len(rows) < len(column):
+        return None
+    for row in rows:
+        _require(keys, row)
+    return [[row[key] for row in rows] for key in keys]
+
+
+def _require(keys: Sequence[str], given: Collection[Hashable]) -> None:
+    if missing := [key for key in keys if key not in given]:
+        raise ValueError(f"a row's dict has the keys {list(given)}, and lacks {missing}")

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 from mploader import checks, config
 from mploader.columns.block import Block, blame
@@ -164,6 +164,7 @@ class Dataset(
             input_columns: The columns that the first operation gets. By default it gets the first.
                 ``vision.Joint`` names its own.
             output_columns: The names of the results. By default they are named as the inputs were.
+                Several names choose among the keys of a dict that the function returns.
             num_parallel_workers: The pipeline's workers, or 0 to run in this process. The largest
                 number in a pipeline wins, and by default ``config`` decides.
             column_order: The columns to keep afterwards, in this order. By default all are kept.
@@ -532,7 +533,7 @@ def mix(
     schedule: Schedule | None = None,
     source_column: str | None = None,
 ) -> Dataset:
-    """Take rows from two or more datasets, so that each has a given share at every point.
+    """Take rows from several datasets, so that each has a given share at every point.
 
     Each dataset is used up before any of its rows repeats, and each pass has an order of its own.
     A saved state may be loaded with other weights, which then hold from its place on. An iterator's
@@ -547,8 +548,7 @@ def mix(
         source_column: The name of a column to add, with the number of each row's dataset.
 
     Raises:
-        ValueError: If there are fewer than two datasets, their columns differ, or there is not one
-            weight for each.
+        ValueError: If the datasets' columns differ, or there is not one weight for each.
 
     Example:
         >>> web = ml.NumpySlicesDataset({"n": range(6)}, shuffle=False)
@@ -556,9 +556,8 @@ def mix(
         >>> sorted(int(n) for (n,) in ml.mix([web, books], [2, 1]))
         [0, 1, 2, 3, 4, 5, 100, 100, 101]
     """
-    if len(Dataset._datasets(datasets)) < 2:
-        raise ValueError("mix needs two or more datasets")
-    return datasets[0]._mix(datasets[1:], weights, stop, schedule, source_column)
+    first, *others = cast("list[Dataset]", Dataset._datasets(datasets))
+    return first._mix(others, weights, stop, schedule, source_column)
 
 
 def zip(datasets: Sequence[Dataset]) -> Dataset:

@@ -31,7 +31,7 @@ class Mixing(Operators[Result]):
         source_column: str | None,
     ) -> Result:
         """See ``mploader.mix``."""
-        parts = [self, *self._datasets(datasets)]
+        parts = self._datasets([self, *datasets])
         for part in parts:
             if set(part._columns) != set(self._columns):
                 raise ValueError(

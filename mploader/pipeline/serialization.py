@@ -57,9 +57,9 @@ def rebuild(
     """Makes a dataset from its declaration. ``maker`` is its class, or an operator's name."""
     if isinstance(maker, str):
         several = "datasets" in inspect.signature(OPERATORS[maker]).parameters
-        if len(children) < 2 if several else len(children) != 1:
+        if not children or (len(children) > 1 and not several):
             raise ValueError(
-                f"it takes {'two or more' if several else 'one'}, not {len(children)} children"
+                f"it takes {'several' if several else 'one'}, not {len(children)} children"
             )
         others = {"datasets": children[1:]} if several else {}
         dataset = _call(OPERATORS[maker].__get__(children[0]), arguments | others)

@@ -9,7 +9,7 @@ import numpy as np
 
 from mploader.columns import columns
 from mploader.columns.block import Block, blame
-from mploader.columns.dicts import Fields
+from mploader.columns.dicts import Fields, parts_of
 from mploader.declared import name_of
 from mploader.plan.base import Context, Node, Stage
 from mploader.randomness.draws import Draws
@@ -95,6 +95,8 @@ class Map(Stage):
         try:
             for step, seed in self.steps:
                 values = step.run(Draws(block.tags, seed), values)
+            if len(values) == 1 < len(self.outputs):
+                values = parts_of(values[0], self.outputs) or values
             if len(values) != len(self.outputs):
                 raise ValueError(
                     f"{self.steps[-1][0].label} gave {len(values)} value(s) for the columns "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -71,7 +72,7 @@ class _Mixing(Transform):
         self(np.zeros((2, 1, 1), np.float32), np.zeros((2, 1)))
 
     def _checked_draw(self, seed: int, images: Shape, labels: Shape) -> _Mix:
-        if len(images) not in (3, 4) or len(labels) < 2 or images[0] != labels[0]:
+        if len(images) not in (3, 4, 5) or len(labels) < 2 or images[0] != labels[0]:
             raise ValueError(
                 "it takes a batch of images and a batch of one-hot labels, not the shapes "
                 f"{images} and {labels}. Put it after OneHot and batch()."
@@ -104,7 +105,7 @@ class MixUpBatch(_Mixing):
     """Blends each image with another of its batch, and their labels likewise (mixup).
 
     It takes two columns, the images and their one-hot labels, so it goes after ``OneHot`` and
-    ``batch``. The images keep their dtype, and the labels become float32.
+    ``batch``. The images keep their dtype, and the labels become float32. They may be clips.
 
     Args:
         alpha: Above 0. The share that each image keeps is drawn once for the batch, from
@@ -156,7 +157,8 @@ class CutMixBatch(_Mixing):
     """Pastes into each image a rectangle from another of its batch, and mixes their labels.
 
     It takes two columns, the images and their one-hot labels, so it goes after ``OneHot`` and
-    ``batch``. The labels become float32, and are mixed by the area that was really pasted.
+    ``batch``. The labels become float32, and are mixed by the area that was really pasted. In
+    a batch of clips, every frame of a clip gets the same rectangle.
 
     Args:
         image_batch_format: Where the channels are, an ``ImageBatchFormat`` or its name.
@@ -184,6 +186,8 @@ class CutMixBatch(_Mixing):
 
     def _size(self, shape: Shape) -> Shape:
         """The images' height and width."""
+        if len(shape) == 5:  # clips
+            return self._size((shape[0], *shape[2:]))
         if len(shape) == 4:
             channels, other = (shape[axis] for axis in ((1, 3) if self.planar else (3, 1)))
             if channels > 4 >= other:
@@ -205,7 +209,7 @@ class CutMixBatch(_Mixing):
         from mploader.kernels.image.mixing import paste
 
         height, width = self._size(images.shape)
-        planes = images.shape[1] if self.planar and images.ndim == 4 else 1
+        planes = math.prod(images.shape[1 : -2 if self.planar or images.ndim == 3 else -3])
         lines = images.reshape(len(images), planes, height, -1).view(np.uint8)
         paste(lines, mix.order, lines[mix.order[0]].copy(), width, mix.edges)
 
@@ -213,4 +217,4 @@ class CutMixBatch(_Mixing):
         assert mix.edges is not None
         inside = in_rectangles(images, mix.edges, self._size(images.shape))
         inside = inside if images.ndim == 3 else inside.unsqueeze(1 if self.planar else 3)
-        return partners.where(inside, images)
+        return partners.where(inside.unsqueeze(1) if images.ndim == 5 else inside, images)

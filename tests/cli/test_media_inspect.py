@@ -3,6 +3,8 @@
 import tarfile
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 from PIL import Image
@@ -50,3 +52,13 @@ def test_files_in_a_tar_shard_are_recognised_and_drawn(tmp_path):
     text, sheet = inspected(tmp_path / "a.tar", tmp_path / "sheet.png")
     assert "encoded videos" in text and "encoded sounds" in text
     assert sheet.shape[1] == 5 * (112 + 6) + 24  # four frames and the sound
+
+
+def test_a_null_clip_does_not_keep_the_others_off_the_sheet(tmp_path):
+    pytest.importorskip("av")
+    from video_files import write_video
+
+    clip = write_video(tmp_path / "a.mp4").read_bytes()
+    pq.write_table(pa.table({"video": [None, clip]}), tmp_path / "a.parquet")
+    _, sheet = inspected(tmp_path / "a.parquet", tmp_path / "sheet.png")
+    assert sheet.shape[1] == 4 * (112 + 6) + 24  # its four frames

@@ -1,5 +1,6 @@
 """Nulls and nesting pass through every operator, and reach functions as plain values."""
 
+from collections import UserDict
 from decimal import Decimal
 
 import numpy as np
@@ -129,3 +130,16 @@ def test_trees_are_cut_and_joined():
         [{"b": b"a\0", "n": 0}],
         [],
     ]
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict])
+def test_output_columns_choose_among_the_keys_that_a_function_returns(kind):
+    def encode(n):
+        return kind(mask=[1] * int(n), word="w" * int(n), ids=[7] * int(n), other=None)
+
+    numbers = ml.NumpySlicesDataset({"n": [1, 2]}, shuffle=False)
+    ((ids, mask, word),) = numbers.map(encode, "n", ["ids", "mask", "word"]).padded_batch(2)
+    assert (ids.tolist(), mask.tolist()) == ([[7, 0], [7, 7]], [[1, 0], [1, 1]])
+    assert word.tolist() == ["w", "ww"]
+    with pytest.raises(ValueError, match=r"has the keys .* lacks \['labels'\]"):
+        list(numbers.map(encode, "n", ["ids", "labels"]))

@@ -172,3 +172,22 @@ def test_bytes_cross_by_default_to_any_device_but_the_cpu(device, crossed):
     assert (images.dtype, images.shape, crossed) == (torch.float32, (4, 3, 10, 10), {torch.uint8})
     list(RECIPES["classic"](source()).to_device("cpu"))
     assert crossed == {torch.uint8, torch.float32}
+
+
+@pytest.mark.parametrize("layout", [None, "NHWC", "NCHW"])
+def test_clips_are_mixed_as_each_of_their_frames_would_be(layout, device):
+    mixer = vision.CutMixBatch(layout) if layout else vision.MixUpBatch()
+    frame = (3, 6, 8) if layout == "NCHW" else (6, 8, 3)
+    clips = np.random.default_rng(0).random((4, 2, *frame), np.float32)
+
+    def mixed(images):
+        ml.config.set_seed(0)
+        rows = ml.NumpySlicesDataset({"x": images, "y": np.eye(4)}, shuffle=False)
+        return rows.batch(4).map(mixer, ["x", "y"])
+
+    frames = [next(iter(mixed(clips[:, n]))) for n in range(2)]
+    expected = np.stack([images for images, _ in frames], axis=1)
+    assert not np.array_equal(expected, clips)
+    ((on_device, their_labels),) = mixed(clips).to_device(device, offload=True)
+    for images, labels in *mixed(clips), (on_device.cpu(), their_labels.cpu()):
+        assert np.allclose(images, expected) and np.allclose(labels, frames[0][1])

@@ -115,10 +115,16 @@ def test_weights_cannot_change_where_ranks_are_at_different_rows():
     assert numbers(later[-20:]).max() < 1000
 
 
+@pytest.mark.parametrize("streams", [(), (0,)])
+def test_a_mix_may_have_one_dataset(streams):
+    alone = ml.mix(parts(streams)[:1], [3])
+    alone = alone if streams else ml.deserialize(ml.serialize(alone))
+    assert sorted(numbers(alone)) == list(range(200))
+
+
 def test_what_cannot_be_mixed_is_refused():
     one, two, _ = parts()
     for arguments, message in [
-        (([one],), "two or more"),
         (([one, two], [1]), "a weight for each of the 2"),
         (([one, two], [0, 0]), "not all 0"),
         (([one, two], [1, -1]), "at least 0"),
