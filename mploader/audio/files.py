@@ -83,7 +83,8 @@ class Sound:
                 f"{MAX_SAMPLE_RATE:,}"
             )
         self._whole: np.ndarray | None = None
-        if not states_length or self.length == _UNKNOWN_LENGTH:  # only decoding it tells
+        # Only decoding tells the length of some, and some codecs, such as GSM, cannot seek.
+        if not states_length or self.length == _UNKNOWN_LENGTH or not file.seekable():
             self._whole = self._read(_UNKNOWN_LENGTH)
             self.length = len(self._whole)
 

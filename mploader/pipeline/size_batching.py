@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -26,7 +27,7 @@ from mploader.plan.regrouping import ROW, FetchPlanned, Layout, Planner, Regroup
 from mploader.plan.source import Read
 from mploader.plan.streams import Parallel
 
-Measure = str | Callable[..., float] | ArrayLike
+Measure = str | Callable[..., object] | ArrayLike
 _NAME, _BUCKET = "batch_by_size", "\0bucket"
 
 
@@ -57,8 +58,8 @@ class SizeBatching(Operators[Result]):
             size: A row's size. It is a column of numbers, a column of lists whose lengths count, a
                 function of the row, or an array with a number for each row of the source. By
                 default it is the first column.
-            bucket: A number that all rows of a batch must share, such as that of an aspect ratio.
-                It is given as ``size`` is.
+            bucket: A value that all rows of a batch must share, such as an aspect ratio, a shape or
+                a language. It is a column, a function of the row, or an array, as ``size`` is.
             input_columns: The columns that a function gets. By default it gets all.
             max_rows: The most rows in a batch.
             buffer_size: The rows that are sorted at a time. More give less padding, and fewer give
@@ -104,7 +105,8 @@ class SizeBatching(Operators[Result]):
             rows = self._plan(context.but(batch_rows=1))
             few = None
             if not (has_function and len(inputs) == len(self._columns)):
-                few = only_columns(rows, needed, as_lengths=not has_function)
+                needs_values = has_function or isinstance(bucket, str)
+                few = only_columns(rows, needed, as_lengths=not needs_values)
                 few = few or only_columns(rows, needed)
             rows = null_integers.refused(context, rows, collate)
             measured = few or rows
@@ -125,12 +127,14 @@ class SizeBatching(Operators[Result]):
         dataset._batch_size = -1
         return dataset
 
-    def _measure(self, name: str, given: Measure) -> str | Callable[..., float] | np.ndarray:
+    def _measure(self, name: str, given: Measure) -> str | Callable[..., object] | np.ndarray:
         if isinstance(given, str):
             return checks.columns(name, given, self._columns)[0]
         if callable(given):
             return given
         array = np.asarray(given)
+        if name == "bucket" and array.ndim and array.dtype.kind != "O":
+            array = np.unique(array, return_inverse=True, axis=0)[1].ravel()
         if array.ndim != 1 or array.dtype.kind not in "biuf":
             raise TypeError(
                 f"{name} must be a column, a function or a vector of numbers, not {given!r:.100}"
@@ -146,15 +150,47 @@ class SizeBatching(Operators[Result]):
 def _measuring(
     context: Context,
     name: str,
-    given: str | Callable[..., float] | np.ndarray,
+    given: str | Callable[..., object] | np.ndarray,
     inputs: Sequence[str],
     rows: Rows,
 ) -> Stage:
     if isinstance(given, str):
-        return _FromColumn(name, given)
+        return _Buckets(given) if name == _BUCKET else _FromColumn(name, given)
     if isinstance(given, np.ndarray):
         return _FromArray(name, given, [plan for plan in rows.walk() if isinstance(plan, Read)])
-    return stages.Measure(context, _NAME, given, float, inputs, name)
+    scalar = _bucket_number if name == _BUCKET else float
+    return stages.Measure(context, _NAME, given, scalar, inputs, name)
+
+
+def _bucket_number(value: object) -> int:
+    """A number that equal values share, in every process."""
+    digest = hashlib.blake2b(repr(_comparable(value)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)
+
+
+def _comparable(value: object) -> object:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return [*map(_comparable, value)]
+    return int(value) if isinstance(value, int | float) and value % 1 == 0 else value
+
+
+class _Buckets(Stage):
+    """Adds ``_BUCKET``, for the values in ``column``."""
+
+    trivial = True
+
+    def __init__(self, column: str) -> None:
+        self.column = column
+
+    def __call__(self, block: Block) -> Block:
+        column = columns.materialize(block.columns[self.column])
+        if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in "biuf":
+            distinct, places = np.unique(column, return_inverse=True)
+            numbers = np.array([*map(_bucket_number, distinct)], np.int64)[places]
+        else:
+            numbers = np.array([*map(_bucket_number, columns.rows(column))], np.int64)
+        return Block(block.columns | {_BUCKET: numbers}, block.tags)
 
 
 class _FromColumn(Stage):

@@ -175,7 +175,9 @@ class Collate(Stage):
             raise self.null_refusal(name, bad, origins) from None
 
     def null_refusal(self, name: str, bad: BadRow, origins: np.ndarray | None) -> Exception:
-        advice = f"Give the source fill_values={{{name!r}: 0}}, or filter or map such rows."
+        advice = "Filter such rows out, or map a function that fills the null."
+        if name in self.declared.integers or name in self.declared.lists:
+            advice = f"Give the source fill_values={{{name!r}: 0}}, or filter or map such rows."
         return self._refusal(name, bad, origins, advice)
 
     def _check_alike(

@@ -10,6 +10,7 @@ import numpy as np
 from mploader.columns import columns
 from mploader.columns.block import Block, blame
 from mploader.columns.columns import Column, Ragged
+from mploader.columns.dicts import Fields
 from mploader.columns.plain import is_null
 from mploader.columns.slices import LazySlices
 from mploader.columns.strings import Strings
@@ -121,6 +122,7 @@ def common_length(
     sizes = lengths_of(block.columns[names[0]])
     for name in names:
         lengths = sizes if name == names[0] else lengths_of(block.columns[name])
+        _check_dicts(operator, block, name)
         wrong = (lengths != sizes) | (lengths < 0)
         if allows_scalars and name != names[0]:
             wrong &= lengths >= 0
@@ -137,3 +139,23 @@ def common_length(
             blame(error, operator, block.origins[row])
             raise error
     return sizes
+
+
+def _check_dicts(operator: str, block: Block, name: str) -> None:
+    """A dict's length is that of its first value, so the others must have it too."""
+    if not isinstance(column := block.columns[name], Fields | list):
+        return
+    for value, origin in zip(columns.rows(column), block.origins, strict=True):
+        if isinstance(value, dict) and len(lengths := _lengths_in(value)) > 1:
+            error = ValueError(
+                f"{operator} needs lists of one length, but {name!r} is a dict whose values have "
+                + " and ".join("no axis" if n < 0 else f"{n:,} item(s)" for n in sorted(lengths))
+            )
+            blame(error, operator, origin)
+            raise error
+
+
+def _lengths_in(value: object) -> set[int]:
+    if isinstance(value, dict):
+        return {length for item in value.values() for length in _lengths_in(item)}
+    return {_length(value)}

@@ -169,3 +169,9 @@ def test_a_bad_file_is_named_and_can_be_skipped(fault, tmp_path):
         list(sounds([good, bad], audio.Decode(16_000)))
     ml.config.set_error_samples_mode("skip")
     assert [len(sound) for (sound,) in sounds([bad, good], audio.Decode(16_000))] == [48_000]
+
+
+def test_a_window_of_a_codec_that_cannot_seek(tmp_path):
+    soundfile.write(path := tmp_path / "call.wav", pcm(1)[:, 0], 8000, "GSM610")
+    whole, _ = soundfile.read(path, dtype="float32")
+    assert np.array_equal(decoded(path, offset=1, duration=0.5), whole[8000:12_000])

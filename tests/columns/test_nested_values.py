@@ -89,7 +89,7 @@ def test_a_null_is_stacked_as_nan_or_nat_and_never_as_an_integer():
     np.testing.assert_array_equal(batch([[0.5, None], None]), [[0.5, np.nan], [np.nan] * 2])
     assert np.isnat(batch([np.datetime64("2024-01-01"), None])).tolist() == [False, True]
     for values in [1, None], [True, None], [[1, 2], [3, None]], [[1], None]:
-        with pytest.raises(ValueError, match=r"column 'x' at row 1: .*null.*fill_values"):
+        with pytest.raises(ValueError, match=r"column 'x' at row 1: .*null.*Filter"):
             batch(values)
 
 

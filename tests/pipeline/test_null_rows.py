@@ -93,3 +93,9 @@ def test_a_sound_decodes_from_a_struct_and_a_null_one_is_named(table):
     assert next(sounds)[0].shape == (80,)
     with pytest.raises(ValueError, match=r"(?s)null or absent.*record 1 of"):
         next(sounds)
+
+
+def test_unbatch_drops_no_item_of_a_dict():
+    rows = ml.NumpySlicesDataset({"x": [0]}).map(lambda _: {"a": [1], "b": [2, 3]})
+    with pytest.raises(ValueError, match=r"'x' is a dict whose values have 1 item.* and 2 item"):
+        list(rows.unbatch())

@@ -266,7 +266,7 @@ def test_unbatch_undoes_batch():
     assert not rows().batch(7).unbatch().is_batched()
     check_resuming(lambda: rows().batch(7).unbatch().batch(3), [1, 100])
     assert tokens_in(in_memory(DOCS).unbatch()) == tokens_in(in_memory(DOCS))
-    with pytest.raises(ValueError, match="'n' is a single value"):
+    with pytest.raises(ValueError, match="'n' is a dict whose values have no axis"):
         listed(rows().unbatch())
 
 

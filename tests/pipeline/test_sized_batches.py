@@ -149,3 +149,11 @@ def test_jagged_batches_hold_each_list_without_padding(tmp_path, workers):
         assert sparse == jagged([lists[n] for lists in (tags, clicks) for n in numbers])
     assert next(iter(keyed))[2]["lengths"].dtype == np.int32
     check_resuming(lambda: in_memory(documents(50)).jagged_batch(4), [3])
+
+
+@pytest.mark.parametrize("kinds", [["en", "de"], [2**60, 2**60 + 1], [[1, 2], [2, 1]], [0.5, 1.0]])
+def test_any_value_may_be_a_bucket(kinds):
+    rows = ml.NumpySlicesDataset({"size": [1] * 4, "kind": kinds * 2}, shuffle=False)
+    for bucket in "kind", kinds * 2, lambda size, kind: (size, kind):
+        batches = [kind.tolist() for _, kind in rows.batch_by_size(4, bucket=bucket)]
+        assert batches == [[kind] * 2 for kind in kinds]
