@@ -450,7 +450,10 @@ def test_a_fused_batch_has_the_bits_of_its_samples(seed):
     steps += [t.RandomHorizontalFlip(), t.RandomVerticalFlip()]
     rng.shuffle(steps)
     floats = [v1.ToTensor()] if t is v1 else [v2.ToImage(), v2.ToDtype(torch.float32, True)]
-    steps = t.Compose(steps + rng.choice([[t.PILToTensor()], [*floats, t.Normalize(MEAN, STD)]]))
+    halves = [v2.ToImage(), v2.ToDtype(torch.float16)]
+    ends = [[t.PILToTensor()], halves, *[[*floats, t.Normalize([0.4], [0.3])]] * 2]
+    grey = [method("convert", "L")] * (rng.random() < 0.3)
+    steps = t.Compose(grey + steps + rng.choice(ends))
     kinds = set()
 
     def noted(tensor):
@@ -545,10 +548,8 @@ def test_a_new_machine_reads_with_pillow_while_one_process_compiles(script, tmp_
     source = """
         import contextlib, io, os, psutil, torch, mploader as ml
         from PIL import Image
-        from mploader.kernels.compiler import store
         from mploader.loader.fuse import status
 
-        store._caches = lambda caches=store._caches: iter([next(caches())])  # the empty one alone
         Image.new("RGB", (2000, 1500), "red").save(file := io.BytesIO(), "JPEG")
 
         class Photos:

@@ -62,6 +62,8 @@ class Table:
             return None
         if type(torch.empty(0).as_subclass(self.kind).unsqueeze(0)) is not torch.Tensor:
             return None  # the user has asked torchvision's classes to last
+        if self.dtype.is_floating_point:  # no kernel goes straight to float16
+            images = images.cast(np.dtype(np.float32))
         for function, operand in self.arithmetic:
             images = images.compute(function, operand)
         return images.cast(tensors.NUMPY_DTYPES[self.dtype]).to_planar().materialize()
