@@ -7,6 +7,7 @@
 ``pillow_calls``  our versions of Pillow's functions; ``jpeg_headers`` shortens its ``open``
 ``compose``       our ``Compose``; ``steps`` are its crops, flips and colours; ``to_tensor`` ends it
 ``known``         which steps those are
+``lookup_table``  what each level of an image becomes in the tensor
 ``pending``       tensors that ``fuse=True`` leaves for collation to compute
 ``self_check``    compares each of those with the installed library, before it is first used
 ``compiling``     the process that compiles the kernels on a new machine

@@ -19,10 +19,11 @@ from mploader.imaging.pictures import Picture
 from mploader.loader.fuse import deferred, pending, steps
 from mploader.loader.fuse.hooks import Exactly, Hook
 from mploader.loader.fuse.known import V1, V2, Known, Role, known, normalization, of_class
+from mploader.loader.fuse.lookup_table import Table
 from mploader.loader.fuse.pillow_calls import is_factor
 from mploader.loader.fuse.session import Session
 from mploader.loader.fuse.steps import ByteTensor, Frame, Move, Step
-from mploader.loader.fuse.to_tensor import Conversion, Table
+from mploader.loader.fuse.to_tensor import Conversion
 
 _GLOBAL_HOOKS = [getattr(module, f"_global_forward{kind}_hooks") for kind in ("", "_pre")]
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")

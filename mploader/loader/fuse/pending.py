@@ -20,7 +20,7 @@ from mploader.loader import tensors, torch_private
 
 if TYPE_CHECKING:  # Pillow need not be installed
     from mploader.imaging.pictures import Picture
-    from mploader.loader.fuse.to_tensor import Table
+    from mploader.loader.fuse.lookup_table import Table
 
 _WORK, _VALUE = "_mploader_work", "_mploader_value"
 
