@@ -282,7 +282,8 @@ class TokenDataset(SourceDataset):
     @classmethod
     def from_path(cls, path: Path) -> TokenDataset | None:
         listed = sorted(path.glob("*.idx")) if path.is_dir() else [path]
-        pairs = [(p.with_suffix(".bin"), p.with_suffix(".idx")) for p in listed if p.suffix]
+        stems = [(p.parent, p.name[:-4]) for p in listed if p.name.endswith((".bin", ".idx"))]
+        pairs = [(folder / f"{stem}.bin", folder / f"{stem}.idx") for folder, stem in stems]
         files = [tokens for tokens, index in pairs if tokens.is_file() and index.is_file()]
         return cls(files) if files else None
 
