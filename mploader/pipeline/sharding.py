@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, cast
 
 from mploader import checks, config, ranks
 from mploader.pipeline.base import Operators, Result
 from mploader.pipeline.operator import operator
 from mploader.pipeline.steps import Trait
-from mploader.plan import sharding
+from mploader.plan import dealing, sharding
 from mploader.plan.base import Context, Node, Rows
 
 if TYPE_CHECKING:
@@ -94,6 +95,12 @@ class Sharding(Operators[Result]):
             if not isinstance(child, Node):  # a draw may decide which rows a stream has
                 shared = shared.but(shared_seed=seed)
                 child = self._plan(shared.deciding_rows() if context.first_rules else shared)
+            if here.world > 1 and dealing.has_blocks(child) and not dealing.reaches_blocks(child):
+                warnings.warn(
+                    "every rank will fetch all of a streamed source, because of a step before "
+                    "shard(). Call shard() before filter, batch, take, mix and pack.",
+                    stacklevel=1,
+                )
             return sharding.shard(child, here, remainder, padded_column)
 
         def seed_if_common() -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from mploader.pipeline import arguments
 from mploader.pipeline.base import Operators, Pipeline, Result
 from mploader.pipeline.operator import operator
 from mploader.pipeline.steps import Trait
-from mploader.plan import build, nodes, orders, splitting
+from mploader.plan import build, dealing, nodes, orders, splitting
 from mploader.plan.base import ENDLESS, Context, Node, OrderSeed, Rows
 from mploader.plan.source import Read
 from mploader.plan.splitting import Checksums, Numbering, RepeatedRows
@@ -98,6 +99,11 @@ class Splitting(Operators[Result]):
         order: orders.Order = orders.Span(0, total)
         if checks.flag("randomize", randomize):
             order = orders.permutation(total, cut.order.salted(total))
+        chosen = orders.Composed(orders.Span(ranks.start, len(ranks)), order)
+
+        @functools.cache
+        def rising() -> range | np.ndarray:
+            return np.sort(chosen.rows(np.arange(len(ranks)), 0)) if randomize else ranks
 
         def plan(context: Context) -> Rows:
             free = cut.of_source and not context.in_order and self._may_come_in_any_order()
@@ -108,8 +114,10 @@ class Splitting(Operators[Result]):
             rows = self._plan(context.but(choice=cut.order) if free else cut.fixed(context))
             if isinstance(rows, Node):
                 _check_total(total, rows.length)
-                chosen = orders.Composed(orders.Span(ranks.start, len(ranks)), order)
-                rows = nodes.Reordered(rows, chosen)
+                in_blocks = (
+                    self.is_shuffled() and not context.in_order and dealing.is_in_blocks(rows)
+                )
+                rows = dealing.part(rows, rising()) if in_blocks else nodes.Reordered(rows, chosen)
             else:
                 numbering, checksums = self._listing(cut)
                 _check_total(total, len(numbering))

@@ -10,6 +10,7 @@ from mploader.pipeline.operator import operator
 from mploader.pipeline.steps import Trait
 from mploader.plan import build
 from mploader.plan.base import Context, Node, Rows
+from mploader.plan.source import Streamed
 
 _BUFFER_ROWS = 1000  # shuffles pairs that must be read in order
 
@@ -107,6 +108,9 @@ def _order_of(dataset: Pipeline, is_last: bool, exact: bool) -> list[object]:
         return own + [dataset._token] * (sampler is None and dataset.is_shuffled())
     if name == "Zip" and exact and needs_realigning(dataset._children):
         return [dataset._token]
+    is_reordered = name == "Shard" or (exact and name in ("Repeat", "Split"))
+    if is_reordered and any(isinstance(source, Streamed) for source in dataset._sources()):
+        return [dataset._token]  # these steps give such a source an order of their own
     if Trait.ROW_WISE in dataset._step.traits or name == "Zip" or (name == "Take" and is_last):
         return own + _order_of(dataset._children[0], is_last and not own, exact)
     inner = [_order_of(child, False, exact) for child in dataset._children]

@@ -22,6 +22,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from mploader.columns.columns import bounds_of
+from mploader.columns.runs import are_equal
 from mploader.plan import orders
 from mploader.plan.base import ENDLESS, OrderSeed
 from mploader.plan.orders import Order
@@ -199,7 +200,9 @@ class _Lanes:
                     if turn * _AHEAD_FROM >= window.length:
                         soon = np.append(soon, lane.blocks_after(number))
             rows[ours] = found
-        if reads_ahead.get():
+        # Rows that are not mixed here may have been by a later step, which then knows better.
+        is_followed = self.order.mixing.rows or (len(rows) > 2 and are_equal(np.diff(positions)))
+        if is_followed and reads_ahead.get():
             self.order.blocks.expect(soon if windows <= _SCATTERED else None)
         return rows
 
@@ -250,10 +253,23 @@ class CountedOrder(BlockOrder):
     def __init__(self, blocks: Blocks, seed: OrderSeed, mixing: Mixing, is_repeated: bool) -> None:
         super().__init__(blocks, seed, mixing)
         self.length, self.is_repeated, self.passes = int(blocks.bounds[-1]), is_repeated, Passes()
+        # If only some rows are given: those, and how many of them come before each block.
+        self.chosen: range | np.ndarray = range(self.length)
+        self.bounds = blocks.bounds
 
     def dealt(self, worlds: Worlds, passes: Passes | None = None) -> Self:
         twin = super().dealt(worlds)
         twin.passes = passes or Passes()
+        return twin
+
+    def of_rows(self, chosen: range | np.ndarray) -> Self:
+        """An order of only these of the source's rows, which rise."""
+        twin, bounds = copy.copy(self), self.blocks.bounds
+        twin.chosen, twin.length = chosen, len(chosen)
+        if isinstance(chosen, range):
+            twin.bounds = bounds.clip(chosen.start, chosen.stop) - chosen.start
+        else:
+            twin.bounds = chosen.searchsorted(bounds)
         return twin
 
     def start_of(self, epoch: int) -> int:
@@ -283,7 +299,8 @@ class CountedOrder(BlockOrder):
             positions, later = positions.copy(), positions >= first
             left = _shares(self.length - first, old)
             positions[later] = first + _as_before(positions[later] - first, world, left)
-        return self.lanes(epoch).rows(positions)
+        places, chosen = self.lanes(epoch).rows(positions), self.chosen
+        return places + chosen.start if isinstance(chosen, range) else chosen[places]
 
 
 class _CountedLanes(_Lanes):
@@ -291,7 +308,7 @@ class _CountedLanes(_Lanes):
 
     def __init__(self, order: CountedOrder, world: int, epoch: int) -> None:
         super().__init__(order, world)
-        counts, blocks = np.diff(order.blocks.bounds), order.sequence(epoch)
+        counts, blocks = np.diff(order.bounds), order.sequence(epoch)
         self.epoch, self.blocks = epoch, blocks[counts[blocks] > 0]
         self.ends = bounds_of(counts[self.blocks])
         self.stretches = bounds_of(_shares(order.length, world))
@@ -311,7 +328,7 @@ class _Stretch:
         start, stop = lanes.stretches[number : number + 2].tolist()
         first, last = int(ends[1:].searchsorted(start, "right")), int(ends.searchsorted(stop))
         self._blocks, clipped = lanes.blocks[first:last], ends[first : last + 1].clip(start, stop)
-        self._firsts = order.blocks.bounds[self._blocks] + clipped[:-1] - ends[first:last]
+        self._firsts = order.bounds[self._blocks] + clipped[:-1] - ends[first:last]
         self._counts, self._edges = np.diff(clipped), order.edges(self._blocks)
         self._starts = clipped[self._edges] - start
         self._window = functools.lru_cache(_SCATTERED + 1)(self._made)

@@ -64,8 +64,8 @@ def shuffle(context: Context, child: Rows, buffer_size: int, number: int = 0) ->
     reorderings = sum(isinstance(plan, nodes.Reordered | ShuffleBuffer) for plan in child.walk())
     seed = context.order.salted(-1 - reorderings)
     seed = seed.salted(number) if number else seed
-    if isinstance(child, Node) and (in_blocks := dealing.shuffled(child, seed)):
-        return in_blocks
+    if isinstance(child, Node) and dealing.is_in_blocks(child):
+        return dealing.shuffled(child, seed)
     if isinstance(child, Node) and child.length != ENDLESS:
         return nodes.Reordered(child, orders.permutation(child.length, seed))
     return ShuffleBuffer(child, buffer_size, seed)

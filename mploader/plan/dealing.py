@@ -9,9 +9,11 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 
+import numpy as np
+
 from mploader.plan import nodes
-from mploader.plan.base import Node, OrderSeed, Progress
-from mploader.plan.block_orders import BlockOrder, Passes, Worlds
+from mploader.plan.base import Node, OrderSeed, Plan, Progress
+from mploader.plan.block_orders import BlockOrder, CountedOrder, Passes, Worlds
 from mploader.plan.orders import Share
 from mploader.plan.source import Read, Streamed
 
@@ -43,13 +45,13 @@ def changed(worlds: Worlds, first: int, world: int) -> Worlds:
     return (*(pair for pair in worlds if pair[0] < first), (first, world))
 
 
-def has_blocks(node: Node) -> bool:
+def has_blocks(node: Plan) -> bool:
     """Whether some source beneath it is read in blocks."""
     return any(isinstance(plan, Read) and isinstance(plan.source, Streamed) for plan in node.walk())
 
 
-def reaches_blocks(node: Node) -> bool:
-    return dealt(node, ((0, 1),)) is not node
+def reaches_blocks(node: Plan) -> bool:
+    return isinstance(node, Node) and dealt(node, ((0, 1),)) is not node
 
 
 def dealt(node: Node, worlds: Worlds) -> Node:
@@ -57,14 +59,24 @@ def dealt(node: Node, worlds: Worlds) -> Node:
     return _with_orders(node, lambda order, passes: order.dealt(worlds, passes), Passes())
 
 
-def shuffled(node: Node, seed: OrderSeed) -> Node | None:
-    """The rows of one source in its block shuffle, or None if they are not such rows."""
-    source = node
-    while isinstance(source, nodes.Mapped):
-        source = source.child
-    if not isinstance(getattr(source, "order", None), BlockOrder):
-        return None
+def is_in_blocks(node: Node) -> bool:
+    """Whether its rows are those of one source, in an order of blocks."""
+    while isinstance(node, nodes.Mapped):
+        node = node.child
+    return isinstance(getattr(node, "order", None), BlockOrder)
+
+
+def shuffled(node: Node, seed: OrderSeed) -> Node:
+    """The rows of a node that ``is_in_blocks``, in the block shuffle."""
     return _with_orders(node, lambda order, _: order.shuffled(seed), Passes())
+
+
+def part(node: Node, rows: range | np.ndarray) -> Node:
+    """Some ``rows``, in rising order, of a node that ``is_in_blocks`` and is not shuffled."""
+    if isinstance(node, nodes.Mapped):
+        return nodes.Mapped(part(node.child, rows), node.stage)
+    assert isinstance(node, nodes.Sampled) and isinstance(node.order, CountedOrder)
+    return nodes.Sampled(node.child, node.order.of_rows(rows))
 
 
 def _with_orders(

@@ -116,6 +116,9 @@ class RemotePath:
     def suffix(self) -> str:
         return os.path.splitext(self.name)[1]
 
+    def with_suffix(self, suffix: str) -> RemotePath:
+        return RemotePath(self.store, self.key.removesuffix(self.suffix) + suffix)
+
     @property
     def parts(self) -> tuple[str, ...]:
         return tuple(str(self).split("/"))

@@ -167,7 +167,9 @@ def by_mosaic(trial: Trial) -> Batches:
     os.environ.update(RANK="0", WORLD_SIZE=str(trial.world), LOCAL_WORLD_SIZE="1")
     streaming.base.dataset.maybe_init_dist = lambda: False  # the other ranks do not run
     options = {"remote": trial.s3("mds"), "local": trial.cache, "batch_size": BATCH}
-    return by_torch(streaming.StreamingDataset(shuffle=True, **options))
+    rows = streaming.StreamingDataset(shuffle=True, **options)
+    rows.streams[0]._downloader.clean_up()  # or forked workers would share its connection
+    return by_torch(rows)
 
 
 COLUMNS = ["bin", "cls"]

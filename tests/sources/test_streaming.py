@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import gzip
+import hashlib
 import io
 import itertools
 import json
@@ -74,7 +75,7 @@ def web(tmp_path):
 
 
 def filler(n):
-    return np.random.default_rng(n).bytes(200 + n % 50).hex()
+    return hashlib.shake_128(b"%d" % n).hexdigest(200 + n % 50)
 
 
 def table_of(numbers):
@@ -175,7 +176,7 @@ def test_each_format_gives_every_row_once_and_alike_from_anywhere(web, kind, new
     first, second = numbers(rows), numbers(rows)
     assert sorted(first) == sorted(second) == data.all != first != second
     assert numbers(data.source(data.paths, shuffle=BLOCKS)) == first
-    data.index() if kind != "parquet" else None
+    data.index()
     new_cache()
     web.failing = 0.05
     assert numbers(data()) == first
@@ -183,12 +184,12 @@ def test_each_format_gives_every_row_once_and_alike_from_anywhere(web, kind, new
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow", "tar", "tfrecord", "jsonl", "txt.gz"])
 def test_a_rank_of_eight_fetches_its_share(web, kind, new_cache):
-    data = Data(web, kind, 64 if kind == "txt.gz" else 8, 20 if kind == "txt.gz" else 800)
-    data.index() if kind != "parquet" else None
+    data = Data(web, kind, 64 if kind == "txt.gz" else 8, 20 if kind == "txt.gz" else 600)
+    data.index()
     new_cache()
-    shares = [numbers(data().shard(8, 5, "exact"))]
+    share = numbers(data().shard(8, 5, "exact"))
     assert sum(data.fetched().values()) <= 1.25 * data.size / 8
-    assert len(shares[0]) == (len(data.all) + 2) // 8
+    assert len(set(share)) == (len(data.all) + 2) // 8
 
 
 def test_a_narrow_parquet_column_costs_the_footers_and_itself(web):
@@ -488,12 +489,33 @@ def test_bad_rows_are_skipped_one_by_one(web):
         assert sorted(int(n) for (n,) in rows) == [1, 3]
 
 
-def test_a_split_and_a_zip_keep_rows_what_they_are(web):
+@pytest.mark.parametrize("randomize", [True, False])
+def test_a_split_has_the_rows_that_it_has_on_a_disk_and_is_still_streamed(web, randomize):
+    data = Data(web, "parquet", 16, 80)
+    parts = data().split([0.7, 0.3], randomize)
+    local = ml.ParquetDataset(data.paths, shuffle=False).split([0.7, 0.3], randomize)
+    data.fetched()
+    assert set(numbers(parts[0].shard(4, 1))) < set(numbers(local[0]))
+    assert sum(data.fetched().values()) < 0.35 * data.size
+    assert [sorted(numbers(p)) for p in parts] == [sorted(numbers(p)) for p in local]
+
+
+def test_a_zip_keeps_rows_together_or_is_refused(web):
     data = Data(web, "parquet", 3)
-    parts = [numbers(part) for part in data().split([0.7, 0.3])]
-    assert sorted(itertools.chain(*parts)) == data.all
-    pairs = data().zip(ml.NumpySlicesDataset({"m": data.all}))
-    assert sorted((int(n), int(m)) for n, _, m in pairs) == [(n, n) for n in data.all]
+    others = ml.NumpySlicesDataset({"m": data.all}, shuffle=False)
+    pairs = [(int(n), int(m)) for n, _, m in data().zip(others)]
+    assert pairs != sorted(pairs) == [(n, n) for n in data.all]
+    parts = [rows.split([0.5, 0.5])[0] for rows in (data(), others)]
+    assert all(n == m for n, _, m in parts[0].zip(parts[1]))
+    with pytest.raises(ValueError, match="do not belong together"):
+        data(shuffle=False).shard(2, 0).zip(others.shard(2, 0))
+    assert all(n == m for n, _, m in data().zip(others).shard(2, 1))
+
+
+def test_a_shard_that_cannot_reach_the_source_is_right_and_says_so(web):
+    data = Data(web, "parquet", 2)
+    with pytest.warns(UserWarning, match="every rank will fetch all"):
+        assert numbers(data(shuffle=False).take(9).shard(2, 1, "exact")) == [1, 3, 5, 7]
 
 
 def test_blocks_are_refused_where_there_are_none(tmp_path):

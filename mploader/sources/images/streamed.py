@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import io
 import itertools
 import os
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -27,6 +29,12 @@ from mploader.storage.ranges import Sequential, read_once
 
 _HEAD_BYTES, _HEAD_SAMPLES = 64 << 10, 4
 _READ_BYTES = 8 << 20
+
+
+@functools.cache
+def _one_at_a_time(process: int) -> threading.Lock:
+    """For work in Python. If every thread that fetches did it at once, the reader would starve."""
+    return threading.Lock()
 
 
 def _index(found: Sequence[tar.Member]) -> np.ndarray:
@@ -118,6 +126,10 @@ class TarBlocks(BlockFormat):
     def unpack(self, number: int, block: Block) -> Unpacking:
         file, is_whole = self.files[number], block.size == self.files[number].size
         data = blocks.whole_content(file) if is_whole else read_once(file, [block[:2]])[0]
+        with _one_at_a_time(os.getpid()):
+            return self._unpacked(file, block, data)
+
+    def _unpacked(self, file: File, block: Block, data: bytes) -> Unpacking:
         is_last = block.stop == file.size
         index = _index([*tar.members_in(io.BytesIO(data), file.path, len(data), block[0], is_last)])
         keys = index["key"][np.diff(index["sample"], prepend=-1) > 0].tolist()

@@ -95,10 +95,8 @@ class _Shared:
         self._keys = {number: f"mploader/count {name}" for number, name in names.items()}
 
     def publish(self, found: dict[int, bytes]) -> None:
-        if found:
-            self._store.multi_set(  # type: ignore[attr-defined]
-                [self._keys[n] for n in found], [*map(bytes.decode, found.values())]
-            )
+        for number, text in found.items():
+            self._store.set(self._keys[number], text.decode())
 
     def take_turns(self, count: Callable[[int], bytes]) -> None:
         while (turn := self._store.add(self._next, 1) - 1) < len(self._numbers):

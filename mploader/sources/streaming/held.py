@@ -76,6 +76,8 @@ class HeldBlocks:
             self._begin()
         found = {block: self._held.get(block) for block in blocks}
         missing = [block for block in blocks if found[block] is None]
+        if missing and not set(missing).issubset(self._expected or ()):
+            self._expected = None
         is_new, self._is_new = self._is_new, False
         if missing or is_new:
             self._drop_others(blocks)

@@ -270,7 +270,7 @@ class _Uncounted(StreamedSource, Uncounted):
         if (tally.counts[blocks] == UNCOUNTED).any():
             tally.refresh()
         if len(unknown := blocks[tally.counts[blocks] == UNCOUNTED]):
-            self.expect(unknown[:0])  # so that the blocks before them are let go
+            self.expect(blocks)  # so that the blocks before them are let go
             tally.add(unknown, np.array([each.rows for each in self._unpacked(unknown)]))
         return tally.counts[blocks]
 
