@@ -275,7 +275,7 @@ def test_a_null_goes_with_any_type_until_it_is_stacked(tmp_path):
     buckets = (first + second).project(["ids"]).bucket_batch_by_length("ids", [2], [2, 2])
     assert column(buckets, "ids") == [[[0], [1]], [[2, 3]]]
     with pytest.raises(ValueError, match=r"'n' at row 0: it is null"):
-        list(first.batch(1))
+        list(first.project("n").batch(1))
 
 
 @pytest.mark.parametrize("writer", [pa.ipc.new_file, pa.ipc.new_stream])

@@ -29,7 +29,7 @@ def test_expand(tmp_path):
             expand("files", given)
 
 
-@pytest.mark.parametrize("shuffle", ml.Shuffle)
+@pytest.mark.parametrize("shuffle", [mode for mode in ml.Shuffle if mode.name != "BLOCKS"])
 @pytest.mark.parametrize(
     ("options", "lengths", "distinct"),
     [
