@@ -87,6 +87,7 @@ def main() -> None:
     if status := subprocess.run(command, cwd=BUILD).returncode:
         sys.exit(status)
     print(f"Open {BUILD / 'site/index.html'}")
+    print(f"Its search needs a server: python -m http.server -b 127.0.0.1 -d {BUILD / 'site'}")
 
 
 if __name__ == "__main__":
