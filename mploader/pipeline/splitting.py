@@ -183,6 +183,10 @@ class Splitting(Operators[Result]):
             each.compare_passes()
         numbering = Numbering(np.concatenate([np.zeros(0, np.int64), *origins]))
         if cut.of_source and numbering.has_repeats() and not self._has_step("FlatMap"):
+            if self._has_step("Pack") or self._has_step("Unbatch"):
+                raise RepeatedRows.of("pack or unbatch has cut rows into several", "Split first")
+            if self._has_step("Mix"):
+                raise RepeatedRows.of("the mix repeats rows", "Split each of its datasets first")
             raise RepeatedRows.by_sampler()
         return _Listing(numbering, checksums)
 

@@ -23,10 +23,10 @@ def refused(context: Context, rows: Rows, collate: Collate, lists: Collection[st
     """
     declared = collate.declared
     integer_lists = {name for name, dtype in declared.lists.items() if dtype.kind in "biu"}
-    if not (names := [*declared.integers, *integer_lists]):
+    if not (names := [*sorted(declared.integers), *sorted(integer_lists)]):
         return rows
     optional = integer_lists & {*collate.paddings, *lists}
-    return build.stage(context, rows, RefuseNulls(sorted(names), optional, collate))
+    return build.stage(context, rows, RefuseNulls(names, optional, collate))
 
 
 class RefuseNulls(Stage):

@@ -298,3 +298,9 @@ def test_ranks_of_a_packed_mix_stay_in_step_past_bad_documents(source, tmp_path,
         seen = set(tokens_in(in_turn(ranks)))
         lost = [t for t in EVERY_TOKEN if t not in seen and len(DOCS[t // STEP]) != 7]
         assert len(lost) < 32
+
+
+def test_a_split_that_would_part_a_document_says_so():
+    for rows in in_memory(DOCS).pack(4), in_memory(DOCS).unbatch():
+        with pytest.raises(ValueError, match=r"pack or unbatch has cut rows .* Split first"):
+            rows.split([0.5, 0.5])
