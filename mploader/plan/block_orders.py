@@ -10,12 +10,10 @@ it had, and divided among the new ones. ``Worlds`` records those changes.
 
 from __future__ import annotations
 
-import bisect
 import contextvars
 import copy
 import functools
 import itertools
-import threading
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol, Self
 
@@ -24,7 +22,7 @@ import numpy as np
 from mploader.columns.columns import bounds_of
 from mploader.columns.runs import are_equal
 from mploader.plan import orders
-from mploader.plan.base import ENDLESS, OrderSeed
+from mploader.plan.base import OrderSeed
 from mploader.plan.orders import Order
 
 # These decide the order, so a change to one makes saved states wrong.
@@ -35,7 +33,7 @@ _NO_BLOCKS = np.zeros(0, np.int64)
 _SCATTERED = 3  # windows in one request, beyond which there is no telling what comes next
 _AHEAD_FROM = 16  # the next window is fetched once one part in so many of this one is used
 _LAST_ROWS = 8  # for each block of a window. Before those, hardly any block is used up.
-_EMPTY_PASSES = 100
+WINDOWS_KEPT = _SCATTERED + 1  # by a lane, once they are worked out
 Worlds = tuple[tuple[int, int], ...]  # each first position, and the number of ranks from there
 # False while rows are read only as a trial, after which the process may fork.
 reads_ahead = contextvars.ContextVar("reads_ahead", default=True)
@@ -66,7 +64,7 @@ class Mixing(NamedTuple):
     rows: bool = False  # the rows of each window
 
 
-class _Window:
+class Window:
     """``counts`` rows of each of ``blocks``, from the rows ``firsts``."""
 
     def __init__(
@@ -90,11 +88,11 @@ class _Window:
         return self.blocks[np.unique(self._bounds[1:].searchsorted(left, "right"))]
 
 
-class _Lane(Protocol):
+class Lane(Protocol):
     def numbers(self, turns: np.ndarray) -> np.ndarray:
         """The window of each turn."""
 
-    def window(self, number: int) -> tuple[int, _Window]:
+    def window(self, number: int) -> tuple[int, Window]:
         """A window's first turn, and the window."""
 
     def blocks_after(self, number: int) -> np.ndarray:
@@ -149,8 +147,8 @@ class BlockOrder(Order):
                 most = min(2 * most, MOST_BLOCKS)
         return edges
 
-    def window(self, blocks: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> _Window:
-        return _Window(blocks, firsts, counts, self.seed if self.mixing.rows else None)
+    def window(self, blocks: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> Window:
+        return Window(blocks, firsts, counts, self.seed if self.mixing.rows else None)
 
 
 def _spread(count: int, rng: np.random.Generator) -> np.ndarray:
@@ -164,17 +162,17 @@ def _spread(count: int, rng: np.random.Generator) -> np.ndarray:
     return ((rounds + rng.random(count)) / np.bincount(parts)[parts]).argsort()
 
 
-class _Lanes:
+class Lanes:
     """The lanes of one dealing, each made when it is first needed."""
 
     def __init__(self, order: BlockOrder, world: int) -> None:
         self.order, self.world = order, world
         self.lane = functools.cache(self._lane)
 
-    def _lane(self, number: int) -> _Lane:
+    def _lane(self, number: int) -> Lane:
         raise NotImplementedError
 
-    def seed_number(self, lane: _Lane, window: int) -> int:
+    def seed_number(self, lane: Lane, window: int) -> int:
         raise NotImplementedError
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
@@ -217,19 +215,19 @@ def _groups(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]:
         yield int(numbers[group[0]]), group
 
 
-def _shares(total: int, world: int) -> np.ndarray:
+def shares(total: int, world: int) -> np.ndarray:
     """How many of ``total`` positions each lane has."""
     return (total + world - 1 - np.arange(world)) // world
 
 
-def _as_before(positions: np.ndarray, world: int, left: np.ndarray) -> np.ndarray:
+def as_before(positions: np.ndarray, world: int, left: np.ndarray) -> np.ndarray:
     """The old positions of new ones, where ``world`` lanes divide what the old ones had ``left``.
 
     Both are counted from the change.
     """
     ends = bounds_of(left)
     turns, lanes = np.divmod(positions, world)
-    places = bounds_of(_shares(int(ends[-1]), world))[lanes] + turns
+    places = bounds_of(shares(int(ends[-1]), world))[lanes] + turns
     old = ends[1:].searchsorted(places, "right")
     return old + (places - ends[old]) * len(left)
 
@@ -297,13 +295,13 @@ class CountedOrder(BlockOrder):
             return positions
         for (_, old), (first, world) in reversed([*itertools.pairwise(self.worlds_of(epoch))]):
             positions, later = positions.copy(), positions >= first
-            left = _shares(self.length - first, old)
-            positions[later] = first + _as_before(positions[later] - first, world, left)
+            left = shares(self.length - first, old)
+            positions[later] = first + as_before(positions[later] - first, world, left)
         places, chosen = self.lanes(epoch).rows(positions), self.chosen
         return places + chosen.start if isinstance(chosen, range) else chosen[places]
 
 
-class _CountedLanes(_Lanes):
+class _CountedLanes(Lanes):
     order: CountedOrder
 
     def __init__(self, order: CountedOrder, world: int, epoch: int) -> None:
@@ -311,12 +309,12 @@ class _CountedLanes(_Lanes):
         counts, blocks = np.diff(order.bounds), order.sequence(epoch)
         self.epoch, self.blocks = epoch, blocks[counts[blocks] > 0]
         self.ends = bounds_of(counts[self.blocks])
-        self.stretches = bounds_of(_shares(order.length, world))
+        self.stretches = bounds_of(shares(order.length, world))
 
     def _lane(self, number: int) -> _Stretch:
         return _Stretch(self, number)
 
-    def seed_number(self, lane: _Lane, window: int) -> int:
+    def seed_number(self, lane: Lane, window: int) -> int:
         return self.epoch
 
 
@@ -331,15 +329,15 @@ class _Stretch:
         self._firsts = order.bounds[self._blocks] + clipped[:-1] - ends[first:last]
         self._counts, self._edges = np.diff(clipped), order.edges(self._blocks)
         self._starts = clipped[self._edges] - start
-        self._window = functools.lru_cache(_SCATTERED + 1)(self._made)
+        self._window = functools.lru_cache(WINDOWS_KEPT)(self._made)
 
     def numbers(self, turns: np.ndarray) -> np.ndarray:
         return self._starts[1:].searchsorted(turns, "right")
 
-    def window(self, number: int) -> tuple[int, _Window]:
+    def window(self, number: int) -> tuple[int, Window]:
         return int(self._starts[number]), self._window(number)
 
-    def _made(self, number: int) -> _Window:
+    def _made(self, number: int) -> Window:
         part = slice(*self._edges[number : number + 2])
         return self._lanes.order.window(self._blocks[part], self._firsts[part], self._counts[part])
 
@@ -352,141 +350,3 @@ class _Stretch:
         lanes = order.lanes(epoch + 1)
         own = (self._number + order.start_of(epoch) - order.start_of(epoch + 1)) % lanes.world
         return lanes.lane(own).blocks_after(-1) if own < order.length else _NO_BLOCKS
-
-
-class EndlessOrder(BlockOrder):
-    """Passes without end over blocks that need not be counted. Lanes take whole blocks in turn.
-
-    A block's rows are counted when its lane reaches it, so the order is the same whichever counts
-    are known already.
-    """
-
-    length = ENDLESS
-
-    def dealt(self, worlds: Worlds, passes: Passes | None = None) -> Self:
-        start = passes.offset if passes else 0
-        worlds = tuple({max(first - start, 0): world for first, world in worlds}.items())
-        if len(worlds) > 1:  # what the other lanes have left must be known
-            self.blocks.count_all()
-        return super().dealt(worlds)
-
-    @functools.cached_property
-    def _epoch(self) -> functools._lru_cache_wrapper[_EndlessLanes | _Continued]:
-        return functools.lru_cache(1)(self._dealing)
-
-    def _dealing(self, epoch: int) -> _EndlessLanes | _Continued:
-        dealing: _EndlessLanes | _Continued = _EndlessLanes(self, self.worlds[0][1], epoch, 0)
-        for first, world in self.worlds[1:]:
-            dealing = _Continued(dealing, first, world)
-        return dealing
-
-    def rows(self, positions: np.ndarray, epoch: int) -> np.ndarray:
-        return self._epoch(epoch).rows(positions) if len(positions) else positions
-
-
-class _EndlessLanes(_Lanes):
-    def __init__(self, order: BlockOrder, world: int, epoch: int, first_pass: int) -> None:
-        super().__init__(order, world)
-        self.epoch, self.first_pass = epoch, first_pass
-
-    def _lane(self, number: int) -> _Turns:
-        return _Turns(self, number)
-
-    def number_of(self, own_pass: int) -> int:
-        return (self.epoch << 32) + own_pass
-
-    def seed_number(self, lane: _Lane, window: int) -> int:
-        assert isinstance(lane, _Turns)
-        return self.number_of(lane.places[window][0])
-
-    def left(self, first: int) -> tuple[np.ndarray, int]:
-        """The rows of each lane from position ``first`` to the end of a pass, and the next pass."""
-        places = [divmod(first + number, self.world) for number in range(self.world)]
-        turns = [(_Turns(self, lane), turn) for turn, lane in places]
-        last = max(lane.places[lane.numbers(np.array([turn]))[0]][0] for lane, turn in turns)
-        return np.array([lane.end_of(last) - turn for lane, turn in turns]), last + 1
-
-
-class _Turns:
-    """A lane without end. ``places`` has the pass of each window so far, and its number there."""
-
-    def __init__(self, lanes: _EndlessLanes, number: int) -> None:
-        self._lanes, self._number = lanes, number
-        self.places: list[tuple[int, int]] = []
-        self._starts, self._lock = [0], threading.Lock()
-        self._share = functools.lru_cache(3)(self._windows_of)
-        self._window = functools.lru_cache(_SCATTERED + 1)(self._made)
-
-    def _windows_of(self, own_pass: int) -> list[np.ndarray]:
-        lanes = self._lanes
-        blocks = lanes.order.sequence(lanes.number_of(own_pass))
-        ours = blocks[(self._number - own_pass * len(blocks)) % lanes.world :: lanes.world]
-        return [ours[start:stop] for start, stop in itertools.pairwise(lanes.order.edges(ours))]
-
-    def _after(self, number: int) -> tuple[int, int]:
-        own_pass, place = self.places[number] if number >= 0 else (self._lanes.first_pass, -1)
-        while (place := place + 1) >= len(self._share(own_pass)):
-            own_pass, place = own_pass + 1, -1
-        return own_pass, place
-
-    def _extend(self) -> None:
-        known = len(self.places)
-        own_pass, place = self._after(known - 1)
-        count = int(self._lanes.order.blocks.counts_of(self._share(own_pass)[place]).sum())
-        with self._lock:  # threads may share a lane
-            if len(self.places) == known:
-                self.places.append((own_pass, place))
-                self._starts.append(self._starts[-1] + count)
-        since = self.places[min(bisect.bisect_left(self._starts, self._starts[-1]), known)][0]
-        if not count and own_pass - since > _EMPTY_PASSES * self._lanes.world:
-            raise ValueError("this rank's share of the files has no rows to repeat")
-
-    def numbers(self, turns: np.ndarray) -> np.ndarray:
-        while self._starts[-1] <= turns.max():
-            self._extend()
-        first = bisect.bisect_right(self._starts, turns.min()) - 1
-        stop = bisect.bisect_right(self._starts, turns.max())
-        return first + np.searchsorted(self._starts[first + 1 : stop], turns, "right")
-
-    def end_of(self, own_pass: int) -> int:
-        while self._after(len(self.places) - 1)[0] <= own_pass:
-            self._extend()
-        return self._starts[bisect.bisect_left(self.places, (own_pass + 1, 0))]
-
-    def window(self, number: int) -> tuple[int, _Window]:
-        return self._starts[number], self._window(number)
-
-    def _made(self, number: int) -> _Window:
-        order, (own_pass, place) = self._lanes.order, self.places[number]
-        blocks = self._share(own_pass)[place]
-        return order.window(blocks, order.blocks.bounds[blocks], order.blocks.counts_of(blocks))
-
-    def blocks_after(self, number: int) -> np.ndarray:
-        own_pass, place = self._after(number)
-        return self._share(own_pass)[place]
-
-
-class _Continued:
-    """From position ``first``, ``world`` lanes finish the passes of ``old``, and then go on."""
-
-    def __init__(self, old: _EndlessLanes | _Continued, first: int, world: int) -> None:
-        self._old, self._first, self._world = old, first, world
-        self._left, next_pass = old.left(first)
-        self._end = first + int(self._left.sum())
-        like = old._later if isinstance(old, _Continued) else old
-        self._later: _EndlessLanes = _EndlessLanes(like.order, world, like.epoch, next_pass)
-
-    def left(self, first: int) -> tuple[np.ndarray, int]:
-        if first > self._end:
-            return self._later.left(first - self._end)
-        return _shares(self._end - first, self._world), self._later.first_pass
-
-    def rows(self, positions: np.ndarray) -> np.ndarray:
-        rows, is_later = positions.copy(), positions >= self._end
-        moved = (positions >= self._first) & ~is_later
-        rows[moved] = self._first + _as_before(rows[moved] - self._first, self._world, self._left)
-        if not is_later.all():
-            rows[~is_later] = self._old.rows(rows[~is_later])
-        if is_later.any():
-            rows[is_later] = self._later.rows(positions[is_later] - self._end)
-        return rows

@@ -323,7 +323,9 @@ def main() -> None:
         header += ["Against the best peer", "CPU s per 100,000 rows", f"Classes in {BATCH} rows"]
         table(header, (row for scale in arguments.scales for row in bench.rows(scale)))
         checked = [name for name in ("mploader, Parquet", "mploader, tar") if name in names]
-        table(["Loader", "Measure", "Result"], (r for name in checked for r in bench.checks(name)))
+        if checked:
+            rows = (row for name in checked for row in bench.checks(name))
+            table(["Loader", "Measure", "Result"], rows)
 
 
 if __name__ == "__main__":

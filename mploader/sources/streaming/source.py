@@ -16,7 +16,8 @@ from mploader.columns.columns import Column, bounds_of
 from mploader.columns.gathering import take_at
 from mploader.plan import orders
 from mploader.plan.bad_samples.policy import final
-from mploader.plan.block_orders import CountedOrder, EndlessOrder, Mixing
+from mploader.plan.block_orders import CountedOrder, Mixing
+from mploader.plan.endless_order import EndlessOrder
 from mploader.plan.orders import Order
 from mploader.plan.source import Reader, Streamed, Uncounted
 from mploader.samplers import BuiltinSampler, Population, Shuffle, shuffle_mode
