@@ -224,3 +224,18 @@ def voc(folder, numbers):
         note = f"<annotation><object><name>a</name><bndbox>{box}</bndbox></object></annotation>"
         path = _lines(folder / f"Annotations/{stem}.xml", [note])
     return path, lambda **more: ml.VOCDataset(folder, "Detection", **more), "bbox"
+
+
+@case()
+def arrow(folder, numbers):
+    table = pa.table({"n": numbers})
+    with pa.ipc.new_file(path := folder / "a.arrow", table.schema) as file:
+        file.write_table(table, max_chunksize=8)
+    return path, lambda **more: ml.ArrowDataset(path, **more), "n"
+
+
+@case()
+def tokens(folder, numbers):
+    rows = ml.NumpySlicesDataset({"tokens": _filled(numbers, 5).astype("u2")}, shuffle=False)
+    rows.save(path := folder / "a.bin", overwrite=True)
+    return path, lambda **more: ml.TokenDataset(path, **more), "tokens"
