@@ -67,7 +67,7 @@ def test_reading_goes_on_when_the_disk_is_full(run_script, places):
         images = ml.ImageFolderDataset("memory://a", shuffle=False)
         assert list(numbers_of(images, 0)) == numbers.tolist()
         with pytest.raises(OSError, match="fetching memory://.*a.txt.*MPLOADER_CACHE"):
-            ml.TextFileDataset("memory://a.txt")
+            ml.TextFileDataset("memory://a.txt", encoding="latin-1")  # which is not streamed
         with pytest.raises(OSError, match=r"0\\.txt could not be unpacked.*MPLOADER_CACHE"):
             built["text-gzip"][0]()
     """

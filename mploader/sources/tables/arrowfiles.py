@@ -70,6 +70,7 @@ class _Batches:
 
     def __getitem__(self, number: int) -> RecordBatch:
         if not self._is_stream:
+            self._begin()  # a kept reader trusts the footer that it mapped, which may be rewritten
             return self._reader.get_batch(number)
         if number < self._next:
             self._begin()
