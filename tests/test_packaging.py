@@ -82,7 +82,7 @@ ml.CSVDataset()  # call-arg
 vision.RandomCrop("32")  # arg-type
 ml.transforms.OneHot()  # call-arg
 ml.criteo.create_dataset("data", batch_size="1")  # arg-type
-ml.install(True, 2, 3)  # call-arg
+ml.install(True, True, 3)  # call-arg
 DataLoader([1], num_workers="all")  # arg-type
 """
 
@@ -105,4 +105,5 @@ def test_the_all_extra_holds_every_extra_for_users():
     parser = configparser.ConfigParser()
     parser.read(ROOT / "setup.cfg")
     extras = {name: set(value.split()) for name, value in parser["options.extras_require"].items()}
-    assert extras.pop("all") == set().union(*(v for name, v in extras.items() if name != "dev"))
+    for_users = extras.keys() - {"all", "dev", "docs", "test"}
+    assert extras["all"] == set().union(*(extras[name] for name in for_users))

@@ -126,6 +126,7 @@ def test_any_limit_on_address_space_gives_the_right_batches_or_an_error(front):
 
 @with_streams
 def test_a_reply_that_cannot_be_mapped_never_shifts_the_others(front, monkeypatch):
+    ml.config.set_image_kernels(False)  # their index maps memory too, and does without it
     us, map_file, errors = os.getpid(), system.map_file, []
     for failing in range(2, 9):
         calls = iter(range(999))

@@ -161,10 +161,10 @@ class ThreadExecutor(Executor):
         while futures.wait([ticket.outcome], due_s - waited_s).not_done:
             waited_s, due_s = due_s, 2 * due_s
             frames = sys._current_frames()
-            for thread, running in self._busy.copy().items():
-                if running is ticket or not ticket.outcome.running():
-                    stack = "".join(traceback.format_stack(frames[thread]))
-                    log_stall(f"worker thread {thread}", waited_s, "at this point", stack)
+            # Any of them may hold what the awaited one needs.
+            for thread in self._busy.copy().keys() & frames.keys():
+                stack = "".join(traceback.format_stack(frames[thread]))
+                log_stall(f"worker thread {thread}", waited_s, "at this point", stack)
 
     def ready(self, ticket: Ticket) -> bool:
         return bool(ticket.outcome.done())
