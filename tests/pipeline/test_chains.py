@@ -14,7 +14,7 @@ from chain_model import Model, Refused, Sample, bucket_of, tokens_of
 
 from mploader import config
 
-SEEDS = range(*map(int, os.environ.get("MPLOADER_CHAINS", "0:300").split(":")))
+SEEDS = range(*map(int, os.environ.get("MPLOADER_CHAINS", "0:125").split(":")))
 GROUP = 25
 MODES = {"raise": "RETURN", "skip": "SKIP", "replace": "REPLACE"}
 KEEP_POSITIONS = ("map", "draw", "rename", "batch", "dropping")

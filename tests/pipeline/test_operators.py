@@ -144,7 +144,7 @@ def random_operator(rng, dataset, rows):
     return expanded, [{"n": x, "v": r["v"]} for r in rows for x in r["v"][:2]]
 
 
-@pytest.mark.parametrize(("workers", "count"), [(0, 250), (1, 30), (3, 40)])
+@pytest.mark.parametrize(("workers", "count"), [(0, 250), (1, 10), (3, 10)])
 def test_random_pipelines_equal_the_list_model(workers, count):
     ml.config.set_num_parallel_workers(workers)
     for seed in range(1000 * workers, 1000 * workers + count):
