@@ -202,8 +202,9 @@ class AmplitudeToDB(AudioTransform):
         self.top_db = None if top_db is None else checks.number("top_db", top_db, 0)
 
     def row(self, draws: Draws, values: np.ndarray) -> np.ndarray:
-        np.log10(np.maximum(values, self.amin, out=values), out=values)
-        values *= self.multiplier
+        # Without AVX-512, NumPy has vector code only for the natural logarithm.
+        np.log(np.maximum(values, self.amin, out=values), out=values)
+        values *= self.multiplier / math.log(10)
         if self.offset:
             values -= self.offset
         if self.top_db is not None and values.size:
