@@ -49,7 +49,7 @@ def members_in(
                     raise ValueError(
                         f"a name has {len(name):,} bytes; the limit is {_LONGEST_NAME:,}"
                     )
-                if kind == b"S" or any(key.startswith(b"GNU.sparse.") for key in extended):
+                if kind == b"S" or (extended and b"GNU.sparse." in b" ".join(extended)):
                     raise ValueError(f"{name!r} is a sparse file; pack without tar -S")
                 if kind == _HARD_LINK:
                     target = extended.get(b"linkpath") or _text(header[157:257])

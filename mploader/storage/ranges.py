@@ -45,6 +45,8 @@ def blocks_of(ranges: Iterable[Range], size: int) -> np.ndarray:
 
 def read_once(file: File, ranges: Sequence[Range]) -> list[bytes]:
     """As ``File.read_ranges``, but what is fetched is not kept, and a long range comes in parts."""
+    if not ranges:
+        return []
     remote = file.remote
     if not remote or not remote.is_versioned() or remote.cached(downloads()):
         return file.read_ranges(ranges)

@@ -67,7 +67,7 @@ class RemotePath:
     """
 
     def __init__(self, store: Store, key: str, info: Info | None = None) -> None:
-        self.store, self.key, self._info = store, key, info
+        self.store, self.key, self._info, self._identity = store, key, info, ""
 
     @classmethod
     def of(cls, url: str, settings: Settings | None = None) -> RemotePath:
@@ -221,7 +221,8 @@ class RemotePath:
 
     def identity(self) -> str:
         """A name for this version of the object."""
-        return digest(self.origin(), *self.file_info())
+        self._identity = self._identity or digest(self.origin(), *self.file_info())
+        return self._identity
 
     def is_versioned(self) -> bool:
         """Whether its server tells when it has changed."""

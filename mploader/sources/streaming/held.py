@@ -8,6 +8,7 @@ memory, so the cache never passes its limit.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 from collections import defaultdict, deque
@@ -20,7 +21,7 @@ from mploader.plan.block_orders import MOST_BLOCKS, WINDOW_BYTES
 from mploader.sources.streaming.blocks import Unpacking
 from mploader.storage import mappings
 from mploader.storage.change_detection import FileChanged
-from mploader.storage.disk_cache import Entry
+from mploader.storage.disk_cache import DiskCache, Entry
 from mploader.storage.object_store import OBJECTS_AT_ONCE, concurrently
 from mploader.storage.remote import downloads
 
@@ -43,8 +44,9 @@ class Unpacked(NamedTuple):
 
 
 class Supply(NamedTuple):
-    """For a block's number: its name in the cache, and its bytes with its rows' entries."""
+    """For a block's number: its name in the ``cache``, and its bytes with its rows' entries."""
 
+    cache: DiskCache
     name: Callable[[int], str]
     unpack: Callable[[int], Unpacking]
 
@@ -81,11 +83,12 @@ class HeldBlocks:
         is_new, self._is_new = self._is_new, False
         if missing or is_new:
             self._drop_others(blocks)
-        if missing:
-            # Workers start at different blocks, so that they unpack them side by side.
-            missing = np.roll(missing, os.getpid() * OBJECTS_AT_ONCE).tolist()
-            loaded = concurrently(lambda b: self._load(b, supply, -1), missing, OBJECTS_AT_ONCE)
-            found.update(zip(missing, loaded, strict=True))
+        # Workers start at different blocks, and wait for each other's only when no other is left.
+        missing = np.roll(missing, os.getpid() * OBJECTS_AT_ONCE).tolist()
+        for patience in (0, -1):
+            load = functools.partial(self._load, supply=supply, patience=patience)
+            found.update(zip(missing, concurrently(load, missing, OBJECTS_AT_ONCE), strict=True))
+            missing = [block for block in missing if found[block] is None]
         if is_new:
             self._fetch_ahead(supply)
         return [unpacked for unpacked in found.values() if unpacked]
@@ -144,7 +147,7 @@ class HeldBlocks:
             return unpacked
 
     def _data(self, block: int, supply: Supply, patience: float) -> np.ndarray | None:
-        cache, name = downloads(), supply.name(block)
+        cache, name = supply.cache, supply.name(block)
         name = f"{name[:2]}/{name}"
         if entry := cache.find(name):
             return self._mapped(entry)

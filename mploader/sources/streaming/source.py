@@ -38,7 +38,7 @@ from mploader.storage.change_detection import FileChanged
 from mploader.storage.disk_cache import digest
 from mploader.storage.file import File
 from mploader.storage.object_store import OBJECTS_AT_ONCE, concurrently
-from mploader.storage.remote import fetch_ahead
+from mploader.storage.remote import downloads, fetch_ahead
 
 _MIXING = {
     Shuffle.FALSE: Mixing(),
@@ -188,7 +188,7 @@ class StreamedSource(Streamed):
             raise final(error) from None
 
     def _unpacked(self, blocks: np.ndarray) -> list[Unpacked]:
-        return self._held.get(blocks.tolist(), Supply(self._name, self._unpack))
+        return self._held.get(blocks.tolist(), Supply(downloads(), self._name, self._unpack))
 
     def open(self) -> Reader:
         return functools.partial(self._read, self.form.parser())

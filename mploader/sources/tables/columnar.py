@@ -75,7 +75,7 @@ class GroupedSource(SpanSource):
         choice: Choice,
     ) -> None:
         offered: dict[str, dict[str, Offer]] = {}  # by the first of each run of files that agree
-        firsts, last = {}, None
+        self.first_alike, last = list[str](), None
         for file, schema, counts, more in zip(files, schemas, sizes, constants, strict=True):
             most = _FREE_ROWS + _MOST_ROWS_A_BYTE * file.size
             if min(counts, default=0) < 0 or sum(counts) > most:
@@ -87,10 +87,9 @@ class GroupedSource(SpanSource):
                 last, first = (schema, more), str(file.path)
                 own = offers_of(schema, first)
                 offered[first] = own | {k: v for k, v in more.items() if k not in own}
-            firsts[file.path] = first
+            self.first_alike.append(first)
         self.columns, fields = choice.fields(offered)
-        by_first = dict(zip(offered, fields, strict=True))
-        self._fields = [by_first[firsts[file.path]] for file in files]
+        self._fields = dict(zip(offered, fields, strict=True))
         self.wholes = tuple(fields[0])[len(self.columns) :]
         self.uneven = {name for each in fields for name in uneven_names(each)}
         self.integers, self.lists = integer_names(fields[0]), list_dtypes(fields[0])
@@ -108,7 +107,7 @@ class GroupedSource(SpanSource):
 
     def fields(self, number: int) -> list[Field]:
         """How to make each column from a file's pieces."""
-        return [self._fields[number][name] for name in self.columns]
+        return [self._fields[self.first_alike[number]][name] for name in self.columns]
 
     def stored_names(self, number: int) -> list[str]:
         """The file's own columns that must be decoded. There may be none."""

@@ -42,6 +42,7 @@ class BatchBlocks(BlockFormat):
 
     def __init__(self, table: GroupedSource) -> None:
         self.table, self.files, self.columns = table, table.files, table.columns
+        self._formats: dict[str, rowwise.RowFormat] = {}
 
     @abstractmethod
     def batches(self, number: int, block: Block) -> Iterator[RecordBatch]:
@@ -49,16 +50,19 @@ class BatchBlocks(BlockFormat):
 
     def narrowed(self, names: Sequence[str]) -> Self:
         twin = super().narrowed(names)
-        twin.table = self.table.narrowed(names)
+        twin.table, twin._formats = self.table.narrowed(names), {}
         return twin
 
     def unpacking(self, number: int) -> str:
         return f"rows-{rowwise.FORMAT_VERSION} {self.table.fields(number)}"
 
     def _row_format(self, number: int) -> rowwise.RowFormat:
-        pa, schema = arrow(), self.table.schema(number)
-        nothing = pa.RecordBatch.from_arrays([pa.nulls(0, f.type) for f in schema], schema.names)
-        return rowwise.RowFormat([field.tree(nothing) for field in self.table.fields(number)])
+        if (first := self.table.first_alike[number]) not in self._formats:
+            pa, schema = arrow(), self.table.schema(number)
+            empty = pa.RecordBatch.from_arrays([pa.nulls(0, f.type) for f in schema], schema.names)
+            model = [field.tree(empty) for field in self.table.fields(number)]
+            self._formats[first] = rowwise.RowFormat(model)
+        return self._formats[first]
 
     def unpack(self, number: int, block: Block) -> Unpacking:
         form, fields = self._row_format(number), self.table.fields(number)
