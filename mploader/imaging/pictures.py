@@ -45,25 +45,25 @@ class Picture:
 
     def crop(self, top: int, left: int, height: int, width: int) -> Picture:
         """What lies outside this picture is black."""
-        source, y, x, mirrored, upended = self._place
+        source, y, x, mirrored, flipped = self._place
         below, right = self.height - top - height, self.width - left - width
         if top < 0 or left < 0 or below < 0 or right < 0:
             is_whole = type(source) is np.ndarray and source.shape[:2] == (self.height, self.width)
-            if not is_whole or y or x or mirrored or upended:
+            if not is_whole or y or x or mirrored or flipped:
                 source = self.pixels()
             return Picture((source, top, left, False, False), height, width, self.channels)
-        y, x = y + (below if upended else top), x + (right if mirrored else left)
-        return Picture((source, y, x, mirrored, upended), height, width, self.channels)
+        y, x = y + (below if flipped else top), x + (right if mirrored else left)
+        return Picture((source, y, x, mirrored, flipped), height, width, self.channels)
 
-    def flip(self, mirror: bool, upend: bool) -> Picture:
-        source, y, x, mirrored, upended = self._place
-        place = source, y, x, mirrored != mirror, upended != upend
+    def flip(self, mirror: bool, flip: bool) -> Picture:
+        source, y, x, mirrored, flipped = self._place
+        place = source, y, x, mirrored != mirror, flipped != flip
         return Picture(place, self.height, self.width, self.channels)
 
     def resize(self, height: int, width: int, method: Filter) -> Picture:
         """Note a resize. The picture must have three channels, and no side above ``MOST_SIDE``."""
-        source, y, x, mirrored, upended = self._place
-        if mirrored or upended or isinstance(source, _Resized) or not self._is_inside(source, y, x):
+        source, y, x, mirrored, flipped = self._place
+        if mirrored or flipped or isinstance(source, _Resized) or not self._is_inside(source, y, x):
             source, y, x = self.pixels(), 0, 0  # weights are rounded, so flips must stay in order
         resized = _Resized(source, y, x, (self.height, self.width, height, width), method)
         return Picture((resized, 0, 0, False, False), height, width, 3)
@@ -77,14 +77,14 @@ class Picture:
         return (source.source if isinstance(source, _Resized) else source).nbytes
 
     def pixels(self) -> np.ndarray:
-        source, y, x, mirrored, upended = self._place
+        source, y, x, mirrored, flipped = self._place
         shape = self.height, self.width, self.channels
         if isinstance(source, _Resized):
-            source.write(y, x, mirrored, upended, out := np.empty(shape, np.uint8))
+            source.write(y, x, mirrored, flipped, out := np.empty(shape, np.uint8))
         else:
             out, y, x = _read(source, y, x, self.height, self.width)
-            if out.shape != shape or y or x or mirrored or upended:
-                out = pillow_pixels.reframe(out, y, x, shape, mirrored, upended)
+            if out.shape != shape or y or x or mirrored or flipped:
+                out = pillow_pixels.reframe(out, y, x, shape, mirrored, flipped)
         self._place = out, 0, 0, False, False
         return out
 
@@ -107,13 +107,13 @@ def column_of(pictures: Sequence[Picture]) -> Pixels | None:
     if not is_alike or arrays[0].nbytes > _SMALL_BYTES:
         rows = _Rows(pictures, shape)
         return Pixels(rows, Axis.whole(shape[0]), Axis.whole(shape[1]), rows.dtype)
-    (ys, xs, mirrored, upended), (height, width, _) = np.array(places, np.int64), shape
+    (ys, xs, mirrored, flipped), (height, width, _) = np.array(places, np.int64), shape
     images = Pixels.of(np.concatenate(arrays).reshape(len(arrays), *arrays[0].shape))
     ends = xs.max() + width - images.width, ys.max() + height - images.height
     margins = [max(int(margin), 0) for margin in (-xs.min(), -ys.min(), *ends)]
     images = images.pad(margins, "constant", [0])
     images = images.crop(ys + margins[1], xs + margins[0], height, width)
-    return images.flip_horizontally(mirrored).flip_vertically(upended)
+    return images.flip_horizontally(mirrored).flip_vertically(flipped)
 
 
 class _Rows:
@@ -143,7 +143,7 @@ class _Resized(NamedTuple):
     shapes: tuple[int, int, int, int]  # the height and width before, and after
     method: Filter
 
-    def write(self, y: int, x: int, mirrored: bool, upended: bool, out: np.ndarray) -> None:
+    def write(self, y: int, x: int, mirrored: bool, flipped: bool, out: np.ndarray) -> None:
         shape = out.shape
         source, top, left, shapes, method = self
         height, width, scaled_height, scaled_width = shapes
@@ -157,7 +157,7 @@ class _Resized(NamedTuple):
             _resize(pixels, top, left, upright, y, before, part, method, False, False)
             pixels, top, left = part, -y, -before
             shapes = scaled_height, width, scaled_height, scaled_width
-        _resize(pixels, top, left, shapes, y, x, out, method, mirrored, upended)
+        _resize(pixels, top, left, shapes, y, x, out, method, mirrored, flipped)
 
 
 _Place = tuple[np.ndarray | SoundFile | _Resized, int, int, bool, bool]
@@ -191,14 +191,14 @@ def _resize(
     out: np.ndarray,
     method: Filter,
     mirrored: bool,
-    upended: bool,
+    flipped: bool,
 ) -> None:
     kernels, (radius, is_fine, _) = _kernels(), method
     needed = kernels.ring_bytes(radius, shapes[0], shapes[2], out.shape[1])
     if len(_scratch.ring) < needed:
         _scratch.ring = np.empty(needed, np.uint8)
     space = _scratch.ring, _scratch.space
-    kernels.resize(pixels, top, left, shapes, y, x, radius, is_fine, mirrored, upended, out, *space)
+    kernels.resize(pixels, top, left, shapes, y, x, radius, is_fine, mirrored, flipped, out, *space)
 
 
 class _Scratch(threading.local):

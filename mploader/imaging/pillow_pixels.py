@@ -25,11 +25,11 @@ def _kernels(name: str = "pillow_tones") -> ModuleType:
 
 
 def reframe(
-    image: np.ndarray, top: int, left: int, shape: tuple[int, ...], mirrored: bool, upended: bool
+    image: np.ndarray, top: int, left: int, shape: tuple[int, ...], mirrored: bool, flipped: bool
 ) -> np.ndarray:
     """A window of the image, flipped as asked. What lies outside the image is black."""
     out = np.empty(shape, np.uint8)
-    _kernels().reframe(image, top, left, mirrored, upended, out)
+    _kernels().reframe(image, top, left, mirrored, flipped, out)
     return out
 
 
