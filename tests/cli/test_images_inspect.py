@@ -14,7 +14,9 @@ RED, BLUE = (200, 0, 0), (0, 0, 200)
 
 
 def run(*arguments):
-    result = CliRunner().invoke(inspect, list(map(str, arguments)), catch_exceptions=False)
+    runner = CliRunner()
+    runner.mix_stderr = False  # which click 8.1 does by default
+    result = runner.invoke(inspect, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
 

@@ -1,5 +1,6 @@
 """No more workers start than there is work and room for."""
 
+import gc
 import resource
 import threading
 import time
@@ -80,6 +81,7 @@ def test_workers_leave_half_of_the_memory(kind, executor, monkeypatch):
 
 
 def test_workers_leave_half_of_the_descriptors():
+    gc.collect()  # or the files of earlier tests close in the middle of this one
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 48, limits[1]))
     try:

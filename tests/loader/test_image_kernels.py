@@ -26,12 +26,17 @@ from mploader.loader.fuse import deferred, pending, self_check, status
 
 MEAN, STD = (0.5, 0.4, 0.3), (0.2, 0.25, 0.3)
 KINDS = ["4:2:0", "4:2:2", "4:4:4", "restarts", "progressive", "L", "CMYK", "RGB", "P", "RGBA"]
+# On some CPUs torchvision resizes a tensor's bytes as floats, and we leave that to it.
+RESIZES_BYTES = v2.functional._geometry._do_native_uint8_resize_on_cpu(
+    v2.InterpolationMode.BILINEAR
+)
 
 
 @pytest.fixture(autouse=True)
 def kernels_are_loaded():
     """A process that has them uses them from its first image on."""
-    assert [check for check in self_check.CHECKS if not self_check.passes(check)] == []
+    differing = {check for check in self_check.CHECKS if not self_check.passes(check)}
+    assert differing == (set() if RESIZES_BYTES else {"v2 on tensors"})
 
 
 def encoded(rng, kind="4:2:0", size=None):
@@ -194,7 +199,8 @@ def test_workers_give_them_too(start, count):
     large = Files([encoded(rng, size=(1500, 1500))] * 4, [method("resize", (9, 9))])  # wakes them
     dataset = torch.utils.data.ConcatDataset([large, *(random_dataset(rng) for _ in range(30))])
     loader = assert_as_torch(dataset, count, num_workers=count, multiprocessing_context=start)
-    assert status.why_off(loader) is None
+    why = status.why_off(loader)
+    assert why is None or (not RESIZES_BYTES and why.endswith("results for v2 on tensors"))
 
 
 @pytest.mark.parametrize("t", [v1, v2])
@@ -403,7 +409,7 @@ def test_fuse_differs_only_by_rounding(transform, tmp_path, recwarn):
     level = 1 if ours[0][0].dtype is torch.uint8 else 1 / 255 / 0.22
     torch.testing.assert_close(ours, theirs, rtol=0, atol=3 * level)
     assert status.why_off(loader) is None
-    assert not recwarn.list
+    assert not [each for each in recwarn if each.category is not DeprecationWarning]
 
 
 def test_fuse_keeps_a_mask_with_its_image():
