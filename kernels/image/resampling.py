@@ -16,7 +16,7 @@ from mploader.kernels.compiler.bytewise import kernel
 from mploader.kernels.compiler.vectors import copy_bytes
 from mploader.kernels.image.resize_passes import across, down
 
-# The filters, numbered as in ``blocks.resampling.METHODS``.
+# The filters, numbered as in ``imaging.resampling.METHODS``.
 NEAREST, LANCZOS, LINEAR, CUBIC, AREA, PILCUBIC, PILLINEAR, PILNEAREST = range(8)
 _NARROW_AREA = -1  # OpenCV reads only two pixels each way if an image grows in either
 _WEIGHT_BITS = 14
