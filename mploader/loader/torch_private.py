@@ -273,6 +273,12 @@ def tensor_without_memory(
     return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype)
 
 
+def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Torch's checks read a tensor's properties, which must not reach ``__torch_function__``."""
+    with torch._C.DisableTorchFunctionSubclass():
+        torch.utils.swap_tensors(first, second)
+
+
 def owns_memory(tensor: torch.Tensor) -> bool:
     """Whether this Python object is the only way to the tensor's memory."""
     if _holders(tensor) != _FRESH_HOLDERS:

@@ -487,7 +487,14 @@ def labelled(tensor):
     return tensor.add_(1) * tensor.label
 
 
+def held_by_torch(tensor):
+    holder = torch.zeros(3, 9, 9)
+    holder.grad = tensor
+    return tensor + holder
+
+
 TENSOR_USES = [
+    held_by_torch,
     *(alone, changed_through_numpy, changed_through_an_alias, labelled, copy.deepcopy, copy.copy),
     *(torch.as_tensor, torch.Tensor, torch.from_dlpack, tv_tensors.Mask),
     *(method("unsqueeze_", 0), method("as_subclass", torch.Tensor), method("tolist"), repr),

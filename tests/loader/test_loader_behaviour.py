@@ -19,6 +19,7 @@ from torch.utils import data
 
 import mploader
 from mploader import DataLoader
+from mploader.loader.iterators import SlotReserve
 from mploader.workers import system
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -126,8 +127,8 @@ def test_batches_larger_than_the_cache_are_streamed_exactly(workers, make):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_the_memory_of_batches_that_were_all_kept_goes_with_them(workers):
-    gc.collect()  # earlier loaders, and with them their slots
+def test_the_memory_of_batches_that_were_all_kept_goes_with_them(workers, monkeypatch):
+    monkeypatch.setattr(SlotReserve, "_shared", None)  # an earlier loader may be alive, with slots
     loader = DataLoader(Made(lambda i: np.full(1 << 17, i), 60), num_workers=workers)
     kept = list(loader)
     assert sum(batch.sum() for batch in kept) == sum(range(60)) << 17

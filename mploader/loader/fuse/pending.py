@@ -99,7 +99,7 @@ def settled(value: Any) -> Any:
             return value
         work[2].alive.pop(id(value), None)
         with contextlib.suppress(RuntimeError):  # if torch holds it too, it goes on standing in
-            torch.utils.swap_tensors(value, real)
+            torch_private.swap_tensors(value, real)
             del vars(real)[_WORK], vars(real)[_VALUE]
             vars(value).update(vars(real))
             return value
