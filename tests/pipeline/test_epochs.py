@@ -243,6 +243,7 @@ TWO_RANKS = """
     rank = int(os.environ["RANK"])
     dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=rank, world_size=2)
     ml.config.set_num_parallel_workers(0)
+    gradient = torch.zeros(1)  # kept, or torch 2.6 can hang as it frees one and ends the group
 
     def pipeline(count):
         return ml.NumpySlicesDataset({"n": range(count)}).shard().batch(5)
@@ -252,7 +253,7 @@ TWO_RANKS = """
         for step, (n,) in enumerate(rows, 1):
             seen += n.tolist()
             if trains:
-                dist.all_reduce(torch.ones(1))
+                dist.all_reduce(gradient)
             if step == steps:
                 break
         return seen
