@@ -59,6 +59,13 @@ def eventually(condition, seconds=10):
     return condition()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def quick_garbage_collection():
+    """Each collection would spend half a second on the objects of the imported libraries."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def default_settings(nothing_left_behind, monkeypatch, tmp_path_factory):
     # In this order, patches are undone before the search for leftovers: they may hold a dataset.
