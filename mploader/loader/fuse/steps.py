@@ -34,11 +34,18 @@ _MIRROR = Image.Transpose.FLIP_LEFT_RIGHT
 _CROP_ATTEMPTS = 10
 
 
-class ByteTensor(NamedTuple):
-    """Stands for the uint8 tensor of an RGB image, behind the methods of Pillow's that we call.
+@functools.cache
+def _resizing_a_crop_gives_planes() -> bool:
+    """Some releases of torch keep the channels last in memory only if the rows have no gaps."""
+    crop = torch.zeros(4, 5, 3, dtype=torch.uint8, device="cpu").permute(2, 0, 1)[..., :4]
+    batch = crop.reshape(-1, *crop.shape)  # as torchvision does
+    return torch.nn.functional.interpolate(
+        batch, 3, mode="bilinear", antialias=True
+    ).is_contiguous()
 
-    Torch's resize keeps the channels last in memory only if the rows have no gaps between them.
-    """
+
+class ByteTensor(NamedTuple):
+    """Stands for the uint8 tensor of an RGB image, behind the methods of Pillow's that we call."""
 
     picture: Picture
     is_planar: bool = False
@@ -56,7 +63,8 @@ class ByteTensor(NamedTuple):
 
     def resize(self, size: tuple[int, int], resample: Image.Resampling) -> ByteTensor:
         picture = self.picture.resize(size[1], size[0], Filter(RADII[resample], False, True))
-        return ByteTensor(picture, self.is_planar or self.has_gaps)
+        is_planar = self.is_planar or (self.has_gaps and _resizing_a_crop_gives_planes())
+        return ByteTensor(picture, is_planar)
 
     def transpose(self, method: Image.Transpose) -> ByteTensor:
         mirror = method is _MIRROR
