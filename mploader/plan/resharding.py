@@ -18,6 +18,7 @@ from mploader.columns.block import Block
 from mploader.plan import dealing, nodes
 from mploader.plan.base import ENDLESS, Needs, Node, Resume, Rows, Run, Stream
 from mploader.plan.block_orders import Worlds
+from mploader.plan.cursor import Cursor
 from mploader.plan.flat_map import FlatMapStream
 from mploader.plan.metadata import Positioned
 from mploader.plan.nodes import repeated_length
@@ -253,8 +254,9 @@ class RestOfStream(UnaryStream):
         return clone
 
     def blocks(self, run: Run, epoch: int) -> Iterator[Block]:
-        seen = 0
-        for block in self.child.blocks(run, epoch):
+        cursor, seen = Cursor(self.child.blocks(run, epoch)), 0
+        # All the held rows are read at once, since a state will ask the child about each of them.
+        while block := cursor.exactly(max(len(self.given.held) - seen, cursor.available(), 1)):
             is_wanted, seen = self.rest.has(self.given.numbers(seen, len(block))), seen + len(block)
             if is_wanted.all():
                 yield block

@@ -21,6 +21,7 @@ from packing_cases import (
 
 import mploader as ml
 from mploader.columns.slices import LazySlices
+from mploader.engine import tasks
 from mploader.pipeline import packing
 
 DOCS = documents(300)
@@ -209,7 +210,12 @@ ENDLESS = {
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("order", ENDLESS)
-def test_endless_ranks_pack_their_own_documents_and_lose_none(source, mode, order):
+@pytest.mark.parametrize("task_rows", [1, 1000])
+def test_endless_ranks_pack_their_own_documents_and_lose_none(
+    source, mode, order, task_rows, monkeypatch
+):
+    monkeypatch.setattr(tasks, "_MOST_POSITIONS", task_rows)  # as on a slow or a fast machine
+
     def build(world, rank):
         return ENDLESS[order](source(), world, rank).pack(32, **mode).shuffle(3).batch(2)
 
