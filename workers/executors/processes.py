@@ -294,7 +294,8 @@ class ProcessExecutor(Executor):
                 raise self._refusal()
             reader = self._idle_slots.take() if self._forks else ReaderSlots()
             worker = self._workers[number] = Worker(number, reader)
-            worker.start(self._context, self._open_job, self._own_positions)
+            with exits.quietly_if_ending():
+                worker.start(self._context, self._open_job, self._own_positions)
             if fork_safety.was_unsafe():
                 self._workers.pop(number).stop(0)
                 return False

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import multiprocessing.util
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 _executors: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -23,6 +25,17 @@ def is_abandoned() -> bool:
     """Whether the program is ending, and will not wait for this thread."""
     ending = _exiting or not threading.main_thread().is_alive()
     return ending and threading.current_thread().daemon
+
+
+@contextlib.contextmanager
+def quietly_if_ending() -> Iterator[None]:
+    """Python 3.12 refuses a fork before ``is_abandoned`` can tell that the program is ending."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "interpreter shutdown" in str(error) and threading.current_thread().daemon:
+            raise SystemExit from None
+        raise
 
 
 @functools.cache
