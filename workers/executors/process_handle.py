@@ -154,9 +154,10 @@ class Worker:
         return True
 
     def disconnect(self) -> None:
-        self.link.channel.close()
-        for end in (self._parent_pipe, *self._their_ends):
-            end.close()
+        with _one_at_a_time:  # or another thread's new worker would close a descriptor again
+            self.link.channel.close()
+            for end in (self._parent_pipe, *self._their_ends):
+                end.close()
 
 
 def start_helpers(method: str) -> None:
