@@ -95,6 +95,7 @@ def test_a_filter_too_large_to_keep_is_counted_apart_and_says_so(monkeypatch, ca
 
 @pytest.mark.parametrize("device", [None, "cpu"])
 def test_list_of_a_loader_reads_a_stream_once(device):
+    pytest.importorskip("torch")
     passes = []
 
     def numbers():
@@ -107,6 +108,8 @@ def test_list_of_a_loader_reads_a_stream_once(device):
 
 
 def test_counting_a_loaders_open_loop_moves_neither_its_state_nor_its_epoch():
+    pytest.importorskip("torch")
+
     def loader():
         rows = ml.NumpySlicesDataset({"n": range(20)}, num_parallel_workers=0)
         return ml.DataLoader(rows.filter(lambda n: n > 0), batch_size=19)
